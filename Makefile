@@ -1,0 +1,29 @@
+PYTHON ?= python3
+ARGS ?= algo=appo env=pong
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
+
+.PHONY: train test benchmark
+
+train: .venv/core-installed
+	$(BIN)/python train.py $(ARGS)
+
+test: .venv/all-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest --numprocesses 2
+
+benchmark: .venv/all-installed
+	$(BIN)/python scripts/benchmark.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/core-installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) .
+	touch $@
+
+.venv/all-installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) ".[all]"
+	touch $@ .venv/core-installed

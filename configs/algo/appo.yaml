@@ -1,0 +1,3 @@
+# PPO with acting and learning overlapped.
+defaults:
+  - /schema/APPOSettings@_here_

@@ -1,0 +1,3 @@
+# Any single-agent EnvPool task, named by env.id.
+defaults:
+  - /schema/EnvPoolSettings@_here_

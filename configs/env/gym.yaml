@@ -1,0 +1,3 @@
+# Any Gymnasium environment, named by env.id.
+defaults:
+  - /schema/GymSettings@_here_

@@ -1,0 +1,2 @@
+# Add a GRU to whichever encoder is in use.
+recurrent: gru

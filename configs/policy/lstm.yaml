@@ -1,0 +1,2 @@
+# Add an LSTM to whichever encoder is in use.
+recurrent: lstm

@@ -1,0 +1,29 @@
+# Every setting's default is in voltrl.settings. Here are only the default groups.
+defaults:
+  - schema/run@_global_
+  - algo: appo
+  - env: pong
+  - policy: null
+  - logger: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+  - _self_
+
+# A run keeps its own folder, so Hydra is to write as little as it can.
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: lightning_logs
+    subdir: .
+  help:
+    template: |
+      usage: voltrl train [GROUP=CHOICE ...] [KEY=VALUE ...] [--multirun]
+
+      Groups:
+      $APP_CONFIG_GROUPS
+      Settings, each with the default that holds unless it has been tuned for the task.
+      `--cfg job --resolve` shows the values that a command would really use.
+
+      $CONFIG

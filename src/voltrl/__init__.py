@@ -1,0 +1,28 @@
+"""Reinforcement learning on PyTorch Lightning and TorchRL."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from voltrl.algorithms.appo import APPO
+    from voltrl.data.rollouts import RolloutDataModule
+    from voltrl.policies.policy import Policy
+    from voltrl.policies.stored import load
+    from voltrl.runs.budget import Budget
+
+__all__ = ["APPO", "Budget", "Policy", "RolloutDataModule", "load"]
+
+# Imported on first use, so that workers, `load` and `--help` do not pay for Lightning.
+_HOMES = {
+    "APPO": "algorithms.appo",
+    "Budget": "runs.budget",
+    "Policy": "policies.policy",
+    "RolloutDataModule": "data.rollouts",
+    "load": "policies.stored",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'voltrl' has no attribute {name!r}")
+    return getattr(import_module(f"voltrl.{_HOMES[name]}"), name)

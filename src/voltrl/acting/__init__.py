@@ -1,0 +1,1 @@
+"""Collecting experience: acting, packing decisions into sequences, and worker processes."""

@@ -1,0 +1,94 @@
+"""A policy as TorchRL's collector calls it."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+from torchrl.collectors import Collector
+
+from voltrl.envs.contract import BatchedEnv
+from voltrl.policies.policy import Policy
+
+
+class Actor:
+    """Acts for every agent in a batch of environments, and holds their memories.
+
+    Besides `action`, it records the `choice` behind it and that choice's `log_prob`. With memory
+    it records the `memory` that the decision started from, and whether the decision was the
+    `first` since that was cleared. It has its own random stream, so evaluating cannot change what
+    training draws.
+    """
+
+    def __init__(self, policy: Policy, num_envs: int, seed: int, deterministic: bool) -> None:
+        self._policy = policy
+        self._deterministic = deterministic
+        self._device = policy.device
+        self._generator = torch.Generator(self._device).manual_seed(seed)
+        self._memory: dict[str, Tensor] = {}
+        self._blank: dict[str, Tensor] = {}
+        for name, network in policy.networks.items():
+            if network.memory_size:
+                slots = num_envs * policy.layout.groups[name].agents
+                self._memory[name] = torch.zeros(slots, network.memory_size, device=self._device)
+                self._blank[name] = torch.ones(slots, dtype=torch.bool, device=self._device)
+        # Without this, the collector would take a trial step to find out what is written.
+        self.out_keys = [(name, "action") for name in policy.networks]
+
+    def __call__(self, step: TensorDict) -> TensorDict:
+        for name in self._policy.networks:
+            slots = step.get(name)
+            shape, home = slots.shape, slots.get("clear_memory").device
+            for key, rows in self._decide(name, slots, step).items():
+                slots.set(key, rows.unflatten(0, shape).to(home))
+        return step
+
+    def state_dict(self) -> dict[str, Any]:
+        random = self._generator.get_state()
+        return {"random": random, "memory": dict(self._memory), "blank": dict(self._blank)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._generator.set_state(state["random"].cpu())
+        self._memory = {name: rows.to(self._device) for name, rows in state["memory"].items()}
+        self._blank = {name: rows.to(self._device) for name, rows in state["blank"].items()}
+
+    def _decide(self, name: str, slots: TensorDict, step: TensorDict) -> dict[str, Tensor]:
+        network, group = self._policy.networks[name], self._policy.layout.groups[name]
+        seen = {"observation": self._rows(slots.get("observation"))}
+        if self._policy.layout.shared is not None:
+            seen["shared"] = step.get("shared").to(self._device).repeat_interleave(group.agents, 0)
+        inputs = network.prepare(seen)
+        mask = self._rows(slots.get("action_mask")) if group.masked else None
+        record = {}
+        if network.memory_size:
+            clear = self._rows(slots.get("clear_memory"))
+            before = record["memory"] = self._memory[name].masked_fill(clear[:, None], 0)
+            first = record["first"] = self._blank[name] | clear
+            distribution, after = network.act(inputs, mask, before, first[:, None])
+            assert after is not None
+            acts = self._rows(slots.get("acts")) if group.takes_turns else torch.ones_like(first)
+            self._memory[name] = torch.where(acts[:, None], after, before)
+            self._blank[name] = first & ~acts
+        else:
+            distribution, _ = network.act(inputs, mask)
+        choice = distribution.mode() if self._deterministic else distribution.sample(self._generator)
+        action = network.action_head.to_action(choice)
+        return {**record, "action": action, "choice": choice, "log_prob": distribution.log_prob(choice)}
+
+    def _rows(self, slots: Any) -> Any:
+        return slots.flatten(0, 1).to(self._device)
+
+
+def make_collector(env: BatchedEnv, actor: Actor, steps: int) -> Collector:
+    """A collector whose every batch is [envs, steps]. Making it resets the environments."""
+    return Collector(
+        env,
+        actor,
+        frames_per_batch=env.num_envs * steps,
+        trust_policy=True,
+        auto_register_policy_transforms=False,
+        # Each of these three spares a copy of the batch or some work at every step.
+        track_traj_ids=False,
+        use_buffers=False,
+        return_same_td=True,
+    )

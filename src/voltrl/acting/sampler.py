@@ -1,0 +1,91 @@
+"""One batch of environments and the collector that steps it."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+
+from voltrl.acting import packing
+from voltrl.acting.actor import Actor, make_collector
+from voltrl.acting.episodes import EpisodeTally
+from voltrl.envs.contract import make_env
+from voltrl.policies.policy import Policy
+from voltrl.settings import EnvSettings
+
+
+@dataclass
+class Rollout:
+    """The experience for one update."""
+
+    groups: dict[str, packing.Sequences]
+    episodes: TensorDict
+    """[episodes]: the figures of those that ended; see `EpisodeTally.add`."""
+    env_steps: int
+    began_at: float
+    """When its first and last steps were taken, by the wall clock."""
+    ended_at: float
+
+    def to(self, device: torch.device) -> "Rollout":
+        return replace(self, groups={name: part.to(device) for name, part in self.groups.items()})
+
+
+def join(parts: list[Rollout]) -> Rollout:
+    return Rollout(
+        {name: packing.join([part.groups[name] for part in parts]) for name in parts[0].groups},
+        torch.cat([part.episodes for part in parts]),
+        sum(part.env_steps for part in parts),
+        min(part.began_at for part in parts),
+        max(part.ended_at for part in parts),
+    )
+
+
+class Sampler:
+    """Collects rollouts with whatever weights `policy` has at the time.
+
+    Args:
+        env: what to make.
+        seeds: one for each environment.
+        steps: of each environment, per rollout.
+        policy: shared with the caller.
+        state: from `state_dict`, to go on exactly where that sampler was.
+    """
+
+    def __init__(
+        self,
+        env: EnvSettings,
+        seeds: Sequence[int],
+        steps: int,
+        policy: Policy,
+        state: dict[str, Any] | None = None,
+    ) -> None:
+        self.policy = policy
+        self._env = make_env(env, seeds)
+        self._actor = Actor(policy, len(seeds), seeds[0], deterministic=False)
+        self._tally = EpisodeTally(self._env.layout)
+        self._packers = {name: packing.Packer(self._env.layout, name) for name in policy.networks}
+        if state is not None:
+            for key, part in self._stateful().items():
+                part.load_state_dict(state[key])
+        self._collector = make_collector(self._env, self._actor, steps)
+
+    def collect(self, version: int) -> Rollout:
+        began_at = time.time()
+        steps = self._collector.rollout()
+        groups = {name: pack(steps, version) for name, pack in self._packers.items()}
+        _, episodes = self._tally.add(steps)
+        return Rollout(groups, episodes, steps.numel(), began_at, time.time())
+
+    def state_dict(self) -> dict[str, Any] | None:
+        """Everything but the weights, or None if the environment cannot save its state."""
+        state = {key: part.state_dict() for key, part in self._stateful().items()}
+        return None if state["env"] is None else state
+
+    def close(self) -> None:
+        self._collector.shutdown()
+
+    def _stateful(self) -> dict[str, Any]:
+        packers = {f"packer/{name}": packer for name, packer in self._packers.items()}
+        return {"env": self._env, "actor": self._actor, "tally": self._tally, **packers}

@@ -1,0 +1,145 @@
+"""Samplers in processes of their own.
+
+Each process runs TorchRL's single collector. Its multi-process collectors are not used, because
+they change the weights in mid-rollout, block for minutes on a dead worker and lose its traceback.
+"""
+
+import multiprocessing
+import os
+import random
+import signal
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+from voltrl.acting.machine import reuse_freed_memory
+from voltrl.acting.sampler import Rollout, Sampler, join
+from voltrl.policies.policy import Policy
+from voltrl.policies.stored import blank_cpu_policy
+from voltrl.settings import EnvSettings
+
+_SECONDS_TO_CLOSE = 3.0
+
+
+class Workers:
+    """Shares a batch of environments out among processes, which collect rollouts to order.
+
+    An order carries a copy of the weights, so a rollout is made by one whole version of them.
+    Workers do nothing unasked, so the caller bounds both the queue and the samples' age.
+    """
+
+    def __init__(
+        self,
+        env: EnvSettings,
+        seeds: Sequence[int],
+        steps: int,
+        policy: Policy,
+        count: int,
+    ) -> None:
+        self._policy = policy
+        self._orders: deque[list[Future[Rollout]]] = deque()
+        context = multiprocessing.get_context("spawn")
+        shares = np.array_split(seeds, count)
+        self._pools = [ProcessPoolExecutor(1, context, _enter) for _ in shares]
+        others = set(multiprocessing.active_children())
+        self._started = [
+            pool.submit(_start, env, share.tolist(), steps, policy.describe())
+            for pool, share in zip(self._pools, shares, strict=True)
+        ]
+        self._processes = set(multiprocessing.active_children()) - others
+
+    @property
+    def outstanding(self) -> int:
+        """Rollouts that have been ordered and not yet received."""
+        return len(self._orders)
+
+    @property
+    def busy(self) -> int:
+        """Workers that are collecting at this moment."""
+        return sum(not part.done() for part in self._orders[-1]) if self._orders else 0
+
+    def order(self, version: int) -> None:
+        """Publish the policy's present weights, and ask for one rollout made with them."""
+        weights = {k: v.cpu().numpy().copy() for k, v in self._policy.state_dict().items()}
+        with _explaining_deaths():
+            self._orders.append([pool.submit(_collect, weights, version) for pool in self._pools])
+
+    def receive(self) -> Rollout:
+        """Wait for the oldest order. A worker's exception is raised here, with its traceback."""
+        with _explaining_deaths():
+            for start in self._started:
+                start.result()
+            return join([part.result() for part in self._orders.popleft()])
+
+    def close(self) -> None:
+        """Let the workers close their environments, and end any that are slow to."""
+        farewells = []
+        for pool in self._pools:
+            with suppress(BrokenProcessPool):
+                farewells.append(pool.submit(_stop))
+        wait(farewells, _SECONDS_TO_CLOSE)
+        for process in self._processes:
+            process.kill()
+        for pool in self._pools:
+            pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def _explaining_deaths() -> Iterator[None]:
+    try:
+        yield
+    except BrokenProcessPool as error:
+        raise RuntimeError(
+            "A worker process died. It may have crashed or run out of memory; a script that "
+            'trains with workers also needs an `if __name__ == "__main__":` guard. '
+            "With workers=0 the cause shows in this process."
+        ) from error
+
+
+# The rest runs in the workers.
+_sampler: Sampler
+
+
+def _enter() -> None:
+    # A terminal or a scheduler signals every process, but it is for the learner to wind down.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    threading.Thread(target=_exit_with_learner, daemon=True).start()
+    torch.set_num_threads(1)
+    reuse_freed_memory()
+
+
+def _exit_with_learner() -> None:
+    learner = multiprocessing.parent_process()
+    assert learner is not None
+    learner.join()
+    os._exit(1)
+
+
+def _start(env: EnvSettings, seeds: list[int], steps: int, policy: dict[str, Any]) -> None:
+    global _sampler
+    # For environments that draw from the global streams instead of their own.
+    random.seed(seeds[0])
+    np.random.seed(seeds[0])
+    torch.manual_seed(seeds[0])
+    _sampler = Sampler(env, seeds, steps, blank_cpu_policy(policy))
+
+
+def _collect(weights: dict[str, np.ndarray], version: int) -> Rollout:
+    _sampler.policy.load_state_dict({k: torch.from_numpy(v) for k, v in weights.items()})
+    rollout = _sampler.collect(version)
+    # Each block of shared memory costs a handshake, so put many tensors in few blocks.
+    for sequences in rollout.groups.values():
+        sequences.rows = sequences.rows.consolidate(share_memory=True)
+    return rollout
+
+
+def _stop() -> None:
+    _sampler.close()

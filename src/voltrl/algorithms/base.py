@@ -1,0 +1,128 @@
+"""What every algorithm shares: its policy, counters, logging, evaluation and checkpoints."""
+
+import time
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from tensordict import TensorDict
+
+from voltrl.algorithms.progress import Progress
+from voltrl.data.base import EnvDataModule
+from voltrl.data.ranks import gather
+from voltrl.evaluation.episodes import summarize
+from voltrl.policies.policy import Policy
+from voltrl.policies.stored import CHECKPOINT_FORMAT
+from voltrl.settings import PolicySettings, SetupError
+from voltrl.settings.algorithms import AlgoSettings
+from voltrl.settings.schedules import Schedule, schedule_factor
+
+_COMPUTE_DTYPES = {
+    "32-true": torch.float32,
+    "bf16-mixed": torch.bfloat16,
+    "16-mixed": torch.float16,
+}
+
+
+class Algorithm(LightningModule):
+    """One `training_step` is one batch of experience and all the gradient steps made on it."""
+
+    policy: Policy
+
+    def __init__(self, algo: AlgoSettings, policy: PolicySettings | None) -> None:
+        super().__init__()
+        self.automatic_optimization = False
+        self.policy_settings = policy or PolicySettings()
+        self.progress = Progress()
+        self.total_steps: int | None = None
+        """Where linear schedules reach 0. The `Budget` callback sets it."""
+        self._schedules = algo.schedules()
+        self._clock = (0, 0.0)
+
+    @property
+    def version(self) -> int:
+        return self.progress.updates
+
+    @property
+    def data(self) -> EnvDataModule:
+        data = getattr(self.trainer, "datamodule", None)
+        if not isinstance(data, EnvDataModule):
+            raise SetupError("Pass a voltrl DataModule, as in trainer.fit(model, datamodule).")
+        return data
+
+    def setup(self, stage: str) -> None:
+        precision = self.trainer.precision
+        if precision not in _COMPUTE_DTYPES:
+            raise SetupError(
+                f"precision={precision} would also round rewards and probabilities. "
+                f"Use one of {', '.join(_COMPUTE_DTYPES)}."
+            )
+        if not hasattr(self, "policy"):
+            self.policy = Policy(self.data.layout, self.policy_settings, _COMPUTE_DTYPES[precision])
+
+    def on_fit_start(self) -> None:
+        for name, schedule in self._schedules.items():
+            if schedule == "linear" and self.total_steps is None:
+                raise SetupError(
+                    f"{name}=linear falls to 0 at total_steps, which is not set. Set total_steps "
+                    f"(in Python, with the Budget callback), or {name}=constant."
+                )
+
+    def on_train_epoch_start(self) -> None:
+        self._clock = (self.progress.env_steps, time.perf_counter())
+
+    def validation_step(self, episodes: TensorDict, batch_idx: int) -> None:
+        if self.trainer.sanity_checking:
+            return
+        figures = summarize(torch.cat(gather(episodes.cpu())), self.policy.layout.score)
+        self.progress.eval_score = figures["score"]
+        self.progress.eval_env_steps = self.progress.env_steps
+        self.report({f"eval/{name}": figure for name, figure in figures.items()})
+        # For callbacks that monitor it. Every rank has the same figure, so syncing changes nothing.
+        self.log("eval/score", figures["score"], logger=False, batch_size=1, sync_dist=True)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["voltrl"] = {
+            "format": CHECKPOINT_FORMAT,
+            "policy": self.policy.describe(),
+            "progress": asdict(self.progress),
+            **self.data.describe(),
+        }
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.progress = Progress(**checkpoint["voltrl"]["progress"])
+        self._clock = (self.progress.env_steps, time.perf_counter())
+
+    def scheduled(self, base: float, schedule: Schedule) -> float:
+        return base * schedule_factor(schedule, self.progress.env_steps, self.total_steps)
+
+    def finish_step(self, env_steps: int, episodes: TensorDict, metrics: dict[str, float]) -> None:
+        """Count this rank's new experience, and log it with `metrics` averaged over the ranks."""
+        own = {name: figures.tolist() for name, figures in episodes.items()}
+        all_steps, all_episodes, all_metrics = zip(*gather((env_steps, own, metrics)), strict=True)
+        ended = {name: [x for part in all_episodes for x in part[name]] for name in own}
+        self.progress.add(sum(all_steps), ended)
+        steps_before, seconds_before = self._clock
+        self._clock = (self.progress.env_steps, time.perf_counter())
+        self.report(
+            {
+                **{f"train/{name}": mean for name, mean in self.progress.recent_means().items()},
+                **{name: _combine(name, all_metrics) for name in metrics},
+                "perf/steps_per_second": (self.progress.env_steps - steps_before)
+                / (self._clock[1] - seconds_before),
+                "episodes": self.progress.episodes,
+                "updates": self.progress.updates,
+            }
+        )
+
+    def report(self, metrics: dict[str, float]) -> None:
+        """Log against environment steps. `self.log` would cost half a millisecond per figure."""
+        steps = self.progress.env_steps
+        for logger in self.loggers:
+            logger.log_metrics({"env_steps": steps, **metrics}, step=steps)
+
+
+def _combine(name: str, ranks: tuple[dict[str, float], ...]) -> float:
+    figures = [metrics[name] for metrics in ranks if name in metrics]
+    return max(figures) if name.endswith("_max") else sum(figures) / len(figures)

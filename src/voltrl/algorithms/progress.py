@@ -1,0 +1,34 @@
+"""How far a run has come."""
+
+from dataclasses import dataclass, field
+
+_RECENT_EPISODES = 32
+
+
+@dataclass
+class Progress:
+    """Counts over all ranks, which all ranks agree on.
+
+    They are kept here because Lightning counts optimiser steps, and logs only in float32.
+    """
+
+    env_steps: int = 0
+    episodes: int = 0
+    updates: int = 0
+    """Rollouts learned from. This is also the version of the weights."""
+    eval_score: float | None = None
+    eval_env_steps: int | None = None
+    """When that score was measured."""
+    recent: dict[str, list[float]] = field(default_factory=dict)
+    """The figures of the latest training episodes."""
+
+    def add(self, env_steps: int, episodes: dict[str, list[float]]) -> None:
+        self.env_steps += env_steps
+        ended = len(episodes["return"])
+        self.episodes += ended
+        for name, figures in episodes.items():
+            window = self.recent.get(name, []) + figures
+            self.recent[name] = window[-max(ended, _RECENT_EPISODES) :]
+
+    def recent_means(self) -> dict[str, float]:
+        return {name: sum(window) / len(window) for name, window in self.recent.items() if window}

@@ -1,0 +1,34 @@
+"""The `voltrl` command. Each subcommand is a module, imported only when it is used."""
+
+
+import sys
+import time
+from importlib import import_module
+from pathlib import Path
+
+from voltrl.settings.checks import SetupError, suggest
+
+STARTED_AT = time.monotonic()
+
+_COMMANDS = {
+    "train": "train with settings such as algo=appo env=pong",
+    "fit": "train from a Lightning CLI file, such as a run's config.yaml",
+    "eval": "measure a trained policy on fresh episodes",
+}
+
+
+def main(arguments: list[str] | None = None) -> None:
+    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if command in ("-h", "--help"):
+        print("usage: voltrl COMMAND [--help] ...\n")
+        print("\n".join(f"  {name:8}{purpose}" for name, purpose in _COMMANDS.items()))
+        return
+    # So that `env.id=my_module:MyEnv-v0` finds a module in the current folder.
+    sys.path.append(str(Path.cwd()))
+    try:
+        if command not in _COMMANDS:
+            raise SetupError(f"{command} is not a voltrl command. {suggest(command, _COMMANDS)}")
+        import_module(f"voltrl.cli.{command}").main(rest)
+    except SetupError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        raise SystemExit(2) from None

@@ -1,0 +1,79 @@
+"""`voltrl train` and `train.py`: the Hydra front end."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import textwrap
+from typing import Any
+from unittest.mock import patch
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+
+from voltrl.cli import schema
+from voltrl.cli.compose import to_fit_config
+from voltrl.cli.errors import explain_hydra
+
+
+def main(arguments: list[str]) -> None:
+    for config in compose_or_sweep(arguments):
+        # Only now, since importing Lightning takes seconds that `--help` and a typo should not.
+        from voltrl.cli import fit
+
+        fit.main(config)
+
+
+def compose_or_sweep(arguments: list[str]) -> list[dict[str, Any]]:
+    """Run Hydra. A sweep's jobs are run here; a single job is returned, to be run outside Hydra."""
+    single = []
+
+    @hydra.main(str(schema.CONFIGS), "train", version_base="1.3")
+    def job(composed: DictConfig) -> None:
+        chosen = HydraConfig.get().runtime.choices
+        config = to_fit_config(composed, name=f"{chosen['algo']}-{chosen['env']}")
+        _announce(schema.applied(composed))
+        if HydraConfig.get().mode == RunMode.MULTIRUN:
+            _fit_in_new_process(config)
+        else:
+            single.append(config)
+
+    schema.register()
+    # Any argument of the Trainer or the environment may be set, so none needs Hydra's `+`.
+    arguments = [re.sub(r"^\+?(?=(trainer|env\.kwargs)\.)", "++", word) for word in arguments]
+    with (
+        patch.object(sys, "argv", [sys.argv[0], *arguments]),
+        patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
+    ):
+        try:
+            job()
+        except (HydraException, OmegaConfBaseException) as error:
+            raise explain_hydra(error, arguments) from error
+    return single
+
+
+def _announce(tuned: dict[str, Any]) -> None:
+    if tuned and os.environ.get("LOCAL_RANK", "0") == "0":
+        pairs = " ".join(f"{k}={json.dumps(v, separators=(',', ':'))}" for k, v in tuned.items())
+        line = "Tuned settings (tuned=none turns them off): " + pairs.replace('"', "")
+        print(textwrap.fill(line, 100, subsequent_indent="  ", break_on_hyphens=False), flush=True)
+
+
+def _fit_in_new_process(config: dict[str, Any]) -> None:
+    """DDP starts its ranks by repeating the command, which must be one job's and not the sweep's."""
+    command = [sys.executable, "-m", "voltrl", "fit", "--config", json.dumps(config)]
+    with subprocess.Popen(command) as child:
+        # A terminal sends Ctrl-C to the child too. SIGTERM may have come to this process alone.
+        on_interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
+        on_terminate = signal.signal(signal.SIGTERM, lambda number, _: child.send_signal(number))
+        status = child.wait()
+        signal.signal(signal.SIGINT, on_interrupt)
+        signal.signal(signal.SIGTERM, on_terminate)
+    if status:
+        raise SystemExit(status if status > 0 else 128 - status)

@@ -1,0 +1,132 @@
+"""What every DataModule over an environment shares: its layout, its seeds and its evaluation."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any, Generic, Protocol, TypeVar, cast
+
+from lightning.pytorch import LightningDataModule
+from tensordict import TensorDict
+
+from voltrl.acting.machine import usable_cores
+from voltrl.envs.contract import make_env
+from voltrl.envs.layout import Layout
+from voltrl.envs.seeds import Purpose, env_seeds
+from voltrl.evaluation.episodes import Evaluator, env_count
+from voltrl.policies.policy import Policy
+from voltrl.settings import EnvSettings, EvalSettings
+from voltrl.settings.envs import env_to_plain
+
+Batch = TypeVar("Batch")
+
+
+class Learner(Protocol):
+    """What a DataModule needs of the LightningModule."""
+
+    policy: Policy
+
+    @property
+    def version(self) -> int: ...
+
+
+class Batches(Generic[Batch]):
+    """Makes each batch when it is asked for.
+
+    It has a length because Lightning reads one batch ahead from an iterable without one, which
+    would silently make on-policy data an update old.
+    """
+
+    def __init__(self, make: Callable[[], Batch], length: int) -> None:
+        self._make = make
+        self._length = length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Batch]:
+        return (self._make() for _ in range(self._length))
+
+
+class EnvDataModule(LightningDataModule):
+    """Its validation set is one batch: the figures of this rank's evaluation episodes."""
+
+    def __init__(self, env: EnvSettings, eval: EvalSettings | None, seed: int) -> None:
+        super().__init__()
+        self.env = env
+        self.evaluation = eval or EvalSettings()
+        self.seed = seed
+        self._seeds_used = {purpose.name: 0 for purpose in Purpose}
+        self._evaluator: Evaluator | None = None
+
+    @cached_property
+    def layout(self) -> Layout:
+        probe = make_env(self.env, env_seeds(self.seed, Purpose.PROBE, self._rank, 1))
+        probe.close()
+        return probe.layout
+
+    @property
+    def cores(self) -> int:
+        """This rank's share of the machine."""
+        return max(1, usable_cores() // self.trainer.num_devices) if self.trainer else 1
+
+    @property
+    def busy_cores(self) -> int:
+        """How many of those its workers are using at this moment."""
+        return 0
+
+    def val_dataloader(self) -> Batches[TensorDict]:
+        return Batches(self._evaluate, 1)
+
+    def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
+        return batch.to(device)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seeds_used": dict(self._seeds_used)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._seeds_used = dict(state_dict["seeds_used"])
+
+    def describe(self) -> dict[str, Any]:
+        """What `voltrl eval` needs in order to make the same test, as plain data."""
+        evaluation = asdict(self.evaluation)
+        return {"env": env_to_plain(self.env), "eval": evaluation, "seed": self.seed}
+
+    def teardown(self, stage: str) -> None:
+        self.close()
+
+    def on_exception(self, exception: BaseException) -> None:
+        # Lightning skips `teardown` after an exception.
+        self.close()
+
+    def close(self) -> None:
+        if self._evaluator is not None:
+            self._evaluator.close()
+            self._evaluator = None
+
+    @property
+    def _learner(self) -> Learner:
+        assert self.trainer is not None
+        return cast(Learner, self.trainer.lightning_module)
+
+    @property
+    def _rank(self) -> int:
+        return self.trainer.global_rank if self.trainer else 0
+
+    @property
+    def _ranks(self) -> int:
+        return self.trainer.world_size if self.trainer else 1
+
+    def _new_seeds(self, purpose: Purpose, count: int) -> list[int]:
+        """This rank's next seeds. Every rank asks for as many, so all keep the same tally."""
+        first = self._seeds_used[purpose.name] + self._rank * count
+        self._seeds_used[purpose.name] += self._ranks * count
+        return env_seeds(self.seed, purpose, first, count)
+
+    def _evaluate(self) -> TensorDict:
+        # Rounded up, so that no rank is left without an episode.
+        episodes = math.ceil(self.evaluation.episodes / self._ranks)
+        if self._evaluator is None:
+            seeds = self._new_seeds(Purpose.VALIDATION, env_count(episodes, self.env.num_envs))
+            self._evaluator = Evaluator(self.env, seeds, self.evaluation)
+        return self._evaluator.play(self._learner.policy, episodes)

@@ -1,0 +1,1 @@
+"""The environment contract, and one adapter per outside library."""

@@ -1,0 +1,64 @@
+"""Atari games on ale-py's native vector environment."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from ale_py import roms
+from ale_py.vector_env import AtariVectorEnv
+from torch import Tensor
+
+from voltrl.envs import single_agent
+from voltrl.envs.contract import BatchedEnv, Tree
+from voltrl.envs.layout import AGENTS, Group, Layout
+from voltrl.settings import AtariSettings, SetupError
+from voltrl.settings.checks import suggest
+
+
+class AtariEnv(BatchedEnv):
+    """Rewards are the game's own points, and an episode is a whole game."""
+
+    def __init__(self, settings: AtariSettings, seeds: Sequence[int]) -> None:
+        games = roms.get_all_rom_ids()
+        if settings.id not in games:
+            hint = suggest(settings.id.lower(), games)
+            raise SetupError(f"env.id={settings.id} is not the name of an Atari ROM. {hint}")
+        # Left in its default mode, it shows a game's last frame and waits for `restart`.
+        emulators = AtariVectorEnv(
+            settings.id,
+            len(seeds),
+            num_threads=min(len(seeds), torch.get_num_threads()),
+            frameskip=settings.frame_skip,
+            stack_num=settings.frame_stack,
+            img_height=settings.frame_size,
+            img_width=settings.frame_size,
+            maxpool=settings.frame_skip > 1,
+            noop_max=settings.noop_max,
+            repeat_action_probability=settings.sticky_actions,
+            use_fire_reset=settings.fire_on_reset,
+            full_action_space=settings.full_action_space,
+            reward_clipping=False,
+        )
+        group = Group(emulators.single_observation_space, emulators.single_action_space)
+        super().__init__(Layout({AGENTS: group}), len(seeds), settings.max_episode_steps)
+        self._terminal_on_life_loss = settings.terminal_on_life_loss
+        self._emulators = emulators
+        self._frames, self._info = emulators.reset(seed=np.array(seeds))
+
+    def observe(self) -> Tree:
+        space = self._emulators.single_observation_space
+        return single_agent.view(space, self._frames, self.num_envs)
+
+    def advance(self, actions: dict[str, Tensor]) -> Tree:
+        lives = self._info["lives"]
+        self._frames, *results, self._info = self._emulators.step(actions[AGENTS].numpy()[:, 0])
+        outcome = single_agent.outcome(*results)
+        if self._terminal_on_life_loss:
+            outcome[AGENTS]["terminated"] |= torch.from_numpy(self._info["lives"] < lives)[:, None]
+        return outcome
+
+    def restart(self, which: Tensor) -> None:
+        self._frames, self._info = self._emulators.reset(options={"reset_mask": which.numpy()})
+
+    def release(self) -> None:
+        self._emulators.close()

@@ -1,0 +1,167 @@
+"""The one form in which every environment reaches the rest of voltrl."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+from torchrl.envs import EnvBase
+
+from voltrl.envs import specs
+from voltrl.envs.layout import Layout
+from voltrl.settings import EnvSettings
+from voltrl.settings.classes import import_class
+
+Tree = dict[str, Any]
+"""Nested dicts of tensors."""
+
+
+class BatchedEnv(EnvBase):
+    """A batch of environments, each with one or more groups of agents.
+
+    A subclass is made as `cls(settings, seeds)`, with one seed per environment, and leaves its
+    constructor with every environment at the start of an episode. It writes `observe`, `advance`
+    and `restart`; this class turns them into a TorchRL environment. Tensors that it returns are
+    kept, so it must not write to them afterwards.
+
+    Args:
+        layout: the groups and their spaces.
+        num_envs: the size of the batch.
+        time_limit: steps after which this class truncates an episode.
+    """
+
+    def __init__(self, layout: Layout, num_envs: int, time_limit: int | None = None) -> None:
+        super().__init__(batch_size=[num_envs])
+        self.layout = layout
+        self.num_envs = num_envs
+        self.time_limit = time_limit
+        self.full_observation_spec = specs.view_spec(layout, num_envs)
+        self.full_action_spec = specs.action_spec(layout, num_envs)
+        self.full_reward_spec = specs.outcome_spec(layout, num_envs)
+        self.full_done_spec = specs.done_spec(num_envs)
+        self._nowhere = torch.zeros(num_envs, dtype=torch.bool)
+        self._episode_steps = torch.zeros(num_envs, dtype=torch.int64)
+        self._resuming = False
+
+    @abstractmethod
+    def observe(self) -> Tree:
+        """What the environments show now.
+
+        At the root: `shared` and `state`, each [envs, ...], if the layout has them.
+        Under each group's name, each [envs, agents, ...]:
+            observation: a tensor, or nested dicts of them. After an ending, the last one.
+            action_mask: if `masked`. One flag per option, choice after choice; true is allowed.
+            acts: if `takes_turns`. Who decides at the next step; others' actions are ignored.
+            clear_memory: optional. Who must forget now, although the episode goes on.
+        """
+
+    @abstractmethod
+    def advance(self, actions: dict[str, Tensor]) -> Tree:
+        """Take one step with each group's actions, [envs, agents, ...], and restart nothing.
+
+        At the root: `done` [envs]; and `metrics`, each [envs], which are read where done.
+        Under each group's name, each [envs, agents]:
+            reward: float32. It may arrive off turn, and then goes to the agent's last decision.
+            terminated: nothing more is to be had after this, so the agent's value is 0.
+            truncated: the agent was stopped, so the value of its last observation still counts.
+        """
+
+    @abstractmethod
+    def restart(self, which: Tensor) -> None:
+        """Begin a new episode where `which` [envs] is true."""
+
+    def save_simulation(self) -> Tree | None:
+        """All that `load_simulation` needs to go on from here, or None if that cannot be had."""
+        return None
+
+    def load_simulation(self, saved: Tree) -> None:
+        raise NotImplementedError(f"{type(self).__name__} saves its state but does not load it.")
+
+    def release(self) -> None:
+        """Free whatever the simulation holds."""
+
+    def state_dict(self) -> Tree | None:
+        """The state as plain tensors, or None if this environment cannot save it."""
+        simulation = self.save_simulation()
+        if simulation is None:
+            return None
+        return {"simulation": simulation, "episode_steps": self._episode_steps.clone()}
+
+    def load_state_dict(self, state: Tree) -> None:
+        """Go back to a saved state. The next `reset` shows that state instead of leaving it."""
+        self.load_simulation(state["simulation"])
+        self._episode_steps = state["episode_steps"].clone()
+        self._resuming = True
+
+    def close(self, *, raise_if_closed: bool = True) -> None:
+        self.release()
+        super().close(raise_if_closed=raise_if_closed)
+
+    def step_and_maybe_reset(self, tensordict: TensorDict) -> tuple[TensorDict, TensorDict]:
+        # TorchRL's general version costs more than a step of a fast simulator.
+        view, outcome = self._take_step(tensordict)
+        tensordict.set("next", self._wrap(view, outcome))
+        if outcome["done"].any():
+            view = self._start_episodes(outcome["done"])
+        return tensordict, self._wrap(view)
+
+    def _step(self, tensordict: TensorDict) -> TensorDict:
+        return self._wrap(*self._take_step(tensordict))
+
+    def _reset(self, tensordict: TensorDict | None = None, **_: Any) -> TensorDict:
+        which = ~self._nowhere if tensordict is None else tensordict.get("_reset", ~self._nowhere)
+        if self._resuming:
+            which, self._resuming = self._nowhere, False
+        return self._wrap(self._start_episodes(which))
+
+    def _set_seed(self, seed: int | None) -> None:
+        raise RuntimeError("A BatchedEnv takes its seeds when it is made.")
+
+    def _start_episodes(self, which: Tensor) -> Tree:
+        # An episode that has not begun is as good as a new one, and restarts can be slow.
+        begun = which & (self._episode_steps > 0)
+        if begun.any():
+            self.restart(begun)
+            self._episode_steps.masked_fill_(begun, 0)
+        return self._view(starting=self._episode_steps == 0)
+
+    def _view(self, starting: Tensor) -> Tree:
+        view = self.observe()
+        for name, group in self.layout.groups.items():
+            clear = starting[:, None].expand(-1, group.agents)
+            asked = view[name].get("clear_memory")
+            view[name]["clear_memory"] = clear if asked is None else clear | asked
+        return view
+
+    def _take_step(self, tensordict: TensorDict) -> tuple[Tree, Tree]:
+        groups = self.layout.groups
+        outcome = self.advance({name: tensordict.get((name, "action")) for name in groups})
+        self._episode_steps.add_(1)
+        if self.time_limit is not None:
+            late = self._episode_steps >= self.time_limit
+            if late.any():
+                cut = (late & ~outcome["done"])[:, None]
+                outcome["done"] = outcome["done"] | late
+                for name in groups:
+                    outcome[name]["truncated"] = outcome[name]["truncated"] | cut
+        done = outcome["terminated"] = outcome["done"]
+        if done.any():
+            for name in groups:
+                stopped = outcome[name]["truncated"] & ~outcome[name]["terminated"]
+                outcome["terminated"] = outcome["terminated"] & ~stopped.any(-1)
+        return self._view(starting=self._nowhere), outcome
+
+    def _wrap(self, view: Tree, outcome: Tree | None = None) -> TensorDict:
+        outcome = outcome or {"done": self._nowhere, "terminated": self._nowhere}
+        entries = {**view, **outcome}
+        for name, group in self.layout.groups.items():
+            own = {**view[name], **outcome.get(name, {})}
+            entries[name] = TensorDict(own, [self.num_envs, group.agents])
+        return TensorDict(entries, self.batch_size)
+
+
+def make_env(settings: EnvSettings, seeds: Sequence[int]) -> BatchedEnv:
+    """The environments that `settings` describe, one per seed."""
+    return import_class(settings.adapter, BatchedEnv)(settings, seeds)

@@ -1,0 +1,83 @@
+"""The description of an environment from which policies and TorchRL's specs are built."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from gymnasium import Space
+from gymnasium.spaces import Box
+
+from voltrl.envs import spaces
+from voltrl.settings import SetupError
+
+AGENTS = "agents"
+"""The name of the only group in most environments."""
+
+WORLD_KEYS = ("shared", "state")
+"""What an environment shows once, rather than once per agent."""
+
+_ROOT_KEYS = {*WORLD_KEYS, "done", "terminated", "metrics", "next"}
+
+
+@dataclass(frozen=True)
+class Group:
+    """Agents that have the same spaces, and so share a network."""
+
+    observation: Space
+    action: Space
+    agents: int = 1
+    masked: bool = False
+    """The group shows an `action_mask`."""
+    takes_turns: bool = False
+    """The group shows `acts`, because its agents wait for their turn, leave or join late."""
+
+    def __post_init__(self) -> None:
+        spaces.check_observation_space(self.observation)
+        spaces.check_action_space(self.action)
+        if self.masked and isinstance(self.action, Box):
+            raise SetupError("Box actions cannot be masked. Remove the environment's action mask.")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The groups of an environment, and what it shows at the root."""
+
+    groups: dict[str, Group]
+    shared: Space | None = None
+    """An observation that all agents get besides their own."""
+    state: Space | None = None
+    """What only a critic may see."""
+    metrics: tuple[str, ...] = ()
+    """Figures that the environment reports when an episode ends."""
+    score: str = "return"
+    """The figure that ranks policies: `return`, `length` or one of the metrics."""
+
+    def __post_init__(self) -> None:
+        for space in self.world.values():
+            spaces.check_observation_space(space)
+        if taken := _ROOT_KEYS.intersection(self.groups):
+            raise SetupError(f"A group of agents cannot be called {taken.pop()!r}. Rename it.")
+        if self.score not in ("return", "length", *self.metrics):
+            raise SetupError(f"The score {self.score!r} is not reported. Add it to the metrics.")
+
+    @property
+    def world(self) -> dict[str, Space]:
+        return {key: space for key in WORLD_KEYS if (space := getattr(self, key)) is not None}
+
+    def to_plain(self) -> dict[str, Any]:
+        groups = {name: _to_plain(group) for name, group in self.groups.items()}
+        return {**_to_plain(self), "groups": groups}
+
+    @classmethod
+    def from_plain(cls, plain: Mapping[str, Any]) -> "Layout":
+        groups = {name: Group(**_from_plain(group)) for name, group in plain["groups"].items()}
+        return cls(groups, **_from_plain({k: v for k, v in plain.items() if k != "groups"}))
+
+
+def _to_plain(description: Group | Layout) -> dict[str, Any]:
+    values = {field.name: getattr(description, field.name) for field in fields(description)}
+    return {k: spaces.space_to_plain(v) if isinstance(v, Space) else v for k, v in values.items()}
+
+
+def _from_plain(plain: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: spaces.space_from_plain(v) if isinstance(v, dict) else v for k, v in plain.items()}

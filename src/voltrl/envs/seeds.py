@@ -1,0 +1,26 @@
+"""Environment seeds that cannot collide."""
+
+from enum import IntEnum
+
+# Emulators take signed 32-bit seeds. That leaves 29 bits once two have named the purpose.
+_SPAN = 2**29
+# The span over the golden ratio, made odd: its multiples keep as far apart as multiples can.
+_STRIDE = 331_804_471
+
+
+class Purpose(IntEnum):
+    """Seeds of different purposes never meet, whatever the runs' own seeds are."""
+
+    TRAINING = 0
+    VALIDATION = 1
+    TEST = 2
+    PROBE = 3
+
+
+def env_seeds(seed: int, purpose: Purpose, first: int, count: int) -> list[int]:
+    """Seeds for the environments numbered from `first` in a run.
+
+    Runs whose seeds are less than 1,000 apart share none of their first 200,000 environments'.
+    """
+    numbers = range(first, first + count)
+    return [purpose * _SPAN + (seed * _STRIDE + number) % _SPAN for number in numbers]

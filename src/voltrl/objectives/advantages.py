@@ -1,0 +1,68 @@
+"""Advantages and value targets for sequences of decisions.
+
+Every argument is [sequences, rows]. The row after a decision is its successor, unless the
+decision is `terminated`. A row that is not `valid` holds no decision: it is padding, or it only
+lends its value to the row before it, as the last observation before a time limit does.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+
+def gae(
+    reward: Tensor, value: Tensor, terminated: Tensor, valid: Tensor, gamma: float, decay: float
+) -> tuple[Tensor, Tensor]:
+    """Generalised advantage estimates (arXiv:1506.02438, eq. 16), and their value targets."""
+    error, discount = _td_errors(reward, value, terminated, valid, gamma)
+    advantage = _sum_backwards(error, discount * decay)
+    return advantage, value + advantage
+
+
+def vtrace(
+    reward: Tensor,
+    value: Tensor,
+    terminated: Tensor,
+    valid: Tensor,
+    ratio: Tensor,
+    gamma: float,
+    decay: float,
+) -> tuple[Tensor, Tensor]:
+    """V-trace (arXiv:1802.01561, eq. 1 and remark 2) with both of its caps at 1.
+
+    Args:
+        ratio: each action's probability now, over its probability when it was taken.
+
+    Returns:
+        Advantages, not yet weighted by the capped ratio, and value targets.
+        Where every ratio is 1, both equal `gae`'s.
+    """
+    assert ratio.shape == reward.shape
+    error, discount = _td_errors(reward, value, terminated, valid, gamma)
+    weight = torch.where(valid, ratio.clamp(max=1), 0)
+    correction = _sum_backwards(weight * error, discount * decay * weight)
+    return error + discount * decay * _successor(correction), value + correction
+
+
+def _td_errors(
+    reward: Tensor, value: Tensor, terminated: Tensor, valid: Tensor, gamma: float
+) -> tuple[Tensor, Tensor]:
+    assert reward.shape == value.shape == terminated.shape == valid.shape
+    goes_on = valid & ~terminated
+    # Selecting, not multiplying: rows that hold no decision may hold anything.
+    error = reward + gamma * torch.where(goes_on, _successor(value), 0) - value
+    return torch.where(valid, error, 0), gamma * goes_on
+
+
+def _successor(rows: Tensor) -> Tensor:
+    return pad(rows[:, 1:], (0, 1))
+
+
+def _sum_backwards(term: Tensor, factor: Tensor) -> Tensor:
+    """total[t] = term[t] + factor[t] * total[t + 1], in steps that double their reach."""
+    reach = 1
+    while reach < term.shape[1]:
+        term = term + factor * pad(term[:, reach:], (0, reach))
+        factor = factor * pad(factor[:, reach:], (0, reach))
+        reach *= 2
+    return term

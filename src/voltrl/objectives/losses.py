@@ -1,0 +1,39 @@
+"""Losses and diagnostics. Losses are per decision: the caller chooses how to average them."""
+
+import torch
+from torch import Tensor
+
+
+def clipped_policy_loss(log_ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
+    """PPO's clipped objective (arXiv:1707.06347, eq. 7), to be minimised.
+
+    Args:
+        log_ratio: log of the action's probability now over that at the start of the update.
+        advantage: the same shape, without gradient.
+        clip: how far the ratio may move from 1.
+    """
+    assert log_ratio.shape == advantage.shape
+    ratio = log_ratio.exp()
+    return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
+
+
+def value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: float | None) -> Tensor:
+    """Half the squared error. With `clip`, moving further than that from `old_value` is no gain."""
+    assert value.shape == old_value.shape == target.shape
+    error = (value - target).square()
+    if clip is not None:
+        held = old_value + (value - old_value).clamp(-clip, clip)
+        error = torch.maximum(error, (held - target).square())
+    return error / 2
+
+
+def approximate_kl(log_ratio: Tensor) -> Tensor:
+    """An unbiased estimate of KL(old, new) that is never negative: r - 1 - log r."""
+    return log_ratio.expm1() - log_ratio
+
+
+def explained_variance(value: Tensor, target: Tensor) -> Tensor:
+    """One number: 1 for a perfect critic, 0 for a constant one, NaN if the targets do not vary."""
+    if len(target) < 2 or target.var() == 0:
+        return target.new_tensor(torch.nan)
+    return 1 - (target - value).var() / target.var()

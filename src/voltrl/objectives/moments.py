@@ -1,0 +1,38 @@
+"""Means and variances that can be merged across batches and ranks."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+SumOverRanks = Callable[[Tensor], Tensor]
+
+
+class Moments(NamedTuple):
+    """Float64 statistics of `count` samples. The variance is the population's."""
+
+    samples: Tensor
+    mean: Tensor
+    variance: Tensor
+
+
+def moments_of(batch: Tensor, sum_over_ranks: SumOverRanks = lambda part: part) -> Moments:
+    """The moments, along the first dimension, of all ranks' batches together."""
+    batch = batch.float()
+    samples = torch.tensor(len(batch), dtype=torch.float64, device=batch.device)
+    mean = batch.sum(0) / samples.clamp(min=1)
+    squares = (batch - mean).square_().sum(0).double()
+    total = sum_over_ranks(samples.clone())
+    pooled_mean = sum_over_ranks(mean.double() * samples) / total.clamp(min=1)
+    pooled_squares = sum_over_ranks(squares + samples * (mean - pooled_mean).square())
+    return Moments(total, pooled_mean, pooled_squares / total.clamp(min=1))
+
+
+def merge(a: Moments, b: Moments) -> Moments:
+    """The moments of two sets of samples put together."""
+    samples = a.samples + b.samples
+    share = b.samples / samples.clamp(min=1)
+    gap = b.mean - a.mean
+    variance = torch.lerp(a.variance, b.variance, share) + share * (1 - share) * gap.square()
+    return Moments(samples, a.mean + share * gap, variance)

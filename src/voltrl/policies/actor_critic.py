@@ -1,0 +1,134 @@
+"""The network of one group of agents."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from voltrl.envs import spaces
+from voltrl.envs.layout import Group, Layout
+from voltrl.objectives.moments import SumOverRanks
+from voltrl.policies.encoders import Encoder, side_by_side
+from voltrl.policies.heads import Distribution, make_head
+from voltrl.policies.inputs import ImageInput, make_input
+from voltrl.policies.memory import RecurrentCore
+from voltrl.policies.normalizers import ValueHead
+from voltrl.settings import PolicySettings, SetupError
+
+
+class Trunk(nn.Module):
+    """An encoder, and the memory after it if there is one."""
+
+    def __init__(self, shapes: Sequence[tuple[int, ...]], settings: PolicySettings) -> None:
+        super().__init__()
+        self.encoder = Encoder(shapes, settings)
+        self.core = None
+        if settings.recurrent != "none":
+            kind, width = settings.recurrent, settings.memory_size
+            self.core = RecurrentCore(kind, self.encoder.features, width)
+        self.features = (self.core or self.encoder).features
+        self.memory_size = self.core.size if self.core else 0
+
+    def forward(
+        self, inputs: Sequence[Tensor], memory: Tensor | None, first: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        # Only the encoder runs in low precision, and it does so wherever the policy is used:
+        # otherwise acting and learning would disagree about an action's probability.
+        example = inputs[0]
+        if example.dtype == torch.float32:
+            features = self.encoder(inputs)
+        else:
+            with torch.autocast(example.device.type, example.dtype, cache_enabled=False):
+                features = self.encoder(inputs).float()
+        if self.core is None:
+            return features, None
+        assert first is not None
+        features, memory = self.core(features.unflatten(0, first.shape), memory, first)
+        return features.flatten(0, 1), memory
+
+
+class ActorCritic(nn.Module):
+    """Normaliser, encoder, memory, action head and critic.
+
+    Methods take a flat batch of rows. With memory, the rows are whole sequences laid end to end:
+    `first` [sequences, rows] gives their shape and says where to clear, and `memory`
+    [sequences, memory_size] is the state before each.
+    """
+
+    def __init__(
+        self, group: Group, layout: Layout, settings: PolicySettings, dtype: torch.dtype
+    ) -> None:
+        super().__init__()
+        self.compute_dtype = dtype
+        arrays = list(spaces.leaves(group.observation, ("observation",)))
+        if layout.shared is not None:
+            arrays += spaces.leaves(layout.shared, ("shared",))
+        self._paths = [path for path, _ in arrays]
+        self._inputs = [make_input(space, settings) for _, space in arrays]
+        self.inputs = nn.ModuleList(self._inputs)
+        self.sees_images = any(isinstance(stage, ImageInput) for stage in self._inputs)
+        if settings.encoder == "cnn" and not self.sees_images:
+            raise SetupError(
+                f"policy.encoder=cnn needs an image, and the observation is {group.observation}. "
+                "Use policy.encoder=auto."
+            )
+        shapes = [stage.shape for stage in self._inputs]
+        separate = settings.critic == "separate" or (
+            settings.critic == "auto" and not self.sees_images
+        )
+        self._trunks = [Trunk(shapes, settings) for _ in range(2 if separate else 1)]
+        self.trunks = nn.ModuleList(self._trunks)
+        """The actor's, then the critic's if it has its own."""
+        self.memory_size = sum(trunk.memory_size for trunk in self._trunks)
+        self.action_head = make_head(self._trunks[0].features, group.action, settings.initial_std)
+        self.value_head = ValueHead(self._trunks[-1].features)
+
+    def prepare(self, seen: Mapping[str, Any]) -> list[Tensor]:
+        """The encoders' inputs, from rows of `observation` and, if there is one, of `shared`."""
+        return [stage(raw, self.compute_dtype) for stage, raw in self._arrays(seen)]
+
+    def update_normalizers(self, seen: Mapping[str, Any], sum_over_ranks: SumOverRanks) -> None:
+        for stage, raw in self._arrays(seen):
+            stage.update(raw, sum_over_ranks)
+
+    def forward(
+        self,
+        inputs: Sequence[Tensor],
+        mask: Tensor | None = None,
+        memory: Tensor | None = None,
+        first: Tensor | None = None,
+    ) -> tuple[Distribution, Tensor]:
+        """Each row's action distribution, and its value in the units that the critic predicts."""
+        features, _ = self._run(self._trunks, inputs, memory, first)
+        return self.action_head(features[0], mask), self.value_head(features[-1])
+
+    def act(
+        self,
+        inputs: Sequence[Tensor],
+        mask: Tensor | None = None,
+        memory: Tensor | None = None,
+        first: Tensor | None = None,
+    ) -> tuple[Distribution, Tensor | None]:
+        """Each row's action distribution, and the memory afterwards."""
+        # A separate critic runs only if it has a memory to keep up to date.
+        trunks = self._trunks if self.memory_size else self._trunks[:1]
+        features, memory = self._run(trunks, inputs, memory, first)
+        return self.action_head(features[0], mask), memory
+
+    def _arrays(self, seen: Mapping[str, Any]) -> Iterator[tuple[Any, Tensor]]:
+        for stage, path in zip(self._inputs, self._paths, strict=True):
+            yield stage, spaces.pick(seen, path)
+
+    def _run(
+        self,
+        trunks: list[Trunk],
+        inputs: Sequence[Tensor],
+        memory: Tensor | None,
+        first: Tensor | None,
+    ) -> tuple[Sequence[Tensor], Tensor | None]:
+        if memory is None:
+            return [trunk(inputs, None, None)[0] for trunk in trunks], None
+        shares = zip(trunks, memory.chunk(len(trunks), -1), strict=True)
+        features, memories = zip(*(trunk(inputs, m, first) for trunk, m in shares), strict=True)
+        return features, side_by_side(memories)

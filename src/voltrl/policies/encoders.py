@@ -1,0 +1,78 @@
+"""Networks that turn prepared inputs into one vector of features."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from voltrl.policies.inputs import conv_output_size
+from voltrl.settings import PolicySettings
+
+_ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "gelu": nn.GELU}
+
+
+class MLP(nn.Sequential):
+    def __init__(self, widths: Sequence[int], activation: str, layer_norm: bool) -> None:
+        super().__init__()
+        self.features = widths[-1]
+        for fan_in, fan_out in pairwise(widths):
+            self.append(_initialized(nn.Linear(fan_in, fan_out)))
+            if layer_norm:
+                self.append(nn.LayerNorm(fan_out))
+            self.append(_ACTIVATIONS[activation]())
+
+
+class CNN(nn.Module):
+    """Takes [rows, height, width, channels]."""
+
+    def __init__(self, shape: tuple[int, ...], settings: PolicySettings) -> None:
+        super().__init__()
+        *sides, channels = shape
+        self.convolutions = nn.Sequential()
+        for filters, kernel, stride in settings.conv:
+            layer = _initialized(nn.Conv2d(channels, filters, kernel, stride))
+            layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
+            self.convolutions.extend([layer, nn.ReLU(inplace=True)])
+            channels = filters
+        flat = channels * math.prod(conv_output_size(side, settings.conv) for side in sides)
+        self.dense = MLP([flat, settings.conv_features], "relu", settings.layer_norm)
+        self.features = self.dense.features
+
+    def forward(self, images: Tensor) -> Tensor:
+        # Both permutations only relabel: in memory the channels stay last throughout.
+        maps = self.convolutions(images.permute(0, 3, 1, 2))
+        return self.dense(maps.permute(0, 2, 3, 1).flatten(1))
+
+
+class Encoder(nn.Module):
+    """One CNN per image and one MLP over all the vectors, with their features side by side."""
+
+    def __init__(self, shapes: Sequence[tuple[int, ...]], settings: PolicySettings) -> None:
+        super().__init__()
+        self._images = [index for index, shape in enumerate(shapes) if len(shape) > 1]
+        self._vectors = [index for index, shape in enumerate(shapes) if len(shape) == 1]
+        branches: list[CNN | MLP] = [CNN(shapes[index], settings) for index in self._images]
+        if self._vectors:
+            widths = [sum(shapes[index][0] for index in self._vectors), *settings.hidden]
+            branches.append(MLP(widths, settings.activation, settings.layer_norm))
+        self.branches = nn.ModuleList(branches)
+        self.features = sum(branch.features for branch in branches)
+
+    def forward(self, inputs: Sequence[Tensor]) -> Tensor:
+        parts = [inputs[index] for index in self._images]
+        if self._vectors:
+            parts.append(side_by_side([inputs[index] for index in self._vectors]))
+        return side_by_side([net(part) for net, part in zip(self.branches, parts, strict=True)])
+
+
+def side_by_side(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(tuple(parts), -1)
+
+
+def _initialized(layer: nn.Linear | nn.Conv2d) -> nn.Linear | nn.Conv2d:
+    assert layer.bias is not None
+    nn.init.orthogonal_(layer.weight, math.sqrt(2))
+    nn.init.zeros_(layer.bias)
+    return layer

@@ -1,0 +1,141 @@
+"""Action heads.
+
+A head draws a *choice*, which is what the learner scores: option numbers counted from 0, or an
+unclipped Gaussian sample. `to_action` turns a choice into a member of the action space.
+"""
+
+import math
+
+import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Box
+from torch import Generator, Tensor, nn
+
+from voltrl.envs.spaces import choice_counts
+
+# Finite, so that a forbidden option adds 0 to the entropy and not 0 times infinity.
+_FORBIDDEN = -1e30
+# Environments often write the largest float where they mean "no bound".
+_LARGEST_REAL_BOUND = 1e15
+_LOG_SQRT_TAU = math.log(math.tau) / 2
+
+
+class Categoricals:
+    """Independent choices among options, from logits [rows, choices, options]."""
+
+    def __init__(self, logits: Tensor) -> None:
+        self.log_probs = logits.log_softmax(-1)
+
+    def mode(self) -> Tensor:
+        return self.log_probs.argmax(-1)
+
+    def sample(self, generator: Generator | None) -> Tensor:
+        # The Gumbel-max trick, which is several times cheaper than `torch.multinomial`.
+        waits = torch.empty_like(self.log_probs).exponential_(generator=generator)
+        return (self.log_probs - waits.clamp_(min=1e-30).log_()).argmax(-1)
+
+    def log_prob(self, choice: Tensor) -> Tensor:
+        return self.log_probs.gather(-1, choice[..., None]).sum((-2, -1))
+
+    def entropy(self) -> Tensor:
+        return -(self.log_probs.exp() * self.log_probs).sum((-2, -1))
+
+
+class Gaussians:
+    """Independent normal variables, from means [rows, size] and log deviations [size]."""
+
+    def __init__(self, mean: Tensor, log_std: Tensor) -> None:
+        self.mean = mean
+        self.log_std = log_std
+
+    def mode(self) -> Tensor:
+        return self.mean
+
+    def sample(self, generator: Generator | None) -> Tensor:
+        noise = torch.empty_like(self.mean).normal_(generator=generator)
+        return torch.addcmul(self.mean, noise, self.log_std.exp())
+
+    def log_prob(self, choice: Tensor) -> Tensor:
+        deviations = (choice - self.mean) / self.log_std.exp()
+        return -(deviations.square() / 2 + self.log_std + _LOG_SQRT_TAU).sum(-1)
+
+    def entropy(self) -> Tensor:
+        return (self.log_std + _LOG_SQRT_TAU + 0.5).sum().expand(len(self.mean))
+
+
+Distribution = Categoricals | Gaussians
+
+
+class DiscreteHead(nn.Module):
+    """Discrete, MultiDiscrete and MultiBinary actions, all choices in one batched operation."""
+
+    start: Tensor
+    exists: Tensor
+
+    def __init__(self, features: int, space: Space) -> None:
+        super().__init__()
+        counts = torch.tensor(choice_counts(space))
+        exists = torch.arange(int(counts.max())) < counts[:, None]
+        self.shape = space.shape or ()
+        self.linear = _small_linear(features, int(counts.sum()))
+        self._ragged = not exists.all()
+        self.register_buffer("exists", exists, persistent=False)
+        start = torch.tensor(np.ravel(getattr(space, "start", 0))).long()
+        self.register_buffer("start", start, persistent=False)
+
+    def forward(self, features: Tensor, mask: Tensor | None) -> Categoricals:
+        logits = self.linear(features)
+        if mask is not None:
+            logits = torch.where(mask, logits, _FORBIDDEN)
+        grid = (len(logits), *self.exists.shape)
+        if self._ragged:
+            # Lower still, so that even a mask that allows nothing cannot leave the space.
+            logits = logits.new_full(grid, 2 * _FORBIDDEN).masked_scatter(self.exists, logits)
+        return Categoricals(logits.view(grid))
+
+    def to_action(self, choice: Tensor) -> Tensor:
+        return (choice + self.start).view(len(choice), *self.shape)
+
+
+class BoxHead(nn.Module):
+    """A Gaussian in units where two bounds lie at -1 and 1. The action is clipped; not the choice."""
+
+    low: Tensor
+    high: Tensor
+    centre: Tensor
+    half_width: Tensor
+
+    def __init__(self, features: int, space: Box, initial_std: float) -> None:
+        super().__init__()
+        self.shape = space.shape
+        low, high = torch.tensor(space.low).flatten(), torch.tensor(space.high).flatten()
+        self.linear = _small_linear(features, len(low))
+        self.log_std = nn.Parameter(torch.full((len(low),), math.log(initial_std)))
+        bounded = torch.maximum(low.abs(), high.abs()) < _LARGEST_REAL_BOUND
+        centre = torch.where(bounded, low / 2 + high / 2, torch.zeros_like(low).clamp(low, high))
+        half_width = torch.where(bounded, high / 2 - low / 2, 1)
+        constants = {"low": low, "high": high, "centre": centre, "half_width": half_width}
+        for name, constant in constants.items():
+            self.register_buffer(name, constant, persistent=False)
+
+    def forward(self, features: Tensor, mask: None) -> Gaussians:
+        return Gaussians(self.linear(features), self.log_std)
+
+    def to_action(self, choice: Tensor) -> Tensor:
+        action = torch.addcmul(self.centre, choice.to(self.centre.dtype), self.half_width)
+        return action.clamp_(self.low, self.high).view(len(choice), *self.shape)
+
+
+def make_head(features: int, space: Space, initial_std: float) -> DiscreteHead | BoxHead:
+    if isinstance(space, Box):
+        return BoxHead(features, space, initial_std)
+    return DiscreteHead(features, space)
+
+
+def _small_linear(features: int, outputs: int) -> nn.Linear:
+    """Starts near zero, so that the first policy is the same everywhere and favours nothing."""
+    linear = nn.Linear(features, outputs)
+    nn.init.orthogonal_(linear.weight, 0.01)
+    nn.init.zeros_(linear.bias)
+    return linear

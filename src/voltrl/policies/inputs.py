@@ -1,0 +1,132 @@
+"""From each array of an observation to what an encoder takes."""
+
+import math
+
+import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from torch import Tensor, nn
+
+from voltrl.envs.spaces import choice_counts
+from voltrl.objectives.moments import SumOverRanks, moments_of
+from voltrl.policies.normalizers import Normalizer
+from voltrl.settings import PolicySettings, SetupError
+
+_MAX_DEVIATIONS = 10.0
+_MIN_PIXEL_STD = 10 / 255
+
+
+class Input(nn.Module):
+    """Takes a batch [rows, *space.shape] and gives [rows, *self.shape]."""
+
+    shape: tuple[int, ...]
+
+    def update(self, raw: Tensor, sum_over_ranks: SumOverRanks) -> None:
+        """Add a batch to the statistics, if there are any."""
+
+
+class OneHotInput(Input):
+    positions: Tensor
+
+    def __init__(self, space: Discrete | MultiDiscrete) -> None:
+        super().__init__()
+        counts = choice_counts(space)
+        self.shape = (sum(counts),)
+        positions = np.cumsum([0, *counts[:-1]]) - np.ravel(space.start)
+        self.register_buffer("positions", torch.as_tensor(positions), persistent=False)
+
+    def forward(self, raw: Tensor, dtype: torch.dtype) -> Tensor:
+        ones = raw.reshape(len(raw), len(self.positions)) + self.positions
+        return raw.new_zeros((len(raw), *self.shape), dtype=dtype).scatter_(1, ones, 1)
+
+
+class VectorInput(Input):
+    def __init__(self, space: Space, normalize: bool) -> None:
+        super().__init__()
+        self.shape = (math.prod(space.shape or ()),)
+        self.normalizer = None
+        if normalize and isinstance(space, Box):
+            self.normalizer = Normalizer(self.shape, min_std=1e-4, initial_std=_full_scale(space))
+
+    def forward(self, raw: Tensor, dtype: torch.dtype) -> Tensor:
+        flat = raw.reshape(len(raw), *self.shape)
+        if self.normalizer is not None:
+            flat = self.normalizer(flat).clamp_(-_MAX_DEVIATIONS, _MAX_DEVIATIONS)
+        return flat.to(dtype)
+
+    def update(self, raw: Tensor, sum_over_ranks: SumOverRanks) -> None:
+        if self.normalizer is not None:
+            self.normalizer.update(moments_of(raw.reshape(len(raw), *self.shape), sum_over_ranks))
+
+
+class ImageInput(Input):
+    """Gives [rows, height, width, channels], the order in which convolutions run fastest."""
+
+    def __init__(self, space: Box, normalize: bool) -> None:
+        super().__init__()
+        self._stacked = _as_stack(space.shape)
+        before, height, width, after = self._stacked
+        self.shape = (height, width, before * after)
+        self._normalize = normalize
+        full_scale = _full_scale(space)
+        self.normalizer = Normalizer(
+            self.shape if normalize else (), _MIN_PIXEL_STD * full_scale, full_scale
+        )
+
+    def forward(self, raw: Tensor, dtype: torch.dtype) -> Tensor:
+        pixels = self._channels_last(raw).to(dtype, copy=True)
+        if self._normalize:
+            pixels -= self.normalizer.shift.to(dtype)
+        return pixels.mul_(self.normalizer.scale.to(dtype))
+
+    def update(self, raw: Tensor, sum_over_ranks: SumOverRanks) -> None:
+        if self._normalize:
+            self.normalizer.update(moments_of(self._channels_last(raw), sum_over_ranks))
+
+    def _channels_last(self, raw: Tensor) -> Tensor:
+        frames = raw.reshape(len(raw), *self._stacked)
+        return frames.permute(0, 2, 3, 1, 4).reshape(len(raw), *self.shape)
+
+
+def make_input(space: Space, settings: PolicySettings) -> Input:
+    if isinstance(space, Discrete | MultiDiscrete):
+        return OneHotInput(space)
+    if isinstance(space, Box) and is_image(space, settings):
+        return ImageInput(space, settings.normalize_pixels)
+    return VectorInput(space, settings.normalize_vectors)
+
+
+def is_image(space: Space, settings: PolicySettings) -> bool:
+    """Whether this array is to go through a CNN."""
+    if not isinstance(space, Box) or settings.encoder == "mlp" or not 2 <= len(space.shape) <= 4:
+        return False
+    _, height, width, _ = _as_stack(space.shape)
+    fits = conv_output_size(min(height, width), settings.conv) >= 1
+    if settings.encoder == "cnn" and not fits:
+        raise SetupError(
+            f"policy.conv={settings.conv} shrinks a {height}x{width} image to nothing. "
+            "Use smaller kernels and strides, as in [[32,3,1]], or policy.encoder=mlp."
+        )
+    # A matrix of floats is more often a table than a picture.
+    picture = space.dtype == np.uint8 or len(space.shape) > 2
+    return fits and (picture or settings.encoder == "cnn")
+
+
+def conv_output_size(size: int, layers: list[list[int]]) -> int:
+    for _, kernel, stride in layers:
+        size = (size - kernel) // stride + 1
+    return size
+
+
+def _as_stack(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """An image's shape as (channels before, height, width, channels after)."""
+    if len(shape) == 2:
+        return (1, *shape, 1)
+    if len(shape) == 3:
+        return (1, *shape) if shape[2] < shape[0] else (*shape, 1)
+    return shape
+
+
+def _full_scale(space: Box) -> float:
+    return max(1.0, float(space.high.max())) if space.dtype == np.uint8 else 1.0

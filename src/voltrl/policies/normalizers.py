@@ -1,0 +1,77 @@
+"""Running statistics of observations and of returns.
+
+They change only when the learner calls `update`, never in a forward pass, so acting and
+evaluating cannot move them.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from voltrl.objectives.moments import Moments, merge
+
+
+class Normalizer(nn.Module):
+    """Standardises by all the samples seen so far.
+
+    Args:
+        shape: of one sample.
+        min_std: keeps a number that has hardly varied from being blown up when it does.
+        initial_std: used until the first update.
+    """
+
+    samples: Tensor
+    mean: Tensor
+    variance: Tensor
+    shift: Tensor
+    scale: Tensor
+
+    def __init__(self, shape: tuple[int, ...], min_std: float, initial_std: float = 1.0) -> None:
+        super().__init__()
+        self.min_std = min_std
+        for name, size in {"samples": (), "mean": shape, "variance": shape}.items():
+            self.register_buffer(name, torch.zeros(size, dtype=torch.float64))
+        self.register_buffer("shift", torch.zeros(shape))
+        self.register_buffer("scale", torch.full(shape, 1 / initial_std))
+
+    def update(self, batch: Moments) -> None:
+        if batch.samples == 0:
+            return
+        seen = Moments(self.samples, self.mean, self.variance)
+        self.samples, self.mean, self.variance = merge(seen, batch)
+        self.shift.copy_(self.mean)
+        self.scale.copy_(1 / self.variance.sqrt().clamp(min=self.min_std))
+
+    def forward(self, raw: Tensor) -> Tensor:
+        return (raw - self.shift) * self.scale
+
+    def restore(self, standardized: Tensor) -> Tensor:
+        return standardized / self.scale + self.shift
+
+
+class ValueHead(nn.Module):
+    """Predicts standardised returns, and keeps its predictions when the statistics move.
+
+    This is PopArt (arXiv:1602.07714).
+    """
+
+    reward_scale: Tensor
+
+    def __init__(self, features: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(features, 1)
+        nn.init.orthogonal_(self.linear.weight)
+        nn.init.zeros_(self.linear.bias)
+        self.normalizer = Normalizer((), min_std=1e-2)
+        # What the learner multiplied rewards by, so that values can be given in the raw units.
+        self.register_buffer("reward_scale", torch.ones(()))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.linear(features).squeeze(-1)
+
+    @torch.no_grad()
+    def update(self, returns: Moments) -> None:
+        old_bias = self.normalizer.restore(self.linear.bias)
+        old_weight = self.linear.weight / self.normalizer.scale
+        self.normalizer.update(returns)
+        self.linear.bias.copy_(self.normalizer(old_bias))
+        self.linear.weight.copy_(old_weight * self.normalizer.scale)

@@ -1,0 +1,167 @@
+"""The policy of a whole environment, and its interface for NumPy observations."""
+
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from voltrl.envs import spaces
+from voltrl.envs.layout import Layout
+from voltrl.policies.actor_critic import ActorCritic
+from voltrl.policies.inputs import is_image
+from voltrl.settings import PolicySettings, SetupError
+
+_WIDE_LAYER = 256
+
+
+class Policy(nn.Module):
+    """One network per group of agents. `voltrl.load` returns one of these."""
+
+    def __init__(
+        self, layout: Layout, settings: PolicySettings, dtype: torch.dtype = torch.float32
+    ) -> None:
+        super().__init__()
+        self.layout = layout
+        self.settings = settings
+        self.compute_dtype = dtype
+        self.networks = {
+            name: ActorCritic(group, layout, settings, dtype)
+            for name, group in layout.groups.items()
+        }
+        # A list, because a group's name need not be a legal name for a submodule.
+        self.groups = nn.ModuleList(self.networks.values())
+        self.is_large = is_large(layout, settings)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def describe(self) -> dict[str, Any]:
+        """All but the weights that is needed to build this policy again, as plain data."""
+        dtype = str(self.compute_dtype).removeprefix("torch.")
+        return {"layout": self.layout.to_plain(), "settings": asdict(self.settings), "dtype": dtype}
+
+    @torch.no_grad()
+    def predict(
+        self,
+        observation: Any,
+        state: np.ndarray | None = None,
+        episode_start: Any = None,
+        deterministic: bool = True,
+        action_masks: Any = None,
+        group: str | None = None,
+        shared: Any = None,
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """Choose actions for one raw observation or a batch, as Stable-Baselines3's policies do.
+
+        Args:
+            observation: as the environment gives it.
+            state: the memory that the previous call returned, if the policy has one.
+            episode_start: true for each observation whose memory is to be cleared first.
+            deterministic: take the likeliest action instead of sampling one.
+            action_masks: true for each allowed option.
+            group: whose observation this is, if the environment has several groups.
+            shared: the observation common to all agents, if the environment has one.
+
+        Returns:
+            Actions that the environment accepts, and the memory for the next call.
+        """
+        group = self._group_name(group)
+        network, space = self.networks[group], self.layout.groups[group].action
+        batch, inputs = self._read(group, observation, shared)
+        rows = len(inputs[0])
+        mask = None
+        if action_masks is not None:
+            parts = action_masks if isinstance(action_masks, tuple) else (action_masks,)
+            flags = np.concatenate(parts, -1).reshape(rows, sum(spaces.choice_counts(space)))
+            mask = torch.tensor(flags, dtype=torch.bool, device=self.device)
+        distribution, memory = network.act(
+            inputs, mask, *self._memory(network, rows, state, episode_start)
+        )
+        choice = distribution.mode() if deterministic else distribution.sample(None)
+        action = network.action_head.to_action(choice).cpu().numpy().astype(space.dtype)
+        # `[()]` makes a single Discrete action a scalar, which can index a table or key a dict.
+        action = action.reshape((*batch, *action.shape[1:]))[()]
+        return action, None if memory is None else memory.cpu().numpy()
+
+    @torch.no_grad()
+    def value(
+        self,
+        observation: Any,
+        state: np.ndarray | None = None,
+        episode_start: Any = None,
+        group: str | None = None,
+        shared: Any = None,
+    ) -> np.ndarray:
+        """The critic's estimate of the discounted return, in the environment's reward units."""
+        group = self._group_name(group)
+        network = self.networks[group]
+        batch, inputs = self._read(group, observation, shared)
+        _, value = network(inputs, None, *self._memory(network, len(inputs[0]), state, episode_start))
+        head = network.value_head
+        return (head.normalizer.restore(value) / head.reward_scale).cpu().numpy().reshape(batch)[()]
+
+    def _group_name(self, group: str | None) -> str:
+        if group is None and len(self.networks) == 1:
+            return next(iter(self.networks))
+        if group is None or group not in self.networks:
+            raise SetupError(f"group={group!r} is unknown. Pass one of {list(self.networks)}.")
+        return group
+
+    def _read(
+        self, group: str, observation: Any, shared: Any
+    ) -> tuple[tuple[int, ...], list[Tensor]]:
+        """The shape of the batch as it was given, and the encoders' inputs as flat rows."""
+        space = self.layout.groups[group].observation
+        batch = _batch_shape(space, observation)
+        seen = {"observation": self._rows(space, observation, batch)}
+        if self.layout.shared is not None:
+            if shared is None:
+                raise SetupError("This policy also sees a shared observation. Pass it as shared=.")
+            seen["shared"] = self._rows(self.layout.shared, shared, batch)
+        return batch, self.networks[group].prepare(seen)
+
+    def _rows(self, space: Space, raw: Any, batch: tuple[int, ...]) -> Any:
+        entries = spaces.children(space)
+        if entries is not None:
+            return {k: self._rows(v, spaces.pick(raw, (k,)), batch) for k, v in entries.items()}
+        spread = np.broadcast_to(raw, (*batch, *(space.shape or ())))
+        return spaces.to_tensors(space, spread, (-1,)).to(self.device)
+
+    def _memory(
+        self, network: ActorCritic, rows: int, state: np.ndarray | None, episode_start: Any
+    ) -> tuple[Tensor | None, Tensor | None]:
+        if not network.memory_size:
+            return None, None
+        if state is None:
+            state = np.zeros((rows, network.memory_size))
+        first = np.broadcast_to(np.ravel(False if episode_start is None else episode_start), rows)
+        return (
+            torch.tensor(state, dtype=torch.float32, device=self.device),
+            torch.tensor(first[:, None], dtype=torch.bool, device=self.device),
+        )
+
+
+def is_large(layout: Layout, settings: PolicySettings) -> bool:
+    """Whether the networks' time goes on arithmetic, so that threads and low precision can help."""
+    seen = [group.observation for group in layout.groups.values()] + list(layout.world.values())
+    arrays = [array for space in seen for _, array in spaces.leaves(space)]
+    wide = max(settings.hidden, default=0) >= _WIDE_LAYER
+    return wide or any(is_image(array, settings) for array in arrays)
+
+
+def _batch_shape(space: Space, observation: Any) -> tuple[int, ...]:
+    batches = set()
+    for path, leaf in spaces.leaves(space):
+        shape = np.shape(spaces.pick(observation, path))
+        batch = shape[: max(0, len(shape) - len(leaf.shape))]
+        batches.add(batch)
+        if shape != (*batch, *leaf.shape) or len(batches) > 1:
+            raise SetupError(
+                f"{'.'.join(('observation', *path))} has shape {shape}. "
+                f"Pass one observation of shape {leaf.shape}, or a batch of them."
+            )
+    return batches.pop()

@@ -1,0 +1,75 @@
+"""Reading checkpoints, without Lightning and without running code from them."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from voltrl.envs.layout import Layout
+from voltrl.policies.policy import Policy
+from voltrl.policies.precision import usable_on_cpu
+from voltrl.settings import PolicySettings, SetupError
+
+CHECKPOINT_FORMAT = 1
+LAST_CHECKPOINT = Path("checkpoints", "last.ckpt")
+
+Checkpoint = dict[str, Any]
+
+
+def load(run: str | os.PathLike[str], trust: bool = False) -> Policy:
+    """The policy in a checkpoint file, or the latest one in a run folder, on the CPU.
+
+    Args:
+        run: the file or the folder.
+        trust: allow importing classes from outside voltrl that the run names.
+    """
+    return policy_from(read_checkpoint(run))
+
+
+def read_checkpoint(run: str | os.PathLike[str]) -> Checkpoint:
+    path = Path(run).expanduser()
+    if path.is_dir():
+        path /= LAST_CHECKPOINT
+    if not path.is_file():
+        raise SetupError(
+            f"There is no checkpoint at {path}. Name a .ckpt file, or a run folder such as "
+            "lightning_logs/NAME/seed0."
+        )
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # The unpickler raises a dozen kinds on bytes that are not its own.
+        raise SetupError(
+            f"{path} cannot be read ({type(error).__name__}): it is damaged, is not a checkpoint, "
+            "or holds objects that would run code. Use another of the run's checkpoints."
+        ) from error
+    if not isinstance(checkpoint, dict) or "voltrl" not in checkpoint:
+        raise SetupError(f"{path} was not written by voltrl. Name one of a run's .ckpt files.")
+    if (found := checkpoint["voltrl"]["format"]) > CHECKPOINT_FORMAT:
+        raise SetupError(
+            f"{path} has format {found}, and this voltrl reads up to {CHECKPOINT_FORMAT}. "
+            "Upgrade voltrl."
+        )
+    return checkpoint
+
+
+def policy_weights(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
+    weights = checkpoint["state_dict"].items()
+    return {k.removeprefix("policy."): v for k, v in weights if k.startswith("policy.")}
+
+
+def policy_from(checkpoint: Checkpoint) -> Policy:
+    policy = blank_cpu_policy(checkpoint["voltrl"]["policy"])
+    policy.load_state_dict(policy_weights(checkpoint))
+    return policy.eval()
+
+
+def blank_cpu_policy(description: dict[str, Any]) -> Policy:
+    """A policy shaped as `Policy.describe` says, ready for weights."""
+    # Drawing weights that are about to be replaced should not move the caller's random stream.
+    with torch.random.fork_rng(devices=[]):
+        return Policy(
+            Layout.from_plain(description["layout"]),
+            PolicySettings(**description["settings"]),
+            usable_on_cpu(getattr(torch, description["dtype"])),
+        )

@@ -1,0 +1,1 @@
+"""The run folder, and the Trainer's callbacks and loggers."""

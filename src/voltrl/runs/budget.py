@@ -1,0 +1,81 @@
+"""When a run is over."""
+
+import time
+from typing import Any, cast
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from voltrl.algorithms.base import Algorithm
+
+
+class Budget(Callback):
+    """Stops training at the first limit that is met, after one last evaluation.
+
+    Args:
+        total_steps: environment steps over all ranks. Linear schedules end here.
+        total_episodes: training episodes over all ranks.
+        max_seconds: wall-clock time, counted from now and summed over continued runs.
+        stop_at_score: a score that an evaluation must reach.
+    """
+
+    def __init__(
+        self,
+        total_steps: int | None = None,
+        total_episodes: int | None = None,
+        max_seconds: float | None = None,
+        stop_at_score: float | None = None,
+    ) -> None:
+        self.total_steps = total_steps
+        self.total_episodes = total_episodes
+        self.max_seconds = max_seconds
+        self.stop_at_score = stop_at_score
+        self.stopped_by: str | None = None
+        """The name of the limit that was met."""
+        self._began = time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
+
+    def add_seconds(self, seconds: float) -> None:
+        self._began -= seconds
+
+    def met(self, env_steps: int, episodes: int, seconds: float, score: float | None) -> str | None:
+        """The name of a limit that these figures meet, if there is one."""
+        figures = {
+            "stop_at_score": score,
+            "total_steps": env_steps,
+            "total_episodes": episodes,
+            "max_seconds": seconds,
+        }
+        for name, figure in figures.items():
+            limit = getattr(self, name)
+            if limit is not None and figure is not None and figure >= limit:
+                return name
+        return None
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        cast(Algorithm, pl_module).total_steps = self.total_steps
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        self._check(trainer, cast(Algorithm, pl_module))
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.sanity_checking:
+            self._check(trainer, cast(Algorithm, pl_module))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seconds": self.seconds}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.add_seconds(state_dict["seconds"])
+
+    def _check(self, trainer: Trainer, algorithm: Algorithm) -> None:
+        progress, seconds = algorithm.progress, self.seconds
+        if self.max_seconds is not None:
+            # The ranks share their counters but not their clocks, and must stop together.
+            seconds = trainer.strategy.broadcast(seconds)
+        self.stopped_by = self.met(
+            progress.env_steps, progress.episodes, seconds, progress.eval_score
+        )
+        trainer.should_stop |= self.stopped_by is not None

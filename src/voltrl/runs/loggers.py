@@ -1,0 +1,108 @@
+"""`metrics.csv`, and the optional TensorBoard and wandb loggers."""
+
+import csv
+import os
+from collections.abc import Mapping
+from importlib.util import find_spec
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
+from lightning.pytorch.utilities import rank_zero_only
+
+from voltrl.runs.files import replacing
+from voltrl.settings.checks import missing_extra
+from voltrl.settings.run import LoggerSettings
+
+
+class MetricsFile(Logger):
+    """Appends to `metrics.csv`. Lightning's CSV logger would erase it when a run is continued.
+
+    Args:
+        folder: the run folder.
+        env_steps: where training starts. Rows past that are from updates that were not saved.
+    """
+
+    def __init__(self, folder: Path, env_steps: int) -> None:
+        super().__init__()
+        self._path = folder / "metrics.csv"
+        self._start = env_steps
+        self._columns: list[str] = []
+
+    @property
+    def name(self) -> str:
+        return "metrics"
+
+    @property
+    def version(self) -> str:
+        return ""
+
+    @property
+    def save_dir(self) -> str:
+        return str(self._path.parent)
+
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        """The settings are in `config.yaml`."""
+
+    @rank_zero_only
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        if not metrics.keys() <= set(self._columns):
+            self._rewrite(list(metrics))
+        with self._path.open("a", encoding="utf-8", newline="") as file:
+            csv.DictWriter(file, self._columns).writerow(metrics)
+
+    def _rewrite(self, names: list[str]) -> None:
+        """Widen the file to hold these columns too."""
+        columns, rows = ["env_steps"], []
+        if self._path.exists():
+            with self._path.open(encoding="utf-8-sig", newline="") as file:
+                reader = csv.DictReader(file)
+                # A line that a crash cut short has cells missing.
+                rows = [row for row in reader if None not in row.values()]
+                columns += reader.fieldnames or []
+        if not self._columns:
+            rows = list(takewhile(lambda row: float(row["env_steps"] or 0) <= self._start, rows))
+        self._columns = list(dict.fromkeys([*columns, *names]))
+        with replacing(self._path) as file:
+            writer = csv.DictWriter(file, self._columns)
+            writer.writeheader()
+            writer.writerows(rows)
+
+
+class WandbSteps(WandbLogger):
+    """Plots against `env_steps`."""
+
+    def log_hyperparams(self, params: Any) -> None:
+        super().log_hyperparams(params)
+        self.experiment.define_metric("*", step_metric="env_steps")
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        super().log_metrics(metrics)
+
+
+def make_loggers(settings: LoggerSettings, folder: Path, run_id: str, env_steps: int) -> list[Logger]:
+    loggers: list[Logger] = [MetricsFile(folder, env_steps)]
+    if settings.kind == "tensorboard":
+        if find_spec("tensorboard") is None:
+            raise missing_extra("logger=tensorboard", "tensorboard")
+        loggers.append(
+            TensorBoardLogger(folder, "tensorboard", version="", default_hp_metric=False)
+        )
+    if settings.kind == "wandb":
+        loggers.append(_wandb(settings, folder.resolve(), run_id))
+    return loggers
+
+
+def _wandb(settings: LoggerSettings, folder: Path, run_id: str) -> WandbLogger:
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    # WANDB_MODE, and the run that a sweep's agent has prepared, come before our defaults.
+    mode = "online" if settings.online or "WANDB_SWEEP_ID" in os.environ else "offline"
+    return WandbSteps(
+        name=settings.name or f"{folder.parent.name}/{folder.name}",
+        save_dir=folder,
+        project=settings.project,
+        group=settings.group or folder.parent.name,
+        id=os.environ.get("WANDB_RUN_ID", run_id),
+        mode=os.environ.get("WANDB_MODE", mode),
+    )

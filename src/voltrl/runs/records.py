@@ -1,0 +1,77 @@
+"""Callbacks for a run's beginning and end."""
+
+from typing import Any, cast
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from voltrl.algorithms.base import Algorithm
+from voltrl.policies.stored import policy_weights, read_checkpoint
+from voltrl.runs.budget import Budget
+from voltrl.runs.folder import RunFolder
+from voltrl.runs.interruption import Interrupted
+from voltrl.settings import SetupError
+
+
+class Records(Callback):
+    """Writes `config.yaml` and `summary.json`, once the settings have proved workable.
+
+    While the run goes on its status is `interrupted`, which is what it will be if it is killed.
+    """
+
+    def __init__(self, folder: RunFolder, budget: Budget, config: dict[str, Any]) -> None:
+        self._folder = folder
+        self._budget = budget
+        self._config = config
+        self._started = False
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._summarize(trainer, "interrupted", starting=True)
+        if trainer.is_global_zero:
+            self._folder.write_config()
+        for logger in trainer.loggers:
+            # Under a key of its own, since a wandb sweep overwrites the keys that it sets.
+            logger.log_hyperparams({"config": self._config})
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._summarize(trainer, "interrupted")
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._summarize(trainer, "finished")
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        asked = isinstance(exception, Interrupted | KeyboardInterrupt)
+        self._summarize(trainer, "interrupted" if asked else "failed")
+
+    def _summarize(self, trainer: Trainer, status: str, starting: bool = False) -> None:
+        if trainer.is_global_zero and (starting or self._started):
+            progress = cast(Algorithm, trainer.lightning_module).progress
+            self._folder.write_summary(
+                status,
+                env_steps=progress.env_steps,
+                episodes=progress.episodes,
+                wall_seconds=self._budget.seconds,
+                eval_score=progress.eval_score,
+                stopped_by=self._budget.stopped_by,
+                precision=trainer.precision,
+            )
+            self._started = True
+
+
+class StartFrom(Callback):
+    """Gives a new run the weights and normalisers of another."""
+
+    def __init__(self, run: str) -> None:
+        self._run = run
+        self._weights = policy_weights(read_checkpoint(run))
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        try:
+            cast(Algorithm, pl_module).policy.load_state_dict(self._weights)
+        except RuntimeError as error:
+            cause = str(error).splitlines()[1].strip()[:200]
+            raise SetupError(
+                f"init_from={self._run} has a network of another shape: {cause}\n"
+                "Use its policy settings, and an environment with the same spaces."
+            ) from error

@@ -1,0 +1,64 @@
+"""The Trainer, with what reinforcement learning needs filled in."""
+
+import os
+import sys
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.plugins import CheckpointIO
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from voltrl.policies.precision import has_bfloat16
+from voltrl.runs.files import AtomicCheckpointIO
+from voltrl.runs.progress_bar import StepsBar
+from voltrl.settings import SetupError
+
+TRAINER_DEFAULTS = {
+    "devices": 1,
+    "max_epochs": -1,
+    "num_sanity_val_steps": 0,
+    "enable_model_summary": False,
+    "log_every_n_steps": 1,
+    "use_distributed_sampler": False,
+    # Evaluation's environments and actor outlive the call, so their tensors must be ordinary ones.
+    "inference_mode": False,
+}
+
+
+def make_trainer(
+    arguments: dict[str, Any], callbacks: list[Callback], loggers: list[Logger], large_policy: bool
+) -> Trainer:
+    """A Trainer from the user's arguments, with our callbacks and loggers beside theirs."""
+    arguments = dict(arguments)
+    if arguments["accelerator"] == "auto":
+        # Not Apple's GPUs, which lack the float64 that the normalisers keep their sums in.
+        arguments["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"
+    if arguments["precision"] is None:
+        on_gpu = arguments["accelerator"] in ("cuda", "gpu") and torch.cuda.is_available()
+        pays = large_policy and has_bfloat16("cuda" if on_gpu else "cpu")
+        arguments["precision"] = "bf16-mixed" if pays else "32-true"
+    if arguments["enable_progress_bar"] is not False:
+        callbacks = [*callbacks, StepsBar()]
+    arguments["callbacks"] = [*callbacks, *_listed(arguments["callbacks"])]
+    arguments["logger"] = [*loggers, *_listed(arguments["logger"])]
+    arguments["plugins"] = _listed(arguments["plugins"])
+    if not any(isinstance(plugin, CheckpointIO) for plugin in arguments["plugins"]):
+        arguments["plugins"].append(AtomicCheckpointIO())
+    for name in ("gradient_clip_val", "gradient_clip_algorithm"):
+        if arguments[name] is not None:
+            raise SetupError(f"trainer.{name} has no effect here. Set algo.max_grad_norm instead.")
+    if arguments["num_nodes"] == 1 and sys.platform == "linux":
+        # Otherwise gloo listens on the address that the host's name resolves to.
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    try:
+        return Trainer(**arguments)
+    except (MisconfigurationException, ValueError) as error:
+        raise SetupError(f"Lightning refuses the Trainer's settings: {error}") from error
+
+
+def _listed(given: Any) -> list[Any]:
+    if given is None or isinstance(given, bool):
+        return []
+    return list(given) if isinstance(given, list) else [given]

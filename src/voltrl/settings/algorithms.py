@@ -1,0 +1,86 @@
+"""Settings of each algorithm."""
+
+from dataclasses import dataclass, fields
+from typing import ClassVar, Literal
+
+from voltrl.settings.checks import require_range
+from voltrl.settings.schedules import Schedule, check_schedule
+
+
+@dataclass
+class AlgoSettings:
+    """What every algorithm's settings declare."""
+
+    module: ClassVar[str]
+    """Import path of the LightningModule that takes these settings."""
+    data: ClassVar[str]
+    """Import path of the DataModule that feeds it."""
+    family: ClassVar[str]
+    """The name under which tuned settings for this kind of algorithm are kept."""
+
+    def schedules(self) -> dict[str, Schedule]:
+        names = (field.name for field in fields(self) if field.name.endswith("_schedule"))
+        return {f"algo.{name}": getattr(self, name) for name in names}
+
+    def __post_init__(self) -> None:
+        for name, schedule in self.schedules().items():
+            check_schedule(name, schedule)
+
+
+@dataclass
+class APPOSettings(AlgoSettings):
+    """Proximal policy optimisation, on samples that may be a few updates old."""
+
+    module = "voltrl.APPO"
+    data = "voltrl.RolloutDataModule"
+    family = "ppo"
+
+    optimizer: Literal["adam", "muon"] = "adam"
+    """`muon` takes orthogonalised steps in the encoders' matrices, and Adam's elsewhere."""
+    lr: float = 3e-4
+    """Learning rate."""
+    lr_schedule: Schedule = "constant"
+    """Factor on `lr`: constant, linear (to 0 at `total_steps`), or [[env_steps, factor], ...]."""
+    epochs: int = 4
+    """Passes over each rollout."""
+    minibatch_size: int = 256
+    """Decisions per gradient step on each rank, at most."""
+    chunk_length: int = 16
+    """Decisions in a row that a recurrent policy's gradient reaches back through."""
+    gamma: float = 0.99
+    """Discount per decision."""
+    advantage: Literal["gae", "vtrace"] = "gae"
+    """`vtrace` also corrects the value targets for the samples' age."""
+    gae_lambda: float = 0.95
+    """Decay of the advantage's trace, under either estimator."""
+    normalize_advantages: bool = True
+    """Standardise the advantages of each rollout."""
+    clip: float = 0.2
+    """How far an action's probability ratio may move from 1 in one update."""
+    clip_schedule: Schedule = "constant"
+    """Factor on `clip`."""
+    max_importance_weight: float = 2.0
+    """Cap on the weight that makes up for a sample's age under `gae`. V-trace's cap is 1."""
+    value_weight: float = 0.5
+    """Weight of the value loss, which is half the squared error."""
+    value_clip: float | None = None
+    """How far a value may move in one update, in the units that the critic predicts."""
+    entropy_weight: float = 0.0
+    """Weight of the entropy bonus."""
+    entropy_schedule: Schedule = "constant"
+    """Factor on `entropy_weight`."""
+    max_grad_norm: float | None = 0.5
+    """Longer gradients are scaled down to this length."""
+    reward_clip: float | None = None
+    """The learner sees rewards cut to this size. Reported returns stay raw."""
+    reward_scale: float = 1.0
+    """The learner sees rewards multiplied by this, after any clipping."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range("algo.", self, "epochs", "minibatch_size", "chunk_length", at_least=1)
+        require_range("algo.", self, "gamma", "gae_lambda", at_least=0, at_most=1)
+        require_range("algo.", self, "lr", "value_weight", "entropy_weight", at_least=0)
+        require_range("algo.", self, "max_importance_weight", at_least=1)
+        require_range("algo.", self, "clip", "value_clip", "max_grad_norm", above=0)
+        require_range("algo.", self, "reward_clip", "reward_scale", above=0)

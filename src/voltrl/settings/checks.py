@@ -1,0 +1,44 @@
+"""The error that users see, and the checks that most settings share."""
+
+import math
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class SetupError(ValueError):
+    """A mistake that the user can fix. The command line shows its text without a traceback."""
+
+
+def require_range(
+    prefix: str,
+    settings: object,
+    *names: str,
+    at_least: float | None = None,
+    above: float | None = None,
+    at_most: float | None = None,
+) -> None:
+    """Refuse any of the named settings that is a number outside the range, NaN or infinite."""
+    limits = {"at least": at_least, "above": above, "at most": at_most}
+    wanted = " and ".join(f"{word} {limit}" for word, limit in limits.items() if limit is not None)
+    for name in names:
+        value = getattr(settings, name)
+        if isinstance(value, int | float) and not (
+            math.isfinite(value)
+            and (at_least is None or value >= at_least)
+            and (above is None or value > above)
+            and (at_most is None or value <= at_most)
+        ):
+            raise SetupError(f"{prefix}{name}={value} is out of range. Use a number {wanted}.")
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or else all of them."""
+    known = sorted(known)
+    nearest = get_close_matches(name, known, n=1)
+    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(known)}."
+
+
+def missing_extra(what: str, extra: str) -> SetupError:
+    return SetupError(
+        f"{what} needs the '{extra}' extra. In voltrl's folder, run: pip install \".[{extra}]\""
+    )

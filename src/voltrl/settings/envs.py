@@ -1,0 +1,121 @@
+"""Settings of each kind of environment."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar
+
+import numpy as np
+
+from voltrl.settings.checks import SetupError, require_range
+from voltrl.settings.classes import class_path
+
+_SCALARS = (str, int, float, bool, type(None))
+
+
+@dataclass
+class EnvSettings:
+    """What every environment is given."""
+
+    adapter: ClassVar[str]
+    """Import path of the `BatchedEnv` that these settings make."""
+    family: ClassVar[str]
+    """The name under which tuned settings for this kind of environment are kept."""
+
+    id: str = ""
+    """The environment's name in its library."""
+    num_envs: int = 8
+    """Environments per rank, shared out among its workers."""
+    max_episode_steps: int | None = None
+    """Truncate episodes after this many steps; null keeps the environment's own limit."""
+
+    def __post_init__(self) -> None:
+        require_range("env.", self, "num_envs", "max_episode_steps", at_least=1)
+
+    def _require_id(self, example: str) -> None:
+        if not self.id:
+            raise SetupError(f"env={self.family} needs a name. Add one, as in env.id={example}.")
+
+
+@dataclass
+class GymSettings(EnvSettings):
+    """Any Gymnasium environment. An id such as `my_module:MyEnv-v0` imports the module first."""
+
+    adapter = "voltrl.envs.gym.GymEnv"
+    family = "gym"
+
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    """Arguments for `gymnasium.make`."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_id("CartPole-v1")
+
+
+@dataclass
+class AtariSettings(EnvSettings):
+    """An Atari game, as stacks of grey frames. The id is the ROM's name, such as `ms_pacman`."""
+
+    adapter = "voltrl.envs.atari.AtariEnv"
+    family = "atari"
+
+    frame_skip: int = 4
+    """Emulator frames per step."""
+    frame_stack: int = 4
+    """Latest frames that make one observation."""
+    frame_size: int = 84
+    """Height and width of a frame, in pixels."""
+    noop_max: int = 30
+    """An episode starts after a random number of idle frames, up to this many."""
+    sticky_actions: float = 0.0
+    """Chance that the emulator repeats the previous action; 0.25 is the usual choice."""
+    fire_on_reset: bool = True
+    """Press FIRE when an episode starts, for games that wait for it."""
+    full_action_space: bool = False
+    """Offer all 18 actions, not only those that the game uses."""
+    terminal_on_life_loss: bool = False
+    """Let the learner treat a lost life as an ending. Returns still cover the whole game."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_id("breakout")
+        require_range("env.", self, "frame_skip", "frame_stack", "frame_size", at_least=1)
+        require_range("env.", self, "noop_max", at_least=0)
+        require_range("env.", self, "sticky_actions", at_least=0, at_most=1)
+
+
+@dataclass
+class EnvPoolSettings(EnvSettings):
+    """A single-agent task of EnvPool."""
+
+    adapter = "voltrl.envs.envpool.EnvPoolEnv"
+    family = "envpool"
+
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    """Arguments for `envpool.make`."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_id("CartPole-v1")
+
+
+def env_to_plain(env: EnvSettings) -> dict[str, Any]:
+    """The settings as a checkpoint stores them.
+
+    Arguments that are not plain data would make the whole file unsafe to load. They are stored
+    as null, and named under `lost`.
+    """
+    values = {setting.name: getattr(env, setting.name) for setting in fields(env)}
+    lost: list[str] = []
+
+    def plain(value: Any, name: str) -> Any:
+        if isinstance(value, np.generic):
+            value = value.item()
+        if type(value) is dict and all(type(key) in _SCALARS for key in value):
+            return {key: plain(entry, f"{name}.{key}") for key, entry in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(plain(entry, name) for entry in value)
+        if type(value) in _SCALARS:
+            return value
+        lost.append(name)
+        return None
+
+    return {"class_path": class_path(type(env)), "init_args": plain(values, "env"), "lost": lost}

@@ -1,0 +1,58 @@
+"""Settings of the networks."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from voltrl.settings.checks import SetupError, require_range
+
+
+@dataclass
+class PolicySettings:
+    """The network of each group of agents: normaliser, encoder, memory, action head, critic."""
+
+    encoder: Literal["auto", "mlp", "cnn"] = "auto"
+    """`auto` gives images a CNN and all else an MLP, for each entry of a dict observation."""
+    hidden: list[int] = field(default_factory=lambda: [64, 64])
+    """Widths of the MLP's layers."""
+    activation: Literal["tanh", "relu", "elu", "gelu"] = "tanh"
+    """The MLP's activation. The CNN uses ReLU."""
+    conv: list[list[int]] = field(default_factory=lambda: [[32, 8, 4], [64, 4, 2], [64, 3, 1]])
+    """The CNN's layers, each as [channels, kernel size, stride]."""
+    conv_features: int = 512
+    """Width of the linear layer that ends the CNN."""
+    layer_norm: bool = False
+    """Follow each of the encoders' linear layers with a LayerNorm."""
+    recurrent: Literal["none", "gru", "lstm"] = "none"
+    """The memory that follows the encoder."""
+    memory_size: int = 64
+    """Width of that memory."""
+    critic: Literal["auto", "shared", "separate"] = "auto"
+    """Whether the critic has an encoder and memory of its own; `auto` shares only a CNN."""
+    initial_std: float = 1.0
+    """Starting noise of Box actions, in half-widths of the bounds where there are bounds."""
+    normalize_vectors: bool = True
+    """Standardise each number of an observation, images aside, by its running statistics."""
+    normalize_pixels: bool = False
+    """Standardise each pixel likewise. Otherwise bytes are only scaled to between 0 and 1."""
+    normalize_values: bool = True
+    """Let the critic predict standardised returns."""
+    normalizer_warmup_steps: int = 0
+    """Environment steps spent on observation statistics alone, before the first update."""
+    freeze_normalizer: bool = False
+    """Keep the observation statistics as they are after that warm-up."""
+
+    def __post_init__(self) -> None:
+        require_range("policy.", self, "conv_features", "memory_size", "initial_std", above=0)
+        require_range("policy.", self, "normalizer_warmup_steps", at_least=0)
+        if any(width < 1 for width in self.hidden):
+            raise SetupError(f"policy.hidden={self.hidden} needs positive widths, as in [64,64].")
+        if not self.conv or any(len(layer) != 3 or min(layer) < 1 for layer in self.conv):
+            raise SetupError(
+                f"policy.conv={self.conv} needs a positive [channels, kernel size, stride] "
+                "for each layer, as in [[16,8,4],[32,4,2]]."
+            )
+        if self.freeze_normalizer and not self.normalizer_warmup_steps:
+            raise SetupError(
+                "policy.freeze_normalizer=true would freeze statistics of nothing. "
+                "Set policy.normalizer_warmup_steps above 0, or policy.freeze_normalizer=false."
+            )

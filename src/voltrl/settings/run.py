@@ -1,0 +1,92 @@
+"""Settings of a run as a whole: its folder, budgets, machine and logger."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Literal
+
+from voltrl.settings.checks import require_range
+
+BUDGETS = ("total_steps", "total_episodes", "max_seconds", "stop_at_score")
+
+
+def short_name(text: str) -> str:
+    """Turn keys of Lightning's config, such as `model.init_args.algo.lr`, into `algo.lr`."""
+    return re.sub(r"\b((model|data)\.)?init_args\.", "", text)
+
+
+@dataclass
+class LoggerSettings:
+    """Where metrics go besides `metrics.csv`."""
+
+    kind: Literal["csv", "tensorboard", "wandb"] = "csv"
+    """Chosen with `logger=`."""
+    project: str = "voltrl"
+    """The wandb project."""
+    group: str | None = None
+    """The wandb group; by default the seeds of one configuration form a group."""
+    name: str | None = None
+    """The wandb run's name; by default it follows the run folder's."""
+    online: bool = False
+    """Upload to wandb while training. Otherwise the run is kept on disk for `wandb sync`."""
+
+
+@dataclass
+class CheckpointSettings:
+    """Which checkpoints a run keeps. `last.ckpt` is always among them."""
+
+    keep_best: int = 3
+    """How many of the best-scoring checkpoints to keep."""
+    every_seconds: float = 300.0
+    """Refresh `last.ckpt` this often, besides at the end of each epoch."""
+    numbered_every_steps: int | None = None
+    """Also keep `step-<env_steps>.ckpt` at this interval."""
+
+    def __post_init__(self) -> None:
+        require_range("checkpoint.", self, "keep_best", at_least=0)
+        require_range("checkpoint.", self, "every_seconds", "numbered_every_steps", above=0)
+
+
+@dataclass
+class RunSettings:
+    """The top-level settings. A run ends at the first budget that it meets."""
+
+    name: str | None = None
+    """How the default run folder's name starts; by default `<algo>-<env>`."""
+    seed: int = 0
+    """Seeds the weights, the environments and all sampling."""
+    run_dir: str | None = None
+    """The run folder; by default `lightning_logs/<name>-<hash of the settings>/seed<N>`."""
+    init_from: str | None = None
+    """A run folder or checkpoint whose weights to start from."""
+    total_steps: int | None = 1_000_000
+    """Budget of environment steps, over all ranks."""
+    total_episodes: int | None = None
+    """Budget of training episodes, over all ranks."""
+    max_seconds: float | None = None
+    """Budget of wall-clock time. The closing evaluation comes on top."""
+    stop_at_score: float | None = None
+    """Stop when an evaluation scores at least this."""
+    threads: int | Literal["auto"] = "auto"
+    """The learner's CPU threads; `auto` takes the cores that its workers are not using."""
+    logger: LoggerSettings = field(default_factory=LoggerSettings)
+    checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
+
+    def __post_init__(self) -> None:
+        require_range("", self, "seed", at_least=0, at_most=2**32 - 1)
+        require_range("", self, "total_steps", "total_episodes", "max_seconds", "threads", above=0)
+
+
+@dataclass
+class MachineSettings:
+    """The Trainer's arguments that `voltrl train` takes at the top level."""
+
+    accelerator: str = "auto"
+    """cpu, cuda, or `auto` for CUDA where there is one."""
+    strategy: str = "auto"
+    """`ddp` trains on several devices or nodes; `auto` chooses it when there are several."""
+    devices: int | list[int] | str = 1
+    """GPUs, or CPU processes, per node."""
+    num_nodes: int = 1
+    """Machines that take part."""
+    precision: str | None = None
+    """32-true, bf16-mixed or 16-mixed; null takes bf16 where it is the faster."""

@@ -5,6 +5,7 @@ defaults:
   - env: pong
   - policy: null
   - logger: null
+  - tuned: auto
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
   - _self_

@@ -20,8 +20,9 @@ class Actor:
     training draws.
     """
 
-    def __init__(self, policy: Policy, num_envs: int, seed: int, deterministic: bool) -> None:
+    def __init__(self, policy: Policy, env: BatchedEnv, seed: int, deterministic: bool) -> None:
         self._policy = policy
+        self._layout = env.layout
         self._deterministic = deterministic
         self._device = policy.device
         self._generator = torch.Generator(self._device).manual_seed(seed)
@@ -29,7 +30,7 @@ class Actor:
         self._blank: dict[str, Tensor] = {}
         for name, network in policy.networks.items():
             if network.memory_size:
-                slots = num_envs * policy.layout.groups[name].agents
+                slots = env.num_envs * env.layout.groups[name].agents
                 self._memory[name] = torch.zeros(slots, network.memory_size, device=self._device)
                 self._blank[name] = torch.ones(slots, dtype=torch.bool, device=self._device)
         # Without this, the collector would take a trial step to find out what is written.
@@ -53,9 +54,9 @@ class Actor:
         self._blank = {name: rows.to(self._device) for name, rows in state["blank"].items()}
 
     def _decide(self, name: str, slots: TensorDict, step: TensorDict) -> dict[str, Tensor]:
-        network, group = self._policy.networks[name], self._policy.layout.groups[name]
+        network, group = self._policy.networks[name], self._layout.groups[name]
         seen = {"observation": self._rows(slots.get("observation"))}
-        if self._policy.layout.shared is not None:
+        if self._layout.shared is not None:
             seen["shared"] = step.get("shared").to(self._device).repeat_interleave(group.agents, 0)
         inputs = network.prepare(seen)
         mask = self._rows(slots.get("action_mask")) if group.masked else None
@@ -71,9 +72,16 @@ class Actor:
             self._blank[name] = first & ~acts
         else:
             distribution, _ = network.act(inputs, mask)
-        choice = distribution.mode() if self._deterministic else distribution.sample(self._generator)
+        choice = (
+            distribution.mode() if self._deterministic else distribution.sample(self._generator)
+        )
         action = network.action_head.to_action(choice)
-        return {**record, "action": action, "choice": choice, "log_prob": distribution.log_prob(choice)}
+        return {
+            **record,
+            "action": action,
+            "choice": choice,
+            "log_prob": distribution.log_prob(choice),
+        }
 
     def _rows(self, slots: Any) -> Any:
         return slots.flatten(0, 1).to(self._device)

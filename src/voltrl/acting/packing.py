@@ -40,7 +40,9 @@ class Sequences:
         return {"observation": rows["observation"], **world}
 
     def to(self, device: torch.device) -> "Sequences":
-        return Sequences(self.rows.to(device), None if self.world is None else self.world.to(device))
+        return Sequences(
+            self.rows.to(device), None if self.world is None else self.world.to(device)
+        )
 
 
 def join(parts: list[Sequences]) -> Sequences:
@@ -113,7 +115,9 @@ class Packer:
             slot = holds.nonzero()[:, 0]
             at = (slot, decision_row[slot, -1])
             valid[at] = False
-            self._held = TensorDict(slot=slot, reward=reward[at], row=rows[at], batch_size=len(slot))
+            self._held = TensorDict(
+                slot=slot, reward=reward[at], row=rows[at], batch_size=len(slot)
+            )
             if worlds is not None:
                 self._held["world"] = worlds[rows["moment"][at]]
         ends = credit(terminated.long()) > 0
@@ -130,7 +134,7 @@ class Packer:
         self._held = TensorDict(state, state["slot"].shape) if state else None
 
     def _timeline(self, rollout: TensorDict) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Who acts, is terminated, is shown a closing observation and is paid: [slots, 1 + steps]."""
+        """Who acts, is terminated, gets a closing observation, is paid: [slots, 1 + steps]."""
         after = rollout["next", self._name]
         done = rollout["next", "done"][..., None]
         everyone = torch.ones_like(after["terminated"])
@@ -148,7 +152,12 @@ class Packer:
         return acts, terminated, closes, reward
 
     def _pool(
-        self, rollout: TensorDict, before: TensorDict, after: TensorDict, closes: Tensor, version: int
+        self,
+        rollout: TensorDict,
+        before: TensorDict,
+        after: TensorDict,
+        closes: Tensor,
+        version: int,
     ) -> tuple[TensorDict, TensorDict | None, Tensor, Tensor]:
         """Every candidate row, and every moment's world.
 

@@ -63,7 +63,7 @@ class Sampler:
     ) -> None:
         self.policy = policy
         self._env = make_env(env, seeds)
-        self._actor = Actor(policy, len(seeds), seeds[0], deterministic=False)
+        self._actor = Actor(policy, self._env, seeds[0], deterministic=False)
         self._tally = EpisodeTally(self._env.layout)
         self._packers = {name: packing.Packer(self._env.layout, name) for name in policy.networks}
         if state is not None:

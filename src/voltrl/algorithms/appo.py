@@ -102,8 +102,7 @@ class APPO(Algorithm):
         for _ in range(algo.epochs if count else 0):
             passes = (group.minibatches(count, algo.chunk_length, shuffling) for group in groups)
             for shares in zip(*passes, strict=True):
-                each = zip(shares, targets, strict=True)
-                loss = sum(self._summed_loss(*share, fixed) for share, fixed in each)
+                loss = torch.stack(list(map(self._summed_loss, shares, targets))).sum()
                 optimizer.zero_grad()
                 self.manual_backward(loss * (count / per_rank))
                 optimizer.step()
@@ -145,8 +144,9 @@ class APPO(Algorithm):
             now.log_prob, critic.normalizer(value), critic.normalizer(target), weight * advantage
         )
 
-    def _summed_loss(self, numbers: Tensor, scores: Scores, targets: Targets) -> Tensor:
+    def _summed_loss(self, share: tuple[Tensor, Scores], targets: Targets) -> Tensor:
         algo = self.algo
+        numbers, scores = share
         clip = self.scheduled(algo.clip, algo.clip_schedule)
         entropy_weight = self.scheduled(algo.entropy_weight, algo.entropy_schedule)
         old = Targets(*(rows.take(numbers) for rows in targets))

@@ -1,6 +1,5 @@
 """The `voltrl` command. Each subcommand is a module, imported only when it is used."""
 
-
 import sys
 import time
 from importlib import import_module

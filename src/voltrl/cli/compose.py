@@ -12,7 +12,7 @@ from voltrl.settings.run import MachineSettings
 
 def to_fit_config(composed: DictConfig, name: str) -> dict[str, Any]:
     tree = cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True))
-    del tree["tuned"]
+    del tree["use_tuned"]
     algo, env = tree.pop("algo"), tree.pop("env")
     kind: Any = import_class(algo.pop("class_path"), AlgoSettings)
     data = {key: tree.pop(key) for key in ("rollout", "eval", "workers")}

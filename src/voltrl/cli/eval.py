@@ -1,18 +1,18 @@
 """Measure a trained policy on episodes whose seeds training never used."""
 
 import argparse
+import copy
 import json
-from contextlib import closing, redirect_stdout
-from dataclasses import replace
 import sys
+from contextlib import closing, redirect_stdout
 from typing import Any
 
 import jsonargparse
 import torch
-from omegaconf import OmegaConf
 
+from voltrl.cli.errors import explain_jsonargparse
 from voltrl.envs.seeds import Purpose, env_seeds
-from voltrl.evaluation.episodes import Evaluator, env_count, summarize
+from voltrl.evaluation.episodes import Evaluator, env_count, summarize, without_nan
 from voltrl.policies.stored import policy_from, read_checkpoint
 from voltrl.settings import EnvSettings, EvalSettings, SetupError
 from voltrl.settings.classes import import_class, require_trust
@@ -21,14 +21,18 @@ from voltrl.settings.classes import import_class, require_trust
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="voltrl eval", description=__doc__)
     parser.add_argument("run", help="a checkpoint, or a run folder for its latest checkpoint")
-    parser.add_argument("changes", nargs="*", metavar="env.KEY=VALUE", help="change the environment")
+    parser.add_argument(
+        "changes", nargs="*", metavar="env.KEY=VALUE", help="change the environment"
+    )
     parser.add_argument("--episodes", type=int, default=30, help="how many (default: %(default)s)")
     parser.add_argument(
         "--sample",
         action=argparse.BooleanOptionalAction,
         help="sample actions, or take the likeliest (default: as the run's evaluations did)",
     )
-    parser.add_argument("--seed", type=int, help="another set of episodes (default: the run's seed)")
+    parser.add_argument(
+        "--seed", type=int, help="another set of episodes (default: the run's seed)"
+    )
     parser.add_argument(
         "--max-episode-steps",
         type=int,
@@ -54,7 +58,9 @@ def _evaluate(options: argparse.Namespace) -> dict[str, float]:
     env = _env_settings(stored["env"], options.changes, options.trust)
     settings = EvalSettings(
         episodes=options.episodes,
-        deterministic=stored["eval"]["deterministic"] if options.sample is None else not options.sample,
+        deterministic=stored["eval"]["deterministic"]
+        if options.sample is None
+        else not options.sample,
         max_episode_steps=options.max_episode_steps,
     )
     seed = stored["seed"] if options.seed is None else options.seed
@@ -62,6 +68,7 @@ def _evaluate(options: argparse.Namespace) -> dict[str, float]:
     if not policy.is_large:
         torch.set_num_threads(1)
     with closing(Evaluator(env, seeds, settings)) as evaluator:
+        policy.layout.require_compatible(evaluator.env.layout)
         episodes = evaluator.play(policy, settings.episodes)
     figures = summarize(episodes, policy.layout.score)
     return {
@@ -89,4 +96,4 @@ def _env_settings(stored: dict[str, Any], changes: list[str], trust: bool) -> En
     try:
         return parser.instantiate(parser.parse_args(words)).env
     except jsonargparse.ArgumentError as error:
-        raise explain_jsonargparse(error) from error
+        raise explain_jsonargparse(str(error)) from error

@@ -15,14 +15,15 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf
 
 from voltrl import settings
-from voltrl.settings import SetupError
 from voltrl.settings.algorithms import AlgoSettings
 from voltrl.settings.classes import import_class
 from voltrl.settings.run import MachineSettings, RunSettings
 
 _PACKAGE = Path(__file__).parents[1]
 # The wheel carries the folder inside the package; a checkout has it at the top.
-CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parents[1] / "configs"
+CONFIGS = (
+    _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parents[1] / "configs"
+)
 
 
 def register() -> None:
@@ -33,7 +34,6 @@ def register() -> None:
         **_node(RunSettings),
         **_node(MachineSettings),
         "workers": _leaf("workers", "auto"),
-        "tuned": "auto",
         "policy": _node(settings.PolicySettings, "policy."),
         "rollout": _node(settings.RolloutSettings, "rollout."),
         "eval": _node(settings.EvalSettings, "eval."),
@@ -86,16 +86,14 @@ def _tuned_or_default(key: str, default: Any, *, _root_: DictConfig) -> Any:
 
 
 def _tuned(composed: DictConfig) -> dict[str, Any]:
-    if composed.tuned in ("none", None, False):
+    if not composed.use_tuned:
         return {}
-    if composed.tuned != "auto":
-        raise SetupError(f"tuned={composed.tuned} is not a choice. Use tuned=auto or tuned=none.")
     return _read_tuned(composed.algo.class_path, composed.env.class_path, str(composed.env.id))
 
 
 @cache
 def _read_tuned(algo_class: str, env_class: str, env_id: str) -> dict[str, Any]:
-    """`tuned/<algorithm family>/<environment family>.yaml`, and over it `.../<family>/<id>.yaml`."""
+    """The settings for the environment's family, and over them those for its id."""
     algo: Any = import_class(algo_class, AlgoSettings)
     env: Any = import_class(env_class, settings.EnvSettings)
     folder = CONFIGS / "tuned" / algo.family

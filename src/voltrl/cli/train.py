@@ -54,7 +54,7 @@ def compose_or_sweep(arguments: list[str]) -> list[dict[str, Any]]:
         try:
             job()
         except (HydraException, OmegaConfBaseException) as error:
-            raise explain_hydra(error, arguments) from error
+            raise explain_hydra(error) from error
     return single
 
 
@@ -66,7 +66,7 @@ def _announce(tuned: dict[str, Any]) -> None:
 
 
 def _fit_in_new_process(config: dict[str, Any]) -> None:
-    """DDP starts its ranks by repeating the command, which must be one job's and not the sweep's."""
+    """DDP starts its ranks by repeating the command, which must be a job's and not the sweep's."""
     command = [sys.executable, "-m", "voltrl", "fit", "--config", json.dumps(config)]
     with subprocess.Popen(command) as child:
         # A terminal sends Ctrl-C to the child too. SIGTERM may have come to this process alone.

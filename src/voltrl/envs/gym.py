@@ -1,7 +1,7 @@
 """Any Gymnasium environment."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 import numpy as np
@@ -46,7 +46,8 @@ class GymEnv(BatchedEnv):
         if spaces.children(space) is None:
             batch = np.array(self._observations)
         else:
-            batch = concatenate(space, self._observations, create_empty_array(space, self.num_envs))
+            batch = create_empty_array(space, self.num_envs)
+            batch = concatenate(space, self._observations, cast(Any, batch))
         view = single_agent.view(space, batch, self.num_envs)
         if self._group.masked:
             view[AGENTS]["action_mask"] = torch.from_numpy(self._masks.copy())
@@ -65,7 +66,7 @@ class GymEnv(BatchedEnv):
         return single_agent.outcome(*zip(*results, strict=True))
 
     def restart(self, which: Tensor) -> None:
-        for index in np.flatnonzero(which.numpy()):
+        for index in which.nonzero()[:, 0].tolist():
             self._observations[index], info = self._envs[index].reset()
             self._read_mask(index, info)
 

@@ -64,6 +64,26 @@ class Layout:
     def world(self) -> dict[str, Space]:
         return {key: space for key in WORLD_KEYS if (space := getattr(self, key)) is not None}
 
+    def require_compatible(self, other: "Layout") -> None:
+        """Refuse an environment that a policy made for this layout could not act in."""
+        for name in self.groups | other.groups:
+            ours, theirs = (layout._interface(name) for layout in (self, other))
+            if ours != theirs:
+                raise SetupError(
+                    f"The policy was trained on {ours}, and this environment has {theirs}. "
+                    "Change only settings that keep the spaces as they were."
+                )
+
+    def _interface(self, name: str) -> dict[str, Any]:
+        if name not in self.groups:
+            return {}
+        group = self.groups[name]
+        seen = spaces.leaves(group.observation, ("observation",))
+        shared = () if self.shared is None else spaces.leaves(self.shared, ("shared",))
+        # A Box's bounds are never read, so only its shape has to agree.
+        arrays = {".".join(p): s.shape if isinstance(s, Box) else s for p, s in (*seen, *shared)}
+        return {**arrays, "action": group.action}
+
     def to_plain(self) -> dict[str, Any]:
         groups = {name: _to_plain(group) for name, group in self.groups.items()}
         return {**_to_plain(self), "groups": groups}

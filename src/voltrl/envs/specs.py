@@ -46,7 +46,10 @@ def outcome_spec(layout: Layout, num_envs: int) -> Composite:
     for name, group in layout.groups.items():
         slots = (num_envs, group.agents)
         spec[name] = Composite(
-            reward=Unbounded(slots), terminated=_flags(*slots), truncated=_flags(*slots), shape=slots
+            reward=Unbounded(slots),
+            terminated=_flags(*slots),
+            truncated=_flags(*slots),
+            shape=slots,
         )
     return spec
 

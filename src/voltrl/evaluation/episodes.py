@@ -2,7 +2,8 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from tensordict import TensorDict
@@ -21,7 +22,8 @@ class Evaluator:
 
     def __init__(self, env: EnvSettings, seeds: Sequence[int], settings: EvalSettings) -> None:
         self.env = make_env(env, seeds)
-        self.env.time_limit = min(self.env.time_limit or math.inf, settings.max_episode_steps)
+        cap = settings.max_episode_steps
+        self.env.time_limit = min(self.env.time_limit or cap, cap)
         self._settings = settings
         self._seeds = random.Random(seeds[0])
 
@@ -33,7 +35,7 @@ class Evaluator:
         """
         envs = self.env.num_envs
         owed = [len(range(index, episodes, envs)) for index in range(envs)]
-        actor = Actor(policy, envs, self._seeds.getrandbits(63), self._settings.deterministic)
+        actor = Actor(policy, self.env, self._seeds.getrandbits(63), self._settings.deterministic)
         collector = make_collector(self.env, actor, _STEPS_BETWEEN_COUNTS)
         tally = EpisodeTally(self.env.layout)
         kept = []
@@ -46,7 +48,7 @@ class Evaluator:
             if any(wanted):
                 kept.append(ended[torch.tensor(wanted)])
         collector.shutdown(close_env=False)
-        figures = torch.cat(kept)
+        figures: TensorDict = torch.cat(kept)
         figures["cut_short"] = (figures["length"] >= self._settings.max_episode_steps).double()
         return figures
 
@@ -65,3 +67,11 @@ def summarize(episodes: TensorDict, score: str) -> dict[str, float]:
     returns = episodes["return"]
     sem = float(returns.std()) / math.sqrt(len(returns)) if len(returns) > 1 else math.nan
     return {**means, "return_sem": sem, "score": means[score]}
+
+
+def without_nan(figures: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON has no word for NaN or infinity, so those become null."""
+    return {
+        name: None if isinstance(figure, float) and not math.isfinite(figure) else figure
+        for name, figure in figures.items()
+    }

@@ -99,7 +99,7 @@ class DiscreteHead(nn.Module):
 
 
 class BoxHead(nn.Module):
-    """A Gaussian in units where two bounds lie at -1 and 1. The action is clipped; not the choice."""
+    """A Gaussian in units where the bounds are -1 and 1. Actions are clipped; choices are not."""
 
     low: Tensor
     high: Tensor

@@ -100,7 +100,9 @@ class Policy(nn.Module):
         group = self._group_name(group)
         network = self.networks[group]
         batch, inputs = self._read(group, observation, shared)
-        _, value = network(inputs, None, *self._memory(network, len(inputs[0]), state, episode_start))
+        _, value = network(
+            inputs, None, *self._memory(network, len(inputs[0]), state, episode_start)
+        )
         head = network.value_head
         return (head.normalizer.restore(value) / head.reward_scale).cpu().numpy().reshape(batch)[()]
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 import uuid
 from collections.abc import Iterator, Mapping
 from importlib.metadata import version
@@ -11,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from voltrl.evaluation.episodes import without_nan
 from voltrl.policies.stored import LAST_CHECKPOINT
 from voltrl.runs.files import replacing
 from voltrl.settings import SetupError
@@ -97,14 +97,6 @@ class RunFolder:
                 f"{path} is damaged. Restore it, or start in another run_dir with "
                 f"init_from={self.path}."
             ) from error
-
-
-def without_nan(figures: Mapping[str, Any]) -> dict[str, Any]:
-    """JSON has no word for NaN or infinity, so those become null."""
-    return {
-        name: None if isinstance(figure, float) and not math.isfinite(figure) else figure
-        for name, figure in figures.items()
-    }
 
 
 def _default_path(config: dict[str, Any]) -> Path:

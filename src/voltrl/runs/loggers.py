@@ -81,7 +81,9 @@ class WandbSteps(WandbLogger):
         super().log_metrics(metrics)
 
 
-def make_loggers(settings: LoggerSettings, folder: Path, run_id: str, env_steps: int) -> list[Logger]:
+def make_loggers(
+    settings: LoggerSettings, folder: Path, run_id: str, env_steps: int
+) -> list[Logger]:
     loggers: list[Logger] = [MetricsFile(folder, env_steps)]
     if settings.kind == "tensorboard":
         if find_spec("tensorboard") is None:

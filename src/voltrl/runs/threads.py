@@ -24,14 +24,24 @@ class LearnerThreads(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         reuse_freed_memory()
-        self._fit(trainer, pl_module)
+        self._fit(pl_module)
 
-    def _fit(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        self._fit(pl_module)
+
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._fit(pl_module)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Workers finish their last order within moments, and then wait for the evaluation.
+        self._fit(pl_module, alone=True)
+
+    def _fit(self, pl_module: LightningModule, alone: bool = False) -> None:
         algorithm, threads = cast(Algorithm, pl_module), self._threads
-        if threads == "auto":
-            idle = algorithm.data.cores - algorithm.data.busy_cores
-            threads = min(max(1, idle), _MOST_THREADS) if algorithm.policy.is_large else 1
+        if threads == "auto" and algorithm.policy.is_large:
+            idle = algorithm.data.cores - (0 if alone else algorithm.data.busy_cores)
+            threads = min(max(1, idle), _MOST_THREADS)
+        elif threads == "auto":
+            threads = 1
         if threads != torch.get_num_threads():
             torch.set_num_threads(threads)
-
-    on_train_batch_start = on_after_backward = on_validation_start = _fit

@@ -54,7 +54,7 @@ def make_trainer(
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     try:
         return Trainer(**arguments)
-    except (MisconfigurationException, ValueError) as error:
+    except (MisconfigurationException, TypeError, ValueError) as error:
         raise SetupError(f"Lightning refuses the Trainer's settings: {error}") from error
 
 

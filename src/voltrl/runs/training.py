@@ -5,30 +5,23 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities import rank_zero_only
 
 from voltrl.algorithms.base import Algorithm
-from voltrl.algorithms.progress import Progress
 from voltrl.data.base import EnvDataModule
 from voltrl.policies.policy import is_large
-from voltrl.policies.stored import policy_weights, read_checkpoint
+from voltrl.policies.stored import read_checkpoint
 from voltrl.runs.budget import Budget
 from voltrl.runs.checkpoints import BestCheckpoints, LatestCheckpoint
-from voltrl.runs.files import AtomicCheckpointIO
 from voltrl.runs.folder import RunFolder
 from voltrl.runs.interruption import Interrupted, SaveOnSignal
 from voltrl.runs.loggers import make_loggers
-from voltrl.runs.progress_bar import StepsBar
 from voltrl.runs.records import Records, StartFrom
 from voltrl.runs.threads import LearnerThreads
 from voltrl.runs.trainer import make_trainer
-from voltrl.settings import SetupError
 from voltrl.settings.run import BUDGETS, RunSettings
 
 say = rank_zero_only(functools.partial(print, flush=True))
@@ -82,8 +75,12 @@ def train(
     except Interrupted:
         say(f"Saved at {algorithm.progress.env_steps:,} steps. The same command continues the run.")
         raise
-    reason = f" ({budget.stopped_by}={getattr(run, budget.stopped_by)})" if budget.stopped_by else ""
-    say(f"Finished after {algorithm.progress.env_steps:,} steps and {budget.seconds:.0f} s{reason}.")
+    reason = (
+        f" ({budget.stopped_by}={getattr(run, budget.stopped_by)})" if budget.stopped_by else ""
+    )
+    say(
+        f"Finished after {algorithm.progress.env_steps:,} steps and {budget.seconds:.0f} s{reason}."
+    )
     say(f"To evaluate it: {_evaluation_command(folder)}")
 
 

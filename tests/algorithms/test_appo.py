@@ -1,0 +1,168 @@
+import numpy as np
+import pytest
+import torch
+from harness import fit, tiny
+from lightning.pytorch import Callback
+from lightning.pytorch.plugins import MixedPrecision
+from tiny_envs import ACTION_SPACES, BEST_ACTIONS
+from tiny_games import ChaosSettings, RelaySettings
+
+from voltrl.settings import GymSettings, SetupError
+
+FAST = {"lr": 3e-3}
+SMALL_CNN = {"conv": [[8, 4, 2]], "conv_features": 16}
+
+
+@pytest.mark.parametrize(
+    ("ending", "values"), [("truncated", [1, 2]), ("terminated", [0, 1]), ("both", [0, 1])]
+)
+@pytest.mark.parametrize(
+    ("algo", "policy"),
+    [
+        ({}, {}),
+        ({"advantage": "vtrace", "reward_scale": 0.5}, {"normalize_values": False}),
+        ({"value_clip": 0.2}, {"critic": "shared"}),
+    ],
+)
+def test_only_a_time_limit_bootstraps_and_from_the_true_last_observation(
+    ending, values, algo, policy
+):
+    algo = {"gamma": 0.5, "lr": 1e-2, "lr_schedule": "linear", **algo}
+    run = fit(tiny("Fork", ending=ending), 40, steps=8, algo=algo, policy=policy)
+    assert run.policy.value([0, 1]) == pytest.approx(values, abs=0.05)
+
+
+def test_the_learner_sees_clipped_rewards_and_the_reports_raw_ones():
+    algo = {"gamma": 0, "reward_clip": 2, "lr": 1e-2, "lr_schedule": "linear"}
+    run = fit(tiny("ShortOrLong"), 20, algo=algo)
+    assert run.policy.value([1.0]) == pytest.approx(2, abs=0.05)
+    assert run.score == 100 * run.column("eval/length")[-1]
+    assert run.column("train/return")[-1] == pytest.approx(100 * run.column("train/length")[-1])
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.parametrize(
+    ("env", "policy"),
+    [
+        (GymSettings("CartPole-v1"), {}),
+        (tiny("Aim", space="box"), {"initial_std": 3}),
+        (tiny("Aim", space="box"), {"initial_std": 0.05, "recurrent": "gru"}),
+        (tiny("Mixed"), {"recurrent": "lstm", "normalize_pixels": True, **SMALL_CNN}),
+        (tiny("Counter"), {"recurrent": "lstm"}),
+    ],
+)
+def test_fresh_samples_have_a_probability_ratio_of_one(env, policy, precision):
+    algo = {"lr": 3e-3, "epochs": 1, "minibatch_size": 1000, "chunk_length": 5}
+    run = fit(env, 5, algo=algo, policy=policy, precision=precision)
+    assert max(run.column("learn/behavior_ratio_error")) < 1e-4
+    # With one gradient step per update, these come from the minibatch's own forward pass.
+    assert max(run.column("learn/kl")) < 1e-7
+    assert run.column("learn/clip_fraction") == run.column("lag/updates_max") == [0] * 5
+
+
+def test_memory_follows_each_agents_own_turns():
+    algo = {"lr": 0, "chunk_length": 3}
+    policy = {"recurrent": "gru", "normalize_vectors": False, "activation": "relu"}
+    run = fit(ChaosSettings(), 6, steps=5, algo=algo, policy=policy)
+    assert max(run.column("learn/behavior_ratio_error")) < 1e-5
+    assert max(run.column("learn/kl")) < 1e-8
+
+
+@pytest.mark.parametrize("space", ACTION_SPACES)
+def test_every_kind_of_action_stays_in_its_space(space):
+    run = fit(tiny("Aim", space=space), 2, policy={"initial_std": 5})
+    for deterministic in (True, False):
+        actions, _ = run.policy.predict(np.zeros((50, 1)), deterministic=deterministic)
+        assert all(ACTION_SPACES[space].contains(action) for action in actions)
+
+
+@pytest.mark.parametrize("space", BEST_ACTIONS)
+def test_every_kind_of_action_is_learned(space):
+    algo = {"gamma": 0, "lr": 1e-2, "lr_schedule": "linear"}
+    run = fit(tiny("Aim", space=space), 40, algo=algo)
+    np.testing.assert_allclose(run.policy.predict([5.0])[0], BEST_ACTIONS[space], rtol=0.06)
+
+
+@pytest.mark.parametrize("name", ["OneLegal", "OneLegalByMethod"])
+def test_a_mask_with_one_legal_action_leaves_nothing_to_chance(name):
+    run = fit(tiny(name), 3, algo={"entropy_weight": 0.1})
+    assert run.score == 5
+    assert run.column("learn/entropy") == run.column("learn/kl") == [0] * 3
+    assert all(weight.isfinite().all() for weight in run.policy.parameters())
+
+
+@pytest.mark.parametrize("recurrent", ["gru", "lstm"])
+def test_memory_recalls_a_cue(recurrent):
+    assert fit(tiny("Recall"), 25, algo=FAST, policy={"recurrent": recurrent}).score == 1
+
+
+def test_without_memory_the_cue_is_lost():
+    assert fit(tiny("Recall"), 25, algo=FAST).score < 0.75
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "muon"])
+def test_masks_memory_images_and_dicts_work_together(optimizer):
+    algo = {**FAST, "gamma": 0, "optimizer": optimizer}
+    assert fit(tiny("Mixed"), 15, algo=algo, policy={"recurrent": "gru", **SMALL_CNN}).score == 4
+
+
+@pytest.mark.parametrize("steps", [1, 8])
+def test_groups_that_take_turns_learn_from_rewards_paid_off_turn(steps):
+    run = fit(RelaySettings(num_envs=32), 160 // steps, steps=steps, algo=FAST)
+    assert run.score == run.column("eval/return/answerers")[-1] == 1
+    assert run.policy.predict([0.0], group="caller", shared=1)[0] == 1
+
+
+@pytest.mark.parametrize("advantage", ["gae", "vtrace"])
+def test_it_learns_cartpole_from_a_workers_late_samples(advantage):
+    algo = {"lr": 1e-3, "lr_schedule": "linear", "epochs": 10, "gamma": 0.98, "gae_lambda": 0.8}
+    run = fit(
+        GymSettings("CartPole-v1"), 200, steps=32, algo={**algo, "advantage": advantage}, workers=1
+    )
+    assert run.score > 400
+    assert min(run.column("learn/behavior_ratio_error")[1:20]) > 1e-3
+
+
+def test_schedules_run_in_environment_steps():
+    run = fit(tiny("Counter"), 4, algo={"lr": 1e-3, "lr_schedule": "linear"})
+    assert run.column("learn/lr") == pytest.approx([1e-3, 7.5e-4, 5e-4, 2.5e-4])
+    run = fit(tiny("Counter"), 4, algo={"lr": 1e-3, "lr_schedule": [[128, 1], [384, 0.5]]})
+    assert run.column("learn/lr") == pytest.approx([1e-3, 1e-3, 7.5e-4, 5e-4])
+
+
+def test_the_entropy_bonus_holds_a_policy_open_until_its_schedule_ends():
+    algo = {**FAST, "gamma": 0, "entropy_weight": 50, "entropy_schedule": [[1280, 1], [1281, 0]]}
+    entropy = fit(tiny("Aim", space="discrete"), 25, algo=algo).column("learn/entropy")
+    assert entropy[10] == pytest.approx(np.log(3), abs=0.01)
+    assert entropy[-1] < 0.5
+
+
+def test_a_warm_up_only_gathers_statistics_and_a_freeze_keeps_them():
+    policy = {"normalizer_warmup_steps": 256, "freeze_normalizer": True}
+    run = fit(tiny("Aim", space="box"), 5, policy=policy)
+    normalizer = run.policy.groups[0].inputs[0].normalizer
+    assert len(run.column("learn/kl")) == 3
+    assert normalizer.samples == 256
+    assert (normalizer.mean, normalizer.variance.sqrt()) == pytest.approx((5, 3), abs=0.5)
+
+
+class GradientLength(Callback):
+    def on_train_batch_end(self, trainer, pl_module, *_):
+        self.found = torch.nn.utils.get_total_norm([w.grad for w in pl_module.parameters()])
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_gradients_are_clipped_at_their_true_size(scaled):
+    plugins = (
+        [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 256))] if scaled else []
+    )
+    length = GradientLength()
+    run = fit(tiny("Counter"), 3, algo={"max_grad_norm": 0.01}, callbacks=[length], plugins=plugins)
+    assert run.policy.compute_dtype == (torch.float16 if scaled else torch.float32)
+    assert length.found == pytest.approx(0.01, rel=1e-3)
+    assert 0.1 < run.column("learn/grad_norm")[-1] < 30
+
+
+def test_true_half_precision_is_refused():
+    with pytest.raises(SetupError, match="bf16-mixed"):
+        fit(tiny("Counter"), 1, precision="bf16-true")

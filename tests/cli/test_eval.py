@@ -1,0 +1,54 @@
+import json
+from pathlib import Path
+
+import pytest
+from harness import QUICK, fit, python, tiny, train
+from tiny_games import RelaySettings
+
+from voltrl.cli import main
+
+
+def evaluate(capsys, *arguments):
+    capsys.readouterr()
+    main(["eval", *map(str, arguments), "--json"])
+    return json.loads(capsys.readouterr().out)
+
+
+def refusal(capsys, *arguments):
+    with pytest.raises(SystemExit):
+        evaluate(capsys, *arguments)
+    return capsys.readouterr().err
+
+
+def test_a_new_process_prints_one_json_object(capsys):
+    run = train(*QUICK, "total_steps=512")
+    printed = json.loads(python("-m", "voltrl", "eval", run, "--episodes", 7, "--json").stdout)
+    assert printed == evaluate(capsys, run / "checkpoints/last.ckpt", "--episodes", 7)
+    assert printed["episodes"] == 7
+    assert printed["return_mean"] == printed["length"] > printed["return_sem"] > 0
+    assert evaluate(capsys, run, "--episodes", 7, "--sample") != printed
+    assert evaluate(capsys, run, "--episodes", 7, "--seed", 1) != printed
+    assert evaluate(capsys, run, "--episodes", 1)["return_sem"] is None
+
+
+def test_the_environment_can_be_changed_but_not_its_spaces(capsys):
+    run = train(*QUICK, "total_steps=1")
+    assert evaluate(capsys, run, "env.max_episode_steps=3")["return_mean"] == 3
+    assert evaluate(capsys, run, "+env.kwargs.sutton_barto_reward=true")["return_mean"] <= 0
+    assert "keep the spaces" in refusal(capsys, run, "env.id=Acrobot-v1")
+    assert "Did you mean env.num_envs?" in refusal(capsys, run, "env.num_env=3")
+    assert "env.KEY=VALUE" in refusal(capsys, run, "algo.lr=3")
+    assert "no checkpoint at" in refusal(capsys, run.parent)
+
+
+def test_a_class_from_outside_is_imported_only_on_trust(capsys):
+    fit(RelaySettings(), 1).trainer.save_checkpoint("relay.ckpt")
+    assert "--trust" in refusal(capsys, "relay.ckpt")
+    figures = evaluate(capsys, "relay.ckpt", "--trust")
+    assert figures["score"] == figures["all_right"]
+
+
+def test_an_argument_that_could_not_be_stored_is_asked_for(capsys):
+    fit(tiny("SeedLog", folder=Path.cwd()), 1).trainer.save_checkpoint("run.ckpt")
+    assert "env.kwargs.folder=VALUE" in refusal(capsys, "run.ckpt")
+    assert evaluate(capsys, "run.ckpt", "env.kwargs.folder=.")["length"] == 5

@@ -1,0 +1,123 @@
+from pathlib import Path
+
+import pytest
+import yaml
+from harness import QUICK, TRAIN_PY, python, train
+
+from voltrl.cli import main, schema
+from voltrl.cli.train import compose_or_sweep
+from voltrl.runs.folder import RunFolder, _flatten
+
+
+def composed(*arguments):
+    (config,) = compose_or_sweep(list(arguments))
+    return dict(_flatten(config))
+
+
+def tuned_file(name):
+    return dict(schema.flatten(yaml.safe_load((schema.CONFIGS / "tuned/ppo" / name).read_text())))
+
+
+def test_the_tasks_tuning_beats_its_familys_which_beats_the_defaults(capsys):
+    expected = tuned_file("atari.yaml") | tuned_file("atari/pong.yaml")
+    for arguments in (["env=pong"], ["env=atari", "env.id=pong"], ["algo=ppo", "env=pong"]):
+        assert composed(*arguments).items() >= expected.items()
+    assert "stop_at_score=" in capsys.readouterr().out
+    assert composed("env=pong", "tuned=none")["algo.lr"] == 3e-4 != expected["algo.lr"]
+    assert capsys.readouterr().out == ""
+
+
+@pytest.mark.parametrize("env", ["env=atari", "env=pong"])
+def test_pongs_tuning_stays_out_of_other_games(env):
+    expected = composed(env, "env.id=breakout", "tuned=none") | tuned_file("atari.yaml")
+    assert composed(env, "env.id=breakout") == expected
+    assert expected["stop_at_score"] is None
+
+
+def test_a_chosen_group_beats_the_tuning_and_a_key_beats_both(capsys):
+    assert composed("env=pong")["policy.conv_features"] != 512
+    capsys.readouterr()
+    # 512 is also the default, which must not be mistaken for "not chosen".
+    chosen = composed("policy.conv=[[8,3,1]]", "policy=nature_cnn", "algo.lr=3e-4", "env=pong")
+    assert chosen["policy.conv_features"] == 512
+    assert chosen["policy.conv"] == [[8, 3, 1]]
+    assert chosen["algo.lr"] == 3e-4
+    printed = capsys.readouterr().out
+    assert "algo.lr=" not in printed
+    assert "policy.conv" not in printed
+    assert composed("env=pong", "stop_at_score=null")["stop_at_score"] is None
+
+
+def test_ppo_is_appo_without_workers():
+    ppo, appo = composed("algo=ppo"), composed("algo=appo", "workers=0")
+    assert {key for key in ppo if ppo[key] != appo[key]} == {"name"}
+
+
+def test_every_tuned_key_is_a_setting():
+    files = list((schema.CONFIGS / "tuned/ppo").rglob("*.yaml"))
+    assert files
+    for file in files:
+        family, *task = file.relative_to(schema.CONFIGS / "tuned/ppo").with_suffix("").parts
+        config = composed(f"env={family}", f"env.id={task[0] if task else 'other'}")
+        assert config.items() >= tuned_file(file).items()
+
+
+def test_the_default_folder_ignores_budgets_and_nothing_else():
+    def folder(*arguments):
+        return RunFolder(compose_or_sweep(["env=cartpole", *arguments])[0]).path
+
+    assert folder().match("lightning_logs/appo-cartpole-????????/seed0")
+    assert folder("total_steps=5", "max_seconds=9", "seed=3") == folder().with_name("seed3")
+    assert folder("algo.gamma=0.5") != folder()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "advice"),
+    [
+        ("algo.lrr=1", "algo.lrr is not a setting. Did you mean algo.lr?"),
+        ("+algo.lrr=1", "algo.lrr is not a setting. Did you mean algo.lr?"),
+        ("gamma=0.9", "Did you mean algo.gamma?"),
+        ("env.frame_skip=2", "env.frame_skip does not apply to the chosen env"),
+        ("algo.lr=abc", "algo.lr cannot take abc. Give it a number."),
+        ("env.num_envs=2.5", "env.num_envs cannot take 2.5. Give it a whole number."),
+        ("policy.recurrent=rnn", "Give it one of none, gru, lstm"),
+        ("algo.gamma=1.5", "algo.gamma=1.5 is out of range. Use a number at least 0 and at most 1"),
+        ("algo.lr=nan", "algo.lr=nan is out of range"),
+        ("algo.lr_schedule=[[5,1],[2,0]]", "is not a schedule"),
+        ("total_steps=null", "algo.lr_schedule=linear falls to 0 at total_steps, which is not set"),
+        ("env=pongg", "env=pongg is unknown. Did you mean pong?"),
+        ("env=gym", "env.id=CartPole-v1"),
+        ("env.id=CartPol-v1", "Did you mean: `CartPole`"),
+        ("env.id=tiny_envs:TwoHanded-v0", "is not supported. Use Discrete"),
+        ("policy=nature_cnn", "policy.encoder=cnn needs an image"),
+        ("precision=bf16-true", "Use one of 32-true, bf16-mixed, 16-mixed"),
+        ("trainer.max_epoch=1", "trainer.max_epoch is not an argument of Lightning's Trainer"),
+        ("trainer.gradient_clip_val=1", "Set algo.max_grad_norm"),
+        ("init_from=nowhere", "There is no checkpoint at nowhere"),
+        ("seed", "KEY=VALUE"),
+    ],
+)
+def test_a_mistake_gets_a_few_lines_and_leaves_nothing_behind(mistake, advice, capsys):
+    with pytest.raises(SystemExit) as stopped:
+        train(*QUICK, mistake)
+    error = capsys.readouterr().err
+    assert stopped.value.code == 2
+    assert advice in error
+    assert len(error.splitlines()) <= 3
+    assert list(Path().iterdir()) == []
+
+
+def test_fit_explains_a_mistake_in_a_file(capsys):
+    config = compose_or_sweep(list(QUICK))[0]
+    config["model"]["init_args"]["algo"]["epoch"] = 3
+    Path("config.yaml").write_text(yaml.safe_dump(config))
+    with pytest.raises(SystemExit):
+        main(["fit", "--config", "config.yaml"])
+    assert "algo.epoch is not a setting. Did you mean algo.epochs?" in capsys.readouterr().err
+
+
+def test_help_lists_the_choices_without_importing_torch():
+    done = python("-X", "importtime", TRAIN_PY, "--help")
+    assert "cartpole" in done.stdout
+    assert "gae_lambda" in done.stdout
+    assert " torch" not in done.stderr

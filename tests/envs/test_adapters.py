@@ -1,0 +1,135 @@
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from ale_py.vector_env import AtariVectorEnv
+from harness import fresh_policy, tiny
+from tensordict import TensorDict
+from tiny_envs import ACTION_SPACES
+from tiny_games import RelaySettings
+from torchrl.envs.utils import check_env_specs
+
+from voltrl.acting.sampler import Sampler
+from voltrl.envs.contract import make_env
+from voltrl.settings import AtariSettings, EnvPoolSettings, GymSettings, SetupError
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        GymSettings("CartPole-v1"),
+        GymSettings("Taxi-v4"),
+        GymSettings("Blackjack-v1"),
+        *(tiny("Aim", space=name) for name in ACTION_SPACES if name != "half_open"),
+        AtariSettings("pong"),
+        EnvPoolSettings("Pendulum-v1"),
+        RelaySettings(),
+    ],
+    ids=lambda settings: settings.id,
+)
+def test_environments_keep_torchrls_specs(settings):
+    env = make_env(settings, [1, 2])
+    check_env_specs(env)
+    assert env.rollout(5, break_when_any_done=False).shape == (2, 5)
+
+
+def play(env, actions):
+    """Step with [steps, envs] actions, as the collector does."""
+    view, steps = env.reset(), []
+    for action in actions:
+        view["agents", "action"] = torch.as_tensor(action)[:, None]
+        step, view = env.step_and_maybe_reset(view)
+        steps.append(step)
+    return TensorDict.maybe_dense_stack(steps, 1)
+
+
+def test_a_gymnasium_environment_is_passed_on_unchanged():
+    actions = np.random.default_rng(0).integers(2, size=(80, 2))
+    ours = play(make_env(GymSettings("CartPole-v1", max_episode_steps=18), [5, 6]), actions)[1]
+    env = gymnasium.make("CartPole-v1", max_episode_steps=18)
+    observation, _ = env.reset(seed=6)
+    for step, action in zip(ours, actions[:, 1], strict=True):
+        assert step["agents", "observation"][0].tolist() == observation.tolist()
+        observation, *outcome, _ = env.step(action)
+        after = step["next", "agents"][0]
+        assert after["observation"].tolist() == observation.tolist()
+        assert [after[key] for key in ("reward", "terminated", "truncated")] == outcome
+        if step["next", "done"]:
+            observation, _ = env.reset()
+    assert ours["next", "agents", "terminated"].any()
+    assert ours["next", "agents", "truncated"].any()
+
+
+def test_atari_shows_the_last_frame_and_the_games_own_points():
+    actions = np.random.default_rng(0).integers(6, size=(900, 2))
+    settings = AtariSettings("space_invaders", terminal_on_life_loss=True)
+    ours = play(make_env(settings, [3, 4]), actions)
+    reference = AtariVectorEnv(
+        "space_invaders", 2, autoreset_mode="SameStep", reward_clipping=False
+    )
+    frames, _ = reference.reset(seed=np.array([3, 4]))
+    for step, action in zip(ours.unbind(1), actions, strict=True):
+        assert np.array_equal(step["agents", "observation"][:, 0], frames)
+        frames, reward, over, _, info = reference.step(action)
+        assert np.array_equal(step["next", "agents", "reward"][:, 0], reward)
+        assert np.array_equal(step["next", "done"], over)
+        if over.any():
+            assert np.array_equal(
+                step["next", "agents", "observation"][over, 0], info["final_obs"][over]
+            )
+    assert ours["next", "agents", "reward"].max() > 1
+    first_game = ours[0, : ours["next", "done"][0].nonzero()[0, 0] + 1]
+    assert first_game["next", "agents", "terminated"].sum() == 3
+
+
+def test_sticky_actions_change_the_game():
+    actions = np.random.default_rng(0).integers(6, size=(60, 1))
+    plain, again, sticky = (
+        play(make_env(AtariSettings("pong", sticky_actions=chance), [0]), actions)[
+            "agents", "observation"
+        ]
+        for chance in (0, 0, 0.25)
+    )
+    assert torch.equal(plain, again)
+    assert not torch.equal(plain, sticky)
+
+
+def test_the_contracts_time_limit_truncates():
+    steps = play(make_env(AtariSettings("pong", max_episode_steps=3), [0]), np.zeros((7, 1), int))[
+        0
+    ]
+    assert steps["next", "agents", "truncated"][:, 0].tolist() == [0, 0, 1, 0, 0, 1, 0]
+    assert steps["agents", "clear_memory"][:, 0].tolist() == [1, 0, 0, 1, 0, 0, 1]
+    assert not steps["next", "terminated"].any()
+
+
+def test_envpool_records_no_reset_as_a_transition():
+    env = EnvPoolSettings("CartPole-v1", max_episode_steps=15)
+    rollout = Sampler(env, range(6), 100, fresh_policy(env)).collect(0)
+    rows = rollout.groups["agents"].rows
+    assert rows["reward"][rows["valid"]].tolist() == [1] * 600
+    assert rollout.episodes["length"].max() == 15 > rollout.episodes["length"].min()
+    slot, at = (rows["valid"] & ~rows["terminated"]).nonzero(as_tuple=True)
+    before, after = rows["observation"][slot, at], rows["observation"][slot, at + 1]
+    # The cart moves by its speed times the tick of 0.02 s.
+    torch.testing.assert_close(after[:, 0], before[:, 0] + 0.02 * before[:, 1])
+
+
+@pytest.mark.parametrize(
+    ("settings", "advice"),
+    [
+        (tiny("Wordy"), "Text.*TransformObservation"),
+        (tiny("TwoHanded"), "Dict.*TransformAction"),
+        (tiny("BadMask", mask=[0, 0]), "allows nothing"),
+        (tiny("BadMask", mask=[1, 1, 1]), "3 entries. Give 2"),
+        (tiny("Counter", size=3), "unexpected keyword argument 'size'"),
+        (GymSettings("CartPol-v1"), "Did you mean.*CartPole"),
+        (GymSettings("no_such_module:Env-v0"), "No module named 'no_such_module'"),
+        (AtariSettings("Breakout"), "Did you mean breakout"),
+        (EnvPoolSettings("Pongg-v5"), "Did you mean Pong-v5"),
+        (EnvPoolSettings("Pong-v5", kwargs={"size": 3}), "size"),
+    ],
+)
+def test_an_unusable_environment_is_explained(settings, advice):
+    with pytest.raises(SetupError, match=advice):
+        make_env(settings, [0])

@@ -1,0 +1,31 @@
+import json
+from itertools import pairwise
+
+import pytest
+from gymnasium.spaces import Box, Discrete
+from tiny_envs import ACTION_SPACES, Mixed
+
+from voltrl.envs.layout import Group, Layout
+from voltrl.envs.seeds import Purpose, env_seeds
+from voltrl.settings import SetupError
+
+
+@pytest.mark.parametrize("action", ACTION_SPACES.values())
+def test_a_layout_survives_as_plain_data(action):
+    layout = Layout({"a": Group(Mixed.observation_space, action, agents=2)}, state=Discrete(4))
+    restored = Layout.from_plain(json.loads(json.dumps(layout.to_plain())))
+    assert (restored.groups, restored.shared, restored.state) == (layout.groups, None, Discrete(4))
+
+
+def test_integer_boxes_are_sent_to_multi_discrete():
+    with pytest.raises(SetupError, match="MultiDiscrete"):
+        Group(Discrete(2), Box(0, 5, (2,), int))
+
+
+def test_runs_with_nearby_seeds_keep_200_000_environments_apart():
+    firsts = sorted(
+        env_seeds(seed, purpose, 0, 1)[0] for seed in range(1000) for purpose in Purpose
+    )
+    within = [b - a for a, b in pairwise(firsts) if a >> 29 == b >> 29]
+    assert min(within) > 200_000
+    assert firsts[-1] < 2**31

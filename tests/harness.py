@@ -1,0 +1,107 @@
+"""Short ways into the real pipeline."""
+
+import csv
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from lightning.pytorch import Callback, Trainer, seed_everything
+from lightning.pytorch.loggers import Logger
+
+from voltrl import APPO, Budget, Policy, RolloutDataModule
+from voltrl.cli import main
+from voltrl.envs.contract import make_env
+from voltrl.settings import APPOSettings, EvalSettings, GymSettings, PolicySettings, RolloutSettings
+
+TESTS = Path(__file__).parent
+TRAIN_PY = TESTS.parent / "train.py"
+CHILD_ENVIRONMENT = {**os.environ, "PYTHONPATH": str(TESTS)}
+
+QUICK = ("env=cartpole", "algo=ppo", "algo.epochs=1", "eval.every_steps=512", "eval.episodes=2")
+"""Settings under which a rollout is 256 steps and an epoch is two rollouts."""
+
+
+def tiny(name, num_envs=8, **kwargs):
+    return GymSettings(f"tiny_envs:{name}-v0", num_envs, kwargs=kwargs)
+
+
+def fresh_policy(env, **settings):
+    return Policy(make_env(env, [0]).layout, PolicySettings(**settings))
+
+
+@dataclass
+class Trained(Callback):
+    """A plain Trainer's run, with every rollout and every logged row."""
+
+    rollouts: list = field(default_factory=list)
+    rows: list = field(default_factory=list)
+
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        self.rollouts.append(batch)
+
+    def column(self, name):
+        return [row[name] for row in self.rows if name in row]
+
+
+class Rows(Logger):
+    name = version = ""
+
+    def __init__(self, rows):
+        super().__init__()
+        self.rows = rows
+
+    def log_metrics(self, metrics, step=None):
+        self.rows.append(metrics)
+
+    def log_hyperparams(self, params):
+        pass
+
+
+def fit(
+    env, updates, *, steps=16, algo=(), policy=(), workers=0, max_lag=1, resume=None, **trainer
+):
+    seed_everything(0, verbose=False)
+    run = Trained()
+    run.model = APPO(APPOSettings(**dict(algo)), PolicySettings(**dict(policy)))
+    rollout, evaluation = RolloutSettings(steps, max_lag), EvalSettings(episodes=40)
+    run.trainer = Trainer(
+        callbacks=[Budget(updates * steps * env.num_envs), run, *trainer.pop("callbacks", [])],
+        logger=Rows(run.rows),
+        **{"accelerator": "cpu", "max_epochs": -1, "num_sanity_val_steps": 0, **trainer},
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        log_every_n_steps=1,
+    )
+    data = RolloutDataModule(env, rollout, evaluation, workers)
+    run.trainer.fit(run.model, data, ckpt_path=resume)
+    run.policy, run.score = run.model.policy, run.model.progress.eval_score
+    return run
+
+
+def train(*settings):
+    """`voltrl train` in this process, into the folder `run`."""
+    main(["train", "run_dir=run", *settings])
+    return Path("run")
+
+
+def python(*arguments, check=True):
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(
+        command, env=CHILD_ENVIRONMENT, capture_output=True, text=True, timeout=300
+    )
+    assert not (check and done.returncode), done.stderr
+    return done
+
+
+def summary(folder):
+    return json.loads((folder / "summary.json").read_text())
+
+
+def logged(folder, name):
+    """The (env_steps, value) pairs of one column of `metrics.csv`."""
+    with (folder / "metrics.csv").open(newline="") as file:
+        return [(int(r["env_steps"]), float(r[name])) for r in csv.DictReader(file) if r[name]]

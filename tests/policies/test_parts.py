@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, MultiDiscrete
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.distributions import Categorical, Normal
+
+from voltrl.objectives.moments import moments_of
+from voltrl.policies.heads import DiscreteHead, Gaussians
+from voltrl.policies.inputs import make_input
+from voltrl.policies.normalizers import ValueHead
+from voltrl.settings import PolicySettings
+
+
+@given(st.lists(st.integers(1, 6), min_size=1, max_size=4), st.integers(0, 999))
+def test_masked_choices_agree_with_torchs_distributions(counts, seed):
+    torch.manual_seed(seed)
+    head, features = DiscreteHead(3, MultiDiscrete(counts)), 100 * torch.randn(20, 3)
+    masks = [(torch.rand(20, n) < 0.5) | (torch.arange(n) == seed % n) for n in counts]
+    ours = head(features, torch.cat(masks, 1))
+    logits = head.linear(features).split(counts, 1)
+    theirs = [
+        Categorical(logits=x.where(m, -torch.inf)) for x, m in zip(logits, masks, strict=True)
+    ]
+    choice = ours.sample(None)
+    torch.testing.assert_close(
+        ours.log_prob(choice), sum(map(Categorical.log_prob, theirs, choice.T))
+    )
+    torch.testing.assert_close(ours.entropy(), sum(map(Categorical.entropy, theirs)))
+
+
+def test_options_are_drawn_with_their_probabilities():
+    head = DiscreteHead(1, MultiDiscrete([3]))
+    head.linear.bias.data = torch.tensor([0.1, 0.3, 0.6]).log()
+    drawn = head(torch.zeros(40_000, 1), None).sample(None)[:, 0]
+    assert (drawn.bincount() / 40_000).tolist() == pytest.approx([0.1, 0.3, 0.6], abs=0.01)
+
+
+def test_gaussians_agree_with_torchs():
+    mean, std = torch.randn(2).expand(20_000, 2), torch.tensor([0.1, 2])
+    ours, theirs = Gaussians(mean, std.log()), Normal(mean, std)
+    choice = ours.sample(None)
+    torch.testing.assert_close(choice.std(0), std, rtol=0.03, atol=0)
+    torch.testing.assert_close(ours.log_prob(choice), theirs.log_prob(choice).sum(1))
+    torch.testing.assert_close(ours.entropy(), theirs.entropy().sum(1))
+
+
+def test_new_return_statistics_leave_the_predicted_values_alone():
+    head, features = ValueHead(4), torch.randn(5, 4)
+    before = head(features)
+    head.update(moments_of(torch.tensor([10.0, 30.0])))
+    assert head.normalizer(torch.tensor(40.0)) == pytest.approx(2)
+    torch.testing.assert_close(head.normalizer.restore(head(features)), before)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"),
+    [
+        ((4, 40, 50), (1, 2, 0)),
+        ((40, 50, 3), (0, 1, 2)),
+        ((2, 40, 50, 3), (1, 2, 0, 3)),
+        ((40, 50), (0, 1)),
+    ],
+)
+def test_images_are_transposed_and_not_reshaped(shape, axes):
+    image = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+    stage = make_input(Box(0, 255, shape, np.uint8), PolicySettings())
+    prepared = stage(torch.tensor(image)[None], torch.float32)[0]
+    np.testing.assert_allclose(prepared, image.transpose(axes).reshape(40, 50, -1) / 255, rtol=1e-6)
+
+
+def test_pixels_are_standardised_with_a_floor_on_their_deviation():
+    stage = make_input(Box(0, 255, (40, 40), np.uint8), PolicySettings(normalize_pixels=True))
+    frames = torch.full((3, 40, 40), 100, dtype=torch.uint8)
+    frames[:, 0, :2] = torch.tensor([[0, 100], [80, 100], [120, 130]])
+    stage.update(frames[:2], lambda part: part)
+    assert stage(frames[2:], torch.float32)[0, 0, :3, 0].tolist() == pytest.approx([2, 3, 0])

@@ -1,0 +1,72 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from harness import TRAIN_PY, logged, python, summary
+
+from voltrl.cli import main
+
+DDP = (
+    *("strategy=ddp", "devices=2", "accelerator=cpu"),
+    "trainer.callbacks=[{class_path:rank_probe.SaveEachRank}]",
+)
+SEED_LOG = (
+    *("env=gym", "env.id=tiny_envs:SeedLog-v0", "+env.kwargs.folder=.", "env.num_envs=4"),
+    *("rollout.steps=16", "eval.every_steps=256", "eval.episodes=6"),
+)
+
+
+def assert_ranks_agree(run):
+    first, second = (torch.load(run / f"rank{rank}.pt") for rank in (0, 1))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    return first
+
+
+def seeds_given():
+    return [line for file in Path().glob("*.seeds") for line in file.read_text().split()]
+
+
+def test_a_sweep_of_ranks_with_workers_keeps_weights_equal_and_seeds_apart():
+    python(TRAIN_PY, "--multirun", "seed=0,1", *DDP, *SEED_LOG, "workers=2", "total_steps=512")
+    runs = sorted(Path("lightning_logs").glob("*/*"))
+    assert [run.name for run in runs] == ["seed0", "seed1"]
+    for run in runs:
+        weights = assert_ranks_agree(run)
+        assert weights["groups.0.inputs.0.normalizer.samples"] == summary(run)["env_steps"] == 512
+        assert [steps for steps, _ in logged(run, "updates")] == [128, 256, 384, 512]
+        main(["eval", str(run), "--episodes", "4"])
+    # For each seed: two ranks, each with 1 probe, 4 to train and 3 to validate; then 4 to test.
+    assert len(set(seeds_given())) == len(seeds_given()) == 2 * (2 * (1 + 4 + 3) + 4)
+
+
+def test_ranks_continue_a_run_with_new_seeds():
+    for budget in (256, 512):
+        python(
+            TRAIN_PY, *DDP, *SEED_LOG, "algo=ppo", "precision=bf16-mixed", f"total_steps={budget}"
+        )
+    (run,) = Path("lightning_logs").glob("*/*")
+    assert assert_ranks_agree(run)["groups.0.inputs.0.normalizer.samples"] == 512
+    assert [steps for steps, _ in logged(run, "eval/score")] == [256, 512]
+    assert len(set(seeds_given())) == len(seeds_given()) == 2 * 2 * (1 + 4 + 3)
+
+
+@pytest.mark.parametrize("game", ["Chaos", "Relay"])
+def test_ranks_with_unequal_or_no_decisions_stay_in_step(game):
+    model = {"algo": {"minibatch_size": 1, "epochs": 1}, "policy": {"recurrent": "gru"}}
+    data = {
+        "env": {"class_path": f"tiny_games.{game}Settings", "init_args": {"num_envs": 1}},
+        "rollout": {"steps": 1},
+    }
+    config = {
+        "run_dir": "run",
+        "total_steps": 40,
+        "model": {"class_path": "voltrl.APPO", "init_args": model},
+        "data": {"class_path": "voltrl.RolloutDataModule", "init_args": {**data, "workers": 0}},
+        "trainer": {"devices": 2, "accelerator": "cpu", "callbacks": ["rank_probe.SaveEachRank"]},
+    }
+    Path("config.yaml").write_text(json.dumps(config))
+    python("-m", "voltrl", "fit", "--config", "config.yaml")
+    weights = assert_ranks_agree(Path("run"))
+    assert all(tensor.isfinite().all() for tensor in weights.values())
+    assert len(logged(Path("run"), "learn/grad_norm")) > 10

@@ -1,0 +1,262 @@
+"""Gymnasium environments whose right answers are known. Their ids are `tiny_envs:<class>-v0`."""
+
+import os
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+
+def vector(*numbers):
+    return np.array(numbers, np.float32)
+
+
+class Tiny(gymnasium.Env):
+    observation_space = spaces.Box(-np.inf, np.inf, (1,))
+    action_space = spaces.Discrete(2)
+
+    def __init_subclass__(cls):
+        gymnasium.register(f"{cls.__name__}-v0", cls, disable_env_checker=True)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        self.begin()
+        return self.observe(), self.info()
+
+    def step(self, action):
+        assert self.action_space.contains(action), f"{action!r} is outside {self.action_space}"
+        self.t += 1
+        reward, terminated, truncated = self.play(action)
+        return self.observe(), reward, terminated, truncated, self.info()
+
+    def begin(self):
+        pass
+
+    def observe(self):
+        return vector(self.t)
+
+    def info(self):
+        return {}
+
+
+class Fork(Tiny):
+    """Two states. In state 1 every step pays 1 and stays there; state 0 pays 0 and leads to 1.
+
+    Each episode lasts one step. If that is a time limit, at gamma 0.5 the states are worth 1 and 2;
+    if it is a termination, 0 and 1. Bootstrapping from the next episode's start gives 0.5 and 1.5.
+    """
+
+    observation_space = spaces.Discrete(2)
+
+    def __init__(self, ending):
+        self.ending = ending
+
+    def begin(self):
+        self.state = int(self.np_random.integers(2))
+
+    def observe(self):
+        return self.state
+
+    def play(self, action):
+        reward, self.state = self.state, 1
+        return reward, self.ending != "truncated", self.ending != "terminated"
+
+
+class Counter(Tiny):
+    """Shows (episode, step) in an array that it reuses, and ends at random in either way."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (2,))
+
+    def __init__(self):
+        self.shown = vector(-1, 0)
+
+    def begin(self):
+        self.shown[0] += 1
+
+    def observe(self):
+        self.shown[1] = self.t
+        return self.shown
+
+    def play(self, action):
+        draw = self.np_random.random()
+        return self.t, draw < 0.15, draw > 0.85
+
+
+class Recall(Tiny):
+    """Shows a cue at the first step only, and pays 1 for repeating it at the third."""
+
+    observation_space = spaces.Box(-1, 1, (2,))
+
+    def begin(self):
+        self.cue = int(self.np_random.integers(2))
+
+    def observe(self):
+        return vector(2 * self.cue - 1 if self.t == 0 else 0, self.t == 2)
+
+    def play(self, action):
+        return float(self.t == 3 and action == self.cue), self.t == 3, False
+
+
+class Blank(Tiny):
+    """Always shows the same and pays the action itself, so a return depends on memory alone."""
+
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def observe(self):
+        return vector(1)
+
+    def play(self, action):
+        return float(action[0]), self.t == 3, False
+
+
+ACTION_SPACES = {
+    "discrete": spaces.Discrete(3, start=-7),
+    "multi_discrete": spaces.MultiDiscrete([[2, 4], [3, 1]], start=[[5, -2], [0, 9]]),
+    "multi_binary": spaces.MultiBinary([2, 2]),
+    "box": spaces.Box(vector(0.1, -30), vector(0.3, -10)),
+    "box64": spaces.Box(0.1, 0.7, (1, 2), np.float64),
+    "half_open": spaces.Box(vector(3, -np.inf, -3e38), vector(np.inf, -2, 3e38)),
+}
+BEST_ACTIONS = {
+    "discrete": -5,
+    "multi_discrete": [[6, -1], [2, 9]],
+    "multi_binary": [[1, 0], [0, 1]],
+    "box": [0.25, -25],
+}
+
+
+class Aim(Tiny):
+    """Pays for nearness to one action of the named space, and fails on any action outside it."""
+
+    def __init__(self, space):
+        self.action_space = ACTION_SPACES[space]
+        self.best = np.array(BEST_ACTIONS.get(space, 0))
+        self.unit = vector(0.1, 10) if space == "box" else 1
+
+    def observe(self):
+        return vector(self.np_random.normal(5, 3))
+
+    def play(self, action):
+        return -np.abs((action - self.best) / self.unit).sum(), self.t == 4, False
+
+
+class OneLegal(Tiny):
+    """Allows one option of each choice, and fails on any other."""
+
+    action_space = spaces.MultiDiscrete([3, 5], start=[1, -1])
+
+    def begin(self):
+        self.legal = self.np_random.integers([3, 5])
+
+    def masks(self):
+        return tuple(np.arange(n) == k for n, k in zip([3, 5], self.legal, strict=True))
+
+    def info(self):
+        return {"action_mask": self.masks()}
+
+    def play(self, action):
+        assert list(action - self.action_space.start) == list(self.legal)
+        self.begin()
+        return 1.0, self.t == 5, False
+
+
+class OneLegalByMethod(OneLegal):
+    def info(self):
+        return {}
+
+    def action_masks(self):
+        return np.concatenate(self.masks())
+
+
+class BadMask(Tiny):
+    def __init__(self, mask):
+        self.mask = mask
+
+    def info(self):
+        return {"action_mask": np.array(self.mask)}
+
+
+class Mixed(Tiny):
+    """A nested observation. It pays 1 for naming the brighter half of the picture, if allowed."""
+
+    observation_space = spaces.Dict(
+        picture=spaces.Box(0, 255, (8, 8, 3), np.uint8),
+        rest=spaces.Tuple([spaces.Discrete(3, start=2), spaces.Box(-1, 1, (2,), np.float64)]),
+        bits=spaces.MultiBinary([2]),
+    )
+    action_space = spaces.Discrete(3)
+
+    def begin(self):
+        self.side = int(self.np_random.integers(2))
+
+    def observe(self):
+        picture = np.zeros((8, 8, 3), np.uint8)
+        picture[:, 4 * self.side : 4 * self.side + 4] = 200
+        rest = (2 + self.t % 3, self.np_random.uniform(-1, 1, 2))
+        return {"picture": picture, "rest": rest, "bits": np.array([0, 1], np.int8)}
+
+    def info(self):
+        return {"action_mask": np.array([1, 1, 0], np.int8)}
+
+    def play(self, action):
+        assert action != 2
+        reward = float(action == self.side)
+        self.begin()
+        return reward, False, self.t == 4
+
+
+class ShortOrLong(Tiny):
+    """Lasts 1 step or 19 with equal chances, and pays 100 a step: 1,000 on average."""
+
+    def begin(self):
+        self.length = self.np_random.choice([1, 19])
+
+    def play(self, action):
+        return 100.0, self.t == self.length, False
+
+
+class Endless(Tiny):
+    def play(self, action):
+        return 1.0, False, False
+
+
+class SeedLog(Tiny):
+    """Writes each seed that it is given into a folder, and shows noise that depends on it."""
+
+    def __init__(self, folder):
+        self.folder = Path(folder)
+
+    def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            with (self.folder / f"{os.getpid()}.seeds").open("a") as file:
+                print(seed, file=file)
+        return super().reset(seed=seed)
+
+    def observe(self):
+        return vector(self.np_random.normal())
+
+    def play(self, action):
+        return float(action), self.t == 5, False
+
+
+class Breaks(Tiny):
+    def __init__(self, how):
+        self.how = how
+
+    def play(self, action):
+        if self.how == "exit":
+            os._exit(1)
+        raise ZeroDivisionError("the simulator broke")
+
+
+class Wordy(Tiny):
+    observation_space = spaces.Text(5)
+
+    def observe(self):
+        return "hello"
+
+
+class TwoHanded(Tiny):
+    action_space = spaces.Dict(left=spaces.Discrete(2), right=spaces.Discrete(2))

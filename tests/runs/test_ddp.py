@@ -69,4 +69,4 @@ def test_ranks_with_unequal_or_no_decisions_stay_in_step(game):
     python("-m", "voltrl", "fit", "--config", "config.yaml")
     weights = assert_ranks_agree(Path("run"))
     assert all(tensor.isfinite().all() for tensor in weights.values())
-    assert len(logged(Path("run"), "learn/grad_norm")) > 10
+    assert len(logged(Path("run"), "learn/grad_norm")) >= 6

@@ -1,6 +1,7 @@
 """What every DataModule over an environment shares: its layout, its seeds and its evaluation."""
 
 import math
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from functools import cached_property
@@ -61,7 +62,8 @@ class EnvDataModule(LightningDataModule):
 
     @cached_property
     def layout(self) -> Layout:
-        probe = make_env(self.env, env_seeds(self.seed, Purpose.PROBE, self._rank, 1))
+        # Ranks are not known yet, and nothing depends on this seed.
+        probe = make_env(self.env, env_seeds(self.seed, Purpose.PROBE, os.getpid(), 1))
         probe.close()
         return probe.layout
 

@@ -7,4 +7,3 @@ recurrent: none
 critic: shared
 normalize_pixels: false
 normalizer_warmup_steps: 0
-freeze_normalizer: false

@@ -62,14 +62,13 @@ def test_without_workers_a_seed_gives_the_same_weights():
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("optimizer", ["adam", "muon"])
-def test_an_environment_that_saves_its_state_goes_on_exactly(optimizer):
+def test_an_environment_that_saves_its_state_goes_on_exactly():
     class SaveMidway(Callback):
         def on_train_batch_end(self, trainer, pl_module, *_):
             if pl_module.progress.updates == 2:
                 trainer.save_checkpoint("midway.ckpt")
 
-    settings = {"steps": 4, "policy": {"recurrent": "gru"}, "algo": {"optimizer": optimizer}}
+    settings = {"steps": 4, "policy": {"recurrent": "gru"}}
     unbroken = fit(RelaySettings(), 5, callbacks=[SaveMidway()], **settings)
     resumed = fit(RelaySettings(), 5, resume="midway.ckpt", **settings)
     assert len(resumed.rollouts) == 3

@@ -1,7 +1,6 @@
 total_steps: 10000000
 env:
-  num_envs: 16
-  frame_size: 64
+  num_envs: 32
 rollout:
   steps: 32
 policy:
@@ -9,13 +8,16 @@ policy:
   conv_features: 256
   normalize_pixels: true
   normalize_values: false
-  normalizer_warmup_steps: 2048
+  normalizer_warmup_steps: 4096
 algo:
-  optimizer: muon
-  lr: 0.002
+  lr: 0.001
   lr_schedule: linear
   epochs: 3
   gae_lambda: 0.9
   entropy_weight: 0.01
-  value_weight: 8.0
+  value_weight: 1.0
   reward_clip: 1.0
+  # Points are rare. Scaling up the noise between them drives the policy into a corner.
+  min_advantage_std: 0.4
+eval:
+  every_steps: 250000

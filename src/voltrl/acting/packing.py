@@ -31,11 +31,9 @@ class Sequences:
     world: TensorDict | None
     """[moments]: `shared` and `state`, stored once. Each row names its `moment` in this table."""
 
-    def seen(self, index: Tensor | None = None) -> dict[str, Any]:
-        """What a network is shown of all rows, or of some, counting them slot after slot."""
+    def seen(self) -> dict[str, Any]:
+        """What a network is shown, as flat rows, slot after slot."""
         rows = self.rows.select("observation", "moment", strict=False).reshape(-1)
-        if index is not None:
-            rows = _take(rows, index)
         world = {} if self.world is None else _take(self.world, rows["moment"])
         return {"observation": rows["observation"], **world}
 

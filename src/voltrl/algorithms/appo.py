@@ -12,7 +12,6 @@ from torch.optim import Optimizer
 from voltrl.acting.sampler import Rollout
 from voltrl.algorithms.base import Algorithm
 from voltrl.algorithms.experience import Experience, Scores
-from voltrl.algorithms.optimizers import make_optimizer
 from voltrl.data.ranks import sum_over_ranks
 from voltrl.objectives import advantages, losses
 from voltrl.objectives.moments import moments_of
@@ -50,7 +49,7 @@ class APPO(Algorithm):
     def configure_optimizers(self) -> Optimizer:
         scales_loss = getattr(self.trainer.precision_plugin, "scaler", None) is not None
         # A fused step would unscale float16 gradients by itself, after they had been clipped.
-        return make_optimizer(self.algo.optimizer, self.policy, self.algo.lr, fused=not scales_loss)
+        return torch.optim.Adam(self.parameters(), self.algo.lr, eps=1e-5, fused=not scales_loss)
 
     def on_train_start(self) -> None:
         for network in self.policy.networks.values():
@@ -58,17 +57,16 @@ class APPO(Algorithm):
 
     def training_step(self, rollout: Rollout, batch_idx: int) -> None:
         metrics = self._lag(rollout)
-        warming_up = self.progress.env_steps < self.policy_settings.normalizer_warmup_steps
-        if not warming_up:
+        if self.progress.env_steps >= self.policy_settings.normalizer_warmup_steps:
             # The policy chooses its own precision, and the losses need float32.
             with torch.autocast(self.device.type, enabled=False):
                 metrics |= self._update(rollout)
         # Only now, so that the update saw each observation just as the actor did.
-        if warming_up or not self.policy_settings.freeze_normalizer:
-            for name, sequences in rollout.groups.items():
-                decisions = sequences.rows["valid"].flatten().nonzero()[:, 0]
-                seen = sequences.seen(decisions)
-                self.policy.networks[name].update_normalizers(seen, sum_over_ranks)
+        for name, sequences in rollout.groups.items():
+            decisions = sequences.rows["valid"].flatten().nonzero()[:, 0]
+            self.policy.networks[name].update_normalizers(
+                sequences.seen(), decisions, sum_over_ranks
+            )
         self.progress.updates += 1
         self.finish_step(rollout.env_steps, rollout.episodes, metrics)
 
@@ -132,7 +130,7 @@ class APPO(Algorithm):
 
         if algo.normalize_advantages:
             _, mean, variance = moments_of(advantage[valid], sum_over_ranks)
-            advantage = (advantage - mean) / (variance.sqrt() + 1e-8)
+            advantage = (advantage - mean) / variance.sqrt().clamp(min=algo.min_advantage_std)
         if self.policy_settings.normalize_values:
             critic.update(moments_of(target[valid], sum_over_ranks))
         self._note(

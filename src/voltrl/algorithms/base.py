@@ -1,5 +1,6 @@
 """What every algorithm shares: its policy, counters, logging, evaluation and checkpoints."""
 
+import math
 import time
 from dataclasses import asdict
 from typing import Any
@@ -71,6 +72,12 @@ class Algorithm(LightningModule):
 
     def on_train_epoch_start(self) -> None:
         self._clock = (self.progress.env_steps, time.perf_counter())
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        bar = self.data.evaluation.min_train_return
+        if bar is not None:
+            worth_it = self.progress.recent_means().get("return", -math.inf) >= bar
+            self.trainer.limit_val_batches = int(worth_it or self.trainer.should_stop)
 
     def validation_step(self, episodes: TensorDict, batch_idx: int) -> None:
         if self.trainer.sanity_checking:

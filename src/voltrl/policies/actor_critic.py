@@ -88,9 +88,11 @@ class ActorCritic(nn.Module):
         """The encoders' inputs, from rows of `observation` and, if there is one, of `shared`."""
         return [stage(raw, self.compute_dtype) for stage, raw in self._arrays(seen)]
 
-    def update_normalizers(self, seen: Mapping[str, Any], sum_over_ranks: SumOverRanks) -> None:
+    def update_normalizers(
+        self, seen: Mapping[str, Any], rows: Tensor, sum_over_ranks: SumOverRanks
+    ) -> None:
         for stage, raw in self._arrays(seen):
-            stage.update(raw, sum_over_ranks)
+            stage.update(raw, rows, sum_over_ranks)
 
     def forward(
         self,

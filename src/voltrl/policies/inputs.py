@@ -15,6 +15,7 @@ from voltrl.settings import PolicySettings, SetupError
 
 _MAX_DEVIATIONS = 10.0
 _MIN_PIXEL_STD = 10 / 255
+_FRAMES_PER_SAMPLE = 16
 
 
 class Input(nn.Module):
@@ -22,8 +23,8 @@ class Input(nn.Module):
 
     shape: tuple[int, ...]
 
-    def update(self, raw: Tensor, sum_over_ranks: SumOverRanks) -> None:
-        """Add a batch to the statistics, if there are any."""
+    def update(self, raw: Tensor, rows: Tensor, sum_over_ranks: SumOverRanks) -> None:
+        """Add these rows of a batch to the statistics, if there are any."""
 
 
 class OneHotInput(Input):
@@ -55,9 +56,11 @@ class VectorInput(Input):
             flat = self.normalizer(flat).clamp_(-_MAX_DEVIATIONS, _MAX_DEVIATIONS)
         return flat.to(dtype)
 
-    def update(self, raw: Tensor, sum_over_ranks: SumOverRanks) -> None:
+    def update(self, raw: Tensor, rows: Tensor, sum_over_ranks: SumOverRanks) -> None:
         if self.normalizer is not None:
-            self.normalizer.update(moments_of(raw.reshape(len(raw), *self.shape), sum_over_ranks))
+            self.normalizer.update(
+                moments_of(raw.reshape(len(raw), *self.shape)[rows], sum_over_ranks)
+            )
 
 
 class ImageInput(Input):
@@ -80,13 +83,15 @@ class ImageInput(Input):
             pixels -= self.normalizer.shift.to(dtype)
         return pixels.mul_(self.normalizer.scale.to(dtype))
 
-    def update(self, raw: Tensor, sum_over_ranks: SumOverRanks) -> None:
+    def update(self, raw: Tensor, rows: Tensor, sum_over_ranks: SumOverRanks) -> None:
         if self._normalize:
-            self.normalizer.update(moments_of(self._channels_last(raw), sum_over_ranks))
+            # Neighbouring frames are much alike, and counting them all would slow the learner.
+            frames = self._channels_last(raw.index_select(0, rows[::_FRAMES_PER_SAMPLE]))
+            self.normalizer.update(moments_of(frames, sum_over_ranks))
 
     def _channels_last(self, raw: Tensor) -> Tensor:
         frames = raw.reshape(len(raw), *self._stacked)
-        return frames.permute(0, 2, 3, 1, 4).reshape(len(raw), *self.shape)
+        return frames.permute(0, 2, 3, 1, 4).reshape(len(raw), *self.shape).contiguous()
 
 
 def make_input(space: Space, settings: PolicySettings) -> Input:

@@ -35,10 +35,8 @@ class APPOSettings(AlgoSettings):
     data = "voltrl.RolloutDataModule"
     family = "ppo"
 
-    optimizer: Literal["adam", "muon"] = "adam"
-    """`muon` takes orthogonalised steps in the encoders' matrices, and Adam's elsewhere."""
     lr: float = 3e-4
-    """Learning rate."""
+    """Adam's learning rate."""
     lr_schedule: Schedule = "constant"
     """Factor on `lr`: constant, linear (to 0 at `total_steps`), or [[env_steps, factor], ...]."""
     epochs: int = 4
@@ -55,6 +53,8 @@ class APPOSettings(AlgoSettings):
     """Decay of the advantage's trace, under either estimator."""
     normalize_advantages: bool = True
     """Standardise the advantages of each rollout."""
+    min_advantage_std: float = 1e-8
+    """Divide them by at least this, so that a rollout in which nothing happened stays quiet."""
     clip: float = 0.2
     """How far an action's probability ratio may move from 1 in one update."""
     clip_schedule: Schedule = "constant"
@@ -83,4 +83,4 @@ class APPOSettings(AlgoSettings):
         require_range("algo.", self, "lr", "value_weight", "entropy_weight", at_least=0)
         require_range("algo.", self, "max_importance_weight", at_least=1)
         require_range("algo.", self, "clip", "value_clip", "max_grad_norm", above=0)
-        require_range("algo.", self, "reward_clip", "reward_scale", above=0)
+        require_range("algo.", self, "reward_clip", "reward_scale", "min_advantage_std", above=0)

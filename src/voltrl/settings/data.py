@@ -27,6 +27,8 @@ class EvalSettings:
     """Environment steps between evaluations, rounded up to whole rollouts. This is one epoch."""
     episodes: int = 10
     """Episodes per evaluation, over all ranks."""
+    min_train_return: float | None = None
+    """Save time by skipping evaluations while `train/return` is below this. The last is kept."""
     deterministic: bool = True
     """Take the likeliest action instead of sampling one."""
     max_episode_steps: int = 30_000

@@ -38,8 +38,6 @@ class PolicySettings:
     """Let the critic predict standardised returns."""
     normalizer_warmup_steps: int = 0
     """Environment steps spent on observation statistics alone, before the first update."""
-    freeze_normalizer: bool = False
-    """Keep the observation statistics as they are after that warm-up."""
 
     def __post_init__(self) -> None:
         require_range("policy.", self, "conv_features", "memory_size", "initial_std", above=0)
@@ -50,9 +48,4 @@ class PolicySettings:
             raise SetupError(
                 f"policy.conv={self.conv} needs a positive [channels, kernel size, stride] "
                 "for each layer, as in [[16,8,4],[32,4,2]]."
-            )
-        if self.freeze_normalizer and not self.normalizer_warmup_steps:
-            raise SetupError(
-                "policy.freeze_normalizer=true would freeze statistics of nothing. "
-                "Set policy.normalizer_warmup_steps above 0, or policy.freeze_normalizer=false."
             )

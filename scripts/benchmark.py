@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from statistics import median
@@ -74,7 +74,7 @@ def cartpole(options: argparse.Namespace) -> Iterator[Result]:
 def race(
     title: str,
     task: str,
-    variants: dict[str, tuple[tuple[str, ...], float | None]],
+    variants: Mapping[str, tuple[tuple[str, ...], float | None]],
     rollouts: int,
     repeats: int,
 ) -> Iterator[Result]:

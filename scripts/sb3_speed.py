@@ -10,12 +10,13 @@ import ale_py
 import gymnasium
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
-from stable_baselines3.common.vec_env import VecFrameStack
+from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
 
 ENVS, STEPS = 8, 128
 
 
 def main(task: str, warm_up: int, timed: int) -> None:
+    env: VecEnv
     if task == "pong":
         gymnasium.register_envs(ale_py)
         policy, env = "CnnPolicy", VecFrameStack(make_atari_env("PongNoFrameskip-v4", ENVS), 4)

@@ -248,7 +248,27 @@ class Breaks(Tiny):
     def play(self, action):
         if self.how == "exit":
             os._exit(1)
-        raise ZeroDivisionError("the simulator broke")
+        if self.how == "raise":
+            raise ZeroDivisionError("the simulator broke")
+        return np.nan if self.how == "reward" else 0.0, False, False
+
+    def observe(self):
+        return vector(np.inf if self.how == "observation" and self.t == 3 else 0)
+
+
+class Sloppy(Tiny):
+    """Pays now an array and now a number, and draws from NumPy's global stream."""
+
+    def __init__(self, tag="007"):
+        assert tag == "007"
+
+    def play(self, action):
+        return np.random.rand(1) if self.t == 1 else 0, self.t == 2, False
+
+
+class LateMask(Endless):
+    def info(self):
+        return {"action_mask": [1, 1]} if self.t else {}
 
 
 class Wordy(Tiny):

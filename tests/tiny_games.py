@@ -103,7 +103,7 @@ class Chaos(BatchedEnv):
         super().__init__(Layout({"agents": group}, shared=_NUMBER), len(seeds))
         self.random = torch.Generator().manual_seed(seeds[0])
         self.clock = torch.zeros(len(seeds))
-        self.acts = self.clear = torch.zeros(len(seeds), 3, dtype=torch.bool)
+        self.acts = self.clear = self.gone = torch.zeros(len(seeds), 3, dtype=torch.bool)
         self.move_on(torch.ones(len(seeds), dtype=torch.bool))
         Chaos.diary = []
 
@@ -112,7 +112,7 @@ class Chaos(BatchedEnv):
 
     def move_on(self, which):
         self.clock = self.clock + which
-        self.acts = torch.where(which[:, None], self.chance(0.4, 3), self.acts)
+        self.acts = torch.where(which[:, None], self.chance(0.4, 3) & ~self.gone, self.acts)
         self.clear = torch.where(which[:, None], self.chance(0.1, 3), self.clear)
 
     def observe(self):
@@ -129,6 +129,7 @@ class Chaos(BatchedEnv):
             "terminated": self.chance(0.1, 3),
             "truncated": self.chance(0.1, 3) | self.chance(0.5, 3) & done[:, None],
         }
+        self.gone = self.gone | own["truncated"]
         self.move_on(torch.ones_like(done))
         Chaos.diary.append(
             {"before": before, "after": self.observe()["agents"], "done": done, **own}
@@ -136,4 +137,5 @@ class Chaos(BatchedEnv):
         return {"done": done, "agents": dict(own)}
 
     def restart(self, which):
+        self.gone = self.gone & ~which[:, None]
         self.move_on(which)

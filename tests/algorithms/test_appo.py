@@ -62,7 +62,7 @@ def test_fresh_samples_have_a_probability_ratio_of_one(env, policy, precision):
 
 def test_memory_follows_each_agents_own_turns():
     algo = {"lr": 0, "chunk_length": 3}
-    policy = {"recurrent": "gru", "normalize_vectors": False, "activation": "relu"}
+    policy = {"recurrent": "gru", "normalize_vectors": False, "layer_norm": True}
     run = fit(ChaosSettings(), 6, steps=5, algo=algo, policy=policy)
     assert max(run.column("learn/behavior_ratio_error")) < 1e-5
     assert max(run.column("learn/kl")) < 1e-8
@@ -160,6 +160,36 @@ def test_gradients_are_clipped_at_their_true_size(scaled):
     assert run.policy.compute_dtype == (torch.float16 if scaled else torch.float32)
     assert length.found == pytest.approx(0.01, rel=1e-3)
     assert 0.1 < run.column("learn/grad_norm")[-1] < 30
+
+
+def test_late_samples_with_memory_start_each_update_at_a_ratio_of_one():
+    algo = {"lr": 0.01, "epochs": 1, "minibatch_size": 1000, "chunk_length": 3}
+    run = fit(GymSettings("Pendulum-v1"), 4, algo=algo, policy={"recurrent": "gru"}, workers=1)
+    assert min(run.column("learn/behavior_ratio_error")[1:]) > 1e-2
+    assert max(run.column("learn/kl")) < 1e-9
+
+
+def test_the_floor_on_the_advantages_spread_keeps_small_ones_small():
+    algo = {"gamma": 0, "value_weight": 0, "epochs": 1}
+    lengths = [
+        fit(tiny("Aim", space="discrete"), 1, algo={**algo, "min_advantage_std": floor}).column(
+            "learn/grad_norm"
+        )[0]
+        for floor in (1e-8, 0.1, 10, 100)
+    ]
+    assert lengths[0] == lengths[1] > 5 * lengths[2]
+    assert lengths[2] == pytest.approx(10 * lengths[3])
+
+
+@pytest.mark.parametrize("where", ["observation", "reward"])
+def test_a_number_that_is_not_finite_stops_the_run(where):
+    with pytest.raises(SetupError, match=f"NaN or infinity in its {where}"):
+        fit(tiny("Breaks", how=where), 2)
+
+
+def test_weights_that_blow_up_stop_the_run():
+    with pytest.raises(SetupError, match="weights became NaN"):
+        fit(tiny("Counter"), 3, algo={"lr": 1e30})
 
 
 def test_true_half_precision_is_refused():

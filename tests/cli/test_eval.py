@@ -2,10 +2,12 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 from harness import QUICK, fit, python, tiny, train
 from tiny_games import RelaySettings
 
 from voltrl.cli import main
+from voltrl.policies.stored import read_checkpoint
 
 
 def evaluate(capsys, *arguments):
@@ -46,6 +48,24 @@ def test_a_class_from_outside_is_imported_only_on_trust(capsys):
     assert "--trust" in refusal(capsys, "relay.ckpt")
     figures = evaluate(capsys, "relay.ckpt", "--trust")
     assert figures["score"] == figures["all_right"]
+
+
+def test_stored_arguments_are_only_ever_data(capsys):
+    run = train(
+        "algo=ppo",
+        "env=gym",
+        "env.id=tiny_envs:Sloppy-v0",
+        "+env.kwargs.tag='007'",
+        "total_steps=1",
+    )
+    assert evaluate(capsys, run) == evaluate(capsys, run) != evaluate(capsys, run, "--seed", 1)
+    checkpoint = read_checkpoint(run)
+    Path("marker.py").write_text("open('imported', 'w').close()\nclass Marker: pass")
+    for arguments in ({"class_path": "marker.Marker"}, {"size": {"class_path": "marker.Marker"}}):
+        checkpoint["voltrl"]["env"]["init_args"]["kwargs"] = arguments
+        torch.save(checkpoint, "changed.ckpt")
+        assert "unexpected keyword argument" in refusal(capsys, "changed.ckpt")
+    assert not Path("imported").exists()
 
 
 def test_an_argument_that_could_not_be_stored_is_asked_for(capsys):

@@ -6,16 +6,17 @@ from harness import QUICK, TRAIN_PY, python, train
 
 from voltrl.cli import main, schema
 from voltrl.cli.train import compose_or_sweep
-from voltrl.runs.folder import RunFolder, _flatten
+from voltrl.runs.folder import RunFolder
+from voltrl.settings.keys import flatten
 
 
 def composed(*arguments):
     (config,) = compose_or_sweep(list(arguments))
-    return dict(_flatten(config))
+    return flatten(config)
 
 
 def tuned_file(name):
-    return dict(schema.flatten(yaml.safe_load((schema.CONFIGS / "tuned/ppo" / name).read_text())))
+    return flatten(yaml.safe_load((schema.CONFIGS / "tuned/ppo" / name).read_text()))
 
 
 def test_the_tasks_tuning_beats_its_familys_which_beats_the_defaults(capsys):
@@ -93,6 +94,7 @@ def test_the_default_folder_ignores_budgets_and_nothing_else():
         ("precision=bf16-true", "Use one of 32-true, bf16-mixed, 16-mixed"),
         ("trainer.max_epoch=1", "trainer.max_epoch is not an argument of Lightning's Trainer"),
         ("trainer.gradient_clip_val=1", "Set algo.max_grad_norm"),
+        ("trainer.accumulate_grad_batches=2", "Set algo.minibatch_size"),
         ("init_from=nowhere", "There is no checkpoint at nowhere"),
         ("seed", "KEY=VALUE"),
     ],

@@ -36,7 +36,7 @@ def test_workers_use_whole_published_versions_and_never_lag_past_the_limit(worke
         valid = group.rows["valid"]
         (version,) = group.rows["version"][valid].unique()
         policy.load_state_dict(learner.versions[version])
-        log_prob = Experience(group, policy.networks["agents"]).score_all(64).log_prob
+        log_prob = Experience(group, policy.networks["agents"], 1).score_all(64).log_prob
         torch.testing.assert_close(log_prob[valid], group.rows["log_prob"][valid])
     assert multiprocessing.active_children() == []
 

@@ -126,10 +126,12 @@ def test_envpool_records_no_reset_as_a_transition():
         (GymSettings("CartPol-v1"), "Did you mean.*CartPole"),
         (GymSettings("no_such_module:Env-v0"), "No module named 'no_such_module'"),
         (AtariSettings("Breakout"), "Did you mean breakout"),
+        (AtariSettings("combat"), "not the ROM of a one-player game"),
+        (tiny("LateMask"), "only at times"),
         (EnvPoolSettings("Pongg-v5"), "Did you mean Pong-v5"),
         (EnvPoolSettings("Pong-v5", kwargs={"size": 3}), "size"),
     ],
 )
 def test_an_unusable_environment_is_explained(settings, advice):
     with pytest.raises(SetupError, match=advice):
-        make_env(settings, [0])
+        make_env(settings, [0]).rollout(2)

@@ -71,7 +71,10 @@ def test_images_are_transposed_and_not_reshaped(shape, axes):
 
 
 def test_pixels_are_standardised_with_a_floor_on_their_deviation():
-    stage = make_input(Box(0, 255, (40, 40), np.uint8), PolicySettings(normalize_pixels=True))
+    stage = make_input(
+        Box(0, 255, (40, 40), np.uint8),
+        PolicySettings(normalize_pixels=True, min_pixel_std=10 / 255),
+    )
     frames = torch.full((3, 40, 40), 100, dtype=torch.uint8)
     frames[:, 0, :2] = torch.tensor([[0, 100], [80, 100], [120, 130]])
     stage.update(frames, torch.tensor([0] * 16 + [1] * 16), lambda part: part)

@@ -86,12 +86,15 @@ def test_rows_that_no_checkpoint_holds_are_not_doubled():
     assert steps_logged(run) == list(range(256, 2049, 256))
 
 
-def test_other_settings_in_the_same_folder_are_refused_by_name(capsys):
+@pytest.mark.parametrize(
+    ("change", "before"), [("algo.gamma=0.5", 0.98), ("env.kwargs.sutton_barto_reward=True", None)]
+)
+def test_other_settings_in_the_same_folder_are_refused_by_name(change, before, capsys):
     run = train(*QUICK, "total_steps=256")
     config = (run / "config.yaml").read_text()
     with pytest.raises(SystemExit):
-        train(*QUICK, "total_steps=512", "algo.gamma=0.5")
-    assert "algo.gamma=0.5 (it was 0.98)" in capsys.readouterr().err
+        train(*QUICK, "total_steps=512", change)
+    assert f"{change} (it was {before})" in capsys.readouterr().err
     assert (run / "config.yaml").read_text() == config
 
 
@@ -123,6 +126,13 @@ def test_init_from_takes_the_weights_and_not_the_counters(capsys):
     with pytest.raises(SystemExit):
         train(*QUICK, "run_dir=wider", "init_from=source", "policy.hidden=[8]")
     assert "a network of another shape" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("ending", ["total_steps=1536", "trainer.max_epochs=3"])
+@pytest.mark.parametrize(("bar", "evaluated"), [(400, [1536]), (5, [512, 1024, 1536])])
+def test_evaluations_can_wait_for_a_good_training_return(bar, evaluated, ending):
+    run = train(*QUICK, ending, f"eval.min_train_return={bar}")
+    assert [steps for steps, _ in logged(run, "eval/score")] == evaluated
 
 
 def test_a_failure_is_recorded():

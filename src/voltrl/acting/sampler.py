@@ -12,8 +12,9 @@ from voltrl.acting import packing
 from voltrl.acting.actor import Actor, make_collector
 from voltrl.acting.episodes import EpisodeTally
 from voltrl.envs.contract import make_env
+from voltrl.envs.seeds import seed_global_streams
 from voltrl.policies.policy import Policy
-from voltrl.settings import EnvSettings
+from voltrl.settings import EnvSettings, SetupError
 
 
 @dataclass
@@ -62,6 +63,7 @@ class Sampler:
         state: dict[str, Any] | None = None,
     ) -> None:
         self.policy = policy
+        seed_global_streams(seeds[0])
         self._env = make_env(env, seeds)
         self._actor = Actor(policy, self._env, seeds[0], deterministic=False)
         self._tally = EpisodeTally(self._env.layout)
@@ -75,6 +77,8 @@ class Sampler:
         began_at = time.time()
         steps = self._collector.rollout()
         groups = {name: pack(steps, version) for name, pack in self._packers.items()}
+        for sequences in groups.values():
+            _require_finite(sequences)
         _, episodes = self._tally.add(steps)
         return Rollout(groups, episodes, steps.numel(), began_at, time.time())
 
@@ -89,3 +93,15 @@ class Sampler:
     def _stateful(self) -> dict[str, Any]:
         packers = {f"packer/{name}": packer for name, packer in self._packers.items()}
         return {"env": self._env, "actor": self._actor, "tally": self._tally, **packers}
+
+
+def _require_finite(sequences: packing.Sequences) -> None:
+    given = [sequences.rows.select("observation", "reward"), sequences.world]
+    for part in (part for part in given if part is not None):
+        for key, numbers in part.items(include_nested=True, leaves_only=True):
+            if numbers.is_floating_point() and not numbers.isfinite().all():
+                name = key if isinstance(key, str) else ".".join(key)
+                raise SetupError(
+                    f"The environment gave NaN or infinity in its {name}, which would ruin the "
+                    "weights. Make it give finite numbers; the same command then continues."
+                )

@@ -6,7 +6,6 @@ they change the weights in mid-rollout, block for minutes on a dead worker and l
 
 import multiprocessing
 import os
-import random
 import signal
 import threading
 from collections import deque
@@ -19,7 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from voltrl.acting.machine import reuse_freed_memory
+from voltrl.acting.machine import STOP_SIGNALS, reuse_freed_memory
 from voltrl.acting.sampler import Rollout, Sampler, join
 from voltrl.policies.policy import Policy
 from voltrl.policies.stored import blank_cpu_policy
@@ -49,10 +48,13 @@ class Workers:
         shares = np.array_split(seeds, count)
         self._pools = [ProcessPoolExecutor(1, context, _enter) for _ in shares]
         others = set(multiprocessing.active_children())
+        # A worker inherits the block, which shields it until it has handlers of its own.
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         self._started = [
             pool.submit(_start, env, share.tolist(), steps, policy.describe())
             for pool, share in zip(self._pools, shares, strict=True)
         ]
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
         self._processes = set(multiprocessing.active_children()) - others
 
     @property
@@ -109,8 +111,9 @@ _sampler: Sampler
 
 def _enter() -> None:
     # A terminal or a scheduler signals every process, but it is for the learner to wind down.
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     threading.Thread(target=_exit_with_learner, daemon=True).start()
     torch.set_num_threads(1)
     reuse_freed_memory()
@@ -125,10 +128,6 @@ def _exit_with_learner() -> None:
 
 def _start(env: EnvSettings, seeds: list[int], steps: int, policy: dict[str, Any]) -> None:
     global _sampler
-    # For environments that draw from the global streams instead of their own.
-    random.seed(seeds[0])
-    np.random.seed(seeds[0])
-    torch.manual_seed(seeds[0])
     _sampler = Sampler(env, seeds, steps, blank_cpu_policy(policy))
 
 

@@ -78,7 +78,7 @@ class APPO(Algorithm):
     def _update(self, rollout: Rollout) -> dict[str, float]:
         algo, ranks = self.algo, self.trainer.world_size
         groups = [
-            Experience(sequences, self.policy.networks[name])
+            Experience(sequences, self.policy.networks[name], algo.chunk_length)
             for name, sequences in rollout.groups.items()
         ]
         targets = [self._targets(group) for group in groups]
@@ -98,7 +98,7 @@ class APPO(Algorithm):
             hash((self.data.seed, self.global_rank, self.progress.updates))
         )
         for _ in range(algo.epochs if count else 0):
-            passes = (group.minibatches(count, algo.chunk_length, shuffling) for group in groups)
+            passes = (group.minibatches(count, shuffling) for group in groups)
             for shares in zip(*passes, strict=True):
                 loss = torch.stack(list(map(self._summed_loss, shares, targets))).sum()
                 optimizer.zero_grad()

@@ -76,8 +76,9 @@ class Algorithm(LightningModule):
     def on_train_batch_end(self, *_: Any) -> None:
         bar = self.data.evaluation.min_train_return
         if bar is not None:
+            last_epoch = self.current_epoch + 1 == self.trainer.max_epochs
             worth_it = self.progress.recent_means().get("return", -math.inf) >= bar
-            self.trainer.limit_val_batches = int(worth_it or self.trainer.should_stop)
+            self.trainer.limit_val_batches = int(worth_it or self.trainer.should_stop or last_epoch)
 
     def validation_step(self, episodes: TensorDict, batch_idx: int) -> None:
         if self.trainer.sanity_checking:
@@ -106,6 +107,11 @@ class Algorithm(LightningModule):
 
     def finish_step(self, env_steps: int, episodes: TensorDict, metrics: dict[str, float]) -> None:
         """Count this rank's new experience, and log it with `metrics` averaged over the ranks."""
+        if not torch.nn.utils.get_total_norm(self.parameters(), foreach=True).isfinite():
+            raise SetupError(
+                f"The weights became NaN or infinite in update {self.version}, and were not saved. "
+                "Start anew with a lower algo.lr, or with smaller rewards."
+            )
         own = {name: figures.tolist() for name, figures in episodes.items()}
         all_steps, all_episodes, all_metrics = zip(*gather((env_steps, own, metrics)), strict=True)
         ended = {name: [x for part in all_episodes for x in part[name]] for name in own}

@@ -1,6 +1,5 @@
 """A group's sequences, made ready for a network to go over many times."""
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -21,17 +20,25 @@ class Scores(NamedTuple):
 
 
 class Experience:
-    """Rows are numbered slot after slot, so a [slots, rows] tensor is read with `take`."""
+    """Rows are numbered slot after slot, so a [slots, rows] tensor is read with `take`.
 
-    def __init__(self, sequences: Sequences, network: ActorCritic) -> None:
+    Args:
+        sequences: one group's.
+        network: that group's.
+        chunk_length: with memory, how many rows in a row are trained on together.
+    """
+
+    def __init__(self, sequences: Sequences, network: ActorCritic, chunk_length: int) -> None:
         self.network = network
         self.rows = sequences.rows
         self.valid: Tensor = self.rows["valid"]
         self.decisions = self.valid.flatten().nonzero()[:, 0]
         """The numbers of the valid rows."""
+        self._chunk_length = min(chunk_length, self.valid.shape[1])
         self._numbers = torch.arange(self.valid.numel(), device=self.valid.device)
+        self._numbers = self._numbers.view(self.valid.shape)
         self._flat = {
-            key: self.rows[key].flatten(0, 1)
+            key: self.rows[key].flatten(0, 1).clone()
             for key in ("choice", "action_mask", "memory", "first")
             if key in self.rows
         }
@@ -40,49 +47,57 @@ class Experience:
 
     @torch.no_grad()
     def score_all(self, batch_size: int) -> Scores:
-        """Scores [slots, rows] under the present weights, with memory running unbroken."""
-        length = self.valid.shape[1] if self.network.memory_size else 1
-        batches = self._numbers.view(-1, length).split(max(1, batch_size // length))
-        parts = zip(*(self._score(numbers) for numbers in batches), strict=True)
-        return Scores(*(torch.cat(part).view(self.valid.shape) for part in parts))
+        """Scores [slots, rows] under the present weights.
 
-    def minibatches(
-        self, count: int, chunk_length: int, generator: Generator
-    ) -> Iterator[tuple[Tensor, Scores]]:
+        Memory runs unbroken through each sequence, and replaces the actor's at the start of each
+        later chunk, so that minibatches begin from these very scores.
+        """
+        scores = torch.empty(len(Scores._fields), self.valid.numel(), device=self.valid.device)
+        recurrent = bool(self.network.memory_size)
+        blocks = (
+            self._numbers.split(self._chunk_length, 1) if recurrent else [self._numbers.view(-1, 1)]
+        )
+        for block in blocks:
+            for numbers in block.split(max(1, batch_size // block.shape[1])):
+                found, memory = self._score(numbers)
+                scores[:, numbers.flatten()] = torch.stack(found)
+                if memory is not None and block is not blocks[-1]:
+                    self._flat["memory"][numbers[:, -1] + 1] = memory
+        return Scores(*scores.unflatten(1, self.valid.shape))
+
+    def minibatches(self, count: int, generator: Generator) -> Iterator[tuple[Tensor, Scores]]:
         """Go once through the decisions in `count` random shares, any of which may be empty.
 
-        Each share is scored when it is asked for. With memory, a share is made of whole chunks,
-        each of which starts from the memory that the actor had there.
+        Each share is scored when it is asked for. With memory, a share is made of whole chunks.
 
         Yields:
             The numbers of the share's rows, and their scores.
         """
         if not self.network.memory_size:
             for numbers in _shares(self.decisions, count, generator):
-                yield numbers, self._score(numbers[:, None])
+                yield numbers, self._score(numbers[:, None])[0]
             return
-        slots, length = self.valid.shape
-        chunk_length = min(chunk_length, length)
-        spare = math.ceil(length / chunk_length) * chunk_length - length
-        chunks = torch.nn.functional.pad(self._numbers.view(slots, length), (0, spare))
-        valid = torch.nn.functional.pad(self.valid, (0, spare))
-        chunks, valid = chunks.view(-1, chunk_length), valid.view(-1, chunk_length)
+        spare = -self.valid.shape[1] % self._chunk_length
+        chunks, valid = (
+            torch.nn.functional.pad(rows, (0, spare)).view(-1, self._chunk_length)
+            for rows in (self._numbers, self.valid)
+        )
         for picked in _shares(valid.any(1).nonzero()[:, 0], count, generator):
             keep = valid[picked].flatten()
-            scores = self._score(chunks[picked])
+            scores, _ = self._score(chunks[picked])
             yield chunks[picked].flatten()[keep], Scores(*(part[keep] for part in scores))
 
-    def _score(self, numbers: Tensor) -> Scores:
-        """Flat scores of the rows numbered in [sequences, rows]."""
+    def _score(self, numbers: Tensor) -> tuple[Scores, Tensor | None]:
+        """Flat scores of the rows numbered in [sequences, rows], and the memory after them."""
         flat = numbers.flatten()
         inputs = [rows.index_select(0, flat) for rows in self._inputs]
         mask = self._flat["action_mask"][flat] if "action_mask" in self._flat else None
         memory = first = None
         if self.network.memory_size:
             memory, first = self._flat["memory"][numbers[:, 0]], self._flat["first"][numbers]
-        distribution, value = self.network(inputs, mask, memory, first)
+        distribution, value, memory = self.network(inputs, mask, memory, first)
         choice = self._flat["choice"].index_select(0, flat)
-        return Scores(distribution.log_prob(choice), distribution.entropy(), value)
+        return Scores(distribution.log_prob(choice), distribution.entropy(), value), memory
 
 
 def _shares(items: Tensor, count: int, generator: Generator) -> tuple[Tensor, ...]:

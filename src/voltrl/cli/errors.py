@@ -8,12 +8,12 @@ from difflib import get_close_matches
 from voltrl import settings
 from voltrl.settings.algorithms import AlgoSettings
 from voltrl.settings.checks import SetupError, suggest
+from voltrl.settings.keys import short_name
 from voltrl.settings.run import (
     CheckpointSettings,
     LoggerSettings,
     MachineSettings,
     RunSettings,
-    short_name,
 )
 
 _SECTIONS = {

@@ -1,17 +1,19 @@
 """Measure a trained policy on episodes whose seeds training never used."""
 
 import argparse
-import copy
 import json
 import sys
 from contextlib import closing, redirect_stdout
+from functools import reduce
 from typing import Any
 
 import jsonargparse
 import torch
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
 
-from voltrl.cli.errors import explain_jsonargparse
-from voltrl.envs.seeds import Purpose, env_seeds
+from voltrl.cli.errors import explain_hydra, explain_jsonargparse
+from voltrl.envs.seeds import Purpose, env_seeds, seed_global_streams
 from voltrl.evaluation.episodes import Evaluator, env_count, summarize, without_nan
 from voltrl.policies.stored import policy_from, read_checkpoint
 from voltrl.settings import EnvSettings, EvalSettings, SetupError
@@ -65,6 +67,7 @@ def _evaluate(options: argparse.Namespace) -> dict[str, float]:
     )
     seed = stored["seed"] if options.seed is None else options.seed
     seeds = env_seeds(seed, Purpose.TEST, 0, env_count(settings.episodes, env.num_envs))
+    seed_global_streams(seeds[0])
     if not policy.is_large:
         torch.set_num_threads(1)
     with closing(Evaluator(env, seeds, settings)) as evaluator:
@@ -82,18 +85,28 @@ def _evaluate(options: argparse.Namespace) -> dict[str, float]:
 def _env_settings(stored: dict[str, Any], changes: list[str], trust: bool) -> EnvSettings:
     require_trust(stored["class_path"], trust)
     cls = import_class(stored["class_path"], EnvSettings)
-    values = copy.deepcopy(stored["init_args"])
-    parser = jsonargparse.ArgumentParser(exit_on_error=False)
-    parser.add_class_arguments(cls, "env")
-    parser.set_defaults({f"env.{key}": value for key, value in values.items()})
-    words = [f"--{change.lstrip('+')}" for change in changes]
+    config, changed = {"env": stored["init_args"]}, []
+    try:
+        overrides = OverridesParser.create().parse_overrides(changes)
+    except HydraException as error:
+        raise explain_hydra(error) from error
+    for override in overrides:
+        changed.append(override.key_or_group)
+        *parents, key = changed[-1].split(".")
+        if parents not in (["env"], ["env", "kwargs"]):
+            raise SetupError(f"{changed[-1]} cannot be changed here. Give only env.KEY=VALUE.")
+        reduce(lambda node, name: node.setdefault(name, {}), parents, config)[key] = (
+            override.value()
+        )
     for name in stored["lost"]:
-        if not any(word.startswith(f"--{name}") for word in words):
+        if not name.startswith(tuple(changed)):
             raise SetupError(
                 f"{name} was an object that a checkpoint cannot hold. Give it as {name}=VALUE, "
                 "or evaluate from Python with voltrl.load."
             )
+    parser = jsonargparse.ArgumentParser(exit_on_error=False)
+    parser.add_class_arguments(cls, "env")
     try:
-        return parser.instantiate(parser.parse_args(words)).env
+        return parser.instantiate(parser.parse_object(config)).env
     except jsonargparse.ArgumentError as error:
         raise explain_jsonargparse(str(error)) from error

@@ -5,7 +5,6 @@ whatever a group's file or the command line sets replaces both.
 """
 
 import json
-from collections.abc import Iterator, Mapping
 from dataclasses import MISSING, fields, is_dataclass
 from functools import cache
 from pathlib import Path
@@ -17,6 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from voltrl import settings
 from voltrl.settings.algorithms import AlgoSettings
 from voltrl.settings.classes import import_class
+from voltrl.settings.keys import flatten
 from voltrl.settings.run import MachineSettings, RunSettings
 
 _PACKAGE = Path(__file__).parents[1]
@@ -50,17 +50,9 @@ def register() -> None:
 
 def applied(composed: DictConfig) -> dict[str, Any]:
     """The tuned settings that nothing has overridden."""
-    written = dict(flatten(OmegaConf.to_container(composed)))
+    written = flatten(OmegaConf.to_container(composed))
     tuned = _tuned(composed).items()
     return {key: value for key, value in tuned if str(written.get(key)).startswith("${tuned:")}
-
-
-def flatten(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        if isinstance(value, Mapping):
-            yield from flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
 
 
 def _node(cls: type, prefix: str = "") -> dict[str, Any]:
@@ -100,4 +92,4 @@ def _read_tuned(algo_class: str, env_class: str, env_id: str) -> dict[str, Any]:
     files = list(folder.glob(f"{env.family}.yaml"))
     files += [file for file in folder.glob(f"{env.family}/*.yaml") if file.stem == env_id]
     layers = (OmegaConf.to_container(OmegaConf.load(file)) for file in files)
-    return {key: value for layer in layers for key, value in flatten(layer)}
+    return {key: value for layer in layers for key, value in flatten(layer).items()}

@@ -17,6 +17,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
+from voltrl.acting.machine import STOP_SIGNALS
 from voltrl.cli import schema
 from voltrl.cli.compose import to_fit_config
 from voltrl.cli.errors import explain_hydra
@@ -68,12 +69,18 @@ def _announce(tuned: dict[str, Any]) -> None:
 def _fit_in_new_process(config: dict[str, Any]) -> None:
     """DDP starts its ranks by repeating the command, which must be a job's and not the sweep's."""
     command = [sys.executable, "-m", "voltrl", "fit", "--config", json.dumps(config)]
+    received = []
+
+    def pass_on(number: int, _: Any) -> None:
+        received.append(number)
+        child.send_signal(number)
+
     with subprocess.Popen(command) as child:
-        # A terminal sends Ctrl-C to the child too. SIGTERM may have come to this process alone.
-        on_interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
-        on_terminate = signal.signal(signal.SIGTERM, lambda number, _: child.send_signal(number))
+        before = {number: signal.signal(number, pass_on) for number in STOP_SIGNALS}
         status = child.wait()
-        signal.signal(signal.SIGINT, on_interrupt)
-        signal.signal(signal.SIGTERM, on_terminate)
+        for number, handler in before.items():
+            signal.signal(number, handler)
+    if received:
+        raise SystemExit(128 + received[0])
     if status:
         raise SystemExit(status if status > 0 else 128 - status)

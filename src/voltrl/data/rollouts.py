@@ -13,7 +13,7 @@ from voltrl.envs.seeds import Purpose
 from voltrl.settings import EnvSettings, EvalSettings, RolloutSettings, SetupError
 
 # With fewer, a worker spends its time on the fixed cost of a step and not on its environments.
-_ENVS_PER_AUTO_WORKER = 4
+_ENVS_PER_AUTO_WORKER = 8
 
 
 class RolloutDataModule(EnvDataModule):
@@ -26,7 +26,7 @@ class RolloutDataModule(EnvDataModule):
         rollout: the size of a rollout, and how far workers may run ahead.
         eval: how often and how to evaluate.
         workers: processes per rank that collect while the learner learns. With 0 the learner
-            collects by itself between updates; `auto` gives the workers up to half the cores.
+            collects by itself between updates; `auto` gives the workers about half the cores.
         seed: of the environments and of the actions sampled in them.
     """
 
@@ -53,7 +53,9 @@ class RolloutDataModule(EnvDataModule):
     def workers(self) -> int:
         if self._workers_asked != "auto":
             return self._workers_asked
-        return min(self.cores // 2, math.ceil(self.env.num_envs / _ENVS_PER_AUTO_WORKER))
+        # One more than half, so that a core is not left idle whenever the learner is waiting.
+        fitting = self.cores // 2 + 1 if self.cores > 1 else 0
+        return min(fitting, math.ceil(self.env.num_envs / _ENVS_PER_AUTO_WORKER))
 
     @property
     def busy_cores(self) -> int:

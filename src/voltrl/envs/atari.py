@@ -14,15 +14,18 @@ from voltrl.envs.layout import AGENTS, Group, Layout
 from voltrl.settings import AtariSettings, SetupError
 from voltrl.settings.checks import suggest
 
+# ale-py ships these ROMs, but exits the process when it is given one.
+_TWO_PLAYER_ONLY = {"combat", "joust", "maze_craze", "warlords"}
+
 
 class AtariEnv(BatchedEnv):
     """Rewards are the game's own points, and an episode is a whole game."""
 
     def __init__(self, settings: AtariSettings, seeds: Sequence[int]) -> None:
-        games = roms.get_all_rom_ids()
+        games = set(roms.get_all_rom_ids()) - _TWO_PLAYER_ONLY
         if settings.id not in games:
             hint = suggest(settings.id.lower(), games)
-            raise SetupError(f"env.id={settings.id} is not the name of an Atari ROM. {hint}")
+            raise SetupError(f"env.id={settings.id} is not the ROM of a one-player game. {hint}")
         # Left in its default mode, it shows a game's last frame and waits for `restart`.
         emulators = AtariVectorEnv(
             settings.id,

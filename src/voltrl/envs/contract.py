@@ -66,6 +66,7 @@ class BatchedEnv(EnvBase):
             reward: float32. It may arrive off turn, and then goes to the agent's last decision.
             terminated: nothing more is to be had after this, so the agent's value is 0.
             truncated: the agent was stopped, so the value of its last observation still counts.
+                It acts no more in this episode.
         """
 
     @abstractmethod

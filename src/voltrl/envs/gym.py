@@ -26,9 +26,11 @@ class GymEnv(BatchedEnv):
         envs = [_make(settings) for _ in seeds]
         starts = [env.reset(seed=seed) for env, seed in zip(envs, seeds, strict=True)]
         observations, infos = map(list, zip(*starts, strict=True))
-        masked = "action_mask" in infos[0] or envs[0].has_wrapper_attr("action_masks")
+        has_mask_method = envs[0].has_wrapper_attr("action_masks")
+        masked = has_mask_method or infos[0].get("action_mask") is not None
         group = Group(envs[0].observation_space, envs[0].action_space, masked=masked)
         super().__init__(Layout({AGENTS: group}), len(seeds))
+        self._has_mask_method = has_mask_method
         self._id = settings.id
         self._group = group
         self._envs = envs
@@ -60,7 +62,7 @@ class GymEnv(BatchedEnv):
         results = []
         for index, (env, action) in enumerate(zip(self._envs, each, strict=True)):
             self._observations[index], reward, terminated, truncated, info = env.step(action)
-            results.append((reward, terminated, truncated))
+            results.append((np.asarray(reward).item(), bool(terminated), bool(truncated)))
             if not (terminated or truncated):
                 self._read_mask(index, info)
         return single_agent.outcome(*zip(*results, strict=True))
@@ -75,25 +77,17 @@ class GymEnv(BatchedEnv):
             env.close()
 
     def _read_mask(self, index: int, info: dict[str, Any]) -> None:
-        if not self._group.masked:
-            return
-        if "action_mask" in info:
-            given = info["action_mask"]
-        elif self._envs[index].has_wrapper_attr("action_masks"):
+        given = info.get("action_mask")
+        if given is None and self._has_mask_method:
             given = self._envs[index].get_wrapper_attr("action_masks")()
-        else:
+        if (given is not None) != self._group.masked:
             raise SetupError(
                 f"{self._id} gives info['action_mask'] only at times. "
                 "Give it after every reset and every step."
             )
-        # A MultiDiscrete's mask may come as one array per choice.
-        mask = np.hstack(given) if isinstance(given, tuple | list) else np.ravel(given)
-        options = self._masks.shape[-1]
-        if mask.size != options:
-            raise SetupError(
-                f"{self._id} gave an action mask of {mask.size} entries. "
-                f"Give {options}: one for each option of {self._group.action}."
-            )
+        if given is None:
+            return
+        mask = spaces.read_mask(given, 1, self._masks.shape[-1])[0]
         if not np.logical_or.reduceat(mask, self._choice_starts).all():
             raise SetupError(
                 f"{self._id} gave an action mask that allows nothing. "

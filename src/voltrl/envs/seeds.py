@@ -1,6 +1,10 @@
 """Environment seeds that cannot collide."""
 
+import random
 from enum import IntEnum
+
+import numpy as np
+import torch
 
 # Emulators take signed 32-bit seeds. That leaves 29 bits once two have named the purpose.
 _SPAN = 2**29
@@ -24,3 +28,10 @@ def env_seeds(seed: int, purpose: Purpose, first: int, count: int) -> list[int]:
     """
     numbers = range(first, first + count)
     return [purpose * _SPAN + (seed * _STRIDE + number) % _SPAN for number in numbers]
+
+
+def seed_global_streams(seed: int) -> None:
+    """For environments that draw from these instead of from a generator of their own."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)

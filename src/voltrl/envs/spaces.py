@@ -69,6 +69,18 @@ def choice_counts(space: Space) -> list[int]:
     return [2] * int(np.prod(space.shape))
 
 
+def read_mask(given: Any, rows: int, options: int) -> np.ndarray:
+    """Flags [rows, options], from one array or from one array per choice."""
+    if isinstance(given, tuple) or (rows == 1 and isinstance(given, list)):
+        given = np.hstack(given)
+    mask = np.asarray(given, bool)
+    if mask.size != rows * options:
+        raise SetupError(
+            f"An action mask has {mask.size / rows:g} entries. Give {options}: one for each option."
+        )
+    return mask.reshape(rows, options)
+
+
 def check_observation_space(space: Space) -> None:
     entries = children(space)
     if entries and all(isinstance(key, str) for key in entries):

@@ -100,10 +100,10 @@ class ActorCritic(nn.Module):
         mask: Tensor | None = None,
         memory: Tensor | None = None,
         first: Tensor | None = None,
-    ) -> tuple[Distribution, Tensor]:
-        """Each row's action distribution, and its value in the units that the critic predicts."""
-        features, _ = self._run(self._trunks, inputs, memory, first)
-        return self.action_head(features[0], mask), self.value_head(features[-1])
+    ) -> tuple[Distribution, Tensor, Tensor | None]:
+        """As `act`, but with each row's value too, in the units that the critic predicts."""
+        features, memory = self._run(self._trunks, inputs, memory, first)
+        return self.action_head(features[0], mask), self.value_head(features[-1]), memory
 
     def act(
         self,

@@ -14,7 +14,6 @@ from voltrl.policies.normalizers import Normalizer
 from voltrl.settings import PolicySettings, SetupError
 
 _MAX_DEVIATIONS = 10.0
-_MIN_PIXEL_STD = 10 / 255
 _FRAMES_PER_SAMPLE = 16
 
 
@@ -66,7 +65,7 @@ class VectorInput(Input):
 class ImageInput(Input):
     """Gives [rows, height, width, channels], the order in which convolutions run fastest."""
 
-    def __init__(self, space: Box, normalize: bool) -> None:
+    def __init__(self, space: Box, normalize: bool, min_std: float) -> None:
         super().__init__()
         self._stacked = _as_stack(space.shape)
         before, height, width, after = self._stacked
@@ -74,7 +73,7 @@ class ImageInput(Input):
         self._normalize = normalize
         full_scale = _full_scale(space)
         self.normalizer = Normalizer(
-            self.shape if normalize else (), _MIN_PIXEL_STD * full_scale, full_scale
+            self.shape if normalize else (), min_std * full_scale, full_scale
         )
 
     def forward(self, raw: Tensor, dtype: torch.dtype) -> Tensor:
@@ -98,7 +97,7 @@ def make_input(space: Space, settings: PolicySettings) -> Input:
     if isinstance(space, Discrete | MultiDiscrete):
         return OneHotInput(space)
     if isinstance(space, Box) and is_image(space, settings):
-        return ImageInput(space, settings.normalize_pixels)
+        return ImageInput(space, settings.normalize_pixels, settings.min_pixel_std)
     return VectorInput(space, settings.normalize_vectors)
 
 
@@ -134,4 +133,6 @@ def _as_stack(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _full_scale(space: Box) -> float:
-    return max(1.0, float(space.high.max())) if space.dtype == np.uint8 else 1.0
+    """The largest value, if the space looks like one of pixels or bytes; otherwise 1."""
+    high = float(space.high.max())
+    return high if 1 < high <= 255 and (space.dtype == np.uint8 or high == 255) else 1.0

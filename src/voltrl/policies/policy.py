@@ -75,9 +75,8 @@ class Policy(nn.Module):
         rows = len(inputs[0])
         mask = None
         if action_masks is not None:
-            parts = action_masks if isinstance(action_masks, tuple) else (action_masks,)
-            flags = np.concatenate(parts, -1).reshape(rows, sum(spaces.choice_counts(space)))
-            mask = torch.tensor(flags, dtype=torch.bool, device=self.device)
+            flags = spaces.read_mask(action_masks, rows, sum(spaces.choice_counts(space)))
+            mask = torch.tensor(flags, device=self.device)
         distribution, memory = network.act(
             inputs, mask, *self._memory(network, rows, state, episode_start)
         )
@@ -100,7 +99,7 @@ class Policy(nn.Module):
         group = self._group_name(group)
         network = self.networks[group]
         batch, inputs = self._read(group, observation, shared)
-        _, value = network(
+        _, value, _ = network(
             inputs, None, *self._memory(network, len(inputs[0]), state, episode_start)
         )
         head = network.value_head

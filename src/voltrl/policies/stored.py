@@ -22,7 +22,7 @@ def load(run: str | os.PathLike[str], trust: bool = False) -> Policy:
 
     Args:
         run: the file or the folder.
-        trust: allow importing classes from outside voltrl that the run names.
+        trust: allow importing classes from outside voltrl. No policy names any at present.
     """
     return policy_from(read_checkpoint(run))
 

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import uuid
-from collections.abc import Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,8 @@ from voltrl.evaluation.episodes import without_nan
 from voltrl.policies.stored import LAST_CHECKPOINT
 from voltrl.runs.files import replacing
 from voltrl.settings import SetupError
-from voltrl.settings.run import BUDGETS, short_name
+from voltrl.settings.keys import flatten
+from voltrl.settings.run import BUDGETS
 
 FOLDER_FORMAT = 1
 DEFAULT_HOME = Path("lightning_logs")
@@ -54,11 +54,13 @@ class RunFolder:
                 )
         if not self.last_checkpoint.exists():
             return
-        old, new = dict(_flatten(self._read(self._config_file))), dict(_flatten(self._config))
+        old, new = flatten(self._read(self._config_file)), flatten(self._config)
+        # A setting that only a later voltrl has is no change, but a new argument is.
+        keys = [*old, *(key for key in new if key not in old and ".kwargs." in key)]
         changed = [
-            f"{key}={new.get(key)} (it was {old[key]})"
-            for key in old
-            if old[key] != new.get(key) and key.partition(".")[0] not in _MAY_CHANGE
+            f"{key}={new.get(key)} (it was {old.get(key)})"
+            for key in keys
+            if old.get(key) != new.get(key) and not _may_change(key)
         ]
         if changed:
             raise SetupError(
@@ -100,14 +102,11 @@ class RunFolder:
 
 
 def _default_path(config: dict[str, Any]) -> Path:
-    settings = {key: value for key, value in _flatten(config) if key not in _NOT_IN_THE_HASH}
+    settings = {key: value for key, value in flatten(config).items() if key not in _NOT_IN_THE_HASH}
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
     return DEFAULT_HOME / f"{config['name'] or 'run'}-{digest[:8]}" / f"seed{config['seed']}"
 
 
-def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield short_name(f"{prefix}{key}"), value
+def _may_change(key: str) -> bool:
+    # The optimiser's state is of a kind that suits the precision.
+    return key.partition(".")[0] in _MAY_CHANGE and key != "trainer.precision"

@@ -2,23 +2,28 @@
 
 import signal
 import threading
+import time
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from voltrl.acting.machine import STOP_SIGNALS
 from voltrl.data.ranks import gather
 from voltrl.runs.checkpoints import LatestCheckpoint
 
+_ECHO_SECONDS = 1.0
+
 
 class Interrupted(SystemExit):
-    """The run was saved and stopped. The exit status is the shell's usual one for the signal."""
+    """The run was asked to stop. The exit status is the shell's usual one for the signal."""
 
-    def __init__(self, signal_number: int) -> None:
+    def __init__(self, signal_number: int, saved: bool) -> None:
         super().__init__(128 + signal_number)
+        self.saved = saved
 
 
 class SaveOnSignal(Callback):
-    """Finishes the update in hand, saves, and raises `Interrupted`. A second Ctrl-C stops at once.
+    """Finishes the update in hand, saves, and raises `Interrupted`. A second signal stops at once.
 
     Lightning's own handling would save in mid-update, and deadlocks if all ranks are signalled.
     """
@@ -26,17 +31,21 @@ class SaveOnSignal(Callback):
     def __init__(self, latest: LatestCheckpoint) -> None:
         self._latest = latest
         self._received = 0
+        self._received_at = 0.0
         self._replaced: dict[int, Any] = {}
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if threading.current_thread() is threading.main_thread():
-            numbers = (signal.SIGINT, signal.SIGTERM)
-            self._replaced = {number: signal.signal(number, self._note) for number in numbers}
+            self._replaced = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         if number := max(gather(self._received)):
             self._latest.save(trainer)
-            raise Interrupted(number)
+            raise Interrupted(number, saved=True)
+
+    def on_train_epoch_end(self, trainer: Trainer, *_: Any) -> None:
+        if not trainer.should_stop:
+            self.on_train_batch_end(trainer)
 
     def on_train_end(self, *_: Any) -> None:
         while self._replaced:
@@ -46,6 +55,8 @@ class SaveOnSignal(Callback):
         self.on_train_end()
 
     def _note(self, number: int, _: Any) -> None:
-        if number == self._received == signal.SIGINT:
-            raise KeyboardInterrupt
-        self._received = number
+        # Launchers pass on a signal that this process got too, so a prompt repeat is only an echo.
+        if not self._received:
+            self._received, self._received_at = number, time.monotonic()
+        elif time.monotonic() - self._received_at > _ECHO_SECONDS:
+            raise Interrupted(number, saved=False)

@@ -25,6 +25,13 @@ TRAINER_DEFAULTS = {
     # Evaluation's environments and actor outlive the call, so their tensors must be ordinary ones.
     "inference_mode": False,
 }
+# Each argument's default, and the setting that does its job.
+_NOT_FOR_THE_TRAINER = {
+    "gradient_clip_val": (None, "algo.max_grad_norm"),
+    "gradient_clip_algorithm": (None, "algo.max_grad_norm"),
+    "accumulate_grad_batches": (1, "algo.minibatch_size"),
+    "val_check_interval": (None, "eval.every_steps"),
+}
 
 
 def make_trainer(
@@ -46,12 +53,14 @@ def make_trainer(
     arguments["plugins"] = _listed(arguments["plugins"])
     if not any(isinstance(plugin, CheckpointIO) for plugin in arguments["plugins"]):
         arguments["plugins"].append(AtomicCheckpointIO())
-    for name in ("gradient_clip_val", "gradient_clip_algorithm"):
-        if arguments[name] is not None:
-            raise SetupError(f"trainer.{name} has no effect here. Set algo.max_grad_norm instead.")
+    for name, (default, instead) in _NOT_FOR_THE_TRAINER.items():
+        if arguments[name] != default:
+            raise SetupError(f"trainer.{name} does not work here. Set {instead} instead.")
     if arguments["num_nodes"] == 1 and sys.platform == "linux":
         # Otherwise gloo listens on the address that the host's name resolves to.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if arguments["enable_checkpointing"] is False:
+        raise SetupError("A run always has checkpoints. For fewer, set checkpoint.keep_best=0.")
     try:
         return Trainer(**arguments)
     except (MisconfigurationException, TypeError, ValueError) as error:

@@ -72,8 +72,9 @@ def train(
     try:
         checkpoint = folder.last_checkpoint if continuing else None
         trainer.fit(algorithm, data, ckpt_path=checkpoint, weights_only=True)
-    except Interrupted:
-        say(f"Saved at {algorithm.progress.env_steps:,} steps. The same command continues the run.")
+    except Interrupted as stop:
+        saved = f"Saved at {algorithm.progress.env_steps:,} steps" if stop.saved else "Stopped"
+        say(f"{saved}. The same command continues the run from its last checkpoint.")
         raise
     reason = (
         f" ({budget.stopped_by}={getattr(run, budget.stopped_by)})" if budget.stopped_by else ""

@@ -42,7 +42,7 @@ class APPOSettings(AlgoSettings):
     epochs: int = 4
     """Passes over each rollout."""
     minibatch_size: int = 256
-    """Decisions per gradient step on each rank, at most."""
+    """Decisions per gradient step on each rank. With memory, a step takes whole chunks."""
     chunk_length: int = 16
     """Decisions in a row that a recurrent policy's gradient reaches back through."""
     gamma: float = 0.99

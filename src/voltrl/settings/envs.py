@@ -8,6 +8,9 @@ import numpy as np
 from voltrl.settings.checks import SetupError, require_range
 from voltrl.settings.classes import class_path
 
+# Given `dict[str, Any]`, jsonargparse would read "007" as 7 and build any class that a value names.
+Arguments = dict
+
 _SCALARS = (str, int, float, bool, type(None))
 
 
@@ -42,7 +45,7 @@ class GymSettings(EnvSettings):
     adapter = "voltrl.envs.gym.GymEnv"
     family = "gym"
 
-    kwargs: dict[str, Any] = field(default_factory=dict)
+    kwargs: Arguments = field(default_factory=dict)
     """Arguments for `gymnasium.make`."""
 
     def __post_init__(self) -> None:
@@ -89,7 +92,7 @@ class EnvPoolSettings(EnvSettings):
     adapter = "voltrl.envs.envpool.EnvPoolEnv"
     family = "envpool"
 
-    kwargs: dict[str, Any] = field(default_factory=dict)
+    kwargs: Arguments = field(default_factory=dict)
     """Arguments for `envpool.make`."""
 
     def __post_init__(self) -> None:

@@ -34,6 +34,8 @@ class PolicySettings:
     """Standardise each number of an observation, images aside, by its running statistics."""
     normalize_pixels: bool = False
     """Standardise each pixel likewise. Otherwise bytes are only scaled to between 0 and 1."""
+    min_pixel_std: float = 0.04
+    """The least deviation that a pixel is divided by, as a share of full brightness."""
     normalize_values: bool = True
     """Let the critic predict standardised returns."""
     normalizer_warmup_steps: int = 0
@@ -41,6 +43,7 @@ class PolicySettings:
 
     def __post_init__(self) -> None:
         require_range("policy.", self, "conv_features", "memory_size", "initial_std", above=0)
+        require_range("policy.", self, "min_pixel_std", above=0)
         require_range("policy.", self, "normalizer_warmup_steps", at_least=0)
         if any(width < 1 for width in self.hidden):
             raise SetupError(f"policy.hidden={self.hidden} needs positive widths, as in [64,64].")

@@ -1,17 +1,11 @@
 """Settings of a run as a whole: its folder, budgets, machine and logger."""
 
-import re
 from dataclasses import dataclass, field
 from typing import Literal
 
 from voltrl.settings.checks import require_range
 
 BUDGETS = ("total_steps", "total_episodes", "max_seconds", "stop_at_score")
-
-
-def short_name(text: str) -> str:
-    """Turn keys of Lightning's config, such as `model.init_args.algo.lr`, into `algo.lr`."""
-    return re.sub(r"\b((model|data)\.)?init_args\.", "", text)
 
 
 @dataclass

@@ -9,6 +9,7 @@ from tiny_games import RelaySettings
 
 from voltrl import RolloutDataModule
 from voltrl.algorithms.experience import Experience
+from voltrl.policies.precision import has_bfloat16
 from voltrl.settings import SetupError
 
 
@@ -39,6 +40,21 @@ def test_workers_use_whole_published_versions_and_never_lag_past_the_limit(worke
         log_prob = Experience(group, policy.networks["agents"], 1).score_all(64).log_prob
         torch.testing.assert_close(log_prob[valid], group.rows["log_prob"][valid])
     assert multiprocessing.active_children() == []
+
+
+@pytest.mark.skipif(not has_bfloat16("cpu"), reason="workers would act in float32")
+def test_a_worker_and_the_learner_agree_in_bf16():
+    policy = {"conv": [[8, 4, 2]], "layer_norm": True}
+    run = fit(
+        tiny("Mixed"),
+        4,
+        algo={"lr": 0.01},
+        policy=policy,
+        workers=1,
+        max_lag=0,
+        precision="bf16-mixed",
+    )
+    assert max(run.column("learn/behavior_ratio_error")) < 1e-4
 
 
 def test_workers_carry_groups_turns_and_shared_observations():

@@ -128,7 +128,7 @@ def _exit_with_learner() -> None:
 
 def _start(env: EnvSettings, seeds: list[int], steps: int, policy: dict[str, Any]) -> None:
     global _sampler
-    _sampler = Sampler(env, seeds, steps, blank_cpu_policy(policy))
+    _sampler = Sampler(env, seeds, steps, blank_cpu_policy(policy).round_for_acting())
 
 
 def _collect(weights: dict[str, np.ndarray], version: int) -> Rollout:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from voltrl.envs import spaces
 from voltrl.envs.layout import Layout
 from voltrl.policies.actor_critic import ActorCritic
+from voltrl.policies.encoders import Encoder
 from voltrl.policies.inputs import is_image
 from voltrl.settings import PolicySettings, SetupError
 
@@ -43,6 +44,17 @@ class Policy(nn.Module):
         """All but the weights that is needed to build this policy again, as plain data."""
         dtype = str(self.compute_dtype).removeprefix("torch.")
         return {"layout": self.layout.to_plain(), "settings": asdict(self.settings), "dtype": dtype}
+
+    def round_for_acting(self) -> "Policy":
+        """Store the encoders' weights as autocast would round them, to spare it that at each step.
+
+        Its outputs stay the same, but the policy is no longer fit to train.
+        """
+        for encoder in (part for part in self.modules() if isinstance(part, Encoder)):
+            for layer in encoder.modules():
+                if isinstance(layer, nn.Linear | nn.Conv2d):
+                    layer.to(self.compute_dtype)
+        return self
 
     @torch.no_grad()
     def predict(

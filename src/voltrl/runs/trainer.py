@@ -56,6 +56,9 @@ def make_trainer(
     for name, (default, instead) in _NOT_FOR_THE_TRAINER.items():
         if arguments[name] != default:
             raise SetupError(f"trainer.{name} does not work here. Set {instead} instead.")
+    if arguments["accelerator"] == "cpu":
+        # Lightning sets this, which makes every optimiser step search for NVIDIA's library.
+        os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
     if arguments["num_nodes"] == 1 and sys.platform == "linux":
         # Otherwise gloo listens on the address that the host's name resolves to.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")

@@ -4,12 +4,13 @@ import ctypes
 import math
 import os
 import platform
-import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+import torch
 
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _M_TRIM_THRESHOLD = -1
@@ -23,6 +24,17 @@ def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if linux else os.cpu_count() or 1
     quota, period = _CPU_QUOTA.read_text().split() if _CPU_QUOTA.is_file() else ("max", "")
     return cores if quota == "max" else min(cores, math.ceil(int(quota) / int(period)))
+
+
+@contextmanager
+def one_torch_thread() -> Iterator[None]:
+    """For acting on small batches, where torch's idle threads would spin on an emulator's cores."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def reuse_freed_memory() -> None:

@@ -11,6 +11,7 @@ from tensordict import TensorDict
 from voltrl.acting import packing
 from voltrl.acting.actor import Actor, make_collector
 from voltrl.acting.episodes import EpisodeTally
+from voltrl.acting.machine import one_torch_thread
 from voltrl.envs.contract import make_env
 from voltrl.envs.seeds import seed_global_streams
 from voltrl.policies.policy import Policy
@@ -73,6 +74,7 @@ class Sampler:
                 part.load_state_dict(state[key])
         self._collector = make_collector(self._env, self._actor, steps)
 
+    @one_torch_thread()
     def collect(self, version: int) -> Rollout:
         began_at = time.time()
         steps = self._collector.rollout()

@@ -18,11 +18,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from voltrl.acting.machine import STOP_SIGNALS, reuse_freed_memory
+from voltrl.acting.machine import reuse_freed_memory
 from voltrl.acting.sampler import Rollout, Sampler, join
 from voltrl.policies.policy import Policy
 from voltrl.policies.stored import blank_cpu_policy
 from voltrl.settings import EnvSettings
+from voltrl.settings.run import STOP_SIGNALS
 
 _SECONDS_TO_CLOSE = 3.0
 

@@ -8,7 +8,6 @@ from functools import reduce
 from typing import Any
 
 import jsonargparse
-import torch
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
@@ -68,8 +67,6 @@ def _evaluate(options: argparse.Namespace) -> dict[str, float]:
     seed = stored["seed"] if options.seed is None else options.seed
     seeds = env_seeds(seed, Purpose.TEST, 0, env_count(settings.episodes, env.num_envs))
     seed_global_streams(seeds[0])
-    if not policy.is_large:
-        torch.set_num_threads(1)
     with closing(Evaluator(env, seeds, settings)) as evaluator:
         policy.layout.require_compatible(evaluator.env.layout)
         episodes = evaluator.play(policy, settings.episodes)

@@ -17,10 +17,10 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from voltrl.acting.machine import STOP_SIGNALS
 from voltrl.cli import schema
 from voltrl.cli.compose import to_fit_config
 from voltrl.cli.errors import explain_hydra
+from voltrl.settings.run import STOP_SIGNALS
 
 
 def main(arguments: list[str]) -> None:

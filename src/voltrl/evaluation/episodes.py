@@ -10,6 +10,7 @@ from tensordict import TensorDict
 
 from voltrl.acting.actor import Actor, make_collector
 from voltrl.acting.episodes import EpisodeTally
+from voltrl.acting.machine import one_torch_thread
 from voltrl.envs.contract import make_env
 from voltrl.policies.policy import Policy
 from voltrl.settings import EnvSettings, EvalSettings
@@ -27,6 +28,7 @@ class Evaluator:
         self._settings = settings
         self._seeds = random.Random(seeds[0])
 
+    @one_torch_thread()
     def play(self, policy: Policy, episodes: int) -> TensorDict:
         """The figures of that many episodes; see `EpisodeTally.add`.
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from voltrl.acting.machine import STOP_SIGNALS
 from voltrl.data.ranks import gather
 from voltrl.runs.checkpoints import LatestCheckpoint
+from voltrl.settings.run import STOP_SIGNALS
 
 _ECHO_SECONDS = 1.0
 

@@ -33,7 +33,7 @@ class LearnerThreads(Callback):
         self._fit(pl_module)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # Workers finish their last order within moments, and then wait for the evaluation.
+        # Emulators take as many threads as torch has when they are made, and workers are idle.
         self._fit(pl_module, alone=True)
 
     def _fit(self, pl_module: LightningModule, alone: bool = False) -> None:

@@ -1,10 +1,12 @@
 """Settings of a run as a whole: its folder, budgets, machine and logger."""
 
+import signal
 from dataclasses import dataclass, field
 from typing import Literal
 
 from voltrl.settings.checks import require_range
 
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 BUDGETS = ("total_steps", "total_episodes", "max_seconds", "stop_at_score")
 
 

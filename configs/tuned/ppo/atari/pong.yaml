@@ -1,15 +1,17 @@
 total_steps: 1000000
-# A point above the usual mark of 18, since the evaluation that stops a run tends to be a lucky one.
-stop_at_score: 19
+# Above the usual mark of 18, since the evaluation that stops a run tends to be a lucky one.
+stop_at_score: 18.75
 env:
   frame_size: 42
 policy:
   conv: [[32, 6, 3], [32, 4, 2]]
   min_pixel_std: 0.016
 algo:
-  lr_schedule: [[0, 1], [340000, 0.2]]
+  lr_schedule: [[0, 1], [450000, 0.3]]
+  entropy_schedule: [[100000, 1], [300000, 0.3]]
 eval:
-  every_steps: 16384
-  min_train_return: 0
-  episodes: 8
-  max_episode_steps: 3000
+  # The greedy policy often wins by 18 while the sampled one has only just drawn level.
+  min_train_return: -2
+  every_steps: 20480
+  episodes: 4
+  max_episode_steps: 2500

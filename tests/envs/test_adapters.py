@@ -69,7 +69,10 @@ def test_atari_shows_the_last_frame_and_the_games_own_points():
     )
     frames, _ = reference.reset(seed=np.array([3, 4]))
     for step, action in zip(ours.unbind(1), actions, strict=True):
-        assert np.array_equal(step["agents", "observation"][:, 0], frames)
+        shown = step["agents", "observation"][:, 0].numpy()
+        for stack, expected in zip(shown, frames, strict=True):
+            real = expected[expected.any((1, 2))]
+            assert np.array_equal(stack, np.concatenate([real[:1]] * (4 - len(real)) + [real]))
         frames, reward, over, _, info = reference.step(action)
         assert np.array_equal(step["next", "agents", "reward"][:, 0], reward)
         assert np.array_equal(step["next", "done"], over)

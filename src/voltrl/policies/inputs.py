@@ -14,7 +14,8 @@ from voltrl.policies.normalizers import Normalizer
 from voltrl.settings import PolicySettings, SetupError
 
 _MAX_DEVIATIONS = 10.0
-_FRAMES_PER_SAMPLE = 16
+# A prime, so that the samples do not fall on the same steps of every rollout.
+_FRAMES_PER_SAMPLE = 13
 
 
 class Input(nn.Module):

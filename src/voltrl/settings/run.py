@@ -85,4 +85,4 @@ class MachineSettings:
     num_nodes: int = 1
     """Machines that take part."""
     precision: str | None = None
-    """32-true, bf16-mixed or 16-mixed; null takes bf16 where it is the faster."""
+    """32-true, bf16-mixed or 16-mixed; null takes bf16 for a large network, if it can."""

@@ -123,3 +123,9 @@ def test_help_lists_the_choices_without_importing_torch():
     assert "cartpole" in done.stdout
     assert "gae_lambda" in done.stdout
     assert " torch" not in done.stderr
+
+
+def test_the_resolved_config_shows_the_tuned_values(capsys):
+    main(["train", "env=pong", "--cfg", "job", "--resolve"])
+    shown = flatten(yaml.safe_load(capsys.readouterr().out))
+    assert shown.items() >= tuned_file("atari/pong.yaml").items()

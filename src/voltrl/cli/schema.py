@@ -74,7 +74,9 @@ def _leaf(key: str, default: Any) -> str:
 
 
 def _tuned_or_default(key: str, default: Any, *, _root_: DictConfig) -> Any:
-    return _tuned(_root_).get(key, default)
+    value = _tuned(_root_).get(key, default)
+    # `--resolve` writes the result back into the config, which takes no plain list.
+    return OmegaConf.create(value) if isinstance(value, list) else value
 
 
 def _tuned(composed: DictConfig) -> dict[str, Any]:

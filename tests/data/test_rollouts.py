@@ -61,6 +61,19 @@ def test_workers_carry_groups_turns_and_shared_observations():
     assert fit(RelaySettings(num_envs=32), 25, steps=8, algo={"lr": 3e-3}, workers=2).score == 1
 
 
+@pytest.mark.parametrize("num_envs", [3, 7])
+def test_workers_evaluate_the_latest_weights_on_as_many_episodes_as_were_asked_for(num_envs):
+    class Watch(Callback):
+        def on_validation_batch_start(self, trainer, pl_module, batch, *_):
+            self.returns = batch["return"]
+
+    watch = Watch()
+    run = fit(tiny("Blank", num_envs), 2, algo={"lr": 0.01}, workers=3, callbacks=[watch])
+    # Each of its three steps pays the action.
+    paid = 3 * run.policy.predict([1.0])[0].item()
+    assert watch.returns.tolist() == pytest.approx([paid] * 40, rel=1e-4)
+
+
 def test_a_workers_exception_arrives_with_its_traceback():
     with pytest.raises(ZeroDivisionError, match="the simulator broke") as caught:
         fit(tiny("Breaks", how="raise"), 2, workers=1)

@@ -4,7 +4,8 @@ import torch
 from harness import fit, fresh_policy, tiny
 from tensordict import TensorDict
 
-from voltrl.evaluation.episodes import Evaluator, summarize
+from voltrl.evaluation.episodes import Evaluator
+from voltrl.evaluation.figures import summarize
 from voltrl.settings import EvalSettings
 
 

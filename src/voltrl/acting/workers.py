@@ -9,7 +9,7 @@ import os
 import signal
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager, suppress
@@ -43,6 +43,7 @@ class Workers:
         policy: Policy,
         count: int,
     ) -> None:
+        self.count = count
         self._policy = policy
         self._orders: deque[list[Future[Rollout]]] = deque()
         context = multiprocessing.get_context("spawn")
@@ -70,7 +71,7 @@ class Workers:
 
     def order(self, version: int) -> None:
         """Publish the policy's present weights, and ask for one rollout made with them."""
-        weights = {k: v.cpu().numpy().copy() for k, v in self._policy.state_dict().items()}
+        weights = _weights(self._policy)
         with _explaining_deaths():
             self._orders.append([pool.submit(_collect, weights, version) for pool in self._pools])
 
@@ -80,6 +81,19 @@ class Workers:
             for start in self._started:
                 start.result()
             return join([part.result() for part in self._orders.popleft()])
+
+    def ask(self, job: Callable[..., Any], policy: Policy, shares: Sequence[tuple]) -> list[Any]:
+        """Run `job(policy, kept, *share)` in one worker per share, after the rollouts on order.
+
+        `kept` is that worker's own dict. What a job leaves there is closed when the worker stops.
+        """
+        weights, pools = _weights(policy), self._pools[: len(shares)]
+        with _explaining_deaths():
+            answers = [
+                pool.submit(_run, job, weights, share)
+                for pool, share in zip(pools, shares, strict=True)
+            ]
+            return [answer.result() for answer in answers]
 
     def close(self) -> None:
         """Let the workers close their environments, and end any that are slow to."""
@@ -92,6 +106,10 @@ class Workers:
             process.kill()
         for pool in self._pools:
             pool.shutdown(cancel_futures=True)
+
+
+def _weights(policy: Policy) -> dict[str, np.ndarray]:
+    return {name: tensor.cpu().numpy().copy() for name, tensor in policy.state_dict().items()}
 
 
 @contextmanager
@@ -108,6 +126,7 @@ def _explaining_deaths() -> Iterator[None]:
 
 # The rest runs in the workers.
 _sampler: Sampler
+_kept: dict[str, Any] = {}
 
 
 def _enter() -> None:
@@ -132,8 +151,17 @@ def _start(env: EnvSettings, seeds: list[int], steps: int, policy: dict[str, Any
     _sampler = Sampler(env, seeds, steps, blank_cpu_policy(policy).round_for_acting())
 
 
-def _collect(weights: dict[str, np.ndarray], version: int) -> Rollout:
+def _load(weights: dict[str, np.ndarray]) -> None:
     _sampler.policy.load_state_dict({k: torch.from_numpy(v) for k, v in weights.items()})
+
+
+def _run(job: Callable[..., Any], weights: dict[str, np.ndarray], share: tuple) -> Any:
+    _load(weights)
+    return job(_sampler.policy, _kept, *share)
+
+
+def _collect(weights: dict[str, np.ndarray], version: int) -> Rollout:
+    _load(weights)
     rollout = _sampler.collect(version)
     # Each block of shared memory costs a handshake, so put many tensors in few blocks.
     for sequences in rollout.groups.values():
@@ -142,4 +170,5 @@ def _collect(weights: dict[str, np.ndarray], version: int) -> Rollout:
 
 
 def _stop() -> None:
-    _sampler.close()
+    for resource in (_sampler, *_kept.values()):
+        resource.close()

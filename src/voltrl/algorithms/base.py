@@ -12,7 +12,7 @@ from tensordict import TensorDict
 from voltrl.algorithms.progress import Progress
 from voltrl.data.base import EnvDataModule
 from voltrl.data.ranks import gather
-from voltrl.evaluation.episodes import summarize
+from voltrl.evaluation.figures import summarize
 from voltrl.policies.policy import Policy
 from voltrl.policies.stored import CHECKPOINT_FORMAT
 from voltrl.settings import PolicySettings, SetupError

@@ -13,7 +13,8 @@ from hydra.errors import HydraException
 
 from voltrl.cli.errors import explain_hydra, explain_jsonargparse
 from voltrl.envs.seeds import Purpose, env_seeds, seed_global_streams
-from voltrl.evaluation.episodes import Evaluator, env_count, summarize, without_nan
+from voltrl.evaluation.episodes import Evaluator, env_count
+from voltrl.evaluation.figures import summarize, without_nan
 from voltrl.policies.stored import policy_from, read_checkpoint
 from voltrl.settings import EnvSettings, EvalSettings, SetupError
 from voltrl.settings.classes import import_class, require_trust

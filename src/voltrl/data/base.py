@@ -15,6 +15,7 @@ from voltrl.envs.contract import make_env
 from voltrl.envs.layout import Layout
 from voltrl.envs.seeds import Purpose, env_seeds
 from voltrl.evaluation.episodes import Evaluator, env_count
+from voltrl.evaluation.on_workers import WorkerEvaluator
 from voltrl.policies.policy import Policy
 from voltrl.settings import EnvSettings, EvalSettings
 from voltrl.settings.envs import env_to_plain
@@ -58,7 +59,7 @@ class EnvDataModule(LightningDataModule):
         self.evaluation = eval or EvalSettings()
         self.seed = seed
         self._seeds_used = {purpose.name: 0 for purpose in Purpose}
-        self._evaluator: Evaluator | None = None
+        self._evaluator: Evaluator | WorkerEvaluator | None = None
 
     @cached_property
     def layout(self) -> Layout:
@@ -102,9 +103,9 @@ class EnvDataModule(LightningDataModule):
         self.close()
 
     def close(self) -> None:
-        if self._evaluator is not None:
+        if isinstance(self._evaluator, Evaluator):
             self._evaluator.close()
-            self._evaluator = None
+        self._evaluator = None
 
     @property
     def _learner(self) -> Learner:
@@ -130,5 +131,8 @@ class EnvDataModule(LightningDataModule):
         episodes = math.ceil(self.evaluation.episodes / self._ranks)
         if self._evaluator is None:
             seeds = self._new_seeds(Purpose.VALIDATION, env_count(episodes, self.env.num_envs))
-            self._evaluator = Evaluator(self.env, seeds, self.evaluation)
+            self._evaluator = self._make_evaluator(seeds)
         return self._evaluator.play(self._learner.policy, episodes)
+
+    def _make_evaluator(self, seeds: list[int]) -> Evaluator | WorkerEvaluator:
+        return Evaluator(self.env, seeds, self.evaluation)

@@ -10,6 +10,8 @@ from voltrl.acting.workers import Workers
 from voltrl.data.base import Batches, EnvDataModule
 from voltrl.data.ranks import gather
 from voltrl.envs.seeds import Purpose
+from voltrl.evaluation.episodes import Evaluator
+from voltrl.evaluation.on_workers import WorkerEvaluator
 from voltrl.settings import EnvSettings, EvalSettings, RolloutSettings, SetupError
 
 # With fewer, a worker spends its time on the fixed cost of a step and not on its environments.
@@ -91,6 +93,11 @@ class RolloutDataModule(EnvDataModule):
         seeds = self._new_seeds(Purpose.TRAINING, self.env.num_envs)
         recipe = (self.env, seeds, self.rollout.steps, self._learner.policy)
         return Workers(*recipe, self.workers) if self.workers else Sampler(*recipe, state)
+
+    def _make_evaluator(self, seeds: list[int]) -> Evaluator | WorkerEvaluator:
+        if isinstance(self._source, Workers):
+            return WorkerEvaluator(self._source, self.env, seeds, self.evaluation)
+        return super()._make_evaluator(seeds)
 
     def _next(self) -> Rollout:
         assert self._source is not None

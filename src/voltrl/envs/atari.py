@@ -46,23 +46,20 @@ class AtariEnv(BatchedEnv):
         super().__init__(Layout({AGENTS: group}), len(seeds), settings.max_episode_steps)
         self._terminal_on_life_loss = settings.terminal_on_life_loss
         self._emulators = emulators
-        self._frames_shown = np.ones(len(seeds), int)
         self._frames, self._info = emulators.reset(seed=np.array(seeds))
 
     def observe(self) -> Tree:
         # ale-py pads a new game's stack with black frames. Such outliers would swamp the pixel
         # statistics, so the first frame stands in for them.
-        stack = self._frames.shape[1]
-        for index in np.flatnonzero(self._frames_shown < stack):
-            first = stack - self._frames_shown[index]
-            self._frames[index, :first] = self._frames[index, first]
+        padding = self._frames.shape[1] - 1 - self.episode_steps.numpy()
+        for index in np.flatnonzero(padding > 0):
+            self._frames[index, : padding[index]] = self._frames[index, padding[index]]
         space = self._emulators.single_observation_space
         return single_agent.view(space, self._frames, self.num_envs)
 
     def advance(self, actions: dict[str, Tensor]) -> Tree:
         lives = self._info["lives"]
         self._frames, *results, self._info = self._emulators.step(actions[AGENTS].numpy()[:, 0])
-        self._frames_shown += 1
         outcome = single_agent.outcome(*results)
         if self._terminal_on_life_loss:
             outcome[AGENTS]["terminated"] |= torch.from_numpy(self._info["lives"] < lives)[:, None]
@@ -70,7 +67,6 @@ class AtariEnv(BatchedEnv):
 
     def restart(self, which: Tensor) -> None:
         self._frames, self._info = self._emulators.reset(options={"reset_mask": which.numpy()})
-        self._frames_shown[which.numpy()] = 1
 
     def release(self) -> None:
         self._emulators.close()

@@ -42,7 +42,7 @@ class BatchedEnv(EnvBase):
         self.full_reward_spec = specs.outcome_spec(layout, num_envs)
         self.full_done_spec = specs.done_spec(num_envs)
         self._nowhere = torch.zeros(num_envs, dtype=torch.bool)
-        self._episode_steps = torch.zeros(num_envs, dtype=torch.int64)
+        self.episode_steps = torch.zeros(num_envs, dtype=torch.int64)
         self._resuming = False
 
     @abstractmethod
@@ -88,12 +88,12 @@ class BatchedEnv(EnvBase):
         simulation = self.save_simulation()
         if simulation is None:
             return None
-        return {"simulation": simulation, "episode_steps": self._episode_steps.clone()}
+        return {"simulation": simulation, "episode_steps": self.episode_steps.clone()}
 
     def load_state_dict(self, state: Tree) -> None:
         """Go back to a saved state. The next `reset` shows that state instead of leaving it."""
         self.load_simulation(state["simulation"])
-        self._episode_steps = state["episode_steps"].clone()
+        self.episode_steps = state["episode_steps"].clone()
         self._resuming = True
 
     def close(self, *, raise_if_closed: bool = True) -> None:
@@ -122,11 +122,11 @@ class BatchedEnv(EnvBase):
 
     def _start_episodes(self, which: Tensor) -> Tree:
         # An episode that has not begun is as good as a new one, and restarts can be slow.
-        begun = which & (self._episode_steps > 0)
+        begun = which & (self.episode_steps > 0)
         if begun.any():
             self.restart(begun)
-            self._episode_steps.masked_fill_(begun, 0)
-        return self._view(starting=self._episode_steps == 0)
+            self.episode_steps.masked_fill_(begun, 0)
+        return self._view(starting=self.episode_steps == 0)
 
     def _view(self, starting: Tensor) -> Tree:
         view = self.observe()
@@ -139,9 +139,9 @@ class BatchedEnv(EnvBase):
     def _take_step(self, tensordict: TensorDict) -> tuple[Tree, Tree]:
         groups = self.layout.groups
         outcome = self.advance({name: tensordict.get((name, "action")) for name in groups})
-        self._episode_steps.add_(1)
+        self.episode_steps.add_(1)
         if self.time_limit is not None:
-            late = self._episode_steps >= self.time_limit
+            late = self.episode_steps >= self.time_limit
             if late.any():
                 cut = (late & ~outcome["done"])[:, None]
                 outcome["done"] = outcome["done"] | late

@@ -1,9 +1,8 @@
-"""Playing whole episodes, and summing them up."""
+"""Playing whole episodes."""
 
 import math
 import random
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from tensordict import TensorDict
@@ -61,19 +60,3 @@ class Evaluator:
 def env_count(episodes: int, at_most: int) -> int:
     """The fewest environments that play the episodes in as few rounds as `at_most` would."""
     return math.ceil(episodes / math.ceil(episodes / at_most))
-
-
-def summarize(episodes: TensorDict, score: str) -> dict[str, float]:
-    """Each figure's mean; the `score`; and `return_sem`, which is NaN for a single episode."""
-    means = {name: float(figures.nanmean()) for name, figures in sorted(episodes.items())}
-    returns = episodes["return"]
-    sem = float(returns.std()) / math.sqrt(len(returns)) if len(returns) > 1 else math.nan
-    return {**means, "return_sem": sem, "score": means[score]}
-
-
-def without_nan(figures: Mapping[str, Any]) -> dict[str, Any]:
-    """JSON has no word for NaN or infinity, so those become null."""
-    return {
-        name: None if isinstance(figure, float) and not math.isfinite(figure) else figure
-        for name, figure in figures.items()
-    }

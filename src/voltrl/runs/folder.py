@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from voltrl.evaluation.episodes import without_nan
+from voltrl.evaluation.figures import without_nan
 from voltrl.policies.stored import LAST_CHECKPOINT
 from voltrl.runs.files import replacing
 from voltrl.settings import SetupError

@@ -32,14 +32,10 @@ class LearnerThreads(Callback):
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._fit(pl_module)
 
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # Emulators take as many threads as torch has when they are made, and workers are idle.
-        self._fit(pl_module, alone=True)
-
-    def _fit(self, pl_module: LightningModule, alone: bool = False) -> None:
+    def _fit(self, pl_module: LightningModule) -> None:
         algorithm, threads = cast(Algorithm, pl_module), self._threads
         if threads == "auto" and algorithm.policy.is_large:
-            idle = algorithm.data.cores - (0 if alone else algorithm.data.busy_cores)
+            idle = algorithm.data.cores - algorithm.data.busy_cores
             threads = min(max(1, idle), _MOST_THREADS)
         elif threads == "auto":
             threads = 1

@@ -39,6 +39,7 @@ def make_trainer(
 ) -> Trainer:
     """A Trainer from the user's arguments, with our callbacks and loggers beside theirs."""
     arguments = dict(arguments)
+    _refuse_unusable(arguments)
     if arguments["accelerator"] == "auto":
         # Not Apple's GPUs, which lack the float64 that the normalisers keep their sums in.
         arguments["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"
@@ -53,21 +54,28 @@ def make_trainer(
     arguments["plugins"] = _listed(arguments["plugins"])
     if not any(isinstance(plugin, CheckpointIO) for plugin in arguments["plugins"]):
         arguments["plugins"].append(AtomicCheckpointIO())
+    _set_process_variables(arguments)
+    try:
+        return Trainer(**arguments)
+    except (MisconfigurationException, TypeError, ValueError) as error:
+        raise SetupError(f"Lightning refuses the Trainer's settings: {error}") from error
+
+
+def _refuse_unusable(arguments: dict[str, Any]) -> None:
     for name, (default, instead) in _NOT_FOR_THE_TRAINER.items():
         if arguments[name] != default:
             raise SetupError(f"trainer.{name} does not work here. Set {instead} instead.")
+    if arguments["enable_checkpointing"] is False:
+        raise SetupError("A run always has checkpoints. For fewer, set checkpoint.keep_best=0.")
+
+
+def _set_process_variables(arguments: dict[str, Any]) -> None:
     if arguments["accelerator"] == "cpu":
         # Lightning sets this, which makes every optimiser step search for NVIDIA's library.
         os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
     if arguments["num_nodes"] == 1 and sys.platform == "linux":
         # Otherwise gloo listens on the address that the host's name resolves to.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    if arguments["enable_checkpointing"] is False:
-        raise SetupError("A run always has checkpoints. For fewer, set checkpoint.keep_best=0.")
-    try:
-        return Trainer(**arguments)
-    except (MisconfigurationException, TypeError, ValueError) as error:
-        raise SetupError(f"Lightning refuses the Trainer's settings: {error}") from error
 
 
 def _listed(given: Any) -> list[Any]:

@@ -1,0 +1,37 @@
+"""Evaluating in the worker processes, which would otherwise stand idle meanwhile."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+
+from voltrl.acting.workers import Workers
+from voltrl.evaluation.episodes import Evaluator
+from voltrl.policies.policy import Policy
+from voltrl.settings import EnvSettings, EvalSettings
+
+
+class WorkerEvaluator:
+    """An `Evaluator` whose environments are shared out among workers, who also close them."""
+
+    def __init__(
+        self, workers: Workers, env: EnvSettings, seeds: Sequence[int], settings: EvalSettings
+    ) -> None:
+        self._workers = workers
+        count = min(workers.count, len(seeds))
+        self._recipes = [(env, seeds[index::count], settings) for index in range(count)]
+
+    def play(self, policy: Policy, episodes: int) -> TensorDict:
+        count = len(self._recipes)
+        shares = [
+            (recipe, len(range(index, episodes, count)))
+            for index, recipe in enumerate(self._recipes)
+        ]
+        return torch.cat(self._workers.ask(_play, policy, shares))
+
+
+def _play(policy: Policy, kept: dict[str, Any], recipe: tuple, episodes: int) -> TensorDict:
+    if "evaluator" not in kept:
+        kept["evaluator"] = Evaluator(*recipe)
+    return kept["evaluator"].play(policy, episodes)

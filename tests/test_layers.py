@@ -5,7 +5,7 @@ import voltrl
 
 TOP_TO_BOTTOM = [
     *("cli", "runs", "algorithms", "data"),
-    *("evaluation", "acting", "policies", "objectives", "envs", "settings"),
+    *("evaluation", "acting", "policies", "objectives", "tasks", "envs", "settings"),
 ]
 SOURCE = Path(voltrl.__file__).parent
 

@@ -1,7 +1,5 @@
-# Two small layers each for the actor and the critic.
+# Two small layers, whatever the observation.
 encoder: mlp
 hidden: [64, 64]
 activation: tanh
 layer_norm: false
-recurrent: none
-critic: separate

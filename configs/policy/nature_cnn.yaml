@@ -3,7 +3,5 @@ encoder: cnn
 conv: [[32, 8, 4], [64, 4, 2], [64, 3, 1]]
 conv_features: 512
 layer_norm: false
-recurrent: none
-critic: shared
 normalize_pixels: false
 normalizer_warmup_steps: 0

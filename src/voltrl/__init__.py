@@ -5,17 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from voltrl.algorithms.appo import APPO
+    from voltrl.algorithms.mappo import MAPPO
     from voltrl.data.rollouts import RolloutDataModule
     from voltrl.policies.policy import Policy
     from voltrl.policies.stored import load
     from voltrl.runs.budget import Budget
 
-__all__ = ["APPO", "Budget", "Policy", "RolloutDataModule", "load"]
+__all__ = ["APPO", "MAPPO", "Budget", "Policy", "RolloutDataModule", "load"]
 
 # Imported on first use, so that workers, `load` and `--help` do not pay for Lightning.
 _HOMES = {
     "APPO": "algorithms.appo",
     "Budget": "runs.budget",
+    "MAPPO": "algorithms.mappo",
     "Policy": "policies.policy",
     "RolloutDataModule": "data.rollouts",
     "load": "policies.stored",

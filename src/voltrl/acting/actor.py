@@ -54,37 +54,46 @@ class Actor:
         self._blank = {name: rows.to(self._device) for name, rows in state["blank"].items()}
 
     def _decide(self, name: str, slots: TensorDict, step: TensorDict) -> dict[str, Tensor]:
+        """The record of every slot. Only those that act go through the network."""
         network, group = self._policy.networks[name], self._layout.groups[name]
-        seen = {"observation": self._rows(slots.get("observation"))}
-        if self._layout.shared is not None:
-            seen["shared"] = step.get("shared").to(self._device).repeat_interleave(group.agents, 0)
+        count = slots.numel()
+        acting = slots.get("acts").flatten().nonzero()[:, 0] if group.takes_turns else None
+        if acting is not None and len(acting) == count:
+            acting = None
+
+        def rows(key: str) -> Any:
+            flat = slots.get(key).flatten(0, 1)
+            return (flat if acting is None else flat[acting]).to(self._device)
+
+        seen = {"observation": rows("observation")}
+        # A central critic runs here only if it has a memory to keep up to date.
+        if world := [key for key in self._layout.world if key == "shared" or network.memory_size]:
+            numbers = torch.arange(count) if acting is None else acting
+            seen |= {key: step.get(key)[numbers // group.agents].to(self._device) for key in world}
+            seen["agent"] = (numbers % group.agents).to(self._device)
         inputs = network.prepare(seen)
-        mask = self._rows(slots.get("action_mask")) if group.masked else None
+        mask = rows("action_mask") if group.masked else None
+        which = slice(None) if acting is None else acting.to(self._device)
         record = {}
         if network.memory_size:
-            clear = self._rows(slots.get("clear_memory"))
+            clear = slots.get("clear_memory").flatten().to(self._device)
             before = record["memory"] = self._memory[name].masked_fill(clear[:, None], 0)
             first = record["first"] = self._blank[name] | clear
-            distribution, after = network.act(inputs, mask, before, first[:, None])
+            distribution, after = network.act(inputs, mask, before[which], first[which, None])
             assert after is not None
-            acts = self._rows(slots.get("acts")) if group.takes_turns else torch.ones_like(first)
-            self._memory[name] = torch.where(acts[:, None], after, before)
-            self._blank[name] = first & ~acts
+            self._memory[name], self._blank[name] = before.clone(), first.clone()
+            self._memory[name][which], self._blank[name][which] = after, False
         else:
             distribution, _ = network.act(inputs, mask)
         choice = (
             distribution.mode() if self._deterministic else distribution.sample(self._generator)
         )
-        action = network.action_head.to_action(choice)
-        return {
-            **record,
-            "action": action,
-            "choice": choice,
-            "log_prob": distribution.log_prob(choice),
-        }
-
-    def _rows(self, slots: Any) -> Any:
-        return slots.flatten(0, 1).to(self._device)
+        for key, part in {"choice": choice, "log_prob": distribution.log_prob(choice)}.items():
+            record[key] = part
+            if acting is not None:
+                record[key] = part.new_zeros(count, *part.shape[1:])
+                record[key][which] = part
+        return {**record, "action": network.action_head.to_action(record["choice"])}
 
 
 def make_collector(env: BatchedEnv, actor: Actor, steps: int) -> Collector:

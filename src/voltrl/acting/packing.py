@@ -29,13 +29,15 @@ class Sequences:
     `terminated`, `valid` and `filled`. Padding repeats some real row, so it is safe to compute on.
     """
     world: TensorDict | None
-    """[moments]: `shared` and `state`, stored once. Each row names its `moment` in this table."""
+    """[moments]: `shared` and `state`, stored once. Each row names its `moment` in this table,
+    and with a state also which `agent` of its group it is.
+    """
 
     def seen(self) -> dict[str, Any]:
         """What a network is shown, as flat rows, slot after slot."""
-        rows = self.rows.select("observation", "moment", strict=False).reshape(-1)
+        rows = self.rows.select("observation", "agent", "moment", strict=False).reshape(-1)
         world = {} if self.world is None else _take(self.world, rows["moment"])
-        return {"observation": rows["observation"], **world}
+        return {**rows.exclude("moment"), **world}
 
     def to(self, device: torch.device) -> "Sequences":
         return Sequences(
@@ -168,6 +170,8 @@ class Packer:
         decisions["version"] = torch.full_like(places, version)
         if self._world_keys:
             decisions["moment"] = places // agents
+        if "state" in self._world_keys:
+            decisions["agent"] = places % agents
         decisions = decisions.reshape(-1)
 
         # A closing row copies the step before it, so that its unused entries are still sane.

@@ -66,6 +66,7 @@ class Sampler:
         self.policy = policy
         seed_global_streams(seeds[0])
         self._env = make_env(env, seeds)
+        self._env.serve_critic(central=policy.layout.state is not None)
         self._actor = Actor(policy, self._env, seeds[0], deterministic=False)
         self._tally = EpisodeTally(self._env.layout)
         self._packers = {name: packing.Packer(self._env.layout, name) for name in policy.networks}

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils import clip_grad_norm_
 from torch.optim import Optimizer
 
 from voltrl.acting.sampler import Rollout
@@ -52,35 +53,37 @@ class APPO(Algorithm):
         return torch.optim.Adam(self.parameters(), self.algo.lr, eps=1e-5, fused=not scales_loss)
 
     def on_train_start(self) -> None:
+        self._clipped_together = self.clipped_together()
         for network in self.policy.networks.values():
             network.value_head.reward_scale.fill_(self.algo.reward_scale)
 
     def training_step(self, rollout: Rollout, batch_idx: int) -> None:
         metrics = self._lag(rollout)
+        groups = [
+            Experience(sequences, self.policy.networks[name], self.algo.chunk_length)
+            for name, sequences in rollout.groups.items()
+        ]
         if self.progress.env_steps >= self.policy_settings.normalizer_warmup_steps:
             # The policy chooses its own precision, and the losses need float32.
             with torch.autocast(self.device.type, enabled=False):
-                metrics |= self._update(rollout)
+                metrics |= self._update(groups)
         # Only now, so that the update saw each observation just as the actor did.
-        for name, sequences in rollout.groups.items():
-            decisions = sequences.rows["valid"].flatten().nonzero()[:, 0]
-            self.policy.networks[name].update_normalizers(
-                sequences.seen(), decisions, sum_over_ranks
-            )
+        for group in groups:
+            group.network.update_normalizers(group.seen, group.decisions, sum_over_ranks)
         self.progress.updates += 1
         self.finish_step(rollout.env_steps, rollout.episodes, metrics)
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         limit = self.algo.max_grad_norm or math.inf
-        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-        self._note(grad_norm=torch.nn.utils.clip_grad_norm_(weights, limit, foreach=True))
+        norms = [clip_grad_norm_(part, limit, foreach=True) for part in self._clipped_together]
+        self._note(grad_norm=torch.stack(norms).norm())
 
-    def _update(self, rollout: Rollout) -> dict[str, float]:
+    def clipped_together(self) -> list[list[Tensor]]:
+        """The sets of weights whose gradients `max_grad_norm` limits, each set by itself."""
+        return [list(self.parameters())]
+
+    def _update(self, groups: list[Experience]) -> dict[str, float]:
         algo, ranks = self.algo, self.trainer.world_size
-        groups = [
-            Experience(sequences, self.policy.networks[name], algo.chunk_length)
-            for name, sequences in rollout.groups.items()
-        ]
         targets = [self._targets(group) for group in groups]
 
         # Counting over all ranks makes them take equal numbers of steps, and gives every decision
@@ -151,7 +154,9 @@ class APPO(Algorithm):
 
         log_ratio = scores.log_prob - old.log_prob
         policy_loss = losses.clipped_policy_loss(log_ratio, old.advantage, clip)
-        value_loss = losses.value_loss(scores.value, old.value, old.value_target, algo.value_clip)
+        value_loss = losses.value_loss(
+            scores.value, old.value, old.value_target, algo.value_clip, algo.huber_delta
+        )
         loss = torch.add(policy_loss, value_loss, alpha=algo.value_weight)
         if entropy_weight:
             loss = loss - entropy_weight * scores.entropy

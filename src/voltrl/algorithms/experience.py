@@ -42,23 +42,25 @@ class Experience:
             for key in ("choice", "action_mask", "memory", "first")
             if key in self.rows
         }
+        self.seen = sequences.seen()
         # Normalising once serves every epoch, since the statistics move only between updates.
-        self._inputs = network.prepare(sequences.seen())
+        self._inputs = network.prepare(self.seen)
 
     @torch.no_grad()
     def score_all(self, batch_size: int) -> Scores:
-        """Scores [slots, rows] under the present weights.
+        """Scores [slots, rows] under the present weights. Those of padding mean nothing.
 
         Memory runs unbroken through each sequence, and replaces the actor's at the start of each
         later chunk, so that minibatches begin from these very scores.
         """
-        scores = torch.empty(len(Scores._fields), self.valid.numel(), device=self.valid.device)
+        scores = torch.zeros(len(Scores._fields), self.valid.numel(), device=self.valid.device)
         recurrent = bool(self.network.memory_size)
         blocks = (
             self._numbers.split(self._chunk_length, 1) if recurrent else [self._numbers.view(-1, 1)]
         )
+        filled = self.rows["filled"].flatten()
         for block in blocks:
-            for numbers in block.split(max(1, batch_size // block.shape[1])):
+            for numbers in block[filled[block[:, 0]]].split(max(1, batch_size // block.shape[1])):
                 found, memory = self._score(numbers)
                 scores[:, numbers.flatten()] = torch.stack(found)
                 if memory is not None and block is not blocks[-1]:

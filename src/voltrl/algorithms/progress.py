@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from voltrl.evaluation.figures import means
+
 _RECENT_EPISODES = 32
 
 
@@ -13,6 +15,8 @@ class Progress:
     """
 
     env_steps: int = 0
+    env_steps_before: int = 0
+    """Before the latest rollout."""
     episodes: int = 0
     updates: int = 0
     """Rollouts learned from. This is also the version of the weights."""
@@ -23,6 +27,7 @@ class Progress:
     """The figures of the latest training episodes."""
 
     def add(self, env_steps: int, episodes: dict[str, list[float]]) -> None:
+        self.env_steps_before = self.env_steps
         self.env_steps += env_steps
         ended = len(episodes["return"])
         self.episodes += ended
@@ -30,5 +35,11 @@ class Progress:
             window = self.recent.get(name, []) + figures
             self.recent[name] = window[-max(ended, _RECENT_EPISODES) :]
 
+    def just_passed(self, interval: int | None) -> bool:
+        """Whether the latest rollout took the steps to or past a multiple of the interval."""
+        return (
+            interval is not None and self.env_steps // interval > self.env_steps_before // interval
+        )
+
     def recent_means(self) -> dict[str, float]:
-        return {name: sum(window) / len(window) for name, window in self.recent.items() if window}
+        return means({name: window for name, window in self.recent.items() if window})

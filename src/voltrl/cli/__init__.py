@@ -13,6 +13,7 @@ _COMMANDS = {
     "train": "train with settings such as algo=appo env=pong",
     "fit": "train from a Lightning CLI file, such as a run's config.yaml",
     "eval": "measure a trained policy on fresh episodes",
+    "record": "write a GIF of a trained policy playing",
 }
 
 

@@ -93,7 +93,7 @@ class EnvDataModule(LightningDataModule):
     def describe(self) -> dict[str, Any]:
         """What `voltrl eval` needs in order to make the same test, as plain data."""
         evaluation = asdict(self.evaluation)
-        return {"env": env_to_plain(self.env), "eval": evaluation, "seed": self.seed}
+        return {"env": env_to_plain(self.env.held_out()), "eval": evaluation, "seed": self.seed}
 
     def teardown(self, stage: str) -> None:
         self.close()

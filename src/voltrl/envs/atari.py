@@ -1,6 +1,7 @@
 """Atari games on ale-py's native vector environment."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from voltrl.settings.checks import suggest
 
 # ale-py ships these ROMs, but exits the process when it is given one.
 _TWO_PLAYER_ONLY = {"combat", "joust", "maze_craze", "warlords"}
+_WHOLE_SCREEN = {"grayscale": False, "stack_num": 1, "img_height": 210, "img_width": 160}
 
 
 class AtariEnv(BatchedEnv):
@@ -26,27 +28,17 @@ class AtariEnv(BatchedEnv):
         if settings.id not in games:
             hint = suggest(settings.id.lower(), games)
             raise SetupError(f"env.id={settings.id} is not the ROM of a one-player game. {hint}")
-        # Left in its default mode, it shows a game's last frame and waits for `restart`.
-        emulators = AtariVectorEnv(
-            settings.id,
-            len(seeds),
-            num_threads=min(len(seeds), torch.get_num_threads()),
-            frameskip=settings.frame_skip,
-            stack_num=settings.frame_stack,
-            img_height=settings.frame_size,
-            img_width=settings.frame_size,
-            maxpool=settings.frame_skip > 1,
-            noop_max=settings.noop_max,
-            repeat_action_probability=settings.sticky_actions,
-            use_fire_reset=settings.fire_on_reset,
-            full_action_space=settings.full_action_space,
-            reward_clipping=False,
-        )
+        emulators = _emulators(settings, len(seeds))
         group = Group(emulators.single_observation_space, emulators.single_action_space)
         super().__init__(Layout({AGENTS: group}), len(seeds), settings.max_episode_steps)
         self._terminal_on_life_loss = settings.terminal_on_life_loss
         self._emulators = emulators
         self._frames, self._info = emulators.reset(seed=np.array(seeds))
+        self.steps_per_second = 60 / settings.frame_skip
+        # The vector environment shows only what agents see, so pictures come from a twin in colour.
+        self._twin = _emulators(settings, len(seeds), **_WHOLE_SCREEN) if settings.render else None
+        if self._twin is not None:
+            self._screens, _ = self._twin.reset(seed=np.array(seeds))
 
     def observe(self) -> Tree:
         # ale-py pads a new game's stack with black frames. Such outliers would swamp the pixel
@@ -59,7 +51,10 @@ class AtariEnv(BatchedEnv):
 
     def advance(self, actions: dict[str, Tensor]) -> Tree:
         lives = self._info["lives"]
-        self._frames, *results, self._info = self._emulators.step(actions[AGENTS].numpy()[:, 0])
+        moves = actions[AGENTS].numpy()[:, 0]
+        self._frames, *results, self._info = self._emulators.step(moves)
+        if self._twin is not None:
+            self._screens, *_ = self._twin.step(moves)
         outcome = single_agent.outcome(*results)
         if self._terminal_on_life_loss:
             outcome[AGENTS]["terminated"] |= torch.from_numpy(self._info["lives"] < lives)[:, None]
@@ -67,6 +62,31 @@ class AtariEnv(BatchedEnv):
 
     def restart(self, which: Tensor) -> None:
         self._frames, self._info = self._emulators.reset(options={"reset_mask": which.numpy()})
+        if self._twin is not None:
+            self._screens, _ = self._twin.reset(options={"reset_mask": which.numpy()})
+
+    def picture(self) -> np.ndarray:
+        return self._screens[0, -1]
 
     def release(self) -> None:
         self._emulators.close()
+        if self._twin is not None:
+            self._twin.close()
+
+
+def _emulators(settings: AtariSettings, count: int, **changes: Any) -> AtariVectorEnv:
+    arguments: dict[str, Any] = {
+        "num_threads": min(count, torch.get_num_threads()),
+        "frameskip": settings.frame_skip,
+        "stack_num": settings.frame_stack,
+        "img_height": settings.frame_size,
+        "img_width": settings.frame_size,
+        "maxpool": settings.frame_skip > 1,
+        "noop_max": settings.noop_max,
+        "repeat_action_probability": settings.sticky_actions,
+        "use_fire_reset": settings.fire_on_reset,
+        "full_action_space": settings.full_action_space,
+        "reward_clipping": False,
+    }
+    # Left in its default mode, it shows a game's last frame and waits for `restart`.
+    return AtariVectorEnv(settings.id, count, **arguments | changes)

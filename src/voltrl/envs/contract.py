@@ -4,14 +4,16 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 from torchrl.envs import EnvBase
 
 from voltrl.envs import specs
+from voltrl.envs.joint import joint_state
 from voltrl.envs.layout import Layout
-from voltrl.settings import EnvSettings
+from voltrl.settings import EnvSettings, SetupError
 from voltrl.settings.classes import import_class
 
 Tree = dict[str, Any]
@@ -32,6 +34,9 @@ class BatchedEnv(EnvBase):
         time_limit: steps after which this class truncates an episode.
     """
 
+    steps_per_second: float = 30
+    """How fast a recording plays."""
+
     def __init__(self, layout: Layout, num_envs: int, time_limit: int | None = None) -> None:
         super().__init__(batch_size=[num_envs])
         self.layout = layout
@@ -49,7 +54,7 @@ class BatchedEnv(EnvBase):
     def observe(self) -> Tree:
         """What the environments show now.
 
-        At the root: `shared` and `state`, each [envs, ...], if the layout has them.
+        At the root: `shared` and `state`, each [envs, ...], if `self.layout` has them.
         Under each group's name, each [envs, agents, ...]:
             observation: a tensor, or nested dicts of them. After an ending, the last one.
             action_mask: if `masked`. One flag per option, choice after choice; true is allowed.
@@ -80,8 +85,22 @@ class BatchedEnv(EnvBase):
     def load_simulation(self, saved: Tree) -> None:
         raise NotImplementedError(f"{type(self).__name__} saves its state but does not load it.")
 
+    def picture(self) -> np.ndarray:
+        """The first environment as RGB bytes [height, width, 3]. Needs the `render` setting."""
+        raise SetupError(f"{type(self).__name__} cannot draw itself. Give it a `picture` method.")
+
     def release(self) -> None:
         """Free whatever the simulation holds."""
+
+    def serve_critic(self, central: bool) -> None:
+        """Show a state from now on only if the critic is central, and then show one in any case."""
+        self.layout = self.layout.for_critic(central)
+        self.full_observation_spec = specs.view_spec(self.layout, self.num_envs)
+
+    @property
+    def shows_own_state(self) -> bool:
+        """If not, `observe` may spare itself the work of `state`."""
+        return self.layout.state is not None and not self.layout.joint_state
 
     def state_dict(self) -> Tree | None:
         """The state as plain tensors, or None if this environment cannot save it."""
@@ -128,13 +147,27 @@ class BatchedEnv(EnvBase):
             self.episode_steps.masked_fill_(begun, 0)
         return self._view(starting=self.episode_steps == 0)
 
-    def _view(self, starting: Tensor) -> Tree:
+    def _view(self, starting: Tensor, just_stopped: dict[str, Tensor] | None = None) -> Tree:
         view = self.observe()
+        if self.layout.joint_state:
+            view["state"] = self._joint_state(view, just_stopped or {})
+        elif self.layout.state is None:
+            view.pop("state", None)
         for name, group in self.layout.groups.items():
             clear = starting[:, None].expand(-1, group.agents)
             asked = view[name].get("clear_memory")
             view[name]["clear_memory"] = clear if asked is None else clear | asked
         return view
+
+    def _joint_state(self, view: Tree, just_stopped: dict[str, Tensor]) -> Tree:
+        state = {}
+        for name, group in self.layout.groups.items():
+            present = torch.ones(self.num_envs, group.agents, dtype=torch.bool)
+            if group.takes_turns:
+                # A truncated agent is valued here as if it were about to go on.
+                present = view[name]["acts"] | just_stopped.get(name, False)
+            state[name] = joint_state(group.observation, view[name]["observation"], present)
+        return state
 
     def _take_step(self, tensordict: TensorDict) -> tuple[Tree, Tree]:
         groups = self.layout.groups
@@ -150,9 +183,13 @@ class BatchedEnv(EnvBase):
         done = outcome["terminated"] = outcome["done"]
         if done.any():
             for name in groups:
-                stopped = outcome[name]["truncated"] & ~outcome[name]["terminated"]
-                outcome["terminated"] = outcome["terminated"] & ~stopped.any(-1)
-        return self._view(starting=self._nowhere), outcome
+                outcome["terminated"] = outcome["terminated"] & ~_stopped(outcome[name]).any(-1)
+        just_stopped = {
+            name: _stopped(outcome[name]) & tensordict.get((name, "acts"))
+            for name, group in groups.items()
+            if group.takes_turns and self.layout.joint_state
+        }
+        return self._view(self._nowhere, just_stopped), outcome
 
     def _wrap(self, view: Tree, outcome: Tree | None = None) -> TensorDict:
         outcome = outcome or {"done": self._nowhere, "terminated": self._nowhere}
@@ -161,6 +198,10 @@ class BatchedEnv(EnvBase):
             own = {**view[name], **outcome.get(name, {})}
             entries[name] = TensorDict(own, [self.num_envs, group.agents])
         return TensorDict(entries, self.batch_size)
+
+
+def _stopped(outcome: Tree) -> Tensor:
+    return outcome["truncated"] & ~outcome["terminated"]
 
 
 def make_env(settings: EnvSettings, seeds: Sequence[int]) -> BatchedEnv:

@@ -27,6 +27,8 @@ class EnvPoolEnv(BatchedEnv):
         arguments = {"num_threads": min(len(seeds), torch.get_num_threads()), **settings.kwargs}
         if settings.max_episode_steps is not None:
             arguments["max_episode_steps"] = settings.max_episode_steps
+        if settings.render:
+            arguments["render_mode"] = "rgb_array"
         try:
             pool = envpool.make_gymnasium(
                 settings.id, num_envs=len(seeds), seed=list(seeds), **arguments
@@ -58,6 +60,12 @@ class EnvPoolEnv(BatchedEnv):
         self._observations = deepcopy(self._observations)
         for path, _ in spaces.leaves(self._group.observation):
             spaces.pick(self._observations, path)[info["env_id"]] = spaces.pick(fresh, path)
+
+    def picture(self) -> np.ndarray:
+        try:
+            return self._pool.render()[0]
+        except RuntimeError as error:
+            raise SetupError(f"EnvPool cannot draw this task: {error}") from error
 
     def release(self) -> None:
         self._pool.close()

@@ -1,19 +1,20 @@
 """Any Gymnasium environment."""
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import gymnasium
 import numpy as np
 import torch
 from gymnasium.spaces import Discrete
-from gymnasium.vector.utils import concatenate, create_empty_array
 from torch import Tensor
 
 from voltrl.envs import single_agent, spaces
 from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.envs.layout import AGENTS, Group, Layout
+from voltrl.envs.pictures import checked_picture
 from voltrl.settings import GymSettings, SetupError
+from voltrl.settings.envs import wrong_arguments
 
 
 class GymEnv(BatchedEnv):
@@ -30,27 +31,20 @@ class GymEnv(BatchedEnv):
         masked = has_mask_method or infos[0].get("action_mask") is not None
         group = Group(envs[0].observation_space, envs[0].action_space, masked=masked)
         super().__init__(Layout({AGENTS: group}), len(seeds))
+        self.steps_per_second = envs[0].metadata.get("render_fps") or 30
         self._has_mask_method = has_mask_method
         self._id = settings.id
         self._group = group
         self._envs = envs
         self._observations = observations
         if masked:
-            counts = spaces.choice_counts(group.action)
-            self._choice_starts = np.cumsum([0, *counts[:-1]])
-            self._masks = np.ones((len(envs), 1, sum(counts)), bool)
+            self._masks = np.ones((len(envs), 1, sum(spaces.choice_counts(group.action))), bool)
         for index, info in enumerate(infos):
             self._read_mask(index, info)
 
     def observe(self) -> Tree:
-        space = self._group.observation
-        batch: Any
-        if spaces.children(space) is None:
-            batch = np.array(self._observations)
-        else:
-            batch = create_empty_array(space, self.num_envs)
-            batch = concatenate(space, self._observations, cast(Any, batch))
-        view = single_agent.view(space, batch, self.num_envs)
+        batch = spaces.stack(self._group.observation, self._observations, (self.num_envs, 1))
+        view = {AGENTS: {"observation": batch}}
         if self._group.masked:
             view[AGENTS]["action_mask"] = torch.from_numpy(self._masks.copy())
         return view
@@ -72,6 +66,9 @@ class GymEnv(BatchedEnv):
             self._observations[index], info = self._envs[index].reset()
             self._read_mask(index, info)
 
+    def picture(self) -> np.ndarray:
+        return checked_picture(self._id, self._envs[0].render)
+
     def release(self) -> None:
         for env in self._envs:
             env.close()
@@ -80,24 +77,15 @@ class GymEnv(BatchedEnv):
         given = info.get("action_mask")
         if given is None and self._has_mask_method:
             given = self._envs[index].get_wrapper_attr("action_masks")()
-        if (given is not None) != self._group.masked:
-            raise SetupError(
-                f"{self._id} gives info['action_mask'] only at times. "
-                "Give it after every reset and every step."
-            )
-        if given is None:
-            return
-        mask = spaces.read_mask(given, 1, self._masks.shape[-1])[0]
-        if not np.logical_or.reduceat(mask, self._choice_starts).all():
-            raise SetupError(
-                f"{self._id} gave an action mask that allows nothing. "
-                "Allow at least one option of each choice until the episode ends."
-            )
-        self._masks[index, 0] = mask
+        mask = spaces.checked_mask(self._id, given, self._group.action, self._group.masked)
+        if mask is not None:
+            self._masks[index, 0] = mask
 
 
 def _make(settings: GymSettings) -> gymnasium.Env:
     arguments = {"max_episode_steps": settings.max_episode_steps, **settings.kwargs}
+    if settings.render:
+        arguments["render_mode"] = "rgb_array"
     try:
         return gymnasium.make(settings.id, **arguments)
     except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv) as error:
@@ -114,6 +102,4 @@ def _make(settings: GymSettings) -> gymnasium.Env:
         if "argument" not in str(error):
             raise
         cause = str(error).partition(" was raised from")[0]
-        raise SetupError(
-            f"env.id={settings.id}: {cause}. Set its arguments as +env.kwargs.NAME=VALUE."
-        ) from error
+        raise wrong_arguments(settings, cause) from error

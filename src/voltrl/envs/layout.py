@@ -1,13 +1,14 @@
 """The description of an environment from which policies and TorchRL's specs are built."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from gymnasium import Space
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Dict
 
 from voltrl.envs import spaces
+from voltrl.envs.joint import joint_space
 from voltrl.settings import SetupError
 
 AGENTS = "agents"
@@ -16,7 +17,10 @@ AGENTS = "agents"
 WORLD_KEYS = ("shared", "state")
 """What an environment shows once, rather than once per agent."""
 
-_ROOT_KEYS = {*WORLD_KEYS, "done", "terminated", "metrics", "next"}
+WEIGHT = "/weight"
+"""A metric called `<name>/weight` says how much an episode counts in the mean of `<name>`."""
+
+ROOT_KEYS = {*WORLD_KEYS, "done", "terminated", "metrics", "next"}
 
 
 @dataclass(frozen=True)
@@ -51,11 +55,13 @@ class Layout:
     """Figures that the environment reports when an episode ends."""
     score: str = "return"
     """The figure that ranks policies: `return`, `length` or one of the metrics."""
+    joint_state: bool = False
+    """The state is not the environment's own, but all its agents' observations."""
 
     def __post_init__(self) -> None:
         for space in self.world.values():
             spaces.check_observation_space(space)
-        if taken := _ROOT_KEYS.intersection(self.groups):
+        if taken := ROOT_KEYS.intersection(self.groups):
             raise SetupError(f"A group of agents cannot be called {taken.pop()!r}. Rename it.")
         if self.score not in ("return", "length", *self.metrics):
             raise SetupError(f"The score {self.score!r} is not reported. Add it to the metrics.")
@@ -63,6 +69,16 @@ class Layout:
     @property
     def world(self) -> dict[str, Space]:
         return {key: space for key in WORLD_KEYS if (space := getattr(self, key)) is not None}
+
+    def for_critic(self, central: bool) -> "Layout":
+        """This layout with a state exactly if a critic has use for one."""
+        alone = sum(group.agents for group in self.groups.values()) == 1
+        if not central:
+            return replace(self, state=None, joint_state=False)
+        if self.state is not None or alone:
+            return self
+        parts = {name: joint_space(g.observation, g.agents) for name, g in self.groups.items()}
+        return replace(self, state=Dict(parts), joint_state=True)
 
     def require_compatible(self, other: "Layout") -> None:
         """Refuse an environment that a policy made for this layout could not act in."""

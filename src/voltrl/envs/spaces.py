@@ -59,6 +59,17 @@ def to_tensors(space: Space, observation: Any, batch_shape: tuple[int, ...]) -> 
     return torch.from_numpy(array.reshape(*batch_shape, *(space.shape or ())))
 
 
+def stack(space: Space, observations: Sequence[Any], batch_shape: tuple[int, ...]) -> Any:
+    """As `to_tensors`, from a flat list of single observations."""
+    entries = children(space)
+    if entries is None:
+        return to_tensors(space, np.array(observations), batch_shape)
+    return {
+        key: stack(entry, [pick(each, (key,)) for each in observations], batch_shape)
+        for key, entry in entries.items()
+    }
+
+
 def choice_counts(space: Space) -> list[int]:
     """The number of options of each discrete choice that makes up a value of the space."""
     if isinstance(space, Discrete):
@@ -79,6 +90,25 @@ def read_mask(given: Any, rows: int, options: int) -> np.ndarray:
             f"An action mask has {mask.size / rows:g} entries. Give {options}: one for each option."
         )
     return mask.reshape(rows, options)
+
+
+def checked_mask(env_id: str, given: Any, action: Space, expected: bool) -> np.ndarray | None:
+    """The flags that an environment gave for one agent that is about to act."""
+    if (given is not None) != expected:
+        raise SetupError(
+            f"{env_id} gives info['action_mask'] only at times. "
+            "Give it after every reset and every step."
+        )
+    if given is None:
+        return None
+    counts = choice_counts(action)
+    mask = read_mask(given, 1, sum(counts))[0].copy()
+    if not np.logical_or.reduceat(mask, np.cumsum([0, *counts[:-1]])).all():
+        raise SetupError(
+            f"{env_id} gave an action mask that allows nothing. "
+            "Allow at least one option of each choice until the episode ends."
+        )
+    return mask
 
 
 def check_observation_space(space: Space) -> None:

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import huber_loss
 
 
 def clipped_policy_loss(log_ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
@@ -17,14 +18,28 @@ def clipped_policy_loss(log_ratio: Tensor, advantage: Tensor, clip: float) -> Te
     return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
 
 
-def value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: float | None) -> Tensor:
-    """Half the squared error. With `clip`, moving further than that from `old_value` is no gain."""
+def value_loss(
+    value: Tensor,
+    old_value: Tensor,
+    target: Tensor,
+    clip: float | None,
+    huber_delta: float | None = None,
+) -> Tensor:
+    """Half the squared error, or Huber's loss.
+
+    With `clip`, moving further than that from `old_value` is no gain.
+    """
     assert value.shape == old_value.shape == target.shape
-    error = (value - target).square()
-    if clip is not None:
-        held = old_value + (value - old_value).clamp(-clip, clip)
-        error = torch.maximum(error, (held - target).square())
-    return error / 2
+
+    def penalty(prediction: Tensor) -> Tensor:
+        if huber_delta is None:
+            return (prediction - target).square() / 2
+        return huber_loss(prediction, target, reduction="none", delta=huber_delta)
+
+    if clip is None:
+        return penalty(value)
+    held = old_value + (value - old_value).clamp(-clip, clip)
+    return torch.maximum(penalty(value), penalty(held))
 
 
 def approximate_kl(log_ratio: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 
 from voltrl.envs import spaces
@@ -64,20 +65,28 @@ class ActorCritic(nn.Module):
         arrays = list(spaces.leaves(group.observation, ("observation",)))
         if layout.shared is not None:
             arrays += spaces.leaves(layout.shared, ("shared",))
+        self._actor_arrays = len(arrays)
+        if layout.state is not None:
+            # The state is the same for everyone, so the critic is told whom it is valuing.
+            arrays += [
+                *spaces.leaves(layout.state, ("state",)),
+                (("agent",), Discrete(group.agents)),
+            ]
         self._paths = [path for path, _ in arrays]
         self._inputs = [make_input(space, settings) for _, space in arrays]
         self.inputs = nn.ModuleList(self._inputs)
-        self.sees_images = any(isinstance(stage, ImageInput) for stage in self._inputs)
+        self.sees_images = any(
+            isinstance(stage, ImageInput) for stage in self._inputs[: self._actor_arrays]
+        )
         if settings.encoder == "cnn" and not self.sees_images:
             raise SetupError(
                 f"policy.encoder=cnn needs an image, and the observation is {group.observation}. "
                 "Use policy.encoder=auto."
             )
         shapes = [stage.shape for stage in self._inputs]
-        separate = settings.critic == "separate" or (
-            settings.critic == "auto" and not self.sees_images
-        )
-        self._trunks = [Trunk(shapes, settings) for _ in range(2 if separate else 1)]
+        self._trunks = [Trunk(shapes[: self._actor_arrays], settings)]
+        if not (settings.critic == "shared" or (settings.critic == "auto" and self.sees_images)):
+            self._trunks.append(Trunk(shapes, settings))
         self.trunks = nn.ModuleList(self._trunks)
         """The actor's, then the critic's if it has its own."""
         self.memory_size = sum(trunk.memory_size for trunk in self._trunks)
@@ -85,8 +94,18 @@ class ActorCritic(nn.Module):
         self.value_head = ValueHead(self._trunks[-1].features)
 
     def prepare(self, seen: Mapping[str, Any]) -> list[Tensor]:
-        """The encoders' inputs, from rows of `observation` and, if there is one, of `shared`."""
+        """The encoders' inputs, from rows of `observation` and, if there is one, of `shared`.
+
+        A central critic also needs rows of `state` and `agent`. Without them one can only `act`.
+        """
         return [stage(raw, self.compute_dtype) for stage, raw in self._arrays(seen)]
+
+    def parts(self) -> list[list[Tensor]]:
+        """The actor's weights and the critic's, or just one set if they share some."""
+        if len(self._trunks) == 1:
+            return [list(self.parameters())]
+        pairs = zip(self._trunks, (self.action_head, self.value_head), strict=True)
+        return [[*trunk.parameters(), *head.parameters()] for trunk, head in pairs]
 
     def update_normalizers(
         self, seen: Mapping[str, Any], rows: Tensor, sum_over_ranks: SumOverRanks
@@ -113,13 +132,16 @@ class ActorCritic(nn.Module):
         first: Tensor | None = None,
     ) -> tuple[Distribution, Tensor | None]:
         """Each row's action distribution, and the memory afterwards."""
-        # A separate critic runs only if it has a memory to keep up to date.
-        trunks = self._trunks if self.memory_size else self._trunks[:1]
+        # A separate critic runs only if it has a memory to keep up to date, and all that it sees.
+        whole = self.memory_size and len(inputs) == len(self._inputs)
+        trunks = self._trunks if whole else self._trunks[:1]
         features, memory = self._run(trunks, inputs, memory, first)
         return self.action_head(features[0], mask), memory
 
     def _arrays(self, seen: Mapping[str, Any]) -> Iterator[tuple[Any, Tensor]]:
         for stage, path in zip(self._inputs, self._paths, strict=True):
+            if path[0] == "state" and "state" not in seen:
+                return
             yield stage, spaces.pick(seen, path)
 
     def _run(
@@ -131,6 +153,9 @@ class ActorCritic(nn.Module):
     ) -> tuple[Sequence[Tensor], Tensor | None]:
         if memory is None:
             return [trunk(inputs, None, None)[0] for trunk in trunks], None
-        shares = zip(trunks, memory.chunk(len(trunks), -1), strict=True)
-        features, memories = zip(*(trunk(inputs, m, first) for trunk, m in shares), strict=True)
-        return features, side_by_side(memories)
+        before = memory.chunk(len(self._trunks), -1)
+        results = (
+            trunk(inputs, share, first) for trunk, share in zip(trunks, before, strict=False)
+        )
+        features, after = zip(*results, strict=True)
+        return features, side_by_side([*after, *before[len(after) :]])

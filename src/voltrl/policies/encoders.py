@@ -47,7 +47,10 @@ class CNN(nn.Module):
 
 
 class Encoder(nn.Module):
-    """One CNN per image and one MLP over all the vectors, with their features side by side."""
+    """One CNN per image and one MLP over all the vectors, with their features side by side.
+
+    It takes as many inputs as it was given shapes, and ignores any after those.
+    """
 
     def __init__(self, shapes: Sequence[tuple[int, ...]], settings: PolicySettings) -> None:
         super().__init__()

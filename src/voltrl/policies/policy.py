@@ -1,5 +1,7 @@
 """The policy of a whole environment, and its interface for NumPy observations."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -9,6 +11,7 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from voltrl.envs import spaces
+from voltrl.envs.joint import joint_state
 from voltrl.envs.layout import Layout
 from voltrl.policies.actor_critic import ActorCritic
 from voltrl.policies.encoders import Encoder
@@ -25,7 +28,7 @@ class Policy(nn.Module):
         self, layout: Layout, settings: PolicySettings, dtype: torch.dtype = torch.float32
     ) -> None:
         super().__init__()
-        self.layout = layout
+        self.layout = layout = layout.for_critic(central=settings.critic == "central")
         self.settings = settings
         self.compute_dtype = dtype
         self.networks = {
@@ -74,7 +77,7 @@ class Policy(nn.Module):
             state: the memory that the previous call returned, if the policy has one.
             episode_start: true for each observation whose memory is to be cleared first.
             deterministic: take the likeliest action instead of sampling one.
-            action_masks: true for each allowed option.
+            action_masks: true for each allowed option; by default the observation's `action_mask`.
             group: whose observation this is, if the environment has several groups.
             shared: the observation common to all agents, if the environment has one.
 
@@ -83,9 +86,14 @@ class Policy(nn.Module):
         """
         group = self._group_name(group)
         network, space = self.networks[group], self.layout.groups[group].action
-        batch, inputs = self._read(group, observation, shared)
+        batch, seen = self._read(group, observation, shared)
+        inputs = network.prepare(seen)
         rows = len(inputs[0])
         mask = None
+        if action_masks is None and self.layout.groups[group].masked:
+            action_masks = (
+                observation.get("action_mask") if isinstance(observation, Mapping) else None
+            )
         if action_masks is not None:
             flags = spaces.read_mask(action_masks, rows, sum(spaces.choice_counts(space)))
             mask = torch.tensor(flags, device=self.device)
@@ -106,11 +114,20 @@ class Policy(nn.Module):
         episode_start: Any = None,
         group: str | None = None,
         shared: Any = None,
+        world: Any = None,
     ) -> np.ndarray:
-        """The critic's estimate of the discounted return, in the environment's reward units."""
+        """The critic's estimate of the discounted return, in the environment's reward units.
+
+        A central critic values a whole group at once, so it takes a batch of one observation per
+        agent, in their order. `world` is then the environment's state. If it has none, `world`
+        maps each other group to such a batch.
+        """
         group = self._group_name(group)
         network = self.networks[group]
-        batch, inputs = self._read(group, observation, shared)
+        batch, seen = self._read(group, observation, shared)
+        if self.layout.state is not None:
+            seen |= self._read_world(group, observation, batch, world)
+        inputs = network.prepare(seen)
         _, value, _ = network(
             inputs, None, *self._memory(network, len(inputs[0]), state, episode_start)
         )
@@ -126,8 +143,8 @@ class Policy(nn.Module):
 
     def _read(
         self, group: str, observation: Any, shared: Any
-    ) -> tuple[tuple[int, ...], list[Tensor]]:
-        """The shape of the batch as it was given, and the encoders' inputs as flat rows."""
+    ) -> tuple[tuple[int, ...], dict[str, Any]]:
+        """The shape of the batch as it was given, and what the actor sees as flat rows."""
         space = self.layout.groups[group].observation
         batch = _batch_shape(space, observation)
         seen = {"observation": self._rows(space, observation, batch)}
@@ -135,7 +152,27 @@ class Policy(nn.Module):
             if shared is None:
                 raise SetupError("This policy also sees a shared observation. Pass it as shared=.")
             seen["shared"] = self._rows(self.layout.shared, shared, batch)
-        return batch, self.networks[group].prepare(seen)
+        return batch, seen
+
+    def _read_world(
+        self, group: str, observation: Any, batch: tuple[int, ...], world: Any
+    ) -> dict[str, Any]:
+        """What only a central critic sees."""
+        layout, agents = self.layout, self.layout.groups[group].agents
+        assert layout.state is not None
+        if math.prod(batch) != agents and (agents > 1 or layout.joint_state):
+            raise SetupError(f"This critic is central. Pass all {agents} agents' observations.")
+        if layout.joint_state:
+            everyone, world = {**(world or {}), group: observation}, {}
+            for name, own in layout.groups.items():
+                if name not in everyone:
+                    raise SetupError(f"This critic is central. Pass world={{{name!r}: ...}} too.")
+                rows = spaces.to_tensors(own.observation, everyone[name], (1, own.agents))
+                world[name] = joint_state(own.observation, rows, torch.ones(1, own.agents) > 0)
+        elif world is None:
+            raise SetupError("This critic is central. Pass the environment's state as world=.")
+        agent = torch.arange(math.prod(batch), device=self.device) % agents
+        return {"state": self._rows(layout.state, world, (len(agent),)), "agent": agent}
 
     def _rows(self, space: Space, raw: Any, batch: tuple[int, ...]) -> Any:
         entries = spaces.children(space)
@@ -160,6 +197,7 @@ class Policy(nn.Module):
 
 def is_large(layout: Layout, settings: PolicySettings) -> bool:
     """Whether the networks' time goes on arithmetic, so that threads and low precision can help."""
+    layout = layout.for_critic(central=settings.critic == "central")
     seen = [group.observation for group in layout.groups.values()] + list(layout.world.values())
     arrays = [array for space in seen for _, array in spaces.leaves(space)]
     wide = max(settings.hidden, default=0) >= _WIDE_LAYER

@@ -22,20 +22,16 @@ class LatestCheckpoint(Callback):
         self._path = path
         self._settings = settings
         self._saved_at = time.monotonic()
-        self._steps_before = 0
 
     def save(self, trainer: Trainer) -> None:
         trainer.save_checkpoint(self._path, weights_only=False)
         self._saved_at = time.monotonic()
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        self._steps_before = cast(Algorithm, pl_module).progress.env_steps
-
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        steps = cast(Algorithm, pl_module).progress.env_steps
-        interval = self._settings.numbered_every_steps
-        if interval and steps // interval > self._steps_before // interval:
-            trainer.save_checkpoint(self._path.with_name(f"step-{steps}.ckpt"), weights_only=False)
+        progress = cast(Algorithm, pl_module).progress
+        if progress.just_passed(self._settings.numbered_every_steps):
+            numbered = self._path.with_name(f"step-{progress.env_steps}.ckpt")
+            trainer.save_checkpoint(numbered, weights_only=False)
         due = time.monotonic() - self._saved_at >= self._settings.every_seconds
         if trainer.strategy.reduce_boolean_decision(due, all=False):
             self.save(trainer)

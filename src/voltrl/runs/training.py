@@ -16,6 +16,7 @@ from voltrl.policies.policy import is_large
 from voltrl.policies.stored import read_checkpoint
 from voltrl.runs.budget import Budget
 from voltrl.runs.checkpoints import BestCheckpoints, LatestCheckpoint
+from voltrl.runs.clips import Clips
 from voltrl.runs.folder import RunFolder
 from voltrl.runs.interruption import Interrupted, SaveOnSignal
 from voltrl.runs.loggers import make_loggers
@@ -62,6 +63,8 @@ def train(
         SaveOnSignal(latest),
         BestCheckpoints(folder.last_checkpoint.parent, run.checkpoint.keep_best),
     ]
+    if run.logger.clip_every_steps is not None:
+        callbacks.append(Clips(folder.path / "clips", run.logger))
     if run.init_from is not None and not continuing:
         callbacks.insert(0, StartFrom(run.init_from))
     loggers = make_loggers(run.logger, folder.path, folder.run_id, start)

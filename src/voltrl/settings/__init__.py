@@ -1,19 +1,33 @@
 """Every setting and its default. Nothing here imports torch."""
 
-from voltrl.settings.algorithms import APPOSettings
+from voltrl.settings.algorithms import APPOSettings, MAPPOSettings
 from voltrl.settings.checks import SetupError
 from voltrl.settings.data import EvalSettings, RolloutSettings
-from voltrl.settings.envs import AtariSettings, EnvPoolSettings, EnvSettings, GymSettings
+from voltrl.settings.envs import (
+    AtariSettings,
+    EnvPoolSettings,
+    EnvSettings,
+    GymSettings,
+    PettingZooSettings,
+    PongDuelSettings,
+    VmasSettings,
+)
 from voltrl.settings.policy import PolicySettings
+from voltrl.settings.tasks import DrivingSettings
 
 __all__ = [
     "APPOSettings",
     "AtariSettings",
+    "DrivingSettings",
     "EnvPoolSettings",
     "EnvSettings",
     "EvalSettings",
     "GymSettings",
+    "MAPPOSettings",
+    "PettingZooSettings",
     "PolicySettings",
+    "PongDuelSettings",
     "RolloutSettings",
     "SetupError",
+    "VmasSettings",
 ]

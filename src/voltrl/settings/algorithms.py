@@ -65,6 +65,8 @@ class APPOSettings(AlgoSettings):
     """Weight of the value loss, which is half the squared error."""
     value_clip: float | None = None
     """How far a value may move in one update, in the units that the critic predicts."""
+    huber_delta: float | None = None
+    """Past this size, an error adds to the value loss in proportion and not by its square."""
     entropy_weight: float = 0.0
     """Weight of the entropy bonus."""
     entropy_schedule: Schedule = "constant"
@@ -82,5 +84,25 @@ class APPOSettings(AlgoSettings):
         require_range("algo.", self, "gamma", "gae_lambda", at_least=0, at_most=1)
         require_range("algo.", self, "lr", "value_weight", "entropy_weight", at_least=0)
         require_range("algo.", self, "max_importance_weight", at_least=1)
-        require_range("algo.", self, "clip", "value_clip", "max_grad_norm", above=0)
+        require_range("algo.", self, "clip", "value_clip", "huber_delta", above=0)
+        require_range("algo.", self, "max_grad_norm", above=0)
         require_range("algo.", self, "reward_clip", "reward_scale", "min_advantage_std", above=0)
+
+
+@dataclass
+class MAPPOSettings(APPOSettings):
+    """APPO's settings with the defaults of MAPPO's authors, but for fewer and smaller steps."""
+
+    module = "voltrl.MAPPO"
+    family = "mappo"
+
+    lr: float = 5e-4
+    epochs: int = 5
+    minibatch_size: int = 512
+    chunk_length: int = 10
+    value_weight: float = 1.0
+    value_clip: float | None = 0.2
+    huber_delta: float | None = 10.0
+    entropy_weight: float = 0.01
+    max_grad_norm: float | None = 10.0
+    """Longer gradients are scaled down to this length, for each actor and critic by itself."""

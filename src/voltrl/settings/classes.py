@@ -13,6 +13,8 @@ def import_class(path: str, base: type) -> type:
     """The subclass of `base` at an import path such as `my_module.MyClass`."""
     try:
         found = pkgutil.resolve_name(path)
+    except SetupError:
+        raise
     except (ImportError, AttributeError, ValueError) as error:
         raise SetupError(
             f"Cannot import {path}: {error}. Write it as module.Class, and run from a folder "

@@ -1,7 +1,7 @@
 """Settings of each kind of environment."""
 
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -29,9 +29,19 @@ class EnvSettings:
     """Environments per rank, shared out among its workers."""
     max_episode_steps: int | None = None
     """Truncate episodes after this many steps; null keeps the environment's own limit."""
+    render: bool = False
+    """Make the environment ready to draw itself. Recording sets this for its own copy."""
 
     def __post_init__(self) -> None:
         require_range("env.", self, "num_envs", "max_episode_steps", at_least=1)
+
+    def held_out(self) -> Self:
+        """These settings with whatever data is set aside for evaluation in place of training's."""
+        return self
+
+    def evaluations(self) -> list[Self]:
+        """The environments of one evaluation. Later ones add the metrics that the first lacks."""
+        return [self.held_out()]
 
     def _require_id(self, example: str) -> None:
         if not self.id:
@@ -98,6 +108,75 @@ class EnvPoolSettings(EnvSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_id("CartPole-v1")
+
+
+@dataclass
+class PettingZooSettings(EnvSettings):
+    """A PettingZoo parallel environment.
+
+    The id is a module that has `parallel_env`, such as `mpe2.simple_spread_v3`, or else
+    `my_module:make`, where that is any class or function that makes one.
+    """
+
+    adapter = "voltrl.envs.pettingzoo.PettingZooEnv"
+    family = "pettingzoo"
+
+    kwargs: Arguments = field(default_factory=dict)
+    """Arguments for making it."""
+    use_state: bool = True
+    """Show a central critic `state()`, if there is one, instead of all the observations."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_id("mpe2.simple_spread_v3")
+
+
+@dataclass
+class VmasSettings(EnvSettings):
+    """A VMAS scenario: the name of one of its own, or `my_module:MyScenario`."""
+
+    adapter = "voltrl.envs.vmas.VmasEnv"
+    family = "vmas"
+
+    num_envs: int = 128
+    max_episode_steps: int | None = 100
+    """Truncate episodes after this many steps. VMAS has no limit of its own."""
+    continuous_actions: bool = True
+    """Otherwise each agent chooses among a few fixed forces."""
+    kwargs: Arguments = field(default_factory=dict)
+    """Arguments for the scenario."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_id("navigation")
+
+
+@dataclass
+class PongDuelSettings(EnvSettings):
+    """PettingZoo's two-player Atari Pong, as stacks of grey frames."""
+
+    adapter = "voltrl.envs.pong_duel.PongDuelEnv"
+    family = "pong_duel"
+
+    max_episode_steps: int | None = 10_000
+    """Truncate a game after this many steps, since good players never end one."""
+    frame_skip: int = 4
+    """Emulator frames per step."""
+    frame_stack: int = 4
+    """Latest frames that make one observation."""
+    frame_size: int = 84
+    """Height and width of a frame, in pixels."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range("env.", self, "frame_skip", "frame_stack", "frame_size", at_least=1)
+
+
+def wrong_arguments(env: EnvSettings, cause: str) -> SetupError:
+    fix = "Set its arguments as +env.kwargs.NAME=VALUE."
+    if env.render and "render_mode" in cause:
+        fix = "It can be recorded only if it takes render_mode='rgb_array'."
+    return SetupError(f"env.id={env.id}: {cause}. {fix}")
 
 
 def env_to_plain(env: EnvSettings) -> dict[str, Any]:

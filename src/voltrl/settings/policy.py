@@ -26,8 +26,10 @@ class PolicySettings:
     """The memory that follows the encoder."""
     memory_size: int = 64
     """Width of that memory."""
-    critic: Literal["auto", "shared", "separate"] = "auto"
-    """Whether the critic has an encoder and memory of its own; `auto` shares only a CNN."""
+    critic: Literal["auto", "shared", "separate", "central"] = "auto"
+    """A `separate` critic has its own encoder and memory. A `central` one also sees the state, or
+    else all agents' observations. `auto` is central under MAPPO, and otherwise shares only a CNN.
+    """
     initial_std: float = 1.0
     """Starting noise of Box actions, in half-widths of the bounds where there are bounds."""
     normalize_vectors: bool = True

@@ -24,6 +24,13 @@ class LoggerSettings:
     """The wandb run's name; by default it follows the run folder's."""
     online: bool = False
     """Upload to wandb while training. Otherwise the run is kept on disk for `wandb sync`."""
+    clip_every_steps: int | None = None
+    """Record an episode at this interval, into `clips/` in the run folder and to the logger."""
+    clip_max_steps: int = 500
+    """Cut such a clip here."""
+
+    def __post_init__(self) -> None:
+        require_range("logger.", self, "clip_every_steps", "clip_max_steps", at_least=1)
 
 
 @dataclass

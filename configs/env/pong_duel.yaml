@@ -1,0 +1,3 @@
+# Two-player Atari Pong, with one policy on both sides.
+defaults:
+  - /schema/PongDuelSettings@_here_

@@ -1,0 +1,3 @@
+# Any VMAS scenario, named by env.id.
+defaults:
+  - /schema/VmasSettings@_here_

@@ -1,0 +1,83 @@
+"""What the commands that play a trained policy share: their arguments, and the run's settings."""
+
+import argparse
+from functools import reduce
+from typing import Any, NamedTuple
+
+import jsonargparse
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+from voltrl.cli.errors import explain_hydra, explain_jsonargparse
+from voltrl.policies.policy import Policy
+from voltrl.policies.stored import policy_from, read_checkpoint
+from voltrl.settings import EnvSettings, SetupError
+from voltrl.settings.classes import import_class, require_trust
+
+
+class StoredRun(NamedTuple):
+    """A checkpoint's policy and settings, with the command line's changes."""
+
+    policy: Policy
+    env: EnvSettings
+    seed: int
+    deterministic: bool
+
+
+def make_parser(command: str, description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog=f"voltrl {command}", description=description)
+    parser.add_argument("run", help="a checkpoint, or a run folder for its latest checkpoint")
+    parser.add_argument(
+        "changes", nargs="*", metavar="env.KEY=VALUE", help="change the environment"
+    )
+    parser.add_argument(
+        "--sample",
+        action=argparse.BooleanOptionalAction,
+        help="sample actions, or take the likeliest (default: as the run's evaluations did)",
+    )
+    parser.add_argument(
+        "--seed", type=int, help="another set of episodes (default: the run's seed)"
+    )
+    parser.add_argument("--trust", action="store_true", help="import classes that the run names")
+    return parser
+
+
+def open_run(options: argparse.Namespace) -> StoredRun:
+    checkpoint = read_checkpoint(options.run)
+    stored = checkpoint["voltrl"]
+    return StoredRun(
+        policy_from(checkpoint),
+        _env_settings(stored["env"], options.changes, options.trust),
+        stored["seed"] if options.seed is None else options.seed,
+        stored["eval"]["deterministic"] if options.sample is None else not options.sample,
+    )
+
+
+def _env_settings(stored: dict[str, Any], changes: list[str], trust: bool) -> EnvSettings:
+    require_trust(stored["class_path"], trust)
+    cls = import_class(stored["class_path"], EnvSettings)
+    config, changed = {"env": stored["init_args"]}, []
+    try:
+        overrides = OverridesParser.create().parse_overrides(changes)
+    except HydraException as error:
+        raise explain_hydra(error) from error
+    for override in overrides:
+        changed.append(override.key_or_group)
+        *parents, key = changed[-1].split(".")
+        if parents not in (["env"], ["env", "kwargs"]):
+            raise SetupError(f"{changed[-1]} cannot be changed here. Give only env.KEY=VALUE.")
+        reduce(lambda node, name: node.setdefault(name, {}), parents, config)[key] = (
+            override.value()
+        )
+    for name in stored["lost"]:
+        if not name.startswith(tuple(changed)):
+            raise SetupError(
+                f"{name} was an object that a checkpoint cannot hold. Give it as {name}=VALUE, "
+                "or evaluate from Python with voltrl.load."
+            )
+    parser = jsonargparse.ArgumentParser(exit_on_error=False)
+    parser.add_class_arguments(cls, "env")
+    try:
+        return parser.instantiate(parser.parse_object(config)).env
+    except jsonargparse.ArgumentError as error:
+        raise explain_jsonargparse(str(error)) from error

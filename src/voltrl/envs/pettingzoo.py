@@ -1,0 +1,184 @@
+"""Any PettingZoo parallel environment."""
+
+import pkgutil
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Discrete
+from torch import Tensor
+
+from voltrl.envs import spaces
+from voltrl.envs.contract import BatchedEnv, Tree
+from voltrl.envs.layout import Group, Layout
+from voltrl.envs.pictures import checked_picture
+from voltrl.envs.teams import group_by_spaces
+from voltrl.settings import PettingZooSettings, SetupError
+from voltrl.settings.checks import missing_extra, suggest
+from voltrl.settings.envs import wrong_arguments
+
+
+class PettingZooEnv(BatchedEnv):
+    """Steps its environments one after another. Each possible agent has a slot of its own."""
+
+    def __init__(self, settings: PettingZooSettings, seeds: Sequence[int]) -> None:
+        envs = [_make(settings) for _ in seeds]
+        starts = [env.reset(seed=seed) for env, seed in zip(envs, seeds, strict=True)]
+        first = envs[0]
+        own = {
+            agent: (first.observation_space(agent), first.action_space(agent))
+            for agent in first.possible_agents
+        }
+        teams = group_by_spaces(own)
+        groups = {
+            name: Group(
+                *own[team[0]],
+                agents=len(team),
+                masked=_is_masked(own[team[0]][0], team, starts[0][1]),
+                takes_turns=True,
+            )
+            for name, team in teams.items()
+        }
+        state = _state_space(first) if settings.use_state else None
+        super().__init__(Layout(groups, state=state), len(seeds), settings.max_episode_steps)
+        self.steps_per_second = getattr(first, "metadata", {}).get("render_fps", 30)
+        self._id = settings.id
+        self._envs = envs
+        self._teams = teams
+        self._group_of = {agent: groups[name] for name, team in teams.items() for agent in team}
+        # An agent that has not appeared yet must still show something that is in its space.
+        stand_ins = {agent: _any_member(space) for agent, (space, _) in own.items()}
+        self._observations = [dict(stand_ins) for _ in envs]
+        self._masks: list[dict[Any, np.ndarray]] = [{} for _ in envs]
+        self._live: list[set[Any]] = [set() for _ in envs]
+        for index, start in enumerate(starts):
+            self._read(index, *start, ended=set())
+
+    def observe(self) -> Tree:
+        view: Tree = {}
+        for name, team in self._teams.items():
+            group, slots = self.layout.groups[name], (self.num_envs, len(team))
+            each = [seen[agent] for seen in self._observations for agent in team]
+            view[name] = {
+                "observation": spaces.stack(group.observation, each, slots),
+                "acts": torch.tensor([[agent in live for agent in team] for live in self._live]),
+            }
+            if group.masked:
+                anything = np.ones(sum(spaces.choice_counts(group.action)), bool)
+                masks = [[own.get(agent, anything) for agent in team] for own in self._masks]
+                view[name]["action_mask"] = torch.from_numpy(np.array(masks))
+        if self.shows_own_state:
+            assert self.layout.state is not None
+            states = [env.state() for env in self._envs]
+            view["state"] = spaces.stack(self.layout.state, states, (self.num_envs,))
+        return view
+
+    def advance(self, actions: dict[str, Tensor]) -> Tree:
+        chosen: dict[Any, Any] = {}
+        for name, team in self._teams.items():
+            space, batch = self.layout.groups[name].action, actions[name].numpy().swapaxes(0, 1)
+            each = batch.tolist() if isinstance(space, Discrete) else batch.astype(space.dtype)
+            chosen.update(zip(team, each, strict=True))
+        results = []
+        for index, (env, live) in enumerate(zip(self._envs, self._live, strict=True)):
+            moves = {agent: chosen[agent][index] for agent in env.agents if agent in live}
+            observations, reward, terminated, truncated, infos = env.step(moves)
+            results.append({"reward": reward, "terminated": terminated, "truncated": truncated})
+            ended = {agent for flags in (terminated, truncated) for agent in flags if flags[agent]}
+            self._read(index, observations, infos, ended)
+        outcome: Tree = {"done": torch.tensor([not live for live in self._live])}
+        for name, team in self._teams.items():
+            outcome[name] = {}
+            for key, dtype in {"reward": "f4", "terminated": "?", "truncated": "?"}.items():
+                table = [[np.asarray(own[key].get(a, 0)).item() for a in team] for own in results]
+                outcome[name][key] = torch.from_numpy(np.array(table, dtype))
+        return outcome
+
+    def restart(self, which: Tensor) -> None:
+        for index in which.nonzero()[:, 0].tolist():
+            self._read(index, *self._envs[index].reset(), ended=set())
+
+    def picture(self) -> np.ndarray:
+        return checked_picture(self._id, self._envs[0].render)
+
+    def release(self) -> None:
+        for env in self._envs:
+            env.close()
+
+    def _read(self, index: int, observations: Mapping, infos: Mapping, ended: set[Any]) -> None:
+        live = self._live[index] = set(self._envs[index].agents) - ended
+        if strangers := live - self._group_of.keys():
+            raise SetupError(f"{self._id} brought in {strangers.pop()}. Add it to possible_agents.")
+        self._observations[index].update(observations)
+        for agent in live:
+            group, seen = self._group_of[agent], self._observations[index][agent]
+            given = seen.get("action_mask") if isinstance(seen, Mapping) else None
+            given = infos.get(agent, {}).get("action_mask") if given is None else given
+            if (
+                mask := spaces.checked_mask(self._id, given, group.action, group.masked)
+            ) is not None:
+                self._masks[index][agent] = mask
+
+
+def _make(settings: PettingZooSettings) -> Any:
+    if find_spec("pettingzoo") is None:
+        raise missing_extra("env=pettingzoo", "pettingzoo")
+    try:
+        found = pkgutil.resolve_name(settings.id)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise SetupError(f"env.id={settings.id}: {error}\n{_hint(settings.id)}") from error
+    make = getattr(found, "parallel_env", None) if isinstance(found, ModuleType) else found
+    if not callable(make):
+        raise SetupError(
+            f"env.id={settings.id} has no parallel_env. Name a module that has, or "
+            "my_module:MyEnv for a class or function that makes a parallel environment."
+        )
+    arguments = {**settings.kwargs, **({"render_mode": "rgb_array"} if settings.render else {})}
+    try:
+        env = make(**arguments)
+    except TypeError as error:
+        if "argument" not in str(error):
+            raise
+        raise wrong_arguments(settings, str(error)) from error
+    if hasattr(env, "agent_iter") or not hasattr(env, "possible_agents"):
+        raise SetupError(
+            f"env.id={settings.id} is not a parallel environment with possible_agents. "
+            "pettingzoo.utils.aec_to_parallel converts one whose agents move at the same time."
+        )
+    return env
+
+
+def _hint(name: str) -> str:
+    """Versions are part of these names, and a library's next release often retires one."""
+    package = name.rpartition(".")[0]
+    try:
+        modules = pkgutil.iter_modules(pkgutil.resolve_name(package).__path__)
+    except (ImportError, AttributeError, ValueError):
+        return "Check the spelling, and install what it needs."
+    others = {f"{package}.{module.name}" for module in modules if not module.ispkg} - {name}
+    return f"Install what it needs, or check the name. {suggest(name, others)}"
+
+
+def _is_masked(observation: Space, team: list[Any], infos: Mapping) -> bool:
+    in_info = any(infos.get(agent, {}).get("action_mask") is not None for agent in team)
+    return in_info or "action_mask" in (spaces.children(observation) or {})
+
+
+def _state_space(env: Any) -> Space | None:
+    try:
+        space = env.state_space
+        env.state()
+    except (AttributeError, NotImplementedError):
+        return None
+    return space
+
+
+def _any_member(space: Space) -> Any:
+    space = deepcopy(space)
+    space.seed(0)
+    return space.sample()

@@ -1,0 +1,93 @@
+"""PettingZoo's two-player Pong."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from ale_py import roms
+from gymnasium.spaces import Box
+from torch import Tensor
+from torch.nn.functional import adaptive_avg_pool2d
+
+from voltrl.envs.contract import BatchedEnv, Tree
+from voltrl.envs.layout import AGENTS, Group, Layout
+from voltrl.settings import PongDuelSettings
+from voltrl.settings.checks import missing_extra
+
+try:
+    from pettingzoo.atari.base_atari_env import ParallelAtariEnv
+except ModuleNotFoundError as error:
+    raise missing_extra("env=pong_duel", "pong-duel") from error
+
+_CLASSIC_FOR_TWO = 4
+_MOST_IDLE_FRAMES = 30
+
+
+class PongDuelEnv(BatchedEnv):
+    """The second player sees the screen mirrored, so that one policy suits both sides.
+
+    Their points cancel out, so the score is the length of a game, which grows with its rallies.
+    """
+
+    def __init__(self, settings: PongDuelSettings, seeds: Sequence[int]) -> None:
+        rom = roms.get_rom_path("pong")
+        assert rom is not None
+        games = [
+            ParallelAtariEnv(
+                "pong",
+                num_players=2,
+                mode_num=_CLASSIC_FOR_TWO,
+                seed=seed,
+                # The cheapest kind. The screen is read only on the frames that are shown.
+                obs_type="ram",
+                max_cycles=2**62,
+                auto_rom_install_path=str(rom.parent),
+            )
+            for seed in seeds
+        ]
+        players = games[0].possible_agents
+        shape = (settings.frame_stack, settings.frame_size, settings.frame_size)
+        group = Group(Box(0, 255, shape, np.uint8), games[0].action_space(players[0]), agents=2)
+        layout = Layout({AGENTS: group}, score="length")
+        super().__init__(layout, len(seeds), settings.max_episode_steps)
+        self.steps_per_second = 60 / settings.frame_skip
+        self._settings = settings
+        self._games = games
+        self._players = players
+        self._randoms = [np.random.default_rng(seed) for seed in seeds]
+        self._frames = torch.zeros(len(seeds), *shape, dtype=torch.uint8)
+        self.restart(torch.ones(len(seeds), dtype=torch.bool))
+
+    def observe(self) -> Tree:
+        return {AGENTS: {"observation": torch.stack([self._frames, self._frames.flip(-1)], 1)}}
+
+    def advance(self, actions: dict[str, Tensor]) -> Tree:
+        reward = np.zeros((self.num_envs, 2), np.float32)
+        for game, moves, earned in zip(self._games, actions[AGENTS].tolist(), reward, strict=True):
+            for _ in range(self._settings.frame_skip):
+                if game.agents:
+                    points = game.step(dict(zip(self._players, moves, strict=True)))[1]
+                    earned += [points.get(player, 0) for player in self._players]
+        self._frames = torch.cat([self._frames[:, 1:], self._screens(self._games)], 1)
+        done = torch.tensor([not game.agents for game in self._games])
+        ended = done[:, None].expand(-1, 2)
+        own = {"terminated": ended, "truncated": torch.zeros_like(ended)}
+        return {"done": done, AGENTS: {"reward": torch.from_numpy(reward), **own}}
+
+    def restart(self, which: Tensor) -> None:
+        for index in which.nonzero()[:, 0].tolist():
+            game = self._games[index]
+            game.reset()
+            for _ in range(1 + self._randoms[index].integers(_MOST_IDLE_FRAMES)):
+                game.step({})
+            self._frames[index] = self._screens([game])[0]
+
+    def picture(self) -> np.ndarray:
+        return self._games[0].ale.getScreenRGB()
+
+    def _screens(self, games: list[ParallelAtariEnv]) -> Tensor:
+        """[games, 1, size, size]. Pong does not flicker, so the latest frame shows everything."""
+        screens = np.stack([game.ale.getScreenGrayscale()[None, ..., 0] for game in games])
+        return adaptive_avg_pool2d(
+            torch.from_numpy(screens).float(), self._settings.frame_size
+        ).byte()

@@ -1,0 +1,135 @@
+"""VMAS's batched scenarios. TorchRL's own wrapper reports their time-outs as terminations."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
+from torch import Tensor
+
+from voltrl.envs.contract import BatchedEnv, Tree
+from voltrl.envs.layout import Group, Layout
+from voltrl.envs.teams import group_by_spaces
+from voltrl.settings import SetupError, VmasSettings
+from voltrl.settings.checks import missing_extra, suggest
+from voltrl.settings.classes import import_class
+
+try:
+    import vmas
+    from vmas.simulator.environment import Environment
+    from vmas.simulator.scenario import BaseScenario
+except ModuleNotFoundError as error:
+    raise missing_extra("env=vmas", "vmas") from error
+
+
+class VmasEnv(BatchedEnv):
+    """A batch has one random stream, which its first seed starts."""
+
+    steps_per_second = 10
+
+    def __init__(self, settings: VmasSettings, seeds: Sequence[int]) -> None:
+        world = vmas.make_env(
+            _scenario(settings.id),
+            len(seeds),
+            continuous_actions=settings.continuous_actions,
+            seed=seeds[0],
+            dict_spaces=True,
+            **settings.kwargs,
+        )
+        own = {
+            name: (
+                _to_gymnasium(world.observation_space[name]),
+                _to_gymnasium(world.action_space[name]),
+            )
+            for name in (agent.name for agent in world.agents)
+        }
+        teams = group_by_spaces(own)
+        groups = {name: Group(*own[team[0]], len(team)) for name, team in teams.items()}
+        super().__init__(Layout(groups), len(seeds), settings.max_episode_steps)
+        self._world = world
+        self._teams = teams
+        self._random = list(Environment.vmas_random_state)
+        with self._own_random_stream():
+            self._look()
+
+    def observe(self) -> Tree:
+        return {name: {"observation": self._stack(self._seen, name)} for name in self._teams}
+
+    def advance(self, actions: dict[str, Tensor]) -> Tree:
+        moves = {
+            agent: action.clone()
+            for name, team in self._teams.items()
+            for agent, action in zip(team, actions[name].unbind(1), strict=True)
+        }
+        with self._own_random_stream():
+            self._seen, rewards, done, _ = self._world.step(moves)
+        outcome: Tree = {"done": done}
+        for name, team in self._teams.items():
+            ended = done[:, None].expand(-1, len(team))
+            outcome[name] = {
+                "reward": self._stack(rewards, name).float().view(ended.shape),
+                "terminated": ended,
+                "truncated": torch.zeros_like(ended),
+            }
+        return outcome
+
+    def restart(self, which: Tensor) -> None:
+        with self._own_random_stream():
+            if which.all():
+                self._world.reset(return_observations=False)
+            else:
+                for index in which.nonzero()[:, 0].tolist():
+                    self._world.reset_at(index, return_observations=False)
+            self._look()
+
+    def picture(self) -> np.ndarray:
+        try:
+            return self._world.render(mode="rgb_array")
+        except Exception as error:  # pyglet has an error of its own for each thing that it lacks.
+            raise SetupError(
+                f"VMAS cannot draw here ({type(error).__name__}: {error}). It needs OpenGL with GLU "
+                "and a display; on a server, put xvfb-run before the command."
+            ) from error
+
+    def _look(self) -> None:
+        (self._seen,) = self._world.get_from_scenario(True, False, False, False)
+
+    def _stack(self, by_agent: dict[str, Any], name: str) -> Any:
+        return _side_by_side([by_agent[agent] for agent in self._teams[name]])
+
+    @contextmanager
+    def _own_random_stream(self) -> Iterator[None]:
+        """VMAS keeps one stream per process, so an evaluation would reseed training."""
+        Environment.vmas_random_state[:] = self._random
+        yield
+        self._random = list(Environment.vmas_random_state)
+
+
+def _scenario(name: str) -> Any:
+    if ":" in name:
+        return import_class(name, BaseScenario)()
+    known = [*vmas.scenarios, *vmas.mpe_scenarios, *vmas.debug_scenarios]
+    if name not in known:
+        raise SetupError(f"env.id={name} is not a VMAS scenario. {suggest(name, known)}")
+    return name
+
+
+def _side_by_side(parts: list[Any]) -> Any:
+    if isinstance(parts[0], Tensor):
+        return torch.stack(parts, 1).float()
+    return {key: _side_by_side([part[key] for part in parts]) for key in parts[0]}
+
+
+def _to_gymnasium(space: Any) -> Space:
+    """VMAS describes itself with the spaces of the old `gym`."""
+    match type(space).__name__:
+        case "Dict":
+            return Dict({key: _to_gymnasium(entry) for key, entry in space.spaces.items()})
+        case "Discrete":
+            return Discrete(space.n)
+        case "MultiDiscrete":
+            return MultiDiscrete(space.nvec)
+    return Box(space.low, space.high)

@@ -1,0 +1,64 @@
+"""A policy at play, as an animated GIF."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from io import BytesIO
+from itertools import islice
+
+import numpy as np
+import torch
+
+from voltrl.acting.actor import Actor
+from voltrl.envs.contract import make_env
+from voltrl.policies.policy import Policy
+from voltrl.settings import EnvSettings
+from voltrl.settings.checks import missing_extra
+
+_LONGEST_SIDE = 720
+# Browsers slow down a GIF whose frames are shorter than this.
+_SHORTEST_FRAME_MS = 20
+
+
+class Recorder:
+    """Holds one environment, as evaluation would make it. Each call of `gif` starts anew in it."""
+
+    def __init__(self, env: EnvSettings, seed: int) -> None:
+        try:
+            from PIL import Image
+        except ModuleNotFoundError as error:
+            raise missing_extra("Recording", "record") from error
+        self._images = Image
+        self._seed = seed
+        self._env = make_env(replace(env.held_out(), render=True), [seed])
+        self._env.serve_critic(central=False)
+        # One that cannot draw is to say so now, and not in the middle of a run.
+        self._env.picture()
+
+    def gif(self, policy: Policy, episodes: int, max_steps: int, deterministic: bool) -> bytes:
+        """That many episodes one after another, cut at `max_steps` in all."""
+        policy.layout.require_compatible(self._env.layout)
+        frames = []
+        for picture in islice(self._pictures(policy, episodes, deterministic), max_steps + 1):
+            frame = self._images.fromarray(picture)
+            frame = frame.reduce(math.ceil(max(frame.size) / _LONGEST_SIDE))
+            frames.append(frame.quantize(method=self._images.Quantize.FASTOCTREE))
+        duration = max(_SHORTEST_FRAME_MS, round(1000 / self._env.steps_per_second, -1))
+        file = BytesIO()
+        frames[0].save(
+            file, "GIF", append_images=frames[1:], save_all=True, duration=duration, loop=0
+        )
+        return file.getvalue()
+
+    def close(self) -> None:
+        self._env.close()
+
+    @torch.no_grad()
+    def _pictures(self, policy: Policy, episodes: int, deterministic: bool) -> Iterator[np.ndarray]:
+        actor = Actor(policy, self._env, self._seed, deterministic)
+        for _ in range(episodes):
+            step = self._env.reset()
+            yield self._env.picture()
+            while not step["done"]:
+                step = self._env.step(actor(step))["next"]
+                yield self._env.picture()

@@ -1,0 +1,1 @@
+"""voltrl's own batched simulators, each with its readers, metrics and pictures."""

@@ -1,0 +1,189 @@
+"""Driving, as an environment of the contract."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, MultiDiscrete
+from torch import Tensor
+
+from voltrl.envs.contract import BatchedEnv, Tree
+from voltrl.envs.layout import AGENTS, Group, Layout
+from voltrl.settings import DrivingSettings
+from voltrl.tasks.driving import compact_view, full_view, metrics, motion
+from voltrl.tasks.driving.picture import Camera
+from voltrl.tasks.driving.scene import DT, SAMPLES, WARM_UP, Scene
+from voltrl.tasks.driving.supply import SceneKey, SceneSupply
+from voltrl.tasks.driving.vehicle import VEHICLE
+from voltrl.tasks.driving.world import Worlds
+
+_STATE_SIZE = 5
+
+
+@dataclass
+class Episode:
+    key: SceneKey
+    scene: Scene
+    number: int
+    """How many have been played in a row in this scene, this one included."""
+    controlled: np.ndarray
+    """The scene's vehicle in each slot that is in use."""
+    baseline: dict[str, float] = field(default_factory=dict)
+    camera: Camera | None = None
+
+
+class DrivingEnv(BatchedEnv):
+    """The end of the log is a termination: the goal had to be reached by then."""
+
+    steps_per_second = 1 / DT
+
+    def __init__(self, settings: DrivingSettings, seeds: Sequence[int]) -> None:
+        view = full_view if settings.observation == "full" else compact_view
+        slots = settings.max_vehicles
+        observation = Box(-np.inf, np.inf, (view.SIZE,))
+        group = Group(observation, MultiDiscrete(motion.ACTION_GRID), slots, takes_turns=True)
+        layout = Layout(
+            {AGENTS: group},
+            state=Box(-np.inf, np.inf, (_STATE_SIZE,)),
+            metrics=metrics.metric_names(settings),
+            score="goal_rate",
+        )
+        super().__init__(layout, len(seeds), settings.max_episode_steps)
+        self._settings = settings
+        self._rules = motion.Rules(
+            settings.remove_at_goal,
+            settings.remove_on_collision,
+            float(settings.collision_penalty),
+            settings.shaping == "bonus",
+        )
+        self._look, self._shape = view.observe, (len(seeds), slots, view.SIZE)
+        self._random = np.random.default_rng(list(seeds))
+        self._supply = SceneSupply(settings, self._random)
+        self.worlds = Worlds.empty(len(seeds), slots)
+        self.episodes: dict[int, Episode] = {}
+        self._observations = np.empty(self._shape, np.float32)
+        self.restart(torch.ones(len(seeds), dtype=torch.bool))
+
+    def observe(self) -> Tree:
+        cars = self._slots()
+        acts = self._in_use() & cars["present"] & ~cars["leaving"]
+        own = {"observation": torch.from_numpy(self._observations), "acts": torch.from_numpy(acts)}
+        return {AGENTS: own, **({"state": self._state(acts)} if self.shows_own_state else {})}
+
+    def advance(self, actions: dict[str, Tensor]) -> Tree:
+        done = motion.step(self.worlds, actions[AGENTS].contiguous().numpy(), self._rules)
+        self._observations = np.empty(self._shape, np.float32)
+        self._look(self.worlds, np.arange(self.num_envs), self._observations)
+
+        cars = self._slots()
+        present = self._in_use() & cars["present"]
+        reward = np.where(present, cars["reward"], 0).astype(np.float32)
+        if self._settings.team_reward:
+            reward = present * reward.sum(1, keepdims=True)
+        own = {
+            "reward": reward,
+            "terminated": present & (cars["leaving"] | done[:, None]),
+            "truncated": np.zeros_like(present),
+        }
+        return {
+            "done": torch.from_numpy(done),
+            "metrics": self._metrics(done),
+            AGENTS: {key: torch.from_numpy(array) for key, array in own.items()},
+        }
+
+    def restart(self, which: Tensor) -> None:
+        scenes = np.flatnonzero(which.numpy())
+        for index in scenes.tolist():
+            last = self.episodes.get(index)
+            if last is None or last.number >= self._settings.episodes_per_scene:
+                (key, scene), number = self._supply.draw(), 1
+            else:
+                key, scene, number = last.key, last.scene, last.number + 1
+            chosen = self._random.permutation(scene.controllable)[: self._settings.max_vehicles]
+            self._begin(index, Episode(key, scene, number, np.sort(chosen)))
+        self._look_again(scenes)
+
+    def picture(self) -> np.ndarray:
+        episode = self.episodes[0]
+        episode.camera = episode.camera or Camera(episode.scene, episode.controlled)
+        counts = self.worlds.counts[0]
+        return episode.camera.draw(self.worlds.vehicles[0, : counts["vehicles"]])
+
+    def save_simulation(self) -> Tree:
+        episodes = [
+            {
+                "key": episode.key,
+                "number": episode.number,
+                "controlled": episode.controlled.tolist(),
+                "sample": int(counts["sample"]),
+                "vehicles": {
+                    name: torch.from_numpy(vehicles[name][: counts["vehicles"]].copy())
+                    for name in VEHICLE.names or ()
+                },
+            }
+            for episode, counts, vehicles in zip(
+                self.episodes.values(), self.worlds.counts, self.worlds.vehicles, strict=True
+            )
+        ]
+        random = self._random.bit_generator.state
+        return {"episodes": episodes, "random": random, "supply": self._supply.state_dict()}
+
+    def load_simulation(self, saved: Tree) -> None:
+        self._random.bit_generator.state = saved["random"]
+        self._supply.load_state_dict(saved["supply"])
+        for index, own in enumerate(saved["episodes"]):
+            scene = self._supply.load(own["key"])
+            self._begin(
+                index, Episode(own["key"], scene, own["number"], np.array(own["controlled"]))
+            )
+            self.worlds.counts[index]["sample"] = own["sample"]
+            for name, column in own["vehicles"].items():
+                self.worlds.vehicles[name][index, : len(column)] = column.numpy()
+        self._look_again(np.arange(self.num_envs))
+
+    def _begin(self, index: int, episode: Episode) -> None:
+        last, self.episodes[index] = self.episodes.get(index), episode
+        if last is None or last.scene is not episode.scene:
+            edges_only = self._settings.observation == "compact"
+            self.worlds = self.worlds.with_roads(index, episode.scene, edges_only)
+        self.worlds = self.worlds.with_traffic(index, episode.scene, episode.controlled)
+        if self._settings.baseline:
+            idle = motion.after_doing_nothing(self.worlds, index, self._rules)
+            episode.baseline = metrics.episode_figures(idle, metrics.IDLE)
+
+    def _look_again(self, scenes: np.ndarray) -> None:
+        # The last observations have been handed out, so the new ones go into a copy.
+        self._observations = self._observations.copy()
+        self._look(self.worlds, scenes, self._observations)
+
+    def _slots(self) -> np.ndarray:
+        """[envs, slots]. Those past a scene's controlled vehicles hold other things."""
+        return self.worlds.vehicles[:, : self._settings.max_vehicles]
+
+    def _in_use(self) -> np.ndarray:
+        return np.arange(self._settings.max_vehicles) < self.worlds.counts["controlled"][:, None]
+
+    def _state(self, driving: np.ndarray) -> Tensor:
+        """The time left, the amount of traffic, and how those who are still driving stand."""
+        cars, counts = self._slots(), self.worlds.counts
+        number = driving.sum(1)
+        to_goal = np.abs(cars["goal_x"] - cars["x"] + 1j * (cars["goal_y"] - cars["y"]))
+        means = [
+            (each * driving).sum(1) / np.maximum(number, 1) for each in (cars["speed"], to_goal)
+        ]
+        time_left = (SAMPLES - 1 - counts["sample"]) / (SAMPLES - 1 - WARM_UP)
+        columns = [time_left, counts["vehicles"] - counts["controlled"], number, *means]
+        return torch.from_numpy(np.stack(columns, 1, dtype=np.float32))
+
+    def _metrics(self, done: np.ndarray) -> dict[str, Tensor]:
+        names = self.layout.metrics
+        if self.time_limit is not None:
+            done = done | (self.episode_steps.numpy() + 1 >= self.time_limit)
+        table = np.zeros((len(names), self.num_envs), np.float32)
+        for index in np.flatnonzero(done).tolist():
+            episode = self.episodes[index]
+            cars = self.worlds.vehicles[index, : len(episode.controlled)]
+            figures = metrics.episode_figures(cars) | episode.baseline
+            table[:, index] = [figures[name] for name in names]
+        return dict(zip(names, torch.from_numpy(table), strict=True))

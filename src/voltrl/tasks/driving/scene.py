@@ -1,0 +1,112 @@
+"""From a recording of traffic to the start of an episode: who exists, and who may be controlled."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from voltrl.tasks.driving.geometry import boxes_touch, compiled, place
+from voltrl.tasks.driving.roads import Roads, touches_edge
+from voltrl.tasks.driving.vehicle import VEHICLE
+
+DT = 0.1
+SAMPLES = 91
+WARM_UP = 10
+"""The sample from which vehicles are controlled."""
+
+_SHRUNK_FOR_FEASIBILITY = (0.3, 0.1)
+
+
+class Recording(NamedTuple):
+    """The vehicles that are valid at sample 0, which are the only ones that ever appear."""
+
+    tracks: np.ndarray
+    """[vehicles, SAMPLES, 4]: x, y, heading, speed."""
+    valid: np.ndarray
+    """[vehicles, SAMPLES]"""
+    sizes: np.ndarray
+    """[vehicles, 2]: length, width."""
+    goal_positions: np.ndarray
+    """[vehicles, 2]"""
+    objects: np.ndarray
+    """[vehicles]: each one's place in the file's list."""
+    roads: Roads
+    origin: np.ndarray
+    """The file's coordinates of the point (0, 0)."""
+
+
+class Scene(NamedTuple):
+    """The vehicles that survive the warm-up. A parked one's track is its drift, always valid."""
+
+    recording: Recording
+    goals: np.ndarray
+    """[vehicles, 4], as in a track."""
+    controllable: np.ndarray
+    """Those vehicles' numbers."""
+
+
+def set_up(recording: Recording) -> Scene:
+    tracks, valid, sizes, goal_positions, objects, roads, origin = recording
+    last_valid = SAMPLES - 1 - valid[:, ::-1].argmax(1)
+    goals = np.hstack([goal_positions, tracks[np.arange(len(tracks)), last_valid, 2:]])
+    to_goal = np.linalg.norm(tracks[..., :2] - goal_positions[:, None], axis=-1)
+    moving = (valid & ((tracks[..., 3] > 0.05) | (to_goal > 0.2))).any(1)
+    tracks = np.where(moving[:, None, None], tracks, _drift(tracks[:, 0]))
+    valid = valid | ~moving[:, None]
+
+    at_start = valid & (np.arange(SAMPLES) == WARM_UP)
+    crashed = meets_edge(tracks, at_start, sizes, roads) | meetings(tracks, at_start, sizes).any(1)
+    kept = ~moving | (valid[:, WARM_UP] & ~crashed & (to_goal[:, WARM_UP] >= 0.5))
+    judged = valid & (moving & kept)[:, None] & (np.arange(SAMPLES) < SAMPLES - 1)
+    infeasible = meets_edge(tracks, judged, sizes * _SHRUNK_FOR_FEASIBILITY, roads)
+    survivors = Recording(
+        tracks[kept], valid[kept], sizes[kept], goal_positions[kept], objects[kept], roads, origin
+    )
+    return Scene(survivors, goals[kept], np.flatnonzero((moving & ~infeasible)[kept]))
+
+
+def meets_edge(tracks: np.ndarray, when: np.ndarray, sizes: np.ndarray, roads: Roads) -> np.ndarray:
+    """Whether each vehicle touches a road edge at any of the samples that `when` flags."""
+    return _meets_edge(tracks, when, sizes, roads.stretches[: roads.edge_stretches], roads.points)
+
+
+@compiled
+def meetings(tracks: np.ndarray, when: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """[vehicles, vehicles]: whether two touch at a sample that `when` flags for both."""
+    met = np.zeros((len(tracks), len(tracks)), np.bool_)
+    for sample in range(SAMPLES):
+        there = np.flatnonzero(when[:, sample])
+        boxes = _boxes(tracks[there, sample], sizes[there])
+        for a in range(len(there)):
+            for b in range(a):
+                if boxes_touch(boxes[a], boxes[b]):
+                    met[there[a], there[b]] = met[there[b], there[a]] = True
+    return met
+
+
+@compiled
+def _meets_edge(
+    tracks: np.ndarray, when: np.ndarray, sizes: np.ndarray, edges: np.ndarray, points: np.ndarray
+) -> np.ndarray:
+    met = np.zeros(len(tracks), np.bool_)
+    for sample in range(SAMPLES):
+        there = np.flatnonzero(when[:, sample])
+        for index, box in enumerate(_boxes(tracks[there, sample], sizes[there])):
+            met[there[index]] = met[there[index]] or touches_edge(box, edges, points)
+    return met
+
+
+@compiled
+def _boxes(poses: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    boxes = np.empty(len(poses), VEHICLE)
+    for index, box in enumerate(boxes):
+        place(box, poses[index, 0], poses[index, 1], poses[index, 2])
+        box.length, box.width = sizes[index, 0], sizes[index, 1]
+    return boxes
+
+
+def _drift(starts: np.ndarray) -> np.ndarray:
+    """The tracks of vehicles that neither steer nor accelerate."""
+    _, _, heading, speed = starts.T
+    rates = np.zeros_like(starts)
+    rates[:, 0], rates[:, 1] = speed * np.cos(heading), speed * np.sin(heading)
+    return starts[:, None] + rates[:, None] * DT * np.arange(SAMPLES)[:, None]

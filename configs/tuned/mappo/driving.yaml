@@ -1,6 +1,8 @@
 total_steps: 1000000
 env:
   num_envs: 64
+  # A few real scenes alone are learned by heart.
+  generated_share: 0.5
 rollout:
   steps: 20
 policy:

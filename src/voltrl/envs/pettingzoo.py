@@ -56,8 +56,8 @@ class PettingZooEnv(BatchedEnv):
         self._observations = [dict(stand_ins) for _ in envs]
         self._masks: list[dict[Any, np.ndarray]] = [{} for _ in envs]
         self._live: list[set[Any]] = [set() for _ in envs]
-        for index, start in enumerate(starts):
-            self._read(index, *start, ended=set())
+        for index, (observations, infos) in enumerate(starts):
+            self._read(index, observations, infos, ended=set())
 
     def observe(self) -> Tree:
         view: Tree = {}
@@ -101,7 +101,8 @@ class PettingZooEnv(BatchedEnv):
 
     def restart(self, which: Tensor) -> None:
         for index in which.nonzero()[:, 0].tolist():
-            self._read(index, *self._envs[index].reset(), ended=set())
+            observations, infos = self._envs[index].reset()
+            self._read(index, observations, infos, ended=set())
 
     def picture(self) -> np.ndarray:
         return checked_picture(self._id, self._envs[0].render)
@@ -119,9 +120,8 @@ class PettingZooEnv(BatchedEnv):
             group, seen = self._group_of[agent], self._observations[index][agent]
             given = seen.get("action_mask") if isinstance(seen, Mapping) else None
             given = infos.get(agent, {}).get("action_mask") if given is None else given
-            if (
-                mask := spaces.checked_mask(self._id, given, group.action, group.masked)
-            ) is not None:
+            mask = spaces.checked_mask(self._id, given, group.action, group.masked)
+            if mask is not None:
                 self._masks[index][agent] = mask
 
 

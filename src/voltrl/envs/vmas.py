@@ -90,7 +90,7 @@ class VmasEnv(BatchedEnv):
             return self._world.render(mode="rgb_array")
         except Exception as error:  # pyglet has an error of its own for each thing that it lacks.
             raise SetupError(
-                f"VMAS cannot draw here ({type(error).__name__}: {error}). It needs OpenGL with GLU "
+                f"VMAS cannot draw here ({type(error).__name__}: {error}). It needs OpenGL, GLU "
                 "and a display; on a server, put xvfb-run before the command."
             ) from error
 

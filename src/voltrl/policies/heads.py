@@ -31,15 +31,21 @@ class Categoricals:
         return self.log_probs.argmax(-1)
 
     def sample(self, generator: Generator | None) -> Tensor:
-        # The Gumbel-max trick, which is several times cheaper than `torch.multinomial`.
-        waits = torch.empty_like(self.log_probs).exponential_(generator=generator)
-        return (self.log_probs - waits.clamp_(min=1e-30).log_()).argmax(-1)
+        # One draw per choice, which is several times cheaper than `torch.multinomial`. It is
+        # above 0 and at most the total, so it cannot land on an option that has no chance.
+        total = self._probs().cumsum(-1)
+        draw = 1 - total.new_empty(*total.shape[:-1], 1).uniform_(generator=generator)
+        return (total < draw * total[..., -1:]).sum(-1)
 
     def log_prob(self, choice: Tensor) -> Tensor:
         return self.log_probs.gather(-1, choice[..., None]).sum((-2, -1))
 
     def entropy(self) -> Tensor:
-        return -(self.log_probs.exp() * self.log_probs).sum((-2, -1))
+        return -(self._probs() * self.log_probs).sum((-2, -1))
+
+    def _probs(self) -> Tensor:
+        # `exp` is ten times slower on the huge negative numbers of forbidden options.
+        return self.log_probs.softmax(-1)
 
 
 class Gaussians:

@@ -42,7 +42,8 @@ class DrivingEnv(BatchedEnv):
         view = full_view if settings.observation == "full" else compact_view
         slots = settings.max_vehicles
         observation = Box(-np.inf, np.inf, (view.SIZE,))
-        group = Group(observation, MultiDiscrete(motion.ACTION_GRID), slots, takes_turns=True)
+        action = MultiDiscrete(list(motion.ACTION_GRID))
+        group = Group(observation, action, slots, takes_turns=True)
         layout = Layout(
             {AGENTS: group},
             state=Box(-np.inf, np.inf, (_STATE_SIZE,)),

@@ -28,7 +28,7 @@ def _recording(random: Generator, kind: int) -> Recording:
     lines = [(EDGE, line) for line in layout.edges] + [(LANE, line) for line in layout.lanes]
     roads = index_roads([(kind, np.column_stack([line.real, line.imag])) for kind, line in lines])
 
-    wanted = random.integers(8, 21)
+    wanted = int(random.integers(8, 21))
     parked = _parked(random, layout.kerbs)
     driving, valid = _driving(random, layout.routes, _TRIES_PER_VEHICLE * wanted)
     tracks = np.concatenate([parked, driving])

@@ -26,7 +26,7 @@ _CONE = (238, 138, 18, 40)
 class Camera:
     """Stays still over one episode, turned so that the controlled vehicles' ways fill the frame.
 
-    The first of them that is still driving shows its view cone, and those that it sees are outlined.
+    The first of them that is still driving shows its view cone, and those it sees are outlined.
     """
 
     def __init__(self, scene: Scene, controlled: np.ndarray) -> None:
@@ -45,7 +45,7 @@ class Camera:
         image = self._map.copy()
         pen = ImageDraw.Draw(image, "RGBA")
         driving = np.flatnonzero(vehicles["present"][: self._controlled])
-        watched = driving[0] if len(driving) else -1
+        watched = int(driving[0]) if len(driving) else -1
         seen = self._draw_cone(pen, vehicles, watched) if len(driving) else set()
         for index, car in enumerate(vehicles[: self._controlled]):
             goal = complex(car["goal_x"], car["goal_y"])
@@ -53,7 +53,7 @@ class Camera:
             radius = max(self._scale, 3 * _OVERSAMPLING)
             fill = colour if car["arrived"] else None
             pen.circle(self._pixels(np.array([goal]))[0], radius, fill, colour, _OVERSAMPLING)
-        for index in np.flatnonzero(vehicles["present"] | vehicles["crashed"]):
+        for index in np.flatnonzero(vehicles["present"] | vehicles["crashed"]).tolist():
             car = vehicles[index]
             colour = _OTHER
             if index < self._controlled:

@@ -100,7 +100,7 @@ def _boxes(poses: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     boxes = np.empty(len(poses), VEHICLE)
     for index, box in enumerate(boxes):
         place(box, poses[index, 0], poses[index, 1], poses[index, 2])
-        box.length, box.width = sizes[index, 0], sizes[index, 1]
+        box["length"], box["width"] = sizes[index, 0], sizes[index, 1]
     return boxes
 
 

@@ -8,13 +8,24 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import pytest
+import torch
 from lightning.pytorch import Callback, Trainer, seed_everything
 from lightning.pytorch.loggers import Logger
+from tensordict import TensorDict
 
-from voltrl import APPO, Budget, Policy, RolloutDataModule
+from voltrl import APPO, MAPPO, Budget, Policy, RolloutDataModule
 from voltrl.cli import main
 from voltrl.envs.contract import make_env
-from voltrl.settings import APPOSettings, EvalSettings, GymSettings, PolicySettings, RolloutSettings
+from voltrl.settings import (
+    APPOSettings,
+    EvalSettings,
+    GymSettings,
+    MAPPOSettings,
+    PettingZooSettings,
+    PolicySettings,
+    RolloutSettings,
+)
 
 TESTS = Path(__file__).parent
 TRAIN_PY = TESTS.parent / "train.py"
@@ -26,6 +37,10 @@ QUICK = ("env=cartpole", "algo=ppo", "algo.epochs=1", "eval.every_steps=512", "e
 
 def tiny(name, num_envs=8, **kwargs):
     return GymSettings(f"tiny_envs:{name}-v0", num_envs, kwargs=kwargs)
+
+
+def parallel(name, num_envs=8, **kwargs):
+    return PettingZooSettings(f"tiny_parallel:{name}", num_envs, kwargs=kwargs)
 
 
 def fresh_policy(env, **settings):
@@ -61,11 +76,22 @@ class Rows(Logger):
 
 
 def fit(
-    env, updates, *, steps=16, algo=(), policy=(), workers=0, max_lag=1, resume=None, **trainer
+    env,
+    updates,
+    *,
+    kind="appo",
+    steps=16,
+    algo=(),
+    policy=(),
+    workers=0,
+    max_lag=1,
+    resume=None,
+    **trainer,
 ):
     seed_everything(0, verbose=False)
     run = Trained()
-    run.model = APPO(APPOSettings(**dict(algo)), PolicySettings(**dict(policy)))
+    module, settings = {"appo": (APPO, APPOSettings), "mappo": (MAPPO, MAPPOSettings)}[kind]
+    run.model = module(settings(**dict(algo)), PolicySettings(**dict(policy)))
     rollout, evaluation = RolloutSettings(steps, max_lag), EvalSettings(episodes=40)
     run.trainer = Trainer(
         callbacks=[Budget(updates * steps * env.num_envs), run, *trainer.pop("callbacks", [])],
@@ -86,6 +112,30 @@ def train(*settings):
     """`voltrl train` in this process, into the folder `run`."""
     main(["train", "run_dir=run", *settings])
     return Path("run")
+
+
+def evaluate(capsys, *arguments):
+    """`voltrl eval --json` in this process."""
+    capsys.readouterr()
+    main(["eval", *map(str, arguments), "--json"])
+    return json.loads(capsys.readouterr().out)
+
+
+def play(env, actions):
+    """Step with [steps, envs, agents, ...] actions as the collector does. Gives [envs, steps]."""
+    view, steps = env.reset(), []
+    for action in actions:
+        view["agents", "action"] = torch.as_tensor(action)
+        step, view = env.step_and_maybe_reset(view)
+        steps.append(step)
+    return TensorDict.maybe_dense_stack(steps, 1)
+
+
+def shared_file(name):
+    path = TESTS.parents[1] / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"{name} is not beside this checkout")
+    return path
 
 
 def python(*arguments, check=True):

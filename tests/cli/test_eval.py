@@ -3,17 +3,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import QUICK, fit, python, tiny, train
+from harness import QUICK, evaluate, fit, python, tiny, train
 from tiny_games import RelaySettings
 
-from voltrl.cli import main
 from voltrl.policies.stored import read_checkpoint
-
-
-def evaluate(capsys, *arguments):
-    capsys.readouterr()
-    main(["eval", *map(str, arguments), "--json"])
-    return json.loads(capsys.readouterr().out)
 
 
 def refusal(capsys, *arguments):

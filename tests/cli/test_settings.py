@@ -54,13 +54,24 @@ def test_ppo_is_appo_without_workers():
     assert {key for key in ppo if ppo[key] != appo[key]} == {"name"}
 
 
-def test_every_tuned_key_is_a_setting():
-    files = list((schema.CONFIGS / "tuned/ppo").rglob("*.yaml"))
-    assert files
-    for file in files:
-        family, *task = file.relative_to(schema.CONFIGS / "tuned/ppo").with_suffix("").parts
-        config = composed(f"env={family}", f"env.id={task[0] if task else 'other'}")
-        assert config.items() >= tuned_file(file).items()
+@pytest.mark.parametrize(
+    "file", sorted((schema.CONFIGS / "tuned").glob("*/**/*.yaml")), ids=lambda file: file.stem
+)
+def test_every_tuned_key_is_a_setting(file):
+    algo, family, *task = file.relative_to(schema.CONFIGS / "tuned").with_suffix("").parts
+    config = composed(f"algo={algo}", f"env={family}", *(f"env.id={name}" for name in task))
+    assert config.items() >= flatten(yaml.safe_load(file.read_text())).items()
+
+
+def test_the_kinds_of_mappo_differ_in_one_setting():
+    plain = composed("algo=mappo", "env=driving")
+    for algo, change in [
+        ("rmappo", {"policy.recurrent": "gru"}),
+        ("ippo", {"policy.critic": "separate"}),
+    ]:
+        assert composed(f"algo={algo}", "env=driving") == plain | change | {
+            "name": f"{algo}-driving"
+        }
 
 
 def test_the_default_folder_ignores_budgets_and_nothing_else():

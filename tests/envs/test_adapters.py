@@ -3,15 +3,23 @@ import numpy as np
 import pytest
 import torch
 from ale_py.vector_env import AtariVectorEnv
-from harness import fresh_policy, tiny
-from tensordict import TensorDict
+from harness import fresh_policy, parallel, play, tiny
 from tiny_envs import ACTION_SPACES
 from tiny_games import RelaySettings
 from torchrl.envs.utils import check_env_specs
 
 from voltrl.acting.sampler import Sampler
 from voltrl.envs.contract import make_env
-from voltrl.settings import AtariSettings, EnvPoolSettings, GymSettings, SetupError
+from voltrl.settings import (
+    AtariSettings,
+    DrivingSettings,
+    EnvPoolSettings,
+    GymSettings,
+    PettingZooSettings,
+    PongDuelSettings,
+    SetupError,
+    VmasSettings,
+)
 
 
 @pytest.mark.parametrize(
@@ -24,8 +32,13 @@ from voltrl.settings import AtariSettings, EnvPoolSettings, GymSettings, SetupEr
         AtariSettings("pong"),
         EnvPoolSettings("Pendulum-v1"),
         RelaySettings(),
+        PettingZooSettings("mpe2.simple_speaker_listener_v4"),
+        VmasSettings("navigation"),
+        VmasSettings("simple_tag", continuous_actions=False),
+        PongDuelSettings(),
+        DrivingSettings(),
     ],
-    ids=lambda settings: settings.id,
+    ids=lambda settings: settings.id or settings.family,
 )
 def test_environments_keep_torchrls_specs(settings):
     env = make_env(settings, [1, 2])
@@ -33,22 +46,12 @@ def test_environments_keep_torchrls_specs(settings):
     assert env.rollout(5, break_when_any_done=False).shape == (2, 5)
 
 
-def play(env, actions):
-    """Step with [steps, envs] actions, as the collector does."""
-    view, steps = env.reset(), []
-    for action in actions:
-        view["agents", "action"] = torch.as_tensor(action)[:, None]
-        step, view = env.step_and_maybe_reset(view)
-        steps.append(step)
-    return TensorDict.maybe_dense_stack(steps, 1)
-
-
 def test_a_gymnasium_environment_is_passed_on_unchanged():
-    actions = np.random.default_rng(0).integers(2, size=(80, 2))
+    actions = np.random.default_rng(0).integers(2, size=(80, 2, 1))
     ours = play(make_env(GymSettings("CartPole-v1", max_episode_steps=18), [5, 6]), actions)[1]
     env = gymnasium.make("CartPole-v1", max_episode_steps=18)
     observation, _ = env.reset(seed=6)
-    for step, action in zip(ours, actions[:, 1], strict=True):
+    for step, action in zip(ours, actions[:, 1, 0], strict=True):
         assert step["agents", "observation"][0].tolist() == observation.tolist()
         observation, *outcome, _ = env.step(action)
         after = step["next", "agents"][0]
@@ -61,7 +64,7 @@ def test_a_gymnasium_environment_is_passed_on_unchanged():
 
 
 def test_atari_shows_the_last_frame_and_the_games_own_points():
-    actions = np.random.default_rng(0).integers(6, size=(900, 2))
+    actions = np.random.default_rng(0).integers(6, size=(900, 2, 1))
     settings = AtariSettings("space_invaders", terminal_on_life_loss=True)
     ours = play(make_env(settings, [3, 4]), actions)
     reference = AtariVectorEnv(
@@ -73,7 +76,7 @@ def test_atari_shows_the_last_frame_and_the_games_own_points():
         for stack, expected in zip(shown, frames, strict=True):
             real = expected[expected.any((1, 2))]
             assert np.array_equal(stack, np.concatenate([real[:1]] * (4 - len(real)) + [real]))
-        frames, reward, over, _, info = reference.step(action)
+        frames, reward, over, _, info = reference.step(action[:, 0])
         assert np.array_equal(step["next", "agents", "reward"][:, 0], reward)
         assert np.array_equal(step["next", "done"], over)
         if over.any():
@@ -86,7 +89,7 @@ def test_atari_shows_the_last_frame_and_the_games_own_points():
 
 
 def test_sticky_actions_change_the_game():
-    actions = np.random.default_rng(0).integers(6, size=(60, 1))
+    actions = np.random.default_rng(0).integers(6, size=(60, 1, 1))
     plain, again, sticky = (
         play(make_env(AtariSettings("pong", sticky_actions=chance), [0]), actions)[
             "agents", "observation"
@@ -98,9 +101,8 @@ def test_sticky_actions_change_the_game():
 
 
 def test_the_contracts_time_limit_truncates():
-    steps = play(make_env(AtariSettings("pong", max_episode_steps=3), [0]), np.zeros((7, 1), int))[
-        0
-    ]
+    env = make_env(AtariSettings("pong", max_episode_steps=3), [0])
+    steps = play(env, np.zeros((7, 1, 1), int))[0]
     assert steps["next", "agents", "truncated"][:, 0].tolist() == [0, 0, 1, 0, 0, 1, 0]
     assert steps["agents", "clear_memory"][:, 0].tolist() == [1, 0, 0, 1, 0, 0, 1]
     assert not steps["next", "terminated"].any()
@@ -133,6 +135,12 @@ def test_envpool_records_no_reset_as_a_transition():
         (tiny("LateMask"), "only at times"),
         (EnvPoolSettings("Pongg-v5"), "Did you mean Pong-v5"),
         (EnvPoolSettings("Pong-v5", kwargs={"size": 3}), "size"),
+        (PettingZooSettings("mpe2.simple_spread_v9"), "Did you mean mpe2.simple_spread_v"),
+        (PettingZooSettings("no_such_module"), "No module named 'no_such_module'"),
+        (PettingZooSettings("json"), "has no parallel_env"),
+        (PettingZooSettings("mpe2.simple_spread_v3:env"), "not a parallel environment"),
+        (parallel("Leaver", size=3), "takes no arguments. Set its arguments as"),
+        (VmasSettings("navigatio"), "Did you mean navigation"),
     ],
 )
 def test_an_unusable_environment_is_explained(settings, advice):

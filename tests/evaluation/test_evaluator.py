@@ -48,6 +48,12 @@ def test_an_endless_episode_is_cut_and_counted():
         assert (figures["return"], figures["cut_short"]) == (25, 1)
 
 
+def test_a_figure_with_weights_is_averaged_by_them():
+    episodes = {"return": [0.0, 0.0], "goals": [1.0, 0.0], "goals/weight": [1.0, 3.0]}
+    figures = summarize(TensorDict(episodes, [2]), "goals")
+    assert figures == {"return": 0, "return_sem": 0, "goals": 0.25, "score": 0.25}
+
+
 def test_the_summary_has_the_standard_error_and_the_tasks_own_score():
     episodes = TensorDict({"return": [1.0, 3.0], "goals": [0.0, 1.0]}, [2])
     expected = {"return": 2, "return_sem": 1, "goals": 0.5, "score": 0.5}

@@ -21,6 +21,12 @@ def test_the_value_clip_takes_the_worse_error(clip, expected):
     assert loss.tolist() == pytest.approx(expected)
 
 
+def test_hubers_loss_is_square_for_small_errors_and_straight_for_large_ones():
+    value, target = tensor([0.5, 0.5, 0]), tensor([1.0, 30, -12])
+    loss = losses.value_loss(value, torch.zeros(3), target, clip=0.2, huber_delta=10)
+    assert loss.tolist() == pytest.approx([0.32, 10 * (29.8 - 5), 10 * (12 - 5)])
+
+
 def test_the_kl_estimate_averages_to_the_true_divergence():
     old, new = tensor([0.2, 0.8]), tensor([0.5, 0.5])
     estimate = (old * losses.approximate_kl((new / old).log())).sum()

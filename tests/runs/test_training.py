@@ -166,9 +166,9 @@ def test_tensorboard_plots_against_environment_steps():
 
 
 def test_wandb_works_offline():
-    python(
-        TRAIN_PY, *QUICK, "run_dir=run", "total_steps=512", "logger=wandb", "logger.project=mine"
-    )
+    wandb = ("logger=wandb", "logger.project=mine", "logger.clip_every_steps=512")
+    python(TRAIN_PY, *QUICK, "run_dir=run", "total_steps=512", *wandb)
+    assert len(list(Path("run/wandb").glob("offline-run-*/files/media/videos/eval/*.gif"))) == 1
     (record,) = Path("run/wandb").glob(f"offline-run-*/run-{summary(Path('run'))['run_id']}.wandb")
     assert all(word in record.read_bytes() for word in (b"mine", b"eval/score", b"gae_lambda"))
     assert steps_logged(Path("run")) == [256, 512]

@@ -1,0 +1,100 @@
+import numpy as np
+import pytest
+import torch
+import vmas
+from gymnasium.spaces import Discrete
+from harness import fresh_policy, parallel, play
+from mpe2 import simple_spread_v3
+
+from voltrl.acting.sampler import Sampler
+from voltrl.envs.contract import make_env
+from voltrl.envs.teams import group_by_spaces
+from voltrl.settings import PettingZooSettings, PongDuelSettings, VmasSettings
+
+
+def test_a_pettingzoo_environment_is_passed_on_unchanged():
+    actions = np.random.default_rng(0).integers(5, size=(30, 2, 3))
+    ours = play(make_env(PettingZooSettings("mpe2.simple_spread_v3"), [5, 6]), actions)[1]
+    env = simple_spread_v3.parallel_env()
+    seen, _ = env.reset(seed=6)
+    for step, moves in zip(ours, actions[:, 1], strict=True):
+        assert np.array_equal(step["agents", "observation"], list(seen.values()))
+        assert np.array_equal(step["state"], env.state())
+        seen, *outcome, _ = env.step(dict(zip(env.agents, moves, strict=True)))
+        after = step["next", "agents"]
+        assert np.array_equal(after["observation"], list(seen.values()))
+        for key, by_agent in zip(("reward", "terminated", "truncated"), outcome, strict=True):
+            assert after[key].tolist() == pytest.approx(list(by_agent.values()))
+        if not env.agents:
+            seen, _ = env.reset()
+    assert ours["next", "agents", "truncated"].all(1).nonzero().tolist() == [[24]]
+
+
+def test_an_agent_that_joins_late_decides_only_from_then_on():
+    env = parallel("Latecomer")
+    rollout = Sampler(env, [0], 6, fresh_policy(env)).collect(0)
+    rows = rollout.groups["agents"].rows
+    assert rows["observation"][0, rows["valid"][0], 0].tolist() == [0, 1, 2, 0, 1, 2]
+    assert rows["observation"][1, rows["valid"][1], 0].tolist() == [1, 2, 1, 2]
+    assert not rows["terminated"].any()
+    assert rollout.episodes["return"].tolist() == [2.5, 2.5]
+
+
+def test_groups_are_named_after_their_agents_where_that_is_clear():
+    small, large = (Discrete(2), Discrete(2)), (Discrete(2), Discrete(3))
+    assert group_by_spaces({"x_0": small, "y_0": small}) == {"agents": ["x_0", "y_0"]}
+    assert group_by_spaces({"x_0": small, "y1": large, "x_1": small}) == {
+        "x": ["x_0", "x_1"],
+        "y": ["y1"],
+    }
+    assert list(group_by_spaces({"x_0": small, "x_1": large})) == ["group_0", "group_1"]
+    assert list(group_by_spaces({"state": small, 7: large})) == ["group_0", "group_1"]
+
+
+def test_vmas_is_passed_on_unchanged_and_its_time_outs_are_truncations():
+    actions = torch.rand(5, 2, 4, 2) * 2 - 1
+    ours = play(make_env(VmasSettings("navigation", max_episode_steps=4), [7, 8]), actions)
+    world = vmas.make_env("navigation", 2, seed=7)
+    for step, moves in zip(ours.unbind(1)[:4], actions, strict=False):
+        seen, rewards, _, _ = world.step(list(moves.unbind(1)))
+        torch.testing.assert_close(step["next", "agents", "observation"], torch.stack(seen, 1))
+        torch.testing.assert_close(step["next", "agents", "reward"], torch.stack(rewards, 1))
+    assert ours["next", "agents", "truncated"].all(2).tolist() == [[0, 0, 0, 1, 0]] * 2
+    assert not ours["next", "agents", "terminated"].any()
+
+
+def test_one_vmas_batch_does_not_reseed_another():
+    def starts(interfere):
+        env = make_env(VmasSettings("navigation", max_episode_steps=1), [7])
+        if interfere:
+            make_env(VmasSettings("navigation"), [9])
+        return play(env, torch.zeros(3, 1, 4, 2))["agents", "observation"][0]
+
+    alone = starts(interfere=False)
+    assert torch.equal(alone, starts(interfere=True))
+    assert not torch.equal(alone[1], alone[2])
+
+
+def test_each_pong_player_sees_its_own_paddle_on_the_right():
+    def moved(player):
+        """How much each half of that player's view changes when it alone moves."""
+        actions = np.zeros((2, 20, 1, 2), int)
+        actions[1, -8:, 0, player] = 2
+        still, moving = (
+            play(make_env(PongDuelSettings(), [0]), each)[0, -1]["next", "agents", "observation"]
+            for each in actions
+        )
+        return [bool(half.any()) for half in (still != moving)[player, -1].chunk(2, -1)]
+
+    assert moved(0) == moved(1) == [False, True]
+
+
+def test_a_game_of_pong_gives_each_player_a_trajectory_and_is_scored_by_its_length():
+    env = PongDuelSettings(frame_size=42, frame_stack=1)
+    policy = fresh_policy(env, encoder="mlp")
+    rollout = Sampler(env, [0], 2000, policy).collect(0)
+    rows, length = rollout.groups["agents"].rows, int(rollout.episodes[policy.layout.score][0])
+    assert rows["terminated"][:, :length].nonzero().tolist() == [[0, length - 1], [1, length - 1]]
+    first, second = rows["reward"][:, :length]
+    assert torch.equal(first, -second)
+    assert max((first > 0).sum(), (second > 0).sum()) >= 21

@@ -1,0 +1,72 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from harness import TESTS, evaluate, fit, logged, python, shared_file, train
+from tiny_scenes import car, scene, write
+
+from voltrl.policies.stored import policy_weights, read_checkpoint
+from voltrl.settings import DrivingSettings
+
+PARITY = TESTS.parent / "scripts" / "parity.py"
+SMALL = ("env=driving", "workers=0", "env.num_envs=4", "eval.episodes=2")
+
+
+@pytest.mark.parametrize("name", ["nocturne_280", "gpudrive_402"])
+def test_the_simulator_repeats_nocturnes_traces(name):
+    trace, real = shared_file(f"driving/{name}_trace.npz"), shared_file(f"driving/{name}.json.gz")
+    assert "FAILED" not in python(PARITY, "driving", trace, real).stdout
+
+
+def test_parity_fails_on_a_trace_that_differs():
+    arrays = dict(np.load(shared_file("driving/nocturne_280_trace.npz")))
+    arrays["random_state"][5, 0, 0] += 0.1
+    np.savez("trace.npz", **arrays)
+    real = shared_file("driving/nocturne_280.json.gz")
+    done = python(PARITY, "driving", "trace.npz", real, check=False)
+    failed = [line.split()[0] for line in done.stdout.splitlines() if "FAILED" in line]
+    assert (done.returncode, failed) == (1, ["position"])
+
+
+def test_the_baseline_is_nocturnes_and_counts_vehicles_not_scenes(capsys):
+    folder = shared_file("driving")
+    run = train("algo=mappo", *SMALL, "total_steps=1")
+    found = evaluate(capsys, run, "--episodes", 2, f"env.scenes={folder}", "env.max_vehicles=45")
+    assert found["idle_goal_rate"] == pytest.approx((1 + 16) / (4 + 45))
+    assert found["idle_collision_rate"] == pytest.approx(5 / (4 + 45))
+
+
+def test_it_learns_to_drive_where_doing_nothing_does_badly():
+    algo = {"lr": 3e-3, "epochs": 2, "gae_lambda": 0.9, "entropy_weight": 0.003}
+    run = fit(DrivingSettings(num_envs=32), 60, kind="mappo", steps=20, algo=algo)
+    found = run.rows[-1]
+    assert found["eval/idle_goal_rate"] < 0.15
+    assert found["eval/idle_collision_rate"] > 0.3
+    assert found["eval/score"] == found["eval/goal_rate"] > 0.3
+
+
+def test_evaluation_has_its_own_scenes_wherever_it_is_run(capsys, monkeypatch):
+    write(scene([car(0, 0, speed=5)]), "training/a.json")
+    write(scene([car(0, y, speed=5) for y in (0, 9, 18)]), "testing.json")
+    scenes = ("env.scenes=training", "env.eval_scenes=testing.json", "env.generated_share=0")
+    run = train("algo=ippo", *SMALL, *scenes, "total_steps=400").absolute()
+    assert logged(run, "train/vehicles")[-1][1] == 1
+    assert logged(run, "eval/vehicles")[-1][1] == 3
+    monkeypatch.chdir("training")
+    found = evaluate(capsys, run, "--episodes", 2)
+    assert (found["vehicles"], found["idle_goal_rate"]) == (3, 1)
+    assert found["fde"] > found["ade"] > found["idle_fde"] == pytest.approx(0, abs=1e-6)
+    for key in ("scenes", "eval_scenes"):
+        assert evaluate(capsys, run, "--episodes", 1, f"env.{key}=a.json")["vehicles"] == 1
+
+
+def test_a_continued_run_equals_the_unbroken_one():
+    write(scene([car(0, y, speed=5) for y in (0, 9, 18)]), "a.json")
+    settings = ("algo=rmappo", *SMALL, "env.scenes=a.json", "algo.lr_schedule=constant")
+    settings += ("env.episodes_per_scene=1",)
+    train(*settings, "total_steps=640").rename("unbroken")
+    train(*settings, "total_steps=240")
+    train(*settings, "total_steps=640")
+    ours, theirs = (policy_weights(read_checkpoint(Path(name))) for name in ("run", "unbroken"))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)

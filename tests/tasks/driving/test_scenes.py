@@ -1,0 +1,160 @@
+import gzip
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from tiny_scenes import car, road, scene, write
+
+from voltrl.settings import DrivingSettings, SetupError
+from voltrl.tasks.driving import DrivingEnv, reader, supply
+from voltrl.tasks.driving.generator import generate_scene
+from voltrl.tasks.driving.reader import BadScene, read_scene
+from voltrl.tasks.driving.scene import meetings, meets_edge
+
+CARS = [car(0, 0, 0.03, 5), car(0, 20, 0.05, 3, valid=[*range(40), *range(50, 70)])]
+GOOD = scene(CARS, [road("road_edge", (0, -5), (50, -5))])
+TEXT = json.dumps(GOOD, indent=1)
+
+
+def tracks(path):
+    return read_scene(Path(path)).recording.tracks
+
+
+def changed(**entries):
+    return json.dumps(scene([{**CARS[0], **entries}])).encode()
+
+
+def test_the_dialect_is_told_by_its_keys_and_not_by_the_size_of_the_headings():
+    nocturne = scene(CARS, dialect="nocturne")
+    nocturne["objects"][0]["heading"][20] += 720
+    found = tracks(write(nocturne))
+    np.testing.assert_allclose(found, tracks(write(scene(CARS))), atol=1e-9)
+    np.testing.assert_allclose(found[:, 10, 2:], [[0.03, 5], [0.05, 3]])
+    assert np.abs(found[0]).max() < 100
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.json.gz", gzip.compress(TEXT.encode())),
+        ("A.JSON.GZ", gzip.compress(TEXT.encode())),
+        ("a.json", f"\n{TEXT}\n\n".replace("\n", "\r\n").encode("utf-8-sig")),
+        ("a.json", TEXT.encode("utf-16")),
+        ("a.json", TEXT.replace("vehicle", "Vehicle").encode()),
+    ],
+    ids=range(5),
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(name, content):
+    Path(name).write_bytes(content)
+    assert np.array_equal(tracks(name), tracks(write(GOOD)))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.json", TEXT[:999].encode(), "cut short"),
+        ("a.json", b"", "cut short"),
+        ("a.json.gz", gzip.compress(TEXT.encode())[:300], "cut short"),
+        ("a.json.gz", TEXT.encode(), "not gzip"),
+        ("a.json", b"\x89PNG\r\n", "not JSON"),
+        ("a.json", b"[" * 100_000, "not JSON"),
+        ("a.json", b'{"name": "a package"}', "lacks the `objects`"),
+        ("a.json", changed(position={"x": [0] * 91, "y": [0] * 91}), "old layout"),
+        ("a.json", changed(heading=[0] * 90), "91 values under `heading`"),
+        ("a.json", changed(length=None), "null, NaN"),
+        ("a.json", changed(width=-2), "measures 4 by -2"),
+        ("a.json", changed(type="pedestrian"), "no controllable vehicle"),
+        ("a.json", json.dumps(scene([car(0, 0)])).encode(), "no controllable vehicle"),
+    ],
+    ids=range(13),
+)
+def test_a_bad_file_is_named_with_its_cause(name, content, cause):
+    Path(name).write_bytes(content)
+    with pytest.raises(SetupError, match=f"{name} cannot be used, because .*{cause}"):
+        DrivingEnv(DrivingSettings(scenes=name), [0])
+
+
+def test_a_file_that_unpacks_past_the_limit_is_refused():
+    Path("a.json.gz").write_bytes(gzip.compress(b" " * 2**20) * 10_000)
+    with pytest.raises(BadScene, match=f"more than {reader.LARGEST_FILE_MB} MB"):
+        tracks("a.json.gz")
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.floats() | st.integers() | st.text(max_size=2),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from("xy"), inner),
+    max_leaves=4,
+)
+
+
+@settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.data(), JSON)
+def test_any_damage_is_either_harmless_or_explained(data, value):
+    tree = node = json.loads(TEXT)
+    while True:
+        key = data.draw(st.sampled_from(list(node) if isinstance(node, dict) else range(len(node))))
+        if not isinstance(node[key], dict | list) or data.draw(st.integers(0, 3)) == 3:
+            break
+        node = node[key]
+    node[key] = value
+    try:
+        env = DrivingEnv(DrivingSettings(scenes=str(write(tree))), [0])
+    except SetupError as error:
+        assert "scene.json cannot be used" in str(error)
+    else:
+        assert env.rollout(2)["next", "agents", "observation"].isfinite().all()
+
+
+def test_a_folder_deals_each_good_scene_once_and_warns_once_of_a_bad_one(caplog):
+    for name in ("a.json", "b.json", "C.JSON"):
+        write(GOOD, f"scenes/{name}")
+    for name in ("bad.json", "valid_files.json", "._a.json", "notes.txt"):
+        write({}, f"scenes/{name}")
+    source = supply.SceneSupply(DrivingSettings(scenes="scenes"), np.random.default_rng(0))
+    for _ in range(3):
+        assert {Path(source.draw()[0]).name for _ in range(3)} == {"a.json", "b.json", "C.JSON"}
+    (warning,) = caplog.messages
+    assert "bad.json cannot be used" in warning
+
+
+def test_a_folder_with_nothing_to_drive_in_is_refused():
+    with pytest.raises(SetupError, match="Cannot open the scenes"):
+        DrivingEnv(DrivingSettings(scenes="scenes"), [0])
+    write(GOOD, "scenes/a.txt")
+    with pytest.raises(SetupError, match=r"has no \.json"):
+        DrivingEnv(DrivingSettings(scenes="scenes"), [0])
+    write({}, "scenes/a.json")
+    write({}, "scenes/b.json")
+    with pytest.raises(SetupError, match="No scene in"):
+        DrivingEnv(DrivingSettings(scenes="scenes"), [0])
+
+
+def test_ten_thousand_scenes_are_read_only_as_they_come_and_few_are_kept():
+    original = write(GOOD, "scenes/0.json")
+    for number in range(1, 10_000):
+        os.link(original, f"scenes/{number}.json")
+    source = supply.SceneSupply(DrivingSettings(scenes="scenes"), np.random.default_rng(0))
+    assert len({source.draw()[0] for _ in range(100)}) == 100
+    cache = source._read.cache_info()
+    assert (cache.misses, cache.currsize) == (100, 32)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_generated_scene_repeats_and_its_logs_are_clean_drives(seed):
+    made = generate_scene(seed)
+    logs = made.recording
+    assert np.array_equal(logs.tracks, generate_scene(seed).recording.tracks)
+    assert not np.array_equal(logs.tracks[0], generate_scene(seed + 4).recording.tracks[0])
+    assert not meetings(logs.tracks, logs.valid, logs.sizes).any()
+    assert not meets_edge(logs.tracks, logs.valid, logs.sizes, logs.roads).any()
+    steps = logs.valid[:, 1:] & logs.valid[:, :-1]
+    change = np.diff(logs.tracks, axis=1)[steps]
+    # Each can be followed with the accelerations on offer.
+    assert change[:, 3].min() >= -0.3
+    assert change[:, 3].max() <= 0.2
+    speed = logs.tracks[:, 1:, 3][steps] - change[:, 3] / 2
+    np.testing.assert_allclose(np.hypot(*change[:, :2].T), speed / 10, atol=0.1)

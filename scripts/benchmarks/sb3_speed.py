@@ -1,6 +1,6 @@
 """Print Stable-Baselines3's steps per second on the work that `benchmark.py` gives voltrl.
 
-python scripts/sb3_speed.py pong|cartpole WARM_UP_ROLLOUTS TIMED_ROLLOUTS
+python scripts/benchmarks/sb3_speed.py pong|cartpole WARM_UP_ROLLOUTS TIMED_ROLLOUTS
 """
 
 import sys

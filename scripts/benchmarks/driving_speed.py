@@ -1,6 +1,6 @@
 """Print the driving simulator's agent-steps per CPU-second, through the environment contract.
 
-    python scripts/driving_speed.py compact|full [SCENES]
+    python scripts/benchmarks/driving_speed.py compact|full [SCENES]
 
 Only vehicles that act are counted, and restarts are included. They all do nothing.
 """

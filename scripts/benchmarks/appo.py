@@ -1,0 +1,91 @@
+"""APPO on Pong, and its speed beside Stable-Baselines3."""
+
+import argparse
+import csv
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from statistics import median
+
+from benchmarks.measuring import (
+    HERE,
+    Result,
+    at_least,
+    at_most,
+    note,
+    output,
+    runs,
+    spread,
+    train_command,
+    watch,
+)
+
+ROLLOUT = 8 * 128
+WARM_UP_ROLLOUTS = 2
+
+SAME_WORK = (
+    *("algo=appo", "tuned=none", "accelerator=cpu", "env.num_envs=8", "rollout.steps=128"),
+    *("algo.epochs=4", "algo.minibatch_size=256"),
+    *("eval.every_steps=1000000", "eval.episodes=1", "eval.max_episode_steps=10"),
+)
+
+
+def pong(options: argparse.Namespace) -> Iterator[Result]:
+    """The default command from start to finish, then a fresh evaluation."""
+    each = [
+        (run.seconds, run.evaluate(30)["return_mean"], run.peak_bytes / 1e9, run.steps)
+        for run in runs(options.seeds, "algo=appo", "env=pong")
+    ]
+    seconds, scores, gigabytes, steps = zip(*each, strict=True)
+    yield at_most("Pong: seconds", seconds, ".0f", 180)
+    yield at_least("Pong: score", scores, "+.1f", 18)
+    yield Result("Pong: memory, GB", spread(gigabytes, ".2f"), "under 3", max(gigabytes) < 3)
+    yield Result("Pong: steps", spread(steps, ",.0f"))
+
+
+def nature(options: argparse.Namespace) -> Iterator[Result]:
+    work = ("env=pong", "policy=nature_cnn")
+    variants = {
+        "bf16": ((*work, "precision=bf16-mixed"), 3.0),
+        "float32": ((*work, "precision=32-true"), 1.5),
+    }
+    yield from race("Nature CNN", "pong", variants, 10, options.repeats)
+
+
+def cartpole(options: argparse.Namespace) -> Iterator[Result]:
+    work = ("env=cartpole", "policy=mlp")
+    variants = {"default": (work, 1.3), "workers=0": ((*work, "workers=0"), None)}
+    yield from race("CartPole", "cartpole", variants, 80, options.repeats)
+
+
+def race(
+    title: str,
+    task: str,
+    variants: Mapping[str, tuple[tuple[str, ...], float | None]],
+    rollouts: int,
+    repeats: int,
+) -> Iterator[Result]:
+    """Take turns with Stable-Baselines3, so that both meet the same noise from the machine."""
+    theirs: list[float] = []
+    ours: dict[str, list[float]] = {name: [] for name in variants}
+    for _ in range(repeats):
+        theirs.append(float(output(HERE / "sb3_speed.py", task, WARM_UP_ROLLOUTS, rollouts)))
+        for name, (settings, _) in variants.items():
+            ours[name].append(steps_per_second(settings, rollouts))
+        note(f"{title}: SB3 {theirs[-1]:.0f}", *(f"{k} {v[-1]:.0f}" for k, v in ours.items()))
+    yield Result(f"{title}: SB3, steps/s", spread(theirs, ",.0f"))
+    for name, (_, target) in variants.items():
+        ratios = [mine / peer for mine, peer in zip(ours[name], theirs, strict=True)]
+        verdict = (f"at least {target}", median(ratios) >= target) if target else ("", True)
+        yield Result(f"{title}: {name}, steps/s", spread(ours[name], ",.0f"))
+        yield Result(f"{title}: {name}, times SB3", spread(ratios, ".2f"), *verdict)
+
+
+def steps_per_second(settings: tuple[str, ...], rollouts: int) -> float:
+    budget = f"total_steps={(WARM_UP_ROLLOUTS + rollouts) * ROLLOUT}"
+    with tempfile.TemporaryDirectory() as folder:
+        watch(train_command(folder, *SAME_WORK, *settings, budget), every=2)
+        with Path(folder, "metrics.csv").open(newline="") as file:
+            rates = [row["perf/steps_per_second"] for row in csv.DictReader(file)]
+    seconds = [ROLLOUT / float(rate) for rate in rates if rate][WARM_UP_ROLLOUTS:]
+    return len(seconds) * ROLLOUT / sum(seconds)

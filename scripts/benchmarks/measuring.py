@@ -1,0 +1,92 @@
+"""Running voltrl's commands as a user would, and setting out what they gave."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+import psutil
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
+
+
+class Result(NamedTuple):
+    name: str
+    measured: str
+    target: str = ""
+    met: bool = True
+
+
+class Run(NamedTuple):
+    folder: Path
+    seconds: float
+    """From the command's start to its exit."""
+    peak_bytes: int
+
+    @property
+    def steps(self) -> int:
+        return json.loads((self.folder / "summary.json").read_text())["env_steps"]
+
+    def evaluate(self, episodes: int, *changes: str) -> dict[str, float]:
+        command = ("-m", "voltrl", "eval", self.folder, "--episodes", episodes, "--json", *changes)
+        printed = output(*command)
+        note(*changes, printed.strip())
+        return json.loads(printed)
+
+
+def runs(seeds: Sequence[int], *settings: str) -> Iterator[Run]:
+    """One training per seed. Its folder lasts until the next is asked for."""
+    for seed in seeds:
+        with tempfile.TemporaryDirectory() as folder:
+            run = Run(Path(folder), *watch(train_command(folder, *settings, f"seed={seed}")))
+            note(" ".join(settings), f"seed {seed}: {run.seconds:.0f} s", f"{run.steps:,} steps")
+            yield run
+
+
+def at_least(name: str, figures: Sequence[float], style: str, target: float) -> Result:
+    met = median(figures) >= target
+    return Result(name, spread(figures, style), f"at least {target:{style}}", met)
+
+
+def at_most(name: str, figures: Sequence[float], style: str, target: float) -> Result:
+    met = median(figures) <= target
+    return Result(name, spread(figures, style), f"at most {target:{style}}", met)
+
+
+def train_command(folder: str, *settings: str) -> list[str]:
+    return [sys.executable, str(ROOT / "train.py"), *settings, f"run_dir='{folder}'"]
+
+
+def watch(command: list[str], every: float = 0.5) -> tuple[float, int]:
+    """Run a command. Returns its seconds, and the peak of its processes' summed resident bytes."""
+    began, peak = time.monotonic(), 0
+    with tempfile.TemporaryFile("w+") as log:
+        process = psutil.Popen(command, stdout=log, stderr=log)
+        while process.poll() is None:
+            with suppress(psutil.NoSuchProcess, psutil.TimeoutExpired):
+                family = [process, *process.children(recursive=True)]
+                peak = max(peak, sum(member.memory_info().rss for member in family))
+                process.wait(every)
+        if process.returncode:
+            log.seek(0)
+            raise SystemExit(f"{' '.join(command)} failed:\n{log.read()}")
+    return time.monotonic() - began, peak
+
+
+def output(*arguments: object) -> str:
+    return subprocess.check_output([sys.executable, *map(str, arguments)], text=True)
+
+
+def spread(figures: Sequence[float], style: str) -> str:
+    return f"{median(figures):{style}} ({'; '.join(format(each, style) for each in figures)})"
+
+
+def note(*parts: str) -> None:
+    print(*parts, sep=", ", file=sys.stderr, flush=True)

@@ -66,6 +66,19 @@ class Latecomer(Tiny):
         return {agent: (float(agent in actions), False, self.t == 3) for agent in "ab"}
 
 
+class MaskedLatecomer(Latecomer):
+    def action_space(self, agent):
+        return spaces.Discrete(3 if agent == "b" else 2)
+
+    def info(self, agent):
+        return {"action_mask": [0, 0, 1]} if agent == "b" else {}
+
+
+class Misshapen(Leaver):
+    def observe(self, agent):
+        return vector(1, 2, 3)
+
+
 class Swap(Tiny):
     """Each agent sees a bit of its own, and is paid the other's."""
 

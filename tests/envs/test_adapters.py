@@ -140,6 +140,8 @@ def test_envpool_records_no_reset_as_a_transition():
         (PettingZooSettings("json"), "has no parallel_env"),
         (PettingZooSettings("mpe2.simple_spread_v3:env"), "not a parallel environment"),
         (parallel("Leaver", size=3), "takes no arguments. Set its arguments as"),
+        (parallel("Misshapen"), r"shape \(3,\) for the space Box"),
+        (PettingZooSettings("pettingzoo.sisl.pursuit_v0"), "pursuit_v0 is now deprecated"),
         (VmasSettings("navigatio"), "Did you mean navigation"),
     ],
 )

@@ -9,7 +9,7 @@ from mpe2 import simple_spread_v3
 from voltrl.acting.sampler import Sampler
 from voltrl.envs.contract import make_env
 from voltrl.envs.teams import group_by_spaces
-from voltrl.settings import PettingZooSettings, PongDuelSettings, VmasSettings
+from voltrl.settings import PettingZooSettings, PongDuelSettings, SetupError, VmasSettings
 
 
 def test_a_pettingzoo_environment_is_passed_on_unchanged():
@@ -40,6 +40,12 @@ def test_an_agent_that_joins_late_decides_only_from_then_on():
     assert rollout.episodes["return"].tolist() == [2.5, 2.5]
 
 
+def test_a_group_that_joins_late_may_bring_masks():
+    env = parallel("MaskedLatecomer")
+    rows = Sampler(env, [0], 30, fresh_policy(env)).collect(0).groups["b"].rows
+    assert rows["choice"][rows["valid"]].flatten().tolist() == [2] * 20
+
+
 def test_groups_are_named_after_their_agents_where_that_is_clear():
     small, large = (Discrete(2), Discrete(2)), (Discrete(2), Discrete(3))
     assert group_by_spaces({"x_0": small, "y_0": small}) == {"agents": ["x_0", "y_0"]}
@@ -61,6 +67,11 @@ def test_vmas_is_passed_on_unchanged_and_its_time_outs_are_truncations():
         torch.testing.assert_close(step["next", "agents", "reward"], torch.stack(rewards, 1))
     assert ours["next", "agents", "truncated"].all(2).tolist() == [[0, 0, 0, 1, 0]] * 2
     assert not ours["next", "agents", "terminated"].any()
+
+
+def test_vmas_is_not_given_a_time_limit_of_its_own():
+    with pytest.raises(SetupError, match=r"env\.max_episode_steps=3"):
+        VmasSettings("navigation", kwargs={"max_steps": 3})
 
 
 def test_one_vmas_batch_does_not_reseed_another():
@@ -89,12 +100,19 @@ def test_each_pong_player_sees_its_own_paddle_on_the_right():
     assert moved(0) == moved(1) == [False, True]
 
 
+def test_refusing_to_serve_makes_a_long_game_but_no_score():
+    last = play(make_env(PongDuelSettings(), [0]), np.zeros((300, 1, 2), int))[0, -1]
+    assert not last["next", "done"]
+    assert last["next", "metrics", "length_in_play"] < 100
+
+
 def test_a_game_of_pong_gives_each_player_a_trajectory_and_is_scored_by_its_length():
     env = PongDuelSettings(frame_size=42, frame_stack=1)
     policy = fresh_policy(env, encoder="mlp")
     rollout = Sampler(env, [0], 2000, policy).collect(0)
-    rows, length = rollout.groups["agents"].rows, int(rollout.episodes[policy.layout.score][0])
+    rows, length = rollout.groups["agents"].rows, int(rollout.episodes["length"][0])
     assert rows["terminated"][:, :length].nonzero().tolist() == [[0, length - 1], [1, length - 1]]
     first, second = rows["reward"][:, :length]
     assert torch.equal(first, -second)
+    assert rollout.episodes[policy.layout.score][0] == length
     assert max((first > 0).sum(), (second > 0).sum()) >= 21

@@ -64,7 +64,11 @@ class EnvDataModule(LightningDataModule):
     @cached_property
     def layout(self) -> Layout:
         # Ranks are not known yet, and nothing depends on this seed.
-        probe = make_env(self.env, env_seeds(self.seed, Purpose.PROBE, os.getpid(), 1))
+        seeds = env_seeds(self.seed, Purpose.PROBE, os.getpid(), 1)
+        if (held_out := self.env.held_out()) != self.env:
+            # So that a fault in evaluation's data shows now, and not after an epoch.
+            make_env(held_out, seeds).close()
+        probe = make_env(self.env, seeds)
         probe.close()
         return probe.layout
 

@@ -4,13 +4,12 @@ import pkgutil
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from importlib.util import find_spec
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Box, Discrete
 from torch import Tensor
 
 from voltrl.envs import spaces
@@ -39,7 +38,9 @@ class PettingZooEnv(BatchedEnv):
             name: Group(
                 *own[team[0]],
                 agents=len(team),
-                masked=_is_masked(own[team[0]][0], team, starts[0][1]),
+                masked=_is_masked(
+                    *own[team[0]], [a for a in team if a in first.agents], starts[0][1]
+                ),
                 takes_turns=True,
             )
             for name, team in teams.items()
@@ -120,7 +121,8 @@ class PettingZooEnv(BatchedEnv):
             group, seen = self._group_of[agent], self._observations[index][agent]
             given = seen.get("action_mask") if isinstance(seen, Mapping) else None
             given = infos.get(agent, {}).get("action_mask") if given is None else given
-            mask = spaces.checked_mask(self._id, given, group.action, group.masked)
+            expected = group.masked and (given is not None or agent in self._masks[index])
+            mask = spaces.checked_mask(self._id, given, group.action, expected)
             if mask is not None:
                 self._masks[index][agent] = mask
 
@@ -132,7 +134,7 @@ def _make(settings: PettingZooSettings) -> Any:
         found = pkgutil.resolve_name(settings.id)
     except (ImportError, AttributeError, ValueError) as error:
         raise SetupError(f"env.id={settings.id}: {error}\n{_hint(settings.id)}") from error
-    make = getattr(found, "parallel_env", None) if isinstance(found, ModuleType) else found
+    make = getattr(found, "parallel_env", found)
     if not callable(make):
         raise SetupError(
             f"env.id={settings.id} has no parallel_env. Name a module that has, or "
@@ -141,6 +143,8 @@ def _make(settings: PettingZooSettings) -> Any:
     arguments = {**settings.kwargs, **({"render_mode": "rgb_array"} if settings.render else {})}
     try:
         env = make(**arguments)
+    except ImportError as error:
+        raise SetupError(f"env.id={settings.id}: {error}") from error
     except TypeError as error:
         if "argument" not in str(error):
             raise
@@ -164,8 +168,11 @@ def _hint(name: str) -> str:
     return f"Install what it needs, or check the name. {suggest(name, others)}"
 
 
-def _is_masked(observation: Space, team: list[Any], infos: Mapping) -> bool:
-    in_info = any(infos.get(agent, {}).get("action_mask") is not None for agent in team)
+def _is_masked(observation: Space, action: Space, present: list[Any], infos: Mapping) -> bool:
+    if not present:
+        # There is no telling yet, and a mask that allows everything does no harm.
+        return not isinstance(action, Box)
+    in_info = any(infos.get(agent, {}).get("action_mask") is not None for agent in present)
     return in_info or "action_mask" in (spaces.children(observation) or {})
 
 

@@ -21,12 +21,15 @@ except ModuleNotFoundError as error:
 
 _CLASSIC_FOR_TWO = 4
 _MOST_IDLE_FRAMES = 30
+# A player loses a point, which nobody wins, each time that it has held the ball for this long.
+_FRAMES_PER_FINE = 120
 
 
 class PongDuelEnv(BatchedEnv):
     """The second player sees the screen mirrored, so that one policy suits both sides.
 
     Their points cancel out, so the score is the length of a game, which grows with its rallies.
+    It leaves out time spent refusing to serve, which would otherwise be the way to a long game.
     """
 
     def __init__(self, settings: PongDuelSettings, seeds: Sequence[int]) -> None:
@@ -48,7 +51,7 @@ class PongDuelEnv(BatchedEnv):
         players = games[0].possible_agents
         shape = (settings.frame_stack, settings.frame_size, settings.frame_size)
         group = Group(Box(0, 255, shape, np.uint8), games[0].action_space(players[0]), agents=2)
-        layout = Layout({AGENTS: group}, score="length")
+        layout = Layout({AGENTS: group}, metrics=("length_in_play",), score="length_in_play")
         super().__init__(layout, len(seeds), settings.max_episode_steps)
         self.steps_per_second = 60 / settings.frame_skip
         self._settings = settings
@@ -56,6 +59,7 @@ class PongDuelEnv(BatchedEnv):
         self._players = players
         self._randoms = [np.random.default_rng(seed) for seed in seeds]
         self._frames = torch.zeros(len(seeds), *shape, dtype=torch.uint8)
+        self._in_play = torch.zeros(len(seeds))
         self.restart(torch.ones(len(seeds), dtype=torch.bool))
 
     def observe(self) -> Tree:
@@ -72,12 +76,19 @@ class PongDuelEnv(BatchedEnv):
         done = torch.tensor([not game.agents for game in self._games])
         ended = done[:, None].expand(-1, 2)
         own = {"terminated": ended, "truncated": torch.zeros_like(ended)}
-        return {"done": done, AGENTS: {"reward": torch.from_numpy(reward), **own}}
+        fines = -torch.from_numpy(reward.sum(1))
+        self._in_play += 1 - fines * _FRAMES_PER_FINE / self._settings.frame_skip
+        return {
+            "done": done,
+            "metrics": {"length_in_play": self._in_play.clone()},
+            AGENTS: {"reward": torch.from_numpy(reward), **own},
+        }
 
     def restart(self, which: Tensor) -> None:
         for index in which.nonzero()[:, 0].tolist():
             game = self._games[index]
             game.reset()
+            self._in_play[index] = 0
             for _ in range(1 + self._randoms[index].integers(_MOST_IDLE_FRAMES)):
                 game.step({})
             self._frames[index] = self._screens([game])[0]

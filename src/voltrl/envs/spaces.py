@@ -56,7 +56,13 @@ def to_tensors(space: Space, observation: Any, batch_shape: tuple[int, ...]) -> 
             for key, entry in entries.items()
         }
     array = np.require(observation, storage_dtype(space), ["C_CONTIGUOUS", "WRITEABLE"])
-    return torch.from_numpy(array.reshape(*batch_shape, *(space.shape or ())))
+    try:
+        return torch.from_numpy(array.reshape(*batch_shape, *(space.shape or ())))
+    except ValueError as error:
+        raise SetupError(
+            f"The environment gave arrays of shape {array.shape[1:]} for the space {space}. "
+            "Make its observations, and its state, agree with their spaces."
+        ) from error
 
 
 def stack(space: Space, observations: Sequence[Any], batch_shape: tuple[int, ...]) -> Any:

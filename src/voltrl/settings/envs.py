@@ -149,6 +149,11 @@ class VmasSettings(EnvSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_id("navigation")
+        if "max_steps" in self.kwargs:
+            raise SetupError(
+                "Under env.kwargs.max_steps, VMAS reports time-outs as terminations. "
+                f"Set env.max_episode_steps={self.kwargs['max_steps']} instead."
+            )
 
 
 @dataclass

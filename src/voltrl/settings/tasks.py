@@ -27,6 +27,8 @@ class DrivingSettings(EnvSettings):
     """At most this many are controlled, drawn anew for each episode. The rest replay their log."""
     observation: Literal["compact", "full"] = "compact"
     """`full` is Nocturne's, of 13,470 numbers."""
+    turn_head: bool = True
+    """Otherwise the only head angle on offer is straight ahead."""
     remove_at_goal: bool = True
     """A vehicle leaves the scene when it reaches its goal."""
     remove_on_collision: bool = True

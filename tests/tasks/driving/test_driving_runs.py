@@ -61,6 +61,13 @@ def test_evaluation_has_its_own_scenes_wherever_it_is_run(capsys, monkeypatch):
         assert evaluate(capsys, run, "--episodes", 1, f"env.{key}=a.json")["vehicles"] == 1
 
 
+def test_a_fault_in_evaluations_scenes_shows_before_training(capsys):
+    with pytest.raises(SystemExit):
+        train("algo=mappo", *SMALL, "env.eval_scenes=missing")
+    assert "Cannot open the scenes" in capsys.readouterr().err
+    assert not Path("run").exists()
+
+
 def test_a_continued_run_equals_the_unbroken_one():
     write(scene([car(0, y, speed=5) for y in (0, 9, 18)]), "a.json")
     settings = ("algo=rmappo", *SMALL, "env.scenes=a.json", "algo.lr_schedule=constant")

@@ -123,6 +123,11 @@ def test_distances_from_the_log_are_measured_with_nobody_removed():
     assert found["idle_goal_rate"] == 1
 
 
+def test_the_baseline_gets_no_more_steps_than_the_policy():
+    found = figures(episode(simulator([car(0, 0, speed=5)], baseline=True, max_episode_steps=9)))
+    assert found["idle_goal_rate"] == found["goal_rate"] == 0
+
+
 def test_the_options_of_the_reward():
     cars = [car(0, 0, speed=4, valid=range(31)), car(0, 9, speed=1.5)]
     plain, penalty, team = (

@@ -42,7 +42,10 @@ class DrivingEnv(BatchedEnv):
         view = full_view if settings.observation == "full" else compact_view
         slots = settings.max_vehicles
         observation = Box(-np.inf, np.inf, (view.SIZE,))
-        action = MultiDiscrete(list(motion.ACTION_GRID))
+        accelerations, steering_angles, head_angles = motion.ACTION_GRID
+        action = MultiDiscrete(
+            [accelerations, steering_angles, head_angles if settings.turn_head else 1]
+        )
         group = Group(observation, action, slots, takes_turns=True)
         layout = Layout(
             {AGENTS: group},
@@ -57,6 +60,7 @@ class DrivingEnv(BatchedEnv):
             settings.remove_on_collision,
             float(settings.collision_penalty),
             settings.shaping == "bonus",
+            settings.turn_head,
         )
         self._look, self._shape = view.observe, (len(seeds), slots, view.SIZE)
         self._random = np.random.default_rng(list(seeds))
@@ -150,7 +154,9 @@ class DrivingEnv(BatchedEnv):
             self.worlds = self.worlds.with_roads(index, episode.scene, edges_only)
         self.worlds = self.worlds.with_traffic(index, episode.scene, episode.controlled)
         if self._settings.baseline:
-            idle = motion.after_doing_nothing(self.worlds, index, self._rules)
+            idle = motion.after_doing_nothing(
+                self.worlds, index, self._rules, self.time_limit or SAMPLES
+            )
             episode.baseline = metrics.episode_figures(idle, metrics.IDLE)
 
     def _look_again(self, scenes: np.ndarray) -> None:

@@ -24,6 +24,7 @@ class Rules(NamedTuple):
     remove_on_collision: bool
     collision_penalty: float
     shaping_is_bonus: bool
+    turn_head: bool
 
 
 @compiled
@@ -36,14 +37,15 @@ def step(worlds: Worlds, actions: np.ndarray, rules: Rules) -> np.ndarray:
 
 
 @compiled
-def after_doing_nothing(worlds: Worlds, scene: int, rules: Rules) -> np.ndarray:
+def after_doing_nothing(worlds: Worlds, scene: int, rules: Rules, most_steps: int) -> np.ndarray:
     """The controlled vehicles as they would end the episode. The scene is left as it was."""
     counts, vehicles = worlds.counts[scene], worlds.vehicles[scene]
     sample, before = counts.sample, vehicles.copy()
     actions = np.empty((counts.controlled, 3), np.int64)
     actions[:, 0], actions[:, 1], actions[:, 2] = DO_NOTHING
-    while not _step_scene(worlds, scene, actions, rules):
-        pass
+    for _ in range(most_steps):
+        if _step_scene(worlds, scene, actions, rules):
+            break
     after = vehicles[: counts.controlled].copy()
     counts.sample = sample
     for index in range(len(before)):
@@ -78,7 +80,7 @@ def _step_scene(worlds: Worlds, scene: int, actions: np.ndarray, rules: Rules) -
                 place(car, car.x, car.y, tracks[index, now, 2])
         elif car.present and not car.leaving:
             drive(car, actions[index, 0] - 3.0, 0.07 * (actions[index, 1] - 10))
-            car.head = 0.8 * (actions[index, 2] - 2)
+            car.head = 0.8 * (actions[index, 2] - 2) if rules.turn_head else 0.0
         else:
             car.present, car.leaving, car.reward = False, False, 0.0
 

@@ -3,6 +3,8 @@ env:
   num_envs: 64
   # A few real scenes alone are learned by heart.
   generated_share: 0.5
+  # Left free, the head is learned too slowly, and ends up looking away from the traffic.
+  turn_head: false
 rollout:
   steps: 20
 policy:

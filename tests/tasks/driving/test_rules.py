@@ -50,6 +50,12 @@ def test_the_corners_of_the_action_grid():
     np.testing.assert_allclose(last_actions, [[-3, -0.7, -1.6], [2, 0.7, 1.6], [0, 0, 0]], 1e-6)
 
 
+def test_a_head_that_may_not_turn_looks_ahead():
+    env = simulator([car(0, 0, speed=5)], observation="full", turn_head=False)
+    assert env.layout.groups["agents"].action.nvec.tolist() == [6, 21, 1]
+    assert episode(env, (3, 10, 0))["next", "agents", "observation"][0, 0, 9] == 0
+
+
 def test_who_is_controlled():
     cars = [
         car(0, 0, speed=5),

@@ -148,7 +148,7 @@ def test_a_generated_scene_repeats_and_its_logs_are_clean_drives(seed):
     made = generate_scene(seed)
     logs = made.recording
     assert np.array_equal(logs.tracks, generate_scene(seed).recording.tracks)
-    assert not np.array_equal(logs.tracks[0], generate_scene(seed + 4).recording.tracks[0])
+    assert not np.array_equal(logs.tracks[0], generate_scene(seed + 6).recording.tracks[0])
     assert not meetings(logs.tracks, logs.valid, logs.sizes).any()
     assert not meets_edge(logs.tracks, logs.valid, logs.sizes, logs.roads).any()
     steps = logs.valid[:, 1:] & logs.valid[:, :-1]

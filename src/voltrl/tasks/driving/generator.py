@@ -16,7 +16,7 @@ _ROOM = (2.0, 0.5)
 
 
 def generate_scene(seed: int) -> Scene:
-    """The layouts take turns with the seed, so any four seeds in a row give one of each."""
+    """The layouts take turns with the seed."""
     random = np.random.default_rng(seed)
     while not len((scene := set_up(_recording(random, seed % len(LAYOUTS)))).controllable):
         pass
@@ -52,11 +52,17 @@ def _driving(random: Generator, routes: list[Route], count: int) -> tuple[np.nda
     chosen = random.integers(len(routes), size=count)
     top = np.array([route.top_speed for route in routes])[chosen]
     knots = [top * np.clip(random.uniform(-0.15, 1.3, count), 0, 1)]
+    # Some have waited just short of the middle, as at a stop sign, and now pull away.
+    waited = random.random(count) < 0.25
+    knots[0] = np.where(waited, random.uniform(0, 4, count), knots[0])
+    top = np.where(waited, np.maximum(top, 12), top)
     for interval in np.diff(_KNOTS):
-        knots.append(np.clip(knots[-1] + interval * random.uniform(-2, 1.6, count), 0, top))
+        acceleration = random.uniform(np.where(waited, 0, -2), 1.7)
+        knots.append(np.clip(knots[-1] + interval * acceleration, 0, top))
     speed = np.column_stack(knots) @ _BETWEEN_KNOTS
     travelled = DT * (speed.cumsum(1) - (speed + speed[:, :1]) / 2)
-    travelled += random.normal(0, 22, (count, 1)) - travelled[:, [SAMPLES // 2]]
+    passing = random.normal(0, 22, count) - travelled[:, SAMPLES // 2]
+    travelled += np.where(waited, random.uniform(-25, 0, count), passing)[:, None]
 
     # Like a real recording, a track may end early.
     last = np.where(random.random(count) < 0.3, random.integers(30, SAMPLES, count), SAMPLES)

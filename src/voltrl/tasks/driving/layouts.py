@@ -78,7 +78,7 @@ def crossing(random: Generator) -> RoadLayout:
     offsets = width * (np.arange(random.integers(1, 3)) + 0.5)
     parking = 2.6 if random.random() < 0.3 else 0.0
     border = offsets[-1] + width / 2 + random.uniform(0.3, 0.8) + parking
-    box = border + random.uniform(4, 8)
+    box = border + random.uniform(2, 9)
     layout = RoadLayout([], [], [], [])
     # Each arm's traffic is laid out heading along +x, and then turned into place.
     for arm in (1, 1j, -1, -1j):
@@ -89,11 +89,12 @@ def crossing(random: Generator) -> RoadLayout:
             layout.routes.append(Route(arm * _turn(offset, box, way), random.uniform(5, 8)))
         for sign in (1, -1) if parking else ():
             layout.kerbs.append(arm * (_X[-box - 5 > _X] + 1j * sign * (border - 1.4)))
-    skew = random.uniform(-0.3, 0.3)
+    skew = random.uniform(-0.6, 0.6)
     return _mapped(layout, lambda points: points + skew * points.imag)
 
 
-LAYOUTS = (straight, curved, merge, crossing)
+# Turns are the hardest part, and few vehicles of a scene make one, so half the scenes have them.
+LAYOUTS = (straight, crossing, curved, crossing, merge, crossing)
 
 
 def _along_lanes(random: Generator, offsets: np.ndarray, top_speed: float) -> list[Route]:

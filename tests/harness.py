@@ -14,16 +14,16 @@ from lightning.pytorch import Callback, Trainer, seed_everything
 from lightning.pytorch.loggers import Logger
 from tensordict import TensorDict
 
-from voltrl import APPO, MAPPO, Budget, Policy, RolloutDataModule
+import voltrl
+from voltrl import Budget, Policy, ReplayDataModule, RolloutDataModule
 from voltrl.cli import main
 from voltrl.envs.contract import make_env
 from voltrl.settings import (
-    APPOSettings,
     EvalSettings,
     GymSettings,
-    MAPPOSettings,
     PettingZooSettings,
     PolicySettings,
+    ReplaySettings,
     RolloutSettings,
 )
 
@@ -83,6 +83,7 @@ def fit(
     steps=16,
     algo=(),
     policy=(),
+    replay=(),
     workers=0,
     max_lag=1,
     resume=None,
@@ -90,8 +91,9 @@ def fit(
 ):
     seed_everything(0, verbose=False)
     run = Trained()
-    module, settings = {"appo": (APPO, APPOSettings), "mappo": (MAPPO, MAPPOSettings)}[kind]
-    run.model = module(settings(**dict(algo)), PolicySettings(**dict(policy)))
+    name = kind.upper().replace("_", "")
+    algo = getattr(voltrl.settings, f"{name}Settings")(**dict(algo))
+    run.model = getattr(voltrl, name)(algo, PolicySettings(**dict(policy)))
     rollout, evaluation = RolloutSettings(steps, max_lag), EvalSettings(episodes=40)
     run.trainer = Trainer(
         callbacks=[Budget(updates * steps * env.num_envs), run, *trainer.pop("callbacks", [])],
@@ -103,6 +105,8 @@ def fit(
         log_every_n_steps=1,
     )
     data = RolloutDataModule(env, rollout, evaluation, workers)
+    if kind == "a2c_per":
+        data = ReplayDataModule(env, rollout, ReplaySettings(**dict(replay)), evaluation, workers)
     run.trainer.fit(run.model, data, ckpt_path=resume)
     run.policy, run.score = run.model.policy, run.model.progress.eval_score
     return run

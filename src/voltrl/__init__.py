@@ -4,21 +4,37 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from voltrl.algorithms.a2c import A2C
+    from voltrl.algorithms.a2c_per import A2CPER
     from voltrl.algorithms.appo import APPO
     from voltrl.algorithms.mappo import MAPPO
+    from voltrl.data.replay import ReplayDataModule
     from voltrl.data.rollouts import RolloutDataModule
     from voltrl.policies.policy import Policy
     from voltrl.policies.stored import load
     from voltrl.runs.budget import Budget
 
-__all__ = ["APPO", "MAPPO", "Budget", "Policy", "RolloutDataModule", "load"]
+__all__ = [
+    "A2C",
+    "A2CPER",
+    "APPO",
+    "MAPPO",
+    "Budget",
+    "Policy",
+    "ReplayDataModule",
+    "RolloutDataModule",
+    "load",
+]
 
 # Imported on first use, so that workers, `load` and `--help` do not pay for Lightning.
 _HOMES = {
+    "A2C": "algorithms.a2c",
+    "A2CPER": "algorithms.a2c_per",
     "APPO": "algorithms.appo",
     "Budget": "runs.budget",
     "MAPPO": "algorithms.mappo",
     "Policy": "policies.policy",
+    "ReplayDataModule": "data.replay",
     "RolloutDataModule": "data.rollouts",
     "load": "policies.stored",
 }

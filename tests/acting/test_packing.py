@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from tiny_games import Chaos, ChaosSettings
 
 from voltrl.acting import sampler
+from voltrl.acting.cutting import Cutter
 from voltrl.acting.sampler import Sampler
 
 
@@ -58,6 +59,34 @@ def test_each_agent_gets_its_own_decisions_wherever_rollouts_are_cut(seed, steps
     for rollout in rollouts:
         seen = rollout.groups["agents"].seen()
         assert torch.equal(seen["shared"], seen["observation"] // 10 * 10)
+
+
+@given(st.integers(0, 9999), st.integers(1, 12), st.integers(1, 4))
+def test_sequences_for_replay_are_in_order_and_end_on_the_true_next_state(seed, steps, length):
+    policy = fresh_policy(ChaosSettings(), recurrent="gru", hidden=[4], memory_size=2)
+    source, cutter = Sampler(ChaosSettings(), [seed, 0], steps, policy), Cutter(length)
+    found = []
+    for version in range(36 // steps):
+        rollout = source.collect(version)
+        cut = rollout.groups["agents"] = cutter(rollout.groups["agents"])
+        found += [decisions_packed([rollout], number) for number in range(len(cut.rows))]
+        seen = cut.seen()
+        assert torch.equal(seen["shared"], seen["observation"] // 10 * 10)
+    expected = []
+    for slot in range(6):
+        env, agent = divmod(slot, 3)
+        last_seen = {
+            step["after"]["observation"][env, agent].item()
+            for step in Chaos.diary
+            if step["truncated"][env, agent]
+        }
+        sequence = []
+        for decision in decisions_by_hand(Chaos.diary, env, agent):
+            sequence.append(decision)
+            if decision[3] in {None, *last_seen} or len(sequence) == length:
+                expected.append(sequence)
+                sequence = []
+    assert sorted(found) == sorted(expected)
 
 
 def test_joined_rollouts_keep_their_decisions_and_their_shared_observations():

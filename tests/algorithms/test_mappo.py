@@ -84,7 +84,7 @@ def test_a_central_critics_memory_is_the_same_in_acting_and_in_learning():
     sequences, network = run.rollouts[0].groups["agents"], run.policy.groups[0]
     rows, inputs = sequences.rows, network.prepare(sequences.seen())
     first_rows = [part.unflatten(0, rows.shape)[:, 0] for part in inputs]
-    _, _, memory = network(first_rows, None, rows["memory"][:, 0], rows["first"][:, :1])
+    _, _, memory = network(first_rows, None, rows["memory"][:, 0], [rows["first"][:, 0]])
     carried = rows["valid"][:, :2].all(1) & ~rows["first"][:, 1]
     assert carried.sum() > 3
     torch.testing.assert_close(memory[carried], rows["memory"][carried, 1])

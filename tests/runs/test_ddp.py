@@ -51,6 +51,19 @@ def test_ranks_continue_a_run_with_new_seeds():
     assert len(set(seeds_given())) == len(seeds_given()) == 2 * 2 * (1 + 4 + 3)
 
 
+def test_ranks_replay_their_own_buffers_and_find_them_again():
+    replay = ("algo=a2c_per", "workers=0", "replay.warmup=8", "replay.batch_size=8", "run_dir=run")
+    for budget in (256, 512):
+        python(TRAIN_PY, *DDP, *SEED_LOG, *replay, f"total_steps={budget}")
+    assert_ranks_agree(Path("run"))
+    files = sorted(Path("run/checkpoints").glob("replay*"))
+    assert [file.name for file in files] == ["replay-512-rank0.pt", "replay-512-rank1.pt"]
+    first, second = (torch.load(file)["buffers"]["agents"]["rows"]["observation"] for file in files)
+    # In each command, each of a rank's 4 environments finishes 6 episodes of 5 steps.
+    assert len(first) == len(second) == 2 * 4 * 6
+    assert not torch.equal(first, second)
+
+
 @pytest.mark.parametrize("game", ["Chaos", "Relay"])
 def test_ranks_with_unequal_or_no_decisions_stay_in_step(game):
     model = {"algo": {"minibatch_size": 1, "epochs": 1}, "policy": {"recurrent": "gru"}}

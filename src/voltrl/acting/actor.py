@@ -79,7 +79,7 @@ class Actor:
             clear = slots.get("clear_memory").flatten().to(self._device)
             before = record["memory"] = self._memory[name].masked_fill(clear[:, None], 0)
             first = record["first"] = self._blank[name] | clear
-            distribution, after = network.act(inputs, mask, before[which], first[which, None])
+            distribution, after = network.act(inputs, mask, before[which], [first[which]])
             assert after is not None
             self._memory[name], self._blank[name] = before.clone(), first.clone()
             self._memory[name][which], self._blank[name][which] = after, False

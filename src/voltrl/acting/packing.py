@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from voltrl.envs.layout import Layout
+from voltrl.envs.layout import WORLD_KEYS, Layout
 
 _DECISION_KEYS = ("observation", "action_mask", "choice", "log_prob", "memory", "first")
 
@@ -26,17 +26,19 @@ class Sequences:
 
     rows: TensorDict
     """[slots, rows]: what the actor saw and recorded, the `version` of its weights, and `reward`,
-    `terminated`, `valid` and `filled`. Padding repeats some real row, so it is safe to compute on.
+    `terminated`, `truncated`, `valid` and `filled`. Padding comes last in a sequence. It repeats
+    some real row, so it is safe to compute on.
     """
     world: TensorDict | None
     """[moments]: `shared` and `state`, stored once. Each row names its `moment` in this table,
-    and with a state also which `agent` of its group it is.
+    and with a state also which `agent` of its group it is. Without the table, rows hold their own.
     """
 
     def seen(self) -> dict[str, Any]:
         """What a network is shown, as flat rows, slot after slot."""
-        rows = self.rows.select("observation", "agent", "moment", strict=False).reshape(-1)
-        world = {} if self.world is None else _take(self.world, rows["moment"])
+        keys = ("observation", *WORLD_KEYS, "agent", "moment")
+        rows = self.rows.select(*keys, strict=False).reshape(-1)
+        world = {} if self.world is None else take_rows(self.world, rows["moment"])
         return {**rows.exclude("moment"), **world}
 
     def to(self, device: torch.device) -> "Sequences":
@@ -88,6 +90,7 @@ class Packer:
         last_end = torch.where(terminated | closes, columns, -1).cummax(1).values
         pending = latest > torch.nn.functional.pad(last_end[:, :-1], (1, 0), value=-1)
         closes &= pending & ~terminated
+        truncated = closes & torch.nn.functional.pad(_by_slot(after["truncated"]), (1, 0))
         holds = pending[:, -1] & ~terminated[:, -1] & ~closes[:, -1]
 
         # Each decision takes a row, and so does each observation that closes one off.
@@ -107,7 +110,7 @@ class Packer:
         valid = source >= 0
         slot, column = closes.nonzero(as_tuple=True)
         source[slot, rows_through[slot, column] - 1] = closed_at
-        rows = _take(pool, source.clamp(min=0).flatten()).view(shape)
+        rows = take_rows(pool, source.clamp(min=0).flatten()).view(shape)
         reward = credit(reward)
 
         self._held = None
@@ -120,12 +123,13 @@ class Packer:
             )
             if worlds is not None:
                 self._held["world"] = worlds[rows["moment"][at]]
-        ends = credit(terminated.long()) > 0
-        rows.update({"reward": reward, "terminated": ends, "valid": valid, "filled": source >= 0})
+        for key, ends in {"terminated": terminated, "truncated": truncated}.items():
+            rows[key] = credit(ends.long()) > 0
+        rows.update({"reward": reward, "valid": valid, "filled": source >= 0})
         if worlds is None:
             return Sequences(rows, None)
         used, rows["moment"] = rows["moment"].unique(return_inverse=True)
-        return Sequences(rows, _take(worlds, used))
+        return Sequences(rows, take_rows(worlds, used))
 
     def state_dict(self) -> dict[str, Any]:
         return {} if self._held is None else self._held.to_dict()
@@ -176,8 +180,8 @@ class Packer:
 
         # A closing row copies the step before it, so that its unused entries are still sane.
         origin = decided_at[closes]
-        closing = _take(decisions, origin)
-        closing["observation"] = _take(after["observation"].flatten(0, 2), origin)
+        closing = take_rows(decisions, origin)
+        closing["observation"] = take_rows(after["observation"].flatten(0, 2), origin)
         if "first" in closing:
             still_blank = before["first"] & ~before["acts"] if self._takes_turns else False
             closing["first"] = (after["clear_memory"] | still_blank).flatten()[origin]
@@ -202,8 +206,8 @@ def _by_slot(events: Tensor) -> Tensor:
     return events.transpose(1, 2).flatten(0, 1)
 
 
-def _take(rows: Any, index: Tensor) -> Any:
+def take_rows(rows: Any, index: Tensor) -> Any:
     """`rows[index]` for a tensor or a TensorDict, copying whole rows and not single numbers."""
     if isinstance(rows, Tensor):
         return rows.index_select(0, index)
-    return TensorDict({key: _take(entry, index) for key, entry in rows.items()}, index.shape)
+    return TensorDict({key: take_rows(entry, index) for key, entry in rows.items()}, index.shape)

@@ -25,10 +25,10 @@ class Experience:
     Args:
         sequences: one group's.
         network: that group's.
-        chunk_length: with memory, how many rows in a row are trained on together.
+        chunk_length: with memory, how many rows in a row a minibatch trains on together.
     """
 
-    def __init__(self, sequences: Sequences, network: ActorCritic, chunk_length: int) -> None:
+    def __init__(self, sequences: Sequences, network: ActorCritic, chunk_length: int = 1) -> None:
         self.network = network
         self.rows = sequences.rows
         self.valid: Tensor = self.rows["valid"]
@@ -46,9 +46,15 @@ class Experience:
         # Normalising once serves every epoch, since the statistics move only between updates.
         self._inputs = network.prepare(self.seen)
 
+    def score_whole(self) -> Scores:
+        """Scores [slots, rows] in one pass, with gradients. Those of padding are 0."""
+        numbers, found, _ = self._score(self._numbers, self.rows["filled"])
+        blank = found.value.new_zeros(self.valid.numel())
+        return Scores(*(blank.index_copy(0, numbers, part).view_as(self.valid) for part in found))
+
     @torch.no_grad()
     def score_all(self, batch_size: int) -> Scores:
-        """Scores [slots, rows] under the present weights. Those of padding mean nothing.
+        """As `score_whole`, but in batches and without gradients. Padding's scores mean nothing.
 
         Memory runs unbroken through each sequence, and replaces the actor's at the start of each
         later chunk, so that minibatches begin from these very scores.
@@ -60,11 +66,11 @@ class Experience:
         )
         filled = self.rows["filled"].flatten()
         for block in blocks:
-            for numbers in block[filled[block[:, 0]]].split(max(1, batch_size // block.shape[1])):
-                found, memory = self._score(numbers)
-                scores[:, numbers.flatten()] = torch.stack(found)
+            for chunks in block[filled[block[:, 0]]].split(max(1, batch_size // block.shape[1])):
+                numbers, found, memory = self._score(chunks)
+                scores[:, numbers] = torch.stack(found)
                 if memory is not None and block is not blocks[-1]:
-                    self._flat["memory"][numbers[:, -1] + 1] = memory
+                    self._flat["memory"][chunks[:, -1] + 1] = memory
         return Scores(*scores.unflatten(1, self.valid.shape))
 
     def minibatches(self, count: int, generator: Generator) -> Iterator[tuple[Tensor, Scores]]:
@@ -77,29 +83,41 @@ class Experience:
         """
         if not self.network.memory_size:
             for numbers in _shares(self.decisions, count, generator):
-                yield numbers, self._score(numbers[:, None])[0]
+                yield self._score(numbers[:, None])[:2]
             return
         spare = -self.valid.shape[1] % self._chunk_length
-        chunks, valid = (
+        chunks, filled, valid = (
             torch.nn.functional.pad(rows, (0, spare)).view(-1, self._chunk_length)
-            for rows in (self._numbers, self.valid)
+            for rows in (self._numbers, self.rows["filled"], self.valid)
         )
         for picked in _shares(valid.any(1).nonzero()[:, 0], count, generator):
-            keep = valid[picked].flatten()
-            scores, _ = self._score(chunks[picked])
-            yield chunks[picked].flatten()[keep], Scores(*(part[keep] for part in scores))
+            numbers, scores, _ = self._score(chunks[picked], filled[picked])
+            keep = self.valid.take(numbers)
+            yield numbers[keep], Scores(*(part[keep] for part in scores))
 
-    def _score(self, numbers: Tensor) -> tuple[Scores, Tensor | None]:
-        """Flat scores of the rows numbered in [sequences, rows], and the memory after them."""
-        flat = numbers.flatten()
-        inputs = [rows.index_select(0, flat) for rows in self._inputs]
-        mask = self._flat["action_mask"][flat] if "action_mask" in self._flat else None
+    def _score(
+        self, chunks: Tensor, filled: Tensor | None = None
+    ) -> tuple[Tensor, Scores, Tensor | None]:
+        """Score the rows numbered in [sequences, rows], but for the padding at their ends.
+
+        Returns:
+            The numbers that were scored, their scores, and the memory after the last of them.
+        """
+        if filled is None:
+            numbers, counts = chunks.T.flatten(), [len(chunks)] * chunks.shape[1]
+        else:
+            longest_first = filled.sum(1).argsort(descending=True, stable=True)
+            chunks, filled = chunks[longest_first], filled[longest_first]
+            numbers, counts = chunks.T[filled.T], [n for n in filled.sum(0).tolist() if n] or [0]
+        inputs = [rows.index_select(0, numbers) for rows in self._inputs]
+        mask = self._flat["action_mask"][numbers] if "action_mask" in self._flat else None
         memory = first = None
         if self.network.memory_size:
-            memory, first = self._flat["memory"][numbers[:, 0]], self._flat["first"][numbers]
-        distribution, value, memory = self.network(inputs, mask, memory, first)
-        choice = self._flat["choice"].index_select(0, flat)
-        return Scores(distribution.log_prob(choice), distribution.entropy(), value), memory
+            memory, first = self._flat["memory"][chunks[:, 0]], self._flat["first"][numbers]
+        steps = None if first is None else first.split(counts)
+        distribution, value, memory = self.network(inputs, mask, memory, steps)
+        choice = self._flat["choice"].index_select(0, numbers)
+        return numbers, Scores(distribution.log_prob(choice), distribution.entropy(), value), memory
 
 
 def _shares(items: Tensor, count: int, generator: Generator) -> tuple[Tensor, ...]:

@@ -19,7 +19,7 @@ class Progress:
     """Before the latest rollout."""
     episodes: int = 0
     updates: int = 0
-    """Rollouts learned from. This is also the version of the weights."""
+    """Batches of experience learned from. This is also the version of the weights."""
     eval_score: float | None = None
     eval_env_steps: int | None = None
     """When that score was measured."""

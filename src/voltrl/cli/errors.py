@@ -16,6 +16,7 @@ from voltrl.settings.run import (
     RunSettings,
 )
 
+_PUBLIC = [getattr(settings, name) for name in settings.__all__]
 _SECTIONS = {
     "": (RunSettings, MachineSettings),
     "logger.": (LoggerSettings,),
@@ -23,8 +24,9 @@ _SECTIONS = {
     "policy.": (settings.PolicySettings,),
     "rollout.": (settings.RolloutSettings,),
     "eval.": (settings.EvalSettings,),
-    "algo.": AlgoSettings.__subclasses__(),
-    "env.": settings.EnvSettings.__subclasses__(),
+    "replay.": (settings.ReplaySettings,),
+    "algo.": [cls for cls in _PUBLIC if issubclass(cls, AlgoSettings)],
+    "env.": [cls for cls in _PUBLIC if issubclass(cls, settings.EnvSettings)],
 }
 _TYPE_WORDS = {
     "int": "a whole number",
@@ -93,7 +95,7 @@ def _unknown_setting(key: str) -> SetupError:
         for setting in fields(cls)
     } | {"workers", "tuned", "algo", "env", "policy"}
     if key in known:
-        chosen = key.partition(".")[0]
+        chosen = "env" if key.startswith("env.") else "algo"
         return SetupError(
             f"{key} does not apply to the chosen {chosen}. Choose another, or drop it."
         )

@@ -40,6 +40,7 @@ def register() -> None:
         "trainer": {},
     }
     store.store("run", top_level, group="schema")
+    store.store("ReplaySettings", _node(settings.ReplaySettings, "replay."), group="schema")
     for name in settings.__all__:
         cls = getattr(settings, name)
         if issubclass(cls, AlgoSettings | settings.EnvSettings):

@@ -94,6 +94,13 @@ class EnvDataModule(LightningDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._seeds_used = dict(state_dict["seeds_used"])
 
+    def bulky_state(self) -> dict[str, Any] | None:
+        """This rank's own state, if it has some that is too large to go into every checkpoint."""
+        return None
+
+    def load_bulky_state(self, state: dict[str, Any]) -> None:
+        """Called after `load_state_dict`, if there is such state."""
+
     def describe(self) -> dict[str, Any]:
         """What `voltrl eval` needs in order to make the same test, as plain data."""
         evaluation = asdict(self.evaluation)

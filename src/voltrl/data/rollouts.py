@@ -12,6 +12,7 @@ from voltrl.data.ranks import gather
 from voltrl.envs.seeds import Purpose
 from voltrl.evaluation.episodes import Evaluator
 from voltrl.evaluation.on_workers import WorkerEvaluator
+from voltrl.policies.policy import Policy
 from voltrl.settings import EnvSettings, EvalSettings, RolloutSettings, SetupError
 
 # With fewer, a worker spends its time on the fixed cost of a step and not on its environments.
@@ -85,13 +86,21 @@ class RolloutDataModule(EnvDataModule):
             self._source = None
         super().close()
 
+    def _acting(self) -> tuple[Policy, int]:
+        """The policy that collects, which is always the same object, and its present version."""
+        return self._learner.policy, self._learner.version
+
+    def _saved_sampler(self) -> dict[str, Any] | None:
+        saved = self._saved_samplers
+        return saved[self._rank] if len(saved) == self._ranks and not self.workers else None
+
     def _start(self) -> Sampler | Workers:
-        saved, self._saved_samplers = self._saved_samplers, []
-        state = saved[self._rank] if len(saved) == self._ranks and not self.workers else None
-        if saved and state is None:
+        state = self._saved_sampler()
+        if self._saved_samplers and state is None:
             rank_zero_info("The environments' state was not saved, so they start new episodes.")
+        self._saved_samplers = []
         seeds = self._new_seeds(Purpose.TRAINING, self.env.num_envs)
-        recipe = (self.env, seeds, self.rollout.steps, self._learner.policy)
+        recipe = (self.env, seeds, self.rollout.steps, self._acting()[0])
         return Workers(*recipe, self.workers) if self.workers else Sampler(*recipe, state)
 
     def _make_evaluator(self, seeds: list[int]) -> Evaluator | WorkerEvaluator:
@@ -101,7 +110,7 @@ class RolloutDataModule(EnvDataModule):
 
     def _next(self) -> Rollout:
         assert self._source is not None
-        version = self._learner.version
+        _, version = self._acting()
         if isinstance(self._source, Sampler):
             return self._source.collect(version)
         # Ordering before waiting lets a worker go from one rollout straight into the next.

@@ -32,7 +32,7 @@ class Trunk(nn.Module):
         self.memory_size = self.core.size if self.core else 0
 
     def forward(
-        self, inputs: Sequence[Tensor], memory: Tensor | None, first: Tensor | None
+        self, inputs: Sequence[Tensor], memory: Tensor | None, first: Sequence[Tensor] | None
     ) -> tuple[Tensor, Tensor | None]:
         # Only the encoder runs in low precision, and it does so wherever the policy is used:
         # otherwise acting and learning would disagree about an action's probability.
@@ -45,16 +45,14 @@ class Trunk(nn.Module):
         if self.core is None:
             return features, None
         assert first is not None
-        features, memory = self.core(features.unflatten(0, first.shape), memory, first)
-        return features.flatten(0, 1), memory
+        return self.core(features, memory, first)
 
 
 class ActorCritic(nn.Module):
     """Normaliser, encoder, memory, action head and critic.
 
-    Methods take a flat batch of rows. With memory, the rows are whole sequences laid end to end:
-    `first` [sequences, rows] gives their shape and says where to clear, and `memory`
-    [sequences, memory_size] is the state before each.
+    Methods take a flat batch of rows. With memory, the rows make up sequences, and they, `memory`
+    and `first` are laid out as `RecurrentCore` takes them.
     """
 
     def __init__(
@@ -118,7 +116,7 @@ class ActorCritic(nn.Module):
         inputs: Sequence[Tensor],
         mask: Tensor | None = None,
         memory: Tensor | None = None,
-        first: Tensor | None = None,
+        first: Sequence[Tensor] | None = None,
     ) -> tuple[Distribution, Tensor, Tensor | None]:
         """As `act`, but with each row's value too, in the units that the critic predicts."""
         features, memory = self._run(self._trunks, inputs, memory, first)
@@ -129,7 +127,7 @@ class ActorCritic(nn.Module):
         inputs: Sequence[Tensor],
         mask: Tensor | None = None,
         memory: Tensor | None = None,
-        first: Tensor | None = None,
+        first: Sequence[Tensor] | None = None,
     ) -> tuple[Distribution, Tensor | None]:
         """Each row's action distribution, and the memory afterwards."""
         # A separate critic runs only if it has a memory to keep up to date, and all that it sees.
@@ -149,7 +147,7 @@ class ActorCritic(nn.Module):
         trunks: list[Trunk],
         inputs: Sequence[Tensor],
         memory: Tensor | None,
-        first: Tensor | None,
+        first: Sequence[Tensor] | None,
     ) -> tuple[Sequence[Tensor], Tensor | None]:
         if memory is None:
             return [trunk(inputs, None, None)[0] for trunk in trunks], None

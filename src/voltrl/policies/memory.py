@@ -1,5 +1,7 @@
 """Recurrent cores."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -15,23 +17,25 @@ class RecurrentCore(nn.Module):
         for weight in self.cell.parameters():
             (nn.init.orthogonal_ if weight.ndim > 1 else nn.init.zeros_)(weight)
 
-    def forward(self, inputs: Tensor, memory: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
-        """Run along sequences.
+    def forward(
+        self, inputs: Tensor, memory: Tensor, first: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """Run along sequences, of which the longest come first.
 
         Args:
-            inputs: [sequences, rows, inputs].
-            memory: [sequences, size], before the first row.
-            first: [sequences, rows] bool, true where the memory is cleared before the row.
+            inputs: [rows, inputs]: every sequence's first row, then every second row, and so on.
+            memory: [sequences, size], before the first rows.
+            first: for each of those steps, a flag per row: true where the memory is cleared first.
 
         Returns:
-            Features [sequences, rows, features], and the memory after the last row.
+            Features [rows, features], and the memory of the longest sequences at their ends.
         """
         outputs = []
-        for row, clear in zip(inputs.unbind(1), first[..., None].unbind(1), strict=True):
-            memory = memory.masked_fill(clear, 0)
+        for rows, clear in zip(inputs.split([len(flags) for flags in first]), first, strict=True):
+            memory = memory[: len(rows)].masked_fill(clear[:, None], 0)
             if isinstance(self.cell, nn.LSTMCell):
-                memory = torch.cat(self.cell(row, memory.chunk(2, -1)), -1)
+                memory = torch.cat(self.cell(rows, memory.chunk(2, -1)), -1)
             else:
-                memory = self.cell(row, memory)
+                memory = self.cell(rows, memory)
             outputs.append(memory[:, : self.features])
-        return torch.stack(outputs, 1), memory
+        return torch.cat(outputs), memory

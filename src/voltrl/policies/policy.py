@@ -183,7 +183,7 @@ class Policy(nn.Module):
 
     def _memory(
         self, network: ActorCritic, rows: int, state: np.ndarray | None, episode_start: Any
-    ) -> tuple[Tensor | None, Tensor | None]:
+    ) -> tuple[Tensor | None, list[Tensor] | None]:
         if not network.memory_size:
             return None, None
         if state is None:
@@ -191,7 +191,7 @@ class Policy(nn.Module):
         first = np.broadcast_to(np.ravel(False if episode_start is None else episode_start), rows)
         return (
             torch.tensor(state, dtype=torch.float32, device=self.device),
-            torch.tensor(first[:, None], dtype=torch.bool, device=self.device),
+            [torch.tensor(first, dtype=torch.bool, device=self.device)],
         )
 
 

@@ -36,13 +36,7 @@ def read_checkpoint(run: str | os.PathLike[str]) -> Checkpoint:
             f"There is no checkpoint at {path}. Name a .ckpt file, or a run folder such as "
             "lightning_logs/NAME/seed0."
         )
-    try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # The unpickler raises a dozen kinds on bytes that are not its own.
-        raise SetupError(
-            f"{path} cannot be read ({type(error).__name__}): it is damaged, is not a checkpoint, "
-            "or holds objects that would run code. Use another of the run's checkpoints."
-        ) from error
+    checkpoint = read_safely(path, "Use another of the run's checkpoints.")
     if not isinstance(checkpoint, dict) or "voltrl" not in checkpoint:
         raise SetupError(f"{path} was not written by voltrl. Name one of a run's .ckpt files.")
     if (found := checkpoint["voltrl"]["format"]) > CHECKPOINT_FORMAT:
@@ -51,6 +45,16 @@ def read_checkpoint(run: str | os.PathLike[str]) -> Checkpoint:
             "Upgrade voltrl."
         )
     return checkpoint
+
+
+def read_safely(path: Path, fix: str) -> Any:
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # The unpickler raises a dozen kinds on bytes that are not its own.
+        raise SetupError(
+            f"{path} cannot be read ({type(error).__name__}): it is damaged, is not a checkpoint, "
+            f"or holds objects that would run code. {fix}"
+        ) from error
 
 
 def policy_weights(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:

@@ -4,15 +4,18 @@ import time
 from pathlib import Path
 from typing import Any, cast
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from voltrl.algorithms.base import Algorithm
+from voltrl.policies.stored import read_safely
+from voltrl.runs.files import replacing
 from voltrl.settings.run import CheckpointSettings
 
 
 class LatestCheckpoint(Callback):
-    """Keeps `last.ckpt` fresh, and writes the numbered checkpoints.
+    """Keeps `last.ckpt` fresh, with any replay buffers, and writes the numbered checkpoints.
 
     `ModelCheckpoint` cannot: under manual optimisation it ignores its time interval, and it moves
     its `last.ckpt` only when the score is among the best.
@@ -24,8 +27,24 @@ class LatestCheckpoint(Callback):
         self._saved_at = time.monotonic()
 
     def save(self, trainer: Trainer) -> None:
+        algorithm = cast(Algorithm, trainer.lightning_module)
+        # First, and under a name of its own, so that whichever `last.ckpt` survives has its file.
+        if (bulky := algorithm.data.bulky_state()) is not None:
+            with replacing(self._side_file(algorithm, trainer.global_rank), binary=True) as file:
+                torch.save(bulky, file)
+            trainer.strategy.barrier()
         trainer.save_checkpoint(self._path, weights_only=False)
+        if trainer.is_global_zero:
+            current = {self._side_file(algorithm, rank) for rank in range(trainer.world_size)}
+            for old in set(self._path.parent.glob("replay-*-rank*.pt")) - current:
+                old.unlink()
         self._saved_at = time.monotonic()
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        algorithm = cast(Algorithm, pl_module)
+        path = self._side_file(algorithm, trainer.global_rank)
+        if trainer.ckpt_path is not None and path.exists():
+            algorithm.data.load_bulky_state(read_safely(path, "Delete it to go on without it."))
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         progress = cast(Algorithm, pl_module).progress
@@ -38,6 +57,9 @@ class LatestCheckpoint(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.save(trainer)
+
+    def _side_file(self, algorithm: Algorithm, rank: int) -> Path:
+        return self._path.with_name(f"replay-{algorithm.progress.env_steps}-rank{rank}.pt")
 
 
 class BestCheckpoints(ModelCheckpoint):

@@ -1,8 +1,8 @@
 """Every setting and its default. Nothing here imports torch."""
 
-from voltrl.settings.algorithms import APPOSettings, MAPPOSettings
+from voltrl.settings.algorithms import A2CPERSettings, A2CSettings, APPOSettings, MAPPOSettings
 from voltrl.settings.checks import SetupError
-from voltrl.settings.data import EvalSettings, RolloutSettings
+from voltrl.settings.data import EvalSettings, ReplaySettings, RolloutSettings
 from voltrl.settings.envs import (
     AtariSettings,
     EnvPoolSettings,
@@ -16,6 +16,8 @@ from voltrl.settings.policy import PolicySettings
 from voltrl.settings.tasks import DrivingSettings
 
 __all__ = [
+    "A2CPERSettings",
+    "A2CSettings",
     "APPOSettings",
     "AtariSettings",
     "DrivingSettings",
@@ -27,6 +29,7 @@ __all__ = [
     "PettingZooSettings",
     "PolicySettings",
     "PongDuelSettings",
+    "ReplaySettings",
     "RolloutSettings",
     "SetupError",
     "VmasSettings",

@@ -28,23 +28,26 @@ class AlgoSettings:
 
 
 @dataclass
-class APPOSettings(AlgoSettings):
-    """Proximal policy optimisation, on samples that may be a few updates old."""
-
-    module = "voltrl.APPO"
-    data = "voltrl.RolloutDataModule"
-    family = "ppo"
+class GradientSettings(AlgoSettings):
+    """What the algorithms that follow a loss's gradient share."""
 
     lr: float = 3e-4
     """Adam's learning rate."""
     lr_schedule: Schedule = "constant"
     """Factor on `lr`: constant, linear (to 0 at `total_steps`), or [[env_steps, factor], ...]."""
-    epochs: int = 4
-    """Passes over each rollout."""
-    minibatch_size: int = 256
-    """Decisions per gradient step on each rank. With memory, a step takes whole chunks."""
-    chunk_length: int = 16
-    """Decisions in a row that a recurrent policy's gradient reaches back through."""
+    max_grad_norm: float | None = 0.5
+    """Longer gradients are scaled down to this length."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range("algo.", self, "lr", at_least=0)
+        require_range("algo.", self, "max_grad_norm", above=0)
+
+
+@dataclass
+class ActorCriticSettings(GradientSettings):
+    """What the algorithms that learn from advantages share."""
+
     gamma: float = 0.99
     """Discount per decision."""
     advantage: Literal["gae", "vtrace"] = "gae"
@@ -52,27 +55,21 @@ class APPOSettings(AlgoSettings):
     gae_lambda: float = 0.95
     """Decay of the advantage's trace, under either estimator."""
     normalize_advantages: bool = True
-    """Standardise the advantages of each rollout."""
+    """Standardise the advantages of each batch of experience."""
     min_advantage_std: float = 1e-8
-    """Divide them by at least this, so that a rollout in which nothing happened stays quiet."""
+    """Divide them by at least this, so that a batch in which nothing happened stays quiet."""
     clip: float = 0.2
-    """How far an action's probability ratio may move from 1 in one update."""
+    """How far from 1 an action's probability ratio may move before there is no more to gain."""
     clip_schedule: Schedule = "constant"
     """Factor on `clip`."""
-    max_importance_weight: float = 2.0
-    """Cap on the weight that makes up for a sample's age under `gae`. V-trace's cap is 1."""
     value_weight: float = 0.5
     """Weight of the value loss, which is half the squared error."""
-    value_clip: float | None = None
-    """How far a value may move in one update, in the units that the critic predicts."""
     huber_delta: float | None = None
     """Past this size, an error adds to the value loss in proportion and not by its square."""
     entropy_weight: float = 0.0
     """Weight of the entropy bonus."""
     entropy_schedule: Schedule = "constant"
     """Factor on `entropy_weight`."""
-    max_grad_norm: float | None = 0.5
-    """Longer gradients are scaled down to this length."""
     reward_clip: float | None = None
     """The learner sees rewards cut to this size. Reported returns stay raw."""
     reward_scale: float = 1.0
@@ -80,13 +77,36 @@ class APPOSettings(AlgoSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_range("algo.", self, "epochs", "minibatch_size", "chunk_length", at_least=1)
         require_range("algo.", self, "gamma", "gae_lambda", at_least=0, at_most=1)
-        require_range("algo.", self, "lr", "value_weight", "entropy_weight", at_least=0)
-        require_range("algo.", self, "max_importance_weight", at_least=1)
-        require_range("algo.", self, "clip", "value_clip", "huber_delta", above=0)
-        require_range("algo.", self, "max_grad_norm", above=0)
+        require_range("algo.", self, "value_weight", "entropy_weight", at_least=0)
+        require_range("algo.", self, "clip", "huber_delta", above=0)
         require_range("algo.", self, "reward_clip", "reward_scale", "min_advantage_std", above=0)
+
+
+@dataclass
+class APPOSettings(ActorCriticSettings):
+    """Proximal policy optimisation, on samples that may be a few updates old."""
+
+    module = "voltrl.APPO"
+    data = "voltrl.RolloutDataModule"
+    family = "ppo"
+
+    epochs: int = 4
+    """Passes over each rollout."""
+    minibatch_size: int = 256
+    """Decisions per gradient step on each rank. With memory, a step takes whole chunks."""
+    chunk_length: int = 16
+    """Decisions in a row that a recurrent policy's gradient reaches back through."""
+    max_importance_weight: float = 2.0
+    """Cap on the weight that makes up for a sample's age under `gae`. V-trace's cap is 1."""
+    value_clip: float | None = None
+    """How far a value may move in one update, in the units that the critic predicts."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range("algo.", self, "epochs", "minibatch_size", "chunk_length", at_least=1)
+        require_range("algo.", self, "max_importance_weight", at_least=1)
+        require_range("algo.", self, "value_clip", above=0)
 
 
 @dataclass
@@ -106,3 +126,26 @@ class MAPPOSettings(APPOSettings):
     entropy_weight: float = 0.01
     max_grad_norm: float | None = 10.0
     """Longer gradients are scaled down to this length, for each actor and critic by itself."""
+
+
+@dataclass
+class A2CSettings(ActorCriticSettings):
+    """Advantage actor-critic: one gradient step on each rollout."""
+
+    module = "voltrl.A2C"
+    data = "voltrl.RolloutDataModule"
+    family = "a2c"
+
+    lr: float = 1e-3
+    entropy_weight: float = 0.01
+
+
+@dataclass
+class A2CPERSettings(A2CSettings):
+    """A2C on sequences that are drawn from a prioritized replay buffer."""
+
+    module = "voltrl.A2CPER"
+    data = "voltrl.ReplayDataModule"
+    family = "a2c_per"
+
+    advantage: Literal["gae", "vtrace"] = "vtrace"

@@ -20,6 +20,37 @@ class RolloutSettings:
 
 
 @dataclass
+class ReplaySettings:
+    """The replay buffer of each group on each rank. Sizes are in sequences."""
+
+    sequence_length: int = 16
+    """The most decisions in a sequence. One also ends with its agent's episode."""
+    capacity: int = 2000
+    """When it is full, the oldest sequences go first."""
+    warmup: int = 200
+    """Learning starts once this many are stored."""
+    batch_size: int = 32
+    """Sequences per update."""
+    ratio: float = 4.0
+    """Sequences trained on for each one that is collected."""
+    alpha: float = 0.8
+    """A sequence is drawn in proportion to its priority to this power. 0 is uniform replay."""
+    beta: float = 0.6
+    """How fully the importance weights make up for that: not at all at 0, and wholly at 1."""
+    min_priority: float = 0.01
+    """Added to each priority, which is a mean absolute advantage in the critic's units."""
+    sync_every: int = 5
+    """The actors get new weights with their next rollout once this many updates have passed."""
+
+    def __post_init__(self) -> None:
+        require_range("replay.", self, "sequence_length", "capacity", "batch_size", at_least=1)
+        require_range("replay.", self, "sync_every", at_least=1)
+        require_range("replay.", self, "warmup", at_least=1, at_most=self.capacity)
+        require_range("replay.", self, "ratio", "min_priority", above=0)
+        require_range("replay.", self, "alpha", "beta", at_least=0, at_most=1)
+
+
+@dataclass
 class EvalSettings:
     """The evaluations made during training and at its end."""
 

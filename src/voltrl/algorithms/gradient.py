@@ -1,0 +1,66 @@
+"""What the algorithms that follow a loss's gradient share."""
+
+import math
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+from torch.nn.utils import clip_grad_norm_
+from torch.optim import Optimizer
+
+from voltrl.algorithms.base import Algorithm
+from voltrl.settings import PolicySettings
+from voltrl.settings.algorithms import GradientSettings
+
+
+class GradientAlgorithm(Algorithm):
+    """Adam with a schedule and clipping, and the means of whatever is noted on the way."""
+
+    def __init__(self, algo: GradientSettings, policy: PolicySettings | None) -> None:
+        super().__init__(algo, policy)
+        self.algo = algo
+        self._figures: dict[str, list[Tensor]] = defaultdict(list)
+
+    @property
+    def lr(self) -> float:
+        return self.scheduled(self.algo.lr, self.algo.lr_schedule)
+
+    def configure_optimizers(self) -> Optimizer:
+        scales_loss = getattr(self.trainer.precision_plugin, "scaler", None) is not None
+        # A fused step would unscale float16 gradients by itself, after they had been clipped.
+        return torch.optim.Adam(self.parameters(), self.algo.lr, eps=1e-5, fused=not scales_loss)
+
+    def on_train_start(self) -> None:
+        self._clipped_together = self.clipped_together()
+
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        limit = self.algo.max_grad_norm or math.inf
+        norms = [clip_grad_norm_(part, limit, foreach=True) for part in self._clipped_together]
+        self.note(grad_norm=torch.stack(norms).norm())
+
+    def clipped_together(self) -> list[list[Tensor]]:
+        """The sets of weights whose gradients `max_grad_norm` limits, each set by itself."""
+        return [list(self.parameters())]
+
+    def without_autocast(self) -> torch.autocast:
+        """The policy chooses its own precision, and the losses need float32."""
+        return torch.autocast(self.device.type, enabled=False)
+
+    def descend(self, loss: Tensor) -> None:
+        optimizer = self.optimizers()
+        assert isinstance(optimizer, Optimizer)
+        for parameters in optimizer.param_groups:
+            parameters["lr"] = self.lr
+        optimizer.zero_grad()
+        self.manual_backward(loss)
+        optimizer.step()
+
+    def note(self, **figures: Tensor) -> None:
+        for name, figure in figures.items():
+            self._figures[name].append(figure.detach())
+
+    def noted(self) -> dict[str, float]:
+        """The metrics of what was noted since the last call."""
+        figures, self._figures = self._figures, defaultdict(list)
+        means = {name: float(torch.hstack(parts).float().mean()) for name, parts in figures.items()}
+        return {"learn/lr": self.lr, **{f"learn/{name}": mean for name, mean in means.items()}}

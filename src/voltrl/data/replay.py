@@ -1,0 +1,101 @@
+"""Rollouts for algorithms that learn from a replay buffer."""
+
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from voltrl.acting.cutting import Cutter
+from voltrl.acting.sampler import Rollout
+from voltrl.data.ranks import gather
+from voltrl.data.rollouts import RolloutDataModule
+from voltrl.data.sequence_buffer import SequenceBuffer
+from voltrl.policies.policy import Policy
+from voltrl.settings import EnvSettings, EvalSettings, ReplaySettings, RolloutSettings
+
+
+@dataclass
+class ReplayRollout(Rollout):
+    """Its `groups` are the sequences that it completed, which the learner is to rate and store."""
+
+    buffers: dict[str, SequenceBuffer]
+    updates: int
+    """How many are due now. All ranks agree on it."""
+
+
+class ReplayDataModule(RolloutDataModule):
+    """Each batch is one rollout, with the replay buffer of each group.
+
+    Args:
+        replay: the buffers, and how much is learned from them.
+        env, rollout, eval, workers, seed: as for `RolloutDataModule`.
+    """
+
+    def __init__(
+        self,
+        env: EnvSettings,
+        rollout: RolloutSettings | None = None,
+        replay: ReplaySettings | None = None,
+        eval: EvalSettings | None = None,
+        workers: int | Literal["auto"] = "auto",
+        seed: int = 0,
+    ) -> None:
+        super().__init__(env, rollout, eval, workers, seed)
+        self.replay = replay or ReplaySettings()
+        self._buffers: dict[str, SequenceBuffer] = {}
+        self._cutters: dict[str, Cutter] = {}
+        self._synced: Policy | None = None
+        self._synced_version = 0
+        self._updates_owed = 0.0
+
+    def setup(self, stage: str) -> None:
+        for number, name in enumerate(self.layout.groups):
+            self._buffers[name] = SequenceBuffer(self.replay, hash((self.seed, self._rank, number)))
+            self._cutters[name] = Cutter(self.replay.sequence_length)
+
+    def bulky_state(self) -> dict[str, Any]:
+        policy, version = self._acting()
+        return {
+            "buffers": {name: buffer.state_dict() for name, buffer in self._buffers.items()},
+            "cutters": {name: cutter.state_dict() for name, cutter in self._cutters.items()},
+            "synced": policy.state_dict(),
+            "synced_version": version,
+            "updates_owed": self._updates_owed,
+        }
+
+    def load_bulky_state(self, state: dict[str, Any]) -> None:
+        for name in self._buffers:
+            self._buffers[name].load_state_dict(state["buffers"][name])
+            # In environments that start anew, these decisions would get the wrong successors.
+            if self._saved_sampler() is not None:
+                self._cutters[name].load_state_dict(state["cutters"][name])
+        self._synced = deepcopy(self._learner.policy)
+        self._synced.load_state_dict(state["synced"])
+        self._synced_version = state["synced_version"]
+        self._updates_owed = state["updates_owed"]
+
+    def _acting(self) -> tuple[Policy, int]:
+        learner = self._learner
+        if self._synced is None:
+            self._synced, self._synced_version = deepcopy(learner.policy), learner.version
+        # Before the first update only the normalisers move, and they move a long way.
+        if learner.version - self._synced_version >= self.replay.sync_every or not learner.version:
+            self._synced.load_state_dict(learner.policy.state_dict())
+            self._synced_version = learner.version
+        return self._synced.to(learner.policy.device), self._synced_version
+
+    def _next(self) -> ReplayRollout:
+        rollout = super()._next()
+        whole = {name: self._cutters[name](part) for name, part in rollout.groups.items()}
+        new = sum(len(part.rows) for part in whole.values()) / len(whole)
+        stored = max(len(self._buffers[name]) + len(part.rows) for name, part in whole.items())
+        all_new, all_stored, all_owed = zip(*gather((new, stored, self._updates_owed)), strict=True)
+        owed = all_owed[0]
+        if min(all_stored) >= self.replay.warmup:
+            owed += self.replay.ratio * sum(all_new) / len(all_new) / self.replay.batch_size
+        updates, self._updates_owed = divmod(owed, 1)
+        fields = vars(replace(rollout, groups=whole))
+        return ReplayRollout(**fields, buffers=self._buffers, updates=int(updates))
+
+    def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
+        # The buffers are on the CPU, so the learner moves only its own copy of what they get.
+        return batch

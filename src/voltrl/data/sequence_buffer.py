@@ -1,0 +1,81 @@
+"""A prioritized buffer of whole sequences."""
+
+from typing import Any, NamedTuple
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+from torchrl.data import LazyTensorStorage, PrioritizedSampler, TensorDictReplayBuffer
+
+from voltrl.acting.packing import Sequences
+from voltrl.settings import ReplaySettings
+
+
+class Draw(NamedTuple):
+    """Sequences, their places in the buffer, and their importance weights, the largest being 1."""
+
+    sequences: Sequences
+    places: Tensor
+    weights: Tensor
+
+
+class SequenceBuffer:
+    """TorchRL's replay buffer and prioritized sampler, on the CPU."""
+
+    def __init__(self, settings: ReplaySettings, seed: int) -> None:
+        self._settings = settings
+        self._generator = torch.Generator().manual_seed(seed)
+        self._sampler = PrioritizedSampler(
+            settings.capacity, settings.alpha, settings.beta, eps=settings.min_priority
+        )
+        self._buffer = TensorDictReplayBuffer(
+            storage=LazyTensorStorage(settings.capacity),
+            sampler=self._sampler,
+            batch_size=settings.batch_size,
+            generator=self._generator,
+        )
+        # The sampler's own state cannot be loaded safely, and holds the whole capacity.
+        self._priorities = torch.zeros(settings.capacity)
+        self._nothing: TensorDict | None = None
+
+    def __len__(self) -> int:
+        return len(self._buffer)
+
+    def add(self, sequences: Sequences, priorities: Tensor) -> None:
+        rows = sequences.rows[-self._settings.capacity :].cpu()
+        self._nothing = rows[:0].clone()
+        if len(rows):
+            # One level down, or the buffer would add an index of its own to every row.
+            places = self._buffer.extend(TensorDict({"rows": rows}, len(rows)))
+            self.reprioritize(places, priorities[-len(rows) :])
+
+    def draw(self) -> Draw:
+        """A batch; or no sequences at all, if a group has not yet finished any."""
+        if not len(self):
+            return Draw(Sequences(self._nothing, None), torch.zeros(0).long(), torch.zeros(0))
+        drawn = self._buffer.sample()
+        # The sampler divides by the whole buffer's largest weight, which can make them all tiny.
+        weights = drawn["priority_weight"] / drawn["priority_weight"].max()
+        longest = int(drawn["rows", "filled"].sum(1).max())
+        return Draw(Sequences(drawn["rows"][:, :longest], None), drawn["index"], weights)
+
+    def reprioritize(self, places: Tensor, priorities: Tensor) -> None:
+        if len(places):
+            self._priorities[places] = priorities.cpu()
+            self._sampler.update_priority(places, self._priorities[places])
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {"random": self._generator.get_state(), "added": self._buffer.write_count}
+        if len(self):
+            state["rows"] = self._buffer[:]["rows"].clone().to_dict()
+            state["priorities"] = self._priorities[: len(self)].clone()
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._generator.set_state(state["random"])
+        if "rows" in state:
+            rows = TensorDict(state["rows"], state["rows"]["valid"].shape)
+            self.add(Sequences(rows, None), state["priorities"])
+            # Writing those before the oldest again puts the writer back where it was.
+            newest = state["added"] % len(rows)
+            self.add(Sequences(rows[:newest], None), state["priorities"][:newest])

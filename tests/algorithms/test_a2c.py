@@ -1,0 +1,96 @@
+from pathlib import Path
+
+import pytest
+import torch
+from harness import fit, logged, parallel, summary, tiny, train
+from lightning.pytorch import Callback
+from tiny_games import RelaySettings
+
+from voltrl.policies.stored import policy_weights, read_checkpoint
+
+SMALL = {"warmup": 16, "batch_size": 32, "capacity": 256, "ratio": 1}
+BOTH = pytest.mark.parametrize("kind", ["a2c", "a2c_per"])
+
+
+@BOTH
+@pytest.mark.parametrize(("ending", "values"), [("truncated", [1, 2]), ("terminated", [0, 1])])
+def test_only_a_time_limit_bootstraps(kind, ending, values):
+    algo = {"gamma": 0.5, "lr": 2e-2, "lr_schedule": "linear"}
+    run = fit(tiny("Fork", ending=ending), 100, kind=kind, steps=4, algo=algo, replay=SMALL)
+    assert run.policy.value([0, 1]) == pytest.approx(values, abs=0.05)
+
+
+def test_a_sequence_that_ends_before_its_episode_takes_the_rest_from_the_critic():
+    algo, replay = {"gamma": 0.5, "lr": 1e-2, "lr_schedule": "linear"}, {"sequence_length": 1}
+    options = {"algo": algo, "replay": SMALL | replay, "policy": {"critic": "central"}}
+    run = fit(parallel("Leaver"), 60, kind="a2c_per", steps=6, **options)
+    assert run.policy.value([[0.0], [0.0]]) == pytest.approx([1, 2], abs=0.1)
+
+
+def test_fresh_samples_make_it_the_plain_policy_gradient():
+    run = fit(tiny("Counter"), 4, kind="a2c", algo={"lr": 0.01}, policy={"recurrent": "lstm"})
+    assert max(run.column("learn/kl")) < 1e-9
+    assert run.trainer.global_step == 4
+
+
+@BOTH
+def test_memory_recalls_a_cue(kind):
+    options = {"algo": {"lr": 5e-3}, "policy": {"recurrent": "lstm"}, "replay": SMALL}
+    assert fit(tiny("Recall"), 60, kind=kind, **options).score == 1
+
+
+def test_replay_serves_groups_that_take_turns_from_workers():
+    options = {"algo": {"lr": 5e-3}, "replay": SMALL, "workers": 1}
+    assert fit(RelaySettings(num_envs=32), 40, kind="a2c_per", steps=2, **options).score == 1
+
+
+def test_learning_waits_for_the_warm_up_and_then_keeps_the_ratio():
+    # Each rollout brings 16 sequences, and each earns three quarters of an update.
+    replay = {"warmup": 40, "batch_size": 32, "ratio": 1.5, "sync_every": 3, "capacity": 100}
+    run = fit(tiny("Aim", space="box"), 10, kind="a2c_per", steps=8, replay=replay)
+    assert run.column("updates") == [0, 0, 0, 1, 2, 3, 3, 4, 5, 6]
+    assert run.column("replay/sequences") == [16, 32, 48, 64, 80, 96, 100, 100, 100, 100]
+    made_with = [rollout.groups["agents"].rows["version"].unique() for rollout in run.rollouts]
+    assert torch.cat(made_with).tolist() == [0] * 6 + [3] * 4
+
+
+def test_priorities_are_mean_absolute_advantages_and_fall_as_the_critic_learns():
+    class Priorities(Callback):
+        def __init__(self):
+            self.found = []
+
+        def on_train_batch_end(self, trainer, pl_module, outputs, rollout, batch_idx):
+            self.found.append(rollout.buffers["agents"].state_dict()["priorities"])
+            if batch_idx == 0:
+                # Its four steps pay 1 each, and nothing has been learned yet.
+                errors = 1 - pl_module.policy.value([[0.0], [1], [2], [3]])
+                assert self.found[0] == pytest.approx(abs(errors).mean())
+
+    watch, policy = Priorities(), {"normalize_values": False, "normalize_vectors": False}
+    env = tiny("Endless")
+    env.max_episode_steps = 4
+    options = {"algo": {"gamma": 0, "lr": 1e-2}, "replay": SMALL | {"ratio": 8}, "policy": policy}
+    fit(env, 20, kind="a2c_per", steps=4, callbacks=[watch], **options)
+    assert watch.found[-1][:8].max() < watch.found[0].min() / 3
+
+
+@BOTH
+def test_it_learns_cartpole(kind):
+    assert summary(train(f"algo={kind}", "env=cartpole", "workers=0"))["eval_score"] > 400
+
+
+def test_a_continued_run_equals_the_unbroken_one_and_keeps_one_copy_of_its_buffer(capsys):
+    settings = ("algo=a2c_per", "env=driving", "workers=0", "env.num_envs=2", "eval.episodes=1")
+    settings += ("rollout.steps=10", "replay.warmup=8", "replay.capacity=30", "replay.batch_size=8")
+    settings += ("replay.sequence_length=4", "replay.sync_every=30", "policy=gru")
+    train(*settings, "total_steps=160").rename("unbroken")
+    train(*settings, "total_steps=80")
+    run = train(*settings, "total_steps=160")
+    ours, theirs = (policy_weights(read_checkpoint(Path(name))) for name in ("run", "unbroken"))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    assert logged(run, "updates")[3][1] > 0
+    (side_file,) = run.glob("checkpoints/replay*")
+    side_file.write_bytes(b"cut short")
+    with pytest.raises(SystemExit):
+        train(*settings, "total_steps=180")
+    assert "Delete it" in capsys.readouterr().err

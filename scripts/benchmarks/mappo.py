@@ -20,7 +20,7 @@ def simulator(options: argparse.Namespace) -> Iterator[Result]:
 
 
 def generated_driving(options: argparse.Namespace) -> Iterator[Result]:
-    settings = ("algo=mappo", "env=driving", "total_steps=300000")
+    settings = ("algo=mappo", "env=driving", "total_steps=250000")
     found = [{"seconds": r.seconds, **r.evaluate(256)} for r in runs(options.seeds, *settings)]
     yield Result("Generated scenes: seconds", spread([each["seconds"] for each in found], ".0f"))
     yield from _rates("Generated scenes", found)
@@ -61,9 +61,15 @@ def navigation(options: argparse.Namespace) -> Iterator[Result]:
 
 
 def simple_spread(options: argparse.Namespace) -> Iterator[Result]:
-    settings = ("algo=mappo", "env=pettingzoo", "env.id=mpe2.simple_spread_v3", "max_seconds=900")
-    each = [(run.steps, run.evaluate(500)["return_mean"]) for run in runs(options.seeds, *settings)]
-    steps, returns = zip(*each, strict=True)
+    settings = ["algo=mappo", "env=pettingzoo", "env.id=mpe2.simple_spread_v3", "max_seconds=900"]
+    # It stops once it is clearly past the mark.
+    settings += ["stop_at_score=-9.5", "eval.every_steps=100000", "eval.episodes=288"]
+    each = [
+        (run.seconds, run.steps, run.evaluate(500)["return_mean"])
+        for run in runs(options.seeds, *settings)
+    ]
+    seconds, steps, returns = zip(*each, strict=True)
+    yield Result("simple_spread: seconds", spread(seconds, ".0f"))
     yield Result("simple_spread: steps", spread(steps, ",.0f"))
     yield at_least("simple_spread: return", returns, ".1f", -10)
 

@@ -2,7 +2,7 @@ total_steps: 1000000
 env:
   num_envs: 64
   # A few real scenes alone are learned by heart.
-  generated_share: 0.5
+  generated_share: 0.6
   # Left free, the head is learned too slowly, and ends up looking away from the traffic.
   turn_head: false
 rollout:

@@ -138,7 +138,7 @@ def test_envpool_records_no_reset_as_a_transition():
         (PettingZooSettings("mpe2.simple_spread_v9"), "Did you mean mpe2.simple_spread_v"),
         (PettingZooSettings("no_such_module"), "No module named 'no_such_module'"),
         (PettingZooSettings("json"), "has no parallel_env"),
-        (PettingZooSettings("mpe2.simple_spread_v3:env"), "not a parallel environment"),
+        (PettingZooSettings("builtins:object"), "has no possible_agents"),
         (parallel("Leaver", size=3), "takes no arguments. Set its arguments as"),
         (parallel("Misshapen"), r"shape \(3,\) for the space Box"),
         (PettingZooSettings("pettingzoo.sisl.pursuit_v0"), "pursuit_v0 is now deprecated"),

@@ -67,7 +67,8 @@ class Actor:
 
         seen = {"observation": rows("observation")}
         # A central critic runs here only if it has a memory to keep up to date.
-        if world := [key for key in self._layout.world if key == "shared" or network.memory_size]:
+        with_state = network.memory_size and "state" in step
+        if world := [key for key in self._layout.world if key == "shared" or with_state]:
             numbers = torch.arange(count) if acting is None else acting
             seen |= {key: step.get(key)[numbers // group.agents].to(self._device) for key in world}
             seen["agent"] = (numbers % group.agents).to(self._device)

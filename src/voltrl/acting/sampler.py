@@ -12,10 +12,12 @@ from voltrl.acting import packing
 from voltrl.acting.actor import Actor, make_collector
 from voltrl.acting.episodes import EpisodeTally
 from voltrl.acting.machine import one_torch_thread
+from voltrl.acting.match import Match
 from voltrl.envs.contract import make_env
 from voltrl.envs.seeds import seed_global_streams
 from voltrl.policies.policy import Policy
 from voltrl.settings import EnvSettings, SetupError
+from voltrl.settings.envs import GameSettings
 
 
 @dataclass
@@ -66,6 +68,8 @@ class Sampler:
         self.policy = policy
         seed_global_streams(seeds[0])
         self._env = make_env(env, seeds)
+        if isinstance(env, GameSettings) and env.opponents != ["self"]:
+            self._env = Match(self._env, env.opponents, seeds[0], env.pool_size, env.pool_every)
         self._env.serve_critic(central=policy.layout.state is not None)
         self._actor = Actor(policy, self._env, seeds[0], deterministic=False)
         self._tally = EpisodeTally(self._env.layout)
@@ -78,6 +82,8 @@ class Sampler:
     @one_torch_thread()
     def collect(self, version: int) -> Rollout:
         began_at = time.time()
+        if isinstance(self._env, Match):
+            self._env.offer_to_pool(self.policy, version)
         steps = self._collector.rollout()
         groups = {name: pack(steps, version) for name, pack in self._packers.items()}
         for sequences in groups.values():

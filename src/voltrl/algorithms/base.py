@@ -70,6 +70,10 @@ class Algorithm(LightningModule):
                     f"(in Python, with the Budget callback), or {name}=constant."
                 )
 
+    def on_train_start(self) -> None:
+        if self.data.evaluation.at_start and not self.progress.env_steps:
+            self._report_evaluation(self.data.evaluate())
+
     def on_train_epoch_start(self) -> None:
         self._clock = (self.progress.env_steps, time.perf_counter())
 
@@ -83,12 +87,10 @@ class Algorithm(LightningModule):
     def validation_step(self, episodes: TensorDict, batch_idx: int) -> None:
         if self.trainer.sanity_checking:
             return
-        figures = summarize(torch.cat(gather(episodes.cpu())), self.policy.layout.score)
-        self.progress.eval_score = figures["score"]
+        score = self.progress.eval_score = self._report_evaluation(episodes)
         self.progress.eval_env_steps = self.progress.env_steps
-        self.report({f"eval/{name}": figure for name, figure in figures.items()})
         # For callbacks that monitor it. Every rank has the same figure, so syncing changes nothing.
-        self.log("eval/score", figures["score"], logger=False, batch_size=1, sync_dist=True)
+        self.log("eval/score", score, logger=False, batch_size=1, sync_dist=True)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["voltrl"] = {
@@ -134,6 +136,12 @@ class Algorithm(LightningModule):
         steps = self.progress.env_steps
         for logger in self.loggers:
             logger.log_metrics({"env_steps": steps, **metrics}, step=steps)
+
+    def _report_evaluation(self, episodes: TensorDict) -> float:
+        """Log all ranks' episodes, and return their score."""
+        figures = summarize(torch.cat(gather(episodes.cpu())), self.policy.layout.score)
+        self.report({f"eval/{name}": figure for name, figure in figures.items()})
+        return figures["score"]
 
 
 def _combine(name: str, ranks: tuple[dict[str, float], ...]) -> float:

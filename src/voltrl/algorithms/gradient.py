@@ -31,6 +31,7 @@ class GradientAlgorithm(Algorithm):
         return torch.optim.Adam(self.parameters(), self.algo.lr, eps=1e-5, fused=not scales_loss)
 
     def on_train_start(self) -> None:
+        super().on_train_start()
         self._clipped_together = self.clipped_together()
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:

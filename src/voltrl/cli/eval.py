@@ -30,7 +30,7 @@ def main(arguments: list[str]) -> None:
     if options.json:
         print(json.dumps(without_nan(figures)))
     else:
-        print("\n".join(f"{name:19} {figure:.6g}" for name, figure in figures.items()))
+        print("\n".join(f"{name:23} {figure:.6g}" for name, figure in figures.items()))
 
 
 def _evaluate(options: argparse.Namespace) -> dict[str, float]:

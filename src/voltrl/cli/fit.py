@@ -46,7 +46,7 @@ class _CLI(LightningCLI):
 
 
 def main(arguments: list[str] | dict[str, Any]) -> None:
-    _quiet_lightning()
+    _quiet_libraries()
     set_parsing_settings(subclasses_enabled=[EnvSettings])
     cli = _CLI(
         Algorithm,
@@ -68,9 +68,9 @@ def main(arguments: list[str] | dict[str, Any]) -> None:
     train(run, built["model"], built["data"], dict(built["trainer"].items()), config, startup)
 
 
-def _quiet_lightning() -> None:
-    """Drop Lightning's advice that does not apply here."""
-    for library in ("lightning.pytorch", "lightning.fabric"):
+def _quiet_libraries() -> None:
+    """Drop the libraries' advice that does not apply here."""
+    for library in ("lightning.pytorch", "lightning.fabric", "torchrl"):
         logging.getLogger(library).setLevel(logging.WARNING)
     for advice in (
         "LightningCLI's args parameter",

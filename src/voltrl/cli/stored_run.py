@@ -54,7 +54,8 @@ def open_run(options: argparse.Namespace) -> StoredRun:
 
 
 def _env_settings(stored: dict[str, Any], changes: list[str], trust: bool) -> EnvSettings:
-    require_trust(stored["class_path"], trust)
+    if not stored["class_path"].startswith("voltrl."):
+        require_trust(stored["class_path"], trust)
     cls = import_class(stored["class_path"], EnvSettings)
     config, changed = {"env": stored["init_args"]}, []
     try:
@@ -78,6 +79,10 @@ def _env_settings(stored: dict[str, Any], changes: list[str], trust: bool) -> En
     parser = jsonargparse.ArgumentParser(exit_on_error=False)
     parser.add_class_arguments(cls, "env")
     try:
-        return parser.instantiate(parser.parse_object(config)).env
-    except jsonargparse.ArgumentError as error:
+        env = parser.instantiate(parser.parse_object(config)).env
+    except (jsonargparse.ArgumentError, ValueError) as error:
         raise explain_jsonargparse(str(error)) from error
+    for path in env.user_code():
+        if not any(path in change for change in changes):
+            require_trust(path, trust)
+    return env

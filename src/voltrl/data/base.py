@@ -11,6 +11,7 @@ from lightning.pytorch import LightningDataModule
 from tensordict import TensorDict
 
 from voltrl.acting.machine import usable_cores
+from voltrl.acting.rivals import check_rivals
 from voltrl.envs.contract import make_env
 from voltrl.envs.layout import Layout
 from voltrl.envs.seeds import Purpose, env_seeds
@@ -18,7 +19,7 @@ from voltrl.evaluation.episodes import Evaluator, env_count
 from voltrl.evaluation.on_workers import WorkerEvaluator
 from voltrl.policies.policy import Policy
 from voltrl.settings import EnvSettings, EvalSettings
-from voltrl.settings.envs import env_to_plain
+from voltrl.settings.envs import GameSettings, env_to_plain
 
 Batch = TypeVar("Batch")
 
@@ -69,6 +70,8 @@ class EnvDataModule(LightningDataModule):
             # So that a fault in evaluation's data shows now, and not after an epoch.
             make_env(held_out, seeds).close()
         probe = make_env(self.env, seeds)
+        if isinstance(self.env, GameSettings):
+            check_rivals(self.env, probe)
         probe.close()
         return probe.layout
 
@@ -83,7 +86,15 @@ class EnvDataModule(LightningDataModule):
         return 0
 
     def val_dataloader(self) -> Batches[TensorDict]:
-        return Batches(self._evaluate, 1)
+        return Batches(self.evaluate, 1)
+
+    def evaluate(self) -> TensorDict:
+        # Rounded up, so that no rank is left without an episode.
+        episodes = math.ceil(self.evaluation.episodes / self._ranks)
+        if self._evaluator is None:
+            seeds = self._new_seeds(Purpose.VALIDATION, env_count(episodes, self.env.num_envs))
+            self._evaluator = self._make_evaluator(seeds)
+        return self._evaluator.play(self._learner.policy, episodes)
 
     def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
         return batch.to(device)
@@ -136,14 +147,6 @@ class EnvDataModule(LightningDataModule):
         first = self._seeds_used[purpose.name] + self._rank * count
         self._seeds_used[purpose.name] += self._ranks * count
         return env_seeds(self.seed, purpose, first, count)
-
-    def _evaluate(self) -> TensorDict:
-        # Rounded up, so that no rank is left without an episode.
-        episodes = math.ceil(self.evaluation.episodes / self._ranks)
-        if self._evaluator is None:
-            seeds = self._new_seeds(Purpose.VALIDATION, env_count(episodes, self.env.num_envs))
-            self._evaluator = self._make_evaluator(seeds)
-        return self._evaluator.play(self._learner.policy, episodes)
 
     def _make_evaluator(self, seeds: list[int]) -> Evaluator | WorkerEvaluator:
         return Evaluator(self.env, seeds, self.evaluation)

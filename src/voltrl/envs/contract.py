@@ -36,6 +36,8 @@ class BatchedEnv(EnvBase):
 
     steps_per_second: float = 30
     """How fast a recording plays."""
+    usual_rival: str | None = None
+    """Whom evaluation plays under `env.rival=auto`."""
 
     def __init__(self, layout: Layout, num_envs: int, time_limit: int | None = None) -> None:
         super().__init__(batch_size=[num_envs])
@@ -88,6 +90,10 @@ class BatchedEnv(EnvBase):
     def picture(self) -> np.ndarray:
         """The first environment as RGB bytes [height, width, 3]. Needs the `render` setting."""
         raise SetupError(f"{type(self).__name__} cannot draw itself. Give it a `picture` method.")
+
+    def scripted_actions(self, script: str) -> dict[str, Tensor]:
+        """What one of the settings' `scripts` would do now, as `advance` takes it."""
+        raise NotImplementedError(f"{type(self).__name__} has no script called {script}.")
 
     def release(self) -> None:
         """Free whatever the simulation holds."""

@@ -34,6 +34,8 @@ class Group:
     """The group shows an `action_mask`."""
     takes_turns: bool = False
     """The group shows `acts`, because its agents wait for their turn, leave or join late."""
+    sides: tuple[int, ...] = ()
+    """In a game of two sides, each agent's: 0 or 1."""
 
     def __post_init__(self) -> None:
         spaces.check_observation_space(self.observation)
@@ -55,6 +57,8 @@ class Layout:
     """Figures that the environment reports when an episode ends."""
     score: str = "return"
     """The figure that ranks policies: `return`, `length` or one of the metrics."""
+    zero_sum_metrics: tuple[str, ...] = ()
+    """Those metrics that are side 0's, and whose negatives are side 1's."""
     joint_state: bool = False
     """The state is not the environment's own, but all its agents' observations."""
 

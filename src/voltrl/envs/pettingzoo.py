@@ -1,4 +1,4 @@
-"""Any PettingZoo parallel environment."""
+"""Any PettingZoo environment."""
 
 import pkgutil
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,8 @@ from voltrl.envs import spaces
 from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.envs.layout import Group, Layout
 from voltrl.envs.pictures import checked_picture
-from voltrl.envs.teams import group_by_spaces
+from voltrl.envs.teams import group_by_spaces, sides_of
+from voltrl.envs.turns import OneAtATime
 from voltrl.settings import PettingZooSettings, SetupError
 from voltrl.settings.checks import missing_extra, suggest
 from voltrl.settings.envs import wrong_arguments
@@ -42,12 +43,15 @@ class PettingZooEnv(BatchedEnv):
                     *own[team[0]], [a for a in team if a in first.agents], starts[0][1]
                 ),
                 takes_turns=True,
+                sides=sides_of(team, own),
             )
             for name, team in teams.items()
         }
         state = _state_space(first) if settings.use_state else None
         super().__init__(Layout(groups, state=state), len(seeds), settings.max_episode_steps)
         self.steps_per_second = getattr(first, "metadata", {}).get("render_fps", 30)
+        if isinstance(first, OneAtATime) and all(group.sides for group in groups.values()):
+            self.usual_rival = "random"
         self._id = settings.id
         self._envs = envs
         self._teams = teams
@@ -134,11 +138,11 @@ def _make(settings: PettingZooSettings) -> Any:
         found = pkgutil.resolve_name(settings.id)
     except (ImportError, AttributeError, ValueError) as error:
         raise SetupError(f"env.id={settings.id}: {error}\n{_hint(settings.id)}") from error
-    make = getattr(found, "parallel_env", found)
+    make = getattr(found, "parallel_env", None) or getattr(found, "env", found)
     if not callable(make):
         raise SetupError(
-            f"env.id={settings.id} has no parallel_env. Name a module that has, or "
-            "my_module:MyEnv for a class or function that makes a parallel environment."
+            f"env.id={settings.id} has no parallel_env or env. Name a module that has, or "
+            "my_module:MyEnv for a class or function that makes an environment."
         )
     arguments = {**settings.kwargs, **({"render_mode": "rgb_array"} if settings.render else {})}
     try:
@@ -149,12 +153,9 @@ def _make(settings: PettingZooSettings) -> Any:
         if "argument" not in str(error):
             raise
         raise wrong_arguments(settings, str(error)) from error
-    if hasattr(env, "agent_iter") or not hasattr(env, "possible_agents"):
-        raise SetupError(
-            f"env.id={settings.id} is not a parallel environment with possible_agents. "
-            "pettingzoo.utils.aec_to_parallel converts one whose agents move at the same time."
-        )
-    return env
+    if not hasattr(env, "possible_agents"):
+        raise SetupError(f"env.id={settings.id} has no possible_agents. List them all there.")
+    return OneAtATime(env) if hasattr(env, "agent_iter") else env
 
 
 def _hint(name: str) -> str:

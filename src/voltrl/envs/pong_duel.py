@@ -50,7 +50,9 @@ class PongDuelEnv(BatchedEnv):
         ]
         players = games[0].possible_agents
         shape = (settings.frame_stack, settings.frame_size, settings.frame_size)
-        group = Group(Box(0, 255, shape, np.uint8), games[0].action_space(players[0]), agents=2)
+        group = Group(
+            Box(0, 255, shape, np.uint8), games[0].action_space(players[0]), 2, sides=(0, 1)
+        )
         layout = Layout({AGENTS: group}, metrics=("length_in_play",), score="length_in_play")
         super().__init__(layout, len(seeds), settings.max_episode_steps)
         self.steps_per_second = 60 / settings.frame_skip

@@ -10,40 +10,51 @@ from tensordict import TensorDict
 from voltrl.acting.actor import Actor, make_collector
 from voltrl.acting.episodes import EpisodeTally
 from voltrl.acting.machine import one_torch_thread
+from voltrl.acting.match import OUTCOMES, Match
+from voltrl.acting.rivals import evaluation_rivals
 from voltrl.envs.contract import BatchedEnv, make_env
+from voltrl.evaluation.figures import VERSUS
 from voltrl.policies.policy import Policy
 from voltrl.settings import EnvSettings, EvalSettings
+from voltrl.settings.envs import GameSettings
 
 _STEPS_BETWEEN_COUNTS = 16
 
 
 class Evaluator:
-    """Holds one environment per seed, for each of the settings' `evaluations`.
+    """Holds one environment per seed, for each of the settings' `evaluations` and rivals.
 
     Each call of `play` starts new episodes in them.
     """
 
     def __init__(self, env: EnvSettings, seeds: Sequence[int], settings: EvalSettings) -> None:
-        self._envs = [make_env(variant, seeds) for variant in env.evaluations()]
+        self._envs = [
+            pair for variant in env.evaluations() for pair in _with_rivals(variant, seeds)
+        ]
         cap = settings.max_episode_steps
-        for made in self._envs:
+        for made, _ in self._envs:
             made.serve_critic(central=False)
             made.time_limit = min(made.time_limit or cap, cap)
-        self.layout = self._envs[0].layout
+        self.layout = self._envs[0][0].layout
         self._settings = settings
         self._seeds = random.Random(seeds[0])
 
     @one_torch_thread()
     def play(self, policy: Policy, episodes: int) -> TensorDict:
         """The figures of that many episodes; see `EpisodeTally.add`."""
-        figures, *others = (self._play(env, policy, episodes) for env in self._envs)
-        for other in others:
-            figures.update(other.exclude(*figures.keys()))
+        figures = TensorDict(batch_size=episodes)
+        for env, rival in self._envs:
+            played = self._play(env, policy, episodes)
+            if rival is not None:
+                for name in (env.layout.score, *OUTCOMES):
+                    figures[f"{name}{VERSUS}{rival}"] = played[name]
+                played = played.exclude(*OUTCOMES)
+            figures.update(played.exclude(*figures.keys()))
         figures["cut_short"] = (figures["length"] >= self._settings.max_episode_steps).double()
         return figures
 
     def close(self) -> None:
-        for env in self._envs:
+        for env, _ in self._envs:
             env.close()
 
     def _play(self, env: BatchedEnv, policy: Policy, episodes: int) -> TensorDict:
@@ -63,6 +74,16 @@ class Evaluator:
                 kept.append(ended[torch.tensor(wanted)])
         collector.shutdown(close_env=False)
         return torch.cat(kept)
+
+
+def _with_rivals(env: EnvSettings, seeds: Sequence[int]) -> list[tuple[BatchedEnv, str | None]]:
+    """The environments to play, each with its rival's label. The first gives the score."""
+    game = make_env(env, seeds)
+    rivals = evaluation_rivals(env, game) if isinstance(env, GameSettings) else {}
+    made: list[tuple[BatchedEnv, str | None]] = [] if "rival" in rivals else [(game, None)]
+    for label, name in rivals.items():
+        made.append((Match(make_env(env, seeds) if made else game, [name], seeds[0]), label))
+    return made
 
 
 def env_count(episodes: int, at_most: int) -> int:

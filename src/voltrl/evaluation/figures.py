@@ -10,6 +10,8 @@ from tensordict import TensorDict
 
 from voltrl.envs.layout import WEIGHT
 
+VERSUS = "_vs_"
+
 
 def means(episodes: Mapping[str, ArrayLike]) -> dict[str, float]:
     """Each figure's mean over the episodes that have it, by the weights that it comes with."""
@@ -23,11 +25,16 @@ def means(episodes: Mapping[str, ArrayLike]) -> dict[str, float]:
 
 
 def summarize(episodes: TensorDict, score: str) -> dict[str, float]:
-    """Each figure's mean; the `score`; and `return_sem`, which is NaN for a single episode."""
+    """Each figure's mean, and the `score`.
+
+    The return and the scores against rivals also get a `_sem`, which is NaN for a single episode.
+    """
     figures = means({name: column.numpy() for name, column in episodes.items()})
-    returns = episodes["return"]
-    sem = float(returns.std()) / math.sqrt(len(returns)) if len(returns) > 1 else math.nan
-    return {**figures, "return_sem": sem, "score": figures[score]}
+    for name, column in episodes.items():
+        if name == "return" or name.startswith(score + VERSUS):
+            many = len(column) > 1
+            figures[f"{name}_sem"] = float(column.std()) / len(column) ** 0.5 if many else math.nan
+    return {**dict(sorted(figures.items())), "score": figures[score]}
 
 
 def without_nan(figures: Mapping[str, Any]) -> dict[str, Any]:

@@ -26,8 +26,8 @@ def import_class(path: str, base: type) -> type:
 
 
 def require_trust(path: str, trust: bool) -> None:
-    """Importing runs code, so a file may not choose a module outside voltrl by itself."""
-    if not trust and not path.startswith("voltrl."):
+    """Importing runs code, so a file may not choose what to import by itself."""
+    if not trust:
         raise SetupError(
             f"This run needs {path}, and importing that runs its code. "
             "If you trust the run, pass --trust (in Python, trust=True)."

@@ -58,6 +58,8 @@ class EvalSettings:
     """Environment steps between evaluations, rounded up to whole rollouts. This is one epoch."""
     episodes: int = 10
     """Episodes per evaluation, over all ranks."""
+    at_start: bool = False
+    """Also evaluate before any training."""
     min_train_return: float | None = None
     """Save time by skipping evaluations while `train/return` is below this. The last is kept."""
     deterministic: bool = True

@@ -1,11 +1,13 @@
 """Settings of each kind of environment."""
 
-from dataclasses import dataclass, field, fields
+import re
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from voltrl.settings.checks import SetupError, require_range
+from voltrl.settings.checks import SetupError, require_range, suggest
 from voltrl.settings.classes import class_path
 
 # Given `dict[str, Any]`, jsonargparse would read "007" as 7 and build any class that a value names.
@@ -43,9 +45,69 @@ class EnvSettings:
         """The environments of one evaluation. Later ones add the metrics that the first lacks."""
         return [self.held_out()]
 
+    def user_code(self) -> list[str]:
+        """What these settings import, besides whatever makes the environment."""
+        return []
+
     def _require_id(self, example: str) -> None:
         if not self.id:
             raise SetupError(f"env={self.family} needs a name. Add one, as in env.id={example}.")
+
+
+@dataclass
+class GameSettings(EnvSettings):
+    """An environment that may have two sides, of which a frozen rival can play one.
+
+    A rival is `random`; one of the game's `scripts`; `my_module:choose`, a function from an
+    observation and its mask to an action; or a run folder or checkpoint.
+    """
+
+    scripts: ClassVar[tuple[str, ...]] = ()
+    """The names of the rivals that come with the game."""
+
+    opponents: list[str] = field(default_factory=lambda: ["self"])
+    """Whom training plays, drawn for each episode: `self`, a `pool` of earlier selves, or rivals."""
+    pool_size: int = 8
+    """The pool holds this many of the latest selves that joined it."""
+    pool_every: int = 50
+    """Updates between two that join."""
+    rival: str | None = "auto"
+    """Whom evaluation plays for its score. `auto` is the game's choice, and null is self-play."""
+    other_rivals: list[str] = field(default_factory=list)
+    """Whom else it plays."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range("env.", self, "pool_size", "pool_every", at_least=1)
+        if not self.opponents:
+            raise SetupError("env.opponents is empty. For self-play, set env.opponents=[self].")
+        self.opponents = [self._checked(name, "self", "pool") for name in self.opponents]
+        self.other_rivals = [self._checked(name) for name in self.other_rivals]
+        self.rival = self.rival and self._checked(self.rival, "auto")
+
+    def held_out(self) -> Self:
+        return replace(self, opponents=["self"])
+
+    def user_code(self) -> list[str]:
+        names = (*self.opponents, *self.other_rivals, self.rival or "")
+        return [name for name in names if is_function(name)]
+
+    def _checked(self, name: str, *also: str) -> str:
+        known = ("random", *self.scripts, *also)
+        if name in known or is_function(name):
+            return name
+        path = Path(name).expanduser()
+        if not path.exists():
+            raise SetupError(
+                f"The rival {name} is not a run folder, a checkpoint or a module:function. "
+                + suggest(name, known)
+            )
+        # So that a checkpoint finds it from any folder.
+        return str(path.absolute())
+
+
+def is_function(rival: str) -> bool:
+    return re.fullmatch(r"[\w.]+:[\w.]+", rival) is not None
 
 
 @dataclass
@@ -111,10 +173,10 @@ class EnvPoolSettings(EnvSettings):
 
 
 @dataclass
-class PettingZooSettings(EnvSettings):
-    """A PettingZoo parallel environment.
+class PettingZooSettings(GameSettings):
+    """A PettingZoo environment, parallel or turn-based.
 
-    The id is a module that has `parallel_env`, such as `mpe2.simple_spread_v3`, or else
+    The id is a module that has `parallel_env` or `env`, such as `mpe2.simple_spread_v3`, or else
     `my_module:make`, where that is any class or function that makes one.
     """
 
@@ -157,7 +219,7 @@ class VmasSettings(EnvSettings):
 
 
 @dataclass
-class PongDuelSettings(EnvSettings):
+class PongDuelSettings(GameSettings):
     """PettingZoo's two-player Atari Pong, as stacks of grey frames."""
 
     adapter = "voltrl.envs.pong_duel.PongDuelEnv"

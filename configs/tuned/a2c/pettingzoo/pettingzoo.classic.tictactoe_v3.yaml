@@ -1,0 +1,19 @@
+total_steps: 150000
+env:
+  num_envs: 32
+rollout:
+  steps: 8
+policy:
+  hidden: [128, 128]
+  activation: relu
+algo:
+  lr: 0.004
+  lr_schedule: linear
+  gamma: 1.0
+  gae_lambda: 0.5
+  normalize_advantages: false
+  # Self-play must keep making mistakes, or it never learns to answer those of others.
+  entropy_weight: 0.3
+eval:
+  at_start: true
+  episodes: 128

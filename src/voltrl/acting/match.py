@@ -1,0 +1,171 @@
+"""A game of two sides, of which rivals play one."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from voltrl.acting.actor import Actor
+from voltrl.acting.rivals import Rival, make_rival, require_two_sides
+from voltrl.envs.contract import BatchedEnv, Tree
+from voltrl.policies.policy import Policy
+from voltrl.policies.stored import blank_cpu_policy
+
+OUTCOMES = ("win_rate", "loss_rate")
+"""Whether the learner's side earned more than the other, and whether less."""
+
+
+class Match(BatchedEnv):
+    """The game as the learner meets it: the other side's agents never act, and earn nothing.
+
+    Each episode draws an opponent, and the learner changes sides from one to the next.
+
+    Args:
+        game: it is stepped only from here.
+        opponents: names of rivals; `self`, for an episode in which the learner has both sides; and
+            `pool`, for one of the policies given to `offer_to_pool`.
+        seed: of the draws, and of the rivals' actions.
+        pool_size: the latest this many stay in the pool.
+        pool_every: versions between two that join it.
+    """
+
+    def __init__(
+        self,
+        game: BatchedEnv,
+        opponents: list[str],
+        seed: int,
+        pool_size: int = 1,
+        pool_every: int = 1,
+    ) -> None:
+        require_two_sides(game)
+        groups = {name: replace(g, takes_turns=True) for name, g in game.layout.groups.items()}
+        layout = replace(game.layout, groups=groups, metrics=(*game.layout.metrics, *OUTCOMES))
+        super().__init__(layout, game.num_envs, game.time_limit)
+        game.layout = replace(game.layout, groups=groups)
+        self.steps_per_second = game.steps_per_second
+        self._game, self._opponents = game, opponents
+        self._pool_size, self._pool_every = pool_size, pool_every
+        self._random = np.random.default_rng(seed)
+        self._rivals: dict[str, Rival] = {
+            name: make_rival(name, game, seed + 1)
+            for name in opponents
+            if name not in ("self", "pool")
+        }
+        self._pool: list[Policy] = []
+        self._joined = self._next_version = 0
+        self._sides = {name: torch.tensor(group.sides) for name, group in groups.items()}
+        self._own_side = torch.arange(seed, seed + self.num_envs) % 2
+        self._lead = torch.zeros(self.num_envs, dtype=torch.float64)
+        self._playing = np.full(self.num_envs, "self", object)
+        self._draw(np.ones(self.num_envs, bool))
+
+    def offer_to_pool(self, policy: Policy, version: int) -> None:
+        if "pool" in self._opponents and version >= self._next_version:
+            self._add_to_pool(policy.describe(), policy.state_dict())
+            self._next_version = version + self._pool_every
+
+    def observe(self) -> Tree:
+        view = self._game.observe()
+        for name, slots in self._sides.items():
+            view[name].setdefault("acts", torch.ones(self.num_envs, len(slots), dtype=torch.bool))
+        self._acts = {name: view[name]["acts"] for name in self._sides}
+        own = {
+            name: {**view[name], "acts": acts & self._own(name)}
+            for name, acts in self._acts.items()
+        }
+        return view | own
+
+    def advance(self, actions: dict[str, Tensor]) -> Tree:
+        outcome = self._game.advance(actions)
+        for name, sides in self._sides.items():
+            reward = outcome[name]["reward"]
+            self._lead += torch.where(sides == self._own_side[:, None], reward, -reward).sum(1)
+            outcome[name]["reward"] = reward * self._own(name)
+        metrics = outcome.setdefault("metrics", {})
+        for name in self.layout.zero_sum_metrics:
+            metrics[name] = metrics[name] * (1 - 2 * self._own_side)
+        for name, happened in zip(OUTCOMES, (self._lead > 0, self._lead < 0), strict=True):
+            metrics[name] = happened.float().masked_fill(self._against("self"), torch.nan)
+        return outcome
+
+    def restart(self, which: Tensor) -> None:
+        self._game.restart(which)
+        self._own_side = self._own_side ^ which
+        self._lead = self._lead.masked_fill(which, 0)
+        self._draw(which.numpy())
+
+    def serve_critic(self, central: bool) -> None:
+        super().serve_critic(central)
+        self._game.serve_critic(central)
+
+    def picture(self) -> np.ndarray:
+        return self._game.picture()
+
+    def release(self) -> None:
+        self._game.close()
+
+    def save_simulation(self) -> Tree | None:
+        if (game := self._game.save_simulation()) is None:
+            return None
+        actors = {name: r.state_dict() for name, r in self._rivals.items() if isinstance(r, Actor)}
+        return {
+            "game": game,
+            "actors": actors,
+            "pool": [(policy.describe(), policy.state_dict()) for policy in self._pool],
+            "joined": (self._joined, self._next_version),
+            "random": self._random.bit_generator.state,
+            "own_side": self._own_side,
+            "lead": self._lead.clone(),
+            "playing": self._playing.tolist(),
+        }
+
+    def load_simulation(self, saved: Tree) -> None:
+        self._game.load_simulation(saved["game"])
+        for member in saved["pool"]:
+            self._add_to_pool(*member)
+        for name, rival in self._rivals.items():
+            if isinstance(rival, Actor):
+                rival.load_state_dict(saved["actors"][name])
+        self._joined, self._next_version = saved["joined"]
+        self._random.bit_generator.state = saved["random"]
+        self._own_side, self._lead = saved["own_side"], saved["lead"].clone()
+        self._playing = np.array(saved["playing"], object)
+
+    def _take_step(self, tensordict: TensorDict) -> tuple[Tree, Tree]:
+        # A copy, since the learner's record is to hold only what the learner did.
+        step = tensordict.copy()
+        for opponent in sorted(set(self._playing) - {"self"}):
+            theirs, here = tensordict.exclude("state").copy(), self._against(opponent)[:, None]
+            for name, acts in self._acts.items():
+                theirs[name, "acts"] = acts & here & ~self._own(name)
+            theirs = self._rivals[opponent](theirs)
+            for name in self._acts:
+                moves, action = theirs[name, "acts"], step[name, "action"].clone()
+                action[moves] = theirs[name, "action"][moves]
+                step[name, "action"] = action
+        return super()._take_step(step)
+
+    def _against(self, opponent: str) -> Tensor:
+        return torch.from_numpy(self._playing == opponent)
+
+    def _own(self, group: str) -> Tensor:
+        """The slots [envs, agents] that the learner plays."""
+        return (self._sides[group] == self._own_side[:, None]) | self._against("self")[:, None]
+
+    def _draw(self, which: np.ndarray) -> None:
+        drawn = self._random.choice(np.array(self._opponents, object), which.sum())
+        members = [f"pool {place}" for place in range(max(1, len(self._pool)))]
+        drawn[drawn == "pool"] = self._random.choice(members, (drawn == "pool").sum()).tolist()
+        self._playing[which] = drawn
+
+    def _add_to_pool(self, description: dict[str, Any], weights: dict[str, Tensor]) -> None:
+        place = self._joined % self._pool_size
+        if place == len(self._pool):
+            self._pool.append(blank_cpu_policy(description))
+            seed = int(self._random.integers(2**62))
+            self._rivals[f"pool {place}"] = Actor(self._pool[place], self._game, seed, False)
+        self._pool[place].load_state_dict(weights)
+        self._joined += 1

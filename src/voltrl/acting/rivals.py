@@ -1,0 +1,105 @@
+"""Frozen players, from their names."""
+
+import pkgutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from voltrl.acting.actor import Actor
+from voltrl.envs import spaces
+from voltrl.envs.contract import BatchedEnv
+from voltrl.policies.policy import Policy
+from voltrl.policies.stored import blank_cpu_policy, load
+from voltrl.settings import PolicySettings, SetupError
+from voltrl.settings.envs import GameSettings, is_function
+
+Rival = Callable[[TensorDict], TensorDict]
+"""Writes each group's `action` into a step. It need only mean it where the step's `acts` is true."""
+
+
+def make_rival(name: str, game: BatchedEnv, seed: int) -> Rival:
+    """A checkpoint takes its likeliest action."""
+    if name == "random":
+        return Actor(_random_policy(game), game, seed, deterministic=False)
+    if is_function(name):
+        return _asking(name, game)
+    if Path(name).is_absolute():
+        policy = load(name)
+        policy.layout.require_compatible(game.layout)
+        return Actor(policy, game, seed, deterministic=True)
+    return lambda step: _with_actions(step, game.scripted_actions(name))
+
+
+def evaluation_rivals(settings: GameSettings, game: BatchedEnv) -> dict[str, str]:
+    """By the label of their metrics. `rival`, if there is one, comes first."""
+    main = game.usual_rival if settings.rival == "auto" else settings.rival
+    rivals = {} if main is None else {"rival": main}
+    for number, name in enumerate(settings.other_rivals):
+        label = name.partition(":")[2] if is_function(name) else Path(name).stem
+        rivals[f"{label}_{number}" if label in rivals else label] = name
+    return rivals
+
+
+def check_rivals(settings: GameSettings, game: BatchedEnv) -> None:
+    """Raise now whatever making them would raise later."""
+    names = {*settings.opponents, *evaluation_rivals(settings, game).values()} - {"self"}
+    if names:
+        require_two_sides(game)
+    for name in names - {"pool"}:
+        make_rival(name, game, 0)
+
+
+def require_two_sides(game: BatchedEnv) -> None:
+    if not all(group.sides for group in game.layout.groups.values()):
+        raise SetupError(
+            "A rival needs a game of two sides: two agents, or two kinds of name such as red_0 and "
+            "blue_0. Set env.opponents=[self] env.rival=null env.other_rivals=[]."
+        )
+
+
+def _random_policy(game: BatchedEnv) -> Policy:
+    """Uniform over the allowed options, or Gaussian in a Box."""
+    settings = vars(PolicySettings(encoder="mlp", hidden=[], critic="shared"))
+    layout = game.layout.for_critic(central=False).to_plain()
+    policy = blank_cpu_policy({"layout": layout, "settings": settings, "dtype": "float32"})
+    for network in policy.networks.values():
+        torch.nn.init.zeros_(network.action_head.linear.weight)
+    return policy
+
+
+def _asking(name: str, game: BatchedEnv) -> Rival:
+    try:
+        choose = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError) as error:
+        raise SetupError(
+            f"Cannot import the rival {name}: {error}. Run from a folder that has its module."
+        ) from error
+
+    def rival(step: TensorDict) -> TensorDict:
+        actions = {}
+        for key, group in game.layout.groups.items():
+            slots, actions[key] = step[key], game.full_action_spec[key, "action"].zero()
+            for slot in map(tuple, slots["acts"].nonzero().tolist()):
+                mask = slots["action_mask"][slot].numpy() if group.masked else None
+                action = choose(_raw(group.observation, slots["observation"][slot]), mask)
+                actions[key][slot] = torch.as_tensor(np.asarray(action))
+        return _with_actions(step, actions)
+
+    return rival
+
+
+def _raw(space: Any, observation: Any) -> Any:
+    entries = spaces.children(space)
+    if entries is None:
+        return observation.numpy().astype(space.dtype)[()]
+    raw = {key: _raw(entry, observation[key]) for key, entry in entries.items()}
+    return tuple(raw.values()) if isinstance(space.spaces, tuple) else raw
+
+
+def _with_actions(step: TensorDict, actions: dict[str, Tensor]) -> TensorDict:
+    return step.update({name: {"action": action} for name, action in actions.items()})

@@ -1,14 +1,14 @@
 """Replay a reference file through the real environment, and print the worst differences.
 
     python scripts/parity.py driving TRACE.npz SCENE
+    python scripts/parity.py bridge AUCTIONS.jsonl
 
 It exits with status 1 if any is past its tolerance.
 """
 
 import argparse
+from importlib import import_module
 from pathlib import Path
-
-from parity_driving import compare_driving
 
 from voltrl.settings import SetupError
 
@@ -17,14 +17,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    tasks = parser.add_subparsers(required=True, metavar="TASK")
+    tasks = parser.add_subparsers(dest="task", required=True, metavar="TASK")
     driving = tasks.add_parser("driving", help="episodes that were run in Nocturne")
     driving.add_argument("trace", type=Path)
     driving.add_argument("scene", type=Path)
-    driving.set_defaults(compare=compare_driving)
+    bridge = tasks.add_parser("bridge", help="auctions that were bid in OpenSpiel")
+    bridge.add_argument("auctions", type=Path)
     arguments = vars(parser.parse_args())
     try:
-        differences = arguments.pop("compare")(**arguments)
+        differences = import_module(f"parity_{arguments.pop('task')}").compare(**arguments)
     except (SetupError, OSError) as error:
         parser.exit(2, f"Error: {error}\n")
     for name, (worst, tolerance) in differences.items():

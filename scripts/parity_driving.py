@@ -38,7 +38,7 @@ Differences = dict[str, tuple[float, float]]
 """By name: the worst difference, and its tolerance."""
 
 
-def compare_driving(trace: Path, scene: Path) -> Differences:
+def compare(trace: Path, scene: Path) -> Differences:
     reference = _read_trace(trace)
     objects = reference["object_index"]
     ours: dict[str, list[np.ndarray]] = defaultdict(list)

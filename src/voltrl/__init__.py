@@ -7,7 +7,9 @@ if TYPE_CHECKING:
     from voltrl.algorithms.a2c import A2C
     from voltrl.algorithms.a2c_per import A2CPER
     from voltrl.algorithms.appo import APPO
+    from voltrl.algorithms.bc import BC
     from voltrl.algorithms.mappo import MAPPO
+    from voltrl.data.demonstrations import DemonstrationDataModule
     from voltrl.data.replay import ReplayDataModule
     from voltrl.data.rollouts import RolloutDataModule
     from voltrl.policies.policy import Policy
@@ -18,8 +20,10 @@ __all__ = [
     "A2C",
     "A2CPER",
     "APPO",
+    "BC",
     "MAPPO",
     "Budget",
+    "DemonstrationDataModule",
     "Policy",
     "ReplayDataModule",
     "RolloutDataModule",
@@ -31,6 +35,8 @@ _HOMES = {
     "A2C": "algorithms.a2c",
     "A2CPER": "algorithms.a2c_per",
     "APPO": "algorithms.appo",
+    "BC": "algorithms.bc",
+    "DemonstrationDataModule": "data.demonstrations",
     "Budget": "runs.budget",
     "MAPPO": "algorithms.mappo",
     "Policy": "policies.policy",

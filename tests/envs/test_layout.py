@@ -2,7 +2,7 @@ import json
 from itertools import pairwise
 
 import pytest
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Discrete, MultiBinary
 from tiny_envs import ACTION_SPACES, Mixed
 
 from voltrl.envs.layout import Group, Layout
@@ -29,3 +29,11 @@ def test_runs_with_nearby_seeds_keep_200_000_environments_apart():
     within = [b - a for a, b in pairwise(firsts) if a >> 29 == b >> 29]
     assert min(within) > 200_000
     assert firsts[-1] < 2**31
+
+
+def test_a_stored_layout_suits_its_environment_however_the_spaces_were_spelt():
+    layout = Layout({"agents": Group(MultiBinary(3), MultiBinary(2))})
+    stored = Layout.from_plain(layout.to_plain())
+    stored.require_compatible(layout)
+    with pytest.raises(SetupError, match="keep the spaces"):
+        stored.require_compatible(Layout({"agents": Group(MultiBinary(4), MultiBinary(2))}))

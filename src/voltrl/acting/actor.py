@@ -1,5 +1,6 @@
 """A policy as TorchRL's collector calls it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,9 @@ from torchrl.collectors import Collector
 from voltrl.envs.contract import BatchedEnv
 from voltrl.policies.policy import Policy
 
+Player = Callable[[TensorDict], TensorDict]
+"""Writes each group's `action` into a step. It need only mean those of the agents that act."""
+
 
 class Actor:
     """Acts for every agent in a batch of environments, and holds their memories.
@@ -17,10 +21,18 @@ class Actor:
     Besides `action`, it records the `choice` behind it and that choice's `log_prob`. With memory
     it records the `memory` that the decision started from, and whether the decision was the
     `first` since that was cleared. It has its own random stream, so evaluating cannot change what
-    training draws.
+    training draws. A `teacher` overrules every choice, so the `log_prob` then means nothing.
     """
 
-    def __init__(self, policy: Policy, env: BatchedEnv, seed: int, deterministic: bool) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        env: BatchedEnv,
+        seed: int,
+        deterministic: bool,
+        teacher: Player | None = None,
+    ) -> None:
+        self._teacher = teacher
         self._policy = policy
         self._layout = env.layout
         self._deterministic = deterministic
@@ -42,6 +54,12 @@ class Actor:
             shape, home = slots.shape, slots.get("clear_memory").device
             for key, rows in self._decide(name, slots, step).items():
                 slots.set(key, rows.unflatten(0, shape).to(home))
+        if self._teacher is not None:
+            taught = self._teacher(step.exclude("state").copy())
+            for name, network in self._policy.networks.items():
+                action = step[name, "action"] = taught[name, "action"]
+                choice = network.action_head.to_choice(action.flatten(0, 1).to(self._device))
+                step[name, "choice"] = choice.unflatten(0, action.shape[:2]).to(action.device)
         return step
 
     def state_dict(self) -> dict[str, Any]:

@@ -8,8 +8,8 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from voltrl.acting.actor import Actor
-from voltrl.acting.rivals import Rival, make_rival, require_two_sides
+from voltrl.acting.actor import Actor, Player
+from voltrl.acting.rivals import make_rival, require_two_sides
 from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.policies.policy import Policy
 from voltrl.policies.stored import blank_cpu_policy
@@ -45,11 +45,11 @@ class Match(BatchedEnv):
         layout = replace(game.layout, groups=groups, metrics=(*game.layout.metrics, *OUTCOMES))
         super().__init__(layout, game.num_envs, game.time_limit)
         game.layout = replace(game.layout, groups=groups)
-        self.steps_per_second = game.steps_per_second
+        self.steps_per_second, self.recorded_script = game.steps_per_second, game.recorded_script
         self._game, self._opponents = game, opponents
         self._pool_size, self._pool_every = pool_size, pool_every
         self._random = np.random.default_rng(seed)
-        self._rivals: dict[str, Rival] = {
+        self._rivals: dict[str, Player] = {
             name: make_rival(name, game, seed + 1)
             for name in opponents
             if name not in ("self", "pool")
@@ -100,6 +100,9 @@ class Match(BatchedEnv):
     def serve_critic(self, central: bool) -> None:
         super().serve_critic(central)
         self._game.serve_critic(central)
+
+    def scripted_actions(self, script: str) -> dict[str, Tensor]:
+        return self._game.scripted_actions(script)
 
     def picture(self) -> np.ndarray:
         return self._game.picture()

@@ -1,7 +1,6 @@
 """Frozen players, from their names."""
 
 import pkgutil
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from voltrl.acting.actor import Actor
+from voltrl.acting.actor import Actor, Player
 from voltrl.envs import spaces
 from voltrl.envs.contract import BatchedEnv
 from voltrl.policies.policy import Policy
@@ -18,11 +17,8 @@ from voltrl.policies.stored import blank_cpu_policy, load
 from voltrl.settings import PolicySettings, SetupError
 from voltrl.settings.envs import GameSettings, is_function
 
-Rival = Callable[[TensorDict], TensorDict]
-"""Writes each group's `action` into a step. It need only mean it where the step's `acts` is true."""
 
-
-def make_rival(name: str, game: BatchedEnv, seed: int) -> Rival:
+def make_rival(name: str, game: BatchedEnv, seed: int) -> Player:
     """A checkpoint takes its likeliest action."""
     if name == "random":
         return Actor(_random_policy(game), game, seed, deterministic=False)
@@ -33,6 +29,20 @@ def make_rival(name: str, game: BatchedEnv, seed: int) -> Rival:
         policy.layout.require_compatible(game.layout)
         return Actor(policy, game, seed, deterministic=True)
     return lambda step: _with_actions(step, game.scripted_actions(name))
+
+
+def make_teacher(name: str | None, game: BatchedEnv, seed: int) -> Player | None:
+    """`auto` is the script of the game's recordings, or else a usual rival that is not random."""
+    if game.recorded_script is not None and name != "auto":
+        raise SetupError("Recorded episodes are for cloning. Use algo=bc with teacher=auto.")
+    if name == "auto":
+        name = game.recorded_script or game.usual_rival
+        if name in (None, "random"):
+            raise SetupError(
+                "This environment has no teacher of its own. "
+                "Set teacher=RUN, or teacher=my_module:choose."
+            )
+    return None if name is None else make_rival(name, game, seed)
 
 
 def evaluation_rivals(settings: GameSettings, game: BatchedEnv) -> dict[str, str]:
@@ -72,7 +82,7 @@ def _random_policy(game: BatchedEnv) -> Policy:
     return policy
 
 
-def _asking(name: str, game: BatchedEnv) -> Rival:
+def _asking(name: str, game: BatchedEnv) -> Player:
     try:
         choose = pkgutil.resolve_name(name)
     except (ImportError, AttributeError) as error:
@@ -84,7 +94,8 @@ def _asking(name: str, game: BatchedEnv) -> Rival:
         actions = {}
         for key, group in game.layout.groups.items():
             slots, actions[key] = step[key], game.full_action_spec[key, "action"].zero()
-            for slot in map(tuple, slots["acts"].nonzero().tolist()):
+            acts = slots.get("acts", torch.ones(slots.shape, dtype=torch.bool))
+            for slot in map(tuple, acts.nonzero().tolist()):
                 mask = slots["action_mask"][slot].numpy() if group.masked else None
                 action = choose(_raw(group.observation, slots["observation"][slot]), mask)
                 actions[key][slot] = torch.as_tensor(np.asarray(action))

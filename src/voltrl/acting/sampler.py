@@ -13,6 +13,7 @@ from voltrl.acting.actor import Actor, make_collector
 from voltrl.acting.episodes import EpisodeTally
 from voltrl.acting.machine import one_torch_thread
 from voltrl.acting.match import Match
+from voltrl.acting.rivals import make_teacher
 from voltrl.envs.contract import make_env
 from voltrl.envs.seeds import seed_global_streams
 from voltrl.policies.policy import Policy
@@ -55,6 +56,7 @@ class Sampler:
         steps: of each environment, per rollout.
         policy: shared with the caller.
         state: from `state_dict`, to go on exactly where that sampler was.
+        teacher: makes every decision in the policy's place; see `make_teacher`.
     """
 
     def __init__(
@@ -64,6 +66,7 @@ class Sampler:
         steps: int,
         policy: Policy,
         state: dict[str, Any] | None = None,
+        teacher: str | None = None,
     ) -> None:
         self.policy = policy
         seed_global_streams(seeds[0])
@@ -71,7 +74,8 @@ class Sampler:
         if isinstance(env, GameSettings) and env.opponents != ["self"]:
             self._env = Match(self._env, env.opponents, seeds[0], env.pool_size, env.pool_every)
         self._env.serve_critic(central=policy.layout.state is not None)
-        self._actor = Actor(policy, self._env, seeds[0], deterministic=False)
+        guide = make_teacher(teacher, self._env, seeds[0])
+        self._actor = Actor(policy, self._env, seeds[0], deterministic=False, teacher=guide)
         self._tally = EpisodeTally(self._env.layout)
         self._packers = {name: packing.Packer(self._env.layout, name) for name in policy.networks}
         if state is not None:

@@ -42,6 +42,7 @@ class Workers:
         steps: int,
         policy: Policy,
         count: int,
+        teacher: str | None = None,
     ) -> None:
         self.count = count
         self._policy = policy
@@ -53,7 +54,7 @@ class Workers:
         # A worker inherits the block, which shields it until it has handlers of its own.
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         self._started = [
-            pool.submit(_start, env, share.tolist(), steps, policy.describe())
+            pool.submit(_start, env, share.tolist(), steps, policy.describe(), teacher)
             for pool, share in zip(self._pools, shares, strict=True)
         ]
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
@@ -146,9 +147,13 @@ def _exit_with_learner() -> None:
     os._exit(1)
 
 
-def _start(env: EnvSettings, seeds: list[int], steps: int, policy: dict[str, Any]) -> None:
+def _start(
+    env: EnvSettings, seeds: list[int], steps: int, policy: dict[str, Any], teacher: str | None
+) -> None:
     global _sampler
-    _sampler = Sampler(env, seeds, steps, blank_cpu_policy(policy).round_for_acting())
+    _sampler = Sampler(
+        env, seeds, steps, blank_cpu_policy(policy).round_for_acting(), teacher=teacher
+    )
 
 
 def _load(weights: dict[str, np.ndarray]) -> None:

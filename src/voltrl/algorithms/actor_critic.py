@@ -52,11 +52,6 @@ class ActorCriticAlgorithm(GradientAlgorithm):
         if self.policy_settings.normalize_values:
             group.network.value_head.update(moments_of(target[group.valid], sum_over_ranks))
 
-    def decisions_per_rank(self, groups: list[Experience]) -> float:
-        """Dividing by this gives every decision the same weight, however they fall among ranks."""
-        own = torch.tensor(sum(len(group.decisions) for group in groups), device=self.device)
-        return int(sum_over_ranks(own)) / self.trainer.world_size
-
     def decision_losses(
         self, log_ratio: Tensor, advantage: Tensor, value_loss: Tensor, entropy: Tensor
     ) -> Tensor:
@@ -90,8 +85,3 @@ class ActorCriticAlgorithm(GradientAlgorithm):
             "lag/seconds": now - (rollout.began_at + rollout.ended_at) / 2,
             "lag/seconds_max": now - rollout.began_at,
         }
-
-    def update_normalizers(self, groups: list[Experience]) -> None:
-        """Only after an update, so that it sees each observation just as the actor did."""
-        for group in groups:
-            group.network.update_normalizers(group.seen, group.decisions, sum_over_ranks)

@@ -1,9 +1,8 @@
 """Asynchronous proximal policy optimisation."""
 
-import math
+from functools import partial
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from voltrl.acting.sampler import Rollout
@@ -57,17 +56,9 @@ class APPO(ActorCriticAlgorithm):
 
     def _update(self, groups: list[Experience]) -> None:
         targets = [self._targets(group) for group in groups]
-        # Counted over all ranks, so that they take equal numbers of steps.
-        per_rank = self.decisions_per_rank(groups)
-        count = math.ceil(per_rank / self.algo.minibatch_size)
-        shuffling = torch.Generator().manual_seed(
-            hash((self.data.seed, self.global_rank, self.progress.updates))
+        self.descend_in_minibatches(
+            groups, self.algo.minibatch_size, self.algo.epochs, partial(self._summed_loss, targets)
         )
-        for _ in range(self.algo.epochs if count else 0):
-            passes = (group.minibatches(count, shuffling) for group in groups)
-            for shares in zip(*passes, strict=True):
-                loss = torch.stack(list(map(self._summed_loss, shares, targets))).sum()
-                self.descend(loss * (count / per_rank))
 
     def _targets(self, group: Experience) -> Targets:
         algo, valid = self.algo, group.valid
@@ -85,9 +76,10 @@ class APPO(ActorCriticAlgorithm):
         in_critics_units = group.network.value_head.normalizer
         return Targets(now.log_prob, in_critics_units(value), in_critics_units(target), advantage)
 
-    def _summed_loss(self, share: tuple[Tensor, Scores], targets: Targets) -> Tensor:
-        numbers, scores = share
-        old = Targets(*(rows.take(numbers) for rows in targets))
+    def _summed_loss(
+        self, targets: list[Targets], group: int, numbers: Tensor, scores: Scores
+    ) -> Tensor:
+        old = Targets(*(rows.take(numbers) for rows in targets[group]))
         value_loss = losses.value_loss(
             scores.value, old.value, old.value_target, self.algo.value_clip, self.algo.huber_delta
         )

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -9,6 +10,8 @@ from torch.nn.utils import clip_grad_norm_
 from torch.optim import Optimizer
 
 from voltrl.algorithms.base import Algorithm
+from voltrl.algorithms.experience import Experience, Scores
+from voltrl.data.ranks import sum_over_ranks
 from voltrl.settings import PolicySettings
 from voltrl.settings.algorithms import GradientSettings
 
@@ -55,6 +58,36 @@ class GradientAlgorithm(Algorithm):
         optimizer.zero_grad()
         self.manual_backward(loss)
         optimizer.step()
+
+    def decisions_per_rank(self, groups: list[Experience]) -> float:
+        """Dividing by this gives every decision the same weight, however they fall among ranks."""
+        own = torch.tensor(sum(len(group.decisions) for group in groups), device=self.device)
+        return int(sum_over_ranks(own)) / self.trainer.world_size
+
+    def update_normalizers(self, groups: list[Experience]) -> None:
+        """Only after an update, so that it sees each observation just as the actor did."""
+        for group in groups:
+            group.network.update_normalizers(group.seen, group.decisions, sum_over_ranks)
+
+    def descend_in_minibatches(
+        self,
+        groups: list[Experience],
+        size: int,
+        epochs: int,
+        summed_loss: Callable[[int, Tensor, Scores], Tensor],
+    ) -> None:
+        """`summed_loss` is given a group's place in the list, and some rows' numbers and scores."""
+        # Counted over all ranks, so that they take equal numbers of steps.
+        per_rank = self.decisions_per_rank(groups)
+        count = math.ceil(per_rank / size)
+        shuffling = torch.Generator().manual_seed(
+            hash((self.data.seed, self.global_rank, self.progress.updates))
+        )
+        for _ in range(epochs if count else 0):
+            passes = (group.minibatches(count, shuffling) for group in groups)
+            for shares in zip(*passes, strict=True):
+                sums = [summed_loss(place, *share) for place, share in enumerate(shares)]
+                self.descend(torch.stack(sums).sum() * (count / per_rank))
 
     def note(self, **figures: Tensor) -> None:
         for name, figure in figures.items():

@@ -14,6 +14,7 @@ _COMMANDS = {
     "fit": "train from a Lightning CLI file, such as a run's config.yaml",
     "eval": "measure a trained policy on fresh episodes",
     "record": "write a GIF of a trained policy playing",
+    "bridge": "deal and solve bridge boards, or show how a policy bids them",
 }
 
 

@@ -15,7 +15,11 @@ def to_fit_config(composed: DictConfig, name: str) -> dict[str, Any]:
     del tree["use_tuned"]
     algo, env = tree.pop("algo"), tree.pop("env")
     kind: Any = import_class(algo.pop("class_path"), AlgoSettings)
-    data = {key: tree.pop(key) for key in ("rollout", "replay", "eval", "workers") if key in tree}
+    data = {
+        key: tree.pop(key)
+        for key in ("rollout", "replay", "teacher", "eval", "workers")
+        if key in tree
+    }
     data["env"] = {"class_path": env.pop("class_path"), "init_args": env}
     model = {"algo": algo, "policy": tree.pop("policy")}
     machine = {setting.name: tree.pop(setting.name) for setting in fields(MachineSettings)}

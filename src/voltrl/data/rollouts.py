@@ -33,6 +33,8 @@ class RolloutDataModule(EnvDataModule):
         seed: of the environments and of the actions sampled in them.
     """
 
+    teacher: str | None = None
+
     def __init__(
         self,
         env: EnvSettings,
@@ -101,7 +103,9 @@ class RolloutDataModule(EnvDataModule):
         self._saved_samplers = []
         seeds = self._new_seeds(Purpose.TRAINING, self.env.num_envs)
         recipe = (self.env, seeds, self.rollout.steps, self._acting()[0])
-        return Workers(*recipe, self.workers) if self.workers else Sampler(*recipe, state)
+        if self.workers:
+            return Workers(*recipe, self.workers, self.teacher)
+        return Sampler(*recipe, state, self.teacher)
 
     def _make_evaluator(self, seeds: list[int]) -> Evaluator | WorkerEvaluator:
         if isinstance(self._source, Workers):

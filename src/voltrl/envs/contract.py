@@ -38,6 +38,8 @@ class BatchedEnv(EnvBase):
     """How fast a recording plays."""
     usual_rival: str | None = None
     """Whom evaluation plays under `env.rival=auto`."""
+    recorded_script: str | None = None
+    """If the episodes are recordings, which only cloning can use, the script that repeats them."""
 
     def __init__(self, layout: Layout, num_envs: int, time_limit: int | None = None) -> None:
         super().__init__(batch_size=[num_envs])

@@ -22,7 +22,7 @@ def joint_state(space: Space, observations: Any, present: Tensor) -> dict[str, A
 
     What an absent agent shows is blanked, since it may be stale or anything at all.
     """
-    return {"observations": _blanked(space, observations, present), "present": present.long()}
+    return {"observations": _blanked(space, observations, present), "present": present.byte()}
 
 
 def _stacked(space: Space, agents: int) -> Space:

@@ -36,6 +36,8 @@ class Group:
     """The group shows `acts`, because its agents wait for their turn, leave or join late."""
     sides: tuple[int, ...] = ()
     """In a game of two sides, each agent's: 0 or 1."""
+    public: int = 0
+    """How many numbers at the start of a flat observation are known to every player."""
 
     def __post_init__(self) -> None:
         spaces.check_observation_space(self.observation)
@@ -101,8 +103,10 @@ class Layout:
         seen = spaces.leaves(group.observation, ("observation",))
         shared = () if self.shared is None else spaces.leaves(self.shared, ("shared",))
         # A Box's bounds are never read, so only its shape has to agree.
-        arrays = {".".join(p): s.shape if isinstance(s, Box) else s for p, s in (*seen, *shared)}
-        return {**arrays, "action": group.action}
+        arrays = {
+            ".".join(p): s.shape if isinstance(s, Box) else _stored(s) for p, s in (*seen, *shared)
+        }
+        return {**arrays, "action": _stored(group.action)}
 
     def to_plain(self) -> dict[str, Any]:
         groups = {name: _to_plain(group) for name, group in self.groups.items()}
@@ -112,6 +116,11 @@ class Layout:
     def from_plain(cls, plain: Mapping[str, Any]) -> "Layout":
         groups = {name: Group(**_from_plain(group)) for name, group in plain["groups"].items()}
         return cls(groups, **_from_plain({k: v for k, v in plain.items() if k != "groups"}))
+
+
+def _stored(space: Space) -> Space:
+    """As a checkpoint gives it back. Gymnasium takes MultiBinary(3) and ([3]) to differ."""
+    return spaces.space_from_plain(spaces.space_to_plain(space))
 
 
 def _to_plain(description: Group | Layout) -> dict[str, Any]:

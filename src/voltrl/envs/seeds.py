@@ -30,6 +30,11 @@ def env_seeds(seed: int, purpose: Purpose, first: int, count: int) -> list[int]:
     return [purpose * _SPAN + (seed * _STRIDE + number) % _SPAN for number in numbers]
 
 
+def purpose_of(env_seed: int) -> Purpose:
+    """For an environment that keeps some of its data for each purpose."""
+    return Purpose(env_seed // _SPAN)
+
+
 def seed_global_streams(seed: int) -> None:
     """For environments that draw from these instead of from a generator of their own."""
     random.seed(seed)

@@ -41,10 +41,10 @@ def pick(observation: Any, path: Path) -> Any:
 
 
 def storage_dtype(space: Space) -> np.dtype:
-    """Frames stay bytes, which makes them four times cheaper to move than floats."""
+    """Frames and bits are bytes, which makes them four times cheaper to move than floats."""
     if isinstance(space, Box):
         return np.dtype(np.uint8 if space.dtype == np.uint8 else np.float32)
-    return np.dtype(np.int64)
+    return np.dtype(np.uint8 if isinstance(space, MultiBinary) else np.int64)
 
 
 def to_tensors(space: Space, observation: Any, batch_shape: tuple[int, ...]) -> Any:

@@ -10,42 +10,12 @@ from torch import Tensor, nn
 from voltrl.envs import spaces
 from voltrl.envs.layout import Group, Layout
 from voltrl.objectives.moments import SumOverRanks
-from voltrl.policies.encoders import Encoder, side_by_side
+from voltrl.policies.encoders import side_by_side
 from voltrl.policies.heads import Distribution, make_head
 from voltrl.policies.inputs import ImageInput, make_input
-from voltrl.policies.memory import RecurrentCore
 from voltrl.policies.normalizers import ValueHead
+from voltrl.policies.trunk import Trunk
 from voltrl.settings import PolicySettings, SetupError
-
-
-class Trunk(nn.Module):
-    """An encoder, and the memory after it if there is one."""
-
-    def __init__(self, shapes: Sequence[tuple[int, ...]], settings: PolicySettings) -> None:
-        super().__init__()
-        self.encoder = Encoder(shapes, settings)
-        self.core = None
-        if settings.recurrent != "none":
-            kind, width = settings.recurrent, settings.memory_size
-            self.core = RecurrentCore(kind, self.encoder.features, width)
-        self.features = (self.core or self.encoder).features
-        self.memory_size = self.core.size if self.core else 0
-
-    def forward(
-        self, inputs: Sequence[Tensor], memory: Tensor | None, first: Sequence[Tensor] | None
-    ) -> tuple[Tensor, Tensor | None]:
-        # Only the encoder runs in low precision, and it does so wherever the policy is used:
-        # otherwise acting and learning would disagree about an action's probability.
-        example = inputs[0]
-        if example.dtype == torch.float32:
-            features = self.encoder(inputs)
-        else:
-            with torch.autocast(example.device.type, example.dtype, cache_enabled=False):
-                features = self.encoder(inputs).float()
-        if self.core is None:
-            return features, None
-        assert first is not None
-        return self.core(features, memory, first)
 
 
 class ActorCritic(nn.Module):
@@ -81,14 +51,18 @@ class ActorCritic(nn.Module):
                 f"policy.encoder=cnn needs an image, and the observation is {group.observation}. "
                 "Use policy.encoder=auto."
             )
+        if settings.public_hidden and not group.public:
+            raise SetupError(
+                "This environment's observation has no public part. Set policy.public_hidden=[]."
+            )
         shapes = [stage.shape for stage in self._inputs]
-        self._trunks = [Trunk(shapes[: self._actor_arrays], settings)]
+        self._trunks = [Trunk(shapes[: self._actor_arrays], group.public, settings)]
         if not (settings.critic == "shared" or (settings.critic == "auto" and self.sees_images)):
-            self._trunks.append(Trunk(shapes, settings))
+            self._trunks.append(Trunk(shapes, group.public, settings))
         self.trunks = nn.ModuleList(self._trunks)
         """The actor's, then the critic's if it has its own."""
         self.memory_size = sum(trunk.memory_size for trunk in self._trunks)
-        self.action_head = make_head(self._trunks[0].features, group.action, settings.initial_std)
+        self.action_head = make_head(self._trunks[0].features, group.action, settings)
         self.value_head = ValueHead(self._trunks[-1].features)
 
     def prepare(self, seen: Mapping[str, Any]) -> list[Tensor]:

@@ -13,6 +13,7 @@ from gymnasium.spaces import Box
 from torch import Generator, Tensor, nn
 
 from voltrl.envs.spaces import choice_counts
+from voltrl.settings import PolicySettings
 
 # Finite, so that a forbidden option adds 0 to the entropy and not 0 times infinity.
 _FORBIDDEN = -1e30
@@ -79,12 +80,15 @@ class DiscreteHead(nn.Module):
     start: Tensor
     exists: Tensor
 
-    def __init__(self, features: int, space: Space) -> None:
+    def __init__(self, features: int, space: Space, initial_logits: list[list[float]]) -> None:
         super().__init__()
         counts = torch.tensor(choice_counts(space))
         exists = torch.arange(int(counts.max())) < counts[:, None]
         self.shape = space.shape or ()
         self.linear = _small_linear(features, int(counts.sum()))
+        if initial_logits:
+            logits = np.interp(exists.nonzero()[:, 1], *np.transpose(initial_logits))
+            self.linear.bias.data.copy_(torch.from_numpy(logits))
         self._ragged = not exists.all()
         self.register_buffer("exists", exists, persistent=False)
         start = torch.tensor(np.ravel(getattr(space, "start", 0))).long()
@@ -102,6 +106,9 @@ class DiscreteHead(nn.Module):
 
     def to_action(self, choice: Tensor) -> Tensor:
         return (choice + self.start).view(len(choice), *self.shape)
+
+    def to_choice(self, action: Tensor) -> Tensor:
+        return action.reshape(len(action), len(self.start)) - self.start
 
 
 class BoxHead(nn.Module):
@@ -132,11 +139,16 @@ class BoxHead(nn.Module):
         action = torch.addcmul(self.centre, choice.to(self.centre.dtype), self.half_width)
         return action.clamp_(self.low, self.high).view(len(choice), *self.shape)
 
+    def to_choice(self, action: Tensor) -> Tensor:
+        return (
+            (action.reshape(len(action), len(self.low)) - self.centre) / self.half_width
+        ).float()
 
-def make_head(features: int, space: Space, initial_std: float) -> DiscreteHead | BoxHead:
+
+def make_head(features: int, space: Space, settings: PolicySettings) -> DiscreteHead | BoxHead:
     if isinstance(space, Box):
-        return BoxHead(features, space, initial_std)
-    return DiscreteHead(features, space)
+        return BoxHead(features, space, settings.initial_std)
+    return DiscreteHead(features, space, settings.initial_logits)
 
 
 def _small_linear(features: int, outputs: int) -> nn.Linear:

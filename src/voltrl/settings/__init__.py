@@ -1,6 +1,12 @@
 """Every setting and its default. Nothing here imports torch."""
 
-from voltrl.settings.algorithms import A2CPERSettings, A2CSettings, APPOSettings, MAPPOSettings
+from voltrl.settings.algorithms import (
+    A2CPERSettings,
+    A2CSettings,
+    APPOSettings,
+    BCSettings,
+    MAPPOSettings,
+)
 from voltrl.settings.checks import SetupError
 from voltrl.settings.data import EvalSettings, ReplaySettings, RolloutSettings
 from voltrl.settings.envs import (
@@ -13,13 +19,15 @@ from voltrl.settings.envs import (
     VmasSettings,
 )
 from voltrl.settings.policy import PolicySettings
-from voltrl.settings.tasks import DrivingSettings
+from voltrl.settings.tasks import BridgeSettings, DrivingSettings
 
 __all__ = [
     "A2CPERSettings",
     "A2CSettings",
     "APPOSettings",
     "AtariSettings",
+    "BCSettings",
+    "BridgeSettings",
     "DrivingSettings",
     "EnvPoolSettings",
     "EnvSettings",

@@ -149,3 +149,23 @@ class A2CPERSettings(A2CSettings):
     family = "a2c_per"
 
     advantage: Literal["gae", "vtrace"] = "vtrace"
+
+
+@dataclass
+class BCSettings(GradientSettings):
+    """Behaviour cloning: make a teacher's actions likely."""
+
+    module = "voltrl.BC"
+    data = "voltrl.DemonstrationDataModule"
+    family = "bc"
+
+    lr: float = 1e-3
+    max_grad_norm: float | None = 5.0
+    minibatch_size: int = 256
+    """Decisions per gradient step on each rank. With memory, a step takes whole chunks."""
+    chunk_length: int = 16
+    """Decisions in a row that a recurrent policy's gradient reaches back through."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range("algo.", self, "minibatch_size", "chunk_length", at_least=1)

@@ -24,6 +24,8 @@ class EnvSettings:
     """Import path of the `BatchedEnv` that these settings make."""
     family: ClassVar[str]
     """The name under which tuned settings for this kind of environment are kept."""
+    scripts: ClassVar[tuple[str, ...]] = ()
+    """The names of the scripted players that come with it."""
 
     id: str = ""
     """The environment's name in its library."""
@@ -62,11 +64,8 @@ class GameSettings(EnvSettings):
     observation and its mask to an action; or a run folder or checkpoint.
     """
 
-    scripts: ClassVar[tuple[str, ...]] = ()
-    """The names of the rivals that come with the game."""
-
     opponents: list[str] = field(default_factory=lambda: ["self"])
-    """Whom training plays, drawn for each episode: `self`, a `pool` of earlier selves, or rivals."""
+    """Whom training plays, drawn per episode: `self`, a `pool` of earlier selves, or rivals."""
     pool_size: int = 8
     """The pool holds this many of the latest selves that joined it."""
     pool_every: int = 50
@@ -81,9 +80,11 @@ class GameSettings(EnvSettings):
         require_range("env.", self, "pool_size", "pool_every", at_least=1)
         if not self.opponents:
             raise SetupError("env.opponents is empty. For self-play, set env.opponents=[self].")
-        self.opponents = [self._checked(name, "self", "pool") for name in self.opponents]
-        self.other_rivals = [self._checked(name) for name in self.other_rivals]
-        self.rival = self.rival and self._checked(self.rival, "auto")
+        self.opponents = [
+            checked_player(name, "self", "pool", *self.scripts) for name in self.opponents
+        ]
+        self.other_rivals = [checked_player(name, *self.scripts) for name in self.other_rivals]
+        self.rival = self.rival and checked_player(self.rival, "auto", *self.scripts)
 
     def held_out(self) -> Self:
         return replace(self, opponents=["self"])
@@ -92,18 +93,19 @@ class GameSettings(EnvSettings):
         names = (*self.opponents, *self.other_rivals, self.rival or "")
         return [name for name in names if is_function(name)]
 
-    def _checked(self, name: str, *also: str) -> str:
-        known = ("random", *self.scripts, *also)
-        if name in known or is_function(name):
-            return name
-        path = Path(name).expanduser()
-        if not path.exists():
-            raise SetupError(
-                f"The rival {name} is not a run folder, a checkpoint or a module:function. "
-                + suggest(name, known)
-            )
-        # So that a checkpoint finds it from any folder.
-        return str(path.absolute())
+
+def checked_player(name: str, *special: str) -> str:
+    """The name of a rival or a teacher, such that a checkpoint finds it from any folder."""
+    known = ("random", *special)
+    if name in known or is_function(name):
+        return name
+    path = Path(name).expanduser()
+    if not path.exists():
+        raise SetupError(
+            f"The player {name} is not a run folder, a checkpoint or a module:function. "
+            + suggest(name, known)
+        )
+    return str(path.absolute())
 
 
 def is_function(rival: str) -> bool:

@@ -26,12 +26,18 @@ class PolicySettings:
     """The memory that follows the encoder."""
     memory_size: int = 64
     """Width of that memory."""
+    public_hidden: list[int] = field(default_factory=list)
+    """Widths of a second MLP, over the public part of the observation. If there are any, the memory
+    follows this one alone, and what comes out multiplies the encoder's features.
+    """
     critic: Literal["auto", "shared", "separate", "central"] = "auto"
     """A `separate` critic has its own encoder and memory. A `central` one also sees the state, or
     else all agents' observations. `auto` is central under MAPPO, and otherwise shares only a CNN.
     """
     initial_std: float = 1.0
     """Starting noise of Box actions, in half-widths of the bounds where there are bounds."""
+    initial_logits: list[list[float]] = field(default_factory=list)
+    """Where discrete actions start, as [option, logit] corners with straight lines between."""
     normalize_vectors: bool = True
     """Standardise each number of an observation, images aside, by its running statistics."""
     normalize_pixels: bool = False
@@ -47,8 +53,15 @@ class PolicySettings:
         require_range("policy.", self, "conv_features", "memory_size", "initial_std", above=0)
         require_range("policy.", self, "min_pixel_std", above=0)
         require_range("policy.", self, "normalizer_warmup_steps", at_least=0)
-        if any(width < 1 for width in self.hidden):
-            raise SetupError(f"policy.hidden={self.hidden} needs positive widths, as in [64,64].")
+        for name in ("hidden", "public_hidden"):
+            if min(widths := getattr(self, name), default=1) < 1:
+                raise SetupError(f"policy.{name}={widths} needs positive widths, as in [64,64].")
+        corners = self.initial_logits
+        if any(len(corner) != 2 for corner in corners) or corners != sorted(corners):
+            raise SetupError(
+                f"policy.initial_logits={corners} needs [option, logit] corners with rising "
+                "options, as in [[0,2],[1,0]]."
+            )
         if not self.conv or any(len(layer) != 3 or min(layer) < 1 for layer in self.conv):
             raise SetupError(
                 f"policy.conv={self.conv} needs a positive [channels, kernel size, stride] "

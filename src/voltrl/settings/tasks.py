@@ -1,11 +1,11 @@
 """Settings of voltrl's own simulators."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, Self
 
 from voltrl.settings.checks import SetupError, require_range
-from voltrl.settings.envs import EnvSettings
+from voltrl.settings.envs import EnvSettings, GameSettings
 
 
 @dataclass
@@ -49,11 +49,7 @@ class DrivingSettings(EnvSettings):
         require_range("env.", self, "collision_penalty", at_least=0)
         if self.id:
             raise SetupError(f"env=driving has no id. To choose scenes, set env.scenes={self.id}.")
-        # So that a checkpoint finds its scenes from any folder.
-        self.scenes, self.eval_scenes = (
-            path and str(Path(path).expanduser().absolute())
-            for path in (self.scenes, self.eval_scenes)
-        )
+        self.scenes, self.eval_scenes = _absolute(self.scenes), _absolute(self.eval_scenes)
 
     def held_out(self) -> Self:
         scenes = self.eval_scenes or self.scenes
@@ -67,3 +63,54 @@ class DrivingSettings(EnvSettings):
             return [rates]
         # The distance from the log is defined with nobody removed.
         return [rates, replace(rates, remove_at_goal=False, remove_on_collision=False)]
+
+
+@dataclass
+class BridgeSettings(GameSettings):
+    """The auction of contract bridge, scored from double-dummy tables."""
+
+    adapter = "voltrl.tasks.bridge.env.BridgeEnv"
+    family = "bridge"
+    scripts = ("rules", "pass")
+
+    num_envs: int = 512
+    other_rivals: list[str] = field(default_factory=lambda: ["pass"])
+    deals: str | None = None
+    """A .npy, .pbn or .pkl file of solved deals to train on; null takes those that ship."""
+    eval_deals: str | None = None
+    """Other deals, to evaluate on; null takes those that ship."""
+    auctions: str | None = None
+    """A PBN file, or one in OpenSpiel's text format, for `algo=bc` to learn from."""
+    duplicate: bool = True
+    """Bid each board at two tables for IMPs. Otherwise training bids it once, for points."""
+    dealer: Literal["N", "E", "S", "W", "random"] = "N"
+    vulnerable: Literal["none", "NS", "EW", "all", "random"] = "none"
+    observation: Literal["canonical", "detailed"] = "canonical"
+    """480 bits, as in OpenSpiel and Pgx; or 900, which also show passes after a bid."""
+    symmetries: bool = True
+    """Train on each deal with its suits and seats changed round, which makes 96 boards of it."""
+    evaluating: bool = False
+    """Go through `eval_deals` in order. Evaluation sets this for itself."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.id:
+            raise SetupError(f"env=bridge has no id. To choose deals, set env.deals={self.id}.")
+        if self.max_episode_steps is not None:
+            raise SetupError(
+                "An auction that can be cut short rewards stalling. Set env.max_episode_steps=null."
+            )
+        self.deals, self.eval_deals = _absolute(self.deals), _absolute(self.eval_deals)
+        self.auctions = _absolute(self.auctions)
+
+    def held_out(self) -> Self:
+        if self.evaluating:
+            return self
+        return replace(
+            super().held_out(), deals=None, auctions=None, duplicate=True, evaluating=True
+        )
+
+
+def _absolute(path: str | None) -> str | None:
+    """So that a checkpoint finds its files from any folder."""
+    return path and str(Path(path).expanduser().absolute())

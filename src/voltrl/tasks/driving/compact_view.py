@@ -8,18 +8,9 @@ import math
 
 import numpy as np
 
+from voltrl.tasks.compiling import Record, compiled, inner
 from voltrl.tasks.driving import sight
-from voltrl.tasks.driving.geometry import (
-    Record,
-    compiled,
-    inner,
-    norm,
-    ray_to_box,
-    reach,
-    seen_from,
-    turned_back,
-    wrap,
-)
+from voltrl.tasks.driving.geometry import norm, ray_to_box, reach, seen_from, turned_back, wrap
 from voltrl.tasks.driving.scene import DT, SAMPLES
 from voltrl.tasks.driving.world import Worlds
 

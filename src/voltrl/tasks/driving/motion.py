@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from voltrl.tasks.driving.geometry import Record, boxes_touch, compiled, inner, norm, place, wrap
+from voltrl.tasks.compiling import Record, compiled, inner
+from voltrl.tasks.driving.geometry import boxes_touch, norm, place, wrap
 from voltrl.tasks.driving.roads import touches_edge
 from voltrl.tasks.driving.scene import DT, SAMPLES
 from voltrl.tasks.driving.world import Worlds

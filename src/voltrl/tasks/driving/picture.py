@@ -3,8 +3,8 @@
 import numpy as np
 from PIL import Image, ImageDraw
 
+from voltrl.tasks.compiling import Record
 from voltrl.tasks.driving import sight
-from voltrl.tasks.driving.geometry import Record
 from voltrl.tasks.driving.roads import EDGE, LANE
 from voltrl.tasks.driving.scene import WARM_UP, Scene
 

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from voltrl.tasks.driving.geometry import boxes_touch, compiled, place
+from voltrl.tasks.compiling import compiled
+from voltrl.tasks.driving.geometry import boxes_touch, place
 from voltrl.tasks.driving.roads import Roads, touches_edge
 from voltrl.tasks.driving.vehicle import VEHICLE
 

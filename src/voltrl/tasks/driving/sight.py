@@ -9,14 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from voltrl.tasks.driving.geometry import (
-    Record,
-    inner,
-    norm,
-    ray_to_box,
-    reach,
-    turned_back,
-)
+from voltrl.tasks.compiling import Record, inner
+from voltrl.tasks.driving.geometry import norm, ray_to_box, reach, turned_back
 
 RADIUS = 80.0
 HALF_OPENING = 1.05

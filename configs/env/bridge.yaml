@@ -1,0 +1,3 @@
+# Bridge bidding, on the deals that ship or on those of env.deals.
+defaults:
+  - /schema/BridgeSettings@_here_

@@ -1,0 +1,26 @@
+total_steps: 10000000
+env:
+  num_envs: 256
+rollout:
+  steps: 32
+policy:
+  hidden: [128, 128]
+  activation: relu
+  critic: shared
+  # Mostly passes and low bids at first. From uniform calls every auction ends in a grand slam.
+  initial_logits: [[0, 3], [1, 0], [2, -1], [3, 0], [37, -7]]
+algo:
+  lr: 0.002
+  lr_schedule: linear
+  gamma: 1.0
+  # The second table's values know nothing of the first, so returns are not bootstrapped.
+  advantage: gae
+  gae_lambda: 1.0
+  entropy_weight: 0.02
+  entropy_schedule: linear
+eval:
+  at_start: true
+  every_steps: 1000000
+  episodes: 500
+checkpoint:
+  keep_best: 5

@@ -1,0 +1,103 @@
+"""Bridge, as an environment of the contract."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
+from torch import Tensor
+
+from voltrl.envs.contract import BatchedEnv, Tree
+from voltrl.envs.layout import AGENTS, Group, Layout
+from voltrl.settings import BridgeSettings
+from voltrl.tasks.bridge import table
+from voltrl.tasks.bridge.auction import AUCTION, CALL_COUNT
+from voltrl.tasks.bridge.bidder import natural_calls
+from voltrl.tasks.bridge.notation import PASS
+from voltrl.tasks.bridge.scoring import MOST_IMPS, WORST_SCORE
+from voltrl.tasks.bridge.supply import BoardSupply
+
+_TEAMS = (0, 1, 0, 1)
+_SIGNS = 1 - 2 * torch.tensor(_TEAMS)
+
+
+class BridgeEnv(BatchedEnv):
+    """A step is one call, and an episode is a board. Its reward comes after the last call."""
+
+    usual_rival = "rules"
+
+    def __init__(self, settings: BridgeSettings, seeds: Sequence[int]) -> None:
+        public = table.PUBLIC[settings.observation]
+        players = Group(
+            MultiBinary(public + 52),
+            Discrete(CALL_COUNT),
+            agents=4,
+            masked=True,
+            takes_turns=True,
+            sides=_TEAMS,
+            public=public,
+        )
+        layout = Layout(
+            {AGENTS: players},
+            state=Dict(hands=MultiBinary(3 * 52), first_table=Box(-np.inf, np.inf, (2,))),
+            metrics=("imps",),
+            score="imps",
+            zero_sum_metrics=("imps",),
+        )
+        super().__init__(layout, len(seeds))
+        self.recorded_script = "records" if settings.auctions else None
+        self._public, self._duplicate = public, settings.duplicate and not settings.auctions
+        self._supply = BoardSupply(settings, seeds)
+        self.boards = np.zeros(len(seeds), table.BOARD)
+        self.auctions = np.zeros(len(seeds), AUCTION)
+        self.restart(torch.ones(len(seeds), dtype=torch.bool))
+
+    def observe(self) -> Tree:
+        keys = ("observation", "action_mask", "acts", "clear_memory")
+        arrays = table.observe(self.boards, self.auctions, self._public)
+        view = {AGENTS: dict(zip(keys, map(torch.from_numpy, arrays), strict=True))}
+        if self.shows_own_state:
+            hands, first_table = map(torch.from_numpy, table.hidden(self.boards, self.auctions))
+            view["state"] = {"hands": hands, "first_table": first_table}
+        return view
+
+    def advance(self, actions: dict[str, Tensor]) -> Tree:
+        calls = actions[AGENTS].contiguous().numpy()
+        done, gain = map(
+            torch.from_numpy, table.step(self.boards, self.auctions, calls, self._duplicate)
+        )
+        if self.recorded_script:
+            # Records come without tables.
+            gain.zero_()
+        ended = done[:, None].expand(-1, 4)
+        own = {
+            "reward": gain[:, None] * _SIGNS / (MOST_IMPS if self._duplicate else WORST_SCORE),
+            "terminated": ended,
+            "truncated": torch.zeros_like(ended),
+        }
+        imps = gain if self._duplicate else torch.full_like(gain, torch.nan)
+        return {"done": done, "metrics": {"imps": imps}, AGENTS: own}
+
+    def restart(self, which: Tensor) -> None:
+        numbers = np.flatnonzero(which.numpy())
+        deals, conditions = self._supply.draw(numbers)
+        table.deal(self.boards, self.auctions, numbers, *deals, conditions)
+
+    def scripted_actions(self, script: str) -> dict[str, Tensor]:
+        calls = np.full(self.num_envs, PASS)
+        if script == "rules":
+            calls = natural_calls(self.boards, self.auctions)
+        elif script == "records":
+            records = (self._supply.records[number] for number in self._supply.numbers)
+            turns = self.auctions["length"]
+            calls[:] = [record.calls[turn] for record, turn in zip(records, turns, strict=True)]
+        return {AGENTS: torch.from_numpy(calls)[:, None].repeat(1, 4)}
+
+    def save_simulation(self) -> Tree:
+        boards, auctions = (torch.tensor(t.view(np.uint8)) for t in (self.boards, self.auctions))
+        return {"boards": boards, "auctions": auctions, "supply": self._supply.state_dict()}
+
+    def load_simulation(self, saved: Tree) -> None:
+        self.boards[:] = saved["boards"].numpy().view(table.BOARD)
+        self.auctions[:] = saved["auctions"].numpy().view(AUCTION)
+        self._supply.load_state_dict(saved["supply"])

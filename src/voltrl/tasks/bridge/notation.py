@@ -1,0 +1,83 @@
+"""Cards, hands and calls, as numbers and as players write them."""
+
+import numpy as np
+
+SEATS, SUITS, RANKS = "NESW", "CDHS", "23456789TJQKA"
+STRAINS = (*SUITS, "NT")
+NO_TRUMP = 4
+
+PASS, DOUBLE, REDOUBLE, FIRST_BID = range(4)
+CALLS = ("Pass", "X", "XX", *(f"{level}{strain}" for level in range(1, 8) for strain in STRAINS))
+VULNERABILITIES = ("None", "NS", "EW", "All")
+"""Bit 0 of the number is North-South's, and bit 1 East-West's."""
+
+_CALL_NUMBERS = {
+    spelling: number
+    for number, name in enumerate(CALLS)
+    for spelling in (name.upper(), name.removesuffix("T"))
+} | {"P": PASS}
+
+
+class Flaw(ValueError):
+    """What is wrong with one board. Whoever reads the file adds where."""
+
+
+def call_number(name: str) -> int:
+    if name.upper() not in _CALL_NUMBERS:
+        raise Flaw(f"{name[:20]!r} is not a call")
+    return _CALL_NUMBERS[name.upper()]
+
+
+def seat_number(name: str) -> int:
+    if len(name) != 1 or name.upper() not in SEATS:
+        raise Flaw(f"{name[:20]!r} is not a seat")
+    return SEATS.index(name.upper())
+
+
+def card_name(card: int) -> str:
+    return SUITS[card % 4] + RANKS[card // 4]
+
+
+def owners_of(hands: list[list[int]]) -> np.ndarray:
+    """Each card's seat [52], from each seat's cards."""
+    owners = np.full(52, -1, np.int8)
+    for seat, cards in enumerate(hands):
+        for card in cards:
+            if not 0 <= card < 52:
+                raise Flaw(f"{card} is not a card")
+            if owners[card] >= 0:
+                raise Flaw(f"the {card_name(card)} is dealt twice")
+            owners[card] = seat
+        if len(cards) != 13:
+            raise Flaw(f"{SEATS[seat]} has {len(cards)} cards")
+    return owners
+
+
+def parse_deal(text: str) -> np.ndarray:
+    """Owners from PBN's notation: a seat, and four hands from there clockwise, each S.H.D.C."""
+    first, _, rest = text.upper().partition(":")
+    hands = [hand.replace("10", "T").split(".") for hand in rest.split()]
+    if len(hands) != 4 or any(len(suits) != 4 for suits in hands):
+        raise Flaw("the deal does not have four hands of four suits")
+    if strangers := set(rest.replace("10", "T")) - set(f"{RANKS}.- \t"):
+        raise Flaw(f"{min(strangers)!r} is not a rank")
+    cards = [
+        [
+            4 * RANKS.index(rank) + suit
+            for suit in range(4)
+            for rank in hand[3 - suit]
+            if rank != "-"
+        ]
+        for hand in hands
+    ]
+    start = seat_number(first.strip())
+    return owners_of([cards[(seat - start) % 4] for seat in range(4)])
+
+
+def holding(owners: np.ndarray, seat: int, suit: int) -> str:
+    return "".join(RANKS[rank] for rank in np.flatnonzero(owners[suit::4] == seat)[::-1])
+
+
+def format_deal(owners: np.ndarray) -> str:
+    hands = (".".join(holding(owners, seat, suit) for suit in (3, 2, 1, 0)) for seat in range(4))
+    return "N:" + " ".join(hands)

@@ -1,0 +1,196 @@
+import numpy as np
+import pytest
+import torch
+from harness import TESTS, fresh_policy, python, shared_file
+from hypothesis import given
+from hypothesis import strategies as st
+from tiny_bridge import DEAL, bid, write
+
+from voltrl.acting.sampler import Sampler
+from voltrl.envs.seeds import Purpose, env_seeds
+from voltrl.settings import BridgeSettings
+from voltrl.tasks.bridge import auction as rules
+from voltrl.tasks.bridge.env import BridgeEnv
+from voltrl.tasks.bridge.notation import CALLS, DOUBLE, PASS, call_number
+from voltrl.tasks.bridge.scoring import contract_score, imps
+from voltrl.tasks.bridge.solving import solve
+
+
+def callers_view(steps, key="observation"):
+    return steps["agents", key][steps["agents", "acts"]]
+
+
+def board_imps(env, first, second):
+    """Of each environment's next board, with these scripts as the two teams."""
+    found, calls = np.full(env.num_envs, np.nan), []
+    while np.isnan(found).any():
+        ours, theirs = (env.scripted_actions(name)["agents"] for name in (first, second))
+        action = torch.where(torch.arange(4) % 2 == 0, ours, theirs)
+        calls += action[env.observe()["agents"]["acts"]].tolist()
+        outcome = env.advance({"agents": action})
+        found = np.where(outcome["done"] & np.isnan(found), outcome["metrics"]["imps"], found)
+        env.restart(outcome["done"])
+    return found, calls
+
+
+@pytest.mark.parametrize(
+    ("contract", "vulnerable", "tricks", "score"),
+    [
+        *[("1C", 0, 7, 70), ("3NT", 0, 9, 400), ("3NT", 1, 10, 630), ("4S", 1, 10, 620)],
+        *[("2HX", 0, 8, 470), ("2DX", 1, 9, 380), ("1NTXX", 1, 8, 1160), ("5C", 0, 11, 400)],
+        *[("6H", 1, 12, 1430), ("7NT", 0, 13, 1520), ("7NTXX", 1, 13, 2980), ("4S", 1, 8, -200)],
+        *[("4SX", 0, 7, -500), ("4SX", 0, 6, -800), ("4SX", 1, 7, -800), ("7NTXX", 1, 0, -7600)],
+    ],
+)
+def test_scores_are_those_of_the_laws(contract, vulnerable, tricks, score):
+    level, strain = rules.level_and_strain(call_number(contract.rstrip("X")))
+    assert contract_score(level, strain, contract.count("X"), vulnerable, tricks) == score
+
+
+def test_the_imp_scale():
+    differences = [0, 10, 20, -40, 50, 420, 430, -3990, 4000, 15_200]
+    assert [imps(each) for each in differences] == [0, 0, 1, -1, 2, 9, 10, -23, 24, 24]
+
+
+def test_it_repeats_openspiels_auctions():
+    auctions = shared_file("bridge/auctions.jsonl")
+    parity = TESTS.parent / "scripts" / "parity.py"
+    assert "FAILED" not in python(parity, "bridge", auctions).stdout
+    lines = auctions.read_text().replace('"score_ns":-100', '"score_ns":-50', 1)
+    write(lines, "changed.jsonl")
+    assert python(parity, "bridge", "changed.jsonl", check=False).returncode == 1
+
+
+@given(st.lists(st.integers(0, 2), max_size=330))
+def test_the_mask_allows_exactly_the_legal_calls(wishes):
+    env, calls = BridgeEnv(BridgeSettings(duplicate=False), [0]), []
+    for wish in wishes:
+        view = env.observe()["agents"]
+        (allowed,) = view["action_mask"][view["acts"]].numpy()
+        made = [(turn, call) for turn, call in enumerate(calls) if call != PASS]
+        turn, last = made[-1] if made else (0, PASS)
+        theirs = (len(calls) - turn) % 2 == 1
+        higher = range(max([2, *calls]) + 1, 38)
+        assert allowed[:3].tolist() == [True, last > 2 and theirs, last == DOUBLE and theirs]
+        assert np.flatnonzero(allowed[3:]).tolist() == [call - 3 for call in higher]
+        options = np.flatnonzero(allowed)
+        calls.append(int(options[min(wish, len(options) - 1)]))
+        done = env.advance({"agents": torch.full((1, 4), calls[-1])})["done"]
+        assert done == (len(calls) > 3 and not any(calls[-3:]))
+        if done:
+            break
+
+
+def test_the_longest_auction_fits():
+    calls = ["Pass"] * 3 + [f"{name} Pass Pass X Pass Pass XX Pass Pass" for name in CALLS[3:]]
+    steps = bid(" ".join([*calls, "Pass"]), duplicate=False)
+    assert steps["next", "done"].nonzero().tolist() == [[318]]
+
+
+def test_an_illegal_call_is_refused():
+    with pytest.raises(ValueError, match="illegal"):
+        bid("1S 1H")
+
+
+def test_a_single_table_pays_points():
+    steps = bid("1C 1NT 2S Pass 4S Pass Pass Pass", duplicate=False)
+    expected = torch.tensor([510, -510, 510, -510]) / 7600
+    torch.testing.assert_close(steps["next", "agents", "reward"][-1], expected)
+    assert not steps["next", "agents", "reward"][:-1].any()
+
+
+def test_a_duplicate_board_changes_seats_clears_memory_and_pays_imps_at_the_end():
+    steps = bid("Pass 7S Pass Pass Pass  Pass 4S Pass Pass Pass", dealer="W", vulnerable="NS")
+    assert steps["agents", "acts"].int().argmax(1).tolist() == [3, 0, 1, 2, 3, 2, 3, 0, 1, 2]
+    assert steps["agents", "clear_memory"].all(1).nonzero().tolist() == [[0], [5]]
+    assert torch.equal(*callers_view(steps)[[0, 5]])
+    # 2,210 against 710.
+    assert steps[-1]["next", "metrics", "imps"] == 17
+    assert steps["next", "agents", "reward"].sum(0).tolist() == pytest.approx(
+        [17 / 24, -17 / 24] * 2
+    )
+
+
+@pytest.mark.parametrize(
+    ("observation", "history"),
+    [
+        ("canonical", [4 + 2, 8 + 12 + 3, 8 + 12 + 4 + 2, 8 + 12 + 8 + 1]),
+        (
+            "detailed",
+            [6, 32 + 3, 32 + 4, 32 + 4 + 1, 32 + 8 + 2, 32 + 12 + 3, 32 + 12, 32 + 16 + 1],
+        ),
+    ],
+)
+def test_observations_by_hand(observation, history):
+    steps = bid(
+        "Pass 1D Pass Pass X Pass Pass XX Pass Pass Pass", observation=observation, vulnerable="EW"
+    )
+    # South, before its third call.
+    seen = callers_view(steps)[10].nonzero()[:, 0].tolist()
+    public = {"canonical": 428, "detailed": 848}[observation]
+    later = [32 + 20 + 2, 32 + 20 + 3] if observation == "detailed" else []
+    assert seen == sorted([0, 3, *history, *later, *range(public + 1, public + 52, 4)])
+
+
+def test_hidden_cards_reach_the_critic_and_never_the_actor():
+    north, east, south, west = DEAL[2:].split()
+    env = BridgeSettings()
+    settings = {"public_hidden": [16], "recurrent": "lstm", "critic": "central"}
+    network = fresh_policy(env, **settings).groups[0]
+
+    def norths_outputs(deal):
+        steps = bid("1C 1D 1H 1S 2C", deal)[[0, 4]]
+        seen = {
+            "observation": callers_view(steps),
+            "state": steps["state"],
+            "agent": torch.zeros(2).long(),
+        }
+        first = [torch.tensor([True]), torch.tensor([False])]
+        memory = torch.zeros(1, network.memory_size)
+        distribution, value, memory = network(network.prepare(seen), None, memory, first)
+        return distribution.log_probs, value, memory[:, :128]
+
+    ours, value, memory = norths_outputs(DEAL)
+    same, other_value, _ = norths_outputs(f"N:{north} {west} {east} {south}")
+    different, _, same_memory = norths_outputs(f"N:{east} {north} {south} {west}")
+    assert torch.equal(ours, same)
+    assert not torch.equal(value, other_value)
+    assert not torch.equal(ours, different)
+    # The actor's memory holds only what is public.
+    assert torch.equal(memory, same_memory)
+
+
+def test_the_symmetries_keep_each_table_true():
+    boards = BridgeEnv(BridgeSettings(), range(3)).boards
+    assert np.array_equal(solve(boards["owners"]), boards["tricks"])
+
+
+def test_evaluation_plays_each_board_once_and_reports_on_others_than_it_chooses_by():
+    def boards(purpose, count=100):
+        env = BridgeEnv(BridgeSettings().held_out(), env_seeds(3, purpose, 0, count))
+        seen = set()
+        for _ in range(5):
+            seen |= {owners.tobytes() for owners in env.boards["owners"]}
+            env.restart(torch.ones(count, dtype=torch.bool))
+        return seen
+
+    choosing, reporting = boards(Purpose.VALIDATION), boards(Purpose.TEST)
+    assert len(choosing) == len(reporting) == 500
+    assert not choosing & reporting
+
+
+def test_the_natural_bidder_beats_silence_and_competes_and_doubles():
+    env = BridgeEnv(BridgeSettings(dealer="random"), range(4000))
+    assert board_imps(env, "rules", "pass")[0].mean() > 3.15 + 0.3
+    env.restart(torch.ones(4000, dtype=torch.bool))
+    found, calls = board_imps(env, "rules", "rules")
+    assert not found.any()
+    assert calls.count(DOUBLE) > 50
+
+
+def test_against_a_rival_the_learner_is_paid_its_own_teams_imps():
+    env = BridgeSettings(opponents=["rules"])
+    policy = fresh_policy(env, initial_logits=[[0, 99], [1, 0]])
+    episodes = Sampler(env, range(200), 40, policy).collect(0).episodes
+    torch.testing.assert_close(episodes["return"] * 24, episodes["imps"], atol=1e-5, rtol=0)
+    assert episodes["imps"].mean() < -3

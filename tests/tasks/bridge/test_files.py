@@ -1,0 +1,190 @@
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+from harness import shared_file
+from hypothesis import given
+from hypothesis import strategies as st
+from tiny_bridge import DEAL, TRICKS, pbn, write
+
+from voltrl.cli import main
+from voltrl.settings import SetupError
+from voltrl.tasks.bridge import files
+from voltrl.tasks.bridge.deals import Deals, pack, unpack
+from voltrl.tasks.bridge.files import read_auctions, read_deals
+from voltrl.tasks.bridge.notation import CALLS, format_deal, parse_deal
+from voltrl.tasks.bridge.supply import SHIPPED
+
+# Position i goes to seat i mod 4, and North has the spades.
+CARDS = np.array([[4 * rank + 3 - seat for rank in range(13) for seat in range(4)]])
+TABLE = np.reshape(TRICKS, (1, 20))
+
+
+def assert_is_the_deal(path):
+    owners, tricks = unpack(read_deals(path))
+    assert ([*map(format_deal, owners)], tricks.tolist()) == ([DEAL], [TRICKS])
+
+
+def named(record):
+    return " ".join(CALLS[call] for call in record.calls)
+
+
+def test_pgxs_layout_by_its_documented_row():
+    packed = [[[39187930, 17413072, 36052611, 14888929]], [[703082, 205426, 703338, 205426]]]
+    owners, tricks = unpack(np.array(packed, np.int32))
+    assert format_deal(owners[0]) == (
+        "N:.KQ832.QJ62.AQ64 J985432.AJ5.74.K AKQ.64.AT953.J73 T76.T97.K8.T9852"
+    )
+    assert tricks[0, :, 0].tolist() == [10, 11, 10, 6, 10]
+
+
+@given(st.integers(0, 2**32))
+def test_a_deal_survives_every_notation(seed):
+    random = np.random.default_rng(seed)
+    deals = Deals(random.permutation(52)[None] % 4, random.integers(14, size=(1, 5, 4)))
+    assert all(map(np.array_equal, unpack(pack(deals)), deals))
+    assert np.array_equal(parse_deal(format_deal(deals.owners[0])), deals.owners[0])
+
+
+@pytest.mark.parametrize("protocol", range(6))
+@pytest.mark.parametrize(
+    "stored", [np.array, np.ndarray.tolist, list, lambda array: array.astype(">i2")]
+)
+def test_pickles_of_every_protocol(protocol, stored):
+    tree = {"cards": stored(CARDS), "ddts": stored(TABLE), "other": Path()}
+    assert_is_the_deal(write(pickle.dumps(tree, protocol), "deals.pkl"))
+
+
+def test_a_pickle_runs_nothing():
+    class Touch:
+        def __reduce__(self):
+            return open, ("touched", "w")
+
+    assert_is_the_deal(write(pickle.dumps({"cards": CARDS, "ddts": TABLE, "x": Touch()}), "a.pkl"))
+    with pytest.raises(SetupError, match="`cards` as integers"):
+        read_deals(write(pickle.dumps({"cards": Touch(), "ddts": TABLE}), "b.pkl"))
+    assert not Path("touched").exists()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        pbn().replace("\n", "\r\n").encode("utf-8-sig"),
+        pbn().lower(),
+        pbn().replace("\n", "\n\n"),
+        '% PBN 2.1\n{a\n\n[Deal "no"]}\n[West "Jörg; {x"]\n'.encode("latin1") + pbn().encode(),
+        pbn().strip() + "\n" + pbn(deal="#", digits="#"),
+        pbn("E:-.AKQJ1098765432.-.- ..AKQJT98765432. ...AKQJT98765432 AKQJT98765432..."),
+        pbn(digits="").strip()
+        + '\n[OptimumResultTable "Declarer;Denomination\\2R;Result\\2R"]\n'
+        + "".join(
+            f"{seat} {strain:>2}\t{TRICKS[row][column]}\n"
+            for row, strain in enumerate(["C", "D", "H", "S", "NT"])
+            for column, seat in enumerate("NESW")
+        ),
+    ],
+    ids=range(7),
+)
+def test_pbn_as_people_save_it(text):
+    assert_is_the_deal(write(text, "Deals.PBN"))
+
+
+def test_auctions_in_pbn():
+    text = (
+        pbn(auction="1N =1= x!\t{why} XX $2\nPASS 2c AP", dealer="S", vulnerable="Both")
+        + pbn(board=2)
+        + pbn(digits="", auction="AP", vulnerable="-")
+    )
+    first, second = read_auctions(write(text))
+    assert (first.dealer, first.vulnerable) == (2, 3)
+    assert named(first) == "1NT X XX Pass 2C Pass Pass Pass"
+    assert (named(second), second.vulnerable) == ("Pass Pass Pass Pass", 0)
+
+
+def test_auctions_in_openspiels_text():
+    lines = [[*CARDS[0], 55, 52, 52, 52, *CARDS[0]], [], [*CARDS[0], 52, 52, 52, 52]]
+    text = "\r\n".join(" ".join(map(str, line)) for line in lines).encode("utf-8-sig")
+    records = read_auctions(write(text, "train.txt"))
+    assert [*map(named, records)] == ["1C Pass Pass Pass", "Pass Pass Pass Pass"]
+    assert format_deal(records[0].owners) == DEAL
+
+
+def test_a_real_tournaments_file():
+    path = shared_file("bridge/online_qualifier_2021.pbn")
+    assert (read_deals(path).shape[1], len(read_auctions(path))) == (10, 279)
+
+
+def npy(array):
+    np.save("made.npy", array, allow_pickle=True)
+    return Path("made.npy").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "complaint"),
+    [
+        (
+            "a.pbn",
+            lambda: pbn() + pbn(DEAL.replace("... .A", "... A."), board=7),
+            "board 7 at line 8: the SA is dealt twice",
+        ),
+        ("a.pbn", lambda: pbn(DEAL.replace("2...", "...")), "board 1 .*N has 12 cards"),
+        ("a.pbn", lambda: pbn(DEAL.replace("2...", "x...")), "'X' is not a rank"),
+        ("a.pbn", lambda: pbn(digits=""), "board 1 .*no table"),
+        ("a.pbn", lambda: "hello", "no deals"),
+        ("a.npy", lambda: npy(np.zeros((2, 1, 4), int)), "board 1: N has 52 cards"),
+        (
+            "a.npy",
+            lambda: npy(read_deals(SHIPPED / "eval.npy") * [[[1]], [[0]]]),
+            "board 1: .*no table",
+        ),
+        ("a.npy", lambda: npy(np.zeros((2, 99, 4), int))[:200], "cut short"),
+        ("a.npy", lambda: npy(np.array([Path()])), "not an array of numbers"),
+        ("a.npy", lambda: npy(np.zeros((3, 4))), "not integers"),
+        (
+            "a.pkl",
+            lambda: pickle.dumps({"cards": CARDS * 0, "ddts": TABLE}),
+            "board 1: the C2 is dealt twice",
+        ),
+        ("a.pkl", lambda: pickle.dumps({"cards": CARDS, "ddts": TABLE + 9}), "board 1: .*no table"),
+        ("a.pkl", lambda: pickle.dumps({"cards": CARDS}), "`ddts`"),
+        ("a.pkl", lambda: "hello", "not a pickle"),
+        ("a.csv", lambda: "", "not a file of deals"),
+    ],
+    ids=range(15),
+)
+def test_a_bad_deal_is_named_with_its_file_and_board(name, content, complaint):
+    with pytest.raises(SetupError, match=f"{name}.*{complaint}"):
+        read_deals(write(content(), name))
+
+
+@pytest.mark.parametrize(
+    ("auction", "complaint"),
+    [
+        ("1S 1H AP", "call 2 of the auction, 1H, is illegal"),
+        ("1S Pass X AP", "call 3 of the auction, X, is illegal"),
+        ("1S AP 2S", "call 5 of the auction, 2S, is illegal"),
+        ("1S Pass", "stops before its end"),
+        ("8S AP", "'8S' is not a call"),
+    ],
+)
+def test_a_bad_auction_is_named_with_its_file_and_board(auction, complaint):
+    with pytest.raises(SetupError, match=f"deals.pbn: board 4 at line 1: .*{complaint}"):
+        read_auctions(write(pbn(auction=auction, board=4)))
+
+
+def test_a_file_past_the_limit_is_refused_unread():
+    with Path("big.pbn").open("wb") as file:
+        file.truncate(files.LARGEST_FILE_MB * 2**20 + 1)
+    with pytest.raises(SetupError, match="larger than the limit"):
+        read_deals(Path("big.pbn"))
+
+
+def test_dealing_can_be_continued_and_made_the_deals_that_ship():
+    for count in ("1", "3"):
+        main(["bridge", "deal", "new.npy", "--count", count, "--seed", "1"])
+    train, held_out = (read_deals(SHIPPED / name) for name in ("train.npy", "eval.npy"))
+    assert np.array_equal(np.load("new.npy"), train[:, :3])
+    assert train.shape[1] >= 5000
+    assert held_out.shape[1] >= 1000
+    assert not {*map(tuple, train[0])} & {*map(tuple, held_out[0])}

@@ -122,6 +122,22 @@ def test_the_nearest_thousand_road_points_come_in_order():
     np.testing.assert_allclose(filled(view, full_view.POINTS, 1000)[:, 1], expected, 1e-6)
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_which_road_points_are_seen_agrees_with_a_ray_to_each(seed):
+    random = np.random.default_rng(seed)
+    boxes = random_boxes(random, 40, 60)
+    boxes = boxes[np.hypot(boxes["x"], boxes["y"]) > 10]
+    parked = [car(*box[["x", "y", "heading"]], 0, box["length"], box["width"]) for box in boxes]
+    points = random.uniform(-80, 80, (3000, 2))
+    view = first_view([car(0, 0, speed=2), *parked], [road("lane", *points)])
+    points = points @ [1, 1j]
+    free = np.min([distances_along(points, box) for box in boxes], 0) > 1
+    expected = points[free & (abs(np.angle(points)) <= 1.05) & (abs(points) <= 80)]
+    _, distance, bearing = filled(view, full_view.POINTS, 1000)[:, :3].T
+    found = distance * np.exp(1j * bearing)
+    np.testing.assert_allclose(found, expected[abs(expected).argsort()], atol=1e-4)
+
+
 def test_the_compact_view_ranges_edges_and_visible_vehicles_only():
     edge = road("road_edge", *((x, 4) for x in range(-50, 50)))
     alone, behind, ahead, hidden = (

@@ -94,6 +94,8 @@ def _find_points(
         for index, stretch in enumerate(stretches)
         if sight.may_be_in_cone(eye, stretch.x, stretch.y, stretch.radius)
     ]
+    depths = np.empty((sight.SECTORS + 1, 2))
+    sight.map_depths(shadows, depths)
     count, nearest = 0, 0.0
     for furthest in _RINGS:
         blockers = shadows[shadows["near"] <= furthest]
@@ -101,7 +103,9 @@ def _find_points(
             stretch = stretches[index]
             if away - stretch.radius <= furthest and away + stretch.radius > nearest:
                 ring = (nearest, furthest)
-                count = _add_points(eye, vehicles, blockers, stretch, points, ring, found, count)
+                count = _add_points(
+                    eye, vehicles, blockers, depths, stretch, points, ring, found, count
+                )
         if count >= MOST_POINTS:
             break
         nearest = furthest
@@ -113,6 +117,7 @@ def _add_points(
     eye: sight.Eye,
     vehicles: np.ndarray,
     shadows: np.ndarray,
+    depths: np.ndarray,
     stretch: Record,
     points: np.ndarray,
     ring: tuple[float, float],
@@ -124,10 +129,16 @@ def _add_points(
         ahead, left = turned_back(dx, dy, eye.cos, eye.sin)
         squared = dx * dx + dy * dy
         if (ring[0] ** 2 < squared) & (squared <= ring[1] ** 2) & sight.is_in_opening(ahead, left):
-            entry = found[count]
-            entry.distance, entry.slope = math.sqrt(squared), left / ahead
-            entry.point, entry.kind = number, stretch.kind
-            count += not sight.is_hidden(eye, vehicles, shadows, dx, dy, left / ahead)
+            distance, slope = math.sqrt(squared), left / ahead
+            sector = sight.sector_of(slope)
+            if distance < depths[sector, 0] or not (
+                distance > depths[sector, 1]
+                or sight.is_hidden(eye, vehicles, shadows, dx, dy, slope)
+            ):
+                entry = found[count]
+                entry.distance, entry.slope = distance, slope
+                entry.point, entry.kind = number, stretch.kind
+                count += 1
     return count
 
 
@@ -155,7 +166,7 @@ def _write_points(car: Record, points: np.ndarray, found: np.ndarray, out: np.nd
     for row, entry in enumerate(found):
         point, at = points[entry.point], row * ROW
         out[at], out[at + 1] = 1, entry.distance
-        out[at + 2] = car.head + math.atan(entry.slope)
+        out[at + 2] = car.head + sight.angle_of(entry.slope)
         out[at + 3], out[at + 4] = point.step, wrap(point.direction - car.heading)
         out[at + 5 + entry.kind] = 1
 

@@ -29,6 +29,11 @@ SHADOW = np.dtype([("vehicle", "i8"), *((n, "f8") for n in ("distance", "near", 
 """A vehicle in the cone: the distance of its centre, one that no part of it is nearer than, and
 the slopes between which it lies."""
 
+SECTORS = 256
+"""The cone is cut into this many, of equal width in slope."""
+_SECTOR_SLOPES = (np.arange(SECTORS + 1) + 0.5) * 2 * _BORDER / SECTORS - _BORDER
+_SECTOR_ANGLES = np.arctan(_SECTOR_SLOPES)
+
 
 class Eye(NamedTuple):
     """The cone's tip, and the direction in which it points."""
@@ -100,6 +105,34 @@ def sees_vehicle(eye: Eye, vehicles: np.ndarray, shadows: np.ndarray, row: int) 
 @inner
 def is_in_opening(ahead: float, left: float) -> bool:
     return abs(left) <= _BORDER * ahead
+
+
+@inner
+def sector_of(slope: float) -> int:
+    return max(int((slope + _BORDER) * (SECTORS / 2 / _BORDER)), 0)
+
+
+@inner
+def angle_of(slope: float) -> float:
+    """The arctangent, to 1e-6, from that of the sector's middle. The library's is far slower."""
+    sector = sector_of(slope)
+    middle = _SECTOR_SLOPES[sector]
+    return _SECTOR_ANGLES[sector] + (slope - middle) / (1 + slope * middle)
+
+
+@inner
+def map_depths(shadows: np.ndarray, depths: np.ndarray) -> None:
+    """Fill [SECTORS + 1, 2] with the distances up to which all is seen, and past which nothing is.
+
+    That settles most points without a look at any vehicle.
+    """
+    depths.fill(math.inf)
+    for shadow in shadows:
+        first, last = sector_of(shadow.low), sector_of(shadow.high)
+        for sector in range(first, last + 1):
+            depths[sector, 0] = min(depths[sector, 0], shadow.near)
+            if first < sector < last:
+                depths[sector, 1] = min(depths[sector, 1], 2 * shadow.distance - shadow.near)
 
 
 @inner

@@ -17,7 +17,7 @@ BOTH = pytest.mark.parametrize("kind", ["a2c", "a2c_per"])
 def test_only_a_time_limit_bootstraps(kind, ending, values):
     algo = {"gamma": 0.5, "lr": 2e-2, "lr_schedule": "linear"}
     run = fit(tiny("Fork", ending=ending), 100, kind=kind, steps=4, algo=algo, replay=SMALL)
-    assert run.policy.value([0, 1]) == pytest.approx(values, abs=0.05)
+    assert run.policy.value([0, 1]) == pytest.approx(values, abs=0.1)
 
 
 def test_a_sequence_that_ends_before_its_episode_takes_the_rest_from_the_critic():

@@ -1,11 +1,14 @@
-total_steps: 60000
+total_steps: 80000
 env:
-  num_envs: 16
+  num_envs: 32
 rollout:
-  steps: 8
+  steps: 64
+policy:
+  # Larger networks learn to balance, and then to run off the track.
+  hidden: [16]
 algo:
-  lr: 0.003
+  lr: 0.01
   lr_schedule: linear
-  gamma: 0.98
+  gae_lambda: 1.0
 eval:
   every_steps: 20000

@@ -1,4 +1,4 @@
-total_steps: 150000
+total_steps: 80000
 env:
   num_envs: 32
 rollout:
@@ -16,4 +16,5 @@ algo:
   entropy_weight: 0.3
 eval:
   at_start: true
+  every_steps: 40000
   episodes: 128

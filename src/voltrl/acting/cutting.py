@@ -59,8 +59,8 @@ class Cutter:
             rows.update(take_rows(sequences.world, rows.pop("moment")))
         if self._kept is None:
             return rows
-        rows = torch.cat([self._kept, rows])
-        return take_rows(rows, rows["slot"].argsort(stable=True))
+        together = TensorDict.cat([self._kept, rows])
+        return take_rows(together, together["slot"].argsort(stable=True))
 
 
 def _latest(flags: Tensor) -> Tensor:

@@ -9,17 +9,15 @@ from voltrl.settings.algorithms import AlgoSettings
 from voltrl.settings.classes import import_class
 from voltrl.settings.run import MachineSettings
 
+_FOR_THE_DATA = ("rollout", "replay", "teacher", "eval", "workers")
+
 
 def to_fit_config(composed: DictConfig, name: str) -> dict[str, Any]:
     tree = cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True))
     del tree["use_tuned"]
     algo, env = tree.pop("algo"), tree.pop("env")
     kind: Any = import_class(algo.pop("class_path"), AlgoSettings)
-    data = {
-        key: tree.pop(key)
-        for key in ("rollout", "replay", "teacher", "eval", "workers")
-        if key in tree
-    }
+    data: dict[str, Any] = {key: tree.pop(key) for key in _FOR_THE_DATA if key in tree}
     data["env"] = {"class_path": env.pop("class_path"), "init_args": env}
     model = {"algo": algo, "policy": tree.pop("policy")}
     machine = {setting.name: tree.pop(setting.name) for setting in fields(MachineSettings)}

@@ -77,7 +77,8 @@ def boards(text: str) -> Iterator[Board]:
     One begins where a tag comes again after a blank line or after the deal, so that neither extra
     blank lines nor missing ones matter.
     """
-    board, before, words = Board(1), {}, []
+    board, words = Board(1), []
+    before: dict[str, str] = {}
     line, counted, after_blank = 1, 0, False
     for token in _TOKEN.finditer(text):
         after_blank |= token["blank"] is not None

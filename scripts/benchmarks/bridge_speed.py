@@ -1,0 +1,34 @@
+"""Print the bridge simulator's calls per CPU-second, through the environment contract.
+
+Each comes with its canonical observation and its mask, and new boards are included. The natural
+bidder makes the calls, and its own time is left out.
+"""
+
+import time
+
+import torch
+
+from voltrl.acting.machine import reuse_freed_memory
+from voltrl.envs.layout import AGENTS
+from voltrl.settings import BridgeSettings
+from voltrl.tasks.bridge.env import BridgeEnv
+
+ENVS, WARM_UP_STEPS, STEPS = 2048, 30, 300
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    reuse_freed_memory()
+    env = BridgeEnv(BridgeSettings(), range(ENVS))
+    env.serve_critic(central=False)
+    step, seconds = env.reset(), []
+    for _ in range(WARM_UP_STEPS + STEPS):
+        step[AGENTS, "action"] = env.scripted_actions("rules")[AGENTS]
+        began = time.process_time()
+        _, step = env.step_and_maybe_reset(step)
+        seconds.append(time.process_time() - began)
+    print(ENVS * STEPS / sum(seconds[WARM_UP_STEPS:]))
+
+
+if __name__ == "__main__":
+    main()

@@ -19,6 +19,21 @@ class Draw(NamedTuple):
     weights: Tensor
 
 
+class _WholeRowStorage(LazyTensorStorage):
+    """Indexing by a tensor copies number by number, which took a quarter of the learner's time."""
+
+    def get(self, index: Any) -> Any:
+        if not isinstance(index, Tensor):
+            return super().get(index)
+        everything = super().get(slice(None))
+        size = [len(index)]
+        return everything.apply(lambda rows: rows.index_select(0, index), batch_size=size)
+
+    def set(self, cursor: Tensor, data: TensorDict, **options: Any) -> None:
+        first, last = int(cursor[0]), int(cursor[-1])
+        super().set(slice(first, last + 1) if first <= last else cursor, data, **options)
+
+
 class SequenceBuffer:
     """TorchRL's replay buffer and prioritized sampler, on the CPU."""
 
@@ -29,7 +44,7 @@ class SequenceBuffer:
             settings.capacity, settings.alpha, settings.beta, eps=settings.min_priority
         )
         self._buffer = TensorDictReplayBuffer(
-            storage=LazyTensorStorage(settings.capacity),
+            storage=_WholeRowStorage(settings.capacity),
             sampler=self._sampler,
             batch_size=settings.batch_size,
             generator=self._generator,
@@ -56,8 +71,9 @@ class SequenceBuffer:
         drawn = self._buffer.sample()
         # The sampler divides by the whole buffer's largest weight, which can make them all tiny.
         weights = drawn["priority_weight"] / drawn["priority_weight"].max()
-        longest = int(drawn["rows", "filled"].sum(1).max())
-        return Draw(Sequences(drawn["rows"][:, :longest], None), drawn["index"], weights)
+        filled = drawn["rows", "filled"]
+        rows = TensorDict(drawn["rows"].to_dict(), filled.shape)[:, : int(filled.sum(1).max())]
+        return Draw(Sequences(rows, None), drawn["index"], weights)
 
     def reprioritize(self, places: Tensor, priorities: Tensor) -> None:
         if len(places):

@@ -129,4 +129,5 @@ def _to_plain(description: Group | Layout) -> dict[str, Any]:
 
 
 def _from_plain(plain: Mapping[str, Any]) -> dict[str, Any]:
-    return {k: spaces.space_from_plain(v) if isinstance(v, dict) else v for k, v in plain.items()}
+    makers: dict[type, Any] = {dict: spaces.space_from_plain, list: tuple}
+    return {k: makers[type(v)](v) if type(v) in makers else v for k, v in plain.items()}

@@ -1,4 +1,3 @@
-import re
 from pathlib import Path
 
 import pytest
@@ -28,11 +27,11 @@ def test_recorded_auctions_are_learned_by_heart_and_are_only_for_cloning(capsys)
     auction = "Pass 2H X XX 3C Pass Pass Pass"
     write(pbn(digits="", auction=auction, dealer="E", vulnerable="NS"), "bid.pbn")
     settings = (*SMALL, "env.auctions=bid.pbn", "total_steps=20000")
-    policy, state = voltrl.load(train("algo=bc", *settings).rename("clone")), None
+    policy = voltrl.load(train("algo=bc", *settings).rename("clone"))
     slots = bid(auction, dealer="E", vulnerable="NS")["agents"]
     for decision in slots[slots["acts"]]:
-        action, state = policy.predict(decision["observation"].numpy(), state)
-        assert action == decision["action"]
+        seen, mask = decision["observation"].numpy(), decision["action_mask"].numpy()
+        assert policy.predict(seen, action_masks=mask)[0] == decision["action"]
     with pytest.raises(SystemExit):
         train("algo=a2c", *settings)
     assert "algo=bc" in capsys.readouterr().err
@@ -66,8 +65,10 @@ def test_show_prints_hands_and_both_auctions(capsys):
     printed = capsys.readouterr().out
     assert printed.count("S AKQJT98765432  -") == 2
     # The untrained policy passes, and the rival opens with East's hearts or North's spades.
-    assert re.search(r"by E, 13 tricks, NS -\d+ +\d[SD] by [NS], 13 tricks, NS \+", printed)
-    assert len(re.findall(r"IMPs to the policy: -\d+", printed)) == 2
+    assert "Pass  1H    Pass  3NT               1S    Pass  3NT   Pass" in printed
+    assert "6H by E, 13 tricks, NS -1010" in printed
+    assert "6S by N, 13 tricks, NS +1010" in printed
+    assert printed.count("IMPs to the policy: -19") == 2
 
 
 def test_a_continued_run_against_a_pool_equals_the_unbroken_one():

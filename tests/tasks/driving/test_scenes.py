@@ -44,7 +44,7 @@ def test_the_dialect_is_told_by_its_keys_and_not_by_the_size_of_the_headings():
         ("A.JSON.GZ", gzip.compress(TEXT.encode())),
         ("a.json", f"\n{TEXT}\n\n".replace("\n", "\r\n").encode("utf-8-sig")),
         ("a.json", TEXT.encode("utf-16")),
-        ("a.json", TEXT.replace("vehicle", "Vehicle").encode()),
+        ("a.json", TEXT.replace("vehicle", " Vehicle ").encode()),
     ],
     ids=range(5),
 )
@@ -67,10 +67,11 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(name, content):
         ("a.json", changed(heading=[0] * 90), "91 values under `heading`"),
         ("a.json", changed(length=None), "null, NaN"),
         ("a.json", changed(width=-2), "measures 4 by -2"),
+        ("a.json", changed(type="car"), "the type 'car'"),
         ("a.json", changed(type="pedestrian"), "no controllable vehicle"),
         ("a.json", json.dumps(scene([car(0, 0)])).encode(), "no controllable vehicle"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_a_bad_file_is_named_with_its_cause(name, content, cause):
     Path(name).write_bytes(content)

@@ -15,6 +15,7 @@ from voltrl.tasks.driving.scene import SAMPLES, Recording, Scene, set_up
 LARGEST_FILE_MB = 64
 MOST_VEHICLES = 1024
 _LARGEST_NUMBER = 1e7
+_ROAD_USERS = ("vehicle", "pedestrian", "cyclist", "other", "unset")
 
 
 class BadScene(SetupError):
@@ -59,7 +60,7 @@ def _to_recording(tree: Any) -> Recording:
     spawned = {
         index: user
         for index, user in enumerate(objects)
-        if _entry(user, "type", str, f"object {index}").lower() == "vehicle"
+        if _is_vehicle(user, f"object {index}")
         and _numbers(user, "valid", (SAMPLES,), f"object {index}")[0]
     }
     if not spawned:
@@ -76,12 +77,19 @@ def _to_recording(tree: Any) -> Recording:
     tracks[..., :2] -= origin
     polylines = []
     for index, road in enumerate(roads):
-        kind = _entry(road, "type", str, f"road {index}").lower()
+        kind = _entry(road, "type", str, f"road {index}").strip().lower()
         points = _points(_entry(road, "geometry", list, f"road {index}"), f"road {index}")
         _require_sane(points, f"road {index}")
         polylines.append((KINDS.index(kind if kind in KINDS else "other"), points - origin))
     numbers = np.array(list(spawned))
     return Recording(tracks, valid, sizes, goals - origin, numbers, index_roads(polylines), origin)
+
+
+def _is_vehicle(user: Any, name: str) -> bool:
+    kind = _entry(user, "type", str, name).strip().lower()
+    if kind not in _ROAD_USERS:
+        raise _Flaw(f"{name} has the type {kind[:20]!r}, and not one of {', '.join(_ROAD_USERS)}")
+    return kind == "vehicle"
 
 
 def _vehicle(user: dict[str, Any], name: str, in_radians: bool) -> tuple[np.ndarray, ...]:

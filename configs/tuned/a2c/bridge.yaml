@@ -1,8 +1,8 @@
 total_steps: 10000000
 env:
-  num_envs: 256
+  num_envs: 64
 rollout:
-  steps: 32
+  steps: 64
 policy:
   hidden: [128, 128]
   activation: relu
@@ -13,7 +13,7 @@ algo:
   lr: 0.002
   lr_schedule: linear
   gamma: 1.0
-  # The second table's values know nothing of the first, so returns are not bootstrapped.
+  # The second table's values know nothing of the first, so only a rollout's end bootstraps.
   advantage: gae
   gae_lambda: 1.0
   entropy_weight: 0.02

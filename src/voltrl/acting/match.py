@@ -101,6 +101,10 @@ class Match(BatchedEnv):
         super().serve_critic(central)
         self._game.serve_critic(central)
 
+    def rewind(self, total_envs: int) -> None:
+        self._game.episode_steps = self.episode_steps
+        self._game.rewind(total_envs)
+
     def scripted_actions(self, script: str) -> dict[str, Tensor]:
         return self._game.scripted_actions(script)
 

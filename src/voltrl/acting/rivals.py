@@ -15,7 +15,7 @@ from voltrl.envs.contract import BatchedEnv
 from voltrl.policies.policy import Policy
 from voltrl.policies.stored import blank_cpu_policy, load
 from voltrl.settings import PolicySettings, SetupError
-from voltrl.settings.envs import GameSettings, is_function
+from voltrl.settings.games import GameSettings, is_function
 
 
 def make_rival(name: str, game: BatchedEnv, seed: int) -> Player:

@@ -18,7 +18,7 @@ from voltrl.envs.contract import make_env
 from voltrl.envs.seeds import seed_global_streams
 from voltrl.policies.policy import Policy
 from voltrl.settings import EnvSettings, SetupError
-from voltrl.settings.envs import GameSettings
+from voltrl.settings.games import GameSettings
 
 
 @dataclass

@@ -79,8 +79,7 @@ class Workers:
     def receive(self) -> Rollout:
         """Wait for the oldest order. A worker's exception is raised here, with its traceback."""
         with _explaining_deaths():
-            for start in self._started:
-                start.result()
+            self._wait_until_started()
             return join([part.result() for part in self._orders.popleft()])
 
     def ask(self, job: Callable[..., Any], policy: Policy, shares: Sequence[tuple]) -> list[Any]:
@@ -90,6 +89,7 @@ class Workers:
         """
         weights, pools = _weights(policy), self._pools[: len(shares)]
         with _explaining_deaths():
+            self._wait_until_started()
             answers = [
                 pool.submit(_run, job, weights, share)
                 for pool, share in zip(pools, shares, strict=True)
@@ -107,6 +107,10 @@ class Workers:
             process.kill()
         for pool in self._pools:
             pool.shutdown(cancel_futures=True)
+
+    def _wait_until_started(self) -> None:
+        for start in self._started:
+            start.result()
 
 
 def _weights(policy: Policy) -> dict[str, np.ndarray]:

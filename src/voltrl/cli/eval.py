@@ -45,7 +45,7 @@ def _evaluate(options: argparse.Namespace) -> dict[str, float]:
     with closing(Evaluator(env, seeds, settings)) as evaluator:
         policy.layout.require_compatible(evaluator.layout)
         episodes = evaluator.play(policy, settings.episodes)
-    figures = summarize(episodes, policy.layout.score)
+    figures = summarize(episodes, evaluator.layout.score)
     return {
         "episodes": len(episodes),
         "return_mean": figures.pop("return"),

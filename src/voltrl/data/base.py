@@ -19,7 +19,8 @@ from voltrl.evaluation.episodes import Evaluator, env_count
 from voltrl.evaluation.on_workers import WorkerEvaluator
 from voltrl.policies.policy import Policy
 from voltrl.settings import EnvSettings, EvalSettings
-from voltrl.settings.envs import GameSettings, env_to_plain
+from voltrl.settings.envs import env_to_plain
+from voltrl.settings.games import GameSettings
 
 Batch = TypeVar("Batch")
 
@@ -149,4 +150,4 @@ class EnvDataModule(LightningDataModule):
         return env_seeds(self.seed, purpose, first, count)
 
     def _make_evaluator(self, seeds: list[int]) -> Evaluator | WorkerEvaluator:
-        return Evaluator(self.env, seeds, self.evaluation)
+        return Evaluator(self.env, seeds, self.evaluation, len(seeds) * self._ranks)

@@ -4,7 +4,7 @@ from typing import Literal
 
 from voltrl.data.rollouts import RolloutDataModule
 from voltrl.settings import EnvSettings, EvalSettings, RolloutSettings
-from voltrl.settings.envs import checked_player
+from voltrl.settings.games import checked_player
 
 
 class DemonstrationDataModule(RolloutDataModule):
@@ -26,4 +26,4 @@ class DemonstrationDataModule(RolloutDataModule):
         seed: int = 0,
     ) -> None:
         super().__init__(env, rollout, eval, workers, seed)
-        self.teacher = checked_player(teacher, "auto", *env.scripts)
+        self.teacher = checked_player("teacher", teacher, "auto", *env.scripts)

@@ -109,7 +109,9 @@ class RolloutDataModule(EnvDataModule):
 
     def _make_evaluator(self, seeds: list[int]) -> Evaluator | WorkerEvaluator:
         if isinstance(self._source, Workers):
-            return WorkerEvaluator(self._source, self.env, seeds, self.evaluation)
+            return WorkerEvaluator(
+                self._source, self.env, seeds, self.evaluation, len(seeds) * self._ranks
+            )
         return super()._make_evaluator(seeds)
 
     def _next(self) -> Rollout:

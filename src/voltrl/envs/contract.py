@@ -93,6 +93,12 @@ class BatchedEnv(EnvBase):
         """The first environment as RGB bytes [height, width, 3]. Needs the `render` setting."""
         raise SetupError(f"{type(self).__name__} cannot draw itself. Give it a `picture` method.")
 
+    def rewind(self, total_envs: int) -> None:
+        """Called before each evaluation, for an environment that has a fixed list of episodes.
+
+        The evaluation has that many environments in all processes, with seeds in a row.
+        """
+
     def scripted_actions(self, script: str) -> dict[str, Tensor]:
         """What one of the settings' `scripts` would do now, as `advance` takes it."""
         raise NotImplementedError(f"{type(self).__name__} has no script called {script}.")

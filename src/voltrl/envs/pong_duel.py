@@ -28,7 +28,7 @@ _FRAMES_PER_FINE = 120
 class PongDuelEnv(BatchedEnv):
     """The second player sees the screen mirrored, so that one policy suits both sides.
 
-    Their points cancel out, so the score is the length of a game, which grows with its rallies.
+    In self-play the points cancel out, so the score is a game's length, which grows with rallies.
     It leaves out time spent refusing to serve, which would otherwise be the way to a long game.
     """
 
@@ -53,7 +53,8 @@ class PongDuelEnv(BatchedEnv):
         group = Group(
             Box(0, 255, shape, np.uint8), games[0].action_space(players[0]), 2, sides=(0, 1)
         )
-        layout = Layout({AGENTS: group}, metrics=("length_in_play",), score="length_in_play")
+        score = "length_in_play" if settings.rival in ("auto", None) else "return"
+        layout = Layout({AGENTS: group}, metrics=("length_in_play",), score=score)
         super().__init__(layout, len(seeds), settings.max_episode_steps)
         self.steps_per_second = 60 / settings.frame_skip
         self._settings = settings

@@ -16,7 +16,7 @@ from voltrl.envs.contract import BatchedEnv, make_env
 from voltrl.evaluation.figures import VERSUS
 from voltrl.policies.policy import Policy
 from voltrl.settings import EnvSettings, EvalSettings
-from voltrl.settings.envs import GameSettings
+from voltrl.settings.games import GameSettings
 
 _STEPS_BETWEEN_COUNTS = 16
 
@@ -24,10 +24,18 @@ _STEPS_BETWEEN_COUNTS = 16
 class Evaluator:
     """Holds one environment per seed, for each of the settings' `evaluations` and rivals.
 
-    Each call of `play` starts new episodes in them.
+    Each call of `play` starts new episodes in them. `total_envs` counts those of other processes
+    too, if the evaluation is shared out.
     """
 
-    def __init__(self, env: EnvSettings, seeds: Sequence[int], settings: EvalSettings) -> None:
+    def __init__(
+        self,
+        env: EnvSettings,
+        seeds: Sequence[int],
+        settings: EvalSettings,
+        total_envs: int | None = None,
+    ) -> None:
+        self._total_envs = total_envs or len(seeds)
         self._envs = [
             pair for variant in env.evaluations() for pair in _with_rivals(variant, seeds)
         ]
@@ -46,7 +54,7 @@ class Evaluator:
         for env, rival in self._envs:
             played = self._play(env, policy, episodes)
             if rival is not None:
-                for name in (env.layout.score, *OUTCOMES):
+                for name in ("return", env.layout.score, *OUTCOMES):
                     figures[f"{name}{VERSUS}{rival}"] = played[name]
                 played = played.exclude(*OUTCOMES)
             figures.update(played.exclude(*figures.keys()))
@@ -58,9 +66,9 @@ class Evaluator:
             env.close()
 
     def _play(self, env: BatchedEnv, policy: Policy, episodes: int) -> TensorDict:
-        # Each environment's share is fixed beforehand. The first to end would be the short ones.
-        owed = [len(range(index, episodes, env.num_envs)) for index in range(env.num_envs)]
+        owed = episodes_of_each(episodes, env.num_envs)
         actor = Actor(policy, env, self._seeds.getrandbits(63), self._settings.deterministic)
+        env.rewind(self._total_envs)
         collector = make_collector(env, actor, _STEPS_BETWEEN_COUNTS)
         tally = EpisodeTally(env.layout)
         kept = []
@@ -84,6 +92,11 @@ def _with_rivals(env: EnvSettings, seeds: Sequence[int]) -> list[tuple[BatchedEn
     for label, name in rivals.items():
         made.append((Match(make_env(env, seeds) if made else game, [name], seeds[0]), label))
     return made
+
+
+def episodes_of_each(episodes: int, envs: int) -> list[int]:
+    """Each environment's share is fixed beforehand. The first to end would be the short ones."""
+    return [len(range(index, episodes, envs)) for index in range(envs)]
 
 
 def env_count(episodes: int, at_most: int) -> int:

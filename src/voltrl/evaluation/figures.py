@@ -27,11 +27,11 @@ def means(episodes: Mapping[str, ArrayLike]) -> dict[str, float]:
 def summarize(episodes: TensorDict, score: str) -> dict[str, float]:
     """Each figure's mean, and the `score`.
 
-    The return and the scores against rivals also get a `_sem`, which is NaN for a single episode.
+    The return, and returns and scores against rivals, also get a `_sem`: NaN for one episode.
     """
     figures = means({name: column.numpy() for name, column in episodes.items()})
     for name, column in episodes.items():
-        if name == "return" or name.startswith(score + VERSUS):
+        if name == "return" or name.startswith((f"return{VERSUS}", score + VERSUS)):
             many = len(column) > 1
             figures[f"{name}_sem"] = float(column.std()) / len(column) ** 0.5 if many else math.nan
     return {**dict(sorted(figures.items())), "score": figures[score]}

@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDict
 
 from voltrl.acting.workers import Workers
-from voltrl.evaluation.episodes import Evaluator
+from voltrl.evaluation.episodes import Evaluator, episodes_of_each
 from voltrl.policies.policy import Policy
 from voltrl.settings import EnvSettings, EvalSettings
 
@@ -16,18 +16,20 @@ class WorkerEvaluator:
     """An `Evaluator` whose environments are shared out among workers, who also close them."""
 
     def __init__(
-        self, workers: Workers, env: EnvSettings, seeds: Sequence[int], settings: EvalSettings
+        self,
+        workers: Workers,
+        env: EnvSettings,
+        seeds: Sequence[int],
+        settings: EvalSettings,
+        total_envs: int,
     ) -> None:
-        self._workers = workers
+        self._workers, self._envs = workers, len(seeds)
         count = min(workers.count, len(seeds))
-        self._recipes = [(env, seeds[index::count], settings) for index in range(count)]
+        self._recipes = [(env, seeds[index::count], settings, total_envs) for index in range(count)]
 
     def play(self, policy: Policy, episodes: int) -> TensorDict:
-        count = len(self._recipes)
-        shares = [
-            (recipe, len(range(index, episodes, count)))
-            for index, recipe in enumerate(self._recipes)
-        ]
+        owed, count = episodes_of_each(episodes, self._envs), len(self._recipes)
+        shares = [(recipe, sum(owed[index::count])) for index, recipe in enumerate(self._recipes)]
         return torch.cat(self._workers.ask(_play, policy, shares))
 
 

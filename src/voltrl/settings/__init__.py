@@ -14,10 +14,9 @@ from voltrl.settings.envs import (
     EnvPoolSettings,
     EnvSettings,
     GymSettings,
-    PettingZooSettings,
-    PongDuelSettings,
     VmasSettings,
 )
+from voltrl.settings.games import PettingZooSettings, PongDuelSettings
 from voltrl.settings.policy import PolicySettings
 from voltrl.settings.tasks import BridgeSettings, DrivingSettings
 

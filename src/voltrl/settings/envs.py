@@ -1,13 +1,11 @@
 """Settings of each kind of environment."""
 
-import re
-from dataclasses import dataclass, field, fields, replace
-from pathlib import Path
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from voltrl.settings.checks import SetupError, require_range, suggest
+from voltrl.settings.checks import SetupError, require_range
 from voltrl.settings.classes import class_path
 
 # Given `dict[str, Any]`, jsonargparse would read "007" as 7 and build any class that a value names.
@@ -54,62 +52,6 @@ class EnvSettings:
     def _require_id(self, example: str) -> None:
         if not self.id:
             raise SetupError(f"env={self.family} needs a name. Add one, as in env.id={example}.")
-
-
-@dataclass
-class GameSettings(EnvSettings):
-    """An environment that may have two sides, of which a frozen rival can play one.
-
-    A rival is `random`; one of the game's `scripts`; `my_module:choose`, a function from an
-    observation and its mask to an action; or a run folder or checkpoint.
-    """
-
-    opponents: list[str] = field(default_factory=lambda: ["self"])
-    """Whom training plays, drawn per episode: `self`, a `pool` of earlier selves, or rivals."""
-    pool_size: int = 8
-    """The pool holds this many of the latest selves that joined it."""
-    pool_every: int = 50
-    """Updates between two that join."""
-    rival: str | None = "auto"
-    """Whom evaluation plays for its score. `auto` is the game's choice, and null is self-play."""
-    other_rivals: list[str] = field(default_factory=list)
-    """Whom else it plays."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_range("env.", self, "pool_size", "pool_every", at_least=1)
-        if not self.opponents:
-            raise SetupError("env.opponents is empty. For self-play, set env.opponents=[self].")
-        self.opponents = [
-            checked_player(name, "self", "pool", *self.scripts) for name in self.opponents
-        ]
-        self.other_rivals = [checked_player(name, *self.scripts) for name in self.other_rivals]
-        self.rival = self.rival and checked_player(self.rival, "auto", *self.scripts)
-
-    def held_out(self) -> Self:
-        return replace(self, opponents=["self"])
-
-    def user_code(self) -> list[str]:
-        names = (*self.opponents, *self.other_rivals, self.rival or "")
-        return [name for name in names if is_function(name)]
-
-
-def checked_player(name: str, *special: str) -> str:
-    """The name of a rival or a teacher, such that a checkpoint finds it from any folder."""
-    known = ("random", *special)
-    if name in known or is_function(name):
-        return name
-    path = Path(name).expanduser()
-    if not path.exists():
-        raise SetupError(
-            f"The player {name} is not a run folder, a checkpoint or a module:function. "
-            + suggest(name, known)
-        )
-    return str(path.absolute())
-
-
-def is_function(rival: str) -> bool:
-    return re.fullmatch(r"[\w.]+:[\w.]+", rival) is not None
 
 
 @dataclass
@@ -175,27 +117,6 @@ class EnvPoolSettings(EnvSettings):
 
 
 @dataclass
-class PettingZooSettings(GameSettings):
-    """A PettingZoo environment, parallel or turn-based.
-
-    The id is a module that has `parallel_env` or `env`, such as `mpe2.simple_spread_v3`, or else
-    `my_module:make`, where that is any class or function that makes one.
-    """
-
-    adapter = "voltrl.envs.pettingzoo.PettingZooEnv"
-    family = "pettingzoo"
-
-    kwargs: Arguments = field(default_factory=dict)
-    """Arguments for making it."""
-    use_state: bool = True
-    """Show a central critic `state()`, if there is one, instead of all the observations."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require_id("mpe2.simple_spread_v3")
-
-
-@dataclass
 class VmasSettings(EnvSettings):
     """A VMAS scenario: the name of one of its own, or `my_module:MyScenario`."""
 
@@ -218,27 +139,6 @@ class VmasSettings(EnvSettings):
                 "Under env.kwargs.max_steps, VMAS reports time-outs as terminations. "
                 f"Set env.max_episode_steps={self.kwargs['max_steps']} instead."
             )
-
-
-@dataclass
-class PongDuelSettings(GameSettings):
-    """PettingZoo's two-player Atari Pong, as stacks of grey frames."""
-
-    adapter = "voltrl.envs.pong_duel.PongDuelEnv"
-    family = "pong_duel"
-
-    max_episode_steps: int | None = 10_000
-    """Truncate a game after this many steps, since good players never end one."""
-    frame_skip: int = 4
-    """Emulator frames per step."""
-    frame_stack: int = 4
-    """Latest frames that make one observation."""
-    frame_size: int = 84
-    """Height and width of a frame, in pixels."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_range("env.", self, "frame_skip", "frame_stack", "frame_size", at_least=1)
 
 
 def wrong_arguments(env: EnvSettings, cause: str) -> SetupError:

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Literal, Self
 
 from voltrl.settings.checks import SetupError, require_range
-from voltrl.settings.envs import EnvSettings, GameSettings
+from voltrl.settings.envs import EnvSettings
+from voltrl.settings.games import GameSettings
 
 
 @dataclass

@@ -4,11 +4,12 @@ import torch
 from harness import TESTS, fresh_policy, python, shared_file
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny_bridge import DEAL, bid, write
+from tiny_bridge import DEAL, bid, pbn, write
 
 from voltrl.acting.sampler import Sampler
 from voltrl.envs.seeds import Purpose, env_seeds
-from voltrl.settings import BridgeSettings
+from voltrl.evaluation.episodes import Evaluator
+from voltrl.settings import BridgeSettings, EvalSettings
 from voltrl.tasks.bridge import auction as rules
 from voltrl.tasks.bridge.env import BridgeEnv
 from voltrl.tasks.bridge.notation import CALLS, DOUBLE, PASS, call_number
@@ -177,6 +178,25 @@ def test_evaluation_plays_each_board_once_and_reports_on_others_than_it_chooses_
     choosing, reporting = boards(Purpose.VALIDATION), boards(Purpose.TEST)
     assert len(choosing) == len(reporting) == 500
     assert not choosing & reporting
+
+
+def test_every_evaluation_plays_the_same_boards_however_it_is_shared_out():
+    env = BridgeSettings(other_rivals=[])
+    policy = fresh_policy(env, initial_logits=[[0, 99], [1, 0]])
+
+    def results(evaluator, episodes):
+        return sorted(evaluator.play(policy, episodes)["imps"].tolist())
+
+    whole = Evaluator(env, range(10), EvalSettings())
+    halves = [Evaluator(env, seeds, EvalSettings(), 10) for seeds in (range(5), range(5, 10))]
+    shared_out = sorted(result for half in halves for result in results(half, 20))
+    assert results(whole, 40) == results(whole, 40) == shared_out
+
+
+def test_training_on_evaluations_deals_is_warned_of(caplog):
+    path = str(write(pbn()))
+    BridgeEnv(BridgeSettings(deals=path, eval_deals=path), env_seeds(0, Purpose.PROBE, 0, 1))
+    assert "1 deals of" in caplog.text
 
 
 def test_the_natural_bidder_beats_silence_and_competes_and_doubles():

@@ -33,7 +33,7 @@ def test_recorded_auctions_are_learned_by_heart_and_are_only_for_cloning(capsys)
         seen, mask = decision["observation"].numpy(), decision["action_mask"].numpy()
         assert policy.predict(seen, action_masks=mask)[0] == decision["action"]
     with pytest.raises(SystemExit):
-        train("algo=a2c", *settings)
+        train("algo=a2c", *settings, "workers=1")
     assert "algo=bc" in capsys.readouterr().err
 
 

@@ -102,6 +102,14 @@ def test_auctions_in_pbn():
     assert (named(second), second.vulnerable) == ("Pass Pass Pass Pass", 0)
 
 
+def test_hyphens_stand_for_the_seats_before_the_dealer():
+    text = pbn(auction="- 1H AP").replace('Auction "N"', 'Auction "W"')
+    (record,) = read_auctions(write(text))
+    assert (record.dealer, named(record)) == (0, "1H Pass Pass Pass")
+    with pytest.raises(SetupError, match="the dealer is N, but W calls first"):
+        read_auctions(write(text.replace("- 1H", "1H"), "other.pbn"))
+
+
 def test_auctions_in_openspiels_text():
     lines = [[*CARDS[0], 55, 52, 52, 52, *CARDS[0]], [], [*CARDS[0], 52, 52, 52, 52]]
     text = "\r\n".join(" ".join(map(str, line)) for line in lines).encode("utf-8-sig")

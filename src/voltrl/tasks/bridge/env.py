@@ -83,6 +83,11 @@ class BridgeEnv(BatchedEnv):
         deals, conditions = self._supply.draw(numbers)
         table.deal(self.boards, self.auctions, numbers, *deals, conditions)
 
+    def rewind(self, total_envs: int) -> None:
+        self._supply.rewind(total_envs)
+        # So that the coming reset also replaces boards that have not begun.
+        self.episode_steps.clamp_(min=1)
+
     def scripted_actions(self, script: str) -> dict[str, Tensor]:
         calls = np.full(self.num_envs, PASS)
         if script == "rules":

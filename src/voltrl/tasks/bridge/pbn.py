@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import product
+from itertools import product, takewhile
 
 import numpy as np
 
@@ -37,7 +37,13 @@ class Board:
         return notation.parse_deal(self.tags.get("deal", ""))
 
     def dealer(self) -> int:
-        return notation.seat_number(self.tags.get("auction") or self.tags.get("dealer", ""))
+        first = notation.seat_number(self.tags.get("auction") or self.tags.get("dealer", ""))
+        # An auction may begin at another seat, with a hyphen for each before the dealer's.
+        skipped = len([*takewhile("-".__eq__, self.sections.get("auction", []))])
+        dealer, named = (first + skipped) % 4, self.tags.get("dealer", "").strip("?")
+        if named and notation.seat_number(named) != dealer:
+            raise Flaw(f"the dealer is {named}, but {notation.SEATS[dealer]} calls first")
+        return dealer
 
     def vulnerable(self) -> int:
         name = self.tags.get("vulnerable") or "none"

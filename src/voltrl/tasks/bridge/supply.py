@@ -1,5 +1,6 @@
 """Which board comes next."""
 
+import logging
 from collections.abc import Sequence
 from itertools import permutations
 from pathlib import Path
@@ -15,6 +16,8 @@ from voltrl.tasks.bridge.notation import SEATS, VULNERABILITIES
 
 SHIPPED = Path(__file__).parent / "shipped"
 _SUIT_ORDERS = np.array(list(permutations(range(4))))
+
+_log = logging.getLogger(__name__)
 
 
 class BoardSupply:
@@ -35,11 +38,15 @@ class BoardSupply:
             middle = self._packed.shape[1] // 2
             testing = purpose_of(seeds[0]) is Purpose.TEST
             self._packed = self._packed[:, middle:] if testing else self._packed[:, : middle or 1]
+        elif purpose_of(seeds[0]) is Purpose.PROBE:
+            _warn_of_overlap(self._packed, Path(settings.eval_deals or SHIPPED / "eval.npy"))
         self.numbers = np.zeros(len(seeds), np.int64)
         """Of the deal or record that each environment has now."""
-        # Seeds count environments, also where workers share them out in turn.
-        self._next = np.array(seeds)
-        self._stride = len(seeds) * (seeds[1] - seeds[0] if len(seeds) > 1 else 1)
+        self._seeds = seeds
+        self.rewind(len(seeds))
+
+    def rewind(self, total_envs: int) -> None:
+        self._next, self._stride = np.array(self._seeds), total_envs
 
     def draw(self, which: np.ndarray) -> tuple[Deals, np.ndarray]:
         """For the environments with these numbers, deals and conditions as `table.deal` takes."""
@@ -74,3 +81,13 @@ class BoardSupply:
         if chosen == "random":
             return self._random.integers(len(names), size=count)
         return [name.lower() for name in names].index(chosen.lower())
+
+
+def _warn_of_overlap(training: np.ndarray, held_out: Path) -> None:
+    # Two suits' 52 bits are enough to tell deals apart.
+    ours, theirs = (
+        packed[0, :, 0].astype(np.int64) << 26 | packed[0, :, 1]
+        for packed in (training, read_deals(held_out))
+    )
+    if common := np.isin(theirs, ours).sum():
+        _log.warning("Warning: %d deals of %s are also trained on.", common, held_out)

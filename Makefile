@@ -8,11 +8,14 @@ INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
 train: .venv/core-installed
 	$(BIN)/python train.py $(ARGS)
 
+# The extras are installed without bytecode, which saves compiling all that is never imported.
+test benchmark: export PYTHONDONTWRITEBYTECODE =
+
 test: .venv/all-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 benchmark: .venv/all-installed
 	$(BIN)/python scripts/benchmark.py
@@ -25,5 +28,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/all-installed: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[all]"
+	$(INSTALL) ".[all]" --no-compile
 	touch $@ .venv/core-installed

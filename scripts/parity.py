@@ -13,7 +13,7 @@ from pathlib import Path
 from voltrl.settings import SetupError
 
 
-def main() -> None:
+def main(words: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -23,7 +23,7 @@ def main() -> None:
     driving.add_argument("scene", type=Path)
     bridge = tasks.add_parser("bridge", help="auctions that were bid in OpenSpiel")
     bridge.add_argument("auctions", type=Path)
-    arguments = vars(parser.parse_args())
+    arguments = vars(parser.parse_args(words))
     try:
         differences = import_module(f"parity_{arguments.pop('task')}").compare(**arguments)
     except (SetupError, OSError) as error:

@@ -8,6 +8,7 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import parity
 import pytest
 import torch
 from lightning.pytorch import Callback, Trainer, seed_everything
@@ -133,6 +134,15 @@ def play(env, actions):
         step, view = env.step_and_maybe_reset(view)
         steps.append(step)
     return TensorDict.maybe_dense_stack(steps, 1)
+
+
+def parity_failures(capsys, *arguments):
+    """The lines of `scripts/parity.py` that are past their tolerance."""
+    with pytest.raises(SystemExit) as stop:
+        parity.main([*map(str, arguments)])
+    failures = [line for line in capsys.readouterr().out.splitlines() if "FAILED" in line]
+    assert stop.value.code == bool(failures)
+    return failures
 
 
 def shared_file(name):

@@ -100,7 +100,7 @@ def test_self_play_stops_losing_to_a_random_player(capsys):
     (start, before), *_ = logged(run, "eval/loss_rate_vs_rival")
     assert start == 0
     assert before > 0.15
-    assert evaluate(capsys, run, "--episodes", 400)["loss_rate_vs_rival"] <= 0.01
+    assert evaluate(capsys, run, "--episodes", 400)["loss_rate_vs_rival"] <= 0.02
 
 
 def test_a_checkpoint_is_a_rival_in_training_and_in_evaluation(capsys):

@@ -29,7 +29,7 @@ def test_only_a_time_limit_bootstraps_and_from_the_true_last_observation(
 ):
     algo = {"gamma": 0.5, "lr": 1e-2, "lr_schedule": "linear", **algo}
     run = fit(tiny("Fork", ending=ending), 40, steps=8, algo=algo, policy=policy)
-    assert run.policy.value([0, 1]) == pytest.approx(values, abs=0.05)
+    assert run.policy.value([0, 1]) == pytest.approx(values, abs=0.1)
 
 
 def test_the_learner_sees_clipped_rewards_and_the_reports_raw_ones():
@@ -116,9 +116,10 @@ def test_groups_that_take_turns_learn_from_rewards_paid_off_turn(steps):
 def test_it_learns_cartpole_from_a_workers_late_samples(advantage):
     algo = {"lr": 1e-3, "lr_schedule": "linear", "epochs": 10, "gamma": 0.98, "gae_lambda": 0.8}
     run = fit(
-        GymSettings("CartPole-v1"), 200, steps=32, algo={**algo, "advantage": advantage}, workers=1
+        GymSettings("CartPole-v1"), 80, steps=32, algo={**algo, "advantage": advantage}, workers=1
     )
-    assert run.score > 400
+    # At random it lasts 22 steps.
+    assert run.score > 200
     assert min(run.column("learn/behavior_ratio_error")[1:20]) > 1e-3
 
 

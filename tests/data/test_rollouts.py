@@ -61,14 +61,13 @@ def test_workers_carry_groups_turns_and_shared_observations():
     assert fit(RelaySettings(num_envs=32), 25, steps=8, algo={"lr": 3e-3}, workers=2).score == 1
 
 
-@pytest.mark.parametrize("num_envs", [3, 7])
-def test_workers_evaluate_the_latest_weights_on_as_many_episodes_as_were_asked_for(num_envs):
+def test_workers_evaluate_the_latest_weights_on_as_many_episodes_as_were_asked_for():
     class Watch(Callback):
         def on_validation_batch_start(self, trainer, pl_module, batch, *_):
             self.returns = batch["return"]
 
     watch = Watch()
-    run = fit(tiny("Blank", num_envs), 2, algo={"lr": 0.01}, workers=3, callbacks=[watch])
+    run = fit(tiny("Blank", 7), 2, algo={"lr": 0.01}, workers=2, callbacks=[watch])
     # Each of its three steps pays the action.
     paid = 3 * run.policy.predict([1.0])[0].item()
     assert watch.returns.tolist() == pytest.approx([paid] * 40, rel=1e-4)

@@ -16,7 +16,7 @@ from voltrl.settings import PolicySettings
 @given(st.lists(st.integers(1, 6), min_size=1, max_size=4), st.integers(0, 999))
 def test_masked_choices_agree_with_torchs_distributions(counts, seed):
     torch.manual_seed(seed)
-    head, features = DiscreteHead(3, MultiDiscrete(counts)), 100 * torch.randn(20, 3)
+    head, features = DiscreteHead(3, MultiDiscrete(counts), []), 100 * torch.randn(20, 3)
     masks = [(torch.rand(20, n) < 0.5) | (torch.arange(n) == seed % n) for n in counts]
     ours = head(features, torch.cat(masks, 1))
     logits = head.linear(features).split(counts, 1)
@@ -31,7 +31,7 @@ def test_masked_choices_agree_with_torchs_distributions(counts, seed):
 
 
 def test_options_are_drawn_with_their_probabilities():
-    head = DiscreteHead(1, MultiDiscrete([3]))
+    head = DiscreteHead(1, MultiDiscrete([3]), [])
     head.linear.bias.data = torch.tensor([0.1, 0.3, 0.6]).log()
     drawn = head(torch.zeros(40_000, 1), None).sample(None)[:, 0]
     assert (drawn.bincount() / 40_000).tolist() == pytest.approx([0.1, 0.3, 0.6], abs=0.01)
@@ -79,3 +79,8 @@ def test_pixels_are_standardised_with_a_floor_on_their_deviation():
     frames[:, 0, :2] = torch.tensor([[0, 100], [80, 100], [120, 130]])
     stage.update(frames, torch.tensor([0] * 13 + [1] * 13), lambda part: part)
     assert stage(frames[2:], torch.float32)[0, 0, :3, 0].tolist() == pytest.approx([2, 3, 0])
+
+
+def test_initial_logits_run_straight_between_their_corners():
+    head = DiscreteHead(1, spaces.MultiDiscrete([4, 2]), [[0, 3], [2, -1]])
+    assert head.linear.bias.tolist() == [3, 1, -1, -1, 3, 1]

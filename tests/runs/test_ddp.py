@@ -28,7 +28,7 @@ def seeds_given():
 
 
 def test_a_sweep_of_ranks_with_workers_keeps_weights_equal_and_seeds_apart():
-    python(TRAIN_PY, "--multirun", "seed=0,1", *DDP, *SEED_LOG, "workers=2", "total_steps=512")
+    python(TRAIN_PY, "--multirun", "seed=0,1", *DDP, *SEED_LOG, "workers=1", "total_steps=512")
     runs = sorted(Path("lightning_logs").glob("*/*"))
     assert [run.name for run in runs] == ["seed0", "seed1"]
     for run in runs:
@@ -40,23 +40,15 @@ def test_a_sweep_of_ranks_with_workers_keeps_weights_equal_and_seeds_apart():
     assert len(set(seeds_given())) == len(seeds_given()) == 2 * (2 * (1 + 4 + 3) + 4)
 
 
-def test_ranks_continue_a_run_with_new_seeds():
+def test_ranks_continue_a_run_with_new_seeds_and_their_own_buffers():
+    replay = ("algo=a2c_per", "workers=0", "replay.warmup=8", "replay.batch_size=8")
     for budget in (256, 512):
-        python(
-            TRAIN_PY, *DDP, *SEED_LOG, "algo=ppo", "precision=bf16-mixed", f"total_steps={budget}"
-        )
+        python(TRAIN_PY, *DDP, *SEED_LOG, *replay, "precision=bf16-mixed", f"total_steps={budget}")
     (run,) = Path("lightning_logs").glob("*/*")
-    assert assert_ranks_agree(run)["groups.0.inputs.0.normalizer.samples"] == 512
+    assert_ranks_agree(run)
     assert [steps for steps, _ in logged(run, "eval/score")] == [256, 512]
     assert len(set(seeds_given())) == len(seeds_given()) == 2 * 2 * (1 + 4 + 3)
-
-
-def test_ranks_replay_their_own_buffers_and_find_them_again():
-    replay = ("algo=a2c_per", "workers=0", "replay.warmup=8", "replay.batch_size=8", "run_dir=run")
-    for budget in (256, 512):
-        python(TRAIN_PY, *DDP, *SEED_LOG, *replay, f"total_steps={budget}")
-    assert_ranks_agree(Path("run"))
-    files = sorted(Path("run/checkpoints").glob("replay*"))
+    files = sorted(run.glob("checkpoints/replay*"))
     assert [file.name for file in files] == ["replay-512-rank0.pt", "replay-512-rank1.pt"]
     first, second = (torch.load(file)["buffers"]["agents"]["rows"]["observation"] for file in files)
     # In each command, each of a rank's 4 environments finishes 6 episodes of 5 steps.

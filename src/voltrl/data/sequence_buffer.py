@@ -40,9 +40,9 @@ class SequenceBuffer:
     def __init__(self, settings: ReplaySettings, seed: int) -> None:
         self._settings = settings
         self._generator = torch.Generator().manual_seed(seed)
-        self._sampler = PrioritizedSampler(
-            settings.capacity, settings.alpha, settings.beta, eps=settings.min_priority
-        )
+        # It is given priorities that are already raised to alpha. Its own powers round differently
+        # from batch to batch, so a restored buffer would not be quite the same.
+        self._sampler = PrioritizedSampler(settings.capacity, 1, settings.beta, eps=0)
         self._buffer = TensorDictReplayBuffer(
             storage=_WholeRowStorage(settings.capacity),
             sampler=self._sampler,
@@ -78,7 +78,9 @@ class SequenceBuffer:
     def reprioritize(self, places: Tensor, priorities: Tensor) -> None:
         if len(places):
             self._priorities[places] = priorities.cpu()
-            self._sampler.update_priority(places, self._priorities[places])
+            floored = self._priorities[places].double() + self._settings.min_priority
+            odds = floored**self._settings.alpha
+            self._sampler.update_priority(places, odds.float())
 
     def state_dict(self) -> dict[str, Any]:
         state = {"random": self._generator.get_state(), "added": self._buffer.write_count}

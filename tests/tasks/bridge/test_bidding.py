@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from harness import TESTS, fresh_policy, python, shared_file
+from harness import fresh_policy, parity_failures, shared_file
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny_bridge import DEAL, bid, pbn, write
@@ -53,13 +53,12 @@ def test_the_imp_scale():
     assert [imps(each) for each in differences] == [0, 0, 1, -1, 2, 9, 10, -23, 24, 24]
 
 
-def test_it_repeats_openspiels_auctions():
+def test_it_repeats_openspiels_auctions(capsys):
     auctions = shared_file("bridge/auctions.jsonl")
-    parity = TESTS.parent / "scripts" / "parity.py"
-    assert "FAILED" not in python(parity, "bridge", auctions).stdout
-    lines = auctions.read_text().replace('"score_ns":-100', '"score_ns":-50', 1)
-    write(lines, "changed.jsonl")
-    assert python(parity, "bridge", "changed.jsonl", check=False).returncode == 1
+    assert parity_failures(capsys, "bridge", auctions) == []
+    changed = write(auctions.read_text().replace('"score_ns":-100', '"score_ns":-50', 1), "a.jsonl")
+    (failure,) = parity_failures(capsys, "bridge", changed)
+    assert "score_ns" in failure
 
 
 @given(st.lists(st.integers(0, 2), max_size=330))

@@ -71,7 +71,7 @@ def test_show_prints_hands_and_both_auctions(capsys):
     assert printed.count("IMPs to the policy: -19") == 2
 
 
-def test_a_continued_run_against_a_pool_equals_the_unbroken_one():
+def test_a_continued_run_with_replay_and_a_pool_equals_the_unbroken_one(capsys):
     settings = ("algo=a2c_per", *SMALL, "policy=public_lstm", "algo.lr_schedule=constant")
     settings += ("algo.entropy_schedule=constant", "env.opponents=[pool,self,rules]")
     settings += ("env.pool_every=1", "env.pool_size=2", "replay.warmup=50", "replay.batch_size=64")
@@ -80,6 +80,11 @@ def test_a_continued_run_against_a_pool_equals_the_unbroken_one():
     train(*settings, "total_steps=6144")
     ours, theirs = (policy_weights(read_checkpoint(Path(name))) for name in ("run", "unbroken"))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    (side_file,) = Path("run/checkpoints").glob("replay*")
+    side_file.write_bytes(b"cut short")
+    with pytest.raises(SystemExit):
+        train(*settings, "total_steps=7000")
+    assert "Delete it" in capsys.readouterr().err
 
 
 def test_a_public_branch_needs_a_public_part():

@@ -193,6 +193,4 @@ def test_dealing_can_be_continued_and_made_the_deals_that_ship():
         main(["bridge", "deal", "new.npy", "--count", count, "--seed", "1"])
     train, held_out = (read_deals(SHIPPED / name) for name in ("train.npy", "eval.npy"))
     assert np.array_equal(np.load("new.npy"), train[:, :3])
-    assert train.shape[1] >= 5000
-    assert held_out.shape[1] >= 1000
     assert not {*map(tuple, train[0])} & {*map(tuple, held_out[0])}

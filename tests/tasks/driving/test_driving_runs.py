@@ -3,30 +3,28 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from harness import TESTS, evaluate, fit, logged, python, shared_file, train
+from harness import evaluate, fit, logged, parity_failures, shared_file, train
 from tiny_scenes import car, scene, write
 
 from voltrl.policies.stored import policy_weights, read_checkpoint
 from voltrl.settings import DrivingSettings
 
-PARITY = TESTS.parent / "scripts" / "parity.py"
 SMALL = ("env=driving", "workers=0", "env.num_envs=4", "eval.episodes=2")
 
 
 @pytest.mark.parametrize("name", ["nocturne_280", "gpudrive_402"])
-def test_the_simulator_repeats_nocturnes_traces(name):
+def test_the_simulator_repeats_nocturnes_traces(name, capsys):
     trace, real = shared_file(f"driving/{name}_trace.npz"), shared_file(f"driving/{name}.json.gz")
-    assert "FAILED" not in python(PARITY, "driving", trace, real).stdout
+    assert parity_failures(capsys, "driving", trace, real) == []
 
 
-def test_parity_fails_on_a_trace_that_differs():
+def test_parity_fails_on_a_trace_that_differs(capsys):
     arrays = dict(np.load(shared_file("driving/nocturne_280_trace.npz")))
     arrays["random_state"][5, 0, 0] += 0.1
     np.savez("trace.npz", **arrays)
     real = shared_file("driving/nocturne_280.json.gz")
-    done = python(PARITY, "driving", "trace.npz", real, check=False)
-    failed = [line.split()[0] for line in done.stdout.splitlines() if "FAILED" in line]
-    assert (done.returncode, failed) == (1, ["position"])
+    (failure,) = parity_failures(capsys, "driving", "trace.npz", real)
+    assert failure.startswith("position")
 
 
 def test_the_baseline_is_nocturnes_and_counts_vehicles_not_scenes(capsys):

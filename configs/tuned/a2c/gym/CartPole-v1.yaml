@@ -1,4 +1,4 @@
-total_steps: 80000
+total_steps: 100000
 env:
   num_envs: 32
 rollout:
@@ -11,4 +11,4 @@ algo:
   lr_schedule: linear
   gae_lambda: 1.0
 eval:
-  every_steps: 20000
+  every_steps: 25000

@@ -113,14 +113,11 @@ def test_groups_that_take_turns_learn_from_rewards_paid_off_turn(steps):
 
 
 @pytest.mark.parametrize("advantage", ["gae", "vtrace"])
-def test_it_learns_cartpole_from_a_workers_late_samples(advantage):
-    algo = {"lr": 1e-3, "lr_schedule": "linear", "epochs": 10, "gamma": 0.98, "gae_lambda": 0.8}
-    run = fit(
-        GymSettings("CartPole-v1"), 80, steps=32, algo={**algo, "advantage": advantage}, workers=1
-    )
-    # At random it lasts 22 steps.
-    assert run.score > 200
-    assert min(run.column("learn/behavior_ratio_error")[1:20]) > 1e-3
+def test_it_learns_from_a_workers_late_samples(advantage):
+    algo = {**FAST, "advantage": advantage}
+    run = fit(tiny("Recall"), 25, algo=algo, policy={"recurrent": "gru"}, workers=1)
+    assert run.score == 1
+    assert min(run.column("learn/behavior_ratio_error")[1:4]) > 1e-3
 
 
 def test_schedules_run_in_environment_steps():

@@ -82,5 +82,5 @@ def test_pixels_are_standardised_with_a_floor_on_their_deviation():
 
 
 def test_initial_logits_run_straight_between_their_corners():
-    head = DiscreteHead(1, spaces.MultiDiscrete([4, 2]), [[0, 3], [2, -1]])
+    head = DiscreteHead(1, MultiDiscrete([4, 2]), [[0, 3], [2, -1]])
     assert head.linear.bias.tolist() == [3, 1, -1, -1, 3, 1]

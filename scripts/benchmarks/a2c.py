@@ -30,10 +30,10 @@ def replay(options: argparse.Namespace) -> Iterator[Result]:
         "plain A2C": ("algo=a2c",),
     }
     for kind, settings in kinds.items():
-        found = _played(options, *settings, "total_steps=3000000")
+        found = _played(options, *settings, "total_steps=2000000")
         for rival in ("pass", "rival"):
             imps = [each[f"imps_vs_{rival}"] for each in found]
-            yield Result(f"Bridge, 3M steps, {kind}: imps_vs_{rival}", spread(imps, "+.2f"))
+            yield Result(f"Bridge, 2M steps, {kind}: imps_vs_{rival}", spread(imps, "+.2f"))
 
 
 def _played(options: argparse.Namespace, *settings: str) -> list[dict[str, float]]:

@@ -1,4 +1,6 @@
 total_steps: 10000000
+env:
+  observation: compact
 rollout:
   steps: 16
 replay:
@@ -11,6 +13,7 @@ policy:
   hidden: [128, 128]
   activation: relu
   critic: shared
+  normalize_vectors: false
   # Mostly passes and low bids at first. From uniform calls every auction ends in a grand slam.
   initial_logits: [[0, 3], [1, 0], [2, -1], [3, 0], [37, -7]]
 algo:
@@ -20,7 +23,8 @@ algo:
   # The second table's values know nothing of the first, so returns are not bootstrapped.
   advantage: gae
   gae_lambda: 1.0
-  entropy_weight: 0.02
+  value_weight: 0.25
+  entropy_weight: 0.06
   entropy_schedule: linear
 eval:
   at_start: true

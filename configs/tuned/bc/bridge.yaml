@@ -1,10 +1,13 @@
 total_steps: 1000000
+env:
+  observation: compact
 rollout:
   steps: 16
 policy:
   hidden: [128, 128]
   activation: relu
   critic: shared
+  normalize_vectors: false
 algo:
   lr: 0.003
   lr_schedule: linear

@@ -86,8 +86,8 @@ class BridgeSettings(GameSettings):
     """Bid each board at two tables for IMPs. Otherwise training bids it once, for points."""
     dealer: Literal["N", "E", "S", "W", "random"] = "N"
     vulnerable: Literal["none", "NS", "EW", "all", "random"] = "none"
-    observation: Literal["canonical", "detailed"] = "canonical"
-    """480 bits, as in OpenSpiel and Pgx; or 900, which also show passes after a bid."""
+    observation: Literal["canonical", "detailed", "compact"] = "canonical"
+    """OpenSpiel's 480 bits; 900, which also show passes after a bid; or a player's summary."""
     symmetries: bool = True
     """Train on each deal with its suits and seats changed round, which makes 96 boards of it."""
     evaluating: bool = False

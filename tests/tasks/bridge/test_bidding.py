@@ -11,6 +11,7 @@ from voltrl.envs.seeds import Purpose, env_seeds
 from voltrl.evaluation.episodes import Evaluator
 from voltrl.settings import BridgeSettings, EvalSettings
 from voltrl.tasks.bridge import auction as rules
+from voltrl.tasks.bridge import compact_view
 from voltrl.tasks.bridge.env import BridgeEnv
 from voltrl.tasks.bridge.notation import CALLS, DOUBLE, PASS, call_number
 from voltrl.tasks.bridge.scoring import contract_score, imps
@@ -132,14 +133,47 @@ def test_observations_by_hand(observation, history):
     assert seen == sorted([0, 3, *history, *later, *range(public + 1, public + 52, 4)])
 
 
-def test_hidden_cards_reach_the_critic_and_never_the_actor():
+def test_the_compact_observation_by_hand():
+    deal = "N:.KQ832.QJ62.AQ64 J985432.AJ5.74.K AKQ.64.AT953.J73 T76.T97.K8.T9852"
+    steps = bid("1H 1S Pass Pass 2D X Pass", deal, observation="compact", vulnerable="EW")
+    # South, who counts West as 1, North as 2 and East as 3.
+    seen = callers_view(steps)[6].numpy().view(compact_view.VIEW)[0]
+    ones = {name: np.argwhere(seen[name] == 1).squeeze().tolist() for name in seen.dtype.names}
+    expected = {
+        "vulnerable": 1,
+        "bids_in_strain": [[2, 1], [2, 2], [3, 3]],
+        "latest_strain": [[2, 1], [3, 3]],
+        "latest_level_steps": [[2, 0], [2, 1], [3, 0]],
+        "passed_first": [0, 1],
+        "just_passed": [0, 1],
+        "has_doubled": 3,
+        "just_doubled": 3,
+        "contract_strain": 1,
+        "contract_level_steps": [0, 1],
+        "contract_bidder": 2,
+        "contract_doubled": 0,
+        "top_honours": [[1, 2], [3, 0], [3, 1], [3, 2]],
+        "is_longest": 1,
+        "points_steps": [0, 1, 2],
+    }
+    assert {name: ones[name] for name in expected} == expected
+    assert seen["length_steps"].sum(1).tolist() == [2, 4, 1, 2]
+    assert seen["length"] * 1.4 + 3.25 == pytest.approx([3, 5, 2, 3])
+    assert seen["suit_points"] * 2.5 + 2.5 == pytest.approx([1, 4, 0, 9])
+    assert seen["points"] * 3 + 10 == pytest.approx(14)
+    assert seen["length_in_latest_strain"].tolist() == [0, 0, *seen["length"][[1, 3]]]
+    assert seen["length_in_contract"] == seen["length"][1]
+
+
+@pytest.mark.parametrize("observation", ["canonical", "detailed", "compact"])
+def test_hidden_cards_reach_the_critic_and_never_the_actor(observation):
     north, east, south, west = DEAL[2:].split()
-    env = BridgeSettings()
+    env = BridgeSettings(observation=observation)
     settings = {"public_hidden": [16], "recurrent": "lstm", "critic": "central"}
     network = fresh_policy(env, **settings).groups[0]
 
     def norths_outputs(deal):
-        steps = bid("1C 1D 1H 1S 2C", deal)[[0, 4]]
+        steps = bid("1C 1D 1H 1S 2C", deal, observation=observation)[[0, 4]]
         seen = {
             "observation": callers_view(steps),
             "state": steps["state"],

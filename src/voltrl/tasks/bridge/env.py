@@ -1,16 +1,18 @@
 """Bridge, as an environment of the contract."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
+from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 from torch import Tensor
 
 from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.envs.layout import AGENTS, Group, Layout
 from voltrl.settings import BridgeSettings
-from voltrl.tasks.bridge import table
+from voltrl.tasks.bridge import bit_views, compact_view, table
 from voltrl.tasks.bridge.auction import AUCTION, CALL_COUNT
 from voltrl.tasks.bridge.bidder import natural_calls
 from voltrl.tasks.bridge.notation import PASS
@@ -27,9 +29,9 @@ class BridgeEnv(BatchedEnv):
     usual_rival = "rules"
 
     def __init__(self, settings: BridgeSettings, seeds: Sequence[int]) -> None:
-        public = table.PUBLIC[settings.observation]
+        space, public, self._observe = _observation(settings.observation)
         players = Group(
-            MultiBinary(public + 52),
+            space,
             Discrete(CALL_COUNT),
             agents=4,
             masked=True,
@@ -46,7 +48,7 @@ class BridgeEnv(BatchedEnv):
         )
         super().__init__(layout, len(seeds))
         self.recorded_script = "records" if settings.auctions else None
-        self._public, self._duplicate = public, settings.duplicate and not settings.auctions
+        self._duplicate = settings.duplicate and not settings.auctions
         self._supply = BoardSupply(settings, seeds)
         self.boards = np.zeros(len(seeds), table.BOARD)
         self.auctions = np.zeros(len(seeds), AUCTION)
@@ -54,10 +56,10 @@ class BridgeEnv(BatchedEnv):
 
     def observe(self) -> Tree:
         keys = ("observation", "action_mask", "acts", "clear_memory")
-        arrays = table.observe(self.boards, self.auctions, self._public)
+        arrays = self._observe(self.boards, self.auctions), *table.turns(self.boards, self.auctions)
         view = {AGENTS: dict(zip(keys, map(torch.from_numpy, arrays), strict=True))}
         if self.shows_own_state:
-            hands, first_table = map(torch.from_numpy, table.hidden(self.boards, self.auctions))
+            hands, first_table = map(torch.from_numpy, bit_views.hidden(self.boards, self.auctions))
             view["state"] = {"hands": hands, "first_table": first_table}
         return view
 
@@ -106,3 +108,11 @@ class BridgeEnv(BatchedEnv):
         self.boards[:] = saved["boards"].numpy().view(table.BOARD)
         self.auctions[:] = saved["auctions"].numpy().view(AUCTION)
         self._supply.load_state_dict(saved["supply"])
+
+
+def _observation(name: str) -> tuple[Space, int, Callable[..., np.ndarray]]:
+    """Its space, the size of its public part, and what makes it from boards and auctions."""
+    if name == "compact":
+        return Box(-np.inf, np.inf, (compact_view.SIZE,)), compact_view.PUBLIC, compact_view.observe
+    public = bit_views.PUBLIC[name]
+    return MultiBinary(public + 52), public, partial(bit_views.observe, public=public)

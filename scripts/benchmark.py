@@ -9,7 +9,7 @@ import argparse
 from pathlib import Path
 
 import psutil
-from benchmarks import a2c, appo, mappo
+from benchmarks import a2c, appo, mappo, rice
 from benchmarks.measuring import ROOT
 
 BENCHMARKS = {
@@ -19,6 +19,7 @@ BENCHMARKS = {
         *(mappo.simulator, mappo.generated_driving, mappo.real_driving),
         *(mappo.navigation, mappo.simple_spread),
         *(a2c.bridge_simulator, a2c.bridge, a2c.replay),
+        *(rice.rice_simulator, rice.rice),
     )
 }
 

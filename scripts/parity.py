@@ -2,6 +2,7 @@
 
     python scripts/parity.py driving TRACE.npz SCENE
     python scripts/parity.py bridge AUCTIONS.jsonl
+    python scripts/parity.py rice TRACE.npz REGIONS_DIR
 
 It exits with status 1 if any is past its tolerance.
 """
@@ -23,6 +24,9 @@ def main(words: list[str] | None = None) -> None:
     driving.add_argument("scene", type=Path)
     bridge = tasks.add_parser("bridge", help="auctions that were bid in OpenSpiel")
     bridge.add_argument("auctions", type=Path)
+    rice = tasks.add_parser("rice", help="an episode of the competition's RICE-N")
+    rice.add_argument("trace", type=Path)
+    rice.add_argument("regions", type=Path)
     arguments = vars(parser.parse_args(words))
     try:
         differences = import_module(f"parity_{arguments.pop('task')}").compare(**arguments)

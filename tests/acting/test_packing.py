@@ -58,7 +58,7 @@ def test_each_agent_gets_its_own_decisions_wherever_rollouts_are_cut(seed, steps
         assert decisions_packed(rollouts, slot) == decisions_by_hand(Chaos.diary, *divmod(slot, 3))
     for rollout in rollouts:
         seen = rollout.groups["agents"].seen()
-        assert torch.equal(seen["shared"], seen["observation"] // 10 * 10)
+        assert torch.equal(seen["shared"][seen["moment"]], seen["observation"] // 10 * 10)
 
 
 @given(st.integers(0, 9999), st.integers(1, 12), st.integers(1, 4))
@@ -100,7 +100,7 @@ def test_joined_rollouts_keep_their_decisions_and_their_shared_observations():
     for slot in range(6):
         assert decisions_packed([joined], slot) == decisions_packed([parts[slot // 3]], slot % 3)
     seen = joined.groups["agents"].seen()
-    assert torch.equal(seen["shared"], seen["observation"] // 10 * 10)
+    assert torch.equal(seen["shared"][seen["moment"]], seen["observation"] // 10 * 10)
     assert len(joined.groups["agents"].world) < joined.groups["agents"].rows["filled"].sum()
 
 

@@ -1,8 +1,13 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from harness import fit, logged, parallel, tiny, train
 from lightning.pytorch import Callback
 from tiny_games import RelaySettings
+
+from voltrl import A2C
+from voltrl.settings import A2CSettings, SetupError
 
 SMALL = {"warmup": 16, "batch_size": 32, "capacity": 256, "ratio": 1}
 BOTH = pytest.mark.parametrize("kind", ["a2c", "a2c_per"])
@@ -27,6 +32,21 @@ def test_fresh_samples_make_it_the_plain_policy_gradient():
     run = fit(tiny("Counter"), 4, kind="a2c", algo={"lr": 0.01}, policy={"recurrent": "lstm"})
     assert max(run.column("learn/kl")) < 1e-9
     assert run.trainer.global_step == 4
+
+
+def test_advantages_are_centred_across_environments_and_scaled_per_agent():
+    # Two environments of two agents, and a last step that is padding.
+    advantage = torch.tensor([[11.0, 7, 99], [100, 0, 99], [9, 5, 99], [300, -200, 99]])
+    group = SimpleNamespace(
+        valid=advantage != 99,
+        rows={"agent": torch.tensor([0, 1, 0, 1])[:, None].expand(4, 3)},
+        network=SimpleNamespace(agents=2),
+    )
+    algorithm = A2C(A2CSettings(center_across_envs=True, advantages_per_agent=True))
+    found = algorithm.standardized(advantage, group)[:, :2]
+    assert found.tolist() == [[1, 1], [-1, 1], [-1, -1], [1, -1]]
+    with pytest.raises(SetupError, match=r"Raise env\.num_envs"):
+        fit(tiny("Counter", 1), 1, kind="a2c", algo={"center_across_envs": True})
 
 
 @BOTH

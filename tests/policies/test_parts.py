@@ -13,7 +13,7 @@ from voltrl.policies.normalizers import ValueHead
 from voltrl.settings import PolicySettings
 
 
-@given(st.lists(st.integers(1, 6), min_size=1, max_size=4), st.integers(0, 999))
+@given(st.lists(st.integers(1, 4), min_size=1, max_size=7), st.integers(0, 999))
 def test_masked_choices_agree_with_torchs_distributions(counts, seed):
     torch.manual_seed(seed)
     head, features = DiscreteHead(3, MultiDiscrete(counts), []), 100 * torch.randn(20, 3)

@@ -87,9 +87,9 @@ class Actor:
         # A central critic runs here only if it has a memory to keep up to date.
         with_state = network.memory_size and "state" in step
         if world := [key for key in self._layout.world if key == "shared" or with_state]:
-            numbers = torch.arange(count) if acting is None else acting
-            seen |= {key: step.get(key)[numbers // group.agents].to(self._device) for key in world}
-            seen["agent"] = (numbers % group.agents).to(self._device)
+            numbers = (torch.arange(count) if acting is None else acting).to(self._device)
+            seen |= {key: step.get(key).to(self._device) for key in world}
+            seen |= {"moment": numbers // group.agents, "agent": numbers % group.agents}
         inputs = network.prepare(seen)
         mask = rows("action_mask") if group.masked else None
         which = slice(None) if acting is None else acting.to(self._device)

@@ -59,7 +59,7 @@ class Cutter:
             rows.update(take_rows(sequences.world, rows.pop("moment")))
         if self._kept is None:
             return rows
-        together = TensorDict.cat([self._kept, rows])
+        together = TensorDict.cat([self._kept.to(filled.device), rows])
         return take_rows(together, together["slot"].argsort(stable=True))
 
 

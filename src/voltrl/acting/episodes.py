@@ -32,7 +32,8 @@ class EpisodeTally:
         def total(key: str, amounts: Tensor) -> Tensor:
             """Sum [envs, steps, agents] over each episode."""
             sums = torch.nn.functional.pad(amounts.double().cumsum(1), (0, 0, 1, 0))
-            sums[:, 0] -= self._so_far.get(key, 0)
+            if key in self._so_far:
+                sums[:, 0] -= self._so_far[key].to(sums.device)
             self._so_far[key] = sums[:, -1] - sums[torch.arange(len(sums)), begin[:, -1]]
             return sums[env, step + 1] - sums[env, begin[env, step]]
 

@@ -25,21 +25,20 @@ class Sequences:
     """
 
     rows: TensorDict
-    """[slots, rows]: what the actor saw and recorded, the `version` of its weights, and `reward`,
-    `terminated`, `truncated`, `valid` and `filled`. Padding comes last in a sequence. It repeats
-    some real row, so it is safe to compute on.
+    """[slots, rows]: what the actor saw and recorded, the `version` of its weights, which `agent`
+    of the group it is, and `reward`, `terminated`, `truncated`, `valid` and `filled`. Padding comes
+    last in a sequence. It repeats some real row, so it is safe to compute on.
     """
     world: TensorDict | None
-    """[moments]: `shared` and `state`, stored once. Each row names its `moment` in this table,
-    and with a state also which `agent` of its group it is. Without the table, rows hold their own.
+    """[moments]: `shared` and `state`, stored once. Each row names its `moment` in this table.
+    Without the table, rows hold their own.
     """
 
     def seen(self) -> dict[str, Any]:
-        """What a network is shown, as flat rows, slot after slot."""
+        """What a network is shown: flat rows, slot after slot, and the world's table."""
         keys = ("observation", *WORLD_KEYS, "agent", "moment")
         rows = self.rows.select(*keys, strict=False).reshape(-1)
-        world = {} if self.world is None else take_rows(self.world, rows["moment"])
-        return {**rows.exclude("moment"), **world}
+        return {**rows, **({} if self.world is None else self.world)}
 
     def to(self, device: torch.device) -> "Sequences":
         return Sequences(
@@ -172,10 +171,9 @@ class Packer:
         decided_at = torch.nn.functional.pad(_by_slot(places), (1, 0))
         decisions = before.select(*_DECISION_KEYS, strict=False)
         decisions["version"] = torch.full_like(places, version)
+        decisions["agent"] = places % agents
         if self._world_keys:
             decisions["moment"] = places // agents
-        if "state" in self._world_keys:
-            decisions["agent"] = places % agents
         decisions = decisions.reshape(-1)
 
         # A closing row copies the step before it, so that its unused entries are still sane.

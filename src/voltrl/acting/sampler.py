@@ -81,6 +81,7 @@ class Sampler:
         if state is not None:
             for key, part in self._stateful().items():
                 part.load_state_dict(state[key])
+        self._env.run_on(policy.device)
         self._collector = make_collector(self._env, self._actor, steps)
 
     @one_torch_thread()

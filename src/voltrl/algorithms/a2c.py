@@ -64,7 +64,7 @@ class A2C(ActorCriticAlgorithm):
         predicted, wanted = now.value[valid], group.network.value_head.normalizer(target[valid])
         loss = self.decision_losses(
             (now.log_prob - group.rows["log_prob"])[valid].clamp(max=_LARGEST_LOG_RATIO),
-            self.standardized(advantage, valid)[valid],
+            self.standardized(advantage, group)[valid],
             losses.value_loss(predicted, predicted, wanted, None, self.algo.huber_delta),
             now.entropy[valid],
         )

@@ -10,7 +10,8 @@ from voltrl.algorithms.experience import Experience, Scores
 from voltrl.algorithms.gradient import GradientAlgorithm
 from voltrl.data.ranks import sum_over_ranks
 from voltrl.objectives import advantages, losses
-from voltrl.objectives.moments import moments_of
+from voltrl.objectives.moments import moments_by, moments_of
+from voltrl.settings import SetupError
 from voltrl.settings.algorithms import ActorCriticSettings
 
 
@@ -24,6 +25,11 @@ class ActorCriticAlgorithm(GradientAlgorithm):
         return self.progress.env_steps >= self.policy_settings.normalizer_warmup_steps
 
     def on_train_start(self) -> None:
+        if self.algo.center_across_envs and self.data.env.num_envs < 2:
+            raise SetupError(
+                "algo.center_across_envs=true leaves nothing to learn from one environment. "
+                "Raise env.num_envs, or set it to false."
+            )
         super().on_train_start()
         for network in self.policy.networks.values():
             network.value_head.reward_scale.fill_(self.algo.reward_scale)
@@ -42,10 +48,20 @@ class ActorCriticAlgorithm(GradientAlgorithm):
             return value, *advantages.vtrace(*outcome, ratio, algo.gamma, algo.gae_lambda)
         return value, *advantages.gae(*outcome, algo.gamma, algo.gae_lambda)
 
-    def standardized(self, advantage: Tensor, valid: Tensor) -> Tensor:
+    def standardized(self, advantage: Tensor, group: Experience) -> Tensor:
+        valid, agent, count = group.valid, group.rows["agent"], group.network.agents
+        if self.algo.center_across_envs:
+            steps = valid.shape[1]
+            alike = agent * steps + torch.arange(steps, device=agent.device)
+            mean = moments_by(advantage[valid], alike[valid], count * steps).mean
+            advantage = advantage - mean[alike].float()
         if not self.algo.normalize_advantages:
             return advantage
-        _, mean, variance = moments_of(advantage[valid], sum_over_ranks)
+        if self.algo.advantages_per_agent:
+            _, mean, variance = moments_by(advantage[valid], agent[valid], count, sum_over_ranks)
+            mean, variance = mean[agent].float(), variance[agent].float()
+        else:
+            _, mean, variance = moments_of(advantage[valid], sum_over_ranks)
         return (advantage - mean) / variance.sqrt().clamp(min=self.algo.min_advantage_std)
 
     def rescale_critic(self, group: Experience, target: Tensor) -> None:

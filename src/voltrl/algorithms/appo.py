@@ -67,7 +67,7 @@ class APPO(ActorCriticAlgorithm):
         ratio = (now.log_prob - group.rows["log_prob"]).exp()
         weight = ratio.clamp(max=1 if algo.advantage == "vtrace" else algo.max_importance_weight)
         # The weight is positive, so it can be folded into the advantage before the clipping.
-        advantage = weight * self.standardized(advantage, valid)
+        advantage = weight * self.standardized(advantage, group)
         self.rescale_critic(group, target)
         self.note(
             explained_variance=losses.explained_variance(value[valid], target[valid]),

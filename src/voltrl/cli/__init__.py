@@ -15,6 +15,7 @@ _COMMANDS = {
     "eval": "measure a trained policy on fresh episodes",
     "record": "write a GIF of a trained policy playing",
     "bridge": "deal and solve bridge boards, or show how a policy bids them",
+    "rice": "report on runs of the climate game, or pack one as a submission",
 }
 
 

@@ -1,20 +1,24 @@
 """Measure a trained policy on episodes whose seeds training never used."""
 
-import argparse
 import json
 import sys
 from contextlib import closing, redirect_stdout
+from typing import Any
 
-from voltrl.cli.stored_run import make_parser, open_run
+from voltrl.cli.stored_run import StoredRun, make_parser, open_run
 from voltrl.envs.seeds import Purpose, env_seeds, seed_global_streams
 from voltrl.evaluation.episodes import Evaluator, env_count
 from voltrl.evaluation.figures import summarize, without_nan
 from voltrl.settings import EvalSettings
 
+EPISODES = 30
+
 
 def main(arguments: list[str]) -> None:
     parser = make_parser("eval", __doc__)
-    parser.add_argument("--episodes", type=int, default=30, help="how many (default: %(default)s)")
+    parser.add_argument(
+        "--episodes", type=int, default=EPISODES, help="how many (default: %(default)s)"
+    )
     parser.add_argument(
         "--max-episode-steps",
         type=int,
@@ -26,19 +30,20 @@ def main(arguments: list[str]) -> None:
 
     # Environments like to print, and standard output is for the result alone.
     with redirect_stdout(sys.stderr):
-        figures = _evaluate(options)
+        figures = measure(open_run(options), options.episodes, options.max_episode_steps)
     if options.json:
         print(json.dumps(without_nan(figures)))
     else:
-        print("\n".join(f"{name:23} {figure:.6g}" for name, figure in figures.items()))
+        for name, figure in figures.items():
+            print(f"{name:23} {figure:{'' if isinstance(figure, str) else '.6g'}}")
 
 
-def _evaluate(options: argparse.Namespace) -> dict[str, float]:
-    policy, env, seed, deterministic = open_run(options)
+def measure(
+    run: StoredRun, count: int, max_episode_steps: int = EvalSettings.max_episode_steps
+) -> dict[str, Any]:
+    policy, env, seed, deterministic = run
     settings = EvalSettings(
-        episodes=options.episodes,
-        deterministic=deterministic,
-        max_episode_steps=options.max_episode_steps,
+        episodes=count, deterministic=deterministic, max_episode_steps=max_episode_steps
     )
     seeds = env_seeds(seed, Purpose.TEST, 0, env_count(settings.episodes, env.num_envs))
     seed_global_streams(seeds[0])
@@ -47,6 +52,7 @@ def _evaluate(options: argparse.Namespace) -> dict[str, float]:
         episodes = evaluator.play(policy, settings.episodes)
     figures = summarize(episodes, evaluator.layout.score)
     return {
+        **({"label": evaluator.layout.label} if evaluator.layout.label else {}),
         "episodes": len(episodes),
         "return_mean": figures.pop("return"),
         "return_sem": figures.pop("return_sem"),

@@ -4,12 +4,15 @@ import logging
 import time
 import warnings
 from dataclasses import fields
+from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import yaml
 from jsonargparse import ArgumentError, set_parsing_settings
 from lightning.pytorch import seed_everything
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
+from lightning.pytorch.utilities import rank_zero_only
 
 from voltrl.algorithms.base import Algorithm
 from voltrl.cli import STARTED_AT
@@ -17,7 +20,7 @@ from voltrl.cli.errors import explain_jsonargparse
 from voltrl.data.base import EnvDataModule
 from voltrl.runs.trainer import TRAINER_DEFAULTS
 from voltrl.runs.training import train
-from voltrl.settings import EnvSettings
+from voltrl.settings import EnvSettings, SetupError
 from voltrl.settings.run import RunSettings
 
 
@@ -65,7 +68,23 @@ def main(arguments: list[str] | dict[str, Any]) -> None:
     seed_everything(run.seed, verbose=False)
     config = yaml.safe_load(cli.parser.dump(cli.config, skip_unset=False))
     startup = time.monotonic() - STARTED_AT
-    train(run, built["model"], built["data"], dict(built["trainer"].items()), config, startup)
+    data, trainer_arguments = built["data"], dict(built["trainer"].items())
+    if folder := train(run, built["model"], data, trainer_arguments, config, startup):
+        _close(data.env, folder)
+
+
+@rank_zero_only
+def _close(env: EnvSettings, folder: Path) -> None:
+    for command, *arguments in env.closing_commands:
+        try:
+            # Any code that the run names has just been run by its owner.
+            import_module(f"voltrl.cli.{command}").main(
+                [*arguments, "--trust", str(folder.absolute())]
+            )
+        except SetupError as error:
+            print(
+                f"The run is saved, but `voltrl {command} {' '.join(arguments)}` stopped: {error}"
+            )
 
 
 def _quiet_libraries() -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from voltrl.cli.stored_run import make_parser, open_run
 from voltrl.envs.seeds import Purpose, env_seeds, seed_global_streams
 from voltrl.evaluation.recording import Recorder
-from voltrl.runs.files import replacing
+from voltrl.runs.files import write_output
 from voltrl.settings import SetupError
 from voltrl.settings.checks import require_range
 
@@ -35,11 +35,5 @@ def main(arguments: list[str]) -> None:
     seed_global_streams(seed)
     with closing(Recorder(env, seed)) as recorder:
         gif = recorder.gif(policy, options.episodes, options.max_steps, deterministic)
-    try:
-        with replacing(output.expanduser(), binary=True) as file:
-            file.write(gif)
-    except OSError as error:
-        raise SetupError(
-            f"Cannot write {output}: {error.strerror}. Give another --output."
-        ) from error
+    write_output(output, gif)
     print(f"Wrote {output}")

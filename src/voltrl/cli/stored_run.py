@@ -2,6 +2,7 @@
 
 import argparse
 from functools import reduce
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jsonargparse
@@ -24,11 +25,17 @@ class StoredRun(NamedTuple):
     deterministic: bool
 
 
-def make_parser(command: str, description: str | None) -> argparse.ArgumentParser:
+def make_parser(
+    command: str, description: str | None, several: bool = False
+) -> argparse.ArgumentParser:
+    """With `several`, further runs come among the `changes`, for the caller to pick out."""
     parser = argparse.ArgumentParser(prog=f"voltrl {command}", description=description)
     parser.add_argument("run", help="a checkpoint, or a run folder for its latest checkpoint")
     parser.add_argument(
-        "changes", nargs="*", metavar="env.KEY=VALUE", help="change the environment"
+        "changes",
+        nargs="*",
+        metavar="run | " * several + "env.KEY=VALUE",
+        help="more runs, or " * several + "changes to the environment",
     )
     parser.add_argument(
         "--sample",
@@ -82,7 +89,11 @@ def _env_settings(stored: dict[str, Any], changes: list[str], trust: bool) -> En
         env = parser.instantiate(parser.parse_object(config)).env
     except (jsonargparse.ArgumentError, ValueError) as error:
         raise explain_jsonargparse(str(error)) from error
+    # What the command line names is the user's own choice. Settings make a file's path absolute.
+    typed = "\n".join(
+        f"{change}\n{Path(change.partition('=')[2]).absolute()}" for change in changes
+    )
     for path in env.user_code():
-        if not any(path in change for change in changes):
+        if path not in typed:
             require_trust(path, trust)
     return env

@@ -89,6 +89,10 @@ class BatchedEnv(EnvBase):
     def load_simulation(self, saved: Tree) -> None:
         raise NotImplementedError(f"{type(self).__name__} saves its state but does not load it.")
 
+    def move_simulation(self, device: torch.device) -> bool:
+        """Take and give tensors on that device from now on, if it can. Returns whether it does."""
+        return False
+
     def picture(self) -> np.ndarray:
         """The first environment as RGB bytes [height, width, 3]. Needs the `render` setting."""
         raise SetupError(f"{type(self).__name__} cannot draw itself. Give it a `picture` method.")
@@ -110,6 +114,12 @@ class BatchedEnv(EnvBase):
         """Show a state from now on only if the critic is central, and then show one in any case."""
         self.layout = self.layout.for_critic(central)
         self.full_observation_spec = specs.view_spec(self.layout, self.num_envs)
+
+    def run_on(self, device: torch.device) -> None:
+        """Spare a policy on that device the copying at each step, where the simulation allows."""
+        if device != self._nowhere.device and self.move_simulation(device):
+            self._nowhere = self._nowhere.to(device)
+            self.episode_steps = self.episode_steps.to(device)
 
     @property
     def shows_own_state(self) -> bool:

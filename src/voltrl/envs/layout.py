@@ -63,6 +63,8 @@ class Layout:
     """Those metrics that are side 0's, and whose negatives are side 1's."""
     joint_state: bool = False
     """The state is not the environment's own, but all its agents' observations."""
+    label: str = ""
+    """What must be said beside any figure from this environment, such as that it is synthetic."""
 
     def __post_init__(self) -> None:
         for space in self.world.values():

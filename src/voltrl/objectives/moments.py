@@ -29,6 +29,20 @@ def moments_of(batch: Tensor, sum_over_ranks: SumOverRanks = lambda part: part) 
     return Moments(total, pooled_mean, pooled_squares / total.clamp(min=1))
 
 
+def moments_by(
+    numbers: Tensor, kind: Tensor, kinds: int, sum_over_ranks: SumOverRanks = lambda part: part
+) -> Moments:
+    """The moments [kinds] of all ranks' flat `numbers`, for each `kind` by itself."""
+
+    def totals(terms: Tensor) -> Tensor:
+        return sum_over_ranks(terms.new_zeros(kinds).index_add_(0, kind, terms))
+
+    numbers = numbers.double()
+    samples = totals(torch.ones_like(numbers))
+    mean = totals(numbers) / samples.clamp(min=1)
+    return Moments(samples, mean, totals((numbers - mean[kind]).square()) / samples.clamp(min=1))
+
+
 def merge(a: Moments, b: Moments) -> Moments:
     """The moments of two sets of samples put together."""
     samples = a.samples + b.samples

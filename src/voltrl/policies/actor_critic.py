@@ -1,5 +1,6 @@
 """The network of one group of agents."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,14 +9,18 @@ from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 
 from voltrl.envs import spaces
-from voltrl.envs.layout import Group, Layout
+from voltrl.envs.layout import WORLD_KEYS, Group, Layout
 from voltrl.objectives.moments import SumOverRanks
 from voltrl.policies.encoders import side_by_side
 from voltrl.policies.heads import Distribution, make_head
 from voltrl.policies.inputs import ImageInput, make_input
 from voltrl.policies.normalizers import ValueHead
+from voltrl.policies.repeated import Repeated
 from voltrl.policies.trunk import Trunk
 from voltrl.settings import PolicySettings, SetupError
+
+# A narrower array is copied for each agent, since finding the distinct rows would cost more.
+_WORTH_SHARING = 256
 
 
 class ActorCritic(nn.Module):
@@ -29,7 +34,7 @@ class ActorCritic(nn.Module):
         self, group: Group, layout: Layout, settings: PolicySettings, dtype: torch.dtype
     ) -> None:
         super().__init__()
-        self.compute_dtype = dtype
+        self.compute_dtype, self.agents = dtype, group.agents
         arrays = list(spaces.leaves(group.observation, ("observation",)))
         if layout.shared is not None:
             arrays += spaces.leaves(layout.shared, ("shared",))
@@ -65,12 +70,20 @@ class ActorCritic(nn.Module):
         self.action_head = make_head(self._trunks[0].features, group.action, settings)
         self.value_head = ValueHead(self._trunks[-1].features)
 
-    def prepare(self, seen: Mapping[str, Any]) -> list[Tensor]:
+    def prepare(self, seen: Mapping[str, Any]) -> list[Any]:
         """The encoders' inputs, from rows of `observation` and, if there is one, of `shared`.
 
         A central critic also needs rows of `state` and `agent`. Without them one can only `act`.
+        If rows name their `moment`, then `shared` and `state` are tables with a row for each.
         """
-        return [stage(raw, self.compute_dtype) for stage, raw in self._arrays(seen)]
+        inputs = []
+        for stage, raw, moment in self._arrays(seen):
+            rows = stage(raw, self.compute_dtype)
+            if moment is not None:
+                wide = math.prod(stage.shape) >= _WORTH_SHARING
+                rows = Repeated(rows, moment) if wide else rows.index_select(0, moment)
+            inputs.append(rows)
+        return inputs
 
     def parts(self) -> list[list[Tensor]]:
         """The actor's weights and the critic's, or just one set if they share some."""
@@ -82,8 +95,8 @@ class ActorCritic(nn.Module):
     def update_normalizers(
         self, seen: Mapping[str, Any], rows: Tensor, sum_over_ranks: SumOverRanks
     ) -> None:
-        for stage, raw in self._arrays(seen):
-            stage.update(raw, rows, sum_over_ranks)
+        for stage, raw, moment in self._arrays(seen):
+            stage.update(raw, rows if moment is None else moment[rows].unique(), sum_over_ranks)
 
     def forward(
         self,
@@ -110,11 +123,15 @@ class ActorCritic(nn.Module):
         features, memory = self._run(trunks, inputs, memory, first)
         return self.action_head(features[0], mask), memory
 
-    def _arrays(self, seen: Mapping[str, Any]) -> Iterator[tuple[Any, Tensor]]:
+    def _arrays(self, seen: Mapping[str, Any]) -> Iterator[tuple[Any, Tensor, Tensor | None]]:
         for stage, path in zip(self._inputs, self._paths, strict=True):
             if path[0] == "state" and "state" not in seen:
                 return
-            yield stage, spaces.pick(seen, path)
+            yield (
+                stage,
+                spaces.pick(seen, path),
+                seen.get("moment") if path[0] in WORLD_KEYS else None,
+            )
 
     def _run(
         self,

@@ -1,13 +1,17 @@
 """Networks that turn prepared inputs into one vector of features."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
+from typing import cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from voltrl.policies.inputs import conv_output_size
+from voltrl.policies.repeated import Repeated
 from voltrl.settings import PolicySettings
 
 _ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "gelu": nn.GELU}
@@ -22,6 +26,22 @@ class MLP(nn.Sequential):
             if layer_norm:
                 self.append(nn.LayerNorm(fan_out))
             self.append(_ACTIVATIONS[activation]())
+
+    def on_parts(self, parts: Sequence[Tensor | Repeated]) -> Tensor:
+        """As on the parts side by side, but rows that repeat go through the first layer once."""
+        plain = [part for part in parts if isinstance(part, Tensor)]
+        if len(plain) == len(parts):
+            return self(side_by_side(plain))
+        if not len(self):
+            return side_by_side([_through(self, part) for part in parts])
+        first, *others = cast(list[nn.Linear], list(self))
+        widths = [(part if isinstance(part, Tensor) else part.table).shape[1] for part in parts]
+        features: Tensor = first.bias
+        for part, weight in zip(parts, first.weight.split(widths, 1), strict=True):
+            features = features + _through(partial(linear, weight=weight), part)
+        for layer in others:
+            features = layer(features)
+        return features
 
 
 class CNN(nn.Module):
@@ -63,11 +83,16 @@ class Encoder(nn.Module):
         self.branches = nn.ModuleList(branches)
         self.features = sum(branch.features for branch in branches)
 
-    def forward(self, inputs: Sequence[Tensor]) -> Tensor:
-        parts = [inputs[index] for index in self._images]
+    def forward(self, inputs: Sequence[Tensor | Repeated]) -> Tensor:
+        parts = [_through(self.branches[k], inputs[index]) for k, index in enumerate(self._images)]
         if self._vectors:
-            parts.append(side_by_side([inputs[index] for index in self._vectors]))
-        return side_by_side([net(part) for net, part in zip(self.branches, parts, strict=True)])
+            mlp = cast(MLP, self.branches[-1])
+            parts.append(mlp.on_parts([inputs[index] for index in self._vectors]))
+        return side_by_side(parts)
+
+
+def _through(network: Callable[[Tensor], Tensor], rows: Tensor | Repeated) -> Tensor:
+    return rows.through(network) if isinstance(rows, Repeated) else network(rows)
 
 
 def side_by_side(parts: Sequence[Tensor]) -> Tensor:

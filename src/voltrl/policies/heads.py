@@ -5,6 +5,7 @@ unclipped Gaussian sample. `to_action` turns a choice into a member of the actio
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -26,7 +27,7 @@ class Categoricals:
     """Independent choices among options, from logits [rows, choices, options]."""
 
     def __init__(self, logits: Tensor) -> None:
-        self.log_probs = logits.log_softmax(-1)
+        self.log_probs = _along_options(torch.log_softmax, logits)
 
     def mode(self) -> Tensor:
         return self.log_probs.argmax(-1)
@@ -34,7 +35,7 @@ class Categoricals:
     def sample(self, generator: Generator | None) -> Tensor:
         # One draw per choice, which is several times cheaper than `torch.multinomial`. It is
         # above 0 and at most the total, so it cannot land on an option that has no chance.
-        total = self._probs().cumsum(-1)
+        total = _along_options(torch.cumsum, self._probs())
         draw = 1 - total.new_empty(*total.shape[:-1], 1).uniform_(generator=generator)
         return (total < draw * total[..., -1:]).sum(-1)
 
@@ -46,7 +47,12 @@ class Categoricals:
 
     def _probs(self) -> Tensor:
         # `exp` is ten times slower on the huge negative numbers of forbidden options.
-        return self.log_probs.softmax(-1)
+        return _along_options(torch.softmax, self.log_probs)
+
+
+def _along_options(operation: Callable[[Tensor, int], Tensor], grid: Tensor) -> Tensor:
+    """These operations would first copy a grid that has the choices side by side in memory."""
+    return operation(grid, 2) if grid.is_contiguous() else operation(grid.mT, 1).mT
 
 
 class Gaussians:
@@ -78,6 +84,7 @@ class DiscreteHead(nn.Module):
     """Discrete, MultiDiscrete and MultiBinary actions, all choices in one batched operation."""
 
     start: Tensor
+    source: Tensor
     exists: Tensor
 
     def __init__(self, features: int, space: Space, initial_logits: list[list[float]]) -> None:
@@ -89,20 +96,29 @@ class DiscreteHead(nn.Module):
         if initial_logits:
             logits = np.interp(exists.nonzero()[:, 1], *np.transpose(initial_logits))
             self.linear.bias.data.copy_(torch.from_numpy(logits))
-        self._ragged = not exists.all()
-        self.register_buffer("exists", exists, persistent=False)
+        # The longer axis goes last in memory, where it is vectorised. That halves the time.
+        self._transposed = exists.shape[0] > exists.shape[1]
+        self._rearranged = self._transposed or not exists.all()
+        source = exists.flatten().cumsum(0).view_as(exists) - 1
+        if self._transposed:
+            source, exists = source.T, exists.T
+        self._grid = exists.shape
         start = torch.tensor(np.ravel(getattr(space, "start", 0))).long()
-        self.register_buffer("start", start, persistent=False)
+        constants = {"source": source.flatten(), "exists": exists.flatten(), "start": start}
+        for name, constant in constants.items():
+            self.register_buffer(name, constant, persistent=False)
 
     def forward(self, features: Tensor, mask: Tensor | None) -> Categoricals:
-        logits = self.linear(features)
+        weight, bias = self.linear.weight, self.linear.bias
+        if self._rearranged:
+            # Lower still, so that even a mask that allows nothing cannot leave the space.
+            weight, bias = weight[self.source], bias[self.source].where(self.exists, 2 * _FORBIDDEN)
+            mask = None if mask is None else mask.index_select(1, self.source) | ~self.exists
+        logits = nn.functional.linear(features, weight, bias)
         if mask is not None:
             logits = torch.where(mask, logits, _FORBIDDEN)
-        grid = (len(logits), *self.exists.shape)
-        if self._ragged:
-            # Lower still, so that even a mask that allows nothing cannot leave the space.
-            logits = logits.new_full(grid, 2 * _FORBIDDEN).masked_scatter(self.exists, logits)
-        return Categoricals(logits.view(grid))
+        logits = logits.view(len(logits), *self._grid)
+        return Categoricals(logits.mT if self._transposed else logits)
 
     def to_action(self, choice: Tensor) -> Tensor:
         return (choice + self.start).view(len(choice), *self.shape)

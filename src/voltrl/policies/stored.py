@@ -1,6 +1,9 @@
 """Reading checkpoints, without Lightning and without running code from them."""
 
 import os
+import zipfile
+import zlib
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +16,16 @@ from voltrl.settings import PolicySettings, SetupError
 
 CHECKPOINT_FORMAT = 1
 LAST_CHECKPOINT = Path("checkpoints", "last.ckpt")
+CHECKPOINT_IN_ARCHIVE = "policy.ckpt"
+THIS_ARCHIVE = "<archive>"
+"""In the environment's settings within a zip archive, this stands for the archive's own path."""
+_LARGEST_IN_ARCHIVE_MB = 2048
 
 Checkpoint = dict[str, Any]
 
 
 def load(run: str | os.PathLike[str], trust: bool = False) -> Policy:
-    """The policy in a checkpoint file, or the latest one in a run folder, on the CPU.
+    """The policy in a checkpoint or a zip archive, or the latest in a run folder, on the CPU.
 
     Args:
         run: the file or the folder.
@@ -36,7 +43,8 @@ def read_checkpoint(run: str | os.PathLike[str]) -> Checkpoint:
             f"There is no checkpoint at {path}. Name a .ckpt file, or a run folder such as "
             "lightning_logs/NAME/seed0."
         )
-    checkpoint = read_safely(path, "Use another of the run's checkpoints.")
+    packed = _unpack(path) if path.suffix.lower() == ".zip" else None
+    checkpoint = read_safely(path, "Use another of the run's checkpoints.", packed)
     if not isinstance(checkpoint, dict) or "voltrl" not in checkpoint:
         raise SetupError(f"{path} was not written by voltrl. Name one of a run's .ckpt files.")
     if (found := checkpoint["voltrl"]["format"]) > CHECKPOINT_FORMAT:
@@ -44,12 +52,28 @@ def read_checkpoint(run: str | os.PathLike[str]) -> Checkpoint:
             f"{path} has format {found}, and this voltrl reads up to {CHECKPOINT_FORMAT}. "
             "Upgrade voltrl."
         )
+    settings = checkpoint["voltrl"]["env"]["init_args"]
+    for name, value in settings.items():
+        if packed and isinstance(value, str):
+            settings[name] = value.replace(THIS_ARCHIVE, str(path.absolute()))
     return checkpoint
 
 
-def read_safely(path: Path, fix: str) -> Any:
+def _unpack(path: Path) -> BytesIO:
     try:
-        return torch.load(path, map_location="cpu", weights_only=True)
+        with zipfile.ZipFile(path) as archive:
+            if archive.getinfo(CHECKPOINT_IN_ARCHIVE).file_size <= _LARGEST_IN_ARCHIVE_MB * 2**20:
+                return BytesIO(archive.read(CHECKPOINT_IN_ARCHIVE))
+    except (KeyError, zipfile.BadZipFile, zlib.error) as error:
+        raise SetupError(
+            f"{path} is damaged, or is not voltrl's archive ({error}). Make it again."
+        ) from error
+    raise SetupError(f"The policy in {path} is past {_LARGEST_IN_ARCHIVE_MB} MB. Name its run.")
+
+
+def read_safely(path: Path, fix: str, content: BytesIO | None = None) -> Any:
+    try:
+        return torch.load(content or path, map_location="cpu", weights_only=True)
     except Exception as error:  # The unpickler raises a dozen kinds on bytes that are not its own.
         raise SetupError(
             f"{path} cannot be read ({type(error).__name__}): it is damaged, is not a checkpoint, "

@@ -9,6 +9,8 @@ from typing import IO, Any
 import torch
 from lightning.pytorch.plugins import TorchCheckpointIO
 
+from voltrl.settings import SetupError
+
 
 @contextmanager
 def replacing(path: Path, binary: bool = False) -> Iterator[IO[Any]]:
@@ -23,6 +25,17 @@ def replacing(path: Path, binary: bool = False) -> Iterator[IO[Any]]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_output(path: Path, content: bytes) -> None:
+    """For a command whose `--output` chose the place."""
+    try:
+        with replacing(path.expanduser(), binary=True) as file:
+            file.write(content)
+    except OSError as error:
+        raise SetupError(
+            f"Cannot write {path}: {error.strerror}. Give another --output."
+        ) from error
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):

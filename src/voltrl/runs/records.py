@@ -46,7 +46,8 @@ class Records(Callback):
 
     def _summarize(self, trainer: Trainer, status: str, starting: bool = False) -> None:
         if trainer.is_global_zero and (starting or self._started):
-            progress = cast(Algorithm, trainer.lightning_module).progress
+            algorithm = cast(Algorithm, trainer.lightning_module)
+            progress, label = algorithm.progress, algorithm.policy.layout.label
             self._folder.write_summary(
                 status,
                 env_steps=progress.env_steps,
@@ -55,6 +56,7 @@ class Records(Callback):
                 eval_score=progress.eval_score,
                 stopped_by=self._budget.stopped_by,
                 precision=trainer.precision,
+                **({"label": label} if label else {}),
             )
             self._started = True
 

@@ -35,20 +35,23 @@ def train(
     trainer_arguments: dict[str, Any],
     config: dict[str, Any],
     seconds_spent: float,
-) -> None:
+) -> Path | None:
     """Start the run that `config` describes, continue it, or say that it is finished.
 
     Args:
         run, algorithm, data, trainer_arguments: built from `config`.
         config: what `config.yaml` is to hold.
         seconds_spent: on starting up, which counts against `max_seconds`.
+
+    Returns:
+        The run's folder, unless it had been finished before.
     """
     folder = RunFolder(config)
     folder.require_same_run()
     budget = Budget(**{name: getattr(run, name) for name in BUDGETS})
     budget.add_seconds(seconds_spent)
     if _is_finished(folder, budget):
-        return
+        return None
     continuing = folder.last_checkpoint.exists()
     if continuing:
         algorithm.on_load_checkpoint(read_checkpoint(folder.path))
@@ -72,6 +75,8 @@ def train(
     trainer = make_trainer(trainer_arguments, callbacks, loggers, large)
 
     say(f"Continuing {folder.path} from {start:,} steps" if continuing else f"Run: {folder.path}")
+    if data.layout.label:
+        say(f"Environment: {data.layout.label}")
     try:
         checkpoint = folder.last_checkpoint if continuing else None
         trainer.fit(algorithm, data, ckpt_path=checkpoint, weights_only=True)
@@ -86,6 +91,7 @@ def train(
         f"Finished after {algorithm.progress.env_steps:,} steps and {budget.seconds:.0f} s{reason}."
     )
     say(f"To evaluate it: {_evaluation_command(folder)}")
+    return folder.path
 
 
 def _is_finished(folder: RunFolder, budget: Budget) -> bool:

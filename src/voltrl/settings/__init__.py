@@ -18,7 +18,7 @@ from voltrl.settings.envs import (
 )
 from voltrl.settings.games import PettingZooSettings, PongDuelSettings
 from voltrl.settings.policy import PolicySettings
-from voltrl.settings.tasks import BridgeSettings, DrivingSettings
+from voltrl.settings.tasks import BridgeSettings, DrivingSettings, RiceSettings
 
 __all__ = [
     "A2CPERSettings",
@@ -37,6 +37,7 @@ __all__ = [
     "PolicySettings",
     "PongDuelSettings",
     "ReplaySettings",
+    "RiceSettings",
     "RolloutSettings",
     "SetupError",
     "VmasSettings",

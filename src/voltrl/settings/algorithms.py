@@ -54,8 +54,14 @@ class ActorCriticSettings(GradientSettings):
     """`vtrace` also corrects the value targets for the samples' age."""
     gae_lambda: float = 0.95
     """Decay of the advantage's trace, under either estimator."""
+    center_across_envs: bool = False
+    """Take from each advantage the mean, over the environments, of that agent's at that step. Where
+    episodes go in step, this removes what the critic has not yet learned about the time left.
+    """
     normalize_advantages: bool = True
     """Standardise the advantages of each batch of experience."""
+    advantages_per_agent: bool = False
+    """Standardise each agent's by themselves, for agents whose rewards differ much in size."""
     min_advantage_std: float = 1e-8
     """Divide them by at least this, so that a batch in which nothing happened stays quiet."""
     clip: float = 0.2

@@ -24,6 +24,8 @@ class EnvSettings:
     """The name under which tuned settings for this kind of environment are kept."""
     scripts: ClassVar[tuple[str, ...]] = ()
     """The names of the scripted players that come with it."""
+    closing_commands: ClassVar[tuple[tuple[str, ...], ...]] = ()
+    """voltrl commands that the command line runs on the folder of a run that has just finished."""
 
     id: str = ""
     """The environment's name in its library."""

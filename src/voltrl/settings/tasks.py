@@ -4,9 +4,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, Self
 
-from voltrl.settings.checks import SetupError, require_range
+from voltrl.settings.checks import SetupError, require_range, suggest
 from voltrl.settings.envs import EnvSettings
 from voltrl.settings.games import GameSettings
+
+MOST_REGIONS = 1000
+_PROTOCOLS = ("none", "bilateral", "club")
 
 
 @dataclass
@@ -110,6 +113,55 @@ class BridgeSettings(GameSettings):
         return replace(
             super().held_out(), deals=None, auctions=None, duplicate=True, evaluating=True
         )
+
+
+@dataclass
+class RiceSettings(EnvSettings):
+    """RICE-N: regions save, mitigate, trade and negotiate for a century, in one climate."""
+
+    adapter = "voltrl.tasks.rice.env.RiceEnv"
+    family = "rice"
+    closing_commands = (("rice", "submit"), ("rice", "report"))
+
+    regions: str | None = None
+    """A folder of the competition's region files; null makes a synthetic world."""
+    num_regions: int = 27
+    """Of the synthetic world."""
+    world_seed: int = 0
+    """Draws the synthetic world, which `seed` leaves as it is."""
+    levels: int = 10
+    """Options of each economic choice. Level k is the fraction k / levels."""
+    negotiation: bool = False
+    """Negotiate before each period, by the bilateral protocol unless another is named."""
+    protocol: str | None = None
+    """none, bilateral, club, or your own as `my_module:MyProtocol` or `file.py:MyProtocol`."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range("env.", self, "num_regions", at_least=2, at_most=MOST_REGIONS)
+        require_range("env.", self, "levels", at_least=2, at_most=1000)
+        require_range("env.", self, "world_seed", at_least=0)
+        if self.id:
+            raise SetupError(f"env=rice has no id. To choose a world, set env.regions={self.id}.")
+        if self.negotiation and self.protocol == "none":
+            raise SetupError("env.negotiation=true contradicts env.protocol=none. Drop one.")
+        self.regions = _absolute(self.regions)
+        if self.protocol is not None and self.protocol not in _PROTOCOLS:
+            place, _, name = self.protocol.rpartition(":")
+            if not place:
+                raise SetupError(
+                    f"env.protocol={name} is unknown. {suggest(name, _PROTOCOLS)} "
+                    "Name your own as my_module:MyProtocol."
+                )
+            if place.lower().endswith((".py", ".zip")):
+                self.protocol = f"{_absolute(place)}:{name}"
+
+    @property
+    def chosen_protocol(self) -> str:
+        return self.protocol or ("bilateral" if self.negotiation else "none")
+
+    def user_code(self) -> list[str]:
+        return [] if self.chosen_protocol in _PROTOCOLS else [self.chosen_protocol]
 
 
 def _absolute(path: str | None) -> str | None:

@@ -1,0 +1,23 @@
+total_steps: 24000
+env:
+  num_envs: 4
+rollout:
+  # Whole episodes under each of the protocols that ship.
+  steps: 60
+policy:
+  # Standardised, the tariffs would be hundreds of inputs of pure noise.
+  normalize_vectors: false
+algo:
+  lr: 0.003
+  epochs: 1
+  minibatch_size: 2048
+  lr_schedule: linear
+  gamma: 1.0
+  gae_lambda: 1.0
+  center_across_envs: true
+  advantages_per_agent: true
+  entropy_schedule: linear
+eval:
+  every_steps: 4800
+  # Neither the world nor a greedy policy draws anything.
+  episodes: 1

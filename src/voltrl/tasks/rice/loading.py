@@ -1,0 +1,49 @@
+"""Protocols, from their names."""
+
+import inspect
+import sys
+import zipfile
+from importlib.util import decode_source
+from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
+
+from voltrl.settings import SetupError
+from voltrl.settings.classes import import_class
+from voltrl.tasks.rice.bilateral import Bilateral
+from voltrl.tasks.rice.club import Club
+from voltrl.tasks.rice.protocol import Protocol
+
+FILE_IN_ARCHIVE = "protocol.py"
+_SHIPPED = {"none": Protocol, "bilateral": Bilateral, "club": Club}
+
+
+class LoadedProtocol(NamedTuple):
+    cls: type[Protocol]
+    source: str
+    """Of the whole module that defines it."""
+
+
+def load_protocol(name: str) -> LoadedProtocol:
+    """One that ships, `module:Class`, `file.py:Class` or `submission.zip:Class`. This runs code."""
+    place, _, class_name = name.rpartition(":")
+    if Path(place).suffix.lower() not in (".py", ".zip"):
+        cls = _SHIPPED.get(name) or import_class(name, Protocol)
+        return LoadedProtocol(cls, inspect.getsource(sys.modules[cls.__module__]))
+    try:
+        source = decode_source(_read(Path(place)))
+    except (OSError, KeyError, zipfile.BadZipFile) as error:
+        raise SetupError(f"Cannot read the protocol in {place}: {error}. Name another.") from error
+    module = sys.modules["voltrl_protocol"] = ModuleType("voltrl_protocol")
+    exec(compile(source, place, "exec"), vars(module))
+    found = getattr(module, class_name, None)
+    if not (isinstance(found, type) and issubclass(found, Protocol)):
+        raise SetupError(f"{place} has no Protocol called {class_name}. Name one that it has.")
+    return LoadedProtocol(found, source)
+
+
+def _read(path: Path) -> bytes:
+    if path.suffix.lower() == ".py":
+        return path.read_bytes()
+    with zipfile.ZipFile(path) as archive:
+        return archive.read(FILE_IN_ARCHIVE)

@@ -1,0 +1,62 @@
+"""What a negotiation protocol is."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from voltrl.tasks.rice.economy import State
+
+
+class Choice(NamedTuple):
+    """An array of this shape that each region fills, each entry with one of so many options."""
+
+    shape: tuple[int, ...]
+    options: int
+
+
+class Protocol:
+    """How regions agree on limits before each period. This base class has no negotiation.
+
+    Tensors are [worlds, regions, ...]. A `state` has the economy's series and the protocol's own
+    `terms`; read it, but never change it in place.
+    """
+
+    def __init__(self, regions: int, levels: int) -> None:
+        self.regions = regions
+        self.levels = levels
+        """Of each economic choice. Level k stands for the fraction k / levels."""
+
+    def stages(self) -> dict[str, Choice]:
+        """The steps before each period, in order, and what the regions choose in each."""
+        return {}
+
+    def terms(self) -> dict[str, tuple[int, ...]]:
+        """What the protocol keeps for each region, and in what shape. It starts at 0."""
+        return {}
+
+    def negotiate(self, stage: str, chosen: Tensor, state: State) -> State:
+        """The terms that change when the regions have chosen these options in a stage."""
+        return {}
+
+    def observe(self, state: State) -> list[Tensor]:
+        """What each region is shown besides the economy."""
+        return []
+
+    def allowed(self, state: State) -> dict[str, Tensor]:
+        """For any stage or economic choice that is limited, a flag per option.
+
+        The economic choices are `savings`, `mitigation_rate` and `max_export_limit`, which are
+        [worlds, regions, levels]; and `tariffs` and `desired_imports`, with an axis for partners.
+        """
+        return {}
+
+    def fraction(self, level: Tensor) -> Tensor:
+        # Converting a slice as it lies takes several times as long.
+        return level.contiguous().float().div_(self.levels)
+
+    def at_least(self, fraction: Tensor) -> Tensor:
+        """Flags for the levels from that of `fraction` up."""
+        lowest = (fraction * self.levels).round().long().clamp(0, self.levels)
+        table = fraction.new_ones(self.levels + 1, self.levels, dtype=torch.bool).triu()
+        return table.index_select(0, lowest.flatten()).view(*lowest.shape, self.levels)

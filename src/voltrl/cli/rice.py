@@ -82,8 +82,8 @@ def _report(arguments: list[str]) -> None:
     ]
     write_output(folder / "by-year.png", plots.by_year(shown))
     write_output(folder / "plane.png", plots.on_the_plane(shown))
-    for run in shown:
-        print(f"{run.label}: climate index {run.indices[0]:.3f}, economic {run.indices[1]:.3f}")
+    for label, _, _, (climate, economic) in shown:
+        print(f"{label}: climate index {climate:.3f}, economic {economic:.3f}")
     print(f"Hypervolume {hypervolume(points):.3f}. Wrote {folder}")
 
 

@@ -109,7 +109,8 @@ class DiscreteHead(nn.Module):
             self.register_buffer(name, constant, persistent=False)
 
     def forward(self, features: Tensor, mask: Tensor | None) -> Categoricals:
-        weight, bias = self.linear.weight, self.linear.bias
+        weight: Tensor = self.linear.weight
+        bias: Tensor = self.linear.bias
         if self._rearranged:
             # Lower still, so that even a mask that allows nothing cannot leave the space.
             weight, bias = weight[self.source], bias[self.source].where(self.exists, 2 * _FORBIDDEN)

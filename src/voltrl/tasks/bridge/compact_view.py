@@ -39,7 +39,7 @@ _PRIVATE = {
 }
 VIEW = np.dtype([(name, "f4", size) for name, size in (_PUBLIC | _PRIVATE).items()])
 SIZE = VIEW.itemsize // 4
-PUBLIC = sum(int(np.prod(size)) for size in _PUBLIC.values())
+PUBLIC = sum(VIEW[name].itemsize for name in _PUBLIC) // 4
 
 
 def observe(boards: np.ndarray, auctions: np.ndarray) -> np.ndarray:

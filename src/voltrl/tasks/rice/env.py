@@ -26,6 +26,12 @@ METRICS = ("temperature_rise", "gross_output", "mitigation", "climate_index", "e
 class RiceEnv(BatchedEnv):
     """A step is a stage of negotiation or a period. All worlds go in step, and nothing is drawn."""
 
+    state: State
+    allowed: dict[str, Tensor]
+    """The protocol's limits in that state."""
+    _steps: int
+    _sums: dict[str, Tensor]
+
     def __init__(self, settings: RiceSettings, seeds: Sequence[int]) -> None:
         if settings.regions is None:
             world = synthetic_world(settings.num_regions, settings.world_seed)
@@ -111,8 +117,7 @@ class RiceEnv(BatchedEnv):
         self._sums, self._steps = saved["sums"], saved["steps"]
 
     def _enter(self, state: State) -> None:
-        self.state: State = state
-        self.allowed: dict[str, Tensor] = self.protocol.allowed(state)
+        self.state, self.allowed = state, self.protocol.allowed(state)
 
     def _begin(self, state: State) -> None:
         nothing = torch.zeros_like(state["capital"][:, 0])

@@ -108,6 +108,8 @@ def fit(
     data = RolloutDataModule(env, rollout, evaluation, workers)
     if kind == "a2c_per":
         data = ReplayDataModule(env, rollout, ReplaySettings(**dict(replay)), evaluation, workers)
+    if kind == "es":
+        data = voltrl.PopulationDataModule(env, rollout, evaluation, workers)
     run.trainer.fit(run.model, data, ckpt_path=resume)
     run.policy, run.score = run.model.policy, run.model.progress.eval_score
     return run

@@ -8,8 +8,10 @@ if TYPE_CHECKING:
     from voltrl.algorithms.a2c_per import A2CPER
     from voltrl.algorithms.appo import APPO
     from voltrl.algorithms.bc import BC
+    from voltrl.algorithms.es import ES
     from voltrl.algorithms.mappo import MAPPO
     from voltrl.data.demonstrations import DemonstrationDataModule
+    from voltrl.data.population import PopulationDataModule
     from voltrl.data.replay import ReplayDataModule
     from voltrl.data.rollouts import RolloutDataModule
     from voltrl.policies.policy import Policy
@@ -21,10 +23,12 @@ __all__ = [
     "A2CPER",
     "APPO",
     "BC",
+    "ES",
     "MAPPO",
     "Budget",
     "DemonstrationDataModule",
     "Policy",
+    "PopulationDataModule",
     "ReplayDataModule",
     "RolloutDataModule",
     "load",
@@ -38,8 +42,10 @@ _HOMES = {
     "BC": "algorithms.bc",
     "DemonstrationDataModule": "data.demonstrations",
     "Budget": "runs.budget",
+    "ES": "algorithms.es",
     "MAPPO": "algorithms.mappo",
     "Policy": "policies.policy",
+    "PopulationDataModule": "data.population",
     "ReplayDataModule": "data.replay",
     "RolloutDataModule": "data.rollouts",
     "load": "policies.stored",

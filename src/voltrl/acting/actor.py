@@ -115,7 +115,7 @@ class Actor:
         return {**record, "action": network.action_head.to_action(record["choice"])}
 
 
-def make_collector(env: BatchedEnv, actor: Actor, steps: int) -> Collector:
+def make_collector(env: BatchedEnv, actor: Player, steps: int) -> Collector:
     """A collector whose every batch is [envs, steps]. Making it resets the environments."""
     return Collector(
         env,

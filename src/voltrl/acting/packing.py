@@ -48,8 +48,6 @@ class Sequences:
 
 def join(parts: list[Sequences]) -> Sequences:
     """The slots of several workers as one batch."""
-    if len(parts) == 1:
-        return parts[0]
     length = max(part.rows.shape[1] for part in parts)
     padded, moments = [], 0
     for part in parts:

@@ -12,7 +12,6 @@ from torch import Tensor
 from voltrl.acting.actor import Actor, Player
 from voltrl.envs import spaces
 from voltrl.envs.contract import BatchedEnv
-from voltrl.policies.policy import Policy
 from voltrl.policies.stored import blank_cpu_policy, load
 from voltrl.settings import PolicySettings, SetupError
 from voltrl.settings.games import GameSettings, is_function
@@ -21,7 +20,7 @@ from voltrl.settings.games import GameSettings, is_function
 def make_rival(name: str, game: BatchedEnv, seed: int) -> Player:
     """A checkpoint takes its likeliest action."""
     if name == "random":
-        return Actor(_random_policy(game), game, seed, deterministic=False)
+        return random_actor(game, seed)
     if is_function(name):
         return _asking(name, game)
     if Path(name).is_absolute():
@@ -72,14 +71,14 @@ def require_two_sides(game: BatchedEnv) -> None:
         )
 
 
-def _random_policy(game: BatchedEnv) -> Policy:
+def random_actor(game: BatchedEnv, seed: int) -> Actor:
     """Uniform over the allowed options, or Gaussian in a Box."""
     settings = vars(PolicySettings(encoder="mlp", hidden=[], critic="shared"))
     layout = game.layout.for_critic(central=False).to_plain()
     policy = blank_cpu_policy({"layout": layout, "settings": settings, "dtype": "float32"})
     for network in policy.networks.values():
         torch.nn.init.zeros_(network.action_head.linear.weight)
-    return policy
+    return Actor(policy, game, seed, deterministic=False)
 
 
 def _asking(name: str, game: BatchedEnv) -> Player:

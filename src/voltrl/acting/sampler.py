@@ -14,7 +14,7 @@ from voltrl.acting.episodes import EpisodeTally
 from voltrl.acting.machine import one_torch_thread
 from voltrl.acting.match import Match
 from voltrl.acting.rivals import make_teacher
-from voltrl.envs.contract import make_env
+from voltrl.envs.contract import BatchedEnv, make_env
 from voltrl.envs.seeds import seed_global_streams
 from voltrl.policies.policy import Policy
 from voltrl.settings import EnvSettings, SetupError
@@ -38,6 +38,8 @@ class Rollout:
 
 
 def join(parts: list[Rollout]) -> Rollout:
+    if len(parts) == 1:
+        return parts[0]
     return Rollout(
         {name: packing.join([part.groups[name] for part in parts]) for name in parts[0].groups},
         torch.cat([part.episodes for part in parts]),
@@ -69,11 +71,7 @@ class Sampler:
         teacher: str | None = None,
     ) -> None:
         self.policy = policy
-        seed_global_streams(seeds[0])
-        self._env = make_env(env, seeds)
-        if isinstance(env, GameSettings) and env.opponents != ["self"]:
-            self._env = Match(self._env, env.opponents, seeds[0], env.pool_size, env.pool_every)
-        self._env.serve_critic(central=policy.layout.state is not None)
+        self._env = training_env(env, seeds, policy)
         guide = make_teacher(teacher, self._env, seeds[0])
         self._actor = Actor(policy, self._env, seeds[0], deterministic=False, teacher=guide)
         self._tally = EpisodeTally(self._env.layout)
@@ -92,7 +90,7 @@ class Sampler:
         steps = self._collector.rollout()
         groups = {name: pack(steps, version) for name, pack in self._packers.items()}
         for sequences in groups.values():
-            _require_finite(sequences)
+            require_finite(sequences.rows.select("observation", "reward"), sequences.world)
         _, episodes = self._tally.add(steps)
         return Rollout(groups, episodes, steps.numel(), began_at, time.time())
 
@@ -109,8 +107,16 @@ class Sampler:
         return {"env": self._env, "actor": self._actor, "tally": self._tally, **packers}
 
 
-def _require_finite(sequences: packing.Sequences) -> None:
-    given = [sequences.rows.select("observation", "reward"), sequences.world]
+def training_env(settings: EnvSettings, seeds: Sequence[int], policy: Policy) -> BatchedEnv:
+    seed_global_streams(seeds[0])
+    env = make_env(settings, seeds)
+    if isinstance(settings, GameSettings) and settings.opponents != ["self"]:
+        env = Match(env, settings.opponents, seeds[0], settings.pool_size, settings.pool_every)
+    env.serve_critic(central=policy.layout.state is not None)
+    return env
+
+
+def require_finite(*given: TensorDict | None) -> None:
     for part in (part for part in given if part is not None):
         for key, numbers in part.items(include_nested=True, leaves_only=True):
             if numbers.is_floating_point() and not numbers.isfinite().all():

@@ -13,19 +13,35 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from voltrl.acting.machine import reuse_freed_memory
-from voltrl.acting.sampler import Rollout, Sampler, join
+from voltrl.acting.sampler import Rollout
 from voltrl.policies.policy import Policy
 from voltrl.policies.stored import blank_cpu_policy
 from voltrl.settings import EnvSettings
 from voltrl.settings.run import STOP_SIGNALS
 
 _SECONDS_TO_CLOSE = 3.0
+
+
+class Source(Protocol):
+    """A batch of environments and what acts in them, such as a `Sampler`."""
+
+    policy: Policy
+
+    def collect(self, version: int) -> Any: ...
+
+    def state_dict(self) -> dict[str, Any] | None: ...
+
+    def close(self) -> None: ...
+
+
+SourceMaker = Callable[..., Source]
+"""Takes the first five arguments of `Sampler`."""
 
 
 class Workers:
@@ -41,21 +57,20 @@ class Workers:
         seeds: Sequence[int],
         steps: int,
         policy: Policy,
-        count: int,
-        teacher: str | None = None,
+        makers: Sequence[SourceMaker],
     ) -> None:
-        self.count = count
+        self.count = len(makers)
         self._policy = policy
-        self._orders: deque[list[Future[Rollout]]] = deque()
+        self._orders: deque[list[Future[Any]]] = deque()
         context = multiprocessing.get_context("spawn")
-        shares = np.array_split(seeds, count)
+        shares = np.array_split(seeds, self.count)
         self._pools = [ProcessPoolExecutor(1, context, _enter) for _ in shares]
         others = set(multiprocessing.active_children())
         # A worker inherits the block, which shields it until it has handlers of its own.
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         self._started = [
-            pool.submit(_start, env, share.tolist(), steps, policy.describe(), teacher)
-            for pool, share in zip(self._pools, shares, strict=True)
+            pool.submit(_start, make, env, share.tolist(), steps, policy.describe())
+            for pool, make, share in zip(self._pools, makers, shares, strict=True)
         ]
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
         self._processes = set(multiprocessing.active_children()) - others
@@ -76,11 +91,11 @@ class Workers:
         with _explaining_deaths():
             self._orders.append([pool.submit(_collect, weights, version) for pool in self._pools])
 
-    def receive(self) -> Rollout:
+    def receive(self) -> list[Any]:
         """Wait for the oldest order. A worker's exception is raised here, with its traceback."""
         with _explaining_deaths():
             self._wait_until_started()
-            return join([part.result() for part in self._orders.popleft()])
+            return [part.result() for part in self._orders.popleft()]
 
     def ask(self, job: Callable[..., Any], policy: Policy, shares: Sequence[tuple]) -> list[Any]:
         """Run `job(policy, kept, *share)` in one worker per share, after the rollouts on order.
@@ -130,7 +145,7 @@ def _explaining_deaths() -> Iterator[None]:
 
 
 # The rest runs in the workers.
-_sampler: Sampler
+_sampler: Source
 _kept: dict[str, Any] = {}
 
 
@@ -152,12 +167,10 @@ def _exit_with_learner() -> None:
 
 
 def _start(
-    env: EnvSettings, seeds: list[int], steps: int, policy: dict[str, Any], teacher: str | None
+    make: SourceMaker, env: EnvSettings, seeds: list[int], steps: int, policy: dict[str, Any]
 ) -> None:
     global _sampler
-    _sampler = Sampler(
-        env, seeds, steps, blank_cpu_policy(policy).round_for_acting(), teacher=teacher
-    )
+    _sampler = make(env, seeds, steps, blank_cpu_policy(policy).round_for_acting(), None)
 
 
 def _load(weights: dict[str, np.ndarray]) -> None:
@@ -169,11 +182,11 @@ def _run(job: Callable[..., Any], weights: dict[str, np.ndarray], share: tuple) 
     return job(_sampler.policy, _kept, *share)
 
 
-def _collect(weights: dict[str, np.ndarray], version: int) -> Rollout:
+def _collect(weights: dict[str, np.ndarray], version: int) -> Any:
     _load(weights)
     rollout = _sampler.collect(version)
     # Each block of shared memory costs a handshake, so put many tensors in few blocks.
-    for sequences in rollout.groups.values():
+    for sequences in rollout.groups.values() if isinstance(rollout, Rollout) else ():
         sequences.rows = sequences.rows.consolidate(share_memory=True)
     return rollout
 

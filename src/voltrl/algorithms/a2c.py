@@ -5,7 +5,6 @@ import math
 import torch
 from torch import Tensor
 
-from voltrl.acting.packing import Sequences
 from voltrl.acting.sampler import Rollout
 from voltrl.algorithms.actor_critic import ActorCriticAlgorithm
 from voltrl.algorithms.experience import Experience
@@ -41,10 +40,6 @@ class A2C(ActorCriticAlgorithm):
         self.update_normalizers(groups)
         self.progress.updates += 1
         self.finish_step(rollout.env_steps, rollout.episodes, metrics)
-
-    def experience(self, groups: dict[str, Sequences]) -> list[Experience]:
-        networks = self.policy.networks
-        return [Experience(part.to(self.device), networks[name]) for name, part in groups.items()]
 
     def update(self, groups: list[Experience], weights: list[Tensor]) -> list[Tensor]:
         """Take one step on the weighted losses. Returns each group's advantages."""

@@ -20,10 +20,6 @@ class ActorCriticAlgorithm(GradientAlgorithm):
 
     algo: ActorCriticSettings
 
-    @property
-    def warmed_up(self) -> bool:
-        return self.progress.env_steps >= self.policy_settings.normalizer_warmup_steps
-
     def on_train_start(self) -> None:
         if self.algo.center_across_envs and self.data.env.num_envs < 2:
             raise SetupError(

@@ -42,10 +42,7 @@ class APPO(ActorCriticAlgorithm):
 
     def training_step(self, rollout: Rollout, batch_idx: int) -> None:
         metrics = self.lag(rollout)
-        groups = [
-            Experience(sequences, self.policy.networks[name], self.algo.chunk_length)
-            for name, sequences in rollout.groups.items()
-        ]
+        groups = self.experience(rollout.groups, self.algo.chunk_length)
         if self.warmed_up:
             with self.without_autocast():
                 self._update(groups)

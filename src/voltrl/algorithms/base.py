@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -30,6 +31,7 @@ class Algorithm(LightningModule):
     """One `training_step` is one batch of experience and all the gradient steps made on it."""
 
     policy: Policy
+    mixes_precision = True
 
     def __init__(self, algo: AlgoSettings, policy: PolicySettings | None) -> None:
         super().__init__()
@@ -46,6 +48,10 @@ class Algorithm(LightningModule):
         return self.progress.updates
 
     @property
+    def warmed_up(self) -> bool:
+        return self.progress.env_steps >= self.policy_settings.normalizer_warmup_steps
+
+    @property
     def data(self) -> EnvDataModule:
         data = getattr(self.trainer, "datamodule", None)
         if not isinstance(data, EnvDataModule):
@@ -59,6 +65,8 @@ class Algorithm(LightningModule):
                 f"precision={precision} would also round rewards and probabilities. "
                 f"Use one of {', '.join(_COMPUTE_DTYPES)}."
             )
+        if precision != "32-true" and not self.mixes_precision:
+            raise SetupError(f"{type(self).__name__} needs float32. Set precision=32-true.")
         if not hasattr(self, "policy"):
             self.policy = Policy(self.data.layout, self.policy_settings, _COMPUTE_DTYPES[precision])
 
@@ -107,8 +115,10 @@ class Algorithm(LightningModule):
     def scheduled(self, base: float, schedule: Schedule) -> float:
         return base * schedule_factor(schedule, self.progress.env_steps, self.total_steps)
 
-    def finish_step(self, env_steps: int, episodes: TensorDict, metrics: dict[str, float]) -> None:
-        """Count this rank's new experience, and log it with `metrics` averaged over the ranks."""
+    def finish_step(
+        self, env_steps: int, episodes: Mapping[str, Any], metrics: dict[str, float] | None
+    ) -> None:
+        """Count this rank's new experience, and log it if there are `metrics`, over all ranks."""
         if not torch.nn.utils.get_total_norm(self.parameters(), foreach=True).isfinite():
             raise SetupError(
                 f"The weights became NaN or infinite in update {self.version}, and were not saved. "
@@ -118,6 +128,8 @@ class Algorithm(LightningModule):
         all_steps, all_episodes, all_metrics = zip(*gather((env_steps, own, metrics)), strict=True)
         ended = {name: [x for part in all_episodes for x in part[name]] for name in own}
         self.progress.add(sum(all_steps), ended)
+        if metrics is None:
+            return
         steps_before, seconds_before = self._clock
         self._clock = (self.progress.env_steps, time.perf_counter())
         self.report(

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from voltrl.acting.sampler import Rollout
-from voltrl.algorithms.experience import Experience, Scores
+from voltrl.algorithms.experience import Scores
 from voltrl.algorithms.gradient import GradientAlgorithm
 from voltrl.settings import BCSettings, PolicySettings
 
@@ -24,12 +24,10 @@ class BC(GradientAlgorithm):
         super().__init__(algo or BCSettings(), policy)
 
     def training_step(self, rollout: Rollout, batch_idx: int) -> None:
-        groups = [
-            Experience(sequences, self.policy.networks[name], self.algo.chunk_length)
-            for name, sequences in rollout.groups.items()
-        ]
-        with self.without_autocast():
-            self.descend_in_minibatches(groups, self.algo.minibatch_size, 1, self._summed_loss)
+        groups = self.experience(rollout.groups, self.algo.chunk_length)
+        if self.warmed_up:
+            with self.without_autocast():
+                self.descend_in_minibatches(groups, self.algo.minibatch_size, 1, self._summed_loss)
         self.update_normalizers(groups)
         self.progress.updates += 1
         self.finish_step(rollout.env_steps, rollout.episodes, self.noted())

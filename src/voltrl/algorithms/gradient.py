@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.nn.utils import clip_grad_norm_
 from torch.optim import Optimizer
 
+from voltrl.acting.packing import Sequences
 from voltrl.algorithms.base import Algorithm
 from voltrl.algorithms.experience import Experience, Scores
 from voltrl.data.ranks import sum_over_ranks
-from voltrl.settings import PolicySettings
+from voltrl.settings import PolicySettings, SetupError
 from voltrl.settings.algorithms import GradientSettings
 
 
@@ -21,6 +22,10 @@ class GradientAlgorithm(Algorithm):
 
     def __init__(self, algo: GradientSettings, policy: PolicySettings | None) -> None:
         super().__init__(algo, policy)
+        if self.policy_settings.batch_norm:
+            raise SetupError(
+                "policy.batch_norm is for algo=es. Use policy.layer_norm=true instead."
+            )
         self.algo = algo
         self._figures: dict[str, list[Tensor]] = defaultdict(list)
 
@@ -50,6 +55,12 @@ class GradientAlgorithm(Algorithm):
         """The policy chooses its own precision, and the losses need float32."""
         return torch.autocast(self.device.type, enabled=False)
 
+    def experience(self, groups: dict[str, Sequences], chunk_length: int = 1) -> list[Experience]:
+        return [
+            Experience(sequences.to(self.device), self.policy.networks[name], chunk_length)
+            for name, sequences in groups.items()
+        ]
+
     def descend(self, loss: Tensor) -> None:
         optimizer = self.optimizers()
         assert isinstance(optimizer, Optimizer)
@@ -67,7 +78,10 @@ class GradientAlgorithm(Algorithm):
     def update_normalizers(self, groups: list[Experience]) -> None:
         """Only after an update, so that it sees each observation just as the actor did."""
         for group in groups:
-            group.network.update_normalizers(group.seen, group.decisions, sum_over_ranks)
+            network = group.network
+            network.add_moments(
+                network.observation_moments(group.seen, group.decisions, sum_over_ranks)
+            )
 
     def descend_in_minibatches(
         self,

@@ -46,8 +46,11 @@ def compose_or_sweep(arguments: list[str]) -> list[dict[str, Any]]:
             single.append(config)
 
     schema.register()
-    # Any argument of the Trainer or the environment may be set, so none needs Hydra's `+`.
-    arguments = [re.sub(r"^\+?(?=(trainer|env\.kwargs)\.)", "++", word) for word in arguments]
+    # Any argument of the Trainer, environment or optimiser may be set, so none needs Hydra's `+`.
+    arguments = [
+        re.sub(r"^\+?(?=(trainer|env\.kwargs|algo\.optimizer_kwargs)\.)", "++", word)
+        for word in arguments
+    ]
     with (
         patch.object(sys, "argv", [sys.argv[0], *arguments]),
         patch.dict(os.environ, HYDRA_FULL_ERROR="1"),

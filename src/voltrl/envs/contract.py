@@ -52,6 +52,8 @@ class BatchedEnv(EnvBase):
         self.full_done_spec = specs.done_spec(num_envs)
         self._nowhere = torch.zeros(num_envs, dtype=torch.bool)
         self.episode_steps = torch.zeros(num_envs, dtype=torch.int64)
+        self.resting = np.zeros(num_envs, bool)
+        """Environments whose steps nobody reads until all are reset. `advance` may skip them."""
         self._resuming = False
 
     @abstractmethod

@@ -55,6 +55,9 @@ class GymEnv(BatchedEnv):
         each = batch.tolist() if isinstance(space, Discrete) else batch.astype(space.dtype)
         results = []
         for index, (env, action) in enumerate(zip(self._envs, each, strict=True)):
+            if self.resting[index]:
+                results.append((0.0, False, False))
+                continue
             self._observations[index], reward, terminated, truncated, info = env.step(action)
             results.append((np.asarray(reward).item(), bool(terminated), bool(truncated)))
             if not (terminated or truncated):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from gymnasium.spaces import Discrete
@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from voltrl.envs import spaces
 from voltrl.envs.layout import WORLD_KEYS, Group, Layout
-from voltrl.objectives.moments import SumOverRanks
+from voltrl.objectives.moments import Moments, SumOverRanks
 from voltrl.policies.encoders import side_by_side
 from voltrl.policies.heads import Distribution, make_head
 from voltrl.policies.inputs import ImageInput, make_input
-from voltrl.policies.normalizers import ValueHead
+from voltrl.policies.normalizers import Normalizer, ValueHead, VirtualBatchNorm
 from voltrl.policies.repeated import Repeated
 from voltrl.policies.trunk import Trunk
 from voltrl.settings import PolicySettings, SetupError
@@ -51,10 +51,10 @@ class ActorCritic(nn.Module):
         self.sees_images = any(
             isinstance(stage, ImageInput) for stage in self._inputs[: self._actor_arrays]
         )
-        if settings.encoder == "cnn" and not self.sees_images:
+        if settings.encoder in ("cnn", "impala") and not self.sees_images:
             raise SetupError(
-                f"policy.encoder=cnn needs an image, and the observation is {group.observation}. "
-                "Use policy.encoder=auto."
+                f"policy.encoder={settings.encoder} needs an image, and the observation is "
+                f"{group.observation}. Use policy.encoder=auto."
             )
         if settings.public_hidden and not group.public:
             raise SetupError(
@@ -92,11 +92,33 @@ class ActorCritic(nn.Module):
         pairs = zip(self._trunks, (self.action_head, self.value_head), strict=True)
         return [[*trunk.parameters(), *head.parameters()] for trunk, head in pairs]
 
-    def update_normalizers(
-        self, seen: Mapping[str, Any], rows: Tensor, sum_over_ranks: SumOverRanks
-    ) -> None:
-        for stage, raw, moment in self._arrays(seen):
-            stage.update(raw, rows if moment is None else moment[rows].unique(), sum_over_ranks)
+    def observation_moments(
+        self, seen: Mapping[str, Any], rows: Tensor, sum_over_ranks: SumOverRanks = lambda own: own
+    ) -> dict[int, Moments]:
+        """Of these rows, for each array that is normalised, by its place among the inputs."""
+        found = (
+            stage.moments(raw, rows if moment is None else moment[rows].unique(), sum_over_ranks)
+            for stage, raw, moment in self._arrays(seen)
+        )
+        return {place: moments for place, moments in enumerate(found) if moments is not None}
+
+    def add_moments(self, found: Mapping[int, Moments]) -> None:
+        for place, moments in found.items():
+            cast(Normalizer, self._inputs[place].normalizer).update(moments)
+
+    @torch.no_grad()
+    def set_batch_norms(self, seen: Mapping[str, Any]) -> None:
+        """Set each virtual batch norm from what these rows are when they reach it."""
+        hooks = [
+            layer.register_forward_pre_hook(lambda norm, batch: norm.set_from(*batch))
+            for layer in self.modules()
+            if isinstance(layer, VirtualBatchNorm)
+        ]
+        inputs = self.prepare(seen)
+        memory = inputs[0].new_zeros(len(inputs[0]), self.memory_size)
+        self.act(inputs, None, *((memory, [memory[:, 0].bool()]) if self.memory_size else ()))
+        for hook in hooks:
+            hook.remove()
 
     def forward(
         self,

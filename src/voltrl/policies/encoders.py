@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from voltrl.policies.impala import Impala
 from voltrl.policies.inputs import conv_output_size
+from voltrl.policies.normalizers import VirtualBatchNorm
 from voltrl.policies.repeated import Repeated
 from voltrl.settings import PolicySettings
 
@@ -18,12 +20,14 @@ _ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "gelu": nn.GELU
 
 
 class MLP(nn.Sequential):
-    def __init__(self, widths: Sequence[int], activation: str, layer_norm: bool) -> None:
+    def __init__(self, widths: Sequence[int], activation: str, settings: PolicySettings) -> None:
         super().__init__()
         self.features = widths[-1]
         for fan_in, fan_out in pairwise(widths):
             self.append(_initialized(nn.Linear(fan_in, fan_out)))
-            if layer_norm:
+            if settings.batch_norm:
+                self.append(VirtualBatchNorm(fan_out))
+            if settings.layer_norm:
                 self.append(nn.LayerNorm(fan_out))
             self.append(_ACTIVATIONS[activation]())
 
@@ -54,10 +58,11 @@ class CNN(nn.Module):
         for filters, kernel, stride in settings.conv:
             layer = _initialized(nn.Conv2d(channels, filters, kernel, stride))
             layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
-            self.convolutions.extend([layer, nn.ReLU(inplace=True)])
+            norm = [VirtualBatchNorm(filters)] if settings.batch_norm else []
+            self.convolutions.extend([layer, *norm, nn.ReLU(inplace=True)])
             channels = filters
         flat = channels * math.prod(conv_output_size(side, settings.conv) for side in sides)
-        self.dense = MLP([flat, settings.conv_features], "relu", settings.layer_norm)
+        self.dense = MLP([flat, settings.conv_features], "relu", settings)
         self.features = self.dense.features
 
     def forward(self, images: Tensor) -> Tensor:
@@ -76,10 +81,11 @@ class Encoder(nn.Module):
         super().__init__()
         self._images = [index for index, shape in enumerate(shapes) if len(shape) > 1]
         self._vectors = [index for index, shape in enumerate(shapes) if len(shape) == 1]
-        branches: list[CNN | MLP] = [CNN(shapes[index], settings) for index in self._images]
+        kind = Impala if settings.encoder == "impala" else CNN
+        branches: list[CNN | Impala | MLP] = [kind(shapes[i], settings) for i in self._images]
         if self._vectors:
             widths = [sum(shapes[index][0] for index in self._vectors), *settings.hidden]
-            branches.append(MLP(widths, settings.activation, settings.layer_norm))
+            branches.append(MLP(widths, settings.activation, settings))
         self.branches = nn.ModuleList(branches)
         self.features = sum(branch.features for branch in branches)
 

@@ -56,7 +56,7 @@ def _along_options(operation: Callable[[Tensor, int], Tensor], grid: Tensor) -> 
 
 
 class Gaussians:
-    """Independent normal variables, from means [rows, size] and log deviations [size]."""
+    """Independent normal variables, from means [rows, size] and logs of their deviations."""
 
     def __init__(self, mean: Tensor, log_std: Tensor) -> None:
         self.mean = mean
@@ -74,7 +74,7 @@ class Gaussians:
         return -(deviations.square() / 2 + self.log_std + _LOG_SQRT_TAU).sum(-1)
 
     def entropy(self) -> Tensor:
-        return (self.log_std + _LOG_SQRT_TAU + 0.5).sum().expand(len(self.mean))
+        return (self.log_std + _LOG_SQRT_TAU + 0.5).sum(-1).expand(len(self.mean))
 
 
 Distribution = Categoricals | Gaussians

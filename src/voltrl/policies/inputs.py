@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from torch import Tensor, nn
 
 from voltrl.envs.spaces import choice_counts
-from voltrl.objectives.moments import SumOverRanks, moments_of
+from voltrl.objectives.moments import Moments, SumOverRanks, moments_of
 from voltrl.policies.normalizers import Normalizer
 from voltrl.settings import PolicySettings, SetupError
 
@@ -23,8 +23,9 @@ class Input(nn.Module):
 
     shape: tuple[int, ...]
 
-    def update(self, raw: Tensor, rows: Tensor, sum_over_ranks: SumOverRanks) -> None:
-        """Add these rows of a batch to the statistics, if there are any."""
+    def moments(self, raw: Tensor, rows: Tensor, sum_over_ranks: SumOverRanks) -> Moments | None:
+        """What these rows of a batch add to its `normalizer`, if it keeps statistics."""
+        return None
 
 
 class OneHotInput(Input):
@@ -39,7 +40,7 @@ class OneHotInput(Input):
 
     def forward(self, raw: Tensor, dtype: torch.dtype) -> Tensor:
         ones = raw.reshape(len(raw), len(self.positions)) + self.positions
-        return raw.new_zeros((len(raw), *self.shape), dtype=dtype).scatter_(1, ones, 1)
+        return raw.new_zeros((len(raw), *self.shape), dtype=dtype).scatter(1, ones, 1)
 
 
 class VectorInput(Input):
@@ -53,14 +54,13 @@ class VectorInput(Input):
     def forward(self, raw: Tensor, dtype: torch.dtype) -> Tensor:
         flat = raw.reshape(len(raw), *self.shape)
         if self.normalizer is not None:
-            flat = self.normalizer(flat).clamp_(-_MAX_DEVIATIONS, _MAX_DEVIATIONS)
+            flat = self.normalizer(flat).clamp(-_MAX_DEVIATIONS, _MAX_DEVIATIONS)
         return flat.to(dtype)
 
-    def update(self, raw: Tensor, rows: Tensor, sum_over_ranks: SumOverRanks) -> None:
-        if self.normalizer is not None:
-            self.normalizer.update(
-                moments_of(raw.reshape(len(raw), *self.shape)[rows], sum_over_ranks)
-            )
+    def moments(self, raw: Tensor, rows: Tensor, sum_over_ranks: SumOverRanks) -> Moments | None:
+        if self.normalizer is None:
+            return None
+        return moments_of(raw.reshape(len(raw), *self.shape)[rows], sum_over_ranks)
 
 
 class ImageInput(Input):
@@ -83,11 +83,12 @@ class ImageInput(Input):
             pixels -= self.normalizer.shift.to(dtype)
         return pixels.mul_(self.normalizer.scale.to(dtype))
 
-    def update(self, raw: Tensor, rows: Tensor, sum_over_ranks: SumOverRanks) -> None:
-        if self._normalize:
-            # Neighbouring frames are much alike, and counting them all would slow the learner.
-            frames = self._channels_last(raw.index_select(0, rows[::_FRAMES_PER_SAMPLE]))
-            self.normalizer.update(moments_of(frames, sum_over_ranks))
+    def moments(self, raw: Tensor, rows: Tensor, sum_over_ranks: SumOverRanks) -> Moments | None:
+        if not self._normalize:
+            return None
+        # Neighbouring frames are much alike, and counting them all would slow the learner.
+        frames = self._channels_last(raw.index_select(0, rows[::_FRAMES_PER_SAMPLE]))
+        return moments_of(frames, sum_over_ranks)
 
     def _channels_last(self, raw: Tensor) -> Tensor:
         frames = raw.reshape(len(raw), *self._stacked)
@@ -106,6 +107,8 @@ def is_image(space: Space, settings: PolicySettings) -> bool:
     """Whether this array is to go through a CNN."""
     if not isinstance(space, Box) or settings.encoder == "mlp" or not 2 <= len(space.shape) <= 4:
         return False
+    if settings.encoder == "impala":
+        return True
     _, height, width, _ = _as_stack(space.shape)
     fits = conv_output_size(min(height, width), settings.conv) >= 1
     if settings.encoder == "cnn" and not fits:

@@ -33,9 +33,24 @@ class RecurrentCore(nn.Module):
         outputs = []
         for rows, clear in zip(inputs.split([len(flags) for flags in first]), first, strict=True):
             memory = memory[: len(rows)].masked_fill(clear[:, None], 0)
-            if isinstance(self.cell, nn.LSTMCell):
+            if not isinstance(self.cell.weight_ih, nn.Parameter):
+                memory = self._spelled_out(rows, memory)
+            elif isinstance(self.cell, nn.LSTMCell):
                 memory = torch.cat(self.cell(rows, memory.chunk(2, -1)), -1)
             else:
                 memory = self.cell(rows, memory)
             outputs.append(memory[:, : self.features])
         return torch.cat(outputs), memory
+
+    def _spelled_out(self, rows: Tensor, memory: Tensor) -> Tensor:
+        """For a population's weights, since `vmap` cannot batch torch's own cells."""
+        cell = self.cell
+        new = nn.functional.linear(rows, cell.weight_ih, cell.bias_ih)
+        old = nn.functional.linear(memory[:, : self.features], cell.weight_hh, cell.bias_hh)
+        if isinstance(cell, nn.LSTMCell):
+            write, keep, content, show = (new + old).chunk(4, 1)
+            state = keep.sigmoid() * memory[:, self.features :] + write.sigmoid() * content.tanh()
+            return torch.cat([show.sigmoid() * state.tanh(), state], 1)
+        gated = 2 * self.features
+        reset, keep = (new + old)[:, :gated].sigmoid().chunk(2, 1)
+        return torch.lerp((new[:, gated:] + reset * old[:, gated:]).tanh(), memory, keep)

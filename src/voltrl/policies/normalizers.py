@@ -75,3 +75,29 @@ class ValueHead(nn.Module):
         self.normalizer.update(returns)
         self.linear.bias.copy_(self.normalizer(old_bias))
         self.linear.weight.copy_(old_weight * self.normalizer.scale)
+
+
+class VirtualBatchNorm(nn.Module):
+    """Batch norm over [rows, features, ...], by the statistics of a reference batch."""
+
+    shift: Tensor
+    scale: Tensor
+
+    def __init__(self, features: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(features))
+        self.bias = nn.Parameter(torch.zeros(features))
+        self.register_buffer("shift", torch.zeros(features))
+        self.register_buffer("scale", torch.ones(features))
+
+    def forward(self, batch: Tensor) -> Tensor:
+        shape = (-1, *[1] * (batch.ndim - 2))
+        factor = self.scale * self.weight
+        return torch.addcmul(
+            (self.bias - self.shift * factor).view(shape), batch, factor.view(shape)
+        )
+
+    def set_from(self, reference: Tensor) -> None:
+        variance, mean = torch.var_mean(reference.transpose(0, 1).flatten(1), 1, correction=0)
+        self.shift.copy_(mean)
+        self.scale.copy_((variance + 1e-5).rsqrt())

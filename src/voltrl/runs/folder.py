@@ -56,7 +56,7 @@ class RunFolder:
             return
         old, new = flatten(self._read(self._config_file)), flatten(self._config)
         # A setting that only a later voltrl has is no change, but a new argument is.
-        keys = [*old, *(key for key in new if key not in old and ".kwargs." in key)]
+        keys = [*old, *(key for key in new if key not in old and "kwargs." in key)]
         changed = [
             f"{key}={new.get(key)} (it was {old.get(key)})"
             for key in keys

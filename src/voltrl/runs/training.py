@@ -71,7 +71,7 @@ def train(
     if run.init_from is not None and not continuing:
         callbacks.insert(0, StartFrom(run.init_from))
     loggers = make_loggers(run.logger, folder.path, folder.run_id, start)
-    large = is_large(data.layout, algorithm.policy_settings)
+    large = algorithm.mixes_precision and is_large(data.layout, algorithm.policy_settings)
     trainer = make_trainer(trainer_arguments, callbacks, loggers, large)
 
     say(f"Continuing {folder.path} from {start:,} steps" if continuing else f"Run: {folder.path}")

@@ -14,28 +14,37 @@ from voltrl.settings.envs import (
     EnvPoolSettings,
     EnvSettings,
     GymSettings,
+    MujocoSettings,
+    ProcgenSettings,
     VmasSettings,
 )
+from voltrl.settings.evolution import ARSSettings, ESSettings, OpenAIESSettings
 from voltrl.settings.games import PettingZooSettings, PongDuelSettings
 from voltrl.settings.policy import PolicySettings
-from voltrl.settings.tasks import BridgeSettings, DrivingSettings, RiceSettings
+from voltrl.settings.tasks import BridgeSettings, DrivingSettings, MazeSettings, RiceSettings
 
 __all__ = [
     "A2CPERSettings",
     "A2CSettings",
     "APPOSettings",
+    "ARSSettings",
     "AtariSettings",
     "BCSettings",
     "BridgeSettings",
     "DrivingSettings",
+    "ESSettings",
     "EnvPoolSettings",
     "EnvSettings",
     "EvalSettings",
     "GymSettings",
     "MAPPOSettings",
+    "MazeSettings",
+    "MujocoSettings",
+    "OpenAIESSettings",
     "PettingZooSettings",
     "PolicySettings",
     "PongDuelSettings",
+    "ProcgenSettings",
     "ReplaySettings",
     "RiceSettings",
     "RolloutSettings",

@@ -72,6 +72,18 @@ class GymSettings(EnvSettings):
 
 
 @dataclass
+class MujocoSettings(GymSettings):
+    """One of Gymnasium's MuJoCo tasks, such as `Hopper-v5`."""
+
+    adapter = "voltrl.envs.mujoco.MujocoEnv"
+    family = "mujoco"
+
+    def __post_init__(self) -> None:
+        self._require_id("Hopper-v5")
+        super().__post_init__()
+
+
+@dataclass
 class AtariSettings(EnvSettings):
     """An Atari game, as stacks of grey frames. The id is the ROM's name, such as `ms_pacman`."""
 
@@ -116,6 +128,22 @@ class EnvPoolSettings(EnvSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_id("CartPole-v1")
+
+
+@dataclass
+class ProcgenSettings(EnvPoolSettings):
+    """A Procgen game. The id is EnvPool's, such as `StarpilotHard-v0`."""
+
+    adapter = "voltrl.envs.procgen.ProcgenEnv"
+    family = "procgen"
+
+    id: str = "CoinrunEasy-v0"
+    num_levels: int = 500
+    """How many levels there are, in training and in evaluation alike; 0 is no limit."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range("env.", self, "num_levels", at_least=0)
 
 
 @dataclass

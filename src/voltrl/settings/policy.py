@@ -10,7 +10,7 @@ from voltrl.settings.checks import SetupError, require_range
 class PolicySettings:
     """The network of each group of agents: normaliser, encoder, memory, action head, critic."""
 
-    encoder: Literal["auto", "mlp", "cnn"] = "auto"
+    encoder: Literal["auto", "mlp", "cnn", "impala"] = "auto"
     """`auto` gives images a CNN and all else an MLP, for each entry of a dict observation."""
     hidden: list[int] = field(default_factory=lambda: [64, 64])
     """Widths of the MLP's layers."""
@@ -18,10 +18,14 @@ class PolicySettings:
     """The MLP's activation. The CNN uses ReLU."""
     conv: list[list[int]] = field(default_factory=lambda: [[32, 8, 4], [64, 4, 2], [64, 3, 1]])
     """The CNN's layers, each as [channels, kernel size, stride]."""
+    impala_channels: list[int] = field(default_factory=lambda: [16, 32, 32])
+    """Under `encoder=impala`, the width of each stage."""
     conv_features: int = 512
     """Width of the linear layer that ends the CNN."""
     layer_norm: bool = False
     """Follow each of the encoders' linear layers with a LayerNorm."""
+    batch_norm: bool = False
+    """Virtual batch norm in the encoders. Evolution strategies set it from a reference batch."""
     recurrent: Literal["none", "gru", "lstm"] = "none"
     """The memory that follows the encoder."""
     memory_size: int = 64
@@ -53,7 +57,7 @@ class PolicySettings:
         require_range("policy.", self, "conv_features", "memory_size", "initial_std", above=0)
         require_range("policy.", self, "min_pixel_std", above=0)
         require_range("policy.", self, "normalizer_warmup_steps", at_least=0)
-        for name in ("hidden", "public_hidden"):
+        for name in ("hidden", "public_hidden", "impala_channels"):
             if min(widths := getattr(self, name), default=1) < 1:
                 raise SetupError(f"policy.{name}={widths} needs positive widths, as in [64,64].")
         corners = self.initial_logits

@@ -164,6 +164,21 @@ class RiceSettings(EnvSettings):
         return [] if self.chosen_protocol in _PROTOCOLS else [self.chosen_protocol]
 
 
+@dataclass
+class MazeSettings(EnvSettings):
+    """A grid in which moving right pays, and leads into a trap."""
+
+    adapter = "voltrl.tasks.maze.MazeEnv"
+    family = "maze"
+
+    max_episode_steps: int | None = 200
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.max_episode_steps is None:
+            raise SetupError("The maze has no end of its own. Set env.max_episode_steps=200.")
+
+
 def _absolute(path: str | None) -> str | None:
     """So that a checkpoint finds its files from any folder."""
     return path and str(Path(path).expanduser().absolute())

@@ -1,0 +1,3 @@
+# A Procgen game, named by env.id as EnvPool names it.
+defaults:
+  - /schema/ProcgenSettings@_here_

@@ -1,0 +1,6 @@
+# Swim with three links.
+defaults:
+  - mujoco
+  - _self_
+
+id: Swimmer-v5

@@ -1,0 +1,6 @@
+# Walk on two legs.
+defaults:
+  - mujoco
+  - _self_
+
+id: Walker2d-v5

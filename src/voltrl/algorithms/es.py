@@ -1,0 +1,260 @@
+"""Evolution strategies."""
+
+import time
+from dataclasses import asdict, replace
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+from torch.optim import Optimizer
+
+from voltrl.acting.probing import Report, Result
+from voltrl.algorithms.archive import Archive
+from voltrl.algorithms.base import Algorithm
+from voltrl.algorithms.dsgd import DSGD, Omega
+from voltrl.data.population import PopulationDataModule, Reports
+from voltrl.data.ranks import sum_over_ranks
+from voltrl.data.results import ResultBatch
+from voltrl.objectives import search
+from voltrl.objectives.moments import Moments
+from voltrl.policies.variants import actor_weights, as_vector, noise
+from voltrl.settings import ESSettings, PolicySettings, SetupError
+from voltrl.settings.classes import import_class
+
+
+class ES(Algorithm):
+    """Finite differences with delayed returns (Allen, Raisbeck and Lee, 2023), and its relatives.
+
+    Every rank sees every result, does its share of the arithmetic, and takes the same step.
+    It leaves the critic untrained.
+
+    Args:
+        algo: the settings of the population and of the update.
+        policy: the settings of the networks.
+    """
+
+    # Rounding would wipe out much of the noise, and workers have no use for a faster product.
+    mixes_precision = False
+
+    def __init__(
+        self, algo: ESSettings | None = None, policy: PolicySettings | None = None
+    ) -> None:
+        self.algo = algo = algo or ESSettings()
+        policy = policy or PolicySettings()
+        if policy.critic not in ("auto", "shared"):
+            raise SetupError(f"ES trains no critic. Drop policy.critic={policy.critic}.")
+        super().__init__(algo, replace(policy, critic="shared"))
+        self.omega = Omega(algo.omega_min, algo.omega_max, algo.omega_min)
+        self.archive: Archive | None = None
+        self._reference: dict[str, TensorDict] = {}
+        self._history: dict[int, Tensor] = {}
+        """The weights of each version that a usable result may have been centred on."""
+        self._running: dict[str, float] = {}
+        """Moving averages and counts, under the names of their metrics."""
+        self._saved: dict[str, Any] | None = None
+        self._updated_at = time.perf_counter()
+
+    def setup(self, stage: str) -> None:
+        if not isinstance(self.data, PopulationDataModule):
+            raise SetupError("ES needs a population. Pass a voltrl.PopulationDataModule.")
+        if self.data.layout.zero_sum_metrics and getattr(self.data.env, "opponents", 0) == ["self"]:
+            raise SetupError(
+                "A member that plays both sides of this game always scores 0. "
+                "Give ES opponents, as in env.opponents=[random] or [pool]."
+            )
+        super().setup(stage)
+        self._weights = list(actor_weights(self.policy).values())
+
+    def configure_optimizers(self) -> Optimizer:
+        name, arguments = self.algo.optimizer, self.algo.optimizer_kwargs
+        kind: Any = DSGD if name == "dsgd" else import_class(name, Optimizer)
+        try:
+            return kind(self._weights, lr=self.algo.lr, **arguments)
+        except (TypeError, ValueError) as error:
+            raise SetupError(f"{name}: {error}. Change algo.optimizer_kwargs.") from error
+
+    def on_train_start(self) -> None:
+        if self._saved is None:
+            self._begin()
+        else:
+            self._continue(self._saved)
+        self._updated_at = time.perf_counter()
+        super().on_train_start()
+
+    def training_step(self, reports: Reports, batch_idx: int) -> None:
+        self._absorb(reports.of_all_ranks)
+        metrics = None
+        while batch := reports.queue.take(self.algo.batch_size, self.version - self.algo.max_delay):
+            metrics = self._update(batch)
+        self.finish_step(reports.env_steps, reports.episodes, metrics)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        states, vectors = (self.archive.states, self.archive.vectors) if self.archive else ({}, [])
+        checkpoint["voltrl"]["es"] = {
+            "omega": asdict(self.omega),
+            "running": dict(self._running),
+            "history": dict(self._history),
+            "archive": list(vectors),
+            "states": {name: rows.to_dict() for name, rows in states.items()},
+            "reference": {name: rows.to_dict() for name, rows in self._reference.items()},
+        }
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self._saved = checkpoint["voltrl"]["es"]
+
+    @torch.no_grad()
+    def _update(self, batch: ResultBatch) -> dict[str, float]:
+        probes, centre = batch.probes, self._history[self.version]
+        ages = [self.version - probe.version for probe in probes]
+        self._adapt(batch.evaluations, centre)
+        novelty = self._novelty(probes)
+        kept, fitness = self._fitness(probes, novelty)
+        # Equal returns say nothing, and DSGD would take a whole step on their rounding.
+        learns = self.warmed_up and bool(fitness.any())
+        if learns:
+            self._ascend(self._gradient([probes[place] for place in kept], fitness))
+        self.progress.updates += 1
+        self._publish()
+
+        for name, count in {"dropped": batch.dropped, "skipped": not learns}.items():
+            self._running[name] = self._running.get(name, 0) + count
+        began, self._updated_at = self._updated_at, time.perf_counter()
+        figures = {
+            **self._running,
+            "seconds": self._updated_at - began,
+            "probe_return": fmean(probe.reward for probe in probes),
+            "probe_entropy": fmean(probe.entropy for probe in probes),
+            "probe_novelty": float(novelty.mean()),
+            "delayed_share": fmean(age > 0 for age in ages),
+            "age": fmean(ages),
+            "age_max": max(ages),
+            "step_length": float((self._history[self.version] - centre).norm()),
+            "omega": self.omega.value,
+            "archive_size": len(self.archive.vectors) if self.archive else 0,
+        }
+        return {f"es/{name}": figure for name, figure in figures.items()}
+
+    def _adapt(self, evaluations: list[Result], centre: Tensor) -> None:
+        if not evaluations:
+            return
+        novelty = float(self.archive.novelty(centre[None])) if self.archive else 0.0
+        for result in evaluations:
+            found = {"return": result.reward, "entropy": result.entropy, "novelty": novelty}
+            for name, new in found.items():
+                old = self._running.get(f"eval_{name}", new)
+                self._running[f"eval_{name}"] = new + self.algo.evaluation_decay * (old - new)
+        self.omega.adapt(self._running["eval_return"])
+
+    def _novelty(self, probes: list[Result]) -> Tensor:
+        novelty = torch.zeros(len(probes), device=self.device)
+        if self.archive:
+            own = self._share(len(probes))
+            novelty[own] = self.archive.novelty(self._played(probes[own]))
+            sum_over_ranks(novelty)
+        return novelty.double().cpu()
+
+    def _fitness(self, probes: list[Result], novelty: Tensor) -> tuple[list[int], Tensor]:
+        """The places of the probes to learn from, and what each of them is worth."""
+        algo = self.algo
+        figures = [
+            (probe.reward - algo.alive_bonus * probe.length, probe.entropy) for probe in probes
+        ]
+        returns, entropy = torch.tensor(figures, dtype=torch.float64).T.contiguous()
+        omega = self.omega.value if self.archive else 0
+
+        def shaped(scores: Tensor) -> Tensor:
+            return search.standardized(search.ranks(scores) if algo.shaping == "rank" else scores)
+
+        fitness = (1 - omega) * shaped(returns) + omega * shaped(novelty)
+        fitness += algo.entropy_weight * shaped(entropy)
+        if algo.top_k is None:
+            return list(range(len(probes))), _without_even_pairs(fitness, algo.mirrored)
+        kept = search.best(fitness, algo.top_k, together=1 + algo.mirrored)
+        return kept.tolist(), _without_even_pairs(search.standardized(fitness[kept]), algo.mirrored)
+
+    def _gradient(self, probes: list[Result], fitness: Tensor) -> Tensor:
+        own, centre = self._share(len(probes)), self._history[self.version]
+        fitness, played = fitness[own].to(centre), self._played(probes[own])
+        if self.algo.estimator == "delayed":
+            total = search.delayed_sum(fitness, played - centre)
+        else:
+            total = fitness @ (played - self._centres(probes[own])) / self.algo.sigma
+        return sum_over_ranks(total) / len(probes)
+
+    def _ascend(self, gradient: Tensor) -> None:
+        optimizer = self.optimizers()
+        assert isinstance(optimizer, Optimizer)
+        factor = self.omega.step_factor if self.algo.optimizer == "dsgd" else 1
+        for group in optimizer.param_groups:
+            group["lr"] = factor * self.scheduled(self.algo.lr, self.algo.lr_schedule)
+        parts = gradient.split([weight.numel() for weight in self._weights])
+        for weight, part in zip(self._weights, parts, strict=True):
+            weight.grad = torch.empty_like(weight).copy_(-part.view(weight.shape))
+        optimizer.step()
+
+    def _publish(self) -> None:
+        """Make the present weights a version."""
+        vector = self._history[self.version] = as_vector(self._weights)
+        self._history.pop(self.version - self.algo.max_delay - 1, None)
+        for name, states in self._reference.items():
+            self.policy.networks[name].set_batch_norms(states.to(self.device))
+        if self.archive:
+            self.archive.renew({}, np.random.default_rng(0))
+            self.archive.offer(vector)
+
+    def _absorb(self, reports: list[Report]) -> None:
+        random = np.random.default_rng([self.data.seed, self.progress.env_steps])
+        for report in reports:
+            for name, moments in report.moments.items():
+                self.policy.networks[name].add_moments(
+                    {
+                        place: Moments(*(torch.tensor(part, device=self.device) for part in parts))
+                        for place, parts in moments.items()
+                    }
+                )
+            if self.archive:
+                self.archive.renew(report.states, random)
+
+    def _begin(self) -> None:
+        assert isinstance(self.data, PopulationDataModule)
+        if self.policy_settings.batch_norm:
+            self._reference = self.data.random_states(self.algo.reference_states)
+        if self.algo.archive_size:
+            states = self.data.random_states(self.algo.novelty_states)
+            self.archive = Archive(self.policy, self.algo.archive_size, states)
+        self._publish()
+
+    def _continue(self, saved: dict[str, Any]) -> None:
+        states, self._reference = (
+            {name: TensorDict(rows).auto_batch_size_(1) for name, rows in saved[key].items()}
+            for key in ("states", "reference")
+        )
+        self.omega, self._running = Omega(**saved["omega"]), dict(saved["running"])
+        self._history = {version: v.to(self.device) for version, v in saved["history"].items()}
+        if self.algo.archive_size:
+            self.archive = Archive(self.policy, self.algo.archive_size, states)
+            self.archive.vectors = [vector.to(self.device) for vector in saved["archive"]]
+
+    def _share(self, count: int) -> slice:
+        return slice(self.global_rank, count, self.trainer.world_size)
+
+    def _centres(self, probes: list[Result]) -> Tensor:
+        now = self._history[self.version]
+        return torch.stack([now, *(self._history[probe.version] for probe in probes)])[1:]
+
+    def _played(self, probes: list[Result]) -> Tensor:
+        """[probes, weights]: what each one's episode was played with."""
+        played = self._centres(probes)
+        for row, probe in zip(played, probes, strict=True):
+            row.add_(noise(probe.seed, len(row)).to(row), alpha=probe.sign * self.algo.sigma)
+        return played
+
+
+def _without_even_pairs(fitness: Tensor, mirrored: bool) -> Tensor:
+    """All 0 if no pair's twins differ, since their terms then cancel but for rounding and age."""
+    return torch.zeros_like(fitness) if mirrored and fitness[::2].equal(fitness[1::2]) else fitness

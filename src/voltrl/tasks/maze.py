@@ -1,0 +1,69 @@
+"""A maze in which following the reward leads into a trap."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Discrete
+from torch import Tensor
+
+from voltrl.envs.contract import BatchedEnv, Tree
+from voltrl.envs.layout import AGENTS, Group, Layout
+from voltrl.settings import MazeSettings
+
+# In cells from the centre.
+_EDGE, _WALL, _WALL_ENDS = 72, 30, 58
+_LIP_LENGTH = 12
+_REWARD_PER_CELL = 7.0
+_MOVES = torch.cartesian_prod(torch.arange(-1, 2), torch.arange(-1, 2))
+_PIXELS_PER_CELL = 3
+
+
+def _blocked() -> Tensor:
+    """[x, y], from one cell outside the map. Each side has a wall whose ends curl inwards."""
+    y = torch.arange(-_EDGE - 1, _EDGE + 2).abs()
+    x = y[:, None]
+    wall = (x == _WALL) & (y <= _WALL_ENDS)
+    lips = (y == _WALL_ENDS) & (x <= _WALL) & (x >= _WALL - _LIP_LENGTH)
+    return wall | lips | (x > _EDGE) | (y > _EDGE)
+
+
+class MazeEnv(BatchedEnv):
+    """Action 3·(dx + 1) + (dy + 1) moves a cell, unless that is blocked. Moving right pays."""
+
+    def __init__(self, settings: MazeSettings, seeds: Sequence[int]) -> None:
+        walker = Group(Box(-1, 1, (2,)), Discrete(len(_MOVES)))
+        layout = Layout({AGENTS: walker}, metrics=("escaped",))
+        super().__init__(layout, len(seeds), settings.max_episode_steps)
+        self._blocked = _blocked()
+        self._places = torch.zeros(len(seeds), 1, 2, dtype=torch.int64)
+        self._never = torch.zeros(len(seeds), 1, dtype=torch.bool)
+
+    def observe(self) -> Tree:
+        return {AGENTS: {"observation": self._places / _EDGE}}
+
+    def advance(self, actions: dict[str, Tensor]) -> Tree:
+        moves = _MOVES[actions[AGENTS]]
+        moves[self._blocked[(self._places + moves + _EDGE + 1).unbind(2)]] = 0
+        self._places = self._places + moves
+        reward = _REWARD_PER_CELL * moves[..., 0]
+        return {
+            "done": self._never[:, 0],
+            "metrics": {"escaped": (self._places[:, 0, 0] > _WALL).float()},
+            AGENTS: {"reward": reward, "terminated": self._never, "truncated": self._never},
+        }
+
+    def restart(self, which: Tensor) -> None:
+        self._places = self._places.masked_fill(which[:, None, None], 0)
+
+    def save_simulation(self) -> Tree:
+        return {"places": self._places}
+
+    def load_simulation(self, saved: Tree) -> None:
+        self._places = saved["places"]
+
+    def picture(self) -> np.ndarray:
+        cells = np.where(self._blocked.numpy()[..., None], 40, [245, 245, 245]).astype(np.uint8)
+        x, y = (self._places[0, 0] + _EDGE + 1).tolist()
+        cells[x - 1 : x + 2, y - 1 : y + 2] = (214, 39, 40)
+        return np.rot90(cells).repeat(_PIXELS_PER_CELL, 0).repeat(_PIXELS_PER_CELL, 1)

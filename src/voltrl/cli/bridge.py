@@ -71,7 +71,7 @@ def _show(arguments: list[str]) -> None:
     parser.add_argument("--boards", type=int, default=4, help="how many (default: %(default)s)")
     options = parser.parse_intermixed_args(arguments)
     require_range("--", options, "boards", at_least=1)
-    policy, settings, seed, deterministic = open_run(options)
+    policy, settings, seed, deterministic, _ = open_run(options)
     if not isinstance(settings, BridgeSettings):
         raise SetupError(f"{options.run} was not trained on env=bridge. Name a run that was.")
     with closing(BridgeEnv(settings.held_out(), env_seeds(seed, Purpose.TEST, 0, 1))) as env:

@@ -41,7 +41,7 @@ def main(arguments: list[str]) -> None:
 def measure(
     run: StoredRun, count: int, max_episode_steps: int = EvalSettings.max_episode_steps
 ) -> dict[str, Any]:
-    policy, env, seed, deterministic = run
+    policy, env, seed, deterministic, _ = run
     settings = EvalSettings(
         episodes=count, deterministic=deterministic, max_episode_steps=max_episode_steps
     )
@@ -49,6 +49,9 @@ def measure(
     seed_global_streams(seeds[0])
     with closing(Evaluator(env, seeds, settings)) as evaluator:
         policy.layout.require_compatible(evaluator.layout)
+        if policy.layout.label != evaluator.layout.label:
+            trained, now = policy.layout.label, evaluator.layout.label
+            print(f"Note: it was trained on the {trained}, and this is the {now}.", file=sys.stderr)
         episodes = evaluator.play(policy, settings.episodes)
     figures = summarize(episodes, evaluator.layout.score)
     return {

@@ -1,6 +1,7 @@
 """`voltrl fit`: the Lightning CLI. It validates and builds for `voltrl train` too."""
 
 import logging
+import shlex
 import time
 import warnings
 from dataclasses import fields
@@ -75,15 +76,14 @@ def main(arguments: list[str] | dict[str, Any]) -> None:
 
 @rank_zero_only
 def _close(env: EnvSettings, folder: Path) -> None:
-    for command, *arguments in env.closing_commands:
+    for words in env.closing_commands:
+        # Any code that the run names has just been run by its owner.
+        command, *arguments = (*words, "--trust", str(folder.absolute()))
         try:
-            # Any code that the run names has just been run by its owner.
-            import_module(f"voltrl.cli.{command}").main(
-                [*arguments, "--trust", str(folder.absolute())]
-            )
+            import_module(f"voltrl.cli.{command}").main(arguments)
         except SetupError as error:
             print(
-                f"The run is saved, but `voltrl {command} {' '.join(arguments)}` stopped: {error}"
+                f"{error}\nThe run is saved. Then run: voltrl {shlex.join([command, *arguments])}"
             )
 
 

@@ -30,7 +30,7 @@ def main(arguments: list[str]) -> None:
     if output.suffix.lower() != ".gif":
         raise SetupError(f"--output {output} is to hold a GIF. End its name with .gif.")
 
-    policy, env, seed, deterministic = open_run(options)
+    policy, env, seed, deterministic, _ = open_run(options)
     (seed,) = env_seeds(seed, Purpose.TEST, 0, 1)
     seed_global_streams(seed)
     with closing(Recorder(env, seed)) as recorder:

@@ -4,7 +4,6 @@ import argparse
 import json
 import zipfile
 from contextlib import closing
-from dataclasses import replace
 from io import BytesIO
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -58,6 +57,8 @@ def _report(arguments: list[str]) -> None:
     words = [options.run, *options.changes]
     options.changes = [word for word in words if word.lstrip("+").startswith("env.")]
     names = [word for word in words if word not in options.changes]
+    if not names:
+        raise SetupError("There is no run to report on. Name one.")
     runs = [
         _play(name, open_run(argparse.Namespace(**vars(options) | {"run": name}))) for name in names
     ]
@@ -77,7 +78,7 @@ def _report(arguments: list[str]) -> None:
     from voltrl.tasks.rice import plots
 
     shown = [
-        plots.Shown(f"{name} ({run.world.label})", run.series, run.years, point)
+        plots.Shown(f"{name} ({run.scores['label']})", run.series, run.years, point)
         for name, run, point in zip(names, runs, points, strict=True)
     ]
     write_output(folder / "by-year.png", plots.by_year(shown))
@@ -106,11 +107,11 @@ def _submit(arguments: list[str]) -> None:
     played = _play(options.run, run)
 
     protocol = loading.load_protocol(played.settings.chosen_protocol)
-    env = env_to_plain(replace(played.settings, protocol=played.settings.chosen_protocol))
+    env, checkpoint = env_to_plain(played.settings), run.checkpoint
+    del env["init_args"]["num_regions"], env["init_args"]["world_seed"]
     env["init_args"]["regions"] = stored.THIS_ARCHIVE
-    if played.settings.user_code():
-        env["init_args"]["protocol"] = f"{stored.THIS_ARCHIVE}:{protocol.cls.__name__}"
-    checkpoint = stored.read_checkpoint(source)
+    for name in played.settings.user_code():
+        env["init_args"]["protocol"] = f"{stored.THIS_ARCHIVE}:{name.rpartition(':')[2]}"
     facts = checkpoint["voltrl"] | {"env": env, "seed": run.seed}
     facts["eval"]["deterministic"] = run.deterministic
     weights = BytesIO()
@@ -136,14 +137,18 @@ def _submit(arguments: list[str]) -> None:
     with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, content in contents.items():
             archive.writestr(name, content)
+    for name in played.settings.user_code():
+        loading.run_source(protocol.source, output.name, name.rpartition(":")[2])
     write_output(output, packed.getvalue())
-    print(f"Wrote {output} ({played.world.label}, return {played.scores['return_mean']:.3f})")
+    print(f"Wrote {output} ({played.scores['label']}, return {played.scores['return_mean']:.3f})")
 
 
 @torch.no_grad()
 def _play(name: str, run: StoredRun) -> _Played:
     if not isinstance(run.env, RiceSettings):
         raise SetupError(f"{name} was not trained on env=rice. Name a run that was.")
+    if run.env.max_episode_steps is not None:
+        raise SetupError("The indices are for whole episodes. Add env.max_episode_steps=null.")
     scores = without_nan(measure(run, EPISODES))
     with closing(RiceEnv(run.env, env_seeds(run.seed, Purpose.TEST, 0, 1))) as env:
         env.serve_critic(central=False)

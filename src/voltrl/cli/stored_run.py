@@ -1,6 +1,7 @@
 """What the commands that play a trained policy share: their arguments, and the run's settings."""
 
 import argparse
+from copy import deepcopy
 from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,9 +12,9 @@ from hydra.errors import HydraException
 
 from voltrl.cli.errors import explain_hydra, explain_jsonargparse
 from voltrl.policies.policy import Policy
-from voltrl.policies.stored import policy_from, read_checkpoint
-from voltrl.settings import EnvSettings, SetupError
-from voltrl.settings.classes import import_class, require_trust
+from voltrl.policies.stored import Checkpoint, policy_from, read_checkpoint
+from voltrl.settings import EnvSettings, RiceSettings, SetupError
+from voltrl.settings.classes import class_path, import_class, require_trust
 
 
 class StoredRun(NamedTuple):
@@ -23,6 +24,7 @@ class StoredRun(NamedTuple):
     env: EnvSettings
     seed: int
     deterministic: bool
+    checkpoint: Checkpoint
 
 
 def make_parser(
@@ -52,11 +54,16 @@ def make_parser(
 def open_run(options: argparse.Namespace) -> StoredRun:
     checkpoint = read_checkpoint(options.run)
     stored = checkpoint["voltrl"]
+    named = stored["env"]["class_path"]
+    if Path(options.run).suffix.lower() == ".zip" and named != class_path(RiceSettings):
+        # Archives are passed around, and another kind of environment would import its id.
+        require_trust(f"an environment of {named}", options.trust)
     return StoredRun(
         policy_from(checkpoint),
         _env_settings(stored["env"], options.changes, options.trust),
         stored["seed"] if options.seed is None else options.seed,
         stored["eval"]["deterministic"] if options.sample is None else not options.sample,
+        checkpoint,
     )
 
 
@@ -64,7 +71,7 @@ def _env_settings(stored: dict[str, Any], changes: list[str], trust: bool) -> En
     if not stored["class_path"].startswith("voltrl."):
         require_trust(stored["class_path"], trust)
     cls = import_class(stored["class_path"], EnvSettings)
-    config, changed = {"env": stored["init_args"]}, []
+    config, changed = {"env": deepcopy(stored["init_args"])}, []
     try:
         overrides = OverridesParser.create().parse_overrides(changes)
     except HydraException as error:

@@ -64,7 +64,9 @@ class Layout:
     joint_state: bool = False
     """The state is not the environment's own, but all its agents' observations."""
     label: str = ""
-    """What must be said beside any figure from this environment, such as that it is synthetic."""
+    """What must be said beside any figure from this environment, such as that it is synthetic.
+    A run is not continued once it has changed.
+    """
 
     def __post_init__(self) -> None:
         for space in self.world.values():

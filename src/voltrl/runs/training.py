@@ -13,7 +13,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from voltrl.algorithms.base import Algorithm
 from voltrl.data.base import EnvDataModule
 from voltrl.policies.policy import is_large
-from voltrl.policies.stored import read_checkpoint
+from voltrl.policies.stored import Checkpoint, read_checkpoint
 from voltrl.runs.budget import Budget
 from voltrl.runs.checkpoints import BestCheckpoints, LatestCheckpoint
 from voltrl.runs.clips import Clips
@@ -23,6 +23,7 @@ from voltrl.runs.loggers import make_loggers
 from voltrl.runs.records import Records, StartFrom
 from voltrl.runs.threads import LearnerThreads
 from voltrl.runs.trainer import make_trainer
+from voltrl.settings import SetupError
 from voltrl.settings.run import BUDGETS, RunSettings
 
 say = rank_zero_only(functools.partial(print, flush=True))
@@ -50,11 +51,13 @@ def train(
     folder.require_same_run()
     budget = Budget(**{name: getattr(run, name) for name in BUDGETS})
     budget.add_seconds(seconds_spent)
-    if _is_finished(folder, budget):
-        return None
     continuing = folder.last_checkpoint.exists()
     if continuing:
-        algorithm.on_load_checkpoint(read_checkpoint(folder.path))
+        checkpoint = read_checkpoint(folder.path)
+        _require_same_label(folder, checkpoint, data.layout.label)
+        algorithm.on_load_checkpoint(checkpoint)
+    if _is_finished(folder, budget):
+        return None
     start = algorithm.progress.env_steps
 
     latest = LatestCheckpoint(folder.last_checkpoint, run.checkpoint)
@@ -78,8 +81,8 @@ def train(
     if data.layout.label:
         say(f"Environment: {data.layout.label}")
     try:
-        checkpoint = folder.last_checkpoint if continuing else None
-        trainer.fit(algorithm, data, ckpt_path=checkpoint, weights_only=True)
+        path = folder.last_checkpoint if continuing else None
+        trainer.fit(algorithm, data, ckpt_path=path, weights_only=True)
     except Interrupted as stop:
         saved = f"Saved at {algorithm.progress.env_steps:,} steps" if stop.saved else "Stopped"
         say(f"{saved}. The same command continues the run from its last checkpoint.")
@@ -92,6 +95,14 @@ def train(
     )
     say(f"To evaluate it: {_evaluation_command(folder)}")
     return folder.path
+
+
+def _require_same_label(folder: RunFolder, checkpoint: Checkpoint, label: str) -> None:
+    if (was := checkpoint["voltrl"]["policy"]["layout"].get("label", "")) != label:
+        raise SetupError(
+            f"{folder.path} was trained on the {was}, and its files now give the {label}. "
+            "Choose another run_dir, or restore those files."
+        )
 
 
 def _is_finished(folder: RunFolder, budget: Budget) -> bool:

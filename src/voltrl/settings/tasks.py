@@ -143,6 +143,11 @@ class RiceSettings(EnvSettings):
         require_range("env.", self, "world_seed", at_least=0)
         if self.id:
             raise SetupError(f"env=rice has no id. To choose a world, set env.regions={self.id}.")
+        if self.regions and (self.num_regions, self.world_seed) != (RiceSettings.num_regions, 0):
+            raise SetupError(
+                "env.num_regions and env.world_seed are for a synthetic world. "
+                "Drop them, or set env.regions=null."
+            )
         if self.negotiation and self.protocol == "none":
             raise SetupError("env.negotiation=true contradicts env.protocol=none. Drop one.")
         self.regions = _absolute(self.regions)

@@ -106,6 +106,11 @@ def test_a_club_binds_its_members_to_mitigate_and_to_tax_lower_clubs():
     assert lowest_allowed(env, "tariffs") == [[0, 4, 7], [0, 0, 3], [0, 0, 0]]
 
 
+def test_a_floor_between_levels_is_not_undercut():
+    floors = torch.tensor([0.25, 0.3, 0.7, -0.2])
+    assert small().protocol.at_least(floors).int().argmax(1).tolist() == [3, 3, 7, 0]
+
+
 def test_heads_that_a_stage_ignores_stay_out_of_the_loss():
     env = RiceSettings(num_regions=3, negotiation=True)
     policy = fresh_policy(env)
@@ -160,10 +165,16 @@ def test_hypervolume_by_hand():
         ("allowed(self, state): return {'savings': state['capital']}", r"shape \[1, 3, 10\]"),
         ("terms(self): return {'capital': ()}", "already has a capital"),
         ("stages(self): return {'savings': Choice((), 2)}", "named as an economic choice"),
+        ("stages(self): return (", "Cannot run the protocol in .*mine.py, line 3"),
+        (
+            "stages(self): return {'vote': Choice((), 2)}\n"
+            "    def negotiate(self, stage, chosen, state): return {'capital': chosen}",
+            "Mine sets capital",
+        ),
     ],
 )
 def test_a_faulty_protocol_is_refused_at_the_start(method, complaint):
     source = f"from voltrl.tasks.rice import *\nclass Mine(Protocol):\n    def {method}"
     Path("mine.py").write_text(source)
     with pytest.raises(SetupError, match=complaint):
-        small(protocol="mine.py:Mine")
+        step(small(protocol="mine.py:Mine"))

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from harness import evaluate, fit, logged, summary, train
+from harness import evaluate, fit, logged, summary, tiny, train
 from lightning.pytorch.callbacks import LambdaCallback
 from tiny_rice import TREATY, write_world
 
@@ -49,9 +49,19 @@ def test_training_learns_and_leaves_figures_and_an_archive_that_gives_its_scores
 def test_an_archive_holds_its_world_and_runs_its_protocol_only_when_trusted(capsys):
     Path("treaty.py").write_text(TREATY)
     world = write_world()
-    run = train(*SMALL, f"env.regions={world}", "env.protocol=treaty.py:Treaty", "total_steps=1")
+    settings = (
+        *SMALL[:2],
+        f"env.regions={world}",
+        "env.protocol=treaty.py:Treaty",
+        "total_steps=1",
+    )
+    run = train(*settings)
     scores = evaluate(capsys, run, "--trust")
     assert scores["mitigation"] == pytest.approx(0.9)
+    Path("treaty.py").write_text(TREATY.replace("0.9", "0.8"))
+    with pytest.raises(SystemExit):
+        train(*settings)
+    assert "restore those files" in capsys.readouterr().err
     shutil.rmtree(world)
     for name in ("treaty.py", "treaty-ran"):
         Path(name).unlink()
@@ -68,6 +78,15 @@ def test_an_archive_holds_its_world_and_runs_its_protocol_only_when_trusted(caps
     with pytest.raises(SystemExit):
         evaluate(capsys, archive)
     assert "moved.zip is damaged" in capsys.readouterr().err
+
+
+def test_an_archive_cannot_name_an_environment_that_would_import_code(capsys):
+    fit(tiny("Counter"), 1).trainer.save_checkpoint("policy.ckpt")
+    with zipfile.ZipFile("other.zip", "w") as archive:
+        archive.write("policy.ckpt")
+    with pytest.raises(SystemExit):
+        evaluate(capsys, "other.zip")
+    assert "--trust" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("kind", ["appo", "mappo", "a2c_per"])

@@ -1,5 +1,6 @@
 """RICE-N, as an environment of the contract."""
 
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -37,7 +38,10 @@ class RiceEnv(BatchedEnv):
             world = synthetic_world(settings.num_regions, settings.world_seed)
         else:
             world = read_world(Path(settings.regions))
-        protocol = load_protocol(settings.chosen_protocol).cls(world.regions, settings.levels)
+        kind, source = load_protocol(settings.chosen_protocol)
+        protocol, label = kind(world.regions, settings.levels), world.label
+        if settings.user_code():
+            label += f" under {kind.__name__} {zlib.crc32(source.encode()):08x}"
         economy, actions = Economy(world), Actions(protocol)
         state = _start(economy, protocol, len(seeds))
         actions.check(protocol.allowed(state), len(seeds))
@@ -53,7 +57,7 @@ class RiceEnv(BatchedEnv):
             shared=_box(features.shared(state, negotiating)[0]),
             state=_box(private[0].flatten()),
             metrics=METRICS,
-            label=world.label,
+            label=label,
         )
         super().__init__(layout, len(seeds), settings.max_episode_steps)
         self.world, self.anchors = world, anchors_of(world)
@@ -82,8 +86,7 @@ class RiceEnv(BatchedEnv):
         self._steps += 1
         period, stage = divmod(self._steps, len(self.actions.read_in))
         if stage:
-            terms = self.protocol.negotiate(*chosen.popitem(), state)
-            state = state | {name: value.float() for name, value in terms.items()}
+            state = state | self._checked(self.protocol.negotiate(*chosen.popitem(), state))
             state["reward"] = torch.zeros_like(state["reward"])
         else:
             fractions = {name: self.protocol.fraction(level) for name, level in chosen.items()}
@@ -115,6 +118,15 @@ class RiceEnv(BatchedEnv):
     def load_simulation(self, saved: Tree) -> None:
         self._enter(saved["state"])
         self._sums, self._steps = saved["sums"], saved["steps"]
+
+    def _checked(self, terms: State) -> State:
+        for name, value in terms.items():
+            if name not in self.protocol.terms() or value.shape != self.state[name].shape:
+                raise SetupError(
+                    f"{type(self.protocol).__name__} sets {name} to shape {list(value.shape)}. Set "
+                    f"only its terms, which after [worlds, regions] are {self.protocol.terms()}."
+                )
+        return {name: value.float() for name, value in terms.items()}
 
     def _enter(self, state: State) -> None:
         self.state, self.allowed = state, self.protocol.allowed(state)

@@ -4,6 +4,7 @@ import logging
 import math
 import reprlib
 import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from functools import cache
@@ -35,7 +36,7 @@ def read_world(path: Path) -> World:
             if path.suffix.lower() == ".zip":
                 folder = zipfile.Path(stack.enter_context(zipfile.ZipFile(path)), FOLDER_IN_ARCHIVE)
             return _read_folder(folder)
-    except (OSError, zipfile.BadZipFile) as error:
+    except (OSError, zipfile.BadZipFile, zlib.error) as error:
         raise SetupError(
             f"Cannot read env.regions={path}: {error}. Name a folder of region files."
         ) from error

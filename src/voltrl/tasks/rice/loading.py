@@ -3,6 +3,7 @@
 import inspect
 import sys
 import zipfile
+import zlib
 from importlib.util import decode_source
 from pathlib import Path
 from types import ModuleType
@@ -29,17 +30,26 @@ def load_protocol(name: str) -> LoadedProtocol:
     place, _, class_name = name.rpartition(":")
     if Path(place).suffix.lower() not in (".py", ".zip"):
         cls = _SHIPPED.get(name) or import_class(name, Protocol)
-        return LoadedProtocol(cls, inspect.getsource(sys.modules[cls.__module__]))
+        return LoadedProtocol(cls, inspect.getsource(sys.modules[place or cls.__module__]))
     try:
         source = decode_source(_read(Path(place)))
-    except (OSError, KeyError, zipfile.BadZipFile) as error:
+    except (OSError, KeyError, zipfile.BadZipFile, zlib.error) as error:
         raise SetupError(f"Cannot read the protocol in {place}: {error}. Name another.") from error
+    return LoadedProtocol(run_source(source, place, class_name), source)
+
+
+def run_source(source: str, place: str, class_name: str) -> type[Protocol]:
     module = sys.modules["voltrl_protocol"] = ModuleType("voltrl_protocol")
-    exec(compile(source, place, "exec"), vars(module))
+    try:
+        exec(compile(source, place, "exec"), vars(module))
+    except (SyntaxError, ImportError) as error:
+        raise SetupError(
+            f"Cannot run the protocol in {place}: {error}. It must be a file that works alone."
+        ) from error
     found = getattr(module, class_name, None)
     if not (isinstance(found, type) and issubclass(found, Protocol)):
         raise SetupError(f"{place} has no Protocol called {class_name}. Name one that it has.")
-    return LoadedProtocol(found, source)
+    return found
 
 
 def _read(path: Path) -> bytes:

@@ -19,7 +19,7 @@ class Protocol:
     """How regions agree on limits before each period. This base class has no negotiation.
 
     Tensors are [worlds, regions, ...]. A `state` has the economy's series and the protocol's own
-    `terms`; read it, but never change it in place.
+    `terms`; read it, but never change it in place. Make any new tensor on its device.
     """
 
     def __init__(self, regions: int, levels: int) -> None:
@@ -56,7 +56,7 @@ class Protocol:
         return level.contiguous().float().div_(self.levels)
 
     def at_least(self, fraction: Tensor) -> Tensor:
-        """Flags for the levels from that of `fraction` up."""
-        lowest = (fraction * self.levels).round().long().clamp(0, self.levels)
+        """Flags for the levels that stand for that fraction or more."""
+        lowest = (fraction * self.levels - 1e-3).ceil().long().clamp(0, self.levels)
         table = fraction.new_ones(self.levels + 1, self.levels, dtype=torch.bool).triu()
         return table.index_select(0, lowest.flatten()).view(*lowest.shape, self.levels)

@@ -40,6 +40,8 @@ def anchors_of(world: World) -> Anchors:
             )
     hottest, coolest = (state["temperature"] - start["temperature"])[:, 0].tolist()
     richest, poorest = output.tolist()
+    if hottest == coolest or richest == poorest:
+        raise SetupError("In this world no choice changes the outcome. Give it more periods in xN.")
     return Anchors(hottest, coolest, poorest, richest)
 
 

@@ -16,6 +16,8 @@ Series = dict[str, np.ndarray]
 _GLOBAL = ("temperature", "carbon_mass", "exogenous_emissions", "land_emissions")
 _COUNTERS = ("timestep", "activity_timestep", "stage")
 _PER_REGION = "_all_regions"
+_MOST_REGIONS_IN_PAIRS = 50
+"""More would be millions of lines."""
 _LAYERS = {
     "global_temperature": ("air", "ocean"),
     "global_carbon_mass": ("air", "upper_ocean", "deep_ocean"),
@@ -53,9 +55,11 @@ def series_files(series: Series, years: np.ndarray) -> dict[str, bytes]:
             tables["world"][name] = values[:, 0]
         elif values.ndim == 2:
             tables["regions"][name] = values
-        elif values.shape[1:] == (regions, regions):
+        elif values.shape[1:] == (regions, regions) and regions <= _MOST_REGIONS_IN_PAIRS:
             tables["pairs"][name] = values
-    files = {f"episode-{name}.csv": _csv(columns, years) for name, columns in tables.items()}
+    files = {
+        f"episode-{name}.csv": _csv(columns, years) for name, columns in tables.items() if columns
+    }
     return {"episode.npz": archive.getvalue(), **files}
 
 

@@ -1,5 +1,6 @@
 """The parameters of a world, and synthetic worlds."""
 
+import zlib
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -81,7 +82,8 @@ class World:
     def label(self) -> str:
         if self.synthetic:
             return f"synthetic world of {self.regions} regions"
-        return f"world of {self.regions} regions from files"
+        digest = zlib.crc32(b"".join(self.values[name].tobytes() for name in GLOBAL | REGIONAL))
+        return f"world {digest:08x} of {self.regions} regions"
 
 
 def synthetic_world(regions: int, seed: int) -> World:

@@ -280,3 +280,22 @@ class Wordy(Tiny):
 
 class TwoHanded(Tiny):
     action_space = spaces.Dict(left=spaces.Discrete(2), right=spaces.Discrete(2))
+
+
+class Slope(Tiny):
+    """Always shows 0, and pays 3, -4 and 0 times the action's numbers at each of five steps."""
+
+    action_space = spaces.Box(-np.inf, np.inf, (3,))
+
+    def observe(self):
+        return vector(0)
+
+    def play(self, action):
+        return action @ [3, -4, 0], self.t == 5, False
+
+
+class Stayer(Tiny):
+    """Pays 1 a step. Action 1 goes on for up to four steps, and action 0 ends it."""
+
+    def play(self, action):
+        return 1.0, action == 0 or self.t == 4, False

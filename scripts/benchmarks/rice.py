@@ -48,4 +48,6 @@ def rice(options: argparse.Namespace) -> Iterator[Result]:
 
 
 def _costs(protocol: str, regions: int) -> list[float]:
-    return [float(word) for word in output(HERE / "rice_speed.py", protocol, regions, 256).split()]
+    # 256 large worlds would take 15 GB.
+    worlds = 256 if regions == 27 else 8
+    return [float(word) for word in output(HERE / "rice_speed.py", protocol, regions, worlds).split()]

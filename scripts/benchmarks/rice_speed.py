@@ -2,8 +2,8 @@
 
     python scripts/benchmarks/rice_speed.py PROTOCOL REGIONS WORLDS
 
-It prints steps per CPU-second; the peak bytes that the process has grown by; and the bytes of
-one world's observations.
+It prints steps per CPU-second; and for each world, the peak bytes that the process has grown by, and
+the bytes of its observations.
 """
 
 import resource
@@ -18,7 +18,7 @@ from voltrl.envs.layout import AGENTS
 from voltrl.settings import RiceSettings
 from voltrl.tasks.rice.env import RiceEnv
 
-WARM_UP_STEPS, STEPS = 12, 180
+WARM_UP_STEPS, STEPS = 12, 120
 
 
 def main(protocol: str, regions: int, worlds: int) -> None:
@@ -37,7 +37,7 @@ def main(protocol: str, regions: int, worlds: int) -> None:
         seconds.append(time.process_time() - began)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     seen = step["shared"].nbytes + step[AGENTS, "observation"].nbytes
-    print(worlds * STEPS / sum(seconds[WARM_UP_STEPS:]), peak - before, seen / worlds)
+    print(worlds * STEPS / sum(seconds[WARM_UP_STEPS:]), (peak - before) / worlds, seen / worlds)
 
 
 if __name__ == "__main__":

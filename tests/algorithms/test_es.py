@@ -1,37 +1,156 @@
-import pytest
-from harness import fit, tiny
-from tiny_games import ChaosSettings
+from dataclasses import asdict
+from statistics import fmean
 
-from voltrl.settings import *
+import numpy as np
+import pytest
+import torch
+from harness import fit, tiny
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import LambdaCallback
+from tiny_games import ChaosSettings, RelaySettings
+
+from voltrl.policies.variants import actor_weights, as_vector, noise
+from voltrl.settings import (
+    ARSSettings,
+    BridgeSettings,
+    MazeSettings,
+    OpenAIESSettings,
+    SetupError,
+)
+
+LINEAR = {"hidden": [], "normalize_vectors": False}
+SLOPE = 5 * torch.tensor([0, 0, 0, 0, 0, 0, 3.0, -4, 0])
+"""Of the return on `Slope`, by the log deviations, weights and biases of a linear policy."""
+
+
+class Versions(Callback, dict):
+    def __init__(self):
+        self.statistics = {}
+
+    def on_train_batch_start(self, trainer, pl_module, *_):
+        moments = [b for name, b in pl_module.policy.named_buffers() if "inputs.0.norm" in name][:3]
+        self.statistics.setdefault(pl_module.version, [float(b.sum()) for b in moments])
+        self.on_train_end(trainer, pl_module)
+
+    def on_train_end(self, trainer, pl_module):
+        self[pl_module.version] = as_vector(actor_weights(pl_module.policy).values())
+
+
+def search(env, rollouts, steps=5, policy=LINEAR, callbacks=(), workers=0, resume=None, **algo):
+    versions = Versions()
+    options = {"algo": algo, "policy": policy, "workers": workers, "resume": resume}
+    run = fit(env, rollouts, kind="es", steps=steps, callbacks=[versions, *callbacks], **options)
+    reports = [report for reports in run.rollouts for report in reports.of_all_ranks]
+    run.results = [result for report in reports for result in report.results]
+    run.statistics = versions.statistics
+    run.versions, run.moved = versions, versions[max(versions)] - versions[min(versions)]
+    return run
+
+
+def test_late_results_from_workers_are_of_the_weights_that_the_learner_rebuilds():
+    run = search(tiny("Slope"), 40, steps=3, workers=2, batch_size=16, evaluation_share=0.1)
+    assert {result.sign for result in run.results} == {-1, 0, 1}
+    for result in run.results:
+        played = run.versions[result.version] + result.sign * 0.02 * noise(result.seed, 9)
+        assert result.reward == pytest.approx(float(played @ SLOPE), abs=1e-4)
+    assert fmean(run.column("es/delayed_share")) > 0.5
+    assert torch.cosine_similarity(run.moved, SLOPE, 0) > 0.8
+    assert run.column("es/step_length")[0] == pytest.approx(0.23 * 0.01 * 3, rel=0.1)
+
+
+def test_long_episodes_are_used_as_often_as_short_ones_even_when_many_are_dropped():
+    run = search(tiny("ShortOrLong", 16), 150, steps=4, batch_size=4, max_delay=3, mirrored=False)
+    assert run.column("es/dropped")[-1] > 200
+    assert max(run.column("es/age_max")) == 3
+    assert fmean(run.column("es/probe_return")) == pytest.approx(1000, abs=100)
+
+
+def test_ars_takes_the_step_of_its_paper():
+    run = search(tiny("Slope", 16), 1, **asdict(ARSSettings()))
+    returns = {(result.seed, result.sign): result.reward for result in run.results}
+    seeds = sorted({seed for seed, _ in returns}, key=lambda s: -max(returns[s, 1], returns[s, -1]))
+    kept = torch.tensor([[returns[seed, 1], returns[seed, -1]] for seed in seeds[:4]])
+    total = (kept[:, 0] - kept[:, 1]) @ torch.stack([noise(seed, 9) for seed in seeds[:4]])
+    torch.testing.assert_close(run.moved, 0.01 / (4 * kept.std(correction=0)) * total)
+
+
+def test_whole_generations_play_no_more_than_they_use_and_count_only_that():
+    algo = asdict(OpenAIESSettings(batch_size=6))
+    run = search(tiny("ShortOrLong", 4), 40, steps=4, policy={"hidden": []}, **algo)
+    updates = run.column("updates")[-1]
+    used = [result for result in run.results if result.version < updates]
+    assert len(used) == 6 * updates > 12
+    assert set(run.column("es/age_max") + run.column("es/dropped")) == {0}
+    assert run.column("env_steps")[updates - 1] == sum(result.length for result in used)
+
+
+def test_merged_statistics_are_those_of_all_the_steps_that_were_played():
+    algo = {"synchronous": True, "batch_size": 6, "evaluation_share": 0}
+    run = search(tiny("ShortOrLong", 4), 30, steps=3, policy={}, **algo)
+    # It shows the number of the step. The latest generation may still be at play.
+    whole = [result.length for result in run.results if result.version < 3]
+    pooled = np.hstack([np.arange(length) for length in whole])
+    found = run.statistics[3]
+    assert found == pytest.approx([len(pooled), pooled.mean(), pooled.var()])
+
+
+def test_equal_returns_give_no_update():
+    run = search(tiny("Stayer"), 6, batch_size=8, alive_bonus=1, sigma=1)
+    assert not run.moved.any()
+    assert run.column("es/skipped")[-1] == run.column("updates")[-1] > 3
+    assert min(run.column("train/return")) > 1
+
+
+@pytest.mark.parametrize("weight", [0, 100])
+def test_entropy_is_in_the_objective(weight):
+    run = search(tiny("Slope"), 10, batch_size=8, entropy_weight=weight, evaluation_share=0)
+    assert (run.moved[:3].sum() > run.moved @ SLOPE / 25) == bool(weight)
+
+
+def test_novelty_alone_leads_away_from_the_archive():
+    algo = {"batch_size": 8, "archive_size": 50, "novelty_states": 2, "evaluation_share": 0}
+    run = search(tiny("Slope"), 30, omega_min=1, sigma=0.001, **algo)
+    assert run.column("es/archive_size")[-1] == 31
+    # A random walk would get about 5 steps away.
+    assert run.moved.norm() > 10 * run.column("es/step_length")[-1]
+
+
+def test_it_learns_with_memory_and_with_groups_that_take_turns():
+    algo = {"sigma": 0.3, "lr": 0.1, "batch_size": 64}
+    memory = {"recurrent": "lstm", "hidden": [8], "memory_size": 8}
+    assert search(tiny("Recall", 64), 25, steps=6, policy=memory, **algo).score == 1
+    assert search(RelaySettings(num_envs=64), 10, steps=6, **algo).score == 1
+
+
+@pytest.mark.parametrize("synchronous", [False, True])
+def test_a_continued_run_equals_the_unbroken_one(synchronous):
+    env = MazeSettings(max_episode_steps=7)
+    options = {"archive_size": 3, "evaluation_share": 0.3, "batch_size": 4, "novelty_states": 4}
+    options |= {"sample_actions": True, "synchronous": synchronous, "reference_states": 8}
+    options |= {"policy": {"recurrent": "gru", "batch_norm": True, "hidden": [4]}, "sigma": 0.3}
+    saving = LambdaCallback(on_train_end=lambda trainer, _: trainer.save_checkpoint("half.ckpt"))
+    assert search(env, 6, callbacks=[saving], **options).moved.any()
+    runs = [search(env, 10, resume=start, **options) for start in ("half.ckpt", None)]
+    torch.testing.assert_close(*(run.policy.state_dict() for run in runs), rtol=0, atol=0)
+    assert runs[0].model.omega == runs[1].model.omega
+
+
+def test_agents_may_come_and_go():
+    algo = {"batch_size": 4, "archive_size": 2, "novelty_states": 3, "evaluation_share": 0.3}
+    assert search(ChaosSettings(), 10, policy={"recurrent": "gru"}, **algo).column("updates")
 
 
 @pytest.mark.parametrize(
-    "env,policy",
+    ("env", "options", "advice"),
     [
-        (tiny("Aim", space="box"), {}),
-        (tiny("Recall"), {"recurrent": "lstm"}),
-        (tiny("Mixed"), {"batch_norm": True, "conv": [[4, 3, 1]], "conv_features": 8}),
-        (ChaosSettings(), {"recurrent": "gru"}),
-        (RiceSettings(num_regions=3, protocol="club"), {}),
-        (MazeSettings(max_episode_steps=5), {"layer_norm": True}),
+        (BridgeSettings(num_envs=2), {}, r"env.opponents=\[random\]"),
+        (tiny("Slope"), {"algo": {"batch_size": 5}}, "Make it even"),
+        (tiny("Slope"), {"algo": {"optimizer": "adam"}}, "Cannot import adam"),
+        (tiny("Slope"), {"algo": {"optimizer_kwargs": {"beta": 1}}}, "algo.optimizer_kwargs"),
+        (tiny("Slope"), {"precision": "bf16-mixed"}, "precision=32-true"),
+        (tiny("Slope"), {"kind": "appo", "policy": {"batch_norm": True}}, "is for algo=es"),
     ],
 )
-@pytest.mark.parametrize("sync", [False, True])
-def test_x(env, policy, sync):
-    run = fit(
-        env,
-        12,
-        kind="es",
-        steps=8,
-        algo=dict(
-            batch_size=8,
-            archive_size=3,
-            novelty_states=5,
-            reference_states=8,
-            synchronous=sync,
-            evaluation_share=0.2,
-            sample_actions=sync,
-        ),
-        policy=policy,
-    )
-    assert run.column("updates")
+def test_what_cannot_work_is_refused(env, options, advice):
+    with pytest.raises(SetupError, match=advice):
+        fit(env, 1, **{"kind": "es", **options})

@@ -17,12 +17,14 @@ from voltrl.settings import ESSettings
 RESTING, PROBING, EVALUATING = range(3)
 """The `role` that `Population` writes into each step, for each environment."""
 
+Time = tuple[int, int]
+"""A population's `clock`, and how many members it had drawn by then."""
+
 
 class Member(NamedTuple):
     """One episode's weights. Members sort in the order in which they began, twins side by side."""
 
-    began: int
-    """By `Population.clock`."""
+    began: Time
     seed: int
     sign: int
     """Of the noise. It is 0 for an evaluation."""
@@ -64,7 +66,7 @@ class Population:
         """Of each member's decisions so far: the sum, and their number."""
         self._members: list[Member | None] = [None] * env.num_envs
         self._waiting: deque[tuple[Member, Tensor]] = deque()
-        self._version, self._steps = -1, 0
+        self._version, self._steps, self._drawn = -1, 0, 0
         self._owed = 0 if settings.synchronous else math.inf
         self.ended: list[deque[tuple[Member, float]]] = [deque() for _ in self._members]
         """For each environment, its finished members and their mean entropies. Take them out."""
@@ -81,10 +83,10 @@ class Population:
         return not (self._owed or self._waiting or any(self._members))
 
     @property
-    def horizon(self) -> int:
+    def horizon(self) -> Time:
         """Every member that began before this has ended, and no other will begin before it."""
         going = [*filter(None, self._members), *(member for member, _ in self._waiting)]
-        return min((member.began for member in going), default=self.clock + self.idle)
+        return min((member.began for member in going), default=(self.clock + self.idle, 0))
 
     def publish(self, version: int) -> bool:
         """Centre new members on the policy as it is now. Returns whether that ends a rest."""
@@ -124,7 +126,7 @@ class Population:
             "entropy": self._entropy.clone(),
             "members": [member and tuple(member) for member in self._members],
             "waiting": [(tuple(member), vector) for member, vector in self._waiting],
-            "counts": (self._version, self._steps, self._owed),
+            "counts": (self._version, self._steps, self._drawn, self._owed),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -135,7 +137,7 @@ class Population:
         self._memory = {name: rows.to(self._table) for name, rows in state["memory"].items()}
         self._members = [member and Member(*member) for member in state["members"]]
         self._waiting = deque((Member(*member), vector) for member, vector in state["waiting"])
-        self._version, self._steps, self._owed = state["counts"]
+        self._version, self._steps, self._drawn, self._owed = state["counts"]
         self._note_roles()
 
     def _refill(self) -> None:
@@ -149,15 +151,16 @@ class Population:
 
     def _draw(self) -> None:
         settings, seed = self._settings, int(self._random.integers(2**62))
+        began, self._drawn = (self.clock, self._drawn), self._drawn + 1
         if self._random.random() < settings.evaluation_share:
-            self._waiting.append((Member(self.clock, seed, 0, self._version), self._centre))
+            self._waiting.append((Member(began, seed, 0, self._version), self._centre))
             return
         self._owed -= 1
         noise = variants.noise(seed, self._size).to(self._centre)
         for sign in (1, -1)[: 1 + settings.mirrored]:
             vector = self._centre.clone()
             vector[: self._size].add_(noise, alpha=sign * settings.sigma)
-            self._waiting.append((Member(self.clock, seed, sign, self._version), vector))
+            self._waiting.append((Member(began, seed, sign, self._version), vector))
 
     def _note_roles(self) -> None:
         roles = np.array(

@@ -12,7 +12,7 @@ from voltrl.acting.actor import make_collector
 from voltrl.acting.episodes import EpisodeTally
 from voltrl.acting.machine import one_torch_thread
 from voltrl.acting.match import Match
-from voltrl.acting.population import EVALUATING, RESTING, Population
+from voltrl.acting.population import EVALUATING, RESTING, Population, Time
 from voltrl.acting.sampler import require_finite, training_env
 from voltrl.acting.states import deciding, pick_states
 from voltrl.policies.policy import Policy
@@ -24,7 +24,7 @@ _STATES_PER_REPORT = 2
 class Result(NamedTuple):
     """A `Member`, and how its episode went."""
 
-    began: int
+    began: Time
     seed: int
     sign: int
     version: int
@@ -37,7 +37,7 @@ class Result(NamedTuple):
 class Report:
     """What one rollout came to. It holds no tensors, which are slow to send between processes."""
 
-    horizon: int
+    horizon: Time
     env_steps: int = 0
     results: list[Result] = field(default_factory=list)
     episodes: dict[str, np.ndarray] = field(default_factory=dict)

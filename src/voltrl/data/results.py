@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from voltrl.acting.population import Time
 from voltrl.acting.probing import Result
 
 
@@ -23,9 +24,9 @@ class ResultQueue:
 
     def __init__(self) -> None:
         self._results: list[Result] = []
-        self._horizon = 0
+        self._horizon: Time = (0, 0)
 
-    def add(self, results: Iterable[Result], horizon: int) -> None:
+    def add(self, results: Iterable[Result], horizon: Time) -> None:
         """All episodes that began before `horizon` have now been added."""
         self._results, self._horizon = sorted([*self._results, *results]), horizon
 

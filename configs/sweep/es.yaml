@@ -1,0 +1,23 @@
+# A wandb sweep over the learning rate, the noise and the batch size. The grid has 180 points.
+program: train.py
+method: random
+run_cap: 180
+metric:
+  name: eval/score
+  goal: maximize
+parameters:
+  algo.lr:
+    values: [0.005, 0.01, 0.025, 0.05, 0.075, 0.1]
+  algo.sigma:
+    values: [0.005, 0.01, 0.025, 0.05, 0.075, 0.1]
+  # Even, since probes come in pairs.
+  algo.batch_size:
+    values: [10, 24, 50, 76, 100]
+command:
+  - ${env}
+  - ${interpreter}
+  - ${program}
+  - algo=es
+  - env=walker2d
+  - logger=wandb
+  - ${args_no_hyphens}

@@ -1,0 +1,44 @@
+from ctypes.util import find_library
+
+import gymnasium
+import numpy as np
+import pytest
+from harness import evaluate, logged, play, train
+
+import voltrl
+from voltrl.envs import procgen
+from voltrl.envs.contract import make_env
+from voltrl.settings import ProcgenSettings, SetupError
+
+needs_qt = pytest.mark.skipif(not find_library("Qt5Gui"), reason="Qt 5 is not installed")
+
+
+def test_a_hopper_trained_without_its_alive_bonus_reports_gymnasiums_own_return(capsys):
+    settings = ("workers=0", "env.num_envs=4", "algo.batch_size=4", "algo.alive_bonus=1")
+    run = train("algo=es", "env=hopper", *settings, "total_steps=1000", "eval.episodes=1")
+    assert logged(run, "es/probe_return")[0][1] > 3
+    policy, env = voltrl.load(run), gymnasium.make("Hopper-v5", reset_noise_scale=0)
+    observation, total, over = env.reset()[0], 0, False
+    while not over:
+        observation, reward, *ends, _ = env.step(policy.predict(observation)[0])
+        total, over = total + reward, any(ends)
+    found = evaluate(capsys, run, "--episodes", 1, "env.kwargs.reset_noise_scale=0")
+    assert found["return_mean"] == pytest.approx(total, rel=1e-3)
+
+
+@needs_qt
+def test_procgen_shows_the_last_reward_of_the_same_episode():
+    env = make_env(ProcgenSettings("StarpilotEasy-v0"), range(4))
+    steps = play(env, np.random.default_rng(0).integers(15, size=(150, 4, 1)))
+    assert steps["agents", "observation", "image"].shape[-3:] == (3, 64, 64)
+    reward, done = steps["next", "agents", "reward"][..., 0], steps["next", "done"]
+    assert reward.any()
+    assert done.any()
+    shown = steps["agents", "observation", "last_reward"][:, 1:, 0, 0]
+    assert shown.equal((reward.clamp(-1, 1) * ~done)[:, :-1])
+
+
+def test_procgen_says_which_libraries_it_lacks(monkeypatch):
+    monkeypatch.setattr(procgen, "find_library", lambda name: None)
+    with pytest.raises(SetupError, match="libqt5gui5"):
+        make_env(ProcgenSettings(), [0])

@@ -1,5 +1,6 @@
 """Running voltrl's commands as a user would, and setting out what they gave."""
 
+import csv
 import json
 import subprocess
 import sys
@@ -33,6 +34,11 @@ class Run(NamedTuple):
     @property
     def steps(self) -> int:
         return json.loads((self.folder / "summary.json").read_text())["env_steps"]
+
+    def logged(self, name: str, beside: str | None = None) -> list[float]:
+        """A column of `metrics.csv`, or another's values in the rows that have that one."""
+        with (self.folder / "metrics.csv").open(newline="") as file:
+            return [float(row[beside or name]) for row in csv.DictReader(file) if row[name]]
 
     def evaluate(self, episodes: int, *changes: str) -> dict[str, float]:
         command = ("-m", "voltrl", "eval", self.folder, "--episodes", episodes, "--json", *changes)

@@ -50,4 +50,6 @@ def rice(options: argparse.Namespace) -> Iterator[Result]:
 def _costs(protocol: str, regions: int) -> list[float]:
     # 256 large worlds would take 15 GB.
     worlds = 256 if regions == 27 else 8
-    return [float(word) for word in output(HERE / "rice_speed.py", protocol, regions, worlds).split()]
+    return [
+        float(word) for word in output(HERE / "rice_speed.py", protocol, regions, worlds).split()
+    ]

@@ -2,8 +2,8 @@
 
     python scripts/benchmarks/rice_speed.py PROTOCOL REGIONS WORLDS
 
-It prints steps per CPU-second; and for each world, the peak bytes that the process has grown by, and
-the bytes of its observations.
+It prints steps per CPU-second; and for each world, the peak bytes that the process has grown by,
+and the bytes of its observations.
 """
 
 import resource

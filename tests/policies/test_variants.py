@@ -32,7 +32,11 @@ def test_one_batched_pass_gives_what_each_set_of_weights_would(env, settings):
     for tensor in (tensor for named in replaced for tensor in named.values()):
         tensor += 0.1 * torch.randn_like(tensor)
     table = torch.stack([as_vector(named.values()) for named in replaced])
-    variants = Variants(policy, actor_weights(policy) | actor_statistics(policy), table)
+    variants = Variants(policy, actor_weights(policy) | actor_statistics(policy), table, True)
+    # Tracing must hold on to neither these rows nor these weights.
+    table *= 2
+    variants.act("agents", states.view(3, 2).roll(1, 0).to_dict())
+    table /= 2
     together, memories = variants.act("agents", states.view(3, 2).to_dict())
     for place, (copy, rows) in enumerate(zip(copies, states.view(3, 2), strict=True)):
         network, own = copy.groups[0], slice(2 * place, 2 * place + 2)

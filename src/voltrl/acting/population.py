@@ -56,7 +56,7 @@ class Population:
         self._tensors = list(replaced.values())
         self._centre = variants.as_vector(self._tensors)
         self._table = self._centre.repeat(env.num_envs, 1)
-        self._variants = variants.Variants(policy, replaced, self._table)
+        self._variants = variants.Variants(policy, replaced, self._table, traced=True)
         self._memory = {
             name: self._table.new_zeros(env.num_envs, network.agents, network.memory_size)
             for name, network in policy.networks.items()
@@ -170,10 +170,10 @@ class Population:
 
     def _decide(self, name: str, slots: TensorDict, step: TensorDict) -> Tensor:
         network, device = self._policy.networks[name], self._table.device
-        rows = slots.select("observation", "action_mask", strict=False)
-        if "shared" in step:
-            rows["shared"] = step.select("shared").unsqueeze(1).expand(slots.shape)["shared"]
-        shown = rows.to(device).to_dict()
+        given = {key: slots.get(key, None) for key in ("observation", "action_mask")}
+        if self._policy.layout.shared is not None:
+            given["shared"] = step.select("shared").unsqueeze(1).expand(slots.shape)["shared"]
+        shown = {key: _plain(rows.to(device)) for key, rows in given.items() if rows is not None}
         if network.memory_size:
             clear = slots.get("clear_memory").to(device)[..., None]
             shown["memory"] = self._memory[name].masked_fill(clear, 0)
@@ -190,3 +190,8 @@ class Population:
             probing = (self._roles == PROBING).repeat_interleave(network.agents).to(device)
             choice = distribution.sample(self._generator).where(probing[:, None], choice)
         return network.action_head.to_action(choice)
+
+
+def _plain(rows: Tensor | TensorDict) -> Any:
+    """Always laid out alike in memory, as a traced pass needs."""
+    return rows.contiguous() if isinstance(rows, Tensor) else rows.contiguous().to_dict()

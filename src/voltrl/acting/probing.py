@@ -118,7 +118,7 @@ class Prober:
             if self._population.ended[slot]:
                 member, entropy = self._population.ended[slot].popleft()
                 reward, length = (float(figures[name][place]) for name in ("return", "length"))
-                results.append(Result(*member, reward, length, entropy))
+                results.append(Result._make((*member, reward, length, entropy)))
                 played.append(place)
         return results, {name: column[played] for name, column in figures.items()}
 

@@ -78,13 +78,11 @@ def main(arguments: list[str] | dict[str, Any]) -> None:
 def _close(env: EnvSettings, folder: Path) -> None:
     for words in env.closing_commands:
         # Any code that the run names has just been run by its owner.
-        command, *arguments = (*words, "--trust", str(folder.absolute()))
+        whole = [*words, "--trust", str(folder.absolute())]
         try:
-            import_module(f"voltrl.cli.{command}").main(arguments)
+            import_module(f"voltrl.cli.{whole[0]}").main(whole[1:])
         except SetupError as error:
-            print(
-                f"{error}\nThe run is saved. Then run: voltrl {shlex.join([command, *arguments])}"
-            )
+            print(f"{error}\nThe run is saved. Then run: voltrl {shlex.join(whole)}")
 
 
 def _quiet_libraries() -> None:

@@ -1,15 +1,17 @@
 """Many sets of weights for one policy, run in one batched pass."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from voltrl.policies.actor_critic import ActorCritic
-from voltrl.policies.heads import BoxHead, Categoricals, Distribution, Gaussians
+from voltrl.policies.heads import Categoricals, Distribution, Gaussians
 from voltrl.policies.policy import Policy
 
 Named = dict[tuple[str, str], Tensor]
@@ -52,9 +54,15 @@ class Variants:
         policy: supplies the rest.
         replaced: the tensors that a row holds, one after another.
         table: [variants, numbers]. Later changes to it take effect.
+        traced: record each group's operations at its first call, and from then on repeat only
+            those. That is three times as fast for a small network, but fixes the shapes.
     """
 
-    def __init__(self, policy: Policy, replaced: Named, table: Tensor) -> None:
+    def __init__(
+        self, policy: Policy, replaced: Named, table: Tensor, traced: bool = False
+    ) -> None:
+        self._traced = traced
+        self._passes: dict[str, Callable[..., dict[str, Tensor]]] = {}
         self._networks = {group: _Acting(network) for group, network in policy.networks.items()}
         self._tensors: dict[str, dict[str, Tensor]] = {group: {} for group in policy.networks}
         columns = table.split([tensor.numel() for tensor in replaced.values()], 1)
@@ -69,15 +77,19 @@ class Variants:
             rows: each [variants, rows, ...]: `observation`, and where they apply `shared`,
                 `action_mask` and `memory`.
         """
-        acting = self._networks[group]
-
-        def one(tensors: dict[str, Tensor], own: Mapping[str, Any]) -> dict[str, Tensor]:
-            return functional_call(acting, tensors, (own,), tie_weights=False)
-
-        found = vmap(one)(self._tensors[group], rows)
+        if group not in self._passes:
+            whole = partial(self._pass, group)
+            self._passes[group] = make_fx(lambda each: whole(each))(rows) if self._traced else whole
+        found = self._passes[group](rows)
         memory = found.pop("memory", None)
-        kind: Any = Gaussians if isinstance(acting.network.action_head, BoxHead) else Categoricals
-        return kind(*(part.flatten(0, 1) for part in found.values())), memory
+        kind: Any = Categoricals if "logits" in found else Gaussians
+        return kind(**{name: part.flatten(0, 1) for name, part in found.items()}), memory
+
+    def _pass(self, group: str, rows: Mapping[str, Any]) -> dict[str, Tensor]:
+        def one(tensors: dict[str, Tensor], own: Mapping[str, Any]) -> dict[str, Tensor]:
+            return functional_call(self._networks[group], tensors, (own,), tie_weights=False)
+
+        return vmap(one)(self._tensors[group], rows)
 
 
 class _Acting(nn.Module):

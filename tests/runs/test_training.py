@@ -183,7 +183,7 @@ def test_the_same_command_continues_after_a_signal(number):
             while not (run / "checkpoints/last.ckpt").exists():
                 assert learner.poll() is None
                 time.sleep(0.1)
-            children = psutil.Process(learner.pid).children()
+            children = psutil.Process(learner.pid).children(recursive=True)
             learner.send_signal(number)
             assert learner.wait(60) in (128 + number, -signal.SIGKILL)
         finally:

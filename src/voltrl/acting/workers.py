@@ -18,6 +18,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from voltrl.acting.launching import worker_context
 from voltrl.acting.machine import reuse_freed_memory
 from voltrl.acting.sampler import Rollout
 from voltrl.policies.policy import Policy
@@ -62,17 +63,14 @@ class Workers:
         self.count = len(makers)
         self._policy = policy
         self._orders: deque[list[Future[Any]]] = deque()
-        context = multiprocessing.get_context("spawn")
+        context = worker_context()
         shares = np.array_split(seeds, self.count)
-        self._pools = [ProcessPoolExecutor(1, context, _enter) for _ in shares]
+        self._pools = [ProcessPoolExecutor(1, context, _enter, (dict(os.environ),)) for _ in shares]
         others = set(multiprocessing.active_children())
-        # A worker inherits the block, which shields it until it has handlers of its own.
-        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         self._started = [
             pool.submit(_start, make, env, share.tolist(), steps, policy.describe())
             for pool, make, share in zip(self._pools, makers, shares, strict=True)
         ]
-        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
         self._processes = set(multiprocessing.active_children()) - others
 
     @property
@@ -149,7 +147,8 @@ _sampler: Source
 _kept: dict[str, Any] = {}
 
 
-def _enter() -> None:
+def _enter(variables: dict[str, str]) -> None:
+    os.environ.update(variables)
     # A terminal or a scheduler signals every process, but it is for the learner to wind down.
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)

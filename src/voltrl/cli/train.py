@@ -17,6 +17,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
+from voltrl.acting.launching import worker_context
 from voltrl.cli import schema
 from voltrl.cli.compose import to_fit_config
 from voltrl.cli.errors import explain_hydra
@@ -25,6 +26,9 @@ from voltrl.settings.run import STOP_SIGNALS
 
 def main(arguments: list[str]) -> None:
     for config in compose_or_sweep(arguments):
+        if config["data"]["init_args"]["workers"] != 0:
+            # The workers' imports then go on beside the learner's.
+            worker_context()
         # Only now, since importing Lightning takes seconds that `--help` and a typo should not.
         from voltrl.cli import fit
 

@@ -4,6 +4,7 @@ Each process runs TorchRL's single collector. Its multi-process collectors are n
 they change the weights in mid-rollout, block for minutes on a dead worker and lose its traceback.
 """
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -149,6 +150,8 @@ _kept: dict[str, Any] = {}
 
 def _enter(variables: dict[str, str]) -> None:
     os.environ.update(variables)
+    # Searching the libraries' objects for garbage would copy the memory that workers share.
+    gc.freeze()
     # A terminal or a scheduler signals every process, but it is for the learner to wind down.
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)

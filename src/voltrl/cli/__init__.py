@@ -1,9 +1,13 @@
 """The `voltrl` command. Each subcommand is a module, imported only when it is used."""
 
+import gc
 import sys
 import time
+from collections.abc import Callable
+from functools import cache
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from voltrl.settings.checks import SetupError, suggest
 
@@ -19,6 +23,18 @@ _COMMANDS = {
 }
 
 
+@cache
+def subcommand(name: str) -> Callable[[Any], None]:
+    # The libraries make a million lasting objects. Searching those for garbage would take a sixth
+    # of the time that importing does.
+    gc.disable()
+    try:
+        return import_module(f"voltrl.cli.{name}").main
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def main(arguments: list[str] | None = None) -> None:
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if command in ("-h", "--help"):
@@ -30,7 +46,7 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         if command not in _COMMANDS:
             raise SetupError(f"{command} is not a voltrl command. {suggest(command, _COMMANDS)}")
-        import_module(f"voltrl.cli.{command}").main(rest)
+        subcommand(command)(rest)
     except SetupError as error:
         print(f"Error: {error}", file=sys.stderr)
         raise SystemExit(2) from None

@@ -5,7 +5,6 @@ import shlex
 import time
 import warnings
 from dataclasses import fields
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCL
 from lightning.pytorch.utilities import rank_zero_only
 
 from voltrl.algorithms.base import Algorithm
-from voltrl.cli import STARTED_AT
+from voltrl.cli import STARTED_AT, subcommand
 from voltrl.cli.errors import explain_jsonargparse
 from voltrl.data.base import EnvDataModule
 from voltrl.runs.trainer import TRAINER_DEFAULTS
@@ -80,7 +79,7 @@ def _close(env: EnvSettings, folder: Path) -> None:
         # Any code that the run names has just been run by its owner.
         whole = [*words, "--trust", str(folder.absolute())]
         try:
-            import_module(f"voltrl.cli.{whole[0]}").main(whole[1:])
+            subcommand(whole[0])(whole[1:])
         except SetupError as error:
             print(f"{error}\nThe run is saved. Then run: voltrl {shlex.join(whole)}")
 

@@ -26,6 +26,7 @@ CONFIGS = (
 )
 
 
+@cache
 def register() -> None:
     """Offer each settings class to the YAML files as `/schema/<class>`."""
     OmegaConf.register_new_resolver("tuned", _tuned_or_default, replace=True)

@@ -18,7 +18,7 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from voltrl.acting.launching import worker_context
-from voltrl.cli import schema
+from voltrl.cli import schema, subcommand
 from voltrl.cli.compose import to_fit_config
 from voltrl.cli.errors import explain_hydra
 from voltrl.settings.run import STOP_SIGNALS
@@ -30,9 +30,7 @@ def main(arguments: list[str]) -> None:
             # The workers' imports then go on beside the learner's.
             worker_context()
         # Only now, since importing Lightning takes seconds that `--help` and a typo should not.
-        from voltrl.cli import fit
-
-        fit.main(config)
+        subcommand("fit")(config)
 
 
 def compose_or_sweep(arguments: list[str]) -> list[dict[str, Any]]:

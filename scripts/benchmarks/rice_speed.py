@@ -24,11 +24,12 @@ WARM_UP_STEPS, STEPS = 12, 120
 def main(protocol: str, regions: int, worlds: int) -> None:
     torch.set_num_threads(1)
     reuse_freed_memory()
-    before = psutil.Process().memory_info().rss
     env = RiceEnv(RiceSettings(protocol=protocol, num_regions=regions), range(worlds))
     env.serve_critic(central=False)
-    action = env.full_action_spec[AGENTS, "action"].rand()
+    counts = torch.tensor(env.actions.space.nvec)
+    action = torch.randint(2**30, (worlds, regions, len(counts))).remainder_(counts)
     action[..., env.actions.heads["mitigation_rate"]] = env.protocol.levels - 1
+    before = psutil.Process().memory_info().rss
     step, seconds = env.reset(), []
     for _ in range(WARM_UP_STEPS + STEPS):
         step[AGENTS, "action"] = action

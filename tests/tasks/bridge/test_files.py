@@ -192,5 +192,6 @@ def test_dealing_can_be_continued_and_made_the_deals_that_ship():
     for count in ("1", "3"):
         main(["bridge", "deal", "new.npy", "--count", count, "--seed", "1"])
     train, held_out = (read_deals(SHIPPED / name) for name in ("train.npy", "eval.npy"))
+    assert (train.shape[1], held_out.shape[1]) == (5000, 2000)
     assert np.array_equal(np.load("new.npy"), train[:, :3])
     assert not {*map(tuple, train[0])} & {*map(tuple, held_out[0])}

@@ -52,7 +52,7 @@ class Protocol:
         return {}
 
     def fraction(self, level: Tensor) -> Tensor:
-        # Converting a slice as it lies takes several times as long.
+        # Converting a slice as it lies is slower.
         return level.contiguous().float().div_(self.levels)
 
     def at_least(self, fraction: Tensor) -> Tensor:

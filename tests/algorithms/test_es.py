@@ -94,8 +94,10 @@ def test_merged_statistics_are_those_of_all_the_steps_that_were_played():
     assert found == pytest.approx([len(pooled), pooled.mean(), pooled.var()])
 
 
-def test_equal_returns_give_no_update():
-    run = search(tiny("Stayer"), 6, batch_size=8, alive_bonus=1, sigma=1)
+@pytest.mark.parametrize("shaping", ["standardize", "rank"])
+def test_equal_returns_give_no_update(shaping, caplog):
+    run = search(tiny("Stayer"), 12, batch_size=4, alive_bonus=1, sigma=1, shaping=shaping)
+    assert caplog.text.count("scored alike") == 1
     assert not run.moved.any()
     assert run.column("es/skipped")[-1] == run.column("updates")[-1] > 3
     assert min(run.column("train/return")) > 1
@@ -103,14 +105,18 @@ def test_equal_returns_give_no_update():
 
 @pytest.mark.parametrize("weight", [0, 100])
 def test_entropy_is_in_the_objective(weight):
-    run = search(tiny("Slope"), 10, batch_size=8, entropy_weight=weight, evaluation_share=0)
+    algo = {"batch_size": 8, "sample_actions": True, "evaluation_share": 0}
+    run = search(
+        tiny("Slope"), 10, policy=LINEAR | {"initial_std": 1e-3}, entropy_weight=weight, **algo
+    )
     assert (run.moved[:3].sum() > run.moved @ SLOPE / 25) == bool(weight)
 
 
 def test_novelty_alone_leads_away_from_the_archive():
     algo = {"batch_size": 8, "archive_size": 50, "novelty_states": 2, "evaluation_share": 0}
-    run = search(tiny("Slope"), 30, omega_min=1, sigma=0.001, **algo)
+    run = search(tiny("Slope"), 30, omega_min=1, mirrored=False, **algo)
     assert run.column("es/archive_size")[-1] == 31
+    assert min(run.column("es/novelty")[2:]) > 0
     # A random walk would get about 5 steps away.
     assert run.moved.norm() > 10 * run.column("es/step_length")[-1]
 
@@ -147,6 +153,8 @@ def test_agents_may_come_and_go():
         (tiny("Slope"), {"algo": {"batch_size": 5}}, "Make it even"),
         (tiny("Slope"), {"algo": {"optimizer": "adam"}}, "Cannot import adam"),
         (tiny("Slope"), {"algo": {"optimizer_kwargs": {"beta": 1}}}, "algo.optimizer_kwargs"),
+        (tiny("Slope"), {"algo": {"optimizer": "torch.optim.LBFGS"}}, "Use torch.optim.Adam"),
+        (tiny("Slope"), {"algo": {"entropy_weight": 1}}, "sample_actions=true"),
         (tiny("Slope"), {"precision": "bf16-mixed"}, "precision=32-true"),
         (tiny("Slope"), {"kind": "appo", "policy": {"batch_norm": True}}, "is for algo=es"),
     ],

@@ -34,7 +34,7 @@ def test_omega_rises_on_a_plateau_and_falls_with_progress(stalled, better):
 def archive_of(limit, means):
     """Of policies that differ only in the mean of their first action."""
     policy = fresh_policy(tiny("Slope"), hidden=[], critic="shared")
-    archive = Archive(policy, limit, states_of_random_play(tiny("Slope"), [0], 2))
+    archive = Archive(policy, limit, states_of_random_play(tiny("Slope"), [0], 2), False)
     for mean in means:
         archive.offer(with_mean(mean))
     return archive

@@ -84,9 +84,11 @@ class Population:
 
     @property
     def horizon(self) -> Time:
-        """Every member that began before this has ended, and no other will begin before it."""
+        """Every probe that began before this has ended, and no other will begin before it."""
         going = [*filter(None, self._members), *(member for member, _ in self._waiting)]
-        return min((member.began for member in going), default=(self.clock + self.idle, 0))
+        return min(
+            (member.began for member in going if member.sign), default=(self.clock + self.idle, 0)
+        )
 
     def publish(self, version: int) -> bool:
         """Centre new members on the policy as it is now. Returns whether that ends a rest."""

@@ -22,21 +22,28 @@ class Archive:
     """Holds up to `limit` weight vectors, and the states on which policies are compared.
 
     A policy's strategy is its action distribution in each of those states, with an empty memory and
-    with the statistics that `policy` has at the time.
+    with the statistics that `policy` has at the time. A Gaussian's mean is clipped as an action is,
+    and its deviation counts only if the policy `samples`.
     """
 
-    def __init__(self, policy: Policy, limit: int, states: dict[str, TensorDict]) -> None:
-        self._policy, self._limit = policy, limit
+    def __init__(
+        self, policy: Policy, limit: int, states: dict[str, TensorDict], samples: bool
+    ) -> None:
+        self._policy, self._limit, self._samples = policy, limit, samples
         self.states = {name: rows.clone() for name, rows in states.items() if len(rows)}
         self.vectors: list[Tensor] = []
         self._known: Strategies | None = None
 
     def renew(self, states: dict[str, Any], random: np.random.Generator) -> None:
-        """Put these in random places. Call it also when the policy's statistics have changed."""
+        """Put these in random places."""
         for name, own in self.states.items():
             new = TensorDict(states.get(name, {})).auto_batch_size_(1)
             if new.keys() and len(new):
                 own[torch.tensor(random.integers(len(own), size=len(new)))] = new
+        self.forget_strategies()
+
+    def forget_strategies(self) -> None:
+        """For when the policy's statistics have changed."""
         self._known = None
 
     def novelty(self, vectors: Tensor) -> Tensor:
@@ -75,7 +82,9 @@ class Archive:
                 if isinstance(choices, Categoricals):
                     numbers, power = choices.log_probs.exp(), 1
                 else:
-                    numbers, power = torch.cat([choices.mean, choices.log_std.exp()], 1), 2
+                    head = self._policy.networks[name].action_head
+                    mean = head.to_choice(head.to_action(choices.mean))
+                    numbers, power = torch.cat([mean, self._samples * choices.log_std.exp()], 1), 2
                 parts.append(numbers.reshape(len(some), len(rows), -1))
             found.append((torch.cat(parts), power))
         return found

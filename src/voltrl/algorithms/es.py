@@ -1,5 +1,6 @@
 """Evolution strategies."""
 
+import logging
 import time
 from dataclasses import asdict, replace
 from statistics import fmean
@@ -20,9 +21,13 @@ from voltrl.data.ranks import sum_over_ranks
 from voltrl.data.results import ResultBatch
 from voltrl.objectives import search
 from voltrl.objectives.moments import Moments
+from voltrl.policies.heads import BoxHead
 from voltrl.policies.variants import actor_weights, as_vector, noise
 from voltrl.settings import ESSettings, PolicySettings, SetupError
 from voltrl.settings.classes import import_class
+
+_UPDATES_TO_JUDGE = 30
+_log = logging.getLogger(__name__)
 
 
 class ES(Algorithm):
@@ -54,6 +59,7 @@ class ES(Algorithm):
         """The weights of each version that a usable result may have been centred on."""
         self._running: dict[str, float] = {}
         """Moving averages and counts, under the names of their metrics."""
+        self._warned: set[str] = set()
         self._saved: dict[str, Any] | None = None
         self._updated_at = time.perf_counter()
 
@@ -66,11 +72,19 @@ class ES(Algorithm):
                 "Give ES opponents, as in env.opponents=[random] or [pool]."
             )
         super().setup(stage)
+        boxes = all(isinstance(n.action_head, BoxHead) for n in self.policy.networks.values())
+        if boxes and self.algo.entropy_weight and not self.algo.sample_actions:
+            raise SetupError(
+                "A Gaussian's entropy has no effect on greedy play. "
+                "Set algo.sample_actions=true, or algo.entropy_weight=0."
+            )
         self._weights = list(actor_weights(self.policy).values())
 
     def configure_optimizers(self) -> Optimizer:
         name, arguments = self.algo.optimizer, self.algo.optimizer_kwargs
         kind: Any = DSGD if name == "dsgd" else import_class(name, Optimizer)
+        if kind in (torch.optim.LBFGS, torch.optim.SparseAdam):
+            raise SetupError(f"{name} needs more than a dense gradient. Use torch.optim.Adam.")
         try:
             return kind(self._weights, lr=self.algo.lr, **arguments)
         except (TypeError, ValueError) as error:
@@ -86,10 +100,18 @@ class ES(Algorithm):
 
     def training_step(self, reports: Reports, batch_idx: int) -> None:
         self._absorb(reports.of_all_ranks)
-        metrics = None
+        updates = []
         while batch := reports.queue.take(self.algo.batch_size, self.version - self.algo.max_delay):
-            metrics = self._update(batch)
+            updates.append(self._update(batch))
+        metrics = self._metrics(updates) if updates else None
         self.finish_step(reports.env_steps, reports.episodes, metrics)
+
+    def on_train_end(self) -> None:
+        if not self.version:
+            self._warn(
+                "No batch of probes was finished, so nothing was learned. "
+                "Raise the budget, or set env.max_episode_steps."
+            )
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
@@ -111,7 +133,7 @@ class ES(Algorithm):
     def _update(self, batch: ResultBatch) -> dict[str, float]:
         probes, centre = batch.probes, self._history[self.version]
         ages = [self.version - probe.version for probe in probes]
-        self._adapt(batch.evaluations, centre)
+        self._adapt(batch.evaluations)
         novelty = self._novelty(probes)
         kept, fitness = self._fitness(probes, novelty)
         # Equal returns say nothing, and DSGD would take a whole step on their rounding.
@@ -123,10 +145,7 @@ class ES(Algorithm):
 
         for name, count in {"dropped": batch.dropped, "skipped": not learns}.items():
             self._running[name] = self._running.get(name, 0) + count
-        began, self._updated_at = self._updated_at, time.perf_counter()
-        figures = {
-            **self._running,
-            "seconds": self._updated_at - began,
+        return {
             "probe_return": fmean(probe.reward for probe in probes),
             "probe_entropy": fmean(probe.entropy for probe in probes),
             "probe_novelty": float(novelty.mean()),
@@ -134,21 +153,47 @@ class ES(Algorithm):
             "age": fmean(ages),
             "age_max": max(ages),
             "step_length": float((self._history[self.version] - centre).norm()),
+        }
+
+    def _metrics(self, updates: list[dict[str, float]]) -> dict[str, float]:
+        """Of the updates that one rollout allowed."""
+        began, self._updated_at = self._updated_at, time.perf_counter()
+        figures = {
+            **self._running,
+            **{name: fmean(update[name] for update in updates) for name in updates[0]},
+            "age_max": max(update["age_max"] for update in updates),
+            "seconds": (self._updated_at - began) / len(updates),
             "omega": self.omega.value,
             "archive_size": len(self.archive.vectors) if self.archive else 0,
         }
+        if self.version >= _UPDATES_TO_JUDGE and figures["skipped"] == self.version:
+            self._warn(
+                "All probes have scored alike, so nothing has been learned. Raise algo.sigma, or "
+                "in a zero-sum game set env.opponents=[random]."
+            )
+        if (
+            self.version >= _UPDATES_TO_JUDGE
+            and figures["dropped"] > self.version * self.algo.batch_size / 2
+        ):
+            self._warn(
+                "A third of the probes have been dropped for their age. "
+                "Raise algo.batch_size or algo.max_delay, or lower env.num_envs."
+            )
         return {f"es/{name}": figure for name, figure in figures.items()}
 
-    def _adapt(self, evaluations: list[Result], centre: Tensor) -> None:
-        if not evaluations:
-            return
-        novelty = float(self.archive.novelty(centre[None])) if self.archive else 0.0
+    def _warn(self, text: str) -> None:
+        if self.trainer.is_global_zero and text not in self._warned:
+            self._warned.add(text)
+            _log.warning("Warning: %s", text)
+
+    def _adapt(self, evaluations: list[Result]) -> None:
         for result in evaluations:
-            found = {"return": result.reward, "entropy": result.entropy, "novelty": novelty}
-            for name, new in found.items():
+            found = {"return": result.reward, "entropy": result.entropy}
+            for name, new in (found | {"novelty": self._running["novelty"]}).items():
                 old = self._running.get(f"eval_{name}", new)
                 self._running[f"eval_{name}"] = new + self.algo.evaluation_decay * (old - new)
-        self.omega.adapt(self._running["eval_return"])
+        if evaluations:
+            self.omega.adapt(self._running["eval_return"])
 
     def _novelty(self, probes: list[Result]) -> Tensor:
         novelty = torch.zeros(len(probes), device=self.device)
@@ -168,7 +213,8 @@ class ES(Algorithm):
         omega = self.omega.value if self.archive else 0
 
         def shaped(scores: Tensor) -> Tensor:
-            return search.standardized(search.ranks(scores) if algo.shaping == "rank" else scores)
+            spread = search.standardized(scores)
+            return search.standardized(search.ranks(spread)) if algo.shaping == "rank" else spread
 
         fitness = (1 - omega) * shaped(returns) + omega * shaped(novelty)
         fitness += algo.entropy_weight * shaped(entropy)
@@ -203,8 +249,10 @@ class ES(Algorithm):
         self._history.pop(self.version - self.algo.max_delay - 1, None)
         for name, states in self._reference.items():
             self.policy.networks[name].set_batch_norms(states.to(self.device))
+        self._running["novelty"] = 0.0
         if self.archive:
-            self.archive.renew({}, np.random.default_rng(0))
+            self.archive.forget_strategies()
+            self._running["novelty"] = float(self.archive.novelty(vector[None]))
             self.archive.offer(vector)
 
     def _absorb(self, reports: list[Report]) -> None:
@@ -224,9 +272,17 @@ class ES(Algorithm):
         assert isinstance(self.data, PopulationDataModule)
         if self.policy_settings.batch_norm:
             self._reference = self.data.random_states(self.algo.reference_states)
+            for name, states in self._reference.items():
+                network, every = (
+                    self.policy.networks[name],
+                    torch.arange(len(states), device=self.device),
+                )
+                network.add_moments(network.observation_moments(states.to(self.device), every))
         if self.algo.archive_size:
             states = self.data.random_states(self.algo.novelty_states)
-            self.archive = Archive(self.policy, self.algo.archive_size, states)
+            self.archive = Archive(
+                self.policy, self.algo.archive_size, states, self.algo.sample_actions
+            )
         self._publish()
 
     def _continue(self, saved: dict[str, Any]) -> None:
@@ -237,7 +293,9 @@ class ES(Algorithm):
         self.omega, self._running = Omega(**saved["omega"]), dict(saved["running"])
         self._history = {version: v.to(self.device) for version, v in saved["history"].items()}
         if self.algo.archive_size:
-            self.archive = Archive(self.policy, self.algo.archive_size, states)
+            self.archive = Archive(
+                self.policy, self.algo.archive_size, states, self.algo.sample_actions
+            )
             self.archive.vectors = [vector.to(self.device) for vector in saved["archive"]]
 
     def _share(self, count: int) -> slice:

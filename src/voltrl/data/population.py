@@ -34,7 +34,7 @@ class Reports:
 class PopulationDataModule(CollectingDataModule[Reports]):
     """Each batch is what one rollout came to, which may be several updates or none.
 
-    It takes the arguments of `RolloutDataModule`, but here `workers="auto"` is one for each core.
+    It takes the arguments of `RolloutDataModule`, but here `workers="auto"` may take every core.
     """
 
     def setup(self, stage: str) -> None:

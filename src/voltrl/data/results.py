@@ -27,7 +27,7 @@ class ResultQueue:
         self._horizon: Time = (0, 0)
 
     def add(self, results: Iterable[Result], horizon: Time) -> None:
-        """All episodes that began before `horizon` have now been added."""
+        """All probes that began before `horizon` have now been added."""
         self._results, self._horizon = sorted([*self._results, *results]), horizon
 
     def take(self, size: int, oldest_version: int) -> ResultBatch | None:

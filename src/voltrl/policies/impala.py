@@ -23,6 +23,8 @@ class Impala(nn.Module):
             sides, channels = [math.ceil(side / 2) for side in sides], width
         flat, self.features = channels * math.prod(sides), settings.conv_features
         self.layers.extend([nn.ReLU(), nn.Flatten(), norm(flat), nn.Linear(flat, self.features)])
+        if settings.layer_norm:
+            self.layers.append(nn.LayerNorm(self.features))
 
     def forward(self, images: Tensor) -> Tensor:
         return self.layers(images.permute(0, 3, 1, 2)).relu()

@@ -38,7 +38,7 @@ class ESSettings(AlgoSettings):
     alive_bonus: float = 0.0
     """Taken from each step's reward when probes are compared. Reported returns stay raw."""
     optimizer: str = "dsgd"
-    """`dsgd`, whose steps have a set length, or any of torch's, such as `torch.optim.Adam`."""
+    """`dsgd`, whose steps have a set length, or one of torch's, such as `torch.optim.Adam`."""
     optimizer_kwargs: Arguments = field(default_factory=dict)
     """Its other arguments."""
     lr: float = 0.01
@@ -46,7 +46,7 @@ class ESSettings(AlgoSettings):
     lr_schedule: Schedule = "constant"
     """Factor on `lr`: constant, linear (to 0 at `total_steps`), or [[env_steps, factor], ...]."""
     evaluation_share: float = 0.05
-    """The chance that an episode has no noise. Those steer omega, and renew novelty's states."""
+    """The chance that a draw is one episode without noise, which steers omega and brings states."""
     evaluation_decay: float = 0.9
     """Of the moving averages of those episodes."""
     omega_min: float = 0.0

@@ -203,13 +203,13 @@ def test_evaluation_plays_each_board_once_and_reports_on_others_than_it_chooses_
     def boards(purpose, count=100):
         env = BridgeEnv(BridgeSettings().held_out(), env_seeds(3, purpose, 0, count))
         seen = set()
-        for _ in range(5):
+        for _ in range(10):
             seen |= {owners.tobytes() for owners in env.boards["owners"]}
             env.restart(torch.ones(count, dtype=torch.bool))
         return seen
 
     choosing, reporting = boards(Purpose.VALIDATION), boards(Purpose.TEST)
-    assert len(choosing) == len(reporting) == 500
+    assert len(choosing) == len(reporting) == 1000
     assert not choosing & reporting
 
 

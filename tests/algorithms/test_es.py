@@ -117,8 +117,8 @@ def test_novelty_alone_leads_away_from_the_archive():
     run = search(tiny("Slope"), 30, omega_min=1, mirrored=False, **algo)
     assert run.column("es/archive_size")[-1] == 31
     assert min(run.column("es/novelty")[2:]) > 0
-    # A random walk would get about 5 steps away.
-    assert run.moved.norm() > 10 * run.column("es/step_length")[-1]
+    # In the three weights that affect play, a random walk would get about 3 steps away.
+    assert run.moved[6:].norm() > 6 * run.column("es/step_length")[-1]
 
 
 def test_it_learns_with_memory_and_with_groups_that_take_turns():

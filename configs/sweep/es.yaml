@@ -19,5 +19,7 @@ command:
   - ${program}
   - algo=es
   - env=walker2d
+  # The tuned number is too many for the smallest batches.
+  - algo.top_k=null
   - logger=wandb
   - ${args_no_hyphens}

@@ -14,8 +14,9 @@ needs_qt = pytest.mark.skipif(not find_library("Qt5Gui"), reason="Qt 5 is not in
 
 
 def test_a_hopper_trained_without_its_alive_bonus_reports_gymnasiums_own_return(capsys):
-    settings = ("workers=0", "env.num_envs=4", "algo.batch_size=4", "algo.alive_bonus=1")
+    settings = ("workers=0", "env.num_envs=4", "algo.batch_size=4", "algo.top_k=null")
     run = train("algo=es", "env=hopper", *settings, "total_steps=1000", "eval.episodes=1")
+    assert "alive_bonus: 1.0" in (run / "config.yaml").read_text()
     assert logged(run, "es/probe_return")[0][1] > 3
     policy, env = voltrl.load(run), gymnasium.make("Hopper-v5", reset_noise_scale=0)
     observation, total, over = env.reset()[0], 0, False

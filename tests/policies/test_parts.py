@@ -77,7 +77,7 @@ def test_pixels_are_standardised_with_a_floor_on_their_deviation():
     )
     frames = torch.full((3, 40, 40), 100, dtype=torch.uint8)
     frames[:, 0, :2] = torch.tensor([[0, 100], [80, 100], [120, 130]])
-    stage.update(frames, torch.tensor([0] * 13 + [1] * 13), lambda part: part)
+    stage.normalizer.update(stage.moments(frames, torch.tensor([0] * 13 + [1] * 13), lambda x: x))
     assert stage(frames[2:], torch.float32)[0, 0, :3, 0].tolist() == pytest.approx([2, 3, 0])
 
 

@@ -9,7 +9,7 @@ import argparse
 from pathlib import Path
 
 import psutil
-from benchmarks import a2c, appo, es, mappo, rice
+from benchmarks import a2c, appo, es, faults, mappo, rice, scaling
 from benchmarks.measuring import ROOT
 
 BENCHMARKS = {
@@ -21,6 +21,7 @@ BENCHMARKS = {
         *(a2c.bridge_simulator, a2c.bridge, a2c.replay),
         *(rice.rice_simulator, rice.rice),
         *(es.hopper, es.hopper_peers, es.swimmer, es.walker2d, es.es_speed, es.delay, es.maze),
+        *(faults.kills, faults.endurance, scaling.scaling),
     )
 }
 

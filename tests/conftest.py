@@ -14,3 +14,6 @@ def _own_folder_and_one_thread(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    # Set first, so that a command that sets it is undone too.
+    monkeypatch.setenv("VOLTRL_REGISTRY", "")
+    monkeypatch.setenv("WANDB_DATA_DIR", str(tmp_path / "wandb-data"))

@@ -5,10 +5,13 @@ import json
 import os
 import subprocess
 import sys
+import time
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import parity
+import psutil
 import pytest
 import torch
 from lightning.pytorch import Callback, Trainer, seed_everything
@@ -30,7 +33,6 @@ from voltrl.settings import (
 
 TESTS = Path(__file__).parent
 TRAIN_PY = TESTS.parent / "train.py"
-CHILD_ENVIRONMENT = {**os.environ, "PYTHONPATH": str(TESTS)}
 
 QUICK = ("env=cartpole", "algo=ppo", "algo.epochs=1", "eval.every_steps=512", "eval.episodes=2")
 """Settings under which a rollout is 256 steps and an epoch is two rollouts."""
@@ -88,6 +90,7 @@ def fit(
     workers=0,
     max_lag=1,
     resume=None,
+    data=(),
     **trainer,
 ):
     seed_everything(0, verbose=False)
@@ -105,11 +108,14 @@ def fit(
         enable_model_summary=False,
         log_every_n_steps=1,
     )
-    data = RolloutDataModule(env, rollout, evaluation, workers)
+    more = dict(data)
+    data = RolloutDataModule(env, rollout, evaluation, workers, **more)
     if kind == "a2c_per":
-        data = ReplayDataModule(env, rollout, ReplaySettings(**dict(replay)), evaluation, workers)
+        data = ReplayDataModule(
+            env, rollout, ReplaySettings(**dict(replay)), evaluation, workers, **more
+        )
     if kind == "es":
-        data = voltrl.PopulationDataModule(env, rollout, evaluation, workers)
+        data = voltrl.PopulationDataModule(env, rollout, evaluation, workers, **more)
     run.trainer.fit(run.model, data, ckpt_path=resume)
     run.policy, run.score = run.model.policy, run.model.progress.eval_score
     return run
@@ -154,10 +160,14 @@ def shared_file(name):
     return path
 
 
+def child_environment():
+    return {**os.environ, "PYTHONPATH": str(TESTS)}
+
+
 def python(*arguments, check=True):
     command = [sys.executable, *map(str, arguments)]
     done = subprocess.run(
-        command, env=CHILD_ENVIRONMENT, capture_output=True, text=True, timeout=300
+        command, env=child_environment(), capture_output=True, text=True, timeout=300
     )
     assert not (check and done.returncode), done.stderr
     return done
@@ -171,3 +181,44 @@ def logged(folder, name):
     """The (env_steps, value) pairs of one column of `metrics.csv`."""
     with (folder / "metrics.csv").open(newline="") as file:
         return [(int(r["env_steps"]), float(r[name])) for r in csv.DictReader(file) if r[name]]
+
+
+def steps_logged(folder):
+    return [steps for steps, _ in logged(folder, "updates")]
+
+
+def wait_for(condition, process=None, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert process is None or process.poll() is None, Path("output").read_text()
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+@contextmanager
+def running(*arguments, **variables):
+    """A Python command in a process group of its own. What it prints goes to the file `output`."""
+    with Path("output").open("a") as output:
+        process = psutil.Popen(
+            [sys.executable, *map(str, arguments)],
+            env=child_environment() | variables,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    try:
+        yield process
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            for member in [*process.children(recursive=True), process]:
+                member.kill()
+        process.wait()
+
+
+def assert_all_end(processes):
+    def alive(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+
+    assert processes
+    wait_for(lambda: not any(map(alive, processes)), seconds=15)

@@ -1,6 +1,9 @@
 """Gymnasium environments whose right answers are known. Their ids are `tiny_envs:<class>-v0`."""
 
+import ctypes
 import os
+import signal
+import time
 from pathlib import Path
 
 import gymnasium
@@ -256,6 +259,55 @@ class Breaks(Tiny):
         return vector(np.inf if self.how == "observation" and self.t == 3 else 0)
 
 
+class Accident(Tiny):
+    """Shows its step. At the third, one that finds the file `accident` takes it and has one."""
+
+    def __init__(self, how, length=5):
+        self.how, self.length = how, length
+
+    def play(self, action):
+        try:
+            if self.t == 3:
+                Path("accident").unlink()
+                return self.go_wrong(), False, False
+        except FileNotFoundError:
+            pass
+        return float(action), self.t == self.length, False
+
+    def go_wrong(self):
+        if self.how == "raise":
+            raise ZeroDivisionError("the simulator broke")
+        if self.how == "crash_or_hang" and not Path("crashed").exists():
+            Path("crashed").touch()
+            Path("accident").touch()
+            ctypes.string_at(0)
+        if self.how.endswith("hang"):
+            time.sleep(600)
+        if self.how.startswith("SIG"):
+            os.kill(os.getpid(), getattr(signal, self.how))
+        return {"void": np.nan, "huge": 3e38}[self.how]
+
+
+class Drift(Tiny):
+    """Saves its state. It draws from its own random stream and from NumPy's global one."""
+
+    def begin(self):
+        self.place = vector(self.np_random.normal())
+
+    def observe(self):
+        return self.place
+
+    def play(self, action):
+        self.place = self.place + np.float32(np.random.normal() + action)
+        return float(self.place[0]), self.t == 7, False
+
+    def state_dict(self):
+        return {"t": self.t, "place": self.place}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
 class Sloppy(Tiny):
     """Pays now an array and now a number, and draws from NumPy's global stream."""
 
@@ -299,3 +351,13 @@ class Stayer(Tiny):
 
     def play(self, action):
         return 1.0, action == 0 or self.t == 4, False
+
+
+class Wide(Tiny):
+    observation_space = spaces.Box(-np.inf, np.inf, (3000,))
+
+    def observe(self):
+        return np.full(3000, self.t, np.float32)
+
+    def play(self, action):
+        return float(action), self.t == 5, False

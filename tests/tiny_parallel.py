@@ -127,3 +127,15 @@ class Unlike(Tiny):
         assert actions["chooser_0"] == self.bits[1]
         misses = {agent: np.abs(action - self.bits[0]).sum() for agent, action in actions.items()}
         return {agent: (-miss, True, False) for agent, miss in (misses | {"chooser_0": 0}).items()}
+
+
+class Savable(Leaver):
+    def observe(self, agent):
+        return vector(self.t + self.random.normal())
+
+    def state_dict(self):
+        return {"t": self.t, "agents": self.agents, "random": self.random.bit_generator.state}
+
+    def load_state_dict(self, state):
+        self.t, self.agents = state["t"], state["agents"]
+        self.random.bit_generator.state = state["random"]

@@ -24,7 +24,14 @@ def swimmer(options: argparse.Namespace) -> Iterator[Result]:
 
 
 def walker2d(options: argparse.Namespace) -> Iterator[Result]:
-    yield at_least("Walker2d, es", _returns(options, "es", "walker2d", 1800), ",.0f", 2500)
+    trained = runs(
+        options.seeds, "algo=es", "env=walker2d", "max_seconds=1800", "stop_at_score=2800"
+    )
+    found = [(run.evaluate(_EPISODES)["return_mean"], run.seconds, run.steps) for run in trained]
+    returns, seconds, steps = zip(*found, strict=True)
+    yield at_least("Walker2d, es", returns, ",.0f", 2500)
+    yield Result("Walker2d, es: seconds", spread(seconds, ",.0f"))
+    yield Result("Walker2d, es: steps", spread(steps, ",.0f"))
 
 
 def es_speed(options: argparse.Namespace) -> Iterator[Result]:

@@ -5,6 +5,7 @@ from harness import evaluate, fit, fresh_policy, logged, parallel, play, train
 from pettingzoo.classic import tictactoe_v3
 
 from voltrl.acting.match import Match
+from voltrl.acting.pool import RivalPool
 from voltrl.acting.sampler import Sampler
 from voltrl.envs.contract import make_env
 from voltrl.envs.teams import sides_of
@@ -80,10 +81,8 @@ def test_two_random_players_score_as_is_known():
 
 
 def test_the_pool_keeps_the_latest_selves_frozen():
-    match, policy = (
-        Match(make_env(tictactoe(), range(1, 41)), ["pool"], 1, 2, 10),
-        preferring(range(9)),
-    )
+    policy = preferring(range(9))
+    match = Match(make_env(tictactoe(), range(1, 41)), ["pool"], 1, RivalPool(2, 10), policy)
     for version, square in [(0, 1), (10, 2), (15, 3), (20, 4)]:
         policy.load_state_dict(preferring(np.roll(range(9), -square)).state_dict())
         match.offer_to_pool(policy, version)

@@ -181,12 +181,12 @@ def test_the_floor_on_the_advantages_spread_keeps_small_ones_small():
 
 @pytest.mark.parametrize("where", ["observation", "reward"])
 def test_a_number_that_is_not_finite_stops_the_run(where):
-    with pytest.raises(SetupError, match=f"NaN or infinity in its {where}"):
+    with pytest.raises(SetupError, match=f"seed 0 gave NaN or infinity in its {where}"):
         fit(tiny("Breaks", how=where), 2)
 
 
 def test_weights_that_blow_up_stop_the_run():
-    with pytest.raises(SetupError, match="weights became NaN"):
+    with pytest.raises(SetupError, match=r"(loss|weights) became NaN"):
         fit(tiny("Counter"), 3, algo={"lr": 1e30})
 
 

@@ -62,7 +62,16 @@ def test_a_batch_waits_for_an_episode_that_began_earlier():
 
     queue = ResultQueue()
     queue.add([result(3), result(4), result(2, sign=0), result(0, version=2)], horizon=(1, 0))
-    assert queue.take(2, oldest_version=3) is None
+    assert queue.take(2, oldest_version=3, mirrored=False) is None
     queue.add([result(1, version=3)], horizon=(9, 0))
-    assert queue.take(2, 3) == ([result(1, version=3), result(3)], [result(2, sign=0)], 1)
-    assert queue.take(2, 3) is None
+    assert queue.take(2, 3, False) == ([result(1, version=3), result(3)], [result(2, sign=0)], 1)
+    assert queue.take(2, 3, False) is None
+
+
+def test_a_probe_whose_twin_was_lost_is_dropped():
+    orphan, *twins = (
+        Result((seed, 0), seed, sign, 0, 0, 1, 0) for seed, sign in [(1, 1), (2, -1), (2, 1)]
+    )
+    queue = ResultQueue()
+    queue.add([orphan, *twins], horizon=(9, 0))
+    assert queue.take(2, 0, mirrored=True) == (twins, [], 1)

@@ -73,18 +73,6 @@ def test_workers_evaluate_the_latest_weights_on_as_many_episodes_as_were_asked_f
     assert watch.returns.tolist() == pytest.approx([paid] * 40, rel=1e-4)
 
 
-def test_a_workers_exception_arrives_with_its_traceback():
-    with pytest.raises(ZeroDivisionError, match="the simulator broke") as caught:
-        fit(tiny("Breaks", how="raise"), 2, workers=1)
-    assert "tiny_envs.py" in str(caught.value.__cause__)
-    assert multiprocessing.active_children() == []
-
-
-def test_a_workers_death_stops_the_run():
-    with pytest.raises(RuntimeError, match="A worker process died"):
-        fit(tiny("Breaks", how="exit"), 2, workers=1)
-
-
 def test_without_workers_a_seed_gives_the_same_weights():
     first, second = (fit(tiny("Counter"), 3).policy.state_dict() for _ in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)

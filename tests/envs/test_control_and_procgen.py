@@ -3,12 +3,13 @@ from ctypes.util import find_library
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from harness import evaluate, logged, play, train
 
 import voltrl
 from voltrl.envs import procgen
 from voltrl.envs.contract import make_env
-from voltrl.settings import ProcgenSettings, SetupError
+from voltrl.settings import GymSettings, MujocoSettings, ProcgenSettings, SetupError
 
 needs_qt = pytest.mark.skipif(not find_library("Qt5Gui"), reason="Qt 5 is not installed")
 
@@ -25,6 +26,27 @@ def test_a_hopper_trained_without_its_alive_bonus_reports_gymnasiums_own_return(
         total, over = total + reward, any(ends)
     found = evaluate(capsys, run, "--episodes", 1, "env.kwargs.reset_noise_scale=0")
     assert found["return_mean"] == pytest.approx(total, rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["Hopper-v5", "Walker2d-v5", "Swimmer-v5", "HalfCheetah-v5"])
+def test_the_planar_tasks_are_gymnasiums_own_and_go_on_from_a_saved_state(name):
+    ours, theirs = (
+        make_env(kind(name, max_episode_steps=40), range(3))
+        for kind in (MujocoSettings, GymSettings)
+    )
+    actions = ours.full_action_spec["agents", "action"].rand([150])
+    found, wanted = (play(env, actions[:100]) for env in (ours, theirs))
+    assert wanted["next", "done"].sum() >= 6
+    torch.testing.assert_close(found.to_dict(), wanted.to_dict(), rtol=1e-6, atol=1e-6)
+
+    state, other = (
+        ours.state_dict(),
+        make_env(MujocoSettings(name, max_episode_steps=40), [7, 8, 9]),
+    )
+    for env in (ours, other):
+        env.load_state_dict(state)
+    later = (play(env, actions[100:]).to_dict() for env in (ours, other))
+    torch.testing.assert_close(*later, rtol=0, atol=0)
 
 
 @needs_qt

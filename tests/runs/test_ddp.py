@@ -1,9 +1,11 @@
 import json
+import socket
+import subprocess
 from pathlib import Path
 
 import pytest
 import torch
-from harness import TRAIN_PY, logged, python, summary
+from harness import TRAIN_PY, logged, python, running, steps_logged, summary, train
 
 from voltrl.cli import main
 
@@ -85,3 +87,40 @@ def test_ranks_share_a_population_and_take_the_same_steps():
     # Each generation is six episodes of five steps, four on one rank and two on the other.
     assert [steps for steps, _ in logged(Path("run"), "updates")] == [30, 60, 90, 120, 150]
     assert logged(Path("run"), "es/step_length")[-1][1] > 0
+
+
+def test_two_nodes_under_torchrun_continue_a_run_of_one_rank_and_hand_it_back():
+    replay = (*SEED_LOG, "algo=a2c_per", "workers=0", "replay.warmup=8", "replay.batch_size=8")
+    run = train(*replay, "total_steps=256")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launcher = ("-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1")
+    launcher += (f"--master-port={port}", "--local-addr=127.0.0.1")
+    job = (TRAIN_PY, *replay, *DDP, "devices=1", "num_nodes=2", "run_dir=run", "total_steps=512")
+    job += ("registry.name=shared",)
+    with (
+        running(*launcher, "--node-rank=0", *job, GLOO_SOCKET_IFNAME="lo") as first,
+        running(*launcher, "--node-rank=1", *job, GLOO_SOCKET_IFNAME="lo") as second,
+    ):
+        assert (first.wait(200), second.wait(60)) == (0, 0), Path("output").read_text()
+    assert_ranks_agree(run)
+    assert "new episodes, since the number of ranks has changed" in Path("output").read_text()
+    assert [version.name for version in Path("model_registry/shared").iterdir()] == ["1"]
+
+    train(*replay, "total_steps=576")
+    assert steps_logged(run) == [64, 128, 192, 256, 384, 512, 576]
+    # Each environment finishes 12 episodes of 5 steps, then 6 on either rank, and then 3.
+    sizes = dict(logged(run, "replay/sequences"))
+    assert [sizes[steps] for steps in (256, 512, 576)] == [48, 24 + 24, 96 + 12]
+
+
+@pytest.mark.parametrize(("status", "requeued"), [(138, True), (143, False), (0, False)])
+def test_the_slurm_script_requeues_only_after_the_warning_signal(status, requeued):
+    for name, body in {"srun": f'echo "$@"; exit {status}', "scontrol": 'echo "$@"'}.items():
+        Path(name).write_text(f"#!/bin/sh\n{body}\n")
+        Path(name).chmod(0o755)
+    job = {"SLURM_NNODES": "2", "SLURM_NTASKS_PER_NODE": "4", "SLURM_JOB_ID": "7", "PATH": "."}
+    script = TRAIN_PY.parent / "scripts" / "slurm.sh"
+    done = subprocess.run([script, "env=pong"], env=job, capture_output=True, text=True)
+    said = ["voltrl train strategy=ddp num_nodes=2 devices=4 env=pong", *["requeue 7"] * requeued]
+    assert (done.returncode, done.stdout.splitlines()) == (status, said)

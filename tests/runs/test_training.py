@@ -1,24 +1,15 @@
 import shutil
-import signal
-import subprocess
-import sys
-import time
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
-from harness import CHILD_ENVIRONMENT, QUICK, TRAIN_PY, logged, python, summary, train
+from harness import QUICK, TRAIN_PY, logged, python, steps_logged, summary, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import voltrl
 from voltrl.cli import main
 from voltrl.policies.precision import has_bfloat16
 from voltrl.policies.stored import read_checkpoint
-
-
-def steps_logged(run):
-    return [steps for steps, _ in logged(run, "updates")]
 
 
 def test_a_run_leaves_its_folder_complete(capsys):
@@ -167,36 +158,17 @@ def test_tensorboard_plots_against_environment_steps():
 
 def test_wandb_works_offline():
     wandb = ("logger=wandb", "logger.project=mine", "logger.clip_every_steps=512")
+    wandb += ("registry.name=pole", "registry.artifacts=true")
     python(TRAIN_PY, *QUICK, "run_dir=run", "total_steps=512", *wandb)
     assert len(list(Path("run/wandb").glob("offline-run-*/files/media/videos/eval/*.gif"))) == 1
     (record,) = Path("run/wandb").glob(f"offline-run-*/run-{summary(Path('run'))['run_id']}.wandb")
     assert all(word in record.read_bytes() for word in (b"mine", b"eval/score", b"gae_lambda"))
-    assert steps_logged(Path("run")) == [256, 512]
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_the_same_command_continues_after_a_signal(number):
-    run, settings = Path("run"), (*QUICK, "workers=1", "run_dir=run")
-    command = [sys.executable, TRAIN_PY, *settings, "total_steps=100000000"]
-    with subprocess.Popen(command, env=CHILD_ENVIRONMENT) as learner:
-        try:
-            while not (run / "checkpoints/last.ckpt").exists():
-                assert learner.poll() is None
-                time.sleep(0.1)
-            children = psutil.Process(learner.pid).children(recursive=True)
-            learner.send_signal(number)
-            assert learner.wait(60) in (128 + number, -signal.SIGKILL)
-        finally:
-            learner.kill()
-    _, left = psutil.wait_procs(children, timeout=10)
-    assert children
-    assert [child for child in left if child.status() != psutil.STATUS_ZOMBIE] == []
-    assert summary(run)["status"] == "interrupted"
-
-    saved = read_checkpoint(run)["voltrl"]["progress"]["env_steps"]
-    train(*QUICK, f"total_steps={saved + 512}")
-    assert summary(run)["status"] == "finished"
-    assert steps_logged(run) == list(range(256, saved + 513, 256))
+    assert all(word in record.read_bytes() for word in (b"model.ckpt", b"version-1"))
+    python(TRAIN_PY, *QUICK, "run_dir=run", "total_steps=768", *wandb)
+    assert [file.name for file in Path("run/wandb").glob("offline-run-*/*.wandb")] == [
+        record.name
+    ] * 2
+    assert steps_logged(Path("run")) == [256, 512, 768]
 
 
 def test_pong_trains_with_its_tuned_settings():

@@ -44,6 +44,12 @@ class Cutter:
         self._kept = take_rows(rows, numbers[waiting])
         return Sequences(cut, None)
 
+    def forget(self, slots: Tensor) -> None:
+        """Drop what is kept for the flagged slots, whose episodes will never go on."""
+        if self._kept is not None and slots.any():
+            slot = self._kept["slot"]
+            self._kept = take_rows(self._kept, (~slots.to(slot.device)[slot]).nonzero()[:, 0])
+
     def state_dict(self) -> dict[str, Any]:
         return {} if self._kept is None else self._kept.to_dict()
 

@@ -14,11 +14,10 @@ def worker_context() -> ForkServerContext:
     The first call starts that server, and does not wait for it.
     """
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["voltrl.acting.workers", "voltrl.acting.probing"])
-    # First, since starting it would undo the block.
-    resource_tracker.ensure_running()
-    # The server inherits the block, and it shields each worker until that has handlers of its own.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    forkserver.ensure_running()
-    signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    context.set_forkserver_preload(["voltrl.acting.processes", "voltrl.acting.probing"])
+    # Both inherit the block, and it shields each worker until that has handlers of its own.
+    for start in (resource_tracker.ensure_running, forkserver.ensure_running):
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        start()
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
     return context

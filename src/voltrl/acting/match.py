@@ -1,7 +1,6 @@
 """A game of two sides, of which rivals play one."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -9,6 +8,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from voltrl.acting.actor import Actor, Player
+from voltrl.acting.pool import RivalPool
 from voltrl.acting.rivals import make_rival, require_two_sides
 from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.policies.policy import Policy
@@ -26,10 +26,10 @@ class Match(BatchedEnv):
     Args:
         game: it is stepped only from here.
         opponents: names of rivals; `self`, for an episode in which the learner has both sides; and
-            `pool`, for one of the policies given to `offer_to_pool`.
+            `pool`, for one of the `pool`.
         seed: of the draws, and of the rivals' actions.
-        pool_size: the latest this many stay in the pool.
-        pool_every: versions between two that join it.
+        pool: of earlier selves, which `offer_to_pool` adds to.
+        learner: a policy of the shape that they have.
     """
 
     def __init__(
@@ -37,8 +37,8 @@ class Match(BatchedEnv):
         game: BatchedEnv,
         opponents: list[str],
         seed: int,
-        pool_size: int = 1,
-        pool_every: int = 1,
+        pool: RivalPool | None = None,
+        learner: Policy | None = None,
     ) -> None:
         require_two_sides(game)
         groups = {name: replace(g, takes_turns=True) for name, g in game.layout.groups.items()}
@@ -47,15 +47,16 @@ class Match(BatchedEnv):
         game.layout = replace(game.layout, groups=groups)
         self.steps_per_second, self.recorded_script = game.steps_per_second, game.recorded_script
         self._game, self._opponents = game, opponents
-        self._pool_size, self._pool_every = pool_size, pool_every
+        self._pool, self._learner = pool, learner
         self._random = np.random.default_rng(seed)
         self._rivals: dict[str, Player] = {
             name: make_rival(name, game, seed + 1)
             for name in opponents
             if name not in ("self", "pool")
         }
-        self._pool: list[Policy] = []
-        self._joined = self._next_version = 0
+        self._selves: dict[int, Policy] = {}
+        for place in pool.members if pool else ():
+            self._seat(place)
         self._sides = {name: torch.tensor(group.sides) for name, group in groups.items()}
         self._own_side = torch.arange(seed, seed + self.num_envs) % 2
         self._lead = torch.zeros(self.num_envs, dtype=torch.float64)
@@ -63,9 +64,8 @@ class Match(BatchedEnv):
         self._draw(np.ones(self.num_envs, bool))
 
     def offer_to_pool(self, policy: Policy, version: int) -> None:
-        if "pool" in self._opponents and version >= self._next_version:
-            self._add_to_pool(policy.describe(), policy.state_dict())
-            self._next_version = version + self._pool_every
+        if self._pool and (place := self._pool.offer(policy, version)) is not None:
+            self._seat(place)
 
     def observe(self) -> Tree:
         view = self._game.observe()
@@ -121,8 +121,6 @@ class Match(BatchedEnv):
         return {
             "game": game,
             "actors": actors,
-            "pool": [(policy.describe(), policy.state_dict()) for policy in self._pool],
-            "joined": (self._joined, self._next_version),
             "random": self._random.bit_generator.state,
             "own_side": self._own_side,
             "lead": self._lead.clone(),
@@ -131,12 +129,9 @@ class Match(BatchedEnv):
 
     def load_simulation(self, saved: Tree) -> None:
         self._game.load_simulation(saved["game"])
-        for member in saved["pool"]:
-            self._add_to_pool(*member)
         for name, rival in self._rivals.items():
             if isinstance(rival, Actor):
                 rival.load_state_dict(saved["actors"][name])
-        self._joined, self._next_version = saved["joined"]
         self._random.bit_generator.state = saved["random"]
         self._own_side, self._lead = saved["own_side"], saved["lead"].clone()
         self._playing = np.array(saved["playing"], object)
@@ -164,15 +159,15 @@ class Match(BatchedEnv):
 
     def _draw(self, which: np.ndarray) -> None:
         drawn = self._random.choice(np.array(self._opponents, object), which.sum())
-        members = [f"pool {place}" for place in range(max(1, len(self._pool)))]
+        members = [f"pool {place}" for place in range(max(1, len(self._selves)))]
         drawn[drawn == "pool"] = self._random.choice(members, (drawn == "pool").sum()).tolist()
         self._playing[which] = drawn
 
-    def _add_to_pool(self, description: dict[str, Any], weights: dict[str, Tensor]) -> None:
-        place = self._joined % self._pool_size
-        if place == len(self._pool):
-            self._pool.append(blank_cpu_policy(description))
+    def _seat(self, place: int) -> None:
+        """Let the pool's member in that place play."""
+        assert self._pool and self._learner
+        if place not in self._selves:
+            self._selves[place] = blank_cpu_policy(self._learner.describe())
             seed = int(self._random.integers(2**62))
-            self._rivals[f"pool {place}"] = Actor(self._pool[place], self._game, seed, False)
-        self._pool[place].load_state_dict(weights)
-        self._joined += 1
+            self._rivals[f"pool {place}"] = Actor(self._selves[place], self._game, seed, False)
+        self._selves[place].load_state_dict(self._pool.members[place])

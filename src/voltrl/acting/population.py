@@ -42,10 +42,17 @@ class Population:
         settings: how members are drawn.
         seed: of the noise and the actions.
         quota: under `synchronous`, how many noise vectors to draw for each version.
+        clock: the steps that other populations have taken by now.
     """
 
     def __init__(
-        self, policy: Policy, env: BatchedEnv, settings: ESSettings, seed: int, quota: int
+        self,
+        policy: Policy,
+        env: BatchedEnv,
+        settings: ESSettings,
+        seed: int,
+        quota: int,
+        clock: int,
     ) -> None:
         self._policy, self._env, self._settings, self._quota = policy, env, settings, quota
         self._random = np.random.default_rng(seed)
@@ -66,7 +73,7 @@ class Population:
         """Of each member's decisions so far: the sum, and their number."""
         self._members: list[Member | None] = [None] * env.num_envs
         self._waiting: deque[tuple[Member, Tensor]] = deque()
-        self._version, self._steps, self._drawn = -1, 0, 0
+        self._version, self._steps, self._drawn = -1, clock, 0
         self._owed = 0 if settings.synchronous else math.inf
         self.ended: list[deque[tuple[Member, float]]] = [deque() for _ in self._members]
         """For each environment, its finished members and their mean entropies. Take them out."""

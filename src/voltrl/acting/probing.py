@@ -1,5 +1,6 @@
 """A population, its environments and its collector. Only a record of each episode leaves here."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,11 +11,13 @@ from tensordict import TensorDict
 
 from voltrl.acting.actor import make_collector
 from voltrl.acting.episodes import EpisodeTally
+from voltrl.acting.finite import require_finite
 from voltrl.acting.machine import one_torch_thread
 from voltrl.acting.match import Match
 from voltrl.acting.population import EVALUATING, RESTING, Population, Time
-from voltrl.acting.sampler import require_finite, training_env
+from voltrl.acting.sampler import training_env
 from voltrl.acting.states import deciding, pick_states
+from voltrl.envs.saving import GlobalStreams
 from voltrl.policies.policy import Policy
 from voltrl.settings import EnvSettings, ESSettings
 
@@ -39,6 +42,7 @@ class Report:
 
     horizon: Time
     env_steps: int = 0
+    seconds: float = 0.0
     results: list[Result] = field(default_factory=list)
     episodes: dict[str, np.ndarray] = field(default_factory=dict)
     """The figures of those results; see `EpisodeTally.add`."""
@@ -49,7 +53,7 @@ class Report:
 
 
 class Prober:
-    """As `Sampler`, but for a `Population`, whose `settings` and `quota` it takes."""
+    """As `Sampler`, but for a `Population`, whose `settings`, `quota` and `clock` it takes."""
 
     def __init__(
         self,
@@ -58,14 +62,17 @@ class Prober:
         steps: int,
         policy: Policy,
         state: dict[str, Any] | None = None,
+        pool: dict[str, Any] | None = None,
         *,
         settings: ESSettings,
         quota: int,
+        clock: int,
     ) -> None:
         self.policy = policy
         self._steps, self._wants_states = steps, settings.archive_size > 0
-        self._env = training_env(env, seeds, policy)
-        self._population = Population(policy, self._env, settings, seeds[0], quota)
+        self._seeds = seeds
+        self._env = training_env(env, seeds, policy, pool)
+        self._population = Population(policy, self._env, settings, seeds[0], quota, clock)
         self._tally = EpisodeTally(self._env.layout)
         if state is not None:
             for key, part in self._stateful().items():
@@ -85,17 +92,16 @@ class Prober:
             self._tally = EpisodeTally(self._env.layout)
         if population.idle:
             return Report(population.horizon)
+        began = time.perf_counter()
         steps = self._collector.rollout()
         population.retire()
         groups = self.policy.networks
-        require_finite(
-            steps.select("shared", strict=False), *(steps[n].select("observation") for n in groups)
-        )
-        require_finite(*(steps["next", name].select("reward") for name in groups))
+        require_finite(steps, groups, self._seeds)
         playing = steps["role"] != RESTING
         return Report(
             population.horizon,
             int(playing.sum()),
+            time.perf_counter() - began,
             *self._finished(steps),
             {name: self._moments(steps, name, playing) for name in groups},
             {name: self._states(steps, name) for name in groups if self._wants_states},
@@ -109,7 +115,8 @@ class Prober:
         self._collector.shutdown()
 
     def _stateful(self) -> dict[str, Any]:
-        return {"env": self._env, "population": self._population, "tally": self._tally}
+        parts = {"env": self._env, "population": self._population, "tally": self._tally}
+        return parts | {"streams": GlobalStreams()}
 
     def _finished(self, steps: TensorDict) -> tuple[list[Result], dict[str, np.ndarray]]:
         slots, ended = self._tally.add(steps)

@@ -15,6 +15,7 @@ from voltrl.envs.contract import BatchedEnv
 from voltrl.policies.stored import blank_cpu_policy, load
 from voltrl.settings import PolicySettings, SetupError
 from voltrl.settings.games import GameSettings, is_function
+from voltrl.settings.references import MODEL_FILE
 
 
 def make_rival(name: str, game: BatchedEnv, seed: int) -> Player:
@@ -49,7 +50,10 @@ def evaluation_rivals(settings: GameSettings, game: BatchedEnv) -> dict[str, str
     main = game.usual_rival if settings.rival == "auto" else settings.rival
     rivals = {} if main is None else {"rival": main}
     for number, name in enumerate(settings.other_rivals):
-        label = name.partition(":")[2] if is_function(name) else Path(name).stem
+        path = Path(name)
+        label = name.partition(":")[2] if is_function(name) else path.stem
+        if path.name == MODEL_FILE:
+            label = "_".join(path.parts[-3:-1])
         rivals[f"{label}_{number}" if label in rivals else label] = name
     return rivals
 

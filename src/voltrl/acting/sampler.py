@@ -11,13 +11,16 @@ from tensordict import TensorDict
 from voltrl.acting import packing
 from voltrl.acting.actor import Actor, make_collector
 from voltrl.acting.episodes import EpisodeTally
+from voltrl.acting.finite import require_finite
 from voltrl.acting.machine import one_torch_thread
 from voltrl.acting.match import Match
+from voltrl.acting.pool import pool_for
 from voltrl.acting.rivals import make_teacher
 from voltrl.envs.contract import BatchedEnv, make_env
+from voltrl.envs.saving import GlobalStreams
 from voltrl.envs.seeds import seed_global_streams
 from voltrl.policies.policy import Policy
-from voltrl.settings import EnvSettings, SetupError
+from voltrl.settings import EnvSettings
 from voltrl.settings.games import GameSettings
 
 
@@ -32,6 +35,12 @@ class Rollout:
     began_at: float
     """When its first and last steps were taken, by the wall clock."""
     ended_at: float
+    restarted: torch.Tensor
+    """[envs]: those that are new, and so do not go on from the rollout before."""
+
+    @property
+    def seconds(self) -> float:
+        return self.ended_at - self.began_at
 
     def to(self, device: torch.device) -> "Rollout":
         return replace(self, groups={name: part.to(device) for name, part in self.groups.items()})
@@ -46,6 +55,7 @@ def join(parts: list[Rollout]) -> Rollout:
         sum(part.env_steps for part in parts),
         min(part.began_at for part in parts),
         max(part.ended_at for part in parts),
+        torch.cat([part.restarted for part in parts]),
     )
 
 
@@ -58,6 +68,7 @@ class Sampler:
         steps: of each environment, per rollout.
         policy: shared with the caller.
         state: from `state_dict`, to go on exactly where that sampler was.
+        pool: the state of a `RivalPool` to begin with.
         teacher: makes every decision in the policy's place; see `make_teacher`.
     """
 
@@ -68,10 +79,12 @@ class Sampler:
         steps: int,
         policy: Policy,
         state: dict[str, Any] | None = None,
+        pool: dict[str, Any] | None = None,
         teacher: str | None = None,
     ) -> None:
         self.policy = policy
-        self._env = training_env(env, seeds, policy)
+        self._seeds, self._new = seeds, state is None
+        self._env = training_env(env, seeds, policy, pool)
         guide = make_teacher(teacher, self._env, seeds[0])
         self._actor = Actor(policy, self._env, seeds[0], deterministic=False, teacher=guide)
         self._tally = EpisodeTally(self._env.layout)
@@ -88,14 +101,14 @@ class Sampler:
         if isinstance(self._env, Match):
             self._env.offer_to_pool(self.policy, version)
         steps = self._collector.rollout()
+        require_finite(steps, self._packers, self._seeds)
         groups = {name: pack(steps, version) for name, pack in self._packers.items()}
-        for sequences in groups.values():
-            require_finite(sequences.rows.select("observation", "reward"), sequences.world)
         _, episodes = self._tally.add(steps)
-        return Rollout(groups, episodes, steps.numel(), began_at, time.time())
+        restarted, self._new = torch.full([len(steps)], self._new), False
+        return Rollout(groups, episodes, steps.numel(), began_at, time.time(), restarted)
 
     def state_dict(self) -> dict[str, Any] | None:
-        """Everything but the weights, or None if the environment cannot save its state."""
+        """All but the weights and the pool, or None if the environment cannot save its state."""
         state = {key: part.state_dict() for key, part in self._stateful().items()}
         return None if state["env"] is None else state
 
@@ -104,24 +117,18 @@ class Sampler:
 
     def _stateful(self) -> dict[str, Any]:
         packers = {f"packer/{name}": packer for name, packer in self._packers.items()}
-        return {"env": self._env, "actor": self._actor, "tally": self._tally, **packers}
+        parts = {"env": self._env, "actor": self._actor, "tally": self._tally, **packers}
+        return parts | {"streams": GlobalStreams()}
 
 
-def training_env(settings: EnvSettings, seeds: Sequence[int], policy: Policy) -> BatchedEnv:
+def training_env(
+    settings: EnvSettings, seeds: Sequence[int], policy: Policy, pool: dict[str, Any] | None
+) -> BatchedEnv:
     seed_global_streams(seeds[0])
     env = make_env(settings, seeds)
     if isinstance(settings, GameSettings) and settings.opponents != ["self"]:
-        env = Match(env, settings.opponents, seeds[0], settings.pool_size, settings.pool_every)
+        if (selves := pool_for(settings)) and pool:
+            selves.load_state_dict(pool)
+        env = Match(env, settings.opponents, seeds[0], selves, policy)
     env.serve_critic(central=policy.layout.state is not None)
     return env
-
-
-def require_finite(*given: TensorDict | None) -> None:
-    for part in (part for part in given if part is not None):
-        for key, numbers in part.items(include_nested=True, leaves_only=True):
-            if numbers.is_floating_point() and not numbers.isfinite().all():
-                name = key if isinstance(key, str) else ".".join(key)
-                raise SetupError(
-                    f"The environment gave NaN or infinity in its {name}, which would ruin the "
-                    "weights. Make it give finite numbers; the same command then continues."
-                )

@@ -1,78 +1,89 @@
-"""Samplers in processes of their own.
+"""Giving orders to workers, and replacing those that fail.
 
-Each process runs TorchRL's single collector. Its multi-process collectors are not used, because
-they change the weights in mid-rollout, block for minutes on a dead worker and lose its traceback.
+Each worker runs TorchRL's single collector. Its multi-process and Ray collectors are not used: they
+change the weights in mid-rollout, and cannot replace a worker.
 """
 
-import gc
-import multiprocessing
-import os
-import signal
-import threading
+import logging
+import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor, wait
-from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from threading import Event
 from typing import Any, Protocol
 
-import numpy as np
-import torch
-
-from voltrl.acting.launching import worker_context
-from voltrl.acting.machine import reuse_freed_memory
-from voltrl.acting.sampler import Rollout
+from voltrl.acting.station import Failure, Job, SourceMaker, Weights
 from voltrl.policies.policy import Policy
-from voltrl.policies.stored import blank_cpu_policy
-from voltrl.settings import EnvSettings
-from voltrl.settings.run import STOP_SIGNALS
+from voltrl.settings import SetupError, WorkerSettings
 
-_SECONDS_TO_CLOSE = 3.0
+_SECONDS_TO_START = 120
+_SECONDS_TO_CLOSE = 2
+_SECONDS_IN_A_HURRY = 4
+
+_log = logging.getLogger(__name__)
 
 
-class Source(Protocol):
-    """A batch of environments and what acts in them, such as a `Sampler`."""
+class Link(Protocol):
+    """The way to one `Station`."""
 
-    policy: Policy
+    def call(self, *arguments: Any) -> Future[Any]:
+        """Have it run `Station.call`, after the calls made before."""
 
-    def collect(self, version: int) -> Any: ...
+    def moved(self) -> "Link | None":
+        """A new station to use instead, if a better place for one has come free."""
 
-    def state_dict(self) -> dict[str, Any] | None: ...
+    def kill(self) -> None: ...
+
+
+class Backend(Protocol):
+    def launch(self) -> Link: ...
+
+    def share(self, weights: Weights) -> Any:
+        """What calls are to carry in place of the weights."""
 
     def close(self) -> None: ...
 
 
-SourceMaker = Callable[..., Source]
-"""Takes the first five arguments of `Sampler`."""
+class WorkersLost(RuntimeError):
+    """No rollout will come. Nothing of the learner's has changed since it began to wait."""
+
+
+Recipe = Callable[[int, int], SourceMaker]
+"""Takes a worker's number and how many rollouts have been made in its place, at each (re)start."""
 
 
 class Workers:
-    """Shares a batch of environments out among processes, which collect rollouts to order.
+    """Workers that collect rollouts to order.
 
     An order carries a copy of the weights, so a rollout is made by one whole version of them.
-    Workers do nothing unasked, so the caller bounds both the queue and the samples' age.
+    Workers do nothing unasked, so the caller bounds both the queue and the samples' age. A new
+    worker takes over the unfinished orders of the one that it replaces, so no rollout is smaller.
+
+    Args:
+        backend, count: where they run, and how many.
+        policy: the one that acts.
+        recipe: makes what a worker collects with.
+        settings: when a worker is given up.
+        hurry: once it is set, nobody is replaced or waited long for.
     """
 
     def __init__(
         self,
-        env: EnvSettings,
-        seeds: Sequence[int],
-        steps: int,
+        backend: Backend,
+        count: int,
         policy: Policy,
-        makers: Sequence[SourceMaker],
+        recipe: Recipe,
+        settings: WorkerSettings,
+        hurry: Event,
     ) -> None:
-        self.count = len(makers)
-        self._policy = policy
-        self._orders: deque[list[Future[Any]]] = deque()
-        context = worker_context()
-        shares = np.array_split(seeds, self.count)
-        self._pools = [ProcessPoolExecutor(1, context, _enter, (dict(os.environ),)) for _ in shares]
-        others = set(multiprocessing.active_children())
-        self._started = [
-            pool.submit(_start, make, env, share.tolist(), steps, policy.describe())
-            for pool, make, share in zip(self._pools, makers, shares, strict=True)
+        self.count = count
+        self._backend, self._policy = backend, policy
+        self._orders: deque[list[_Call]] = deque()
+        self._workers = [
+            _Worker(number, backend, recipe, policy.describe(), settings, hurry)
+            for number in range(count)
         ]
-        self._processes = set(multiprocessing.active_children()) - others
 
     @property
     def outstanding(self) -> int:
@@ -82,117 +93,126 @@ class Workers:
     @property
     def busy(self) -> int:
         """Workers that are collecting at this moment."""
-        return sum(not part.done() for part in self._orders[-1]) if self._orders else 0
+        return sum(not call.future.done() for call in self._orders[-1]) if self._orders else 0
 
     def order(self, version: int) -> None:
         """Publish the policy's present weights, and ask for one rollout made with them."""
-        weights = _weights(self._policy)
-        with _explaining_deaths():
-            self._orders.append([pool.submit(_collect, weights, version) for pool in self._pools])
+        weights = self._share(self._policy)
+        self._orders.append([worker.send("collect", weights, version) for worker in self._workers])
 
     def receive(self) -> list[Any]:
-        """Wait for the oldest order. A worker's exception is raised here, with its traceback."""
-        with _explaining_deaths():
-            self._wait_until_started()
-            return [part.result() for part in self._orders.popleft()]
+        """Wait for the oldest order."""
+        calls = zip(self._workers, self._orders.popleft(), strict=True)
+        parts = [worker.result(call) for worker, call in calls]
+        for worker in self._workers:
+            worker.move_if_better()
+        return parts
 
-    def ask(self, job: Callable[..., Any], policy: Policy, shares: Sequence[tuple]) -> list[Any]:
-        """Run `job(policy, kept, *share)` in one worker per share, after the rollouts on order.
+    def ask(self, job: Job, policy: Policy, shares: Sequence[tuple]) -> list[Any]:
+        """Run a job in one worker per share, after the rollouts on order.
 
-        `kept` is that worker's own dict. What a job leaves there is closed when the worker stops.
+        What it leaves in the worker's dict is closed when the worker stops.
         """
-        weights, pools = _weights(policy), self._pools[: len(shares)]
-        with _explaining_deaths():
-            self._wait_until_started()
-            answers = [
-                pool.submit(_run, job, weights, share)
-                for pool, share in zip(pools, shares, strict=True)
-            ]
-            return [answer.result() for answer in answers]
+        weights, results = self._share(policy), [None] * len(shares)
+        while busy := [number for number, result in enumerate(results) if result is None]:
+            calls = {n: self._workers[n].send("work_on", weights, job, shares[n]) for n in busy}
+            for number, call in calls.items():
+                results[number] = self._workers[number].result(call)
+        return results
 
     def close(self) -> None:
         """Let the workers close their environments, and end any that are slow to."""
-        farewells = []
-        for pool in self._pools:
-            with suppress(BrokenProcessPool):
-                farewells.append(pool.submit(_stop))
-        wait(farewells, _SECONDS_TO_CLOSE)
-        for process in self._processes:
-            process.kill()
-        for pool in self._pools:
-            pool.shutdown(cancel_futures=True)
+        left = [worker for worker in self._workers if not worker.given_up]
+        wait([worker.send("stop").future for worker in left], _SECONDS_TO_CLOSE)
+        for worker in left:
+            worker.link.kill()
+        self._backend.close()
 
-    def _wait_until_started(self) -> None:
-        for start in self._started:
-            start.result()
+    def _share(self, policy: Policy) -> Any:
+        weights = {name: each.cpu().numpy().copy() for name, each in policy.state_dict().items()}
+        return self._backend.share(weights)
 
 
-def _weights(policy: Policy) -> dict[str, np.ndarray]:
-    return {name: tensor.cpu().numpy().copy() for name, tensor in policy.state_dict().items()}
+@dataclass(eq=False)
+class _Call:
+    method: str
+    patience: float
+    arguments: tuple
+    future: Future[Any]
 
 
-@contextmanager
-def _explaining_deaths() -> Iterator[None]:
-    try:
-        yield
-    except BrokenProcessPool as error:
-        raise RuntimeError(
-            "A worker process died. It may have crashed or run out of memory; a script that "
-            'trains with workers also needs an `if __name__ == "__main__":` guard. '
-            "With workers=0 the cause shows in this process."
-        ) from error
+class _Worker:
+    """A place in which one station after another may work."""
 
+    def __init__(
+        self,
+        number: int,
+        backend: Backend,
+        recipe: Recipe,
+        policy: dict[str, Any],
+        settings: WorkerSettings,
+        hurry: Event,
+    ) -> None:
+        self._number, self._backend, self._recipe, self._policy = number, backend, recipe, policy
+        self._settings, self._hurry = settings, hurry
+        self._unanswered: deque[_Call] = deque()
+        self._rollouts = self._failures = 0
+        self.given_up = False
+        self._begin(backend.launch())
 
-# The rest runs in the workers.
-_sampler: Source
-_kept: dict[str, Any] = {}
+    def send(self, method: str, *arguments: Any) -> _Call:
+        patience = self._settings.timeout + _SECONDS_TO_START * (method == "start")
+        call = _Call(method, patience, arguments, self.link.call(method, patience, *arguments))
+        self._unanswered.append(call)
+        return call
 
+    def result(self, call: _Call) -> Any:
+        while call in self._unanswered:
+            self._settle_oldest()
+        return call.future.result()
 
-def _enter(variables: dict[str, str]) -> None:
-    os.environ.update(variables)
-    # Searching the libraries' objects for garbage would copy the memory that workers share.
-    gc.freeze()
-    # A terminal or a scheduler signals every process, but it is for the learner to wind down.
-    for number in STOP_SIGNALS:
-        signal.signal(number, lambda *_: None)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-    threading.Thread(target=_exit_with_learner, daemon=True).start()
-    torch.set_num_threads(1)
-    reuse_freed_memory()
+    def move_if_better(self) -> None:
+        if (link := self.link.moved()) is not None:
+            _log.warning("Worker %d moves to a core that has come free.", self._number)
+            self.link.kill()
+            self._begin(link)
 
+    def _settle_oldest(self) -> None:
+        failure = self._wait(self._unanswered[0])
+        if failure is None:
+            self._rollouts += self._unanswered.popleft().method == "collect"
+            return
+        if failure.is_setup_error:
+            raise SetupError(failure.text)
+        self.link.kill()
+        self._failures += 1
+        what, allowed = f"Worker {self._number} {failure.text}", self._settings.restarts
+        self.given_up = self._hurry.is_set() or self._failures > allowed
+        if self.given_up:
+            raise WorkersLost(
+                f"{what}\nIt has used up worker.restarts={allowed}. With workers=0 the cause shows "
+                'in this process. A script with workers needs an `if __name__ == "__main__":`.'
+            )
+        _log.warning("Warning: %s\nIt is replaced (%d of %d).", what, self._failures, allowed)
+        self._begin(self._backend.launch())
 
-def _exit_with_learner() -> None:
-    learner = multiprocessing.parent_process()
-    assert learner is not None
-    learner.join()
-    os._exit(1)
+    def _wait(self, call: _Call) -> Failure | None:
+        # Second by second, so that time in which the whole job was suspended does not count.
+        for waited in range(math.ceil(call.patience)):
+            if wait([call.future], 1).done:
+                if error := call.future.exception():
+                    return Failure(f"was lost: {error}")
+                answer = call.future.result()
+                return answer if isinstance(answer, Failure) else None
+            if self._hurry.is_set() and waited + 1 >= _SECONDS_IN_A_HURRY:
+                return Failure("was not waited for.")
+        return Failure(f"gave no answer within worker.timeout={self._settings.timeout:g} seconds.")
 
-
-def _start(
-    make: SourceMaker, env: EnvSettings, seeds: list[int], steps: int, policy: dict[str, Any]
-) -> None:
-    global _sampler
-    _sampler = make(env, seeds, steps, blank_cpu_policy(policy).round_for_acting(), None)
-
-
-def _load(weights: dict[str, np.ndarray]) -> None:
-    _sampler.policy.load_state_dict({k: torch.from_numpy(v) for k, v in weights.items()})
-
-
-def _run(job: Callable[..., Any], weights: dict[str, np.ndarray], share: tuple) -> Any:
-    _load(weights)
-    return job(_sampler.policy, _kept, *share)
-
-
-def _collect(weights: dict[str, np.ndarray], version: int) -> Any:
-    _load(weights)
-    rollout = _sampler.collect(version)
-    # Each block of shared memory costs a handshake, so put many tensors in few blocks.
-    for sequences in rollout.groups.values() if isinstance(rollout, Rollout) else ():
-        sequences.rows = sequences.rows.consolidate(share_memory=True)
-    return rollout
-
-
-def _stop() -> None:
-    for resource in (_sampler, *_kept.values()):
-        resource.close()
+    def _begin(self, link: Link) -> None:
+        unfinished = [call for call in self._unanswered if call.method != "start"]
+        self.link = link
+        self._unanswered.clear()
+        self.send("start", self._recipe(self._number, self._rollouts), self._policy)
+        for call in unfinished:
+            call.future = link.call(call.method, call.patience, *call.arguments)
+            self._unanswered.append(call)

@@ -40,8 +40,9 @@ class Algorithm(LightningModule):
         self.progress = Progress()
         self.total_steps: int | None = None
         """Where linear schedules reach 0. The `Budget` callback sets it."""
-        self._schedules = algo.schedules()
+        self.schedules = algo.schedules()
         self._clock = (0, 0.0)
+        self._evaluation_due = False
 
     @property
     def version(self) -> int:
@@ -71,7 +72,7 @@ class Algorithm(LightningModule):
             self.policy = Policy(self.data.layout, self.policy_settings, _COMPUTE_DTYPES[precision])
 
     def on_fit_start(self) -> None:
-        for name, schedule in self._schedules.items():
+        for name, schedule in self.schedules.items():
             if schedule == "linear" and self.total_steps is None:
                 raise SetupError(
                     f"{name}=linear falls to 0 at total_steps, which is not set. Set total_steps "
@@ -81,6 +82,14 @@ class Algorithm(LightningModule):
     def on_train_start(self) -> None:
         if self.data.evaluation.at_start and not self.progress.env_steps:
             self._report_evaluation(self.data.evaluate())
+        elif (self._evaluation_due or self.trainer.should_stop) and not self._evaluated:
+            # Lightning would pass over the evaluation that a checkpoint was saved ahead of.
+            self.trainer.validating, loop = True, self.trainer.fit_loop.epoch_loop.val_loop
+            loop.run()
+            # Or the restarted epoch would take that for its own, and never end.
+            loop.reset()
+            self.trainer.training = True
+        self._clock = (self.progress.env_steps, time.perf_counter())
 
     def on_train_epoch_start(self) -> None:
         self._clock = (self.progress.env_steps, time.perf_counter())
@@ -105,12 +114,13 @@ class Algorithm(LightningModule):
             "format": CHECKPOINT_FORMAT,
             "policy": self.policy.describe(),
             "progress": asdict(self.progress),
+            "evaluation_due": self.trainer.validating,
             **self.data.describe(),
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.progress = Progress(**checkpoint["voltrl"]["progress"])
-        self._clock = (self.progress.env_steps, time.perf_counter())
+        self._evaluation_due = checkpoint["voltrl"]["evaluation_due"]
 
     def scheduled(self, base: float, schedule: Schedule) -> float:
         return base * schedule_factor(schedule, self.progress.env_steps, self.total_steps)
@@ -119,11 +129,9 @@ class Algorithm(LightningModule):
         self, env_steps: int, episodes: Mapping[str, Any], metrics: dict[str, float] | None
     ) -> None:
         """Count this rank's new experience, and log it if there are `metrics`, over all ranks."""
-        if not torch.nn.utils.get_total_norm(self.parameters(), foreach=True).isfinite():
-            raise SetupError(
-                f"The weights became NaN or infinite in update {self.version}, and were not saved. "
-                "Start anew with a lower algo.lr, or with smaller rewards."
-            )
+        self.require_finite(
+            "weights", torch.nn.utils.get_total_norm(self.parameters(), foreach=True)
+        )
         own = {name: figures.tolist() for name, figures in episodes.items()}
         all_steps, all_episodes, all_metrics = zip(*gather((env_steps, own, metrics)), strict=True)
         ended = {name: [x for part in all_episodes for x in part[name]] for name in own}
@@ -143,11 +151,22 @@ class Algorithm(LightningModule):
             }
         )
 
+    def require_finite(self, name: str, figure: torch.Tensor) -> None:
+        if not figure.isfinite():
+            raise SetupError(
+                f"The {name} became NaN or infinite after {self.progress.env_steps:,} steps. That "
+                "update was not saved. Start anew with a lower algo.lr, or with smaller rewards."
+            )
+
     def report(self, metrics: dict[str, float]) -> None:
         """Log against environment steps. `self.log` would cost half a millisecond per figure."""
         steps = self.progress.env_steps
         for logger in self.loggers:
             logger.log_metrics({"env_steps": steps, **metrics}, step=steps)
+
+    @property
+    def _evaluated(self) -> bool:
+        return self.progress.eval_env_steps == self.progress.env_steps
 
     def _report_evaluation(self, episodes: TensorDict) -> float:
         """Log all ranks' episodes, and return their score."""

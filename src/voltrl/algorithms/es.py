@@ -101,7 +101,10 @@ class ES(Algorithm):
     def training_step(self, reports: Reports, batch_idx: int) -> None:
         self._absorb(reports.of_all_ranks)
         updates = []
-        while batch := reports.queue.take(self.algo.batch_size, self.version - self.algo.max_delay):
+        algo = self.algo
+        # A worker that is replaced in mid-generation plays its whole share again.
+        delay = 0 if algo.synchronous else algo.max_delay
+        while batch := reports.queue.take(algo.batch_size, self.version - delay, algo.mirrored):
             updates.append(self._update(batch))
         metrics = self._metrics(updates) if updates else None
         self.finish_step(reports.env_steps, reports.episodes, metrics)

@@ -110,5 +110,10 @@ class GradientAlgorithm(Algorithm):
     def noted(self) -> dict[str, float]:
         """The metrics of what was noted since the last call."""
         figures, self._figures = self._figures, defaultdict(list)
-        means = {name: float(torch.hstack(parts).float().mean()) for name, parts in figures.items()}
+        means = {}
+        for name, parts in figures.items():
+            whole = torch.hstack(parts).float()
+            means[name] = float(whole.mean())
+            if name.endswith(("loss", "entropy")) and len(whole):
+                self.require_finite(name.replace("_", " "), whole.abs().max())
         return {"learn/lr": self.lr, **{f"learn/{name}": mean for name, mean in means.items()}}

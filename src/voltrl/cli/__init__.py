@@ -18,6 +18,7 @@ _COMMANDS = {
     "fit": "train from a Lightning CLI file, such as a run's config.yaml",
     "eval": "measure a trained policy on fresh episodes",
     "record": "write a GIF of a trained policy playing",
+    "registry": "list the named models in a registry, or show one",
     "bridge": "deal and solve bridge boards, or show how a policy bids them",
     "rice": "report on runs of the climate game, or pack one as a submission",
 }
@@ -39,7 +40,7 @@ def main(arguments: list[str] | None = None) -> None:
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if command in ("-h", "--help"):
         print("usage: voltrl COMMAND [--help] ...\n")
-        print("\n".join(f"  {name:8}{purpose}" for name, purpose in _COMMANDS.items()))
+        print("\n".join(f"  {name:10}{purpose}" for name, purpose in _COMMANDS.items()))
         return
     # So that `env.id=my_module:MyEnv-v0` finds a module in the current folder.
     sys.path.append(str(Path.cwd()))

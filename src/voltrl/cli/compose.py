@@ -9,7 +9,7 @@ from voltrl.settings.algorithms import AlgoSettings
 from voltrl.settings.classes import import_class
 from voltrl.settings.run import MachineSettings
 
-_FOR_THE_DATA = ("rollout", "replay", "teacher", "eval", "workers")
+_FOR_THE_DATA = ("rollout", "replay", "teacher", "eval", "workers", "backend", "worker")
 
 
 def to_fit_config(composed: DictConfig, name: str) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from voltrl.settings.run import (
     CheckpointSettings,
     LoggerSettings,
     MachineSettings,
+    RegistrySettings,
     RunSettings,
 )
 
@@ -24,6 +25,8 @@ _SECTIONS = {
     "policy.": (settings.PolicySettings,),
     "rollout.": (settings.RolloutSettings,),
     "eval.": (settings.EvalSettings,),
+    "worker.": (settings.WorkerSettings,),
+    "registry.": (RegistrySettings,),
     "replay.": (settings.ReplaySettings,),
     "algo.": [cls for cls in _PUBLIC if issubclass(cls, AlgoSettings)],
     "env.": [cls for cls in _PUBLIC if issubclass(cls, settings.EnvSettings)],
@@ -93,7 +96,7 @@ def _unknown_setting(key: str) -> SetupError:
         for prefix, classes in _SECTIONS.items()
         for cls in classes
         for setting in fields(cls)
-    } | {"workers", "teacher", "tuned", "algo", "env", "policy"}
+    } | {"workers", "backend", "teacher", "tuned", "algo", "env", "policy"}
     if key in known:
         chosen = "env" if key.startswith("env.") else "algo"
         return SetupError(

@@ -1,6 +1,7 @@
 """`voltrl fit`: the Lightning CLI. It validates and builds for `voltrl train` too."""
 
 import logging
+import os
 import shlex
 import time
 import warnings
@@ -21,6 +22,7 @@ from voltrl.data.base import EnvDataModule
 from voltrl.runs.trainer import TRAINER_DEFAULTS
 from voltrl.runs.training import train
 from voltrl.settings import EnvSettings, SetupError
+from voltrl.settings.references import REGISTRY_VARIABLE
 from voltrl.settings.run import RunSettings
 
 
@@ -42,6 +44,9 @@ class _CLI(LightningCLI):
 
     def instantiate_classes(self) -> None:
         """All but the Trainer, which `train` makes once it has looked at the run folder."""
+        if self.config["registry.dir"] is not None:
+            # So that `name@latest` is looked for there too.
+            os.environ[REGISTRY_VARIABLE] = self.config["registry.dir"]
         try:
             self.config_init = self.parser.instantiate(self.config)
         except ValueError as error:

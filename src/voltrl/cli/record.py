@@ -26,7 +26,8 @@ def main(arguments: list[str]) -> None:
     options = parser.parse_intermixed_args(arguments)
     require_range("", options, "episodes", "max_steps", at_least=1)
     run = Path(options.run).expanduser()
-    output = options.output or (run / "recording.gif" if run.is_dir() else run.with_suffix(".gif"))
+    beside = run.with_suffix(".gif") if run.exists() else Path(f"{run.name}.gif")
+    output = options.output or (run / "recording.gif" if run.is_dir() else beside)
     if output.suffix.lower() != ".gif":
         raise SetupError(f"--output {output} is to hold a GIF. End its name with .gif.")
 

@@ -35,6 +35,8 @@ def register() -> None:
         **_node(RunSettings),
         **_node(MachineSettings),
         "workers": _leaf("workers", "auto"),
+        "backend": _leaf("backend", "process"),
+        "worker": _node(settings.WorkerSettings, "worker."),
         "policy": _node(settings.PolicySettings, "policy."),
         "rollout": _node(settings.RolloutSettings, "rollout."),
         "eval": _node(settings.EvalSettings, "eval."),

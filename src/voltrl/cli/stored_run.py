@@ -32,7 +32,7 @@ def make_parser(
 ) -> argparse.ArgumentParser:
     """With `several`, further runs come among the `changes`, for the caller to pick out."""
     parser = argparse.ArgumentParser(prog=f"voltrl {command}", description=description)
-    parser.add_argument("run", help="a checkpoint, or a run folder for its latest checkpoint")
+    parser.add_argument("run", help="a run folder, a checkpoint, or a registry's name@version")
     parser.add_argument(
         "changes",
         nargs="*",

@@ -26,7 +26,8 @@ from voltrl.settings.run import STOP_SIGNALS
 
 def main(arguments: list[str]) -> None:
     for config in compose_or_sweep(arguments):
-        if config["data"]["init_args"]["workers"] != 0:
+        data = config["data"]["init_args"]
+        if data["workers"] != 0 and data["backend"] == "process":
             # The workers' imports then go on beside the learner's.
             worker_context()
         # Only now, since importing Lightning takes seconds that `--help` and a typo should not.

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from functools import cached_property
+from threading import Event
 from typing import Any, Generic, Protocol, TypeVar, cast
 
 from lightning.pytorch import LightningDataModule
@@ -60,6 +61,10 @@ class EnvDataModule(LightningDataModule):
         self.env = env
         self.evaluation = eval or EvalSettings()
         self.seed = seed
+        self.seconds = {"acting": 0.0, "waiting": 0.0}
+        """Of the latest batch: how long it took to collect, and the learner stood idle for it."""
+        self.hurry = Event()
+        """Set it when the run is about to be stopped, and workers are no longer waited long for."""
         self._seeds_used = {purpose.name: 0 for purpose in Purpose}
         self._evaluator: Evaluator | WorkerEvaluator | None = None
 
@@ -90,12 +95,10 @@ class EnvDataModule(LightningDataModule):
         return Batches(self.evaluate, 1)
 
     def evaluate(self) -> TensorDict:
-        # Rounded up, so that no rank is left without an episode.
-        episodes = math.ceil(self.evaluation.episodes / self._ranks)
         if self._evaluator is None:
-            seeds = self._new_seeds(Purpose.VALIDATION, env_count(episodes, self.env.num_envs))
-            self._evaluator = self._make_evaluator(seeds)
-        return self._evaluator.play(self._learner.policy, episodes)
+            count = env_count(self._evaluation_episodes, self.env.num_envs)
+            self._evaluator = self._make_evaluator(self._new_seeds(Purpose.VALIDATION, count))
+        return self._evaluator.play(self._learner.policy, self._evaluation_episodes)
 
     def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
         return batch.to(device)
@@ -110,8 +113,11 @@ class EnvDataModule(LightningDataModule):
         """This rank's own state, if it has some that is too large to go into every checkpoint."""
         return None
 
-    def load_bulky_state(self, state: dict[str, Any]) -> None:
-        """Called after `load_state_dict`, if there is such state."""
+    def load_bulky_state(self, state: dict[str, Any], share: slice | None = None) -> None:
+        """Called after `load_state_dict`, if there is such state.
+
+        If the number of ranks has changed, each rank is given a `share` of each earlier one's.
+        """
 
     def describe(self) -> dict[str, Any]:
         """What `voltrl eval` needs in order to make the same test, as plain data."""
@@ -142,6 +148,21 @@ class EnvDataModule(LightningDataModule):
     @property
     def _ranks(self) -> int:
         return self.trainer.world_size if self.trainer else 1
+
+    @property
+    def _evaluation_episodes(self) -> int:
+        # Rounded up, so that no rank is left without an episode.
+        return math.ceil(self.evaluation.episodes / self._ranks)
+
+    def _evaluator_state(self) -> dict[str, Any] | None:
+        if isinstance(self._evaluator, Evaluator) and (state := self._evaluator.state_dict()):
+            return state | {"settings": asdict(self.evaluation)}
+        return None
+
+    def _restore_evaluator(self, state: dict[str, Any] | None) -> None:
+        if state is not None and state["settings"] == asdict(self.evaluation):
+            self._evaluator = self._make_evaluator(state["seeds"])
+            cast(Evaluator, self._evaluator).load_state_dict(state)
 
     def _new_seeds(self, purpose: Purpose, count: int) -> list[int]:
         """This rank's next seeds. Every rank asks for as many, so all keep the same tally."""

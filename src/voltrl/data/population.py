@@ -1,5 +1,6 @@
 """The episodes of a population, for evolution strategies."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,7 +10,6 @@ from tensordict import TensorDict
 
 from voltrl.acting.probing import Prober, Report
 from voltrl.acting.states import states_of_random_play
-from voltrl.acting.workers import SourceMaker
 from voltrl.data.collecting import CollectingDataModule
 from voltrl.data.ranks import gather
 from voltrl.data.results import ResultQueue
@@ -54,19 +54,19 @@ class PopulationDataModule(CollectingDataModule[Reports]):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         # A population that starts anew has another clock, and will never finish these batches.
-        if self._saved_sampler() is not None:
+        if self._why_not_exact() is None:
             self._queue.load_state_dict(state_dict["queue"])
 
     def _workers_that_fit(self) -> int:
         return self.cores
 
-    def _maker(self, worker: int) -> SourceMaker:
+    def _kind(self, worker: int, rollouts: int) -> Callable[..., Prober]:
         settings = getattr(self._learner, "algo", None)
         if not isinstance(settings, ESSettings):
             raise SetupError("PopulationDataModule is for voltrl.ES. Use RolloutDataModule.")
         each = max(self.workers, 1)
         quota = len(range(self._rank * each + worker, settings.draws, self._ranks * each))
-        return partial(Prober, settings=settings, quota=quota)
+        return partial(Prober, settings=settings, quota=quota, clock=rollouts * self.rollout.steps)
 
     def _next(self) -> Reports:
         own: list[Report] = self._collect()

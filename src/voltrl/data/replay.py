@@ -6,11 +6,18 @@ from typing import Any, Literal
 
 from voltrl.acting.cutting import Cutter
 from voltrl.acting.sampler import Rollout
+from voltrl.data.collecting import BackendName
 from voltrl.data.ranks import gather
 from voltrl.data.rollouts import RolloutDataModule
 from voltrl.data.sequence_buffer import SequenceBuffer
 from voltrl.policies.policy import Policy
-from voltrl.settings import EnvSettings, EvalSettings, ReplaySettings, RolloutSettings
+from voltrl.settings import (
+    EnvSettings,
+    EvalSettings,
+    ReplaySettings,
+    RolloutSettings,
+    WorkerSettings,
+)
 
 
 @dataclass
@@ -27,7 +34,7 @@ class ReplayDataModule(RolloutDataModule):
 
     Args:
         replay: the buffers, and how much is learned from them.
-        env, rollout, eval, workers, seed: as for `RolloutDataModule`.
+        env, rollout, eval, workers, seed, backend, worker: as for `RolloutDataModule`.
     """
 
     def __init__(
@@ -38,8 +45,10 @@ class ReplayDataModule(RolloutDataModule):
         eval: EvalSettings | None = None,
         workers: int | Literal["auto"] = "auto",
         seed: int = 0,
+        backend: BackendName = "process",
+        worker: WorkerSettings | None = None,
     ) -> None:
-        super().__init__(env, rollout, eval, workers, seed)
+        super().__init__(env, rollout, eval, workers, seed, backend, worker)
         self.replay = replay or ReplaySettings()
         self._buffers: dict[str, SequenceBuffer] = {}
         self._cutters: dict[str, Cutter] = {}
@@ -62,11 +71,12 @@ class ReplayDataModule(RolloutDataModule):
             "updates_owed": self._updates_owed,
         }
 
-    def load_bulky_state(self, state: dict[str, Any]) -> None:
-        for name in self._buffers:
-            self._buffers[name].load_state_dict(state["buffers"][name])
-            # In environments that start anew, these decisions would get the wrong successors.
-            if self._saved_sampler() is not None:
+    def load_bulky_state(self, state: dict[str, Any], share: slice | None = None) -> None:
+        for name, buffer in self._buffers.items():
+            if share is not None:
+                buffer.adopt(state["buffers"][name], share)
+            else:
+                buffer.load_state_dict(state["buffers"][name])
                 self._cutters[name].load_state_dict(state["cutters"][name])
         self._synced = deepcopy(self._learner.policy)
         self._synced.load_state_dict(state["synced"])
@@ -85,6 +95,8 @@ class ReplayDataModule(RolloutDataModule):
 
     def _next(self) -> ReplayRollout:
         rollout = super()._next()
+        for name, group in self.layout.groups.items():
+            self._cutters[name].forget(rollout.restarted.repeat_interleave(group.agents))
         whole = {name: self._cutters[name](part) for name, part in rollout.groups.items()}
         new = sum(len(part.rows) for part in whole.values()) / len(whole)
         stored = max(len(self._buffers[name]) + len(part.rows) for name, part in whole.items())

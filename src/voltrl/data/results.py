@@ -1,5 +1,6 @@
 """Putting results into batches."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ class ResultBatch(NamedTuple):
     """Twins are neighbours."""
     evaluations: list[Result]
     dropped: int
-    """How many probes were passed over for their age."""
+    """How many probes were passed over for their age, or because a lost worker had their twins."""
 
 
 class ResultQueue:
@@ -30,15 +31,15 @@ class ResultQueue:
         """All probes that began before `horizon` have now been added."""
         self._results, self._horizon = sorted([*self._results, *results]), horizon
 
-    def take(self, size: int, oldest_version: int) -> ResultBatch | None:
+    def take(self, size: int, oldest_version: int, mirrored: bool) -> ResultBatch | None:
         """The next batch with `size` probes of that version or later, if it is complete."""
+        ready = [result for result in self._results if result.began < self._horizon]
+        siblings = Counter(result.seed for result in ready)
         probes, evaluations, dropped = [], [], 0
-        for place, result in enumerate(self._results):
-            if result.began >= self._horizon:
-                break
+        for place, result in enumerate(ready):
             if not result.sign:
                 evaluations.append(result)
-            elif result.version < oldest_version:
+            elif result.version < oldest_version or siblings[result.seed] < 1 + mirrored:
                 dropped += 1
             else:
                 probes.append(result)

@@ -1,9 +1,9 @@
 """Fresh rollouts for on-policy algorithms."""
 
+from collections.abc import Callable
 from functools import partial
 
 from voltrl.acting.sampler import Rollout, Sampler, join
-from voltrl.acting.workers import SourceMaker
 from voltrl.data.collecting import CollectingDataModule
 
 
@@ -16,7 +16,7 @@ class RolloutDataModule(CollectingDataModule[Rollout]):
         # One more than half, so that a core is not left idle whenever the learner is waiting.
         return self.cores // 2 + 1
 
-    def _maker(self, worker: int) -> SourceMaker:
+    def _kind(self, worker: int, rollouts: int) -> Callable[..., Sampler]:
         return partial(Sampler, teacher=self.teacher)
 
     def _next(self) -> Rollout:

@@ -89,6 +89,12 @@ class SequenceBuffer:
             state["priorities"] = self._priorities[: len(self)].clone()
         return state
 
+    def adopt(self, state: dict[str, Any], share: slice) -> None:
+        """Add some of the sequences that another buffer saved."""
+        if "rows" in state:
+            rows = TensorDict(state["rows"], state["rows"]["valid"].shape)
+            self.add(Sequences(rows[share], None), state["priorities"][share])
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._generator.set_state(state["random"])
         if "rows" in state:

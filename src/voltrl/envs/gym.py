@@ -6,15 +6,18 @@ from typing import Any
 import gymnasium
 import numpy as np
 import torch
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Discrete
 from torch import Tensor
 
-from voltrl.envs import single_agent, spaces
+from voltrl.envs import gym_state, single_agent, spaces
 from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.envs.layout import AGENTS, Group, Layout
 from voltrl.envs.pictures import checked_picture
+from voltrl.envs.saving import from_stored, to_stored
 from voltrl.settings import GymSettings, SetupError
 from voltrl.settings.envs import wrong_arguments
+from voltrl.settings.making import maker_named, wrappers_of
 
 
 class GymEnv(BatchedEnv):
@@ -37,8 +40,8 @@ class GymEnv(BatchedEnv):
         self._group = group
         self._envs = envs
         self._observations = observations
-        if masked:
-            self._masks = np.ones((len(envs), 1, sum(spaces.choice_counts(group.action))), bool)
+        options = sum(spaces.choice_counts(group.action)) if masked else 0
+        self._masks = np.ones((len(envs), 1, options), bool)
         for index, info in enumerate(infos):
             self._read_mask(index, info)
 
@@ -69,6 +72,16 @@ class GymEnv(BatchedEnv):
             self._observations[index], info = self._envs[index].reset()
             self._read_mask(index, info)
 
+    def save_simulation(self) -> Tree | None:
+        if not gym_state.can_save(self._envs[0]):
+            return None
+        return to_stored([list(map(gym_state.save, self._envs)), self._observations, self._masks])
+
+    def load_simulation(self, saved: Tree) -> None:
+        states, self._observations, self._masks = from_stored(saved)
+        for env, state in zip(self._envs, states, strict=True):
+            gym_state.load(env, state)
+
     def picture(self) -> np.ndarray:
         return checked_picture(self._id, self._envs[0].render)
 
@@ -90,12 +103,12 @@ def _make(settings: GymSettings) -> gymnasium.Env:
     if settings.render:
         arguments["render_mode"] = "rgb_array"
     try:
-        return gymnasium.make(settings.id, **arguments)
+        env = gymnasium.make(_spec(settings.id), **arguments)
     except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv) as error:
         raise SetupError(
             f"env.id={settings.id}: {error}\n"
-            "For an environment of your own, name the module that registers it: "
-            "env.id=my_module:MyEnv-v0."
+            "For an environment of your own, name its class, or the module that registers it: "
+            "env.id=my_module:MyEnv or env.id=my_module:MyEnv-v0."
         ) from error
     except (gymnasium.error.Error, ImportError) as error:
         raise SetupError(
@@ -106,3 +119,11 @@ def _make(settings: GymSettings) -> gymnasium.Env:
             raise
         cause = str(error).partition(" was raised from")[0]
         raise wrong_arguments(settings, cause) from error
+    for wrapper in wrappers_of(settings.wrappers):
+        env = wrapper(env)
+    return env
+
+
+def _spec(name: str) -> str | EnvSpec:
+    maker = maker_named(name)
+    return name if maker is None else EnvSpec(name.rpartition(":")[2], maker)

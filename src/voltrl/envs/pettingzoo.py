@@ -16,11 +16,13 @@ from voltrl.envs import spaces
 from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.envs.layout import Group, Layout
 from voltrl.envs.pictures import checked_picture
+from voltrl.envs.saving import from_stored, offers_state, to_stored
 from voltrl.envs.teams import group_by_spaces, sides_of
 from voltrl.envs.turns import OneAtATime
 from voltrl.settings import PettingZooSettings, SetupError
 from voltrl.settings.checks import missing_extra, suggest
 from voltrl.settings.envs import wrong_arguments
+from voltrl.settings.making import wrappers_of
 
 
 class PettingZooEnv(BatchedEnv):
@@ -54,6 +56,10 @@ class PettingZooEnv(BatchedEnv):
             self.usual_rival = "random"
         self._id = settings.id
         self._envs = envs
+        # A wrapper of the user's may have a state of its own, and so must offer the whole.
+        self._games = (
+            envs if settings.wrappers else [getattr(env, "unwrapped", env) for env in envs]
+        )
         self._teams = teams
         self._group_of = {agent: groups[name] for name, team in teams.items() for agent in team}
         # An agent that has not appeared yet must still show something that is in its space.
@@ -109,6 +115,17 @@ class PettingZooEnv(BatchedEnv):
             observations, infos = self._envs[index].reset()
             self._read(index, observations, infos, ended=set())
 
+    def save_simulation(self) -> Tree | None:
+        if not offers_state(self._games[0]):
+            return None
+        states = [game.state_dict() for game in self._games]
+        return to_stored([states, self._observations, self._masks, self._live])
+
+    def load_simulation(self, saved: Tree) -> None:
+        states, self._observations, self._masks, self._live = from_stored(saved)
+        for game, state in zip(self._games, states, strict=True):
+            game.load_state_dict(state)
+
     def picture(self) -> np.ndarray:
         return checked_picture(self._id, self._envs[0].render)
 
@@ -153,6 +170,8 @@ def _make(settings: PettingZooSettings) -> Any:
         if "argument" not in str(error):
             raise
         raise wrong_arguments(settings, str(error)) from error
+    for wrapper in wrappers_of(settings.wrappers):
+        env = wrapper(env)
     if not hasattr(env, "possible_agents"):
         raise SetupError(f"env.id={settings.id} has no possible_agents. List them all there.")
     return OneAtATime(env) if hasattr(env, "agent_iter") else env

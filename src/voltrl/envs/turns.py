@@ -13,6 +13,10 @@ class OneAtATime:
         return getattr(self._game, name)
 
     @property
+    def unwrapped(self) -> Any:
+        return getattr(self._game, "unwrapped", self._game)
+
+    @property
     def agents(self) -> list[Any]:
         return [self._game.agent_selection] if self._game.agents else []
 

@@ -2,13 +2,15 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any
 
 import torch
 from tensordict import TensorDict
 
 from voltrl.acting.actor import Actor, make_collector
 from voltrl.acting.episodes import EpisodeTally
+from voltrl.acting.finite import require_finite
 from voltrl.acting.machine import one_torch_thread
 from voltrl.acting.match import OUTCOMES, Match
 from voltrl.acting.rivals import evaluation_rivals
@@ -45,41 +47,65 @@ class Evaluator:
             made.time_limit = min(made.time_limit or cap, cap)
         self.layout = self._envs[0][0].layout
         self._settings = settings
-        self._seeds = random.Random(seeds[0])
+        self.seeds = list(seeds)
+        self._random = random.Random(seeds[0])
 
     @one_torch_thread()
     def play(self, policy: Policy, episodes: int) -> TensorDict:
         """The figures of that many episodes; see `EpisodeTally.add`."""
+        return next(figures for figures in self.playing(policy, episodes) if figures is not None)
+
+    def playing(self, policy: Policy, episodes: int) -> Iterator[TensorDict | None]:
+        """As `play`, but it yields None every few steps on the way."""
         figures = TensorDict(batch_size=episodes)
         for env, rival in self._envs:
-            played = self._play(env, policy, episodes)
+            played = yield from self._play(env, policy, episodes)
             if rival is not None:
                 for name in ("return", env.layout.score, *OUTCOMES):
                     figures[f"{name}{VERSUS}{rival}"] = played[name]
                 played = played.exclude(*OUTCOMES)
             figures.update(played.exclude(*figures.keys()))
         figures["cut_short"] = (figures["length"] >= self._settings.max_episode_steps).double()
-        return figures
+        yield figures
+
+    def state_dict(self) -> dict[str, Any] | None:
+        """Between two evaluations; or None if the environments cannot save their state."""
+        envs = [env.state_dict() for env, _ in self._envs]
+        if any(state is None for state in envs):
+            return None
+        return {"seeds": self.seeds, "envs": envs, "random": self._random.getstate()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._random.setstate(state["random"])
+        for (env, _), own in zip(self._envs, state["envs"], strict=True):
+            env.load_state_dict(own)
+            # This one only shows that state, and the next evaluation's then leaves it.
+            env.reset()
 
     def close(self) -> None:
         for env, _ in self._envs:
             env.close()
 
-    def _play(self, env: BatchedEnv, policy: Policy, episodes: int) -> TensorDict:
+    def _play(
+        self, env: BatchedEnv, policy: Policy, episodes: int
+    ) -> Generator[None, None, TensorDict]:
         owed = episodes_of_each(episodes, env.num_envs)
-        actor = Actor(policy, env, self._seeds.getrandbits(63), self._settings.deterministic)
+        actor = Actor(policy, env, self._random.getrandbits(63), self._settings.deterministic)
         env.rewind(self._total_envs)
         collector = make_collector(env, actor, _STEPS_BETWEEN_COUNTS)
         tally = EpisodeTally(env.layout)
         kept = []
         while any(owed):
-            sources, ended = tally.add(collector.rollout())
+            steps = collector.rollout()
+            require_finite(steps, env.layout.groups, self.seeds, "evaluation")
+            sources, ended = tally.add(steps)
             wanted = []
             for index in sources.tolist():
                 wanted.append(owed[index] > 0)
                 owed[index] -= wanted[-1]
             if any(wanted):
                 kept.append(ended[torch.tensor(wanted)])
+            yield
         collector.shutdown(close_env=False)
         return torch.cat(kept)
 

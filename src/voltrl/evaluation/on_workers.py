@@ -1,6 +1,6 @@
 """Evaluating in the worker processes, which would otherwise stand idle meanwhile."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -33,7 +33,7 @@ class WorkerEvaluator:
         return torch.cat(self._workers.ask(_play, policy, shares))
 
 
-def _play(policy: Policy, kept: dict[str, Any], recipe: tuple, episodes: int) -> TensorDict:
+def _play(policy: Policy, kept: dict[str, Any], recipe: tuple, episodes: int) -> Iterator[Any]:
     if "evaluator" not in kept:
         kept["evaluator"] = Evaluator(*recipe)
-    return kept["evaluator"].play(policy, episodes)
+    return kept["evaluator"].playing(policy, episodes)

@@ -13,6 +13,7 @@ from voltrl.envs.layout import Layout
 from voltrl.policies.policy import Policy
 from voltrl.policies.precision import usable_on_cpu
 from voltrl.settings import PolicySettings, SetupError
+from voltrl.settings.references import locate
 
 CHECKPOINT_FORMAT = 1
 LAST_CHECKPOINT = Path("checkpoints", "last.ckpt")
@@ -28,14 +29,14 @@ def load(run: str | os.PathLike[str], trust: bool = False) -> Policy:
     """The policy in a checkpoint or a zip archive, or the latest in a run folder, on the CPU.
 
     Args:
-        run: the file or the folder.
+        run: the file or the folder, or a registry's `name@version`.
         trust: allow importing classes from outside voltrl. No policy names any at present.
     """
     return policy_from(read_checkpoint(run))
 
 
 def read_checkpoint(run: str | os.PathLike[str]) -> Checkpoint:
-    path = Path(run).expanduser()
+    path = locate(run)
     if path.is_dir():
         path /= LAST_CHECKPOINT
     if not path.is_file():
@@ -73,6 +74,12 @@ def _unpack(path: Path) -> BytesIO:
 
 def read_safely(path: Path, fix: str, content: BytesIO | None = None) -> Any:
     try:
+        # torch writes checksums but does not read them, and would load a flipped bit as a weight.
+        with zipfile.ZipFile(content or path) as archive:
+            if archive.testzip() is not None:
+                raise zipfile.BadZipFile
+        if content:
+            content.seek(0)
         return torch.load(content or path, map_location="cpu", weights_only=True)
     except Exception as error:  # The unpickler raises a dozen kinds on bytes that are not its own.
         raise SetupError(

@@ -57,6 +57,11 @@ class Budget(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         cast(Algorithm, pl_module).total_steps = self.total_steps
 
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # A run may have been stopped after it met a limit, and before it had finished.
+        if cast(Algorithm, pl_module).progress.env_steps:
+            self._check(trainer, cast(Algorithm, pl_module))
+
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self._check(trainer, cast(Algorithm, pl_module))
 

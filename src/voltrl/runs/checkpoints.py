@@ -1,17 +1,25 @@
 """Which checkpoints are written, and when."""
 
+import logging
 import time
+from dataclasses import replace
 from pathlib import Path
+from threading import Lock
 from typing import Any, cast
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from voltrl.acting.workers import WorkersLost
 from voltrl.algorithms.base import Algorithm
+from voltrl.algorithms.progress import Progress
 from voltrl.policies.stored import read_safely
 from voltrl.runs.files import replacing
+from voltrl.runs.signals import GRACE_SECONDS
 from voltrl.settings.run import CheckpointSettings
+
+_log = logging.getLogger(__name__)
 
 
 class LatestCheckpoint(Callback):
@@ -19,47 +27,103 @@ class LatestCheckpoint(Callback):
 
     `ModelCheckpoint` cannot: under manual optimisation it ignores its time interval, and it moves
     its `last.ckpt` only when the score is among the best.
+
+    It also saves before whatever may outlast a signal's grace: an evaluation, or a slow update.
     """
 
     def __init__(self, path: Path, settings: CheckpointSettings) -> None:
+        self.saving = Lock()
+        self.saved: Progress | None = None
+        """How far the run is in `last.ckpt`."""
         self._path = path
         self._settings = settings
-        self._saved_at = time.monotonic()
+        self._side_files_at: int | None = None
+        self._saved_at = self._updated_at = time.monotonic()
 
-    def save(self, trainer: Trainer) -> None:
+    def save_if_changed(self, trainer: Trainer) -> None:
+        progress = cast(Algorithm, trainer.lightning_module).progress
+        if progress.env_steps and (self.saved is None or _mark(self.saved) != _mark(progress)):
+            self._save(trainer)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        algorithm = cast(Algorithm, pl_module)
+        if trainer.ckpt_path is None:
+            return
+        self.saved = replace(algorithm.progress)
+        if algorithm.data.bulky_state() is None:
+            return
+        rank, ranks = trainer.global_rank, trainer.world_size
+        files = sorted(self._path.parent.glob(self._side_file(algorithm, "*").name))
+        share: slice | None = slice(rank, None, ranks)
+        if len(files) == ranks and self._side_file(algorithm, rank) in files:
+            files, share = [self._side_file(algorithm, rank)], None
+        for path in files:
+            algorithm.data.load_bulky_state(read_safely(path, "Delete it to go on."), share)
+        if not files and trainer.is_global_zero:
+            _log.warning("Replay starts empty, since its file is not beside %s.", self._path)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._updated_at = time.monotonic()
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        progress, now = cast(Algorithm, pl_module).progress, time.monotonic()
+        slow = now - self._updated_at > GRACE_SECONDS / 2
+        due = slow or now - self._saved_at >= self._settings.every_seconds
+        if progress.just_passed(self._settings.numbered_every_steps):
+            numbered = self._path.with_name(f"step-{progress.env_steps}.ckpt")
+            trainer.save_checkpoint(numbered, weights_only=False)
+        if not saves_soon(trainer) and trainer.strategy.reduce_boolean_decision(due, all=False):
+            self._save(trainer)
+        self._updated_at = time.monotonic()
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.sanity_checking:
+            self.save_if_changed(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._save(trainer)
+        self._updated_at = time.monotonic()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.save_if_changed(trainer)
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        if isinstance(exception, WorkersLost) and trainer.world_size == 1:
+            self.save_if_changed(trainer)
+
+    def _save(self, trainer: Trainer) -> None:
         algorithm = cast(Algorithm, trainer.lightning_module)
-        # First, and under a name of its own, so that whichever `last.ckpt` survives has its file.
-        if (bulky := algorithm.data.bulky_state()) is not None:
-            with replacing(self._side_file(algorithm, trainer.global_rank), binary=True) as file:
-                torch.save(bulky, file)
-            trainer.strategy.barrier()
-        trainer.save_checkpoint(self._path, weights_only=False)
+        with self.saving:
+            # First, and under names of their own, so whichever `last.ckpt` survives has its files.
+            if self._side_files_at != algorithm.progress.env_steps:
+                self._save_side_file(trainer, algorithm)
+            trainer.save_checkpoint(self._path, weights_only=False)
         if trainer.is_global_zero:
             current = {self._side_file(algorithm, rank) for rank in range(trainer.world_size)}
             for old in set(self._path.parent.glob("replay-*-rank*.pt")) - current:
                 old.unlink()
-        self._saved_at = time.monotonic()
+        self.saved, self._saved_at = replace(algorithm.progress), time.monotonic()
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        algorithm = cast(Algorithm, pl_module)
-        path = self._side_file(algorithm, trainer.global_rank)
-        if trainer.ckpt_path is not None and path.exists():
-            algorithm.data.load_bulky_state(read_safely(path, "Delete it to go on without it."))
+    def _save_side_file(self, trainer: Trainer, algorithm: Algorithm) -> None:
+        if (bulky := algorithm.data.bulky_state()) is not None:
+            with replacing(self._side_file(algorithm, trainer.global_rank), binary=True) as file:
+                torch.save(bulky, file)
+            trainer.strategy.barrier()
+        self._side_files_at = algorithm.progress.env_steps
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        progress = cast(Algorithm, pl_module).progress
-        if progress.just_passed(self._settings.numbered_every_steps):
-            numbered = self._path.with_name(f"step-{progress.env_steps}.ckpt")
-            trainer.save_checkpoint(numbered, weights_only=False)
-        due = time.monotonic() - self._saved_at >= self._settings.every_seconds
-        if trainer.strategy.reduce_boolean_decision(due, all=False):
-            self.save(trainer)
-
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.save(trainer)
-
-    def _side_file(self, algorithm: Algorithm, rank: int) -> Path:
+    def _side_file(self, algorithm: Algorithm, rank: int | str) -> Path:
         return self._path.with_name(f"replay-{algorithm.progress.env_steps}-rank{rank}.pt")
+
+
+def saves_soon(trainer: Trainer) -> bool:
+    """Whether the epoch ends with this batch. A run continued from here would not evaluate it."""
+    return trainer.is_last_batch or trainer.should_stop
+
+
+def _mark(progress: Progress) -> tuple[int | None, ...]:
+    return progress.env_steps, progress.updates, progress.eval_env_steps
 
 
 class BestCheckpoints(ModelCheckpoint):

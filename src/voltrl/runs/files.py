@@ -1,5 +1,6 @@
 """Writing files so that a crash leaves either the old one or the new one."""
 
+import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,8 +24,21 @@ def replacing(path: Path, binary: bool = False) -> Iterator[IO[Any]]:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
+        # Or a power cut could undo this, and not the deletion of what it has made needless.
+        folder = os.open(path.parent, os.O_RDONLY)
+        os.fsync(folder)
+        os.close(folder)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def lack_of_space(error: BaseException | None) -> OSError | None:
+    """The error's cause, if that is a full disk. torch reports it as a fault of its own."""
+    while error is not None:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return error
+        error = error.__context__
+    return None
 
 
 def write_output(path: Path, content: bytes) -> None:

@@ -3,11 +3,14 @@
 import hashlib
 import json
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import yaml
+from filelock import FileLock, Timeout
 
 from voltrl.evaluation.figures import without_nan
 from voltrl.policies.stored import LAST_CHECKPOINT
@@ -19,11 +22,12 @@ from voltrl.settings.run import BUDGETS
 FOLDER_FORMAT = 1
 DEFAULT_HOME = Path("lightning_logs")
 
-_NOT_IN_THE_HASH = ("seed", "run_dir", "name", *BUDGETS)
+_NOT_IN_THE_HASH = ("seed", "run_dir", "name", "worker.ray_address", *BUDGETS)
 # These say how long, where and how visibly to train, and not what, so a run may go on with others.
 _MAY_CHANGE = (
     *("run_dir", "name", *BUDGETS),
-    *("threads", "workers", "trainer", "logger", "checkpoint", "eval"),
+    *("threads", "workers", "backend", "worker", "trainer"),
+    *("logger", "checkpoint", "registry", "eval"),
 )
 _LIBRARIES = ("voltrl", "torch", "torchrl", "tensordict", "lightning", "gymnasium")
 
@@ -32,8 +36,8 @@ class RunFolder:
     """Where the run that `config` describes lives. `config` is what `config.yaml` holds."""
 
     def __init__(self, config: dict[str, Any]) -> None:
-        self._config = config
-        self.path = Path(config["run_dir"] or _default_path(config)).expanduser()
+        self.config = config
+        self.path = path_of(config)
         self.last_checkpoint = self.path / LAST_CHECKPOINT
         self._config_file = self.path / "config.yaml"
         self._summary_file = self.path / "summary.json"
@@ -41,6 +45,7 @@ class RunFolder:
         """As it was when this command began; empty for a new run."""
         if self.summary.get("format", FOLDER_FORMAT) > FOLDER_FORMAT:
             raise SetupError(f"{self.path} was written by a newer voltrl. Upgrade voltrl.")
+        self.settings_before = flatten(self._read(self._config_file)) if self.summary else {}
         self.run_id: str = self.summary.get("run_id", uuid.uuid4().hex[:12])
 
     def require_same_run(self) -> None:
@@ -54,13 +59,13 @@ class RunFolder:
                 )
         if not self.last_checkpoint.exists():
             return
-        old, new = flatten(self._read(self._config_file)), flatten(self._config)
+        old, new = self.settings_before, flatten(self.config)
         # A setting that only a later voltrl has is no change, but a new argument is.
         keys = [*old, *(key for key in new if key not in old and "kwargs." in key)]
         changed = [
             f"{key}={new.get(key)} (it was {old.get(key)})"
             for key in keys
-            if old.get(key) != new.get(key) and not _may_change(key)
+            if _differ(old.get(key), new.get(key)) and not _may_change(key)
         ]
         if changed:
             raise SetupError(
@@ -70,7 +75,7 @@ class RunFolder:
 
     def write_config(self) -> None:
         with replacing(self._config_file) as file:
-            yaml.safe_dump(self._config, file, sort_keys=False)
+            yaml.safe_dump(self.config, file, sort_keys=False)
 
     def write_summary(self, status: str, **figures: Any) -> None:
         summary = {
@@ -78,15 +83,15 @@ class RunFolder:
             "run_id": self.run_id,
             "status": status,
             **without_nan(figures),
-            "versions": {name: version(name) for name in _LIBRARIES},
+            "versions": library_versions(),
         }
-        try:
-            with replacing(self._summary_file) as file:
-                print(json.dumps(summary, indent=2), file=file)
-        except OSError as error:
-            raise SetupError(
-                f"Cannot write to {self.path}: {error.strerror}. Choose another run_dir."
-            ) from error
+        with replacing(self._summary_file) as file:
+            print(json.dumps(summary, indent=2), file=file)
+
+    def remove_drafts(self) -> None:
+        """Those that a killed command left."""
+        for draft in self.last_checkpoint.parent.glob(".*.partial"):
+            draft.unlink()
 
     def _read(self, path: Path) -> dict[str, Any]:
         if not path.is_file():
@@ -101,10 +106,50 @@ class RunFolder:
             ) from error
 
 
+def library_versions() -> dict[str, str]:
+    return {name: version(name) for name in _LIBRARIES}
+
+
+def path_of(config: dict[str, Any]) -> Path:
+    return Path(config["run_dir"] or _default_path(config)).expanduser()
+
+
+@contextmanager
+def claiming(path: Path) -> Iterator[None]:
+    """Keep other commands out of a run folder. The system ends the claim if this one is killed."""
+    new = [folder for folder in (path, *path.parents) if not folder.exists()]
+    lock = FileLock(path / ".lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise SetupError(
+            f"Another command is training in {path}. Stop it, or give another seed or run_dir."
+        ) from None
+    except OSError as error:
+        raise SetupError(
+            f"Cannot write to {path}: {error.strerror}. Choose another run_dir."
+        ) from error
+    try:
+        yield
+    finally:
+        # A command that was refused leaves nothing behind.
+        if new and [entry.name for entry in path.iterdir()] == [".lock"]:
+            Path(lock.lock_file).unlink()
+            with suppress(OSError):
+                for folder in new:
+                    folder.rmdir()
+        lock.release()
+
+
 def _default_path(config: dict[str, Any]) -> Path:
     settings = {key: value for key, value in flatten(config).items() if key not in _NOT_IN_THE_HASH}
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
     return DEFAULT_HOME / f"{config['name'] or 'run'}-{digest[:8]}" / f"seed{config['seed']}"
+
+
+def _differ(old: Any, new: Any) -> bool:
+    # NaN is not equal to itself.
+    return old != new and repr(old) != repr(new)
 
 
 def _may_change(key: str) -> bool:

@@ -1,62 +1,74 @@
-"""Stopping cleanly on Ctrl-C or SIGTERM."""
+"""Stopping cleanly on a signal."""
 
 import signal
 import threading
-import time
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from voltrl.algorithms.base import Algorithm
 from voltrl.data.ranks import gather
-from voltrl.runs.checkpoints import LatestCheckpoint
-from voltrl.settings.run import STOP_SIGNALS
-
-_ECHO_SECONDS = 1.0
-
-
-class Interrupted(SystemExit):
-    """The run was asked to stop. The exit status is the shell's usual one for the signal."""
-
-    def __init__(self, signal_number: int, saved: bool) -> None:
-        super().__init__(128 + signal_number)
-        self.saved = saved
+from voltrl.runs.checkpoints import LatestCheckpoint, saves_soon
+from voltrl.runs.signals import SignalWatch
 
 
 class SaveOnSignal(Callback):
-    """Finishes the update in hand, saves, and raises `Interrupted`. A second signal stops at once.
+    """Finishes the update in hand, saves, and exits with the shell's status for the signal.
 
     Lightning's own handling would save in mid-update, and deadlocks if all ranks are signalled.
+    It must come after `latest` among the callbacks.
     """
 
     def __init__(self, latest: LatestCheckpoint) -> None:
         self._latest = latest
-        self._received = 0
-        self._received_at = 0.0
-        self._replaced: dict[int, Any] = {}
+        self._watch = SignalWatch(latest.saving)
+
+    @property
+    def received(self) -> int:
+        """The signal's number, or 0."""
+        return self._watch.received
+
+    def restore_handlers(self) -> None:
+        """Once the Trainer is done, since it puts back those that it found, which are ours."""
+        self._watch.restore_handlers()
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self._watch.start(partial(_spread, trainer))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if threading.current_thread() is threading.main_thread():
-            self._replaced = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
+        # Lightning has put in a handler of its own since.
+        self._watch.take_handlers()
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        if number := max(gather(self._received)):
-            self._latest.save(trainer)
-            raise Interrupted(number, saved=True)
+        if not saves_soon(trainer):
+            self._stop_if_asked(trainer)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.sanity_checking:
+            self._stop_if_asked(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, *_: Any) -> None:
         if not trainer.should_stop:
-            self.on_train_batch_end(trainer)
+            self._stop_if_asked(trainer)
 
-    def on_train_end(self, *_: Any) -> None:
-        while self._replaced:
-            signal.signal(*self._replaced.popitem())
+    def on_fit_end(self, *_: Any) -> None:
+        self._watch.stop()
 
     def on_exception(self, *_: Any) -> None:
-        self.on_train_end()
+        self._watch.stop()
 
-    def _note(self, number: int, _: Any) -> None:
-        # Launchers pass on a signal that this process got too, so a prompt repeat is only an echo.
-        if not self._received:
-            self._received, self._received_at = number, time.monotonic()
-        elif time.monotonic() - self._received_at > _ECHO_SECONDS:
-            raise Interrupted(number, saved=False)
+    def _stop_if_asked(self, trainer: Trainer) -> None:
+        if number := max(gather(self.received)):
+            self._watch.received = self.received or number
+            self._latest.save_if_changed(trainer)
+            raise SystemExit(128 + self.received)
+
+
+def _spread(trainer: Trainer, number: int) -> None:
+    if trainer.world_size == 1:
+        # Several ranks can only save together, so there a rank that gave up would gain nothing.
+        cast(Algorithm, trainer.lightning_module).data.hurry.set()
+    elif trainer.strategy.launcher is not None:
+        trainer.strategy.launcher.kill(signal.Signals(number))

@@ -2,9 +2,9 @@
 
 import csv
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
-from itertools import takewhile
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +17,13 @@ from voltrl.settings.run import LoggerSettings
 
 
 class MetricsFile(Logger):
-    """Appends to `metrics.csv`. Lightning's CSV logger would erase it when a run is continued.
+    """Appends to `metrics.csv`. Lightning's CSV logger would erase it when a run is continued."""
 
-    Args:
-        folder: the run folder.
-        env_steps: where training starts. Rows past that are from updates that were not saved.
-    """
-
-    def __init__(self, folder: Path, env_steps: int) -> None:
+    def __init__(self, folder: Path) -> None:
         super().__init__()
+        self.rows = 0
+        """How many count. Any more in the file are from updates that were not saved."""
         self._path = folder / "metrics.csv"
-        self._start = env_steps
         self._columns: list[str] = []
 
     @property
@@ -48,24 +44,29 @@ class MetricsFile(Logger):
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         if not metrics.keys() <= set(self._columns):
-            self._rewrite(list(metrics))
+            self.rewrite(list(metrics))
         with self._path.open("a", encoding="utf-8", newline="") as file:
             csv.DictWriter(file, self._columns).writerow(metrics)
+        self.rows += 1
 
-    def _rewrite(self, names: list[str]) -> None:
-        """Widen the file to hold these columns too."""
+    @rank_zero_only
+    def sync(self) -> None:
+        """Have the rows on the disk, before a checkpoint that counts them is."""
+        with self._path.open("a") as file:
+            os.fsync(file.fileno())
+
+    @rank_zero_only
+    def rewrite(self, names: Sequence[str] = ()) -> None:
+        """Cut the file to the rows that count, and widen it to hold these columns too."""
         columns, rows = ["env_steps"], []
         if self._path.exists():
             with self._path.open(encoding="utf-8-sig", newline="") as file:
                 reader = csv.DictReader(file)
-                # A line that a crash cut short has cells missing.
-                rows = [row for row in reader if None not in row.values()]
+                rows = list(islice(reader, self.rows))
                 columns += reader.fieldnames or []
-        if not self._columns:
-            rows = list(takewhile(lambda row: float(row["env_steps"] or 0) <= self._start, rows))
-        self._columns = list(dict.fromkeys([*columns, *names]))
+        self._columns, self.rows = list(dict.fromkeys([*columns, *names])), len(rows)
         with replacing(self._path) as file:
-            writer = csv.DictWriter(file, self._columns)
+            writer = csv.DictWriter(file, self._columns, extrasaction="ignore")
             writer.writeheader()
             writer.writerows(rows)
 
@@ -84,12 +85,15 @@ class WandbSteps(WandbLogger):
 def make_loggers(
     settings: LoggerSettings, folder: Path, run_id: str, env_steps: int
 ) -> list[Logger]:
-    loggers: list[Logger] = [MetricsFile(folder, env_steps)]
+    """Those besides `MetricsFile`, for a run that starts from `env_steps`."""
+    loggers: list[Logger] = []
     if settings.kind == "tensorboard":
         if find_spec("tensorboard") is None:
             raise missing_extra("logger=tensorboard", "tensorboard")
         loggers.append(
-            TensorBoardLogger(folder, "tensorboard", version="", default_hp_metric=False)
+            TensorBoardLogger(
+                folder, "tensorboard", "", default_hp_metric=False, purge_step=env_steps + 1
+            )
         )
     if settings.kind == "wandb":
         loggers.append(_wandb(settings, folder.resolve(), run_id))

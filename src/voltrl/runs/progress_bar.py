@@ -1,6 +1,7 @@
 """A progress bar in environment steps."""
 
 import sys
+from threading import RLock
 from typing import Any, cast
 
 from lightning.pytorch import LightningModule, Trainer
@@ -8,15 +9,17 @@ from lightning.pytorch.callbacks import ProgressBar
 from tqdm.auto import tqdm
 
 from voltrl.algorithms.base import Algorithm
+from voltrl.runs.usage import PARTS, Usage
 
 _FORMAT = "{n_fmt}/{total_fmt} steps |{bar}| {elapsed}, {rate_noinv_fmt}{postfix}"
 
 
 class StepsBar(ProgressBar):
-    """Shows steps, steps per second and the recent return, and a line for each evaluation."""
+    """Shows steps, steps per second and the recent return, and a line for each epoch."""
 
-    def __init__(self) -> None:
+    def __init__(self, usage: Usage) -> None:
         super().__init__()
+        self._usage = usage
         self._enabled = True
         self._bar: Any = None
 
@@ -28,6 +31,8 @@ class StepsBar(ProgressBar):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         algorithm = cast(Algorithm, pl_module)
+        # Its own lock would start a helper process, which complains if the run is killed.
+        tqdm.set_lock(RLock())
         self._bar = tqdm(
             total=algorithm.total_steps,
             initial=algorithm.progress.env_steps,
@@ -50,10 +55,14 @@ class StepsBar(ProgressBar):
             self._bar.total = max(self._bar.total, progress.env_steps)
         self._bar.update(progress.env_steps - self._bar.n)
 
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        progress = cast(Algorithm, pl_module).progress
-        if self._enabled and not trainer.sanity_checking:
-            tqdm.write(f"Evaluation at {progress.env_steps:,} steps: {progress.eval_score:.4g}")
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        progress, used = cast(Algorithm, pl_module).progress, self._usage.latest
+        if self._enabled and used:
+            evaluated = progress.eval_env_steps == progress.env_steps
+            score = f"score {progress.eval_score:.4g}; " if evaluated else ""
+            times = ", ".join(f"{name} {used[f'{name}_seconds']:.1f} s" for name in PARTS)
+            memory = f"{used['total_memory_mb'] / 1000:.1f} GB"
+            tqdm.write(f"{progress.env_steps:,} steps: {score}{times}; {memory}")
 
     def on_train_end(self, *_: Any) -> None:
         if self._bar is not None:

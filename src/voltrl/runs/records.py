@@ -1,5 +1,6 @@
 """Callbacks for a run's beginning and end."""
 
+from contextlib import suppress
 from typing import Any, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -8,41 +9,53 @@ from voltrl.algorithms.base import Algorithm
 from voltrl.policies.stored import policy_weights, read_checkpoint
 from voltrl.runs.budget import Budget
 from voltrl.runs.folder import RunFolder
-from voltrl.runs.interruption import Interrupted
+from voltrl.runs.interruption import SaveOnSignal
+from voltrl.runs.loggers import MetricsFile
 from voltrl.settings import SetupError
 
 
 class Records(Callback):
-    """Writes `config.yaml` and `summary.json`, once the settings have proved workable.
+    """Writes `config.yaml` and `summary.json` once the settings have proved workable, and keeps
+    `metrics.csv` in step with the checkpoints.
 
     While the run goes on its status is `interrupted`, which is what it will be if it is killed.
     """
 
-    def __init__(self, folder: RunFolder, budget: Budget, config: dict[str, Any]) -> None:
-        self._folder = folder
-        self._budget = budget
-        self._config = config
+    def __init__(
+        self, folder: RunFolder, budget: Budget, metrics: MetricsFile, signals: SaveOnSignal
+    ) -> None:
+        self._folder, self._budget, self._metrics, self._signals = folder, budget, metrics, signals
         self._started = False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._summarize(trainer, "interrupted", starting=True)
         if trainer.is_global_zero:
             self._folder.write_config()
+        self._metrics.rewrite()
         for logger in trainer.loggers:
             # Under a key of its own, since a wandb sweep overwrites the keys that it sets.
-            logger.log_hyperparams({"config": self._config})
+            logger.log_hyperparams({"config": self._folder.config})
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._summarize(trainer, "interrupted")
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._summarize(trainer, "finished")
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        asked = isinstance(exception, Interrupted | KeyboardInterrupt)
-        self._summarize(trainer, "interrupted" if asked else "failed")
+        asked = self._signals.received or isinstance(exception, KeyboardInterrupt)
+        # The disk may be full, and the other callbacks still have to hear of this.
+        with suppress(OSError):
+            self._summarize(trainer, "interrupted" if asked else "failed")
+
+    def state_dict(self) -> dict[str, Any]:
+        self._metrics.sync()
+        return {"rows": self._metrics.rows}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._metrics.rows = state_dict["rows"]
 
     def _summarize(self, trainer: Trainer, status: str, starting: bool = False) -> None:
         if trainer.is_global_zero and (starting or self._started):

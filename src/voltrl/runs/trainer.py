@@ -13,6 +13,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from voltrl.policies.precision import has_bfloat16
 from voltrl.runs.files import AtomicCheckpointIO
 from voltrl.runs.progress_bar import StepsBar
+from voltrl.runs.usage import Usage
 from voltrl.settings import SetupError
 
 TRAINER_DEFAULTS = {
@@ -47,8 +48,10 @@ def make_trainer(
         on_gpu = arguments["accelerator"] in ("cuda", "gpu") and torch.cuda.is_available()
         pays = large_policy and has_bfloat16("cuda" if on_gpu else "cpu")
         arguments["precision"] = "bf16-mixed" if pays else "32-true"
+    usage = Usage()
+    callbacks = [usage, *callbacks]
     if arguments["enable_progress_bar"] is not False:
-        callbacks = [*callbacks, StepsBar()]
+        callbacks.append(StepsBar(usage))
     arguments["callbacks"] = [*callbacks, *_listed(arguments["callbacks"])]
     arguments["logger"] = [*loggers, *_listed(arguments["logger"])]
     arguments["plugins"] = _listed(arguments["plugins"])

@@ -5,11 +5,14 @@ import os
 import shlex
 import shutil
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+from lightning.pytorch import Callback
 from lightning.pytorch.utilities import rank_zero_only
 
+from voltrl.acting.workers import WorkersLost
 from voltrl.algorithms.base import Algorithm
 from voltrl.data.base import EnvDataModule
 from voltrl.policies.policy import is_large
@@ -17,14 +20,17 @@ from voltrl.policies.stored import Checkpoint, read_checkpoint
 from voltrl.runs.budget import Budget
 from voltrl.runs.checkpoints import BestCheckpoints, LatestCheckpoint
 from voltrl.runs.clips import Clips
-from voltrl.runs.folder import RunFolder
-from voltrl.runs.interruption import Interrupted, SaveOnSignal
-from voltrl.runs.loggers import make_loggers
+from voltrl.runs.files import lack_of_space
+from voltrl.runs.folder import RunFolder, claiming, path_of
+from voltrl.runs.interruption import SaveOnSignal
+from voltrl.runs.loggers import MetricsFile, make_loggers
+from voltrl.runs.publishing import Publish
 from voltrl.runs.records import Records, StartFrom
 from voltrl.runs.threads import LearnerThreads
 from voltrl.runs.trainer import make_trainer
 from voltrl.settings import SetupError
 from voltrl.settings.run import BUDGETS, RunSettings
+from voltrl.settings.schedules import describe_new_budget
 
 say = rank_zero_only(functools.partial(print, flush=True))
 
@@ -47,54 +53,74 @@ def train(
     Returns:
         The run's folder, unless it had been finished before.
     """
-    folder = RunFolder(config)
-    folder.require_same_run()
-    budget = Budget(**{name: getattr(run, name) for name in BUDGETS})
-    budget.add_seconds(seconds_spent)
-    continuing = folder.last_checkpoint.exists()
-    if continuing:
-        checkpoint = read_checkpoint(folder.path)
-        _require_same_label(folder, checkpoint, data.layout.label)
-        algorithm.on_load_checkpoint(checkpoint)
-    if _is_finished(folder, budget):
-        return None
-    start = algorithm.progress.env_steps
+    path = path_of(config)
+    with rank_zero_only(claiming)(path) or nullcontext():
+        folder = RunFolder(config)
+        folder.require_same_run()
+        budget = Budget(**{name: getattr(run, name) for name in BUDGETS})
+        budget.add_seconds(seconds_spent)
+        if folder.last_checkpoint.exists():
+            checkpoint = read_checkpoint(path)
+            _require_same_label(folder, checkpoint, data.layout.label)
+            algorithm.on_load_checkpoint(checkpoint)
+        if _is_finished(folder, budget):
+            return None
+        rank_zero_only(folder.remove_drafts)()
+        _fit(run, algorithm, data, trainer_arguments, folder, budget)
 
+    limit = f" ({budget.stopped_by}={getattr(run, budget.stopped_by)})" if budget.stopped_by else ""
+    say(f"Finished after {algorithm.progress.env_steps:,} steps and {budget.seconds:.0f} s{limit}.")
+    say(f"To evaluate it: {_evaluation_command(folder)}")
+    return path
+
+
+def _fit(
+    run: RunSettings,
+    algorithm: Algorithm,
+    data: EnvDataModule,
+    trainer_arguments: dict[str, Any],
+    folder: RunFolder,
+    budget: Budget,
+) -> None:
+    continuing, start = folder.last_checkpoint.exists(), algorithm.progress.env_steps
+    large = algorithm.mixes_precision and is_large(data.layout, algorithm.policy_settings)
     latest = LatestCheckpoint(folder.last_checkpoint, run.checkpoint)
-    callbacks = [
-        budget,
-        LearnerThreads(run.threads),
-        Records(folder, budget, config),
-        latest,
-        SaveOnSignal(latest),
-        BestCheckpoints(folder.last_checkpoint.parent, run.checkpoint.keep_best),
-    ]
+    signals, metrics = SaveOnSignal(latest), MetricsFile(folder.path)
+    callbacks: list[Callback] = [budget, LearnerThreads(run.threads)]
+    if run.init_from is not None and not continuing:
+        callbacks.append(StartFrom(run.init_from))
     if run.logger.clip_every_steps is not None:
         callbacks.append(Clips(folder.path / "clips", run.logger))
-    if run.init_from is not None and not continuing:
-        callbacks.insert(0, StartFrom(run.init_from))
-    loggers = make_loggers(run.logger, folder.path, folder.run_id, start)
-    large = algorithm.mixes_precision and is_large(data.layout, algorithm.policy_settings)
+    if run.registry.name is not None:
+        callbacks.append(Publish(run.registry, folder))
+    # After those, so that nothing is left to do for an update that has been saved.
+    callbacks += [Records(folder, budget, metrics, signals), latest, signals]
+    callbacks.append(BestCheckpoints(folder.last_checkpoint.parent, run.checkpoint.keep_best))
+    loggers = [metrics, *make_loggers(run.logger, folder.path, folder.run_id, start)]
     trainer = make_trainer(trainer_arguments, callbacks, loggers, large)
 
     say(f"Continuing {folder.path} from {start:,} steps" if continuing else f"Run: {folder.path}")
     if data.layout.label:
         say(f"Environment: {data.layout.label}")
+    if continuing and (before := folder.settings_before.get("total_steps")) != run.total_steps:
+        say(describe_new_budget(algorithm.schedules, start, before, run.total_steps))
     try:
         path = folder.last_checkpoint if continuing else None
         trainer.fit(algorithm, data, ckpt_path=path, weights_only=True)
-    except Interrupted as stop:
-        saved = f"Saved at {algorithm.progress.env_steps:,} steps" if stop.saved else "Stopped"
-        say(f"{saved}. The same command continues the run from its last checkpoint.")
+    except BaseException as error:
+        saved = latest.saved.env_steps if latest.saved else 0
+        sequel = f"The same command continues the run from {saved:,} steps."
+        # After a signal, whatever else goes wrong is only the other processes going down.
+        if signals.received:
+            say(f"Interrupted. {sequel}")
+            raise SystemExit(128 + signals.received) from None
+        if isinstance(error, WorkersLost):
+            raise SystemExit(f"Error: {error}\n{sequel}") from None
+        if full := lack_of_space(error):
+            raise SetupError(f"Cannot save: {full.strerror}. Free some space. {sequel}") from error
         raise
-    reason = (
-        f" ({budget.stopped_by}={getattr(run, budget.stopped_by)})" if budget.stopped_by else ""
-    )
-    say(
-        f"Finished after {algorithm.progress.env_steps:,} steps and {budget.seconds:.0f} s{reason}."
-    )
-    say(f"To evaluate it: {_evaluation_command(folder)}")
-    return folder.path
+    finally:
+        signals.restore_handlers()
 
 
 def _require_same_label(folder: RunFolder, checkpoint: Checkpoint, label: str) -> None:

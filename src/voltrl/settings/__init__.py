@@ -8,7 +8,7 @@ from voltrl.settings.algorithms import (
     MAPPOSettings,
 )
 from voltrl.settings.checks import SetupError
-from voltrl.settings.data import EvalSettings, ReplaySettings, RolloutSettings
+from voltrl.settings.data import EvalSettings, ReplaySettings, RolloutSettings, WorkerSettings
 from voltrl.settings.envs import (
     AtariSettings,
     EnvPoolSettings,
@@ -16,6 +16,7 @@ from voltrl.settings.envs import (
     GymSettings,
     MujocoSettings,
     ProcgenSettings,
+    TorchRLSettings,
     VmasSettings,
 )
 from voltrl.settings.evolution import ARSSettings, ESSettings, OpenAIESSettings
@@ -49,5 +50,7 @@ __all__ = [
     "RiceSettings",
     "RolloutSettings",
     "SetupError",
+    "TorchRLSettings",
     "VmasSettings",
+    "WorkerSettings",
 ]

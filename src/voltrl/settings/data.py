@@ -20,6 +20,22 @@ class RolloutSettings:
 
 
 @dataclass
+class WorkerSettings:
+    """When a worker is replaced, and where Ray's run."""
+
+    timeout: float = 300.0
+    """A worker that keeps the learner waiting this many seconds for a rollout counts as hung."""
+    restarts: int = 3
+    """How often each worker may be replaced within one command."""
+    ray_address: str | None = None
+    """Under `backend=ray`, a cluster's host:port, or `auto`. null starts a Ray on this machine."""
+
+    def __post_init__(self) -> None:
+        require_range("worker.", self, "timeout", at_least=2)
+        require_range("worker.", self, "restarts", at_least=0)
+
+
+@dataclass
 class ReplaySettings:
     """The replay buffer of each group on each rank. Sizes are in sequences."""
 

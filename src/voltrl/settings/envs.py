@@ -7,6 +7,7 @@ import numpy as np
 
 from voltrl.settings.checks import SetupError, require_range
 from voltrl.settings.classes import class_path
+from voltrl.settings.making import Wrappers, imported_by, read_wrappers
 
 # Given `dict[str, Any]`, jsonargparse would read "007" as 7 and build any class that a value names.
 Arguments = dict
@@ -58,17 +59,27 @@ class EnvSettings:
 
 @dataclass
 class GymSettings(EnvSettings):
-    """Any Gymnasium environment. An id such as `my_module:MyEnv-v0` imports the module first."""
+    """Any Gymnasium environment.
+
+    An id such as `my_module:MyEnv-v0` imports the module first. `my_module:MyEnv` is a class or a
+    function that makes one, and needs no registering.
+    """
 
     adapter = "voltrl.envs.gym.GymEnv"
     family = "gym"
 
     kwargs: Arguments = field(default_factory=dict)
     """Arguments for `gymnasium.make`."""
+    wrappers: Wrappers = field(default_factory=list)
+    """Innermost first. Each is an import path, or {path: IMPORT_PATH, ARGUMENT: VALUE, ...}."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_id("CartPole-v1")
+        read_wrappers(self.wrappers)
+
+    def user_code(self) -> list[str]:
+        return imported_by(self.id, self.wrappers)
 
 
 @dataclass
@@ -169,6 +180,30 @@ class VmasSettings(EnvSettings):
                 "Under env.kwargs.max_steps, VMAS reports time-outs as terminations. "
                 f"Set env.max_episode_steps={self.kwargs['max_steps']} instead."
             )
+
+
+@dataclass
+class TorchRLSettings(EnvSettings):
+    """A TorchRL environment. The id is `my_module:make`, a class or a function that makes one.
+
+    If that takes `num_envs`, it is called once and must give a batch of that size.
+    """
+
+    adapter = "voltrl.envs.torchrl.TorchRLEnv"
+    family = "torchrl"
+
+    kwargs: Arguments = field(default_factory=dict)
+    """Arguments for making it."""
+    wrappers: Wrappers = field(default_factory=list)
+    """TorchRL's transforms, written as Gymnasium's wrappers are."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_id("my_module:MyEnv")
+        read_wrappers(self.wrappers)
+
+    def user_code(self) -> list[str]:
+        return imported_by(self.id, self.wrappers)
 
 
 def wrong_arguments(env: EnvSettings, cause: str) -> SetupError:

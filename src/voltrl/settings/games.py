@@ -2,11 +2,12 @@
 
 import re
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Self
 
 from voltrl.settings.checks import SetupError, require_range, suggest
 from voltrl.settings.envs import Arguments, EnvSettings
+from voltrl.settings.making import Wrappers, imported_by, read_wrappers
+from voltrl.settings.references import locate
 
 
 @dataclass
@@ -14,7 +15,7 @@ class GameSettings(EnvSettings):
     """An environment that may have two sides, of which a frozen rival can play one.
 
     A rival is `random`; one of the game's `scripts`; `my_module:choose`, a function from an
-    observation and its mask to an action; or a run folder or checkpoint.
+    observation and its mask to an action; or a run folder, checkpoint or `name@version`.
     """
 
     opponents: list[str] = field(default_factory=lambda: ["self"])
@@ -55,7 +56,7 @@ def checked_player(key: str, name: str, *special: str) -> str:
     known = ("random", *special)
     if name in known or is_function(name):
         return name
-    path = Path(name).expanduser()
+    path = locate(name)
     if not path.exists():
         raise SetupError(
             f"{key}: {name} is not a run folder, a checkpoint or a module:function. "
@@ -81,12 +82,18 @@ class PettingZooSettings(GameSettings):
 
     kwargs: Arguments = field(default_factory=dict)
     """Arguments for making it."""
+    wrappers: Wrappers = field(default_factory=list)
+    """Innermost first. Each is an import path, or {path: IMPORT_PATH, ARGUMENT: VALUE, ...}."""
     use_state: bool = True
     """Show a central critic `state()`, if there is one, instead of all the observations."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_id("mpe2.simple_spread_v3")
+        read_wrappers(self.wrappers)
+
+    def user_code(self) -> list[str]:
+        return [*super().user_code(), *imported_by(self.id, self.wrappers)]
 
 
 @dataclass

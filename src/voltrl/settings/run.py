@@ -1,12 +1,15 @@
 """Settings of a run as a whole: its folder, budgets, machine and logger."""
 
+import re
 import signal
 from dataclasses import dataclass, field
 from typing import Literal
 
-from voltrl.settings.checks import require_range
+from voltrl.settings.checks import SetupError, require_range
+from voltrl.settings.references import MODEL_NAME
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+"""The last is the usual warning that SLURM is about to requeue a job."""
 BUDGETS = ("total_steps", "total_episodes", "max_seconds", "stop_at_score")
 
 
@@ -40,13 +43,37 @@ class CheckpointSettings:
     keep_best: int = 3
     """How many of the best-scoring checkpoints to keep."""
     every_seconds: float = 300.0
-    """Refresh `last.ckpt` this often, besides at the end of each epoch."""
+    """Refresh `last.ckpt` this often, besides before and after each evaluation."""
     numbered_every_steps: int | None = None
     """Also keep `step-<env_steps>.ckpt` at this interval."""
 
     def __post_init__(self) -> None:
         require_range("checkpoint.", self, "keep_best", at_least=0)
         require_range("checkpoint.", self, "every_seconds", "numbered_every_steps", above=0)
+
+
+@dataclass
+class RegistrySettings:
+    """Storing the policy as numbered versions of a named model."""
+
+    name: str | None = None
+    """The model's name. With null, nothing is stored."""
+    dir: str | None = None
+    """The registry's folder; by default $VOLTRL_REGISTRY, or `model_registry`."""
+    every_updates: int | None = None
+    """Store a version at this interval, besides the one at the end."""
+    artifacts: bool = False
+    """Under `logger=wandb`, also log each version as an artifact."""
+
+    def __post_init__(self) -> None:
+        require_range("registry.", self, "every_updates", at_least=1)
+        if self.name is None and (self.every_updates or self.artifacts):
+            raise SetupError("Versions need a model to belong to. Set registry.name.")
+        if self.name is not None and not re.fullmatch(MODEL_NAME, self.name):
+            raise SetupError(
+                f"registry.name={self.name} cannot name a folder. Begin with a letter or a digit, "
+                "and use up to 100 of those, dots, dashes and underscores."
+            )
 
 
 @dataclass
@@ -60,7 +87,7 @@ class RunSettings:
     run_dir: str | None = None
     """The run folder; by default `lightning_logs/<name>-<hash of the settings>/seed<N>`."""
     init_from: str | None = None
-    """A run folder or checkpoint whose weights to start from."""
+    """A run folder, checkpoint or `name@version` whose weights to start from."""
     total_steps: int | None = 1_000_000
     """Budget of environment steps, over all ranks."""
     total_episodes: int | None = None
@@ -73,10 +100,13 @@ class RunSettings:
     """The learner's CPU threads; `auto` takes the cores that its workers are not using."""
     logger: LoggerSettings = field(default_factory=LoggerSettings)
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
+    registry: RegistrySettings = field(default_factory=RegistrySettings)
 
     def __post_init__(self) -> None:
         require_range("", self, "seed", at_least=0, at_most=2**32 - 1)
         require_range("", self, "total_steps", "total_episodes", "max_seconds", "threads", above=0)
+        if self.registry.artifacts and self.logger.kind != "wandb":
+            raise SetupError("registry.artifacts=true logs to wandb. Add logger=wandb.")
 
 
 @dataclass

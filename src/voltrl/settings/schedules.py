@@ -35,3 +35,18 @@ def schedule_factor(schedule: Schedule, env_steps: int, total_steps: int | None)
         return max(0.0, 1 - env_steps / total_steps)
     steps, factors = zip(*schedule, strict=True)
     return float(np.interp(env_steps, steps, factors))
+
+
+def describe_new_budget(
+    schedules: dict[str, Schedule], env_steps: int, before: int | None, now: int | None
+) -> str:
+    """What a change of `total_steps` does to the schedules of a run that has come so far."""
+    linear = [name for name, schedule in schedules.items() if schedule == "linear"]
+    effect = "No schedule depends on it"
+    if linear and before and now:
+        was, becomes = (schedule_factor("linear", env_steps, total) for total in (before, now))
+        effect = (
+            f"The factor of {' and '.join(linear)} goes from {was:.2g} to {becomes:.2g}, and "
+            "falls to 0 at the new end"
+        )
+    return f"total_steps={now} (it was {before}). {effect}."

@@ -1,0 +1,98 @@
+"""Storing a run's policy in the registry as it learns."""
+
+import json
+import os
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any, cast
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import WandbLogger
+
+from voltrl.algorithms.base import Algorithm
+from voltrl.evaluation.figures import without_nan
+from voltrl.runs import registry
+from voltrl.runs.files import replacing
+from voltrl.runs.folder import RunFolder, library_versions
+from voltrl.settings import SetupError
+from voltrl.settings.references import MODEL_FILE, registry_folder, versions_of
+from voltrl.settings.run import RegistrySettings
+
+
+class Publish(Callback):
+    """Adds a version at an interval and at the end."""
+
+    def __init__(self, settings: RegistrySettings, run: RunFolder) -> None:
+        assert settings.name is not None
+        self._settings, self._run = settings, run
+        self._model = registry_folder(settings.dir) / settings.name
+        self._updates = 0
+        try:
+            self._model.mkdir(parents=True, exist_ok=True)
+            if not os.access(self._model, os.W_OK):
+                raise PermissionError(0, "Permission denied")
+        except OSError as error:
+            raise SetupError(
+                f"Cannot write to {self._model}: {error.strerror}. Choose another registry.dir."
+            ) from error
+        # A continued run goes again through the updates that followed its last checkpoint.
+        self._stored = set()
+        for number in versions_of(self._model):
+            with suppress(SetupError):
+                found = registry.read_metadata(self._model / str(number))
+                if found.get("run_id") == run.run_id:
+                    self._stored.add((found["updates"], found["final"]))
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._updates = cast(Algorithm, pl_module).version
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        before, self._updates = self._updates, cast(Algorithm, pl_module).version
+        every = self._settings.every_updates
+        if every and self._updates // every > before // every and not trainer.should_stop:
+            self._store(trainer, final=False)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._store(trainer, final=True)
+
+    def _store(self, trainer: Trainer, final: bool) -> None:
+        algorithm = cast(Algorithm, trainer.lightning_module)
+        if trainer.strategy.broadcast((algorithm.version, final) in self._stored):
+            return
+        with registry.drafting(self._model) as draft:
+            trainer.save_checkpoint(draft / MODEL_FILE, weights_only=True)
+            if not trainer.is_global_zero:
+                return
+            metadata = self._metadata(algorithm, final)
+            with replacing(draft / registry.METADATA_FILE) as file:
+                print(json.dumps(metadata, indent=2), file=file)
+            version = registry.publish(draft)
+        for logger in trainer.loggers:
+            if self._settings.artifacts and isinstance(logger, WandbLogger):
+                from wandb import Artifact
+
+                del metadata["config"]
+                artifact = Artifact(self._model.name, "model", metadata=metadata)
+                artifact.add_dir(str(version))
+                logger.experiment.log_artifact(artifact, aliases=[f"version-{version.name}"])
+
+    def _metadata(self, algorithm: Algorithm, final: bool) -> dict[str, Any]:
+        progress = algorithm.progress
+        return without_nan(
+            {
+                "format": registry.REGISTRY_FORMAT,
+                "created": datetime.now(UTC).isoformat(timespec="seconds"),
+                "final": final,
+                "algorithm": type(algorithm).__name__,
+                "environment": algorithm.data.env.id or algorithm.data.env.family,
+                "label": algorithm.policy.layout.label,
+                "env_steps": progress.env_steps,
+                "updates": progress.updates,
+                "eval_score": progress.eval_score,
+                "eval_env_steps": progress.eval_env_steps,
+                "run_dir": str(self._run.path.absolute()),
+                "run_id": self._run.run_id,
+                "versions": library_versions(),
+                "config": self._run.config,
+            }
+        )

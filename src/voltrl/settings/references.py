@@ -1,0 +1,49 @@
+"""Where the things are that users name as runs."""
+
+import os
+import re
+from pathlib import Path
+
+from voltrl.settings.checks import SetupError, suggest
+
+REGISTRY_VARIABLE = "VOLTRL_REGISTRY"
+MODEL_FILE = "model.ckpt"
+MODEL_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}"
+
+
+def registry_folder(given: str | os.PathLike[str] | None = None) -> Path:
+    return Path(given or os.environ.get(REGISTRY_VARIABLE) or "model_registry").expanduser()
+
+
+def versions_of(model: Path) -> list[int]:
+    """From oldest to newest."""
+    names = (file.parent.name for file in model.glob(f"*/{MODEL_FILE}"))
+    return sorted(int(name) for name in names if re.fullmatch("[1-9][0-9]*", name))
+
+
+def models_in(registry: Path) -> list[str]:
+    return sorted(model.name for model in registry.glob("*") if versions_of(model))
+
+
+def locate(run: str | os.PathLike[str]) -> Path:
+    """The path itself, unless it is `name@3`, `name@latest`, or one of those after a registry's."""
+    path = Path(run).expanduser()
+    named = re.fullmatch(f"({MODEL_NAME})@([^.]*)", path.name)
+    if named is None or path.exists():
+        return path
+    name, version = named.groups()
+    registry = path.parent if os.sep in os.fspath(run) else registry_folder()
+    versions = versions_of(registry / name)
+    if not versions:
+        hint = f"Write its folder before the name, or set {REGISTRY_VARIABLE}."
+        known = models_in(registry)
+        raise SetupError(
+            f"The registry {registry} has no model called {name}. "
+            + (suggest(name, known) if known else hint)
+        )
+    number = str(versions[-1]) if version.lower() == "latest" else version
+    if number not in map(str, versions):
+        raise SetupError(
+            f"{name} has no version {version}. Use {versions[0]} to {versions[-1]}, or latest."
+        )
+    return registry / name / number / MODEL_FILE

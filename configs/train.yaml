@@ -18,13 +18,3 @@ hydra:
   sweep:
     dir: lightning_logs
     subdir: .
-  help:
-    template: |
-      usage: voltrl train [GROUP=CHOICE ...] [KEY=VALUE ...] [--multirun]
-
-      Groups:
-      $APP_CONFIG_GROUPS
-      Settings, each with the default that holds unless it has been tuned for the task.
-      `--cfg job --resolve` shows the values that a command would really use.
-
-      $CONFIG

@@ -2,15 +2,15 @@
 
     python scripts/benchmark.py [NAME ...] [--seeds 0 1 2] [--repeats 3] [--data DIR]
 
-It prints a Markdown table, and exits with status 1 if a target is missed.
+It prints a table, writes it into docs/benchmarks.md, and exits with status 1 on a miss.
 """
 
 import argparse
 from pathlib import Path
 
 import psutil
-from benchmarks import a2c, appo, es, faults, mappo, rice, scaling
-from benchmarks.measuring import ROOT
+from benchmarks import a2c, appo, es, faults, mappo, page, rice, scaling
+from benchmarks.measuring import ROOT, TRAINED
 
 BENCHMARKS = {
     measure.__name__: measure
@@ -39,6 +39,12 @@ def main() -> None:
         default=ROOT.parent / "shared" / "data",
         help="the folder of real inputs, which docs/benchmarks.md describes",
     )
+    parser.add_argument(
+        "--write",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="put the results and their curves into docs/benchmarks.md (default: yes)",
+    )
     options = parser.parse_args()
     if unknown := set(options.names) - set(BENCHMARKS):
         parser.error(f"{unknown.pop()} is not a benchmark. Choose from: {', '.join(BENCHMARKS)}.")
@@ -47,12 +53,19 @@ def main() -> None:
         # The targets are for two cores, and every child inherits this.
         process.cpu_affinity(process.cpu_affinity()[:2])
 
-    print("| Measure | Median (each run) | Target |\n|---|---|---|")
+    print(page.HEADER)
     all_met = True
-    for benchmark in options.names or BENCHMARKS:
-        for name, measured, target, met in BENCHMARKS[benchmark](options):
-            print(f"| {name} | {measured} | {target}{'' if met else ': **missed**'} |", flush=True)
-            all_met &= met
+    for name in options.names or BENCHMARKS:
+        results = []
+        try:
+            for result in BENCHMARKS[name](options):
+                print(page.row(result), flush=True)
+                results.append(result)
+                all_met &= result.met
+            if options.write:
+                page.write(name, results, options, TRAINED)
+        finally:
+            TRAINED.clear()
     raise SystemExit(not all_met)
 
 

@@ -1,9 +1,9 @@
 """Gymnasium environments whose right answers are known. Their ids are `tiny_envs:<class>-v0`."""
 
 import ctypes
+import multiprocessing
 import os
 import signal
-import time
 from pathlib import Path
 
 import gymnasium
@@ -282,7 +282,10 @@ class Accident(Tiny):
             Path("accident").touch()
             ctypes.string_at(0)
         if self.how.endswith("hang"):
-            time.sleep(600)
+            # In a worker, with Python's lock held, as a simulator's compiled code might.
+            library = ctypes.PyDLL if multiprocessing.parent_process() else ctypes.CDLL
+            while True:
+                library(None).sleep(600)
         if self.how.startswith("SIG"):
             os.kill(os.getpid(), getattr(signal, self.how))
         return {"void": np.nan, "huge": 3e38}[self.how]
@@ -361,3 +364,30 @@ class Wide(Tiny):
 
     def play(self, action):
         return float(action), self.t == 5, False
+
+
+class Flawed(Tiny):
+    """Ends by chance or at a time limit, and has the one named fault."""
+
+    observation_space = spaces.Box(0, 1, (1,))
+
+    def __init__(self, fault=None):
+        self.fault = fault
+
+    def draw(self):
+        if self.fault == "same":
+            return 0.5
+        return (np.random.default_rng() if self.fault == "unseeded" else self.np_random).random()
+
+    def observe(self):
+        return vector(7 if self.fault == "stray" and self.t == 9 else self.draw())
+
+    def info(self):
+        return {"action_mask": [self.t < 9, 0]} if self.fault == "mask" else {}
+
+    def play(self, action):
+        reward = {"void": np.nan, "rich": 1e5, "unpaid": 0}.get(self.fault, 1)
+        lost, late = self.draw() < 0.1, self.t == 12
+        if self.fault == "endless":
+            return reward, False, False
+        return reward, lost or (late and self.fault == "limit"), late

@@ -1,4 +1,4 @@
-"""Players, mostly of tic-tac-toe. Their names are `tiny_rivals:<function>`."""
+"""Tic-tac-toe players. Their names are `tiny_rivals:<function>`."""
 
 
 def first_free(observation, mask):
@@ -8,7 +8,3 @@ def first_free(observation, mask):
 
 def last_free(observation, mask):
     return 8 - mask[::-1].argmax()
-
-
-def always_one(observation, mask):
-    return 1

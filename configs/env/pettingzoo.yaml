@@ -1,3 +1,3 @@
-# Any PettingZoo parallel environment, named by env.id.
+# Any PettingZoo environment, named by env.id.
 defaults:
   - /schema/PettingZooSettings@_here_

@@ -1,1 +1,2 @@
+# metrics.csv alone, which is always written.
 kind: csv

@@ -1,1 +1,2 @@
+# Also TensorBoard, in the run folder.
 kind: tensorboard

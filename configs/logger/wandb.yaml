@@ -1,1 +1,2 @@
+# Also wandb, offline unless logger.online=true.
 kind: wandb

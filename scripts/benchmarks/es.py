@@ -16,7 +16,9 @@ def hopper(options: argparse.Namespace) -> Iterator[Result]:
 
 def hopper_peers(options: argparse.Namespace) -> Iterator[Result]:
     for algo in ("ars", "openai_es", "appo"):
-        yield Result(f"Hopper, {algo}", spread(_returns(options, algo, "hopper", 600), ",.0f"))
+        yield Result(
+            f"Hopper in 2 minutes, {algo}", spread(_returns(options, algo, "hopper", 120), ",.0f")
+        )
 
 
 def swimmer(options: argparse.Namespace) -> Iterator[Result]:

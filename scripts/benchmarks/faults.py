@@ -71,7 +71,8 @@ def endurance(options: argparse.Namespace) -> Iterator[Result]:
     """A usual CartPole run is 50,000 steps, and workers outrun these learners."""
     for algo, more in {"appo": (), "a2c_per": (), "es": ("algo.archive_size=20",)}.items():
         words = (f"algo={algo}", "env=cartpole", "workers=2", "total_steps=500000", *more)
-        memory, files = [], []
+        memory: list[float] = []
+        files: list[float] = []
         with tempfile.TemporaryDirectory() as folder:
             learner = _start(Path(folder), words)
             while learner.poll() is None:

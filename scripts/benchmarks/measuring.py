@@ -2,12 +2,14 @@
 
 import csv
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -47,13 +49,33 @@ class Run(NamedTuple):
         return json.loads(printed)
 
 
+@dataclass
+class Trained:
+    """What `runs` has done since this was last cleared, for the page."""
+
+    commands: list[str] = field(default_factory=list)
+    seeds: set[int] = field(default_factory=set)
+    folders: list[Path] = field(default_factory=list)
+
+    def clear(self) -> None:
+        for folder in self.folders:
+            shutil.rmtree(folder)
+        self.commands, self.seeds, self.folders = [], set(), []
+
+
+TRAINED = Trained()
+
+
 def runs(seeds: Sequence[int], *settings: str) -> Iterator[Run]:
-    """One training per seed. Its folder lasts until the next is asked for."""
+    """One training per seed."""
+    TRAINED.commands.append(" ".join(settings))
     for seed in seeds:
-        with tempfile.TemporaryDirectory() as folder:
-            run = Run(Path(folder), *watch(train_command(folder, *settings, f"seed={seed}")))
-            note(" ".join(settings), f"seed {seed}: {run.seconds:.0f} s", f"{run.steps:,} steps")
-            yield run
+        folder = Path(tempfile.mkdtemp())
+        TRAINED.folders.append(folder)
+        TRAINED.seeds.add(seed)
+        run = Run(folder, *watch(train_command(str(folder), *settings, f"seed={seed}")))
+        note(" ".join(settings), f"seed {seed}: {run.seconds:.0f} s", f"{run.steps:,} steps")
+        yield run
 
 
 def at_least(name: str, figures: Sequence[float], style: str, target: float) -> Result:

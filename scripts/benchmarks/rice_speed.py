@@ -23,22 +23,24 @@ WARM_UP_STEPS, STEPS = 12, 120
 
 def main(protocol: str, regions: int, worlds: int) -> None:
     torch.set_num_threads(1)
-    reuse_freed_memory()
     env = RiceEnv(RiceSettings(protocol=protocol, num_regions=regions), range(worlds))
     env.serve_critic(central=False)
     counts = torch.tensor(env.actions.space.nvec)
     action = torch.randint(2**30, (worlds, regions, len(counts))).remainder_(counts)
     action[..., env.actions.heads["mitigation_rate"]] = env.protocol.levels - 1
-    before = psutil.Process().memory_info().rss
+    before, peak = psutil.Process().memory_info().rss, 0
     step, seconds = env.reset(), []
-    for _ in range(WARM_UP_STEPS + STEPS):
+    for number in range(2 * WARM_UP_STEPS + STEPS):
+        if number == WARM_UP_STEPS:
+            # Only now, since the gaps that this leaves in the heap vary twofold from run to run.
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+            reuse_freed_memory()
         step[AGENTS, "action"] = action
         began = time.process_time()
         _, step = env.step_and_maybe_reset(step)
         seconds.append(time.process_time() - began)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     seen = step["shared"].nbytes + step[AGENTS, "observation"].nbytes
-    print(worlds * STEPS / sum(seconds[WARM_UP_STEPS:]), (peak - before) / worlds, seen / worlds)
+    print(worlds * STEPS / sum(seconds[-STEPS:]), (peak - before) / worlds, seen / worlds)
 
 
 if __name__ == "__main__":

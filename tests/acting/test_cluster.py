@@ -57,7 +57,8 @@ def test_nodes_may_die_and_join_in_mid_run(cluster, caplog):
     assert weather.hosts[0] == {head, second}
     assert {head} in weather.hosts
     assert weather.hosts[-1] == {head, third}
-    assert caplog.text.count("It is replaced") == 1
+    # Ray may send the first replacement to the dead node, before it has noticed.
+    assert caplog.text.count("It is replaced") in (1, 2)
     assert {rollout.env_steps for rollout in run.rollouts} == {128}
     assert run.score == 4
 

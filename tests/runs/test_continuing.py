@@ -28,7 +28,7 @@ ALGORITHMS = {
     "a2c": ("algo=a2c", "env=cartpole", "eval.at_start=true"),
     "a2c_per": (*REPLAY, *DRIFT),
     "es": ("algo=es", *DRIFT, "algo.batch_size=4", "algo.archive_size=3", "algo.omega_min=0.5"),
-    "bc": ("algo=bc", *DRIFT, "teacher=tiny_rivals:always_one"),
+    "bc": ("algo=bc", *DRIFT, "teacher=random"),
 }
 
 

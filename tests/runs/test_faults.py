@@ -70,7 +70,7 @@ def test_a_signal_saves_the_update_in_hand(number, target, machine):
                 )
             )
             one.send_signal(number)
-        assert learner.wait(15) in (128 + number, -signal.SIGKILL if target == "rank" else None)
+        assert learner.wait(15) == 128 + number
         assert_all_end(family)
     assert summary(RUN)["status"] == "interrupted"
     assert "Traceback" not in Path("output").read_text()
@@ -97,16 +97,19 @@ def test_a_signal_ends_a_run_that_is_stuck(workers):
 
 
 def test_a_live_run_keeps_its_folder_and_a_killed_one_leaves_it_and_no_worker(capsys):
-    with running(*ENDLESS, *QUICK, "workers=2") as learner:
+    settings = (*ACCIDENT, "env.kwargs.how=hang", "eval.every_steps=512")
+    with running(*ENDLESS, *settings, "workers=2") as learner:
         wait_for(LAST.exists, learner)
+        Path("accident").touch()
+        wait_for(lambda: not Path("accident").exists(), learner)
         with pytest.raises(SystemExit):
-            train(*QUICK)
+            train(*settings)
         assert "Another command is training in run" in capsys.readouterr().err
         family = learner.children(recursive=True)
         learner.kill()
         assert_all_end(family)
     assert summary(RUN)["status"] == "interrupted"
-    assert_it_continues(*QUICK)
+    assert_it_continues(*settings, "workers=0")
 
 
 def test_a_kill_in_mid_save_leaves_the_checkpoint_before():

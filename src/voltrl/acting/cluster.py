@@ -55,7 +55,7 @@ class Cluster:
 
     def __init__(self, address: str | None, cores: int) -> None:
         self._own = not ray.is_initialized()
-        if self._own and address is None:
+        if self._own and address in (None, "local"):
             with keeping_to_this_machine():
                 ray.init(
                     "local",

@@ -3,10 +3,10 @@
 Not under `ProcessPoolExecutor`, which waits for ever if its worker dies in mid-answer.
 """
 
+import fcntl
 import multiprocessing
 import os
 import signal
-import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -52,9 +52,9 @@ class WorkerProcess:
     def kill(self) -> None:
         self._process.kill()
         self._process.join()
-        # Not waited for: a child of the environment's may be holding the pipe open.
         for threads in (self._sending, self._receiving):
-            threads.shutdown(wait=False, cancel_futures=True)
+            threads.shutdown(cancel_futures=True)
+        self._pipe.close()
 
     def _answer(self, sent: Future[None]) -> Any:
         try:
@@ -79,15 +79,17 @@ def _serve(pipe: Connection, variables: dict[str, str]) -> None:
         if number != signal.SIGINT and learner.pid and learner.is_alive():
             os.kill(learner.pid, number)
 
-    def exit_with_learner() -> None:
-        learner.join()
-        os._exit(1)
-
     for number in STOP_SIGNALS:
         signal.signal(number, pass_on)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-    threading.Thread(target=exit_with_learner, daemon=True).start()
+    # The learner's end closes this pipe, and SIGIO then ends this process, wherever it is stuck.
+    fcntl.fcntl(learner.sentinel, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(learner.sentinel, fcntl.F_SETFL, os.O_ASYNC)
+    if not learner.is_alive():
+        return
+    # A child of the environment's would otherwise hold the pipe open, and hide this one's death.
     os.set_inheritable(pipe.fileno(), False)
+    os.register_at_fork(after_in_child=pipe.close)
     station = Station()
     with suppress(EOFError, ConnectionError):
         while True:

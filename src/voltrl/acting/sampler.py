@@ -85,8 +85,8 @@ class Sampler:
         self.policy = policy
         self._seeds, self._new = seeds, state is None
         self._env = training_env(env, seeds, policy, pool)
-        guide = make_teacher(teacher, self._env, seeds[0])
-        self._actor = Actor(policy, self._env, seeds[0], deterministic=False, teacher=guide)
+        self._teacher = make_teacher(teacher, self._env, seeds[0])
+        self._actor = Actor(policy, self._env, seeds[0], False, self._teacher)
         self._tally = EpisodeTally(self._env.layout)
         self._packers = {name: packing.Packer(self._env.layout, name) for name in policy.networks}
         if state is not None:
@@ -118,6 +118,8 @@ class Sampler:
     def _stateful(self) -> dict[str, Any]:
         packers = {f"packer/{name}": packer for name, packer in self._packers.items()}
         parts = {"env": self._env, "actor": self._actor, "tally": self._tally, **packers}
+        if isinstance(self._teacher, Actor):
+            parts["teacher"] = self._teacher
         return parts | {"streams": GlobalStreams()}
 
 

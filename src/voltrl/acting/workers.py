@@ -122,9 +122,8 @@ class Workers:
 
     def close(self) -> None:
         """Let the workers close their environments, and end any that are slow to."""
-        left = [worker for worker in self._workers if not worker.given_up]
-        wait([worker.send("stop").future for worker in left], _SECONDS_TO_CLOSE)
-        for worker in left:
+        wait([worker.send("stop").future for worker in self._workers], _SECONDS_TO_CLOSE)
+        for worker in self._workers:
             worker.link.kill()
         self._backend.close()
 
@@ -157,7 +156,6 @@ class _Worker:
         self._settings, self._hurry = settings, hurry
         self._unanswered: deque[_Call] = deque()
         self._rollouts = self._failures = 0
-        self.given_up = False
         self._begin(backend.launch())
 
     def send(self, method: str, *arguments: Any) -> _Call:
@@ -184,16 +182,15 @@ class _Worker:
             return
         if failure.is_setup_error:
             raise SetupError(failure.text)
-        self.link.kill()
         self._failures += 1
         what, allowed = f"Worker {self._number} {failure.text}", self._settings.restarts
-        self.given_up = self._hurry.is_set() or self._failures > allowed
-        if self.given_up:
+        if self._hurry.is_set() or self._failures > allowed:
             raise WorkersLost(
                 f"{what}\nIt has used up worker.restarts={allowed}. With workers=0 the cause shows "
                 'in this process. A script with workers needs an `if __name__ == "__main__":`.'
             )
         _log.warning("Warning: %s\nIt is replaced (%d of %d).", what, self._failures, allowed)
+        self.link.kill()
         self._begin(self._backend.launch())
 
     def _wait(self, call: _Call) -> Failure | None:

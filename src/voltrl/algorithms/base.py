@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -40,6 +40,8 @@ class Algorithm(LightningModule):
         self.progress = Progress()
         self.total_steps: int | None = None
         """Where linear schedules reach 0. The `Budget` callback sets it."""
+        self.wall_clock: Callable[[], float] | None = None
+        """The run's seconds so far. `Budget` sets this too."""
         self.schedules = algo.schedules()
         self._clock = (0, 0.0)
         self._evaluation_due = False
@@ -109,14 +111,17 @@ class Algorithm(LightningModule):
         # For callbacks that monitor it. Every rank has the same figure, so syncing changes nothing.
         self.log("eval/score", score, logger=False, batch_size=1, sync_dist=True)
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["voltrl"] = {
+    def describe(self) -> dict[str, Any]:
+        """All that loading and evaluating need besides the weights, as plain data."""
+        return {
             "format": CHECKPOINT_FORMAT,
             "policy": self.policy.describe(),
             "progress": asdict(self.progress),
-            "evaluation_due": self.trainer.validating,
             **self.data.describe(),
         }
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["voltrl"] = self.describe() | {"evaluation_due": self.trainer.validating}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.progress = Progress(**checkpoint["voltrl"]["progress"])
@@ -161,8 +166,9 @@ class Algorithm(LightningModule):
     def report(self, metrics: dict[str, float]) -> None:
         """Log against environment steps. `self.log` would cost half a millisecond per figure."""
         steps = self.progress.env_steps
+        seconds = {} if self.wall_clock is None else {"wall_seconds": self.wall_clock()}
         for logger in self.loggers:
-            logger.log_metrics({"env_steps": steps, **metrics}, step=steps)
+            logger.log_metrics({"env_steps": steps, **seconds, **metrics}, step=steps)
 
     @property
     def _evaluated(self) -> bool:

@@ -16,8 +16,11 @@ STARTED_AT = time.monotonic()
 _COMMANDS = {
     "train": "train with settings such as algo=appo env=pong",
     "fit": "train from a Lightning CLI file, such as a run's config.yaml",
+    "check": "look for what would silently spoil training in an environment",
     "eval": "measure a trained policy on fresh episodes",
     "record": "write a GIF of a trained policy playing",
+    "export": "write a trained policy as ONNX",
+    "report": "compare runs in learning curves and a table",
     "registry": "list the named models in a registry, or show one",
     "bridge": "deal and solve bridge boards, or show how a policy bids them",
     "rice": "report on runs of the climate game, or pack one as a submission",
@@ -41,6 +44,10 @@ def main(arguments: list[str] | None = None) -> None:
     if command in ("-h", "--help"):
         print("usage: voltrl COMMAND [--help] ...\n")
         print("\n".join(f"  {name:10}{purpose}" for name, purpose in _COMMANDS.items()))
+        return
+    if command == "train" and {"-h", "--help"} & set(rest):
+        # Without Hydra, which takes seconds over it and lists every tuned file as a group.
+        print(import_module("voltrl.cli.help").help_text(rest))
         return
     # So that `env.id=my_module:MyEnv-v0` finds a module in the current folder.
     sys.path.append(str(Path.cwd()))

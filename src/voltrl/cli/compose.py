@@ -19,12 +19,13 @@ def to_fit_config(composed: DictConfig, name: str) -> dict[str, Any]:
     kind: Any = import_class(algo.pop("class_path"), AlgoSettings)
     data: dict[str, Any] = {key: tree.pop(key) for key in _FOR_THE_DATA if key in tree}
     data["env"] = {"class_path": env.pop("class_path"), "init_args": env}
-    model = {"algo": algo, "policy": tree.pop("policy")}
+    model = {"algo": algo, "policy": tree.pop("policy"), **tree.pop("module_kwargs")}
+    module = (tree.pop("module") or kind.module).replace(":", ".")
     machine = {setting.name: tree.pop(setting.name) for setting in fields(MachineSettings)}
     return {
         **tree,
         "name": tree["name"] or name,
-        "model": {"class_path": kind.module, "init_args": model},
+        "model": {"class_path": module, "init_args": model},
         "data": {"class_path": kind.data, "init_args": data},
         "trainer": machine | tree["trainer"],
     }

@@ -96,7 +96,7 @@ def _unknown_setting(key: str) -> SetupError:
         for prefix, classes in _SECTIONS.items()
         for cls in classes
         for setting in fields(cls)
-    } | {"workers", "backend", "teacher", "tuned", "algo", "env", "policy"}
+    } | {"workers", "backend", "module", "teacher", "tuned", "algo", "env", "policy"}
     if key in known:
         chosen = "env" if key.startswith("env.") else "algo"
         return SetupError(

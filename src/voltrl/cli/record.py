@@ -3,7 +3,7 @@
 from contextlib import closing
 from pathlib import Path
 
-from voltrl.cli.stored_run import make_parser, open_run
+from voltrl.cli.stored_run import default_output, make_parser, open_run
 from voltrl.envs.seeds import Purpose, env_seeds, seed_global_streams
 from voltrl.evaluation.recording import Recorder
 from voltrl.runs.files import write_output
@@ -25,9 +25,7 @@ def main(arguments: list[str]) -> None:
     )
     options = parser.parse_intermixed_args(arguments)
     require_range("", options, "episodes", "max_steps", at_least=1)
-    run = Path(options.run).expanduser()
-    beside = run.with_suffix(".gif") if run.exists() else Path(f"{run.name}.gif")
-    output = options.output or (run / "recording.gif" if run.is_dir() else beside)
+    output = options.output or default_output(options.run, "recording.gif")
     if output.suffix.lower() != ".gif":
         raise SetupError(f"--output {output} is to hold a GIF. End its name with .gif.")
 

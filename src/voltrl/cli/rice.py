@@ -13,7 +13,7 @@ import torch
 
 from voltrl.acting.actor import Actor
 from voltrl.cli.eval import EPISODES, measure
-from voltrl.cli.stored_run import StoredRun, make_parser, open_run
+from voltrl.cli.stored_run import StoredRun, default_output, make_parser, open_run
 from voltrl.envs.seeds import Purpose, env_seeds
 from voltrl.evaluation.figures import without_nan
 from voltrl.policies import stored
@@ -99,8 +99,7 @@ def _submit(arguments: list[str]) -> None:
     )
     options = parser.parse_intermixed_args(arguments)
     source = Path(options.run).expanduser()
-    beside = source / "submission.zip" if source.is_dir() else source.with_suffix(".zip")
-    output = (options.output or beside).expanduser()
+    output = (options.output or default_output(options.run, "submission.zip")).expanduser()
     if output.suffix.lower() != ".zip" or output.resolve() == source.resolve():
         raise SetupError(f"Cannot write the archive to {output}. Give another --output NAME.zip.")
     run = open_run(options)

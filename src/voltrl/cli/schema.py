@@ -7,7 +7,6 @@ whatever a group's file or the command line sets replaces both.
 import json
 from dataclasses import MISSING, fields, is_dataclass
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
@@ -16,14 +15,9 @@ from omegaconf import DictConfig, OmegaConf
 from voltrl import settings
 from voltrl.settings.algorithms import AlgoSettings
 from voltrl.settings.classes import import_class
+from voltrl.settings.files import CONFIGS
 from voltrl.settings.keys import flatten
 from voltrl.settings.run import MachineSettings, RunSettings
-
-_PACKAGE = Path(__file__).parents[1]
-# The wheel carries the folder inside the package; a checkout has it at the top.
-CONFIGS = (
-    _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parents[1] / "configs"
-)
 
 
 @cache
@@ -40,6 +34,8 @@ def register() -> None:
         "policy": _node(settings.PolicySettings, "policy."),
         "rollout": _node(settings.RolloutSettings, "rollout."),
         "eval": _node(settings.EvalSettings, "eval."),
+        "module": None,
+        "module_kwargs": {},
         "trainer": {},
     }
     store.store("run", top_level, group="schema")

@@ -28,7 +28,7 @@ class StoredRun(NamedTuple):
 
 
 def make_parser(
-    command: str, description: str | None, several: bool = False
+    command: str, description: str | None, several: bool = False, sampling: bool = True
 ) -> argparse.ArgumentParser:
     """With `several`, further runs come among the `changes`, for the caller to pick out."""
     parser = argparse.ArgumentParser(prog=f"voltrl {command}", description=description)
@@ -39,16 +39,26 @@ def make_parser(
         metavar="run | " * several + "env.KEY=VALUE",
         help="more runs, or " * several + "changes to the environment",
     )
-    parser.add_argument(
-        "--sample",
-        action=argparse.BooleanOptionalAction,
-        help="sample actions, or take the likeliest (default: as the run's evaluations did)",
-    )
+    parser.set_defaults(sample=None)
+    if sampling:
+        parser.add_argument(
+            "--sample",
+            action=argparse.BooleanOptionalAction,
+            help="sample actions, or take the likeliest (default: as the run's evaluations did)",
+        )
     parser.add_argument(
         "--seed", type=int, help="another set of episodes (default: the run's seed)"
     )
     parser.add_argument("--trust", action="store_true", help="import classes that the run names")
     return parser
+
+
+def default_output(run: str, name: str) -> Path:
+    """That name in a run folder; or its suffix on a checkpoint's name, or on a model's."""
+    path, suffix = Path(run).expanduser(), Path(name).suffix
+    if path.is_dir():
+        return path / name
+    return path.with_suffix(suffix) if path.exists() else Path(path.name + suffix)
 
 
 def open_run(options: argparse.Namespace) -> StoredRun:
@@ -59,15 +69,15 @@ def open_run(options: argparse.Namespace) -> StoredRun:
         # Archives are passed around, and another kind of environment would import its id.
         require_trust(f"an environment of {named}", options.trust)
     return StoredRun(
-        policy_from(checkpoint),
-        _env_settings(stored["env"], options.changes, options.trust),
+        policy_from(checkpoint, options.trust),
+        env_settings(stored["env"], options.changes, options.trust),
         stored["seed"] if options.seed is None else options.seed,
         stored["eval"]["deterministic"] if options.sample is None else not options.sample,
         checkpoint,
     )
 
 
-def _env_settings(stored: dict[str, Any], changes: list[str], trust: bool) -> EnvSettings:
+def env_settings(stored: dict[str, Any], changes: list[str], trust: bool) -> EnvSettings:
     if not stored["class_path"].startswith("voltrl."):
         require_trust(stored["class_path"], trust)
     cls = import_class(stored["class_path"], EnvSettings)

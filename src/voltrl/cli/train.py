@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -14,13 +15,15 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from voltrl.acting.launching import worker_context
 from voltrl.cli import schema, subcommand
 from voltrl.cli.compose import to_fit_config
 from voltrl.cli.errors import explain_hydra
+from voltrl.runs.naming import default_path
+from voltrl.settings.files import CONFIGS
 from voltrl.settings.run import STOP_SIGNALS
 
 
@@ -38,22 +41,21 @@ def compose_or_sweep(arguments: list[str]) -> list[dict[str, Any]]:
     """Run Hydra. A sweep's jobs are run here; a single job is returned, to be run outside Hydra."""
     single = []
 
-    @hydra.main(str(schema.CONFIGS), "train", version_base="1.3")
+    @hydra.main(str(CONFIGS), "train", version_base="1.3")
     def job(composed: DictConfig) -> None:
         chosen = HydraConfig.get().runtime.choices
         config = to_fit_config(composed, name=f"{chosen['algo']}-{chosen['env']}")
         _announce(schema.applied(composed))
         if HydraConfig.get().mode == RunMode.MULTIRUN:
+            if config["run_dir"] and not OmegaConf.is_interpolation(composed, "run_dir"):
+                config["run_dir"] = _own_folder(config, arguments)
             _fit_in_new_process(config)
         else:
             single.append(config)
 
     schema.register()
-    # Any argument of the Trainer, environment or optimiser may be set, so none needs Hydra's `+`.
-    arguments = [
-        re.sub(r"^\+?(?=(trainer|env\.kwargs|algo\.optimizer_kwargs)\.)", "++", word)
-        for word in arguments
-    ]
+    # Any argument of the Trainer or of a user's class may be set, so none needs Hydra's `+`.
+    arguments = [re.sub(r"^\+?(?=(trainer|[\w.]*kwargs)\.)", "++", word) for word in arguments]
     with (
         patch.object(sys, "argv", [sys.argv[0], *arguments]),
         patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
@@ -63,6 +65,13 @@ def compose_or_sweep(arguments: list[str]) -> list[dict[str, Any]]:
         except (HydraException, OmegaConfBaseException) as error:
             raise explain_hydra(error) from error
     return single
+
+
+def _own_folder(config: dict[str, Any], arguments: list[str]) -> str:
+    """Below the `run_dir` that all of a sweep's jobs were given, unless that is what is swept."""
+    if any(re.match(r"\+*run_dir=[^'\"]*,", word) for word in arguments):
+        return config["run_dir"]
+    return str(default_path(config, Path(config["run_dir"])))
 
 
 def _announce(tuned: dict[str, Any]) -> None:

@@ -73,6 +73,7 @@ class CollectingDataModule(EnvDataModule, Generic[Batch]):
         self._pool = pool_for(env)
         self._saved: list[dict[str, Any]] = []
         """Each rank's own state, from a checkpoint."""
+        self._seeds: list[int] = []
         self._started: set[int] = set()
         self._spare_seeds_before = self._replacements = 0
 
@@ -102,6 +103,7 @@ class CollectingDataModule(EnvDataModule, Generic[Batch]):
             "source": None
             if isinstance(self._source, Workers | None)
             else self._source.state_dict(),
+            "seeds": self._seeds,
             "evaluator": self._evaluator_state(),
             "spare_seeds": self._spare_seeds_before + self._replacements * self._ranks,
         }
@@ -156,15 +158,15 @@ class CollectingDataModule(EnvDataModule, Generic[Batch]):
         return None
 
     def _start(self) -> None:
-        state = None
+        state, self._seeds = None, self._new_seeds(Purpose.TRAINING, self.env.num_envs)
         if self._saved and (reason := self._why_not_exact()):
             rank_zero_only(_log.warning)("Environments start new episodes, since %s.", reason)
         elif self._saved:
-            state = self._saved[self._rank]["source"]
+            own = self._saved[self._rank]
+            state, self._seeds = own["source"], own["seeds"]
             # First, since making environments may draw on the random streams that `state` restores.
-            self._restore_evaluator(self._saved[self._rank]["evaluator"])
+            self._restore_evaluator(own["evaluator"])
         self._saved, self._started = [], set()
-        self._seeds = self._new_seeds(Purpose.TRAINING, self.env.num_envs)
         policy, _ = self._acting()
         if self.workers:
             self._source = Workers(

@@ -57,7 +57,7 @@ class MujocoEnv(GymEnv):
             self._views = [
                 (body.data.ctrl, body.data.qpos, body.data.qvel) for body in self._bodies
             ]
-            self.time_limit = self._envs[0].spec and self._envs[0].spec.max_episode_steps
+            self.time_limit = getattr(self._envs[0].spec, "max_episode_steps", None)
 
     def advance(self, actions: dict[str, Tensor]) -> Tree:
         if (rules := self._rules) is None:

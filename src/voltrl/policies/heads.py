@@ -118,11 +118,11 @@ class DiscreteHead(nn.Module):
         logits = nn.functional.linear(features, weight, bias)
         if mask is not None:
             logits = torch.where(mask, logits, _FORBIDDEN)
-        logits = logits.view(len(logits), *self._grid)
+        logits = logits.view(logits.shape[0], *self._grid)
         return Categoricals(logits.mT if self._transposed else logits)
 
     def to_action(self, choice: Tensor) -> Tensor:
-        return (choice + self.start).view(len(choice), *self.shape)
+        return (choice + self.start).view(choice.shape[0], *self.shape)
 
     def to_choice(self, action: Tensor) -> Tensor:
         return action.reshape(len(action), len(self.start)) - self.start
@@ -154,7 +154,7 @@ class BoxHead(nn.Module):
 
     def to_action(self, choice: Tensor) -> Tensor:
         action = torch.addcmul(self.centre, choice.to(self.centre.dtype), self.half_width)
-        return action.clamp_(self.low, self.high).view(len(choice), *self.shape)
+        return action.clamp_(self.low, self.high).view(choice.shape[0], *self.shape)
 
     def to_choice(self, action: Tensor) -> Tensor:
         return (

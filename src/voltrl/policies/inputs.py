@@ -19,7 +19,10 @@ _FRAMES_PER_SAMPLE = 13
 
 
 class Input(nn.Module):
-    """Takes a batch [rows, *space.shape] and gives [rows, *self.shape]."""
+    """Takes a batch [rows, *space.shape] and gives [rows, *self.shape].
+
+    Whatever acts counts rows by `shape[0]`, since `len` would fix the batch's size in an export.
+    """
 
     shape: tuple[int, ...]
 
@@ -39,8 +42,8 @@ class OneHotInput(Input):
         self.register_buffer("positions", torch.as_tensor(positions), persistent=False)
 
     def forward(self, raw: Tensor, dtype: torch.dtype) -> Tensor:
-        ones = raw.reshape(len(raw), len(self.positions)) + self.positions
-        return raw.new_zeros((len(raw), *self.shape), dtype=dtype).scatter(1, ones, 1)
+        ones = raw.reshape(raw.shape[0], len(self.positions)) + self.positions
+        return raw.new_zeros((raw.shape[0], *self.shape), dtype=dtype).scatter(1, ones, 1)
 
 
 class VectorInput(Input):
@@ -52,7 +55,7 @@ class VectorInput(Input):
             self.normalizer = Normalizer(self.shape, min_std=1e-4, initial_std=_full_scale(space))
 
     def forward(self, raw: Tensor, dtype: torch.dtype) -> Tensor:
-        flat = raw.reshape(len(raw), *self.shape)
+        flat = raw.reshape(raw.shape[0], *self.shape)
         if self.normalizer is not None:
             flat = self.normalizer(flat).clamp(-_MAX_DEVIATIONS, _MAX_DEVIATIONS)
         return flat.to(dtype)
@@ -60,7 +63,7 @@ class VectorInput(Input):
     def moments(self, raw: Tensor, rows: Tensor, sum_over_ranks: SumOverRanks) -> Moments | None:
         if self.normalizer is None:
             return None
-        return moments_of(raw.reshape(len(raw), *self.shape)[rows], sum_over_ranks)
+        return moments_of(raw.reshape(raw.shape[0], *self.shape)[rows], sum_over_ranks)
 
 
 class ImageInput(Input):
@@ -91,8 +94,8 @@ class ImageInput(Input):
         return moments_of(frames, sum_over_ranks)
 
     def _channels_last(self, raw: Tensor) -> Tensor:
-        frames = raw.reshape(len(raw), *self._stacked)
-        return frames.permute(0, 2, 3, 1, 4).reshape(len(raw), *self.shape).contiguous()
+        frames = raw.reshape(raw.shape[0], *self._stacked)
+        return frames.permute(0, 2, 3, 1, 4).reshape(raw.shape[0], *self.shape).contiguous()
 
 
 def make_input(space: Space, settings: PolicySettings) -> Input:
@@ -118,7 +121,7 @@ def is_image(space: Space, settings: PolicySettings) -> bool:
         )
     # A matrix of floats is more often a table than a picture.
     picture = space.dtype == np.uint8 or len(space.shape) > 2
-    return fits and (picture or settings.encoder == "cnn")
+    return (fits or settings.has_own_encoder) and (picture or settings.encoder == "cnn")
 
 
 def conv_output_size(size: int, layers: list[list[int]]) -> int:

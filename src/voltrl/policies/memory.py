@@ -31,8 +31,10 @@ class RecurrentCore(nn.Module):
             Features [rows, features], and the memory of the longest sequences at their ends.
         """
         outputs = []
-        for rows, clear in zip(inputs.split([len(flags) for flags in first]), first, strict=True):
-            memory = memory[: len(rows)].masked_fill(clear[:, None], 0)
+        for rows, clear in zip(
+            inputs.split([flags.shape[0] for flags in first]), first, strict=True
+        ):
+            memory = memory[: rows.shape[0]].masked_fill(clear[:, None], 0)
             if not isinstance(self.cell.weight_ih, nn.Parameter):
                 memory = self._spelled_out(rows, memory)
             elif isinstance(self.cell, nn.LSTMCell):

@@ -13,6 +13,7 @@ from voltrl.envs.layout import Layout
 from voltrl.policies.policy import Policy
 from voltrl.policies.precision import usable_on_cpu
 from voltrl.settings import PolicySettings, SetupError
+from voltrl.settings.classes import require_trust
 from voltrl.settings.references import locate
 
 CHECKPOINT_FORMAT = 1
@@ -30,9 +31,9 @@ def load(run: str | os.PathLike[str], trust: bool = False) -> Policy:
 
     Args:
         run: the file or the folder, or a registry's `name@version`.
-        trust: allow importing classes from outside voltrl. No policy names any at present.
+        trust: allow importing the class of an encoder from outside voltrl.
     """
-    return policy_from(read_checkpoint(run))
+    return policy_from(read_checkpoint(run), trust)
 
 
 def read_checkpoint(run: str | os.PathLike[str]) -> Checkpoint:
@@ -93,7 +94,10 @@ def policy_weights(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
     return {k.removeprefix("policy."): v for k, v in weights if k.startswith("policy.")}
 
 
-def policy_from(checkpoint: Checkpoint) -> Policy:
+def policy_from(checkpoint: Checkpoint, trust: bool = False) -> Policy:
+    settings = PolicySettings(**checkpoint["voltrl"]["policy"]["settings"])
+    if settings.has_own_encoder:
+        require_trust(settings.encoder, trust)
     policy = blank_cpu_policy(checkpoint["voltrl"]["policy"])
     policy.load_state_dict(policy_weights(checkpoint))
     return policy.eval()

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from voltrl.policies.encoders import Encoder
 from voltrl.policies.memory import RecurrentCore
+from voltrl.policies.own_encoder import OwnEncoder
 from voltrl.settings import PolicySettings, SetupError
 
 
@@ -22,7 +23,7 @@ class Trunk(nn.Module):
         self, shapes: Sequence[tuple[int, ...]], public: int, settings: PolicySettings
     ) -> None:
         super().__init__()
-        self.encoder = Encoder(shapes, settings)
+        self.encoder = (OwnEncoder if settings.has_own_encoder else Encoder)(shapes, settings)
         self.public_encoder = self.core = None
         self._public = public
         if settings.public_hidden:
@@ -52,7 +53,7 @@ class Trunk(nn.Module):
         return features if self.public_encoder is None else features * whole, memory
 
 
-def _encode(encoder: Encoder, inputs: Sequence[Tensor]) -> Tensor:
+def _encode(encoder: nn.Module, inputs: Sequence[Tensor]) -> Tensor:
     # Only encoders run in low precision, and they do so wherever the policy is used: otherwise
     # acting and learning would disagree about an action's probability.
     example = inputs[0]

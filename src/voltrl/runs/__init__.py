@@ -1,1 +1,1 @@
-"""The run folder, and the Trainer's callbacks and loggers."""
+"""The run folder, the Trainer's callbacks and loggers, the registry, and comparing runs."""

@@ -55,7 +55,8 @@ class Budget(Callback):
         return None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        cast(Algorithm, pl_module).total_steps = self.total_steps
+        algorithm = cast(Algorithm, pl_module)
+        algorithm.total_steps, algorithm.wall_clock = self.total_steps, lambda: self.seconds
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A run may have been stopped after it met a limit, and before it had finished.

@@ -10,6 +10,7 @@ from typing import Any, cast
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import TorchCheckpointIO
 
 from voltrl.acting.workers import WorkersLost
 from voltrl.algorithms.base import Algorithm
@@ -20,6 +21,16 @@ from voltrl.runs.signals import GRACE_SECONDS
 from voltrl.settings.run import CheckpointSettings
 
 _log = logging.getLogger(__name__)
+
+
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """Lightning drafts in the system's temporary folder, so on another disk it is not atomic."""
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
+    ) -> None:
+        with replacing(Path(path), binary=True) as file:
+            torch.save(checkpoint, file)
 
 
 class LatestCheckpoint(Callback):
@@ -91,7 +102,10 @@ class LatestCheckpoint(Callback):
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
         if isinstance(exception, WorkersLost) and trainer.world_size == 1:
-            self.save_if_changed(trainer)
+            try:
+                self.save_if_changed(trainer)
+            except Exception as error:  # Raising would keep the other workers from being closed.
+                _log.warning("Warning: the run could not be saved: %s", error)
 
     def _save(self, trainer: Trainer) -> None:
         algorithm = cast(Algorithm, trainer.lightning_module)

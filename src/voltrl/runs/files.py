@@ -7,9 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-import torch
-from lightning.pytorch.plugins import TorchCheckpointIO
-
 from voltrl.settings import SetupError
 
 
@@ -50,13 +47,3 @@ def write_output(path: Path, content: bytes) -> None:
         raise SetupError(
             f"Cannot write {path}: {error.strerror}. Give another --output."
         ) from error
-
-
-class AtomicCheckpointIO(TorchCheckpointIO):
-    """Lightning drafts in the system's temporary folder, so on another disk it is not atomic."""
-
-    def save_checkpoint(
-        self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
-    ) -> None:
-        with replacing(Path(path), binary=True) as file:
-            torch.save(checkpoint, file)

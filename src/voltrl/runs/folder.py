@@ -1,6 +1,5 @@
 """The folder that holds a run."""
 
-import hashlib
 import json
 import uuid
 from collections.abc import Iterator
@@ -15,14 +14,13 @@ from filelock import FileLock, Timeout
 from voltrl.evaluation.figures import without_nan
 from voltrl.policies.stored import LAST_CHECKPOINT
 from voltrl.runs.files import replacing
+from voltrl.runs.naming import path_of
 from voltrl.settings import SetupError
 from voltrl.settings.keys import flatten
 from voltrl.settings.run import BUDGETS
 
 FOLDER_FORMAT = 1
-DEFAULT_HOME = Path("lightning_logs")
 
-_NOT_IN_THE_HASH = ("seed", "run_dir", "name", "worker.ray_address", *BUDGETS)
 # These say how long, where and how visibly to train, and not what, so a run may go on with others.
 _MAY_CHANGE = (
     *("run_dir", "name", *BUDGETS),
@@ -41,11 +39,11 @@ class RunFolder:
         self.last_checkpoint = self.path / LAST_CHECKPOINT
         self._config_file = self.path / "config.yaml"
         self._summary_file = self.path / "summary.json"
-        self.summary = self._read(self._summary_file)
+        self.summary = read_record(self._summary_file)
         """As it was when this command began; empty for a new run."""
         if self.summary.get("format", FOLDER_FORMAT) > FOLDER_FORMAT:
             raise SetupError(f"{self.path} was written by a newer voltrl. Upgrade voltrl.")
-        self.settings_before = flatten(self._read(self._config_file)) if self.summary else {}
+        self.settings_before = flatten(read_record(self._config_file)) if self.summary else {}
         self.run_id: str = self.summary.get("run_id", uuid.uuid4().hex[:12])
 
     def require_same_run(self) -> None:
@@ -93,25 +91,23 @@ class RunFolder:
         for draft in self.last_checkpoint.parent.glob(".*.partial"):
             draft.unlink()
 
-    def _read(self, path: Path) -> dict[str, Any]:
-        if not path.is_file():
-            return {}
-        parse = json.loads if path.suffix == ".json" else yaml.safe_load
-        try:
-            return dict(parse(path.read_text(encoding="utf-8-sig")))
-        except (ValueError, TypeError, yaml.YAMLError) as error:
-            raise SetupError(
-                f"{path} is damaged. Restore it, or start in another run_dir with "
-                f"init_from={self.path}."
-            ) from error
+
+def read_record(path: Path) -> dict[str, Any]:
+    """A run's `config.yaml` or `summary.json`, or nothing if there is none."""
+    if not path.is_file():
+        return {}
+    parse = json.loads if path.suffix == ".json" else yaml.safe_load
+    try:
+        return dict(parse(path.read_text(encoding="utf-8-sig")))
+    except (ValueError, TypeError, yaml.YAMLError) as error:
+        raise SetupError(
+            f"{path} is damaged. Restore it, or start in another run_dir with "
+            f"init_from={path.parent}."
+        ) from error
 
 
 def library_versions() -> dict[str, str]:
     return {name: version(name) for name in _LIBRARIES}
-
-
-def path_of(config: dict[str, Any]) -> Path:
-    return Path(config["run_dir"] or _default_path(config)).expanduser()
 
 
 @contextmanager
@@ -139,12 +135,6 @@ def claiming(path: Path) -> Iterator[None]:
                 for folder in new:
                     folder.rmdir()
         lock.release()
-
-
-def _default_path(config: dict[str, Any]) -> Path:
-    settings = {key: value for key, value in flatten(config).items() if key not in _NOT_IN_THE_HASH}
-    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
-    return DEFAULT_HOME / f"{config['name'] or 'run'}-{digest[:8]}" / f"seed{config['seed']}"
 
 
 def _differ(old: Any, new: Any) -> bool:

@@ -1,16 +1,21 @@
 """Stopping cleanly on a signal."""
 
 import signal
-import threading
+from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
 
-from voltrl.algorithms.base import Algorithm
+from voltrl.data.base import EnvDataModule
 from voltrl.data.ranks import gather
 from voltrl.runs.checkpoints import LatestCheckpoint, saves_soon
 from voltrl.runs.signals import SignalWatch
+
+
+class Stopped(SystemExit):
+    """All ranks have agreed to stop, and have saved."""
 
 
 class SaveOnSignal(Callback):
@@ -29,13 +34,9 @@ class SaveOnSignal(Callback):
         """The signal's number, or 0."""
         return self._watch.received
 
-    def restore_handlers(self) -> None:
-        """Once the Trainer is done, since it puts back those that it found, which are ours."""
-        self._watch.restore_handlers()
-
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if threading.current_thread() is threading.main_thread():
-            self._watch.start(partial(_spread, trainer))
+    def watching(self, trainer: Trainer, data: EnvDataModule) -> AbstractContextManager[None]:
+        """To go around `fit`, whose start and whose teardown can be as slow as any update."""
+        return self._watch.watching(partial(_spread, trainer, data))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Lightning has put in a handler of its own since.
@@ -53,22 +54,20 @@ class SaveOnSignal(Callback):
         if not trainer.should_stop:
             self._stop_if_asked(trainer)
 
-    def on_fit_end(self, *_: Any) -> None:
-        self._watch.stop()
-
-    def on_exception(self, *_: Any) -> None:
-        self._watch.stop()
-
     def _stop_if_asked(self, trainer: Trainer) -> None:
         if number := max(gather(self.received)):
             self._watch.received = self.received or number
             self._latest.save_if_changed(trainer)
-            raise SystemExit(128 + self.received)
+            # Lightning kills the first rank as soon as one that it launched ends with an error.
+            launched = isinstance(
+                getattr(trainer.strategy, "cluster_environment", None), LightningEnvironment
+            )
+            raise Stopped(0 if launched and trainer.local_rank else 128 + self.received)
 
 
-def _spread(trainer: Trainer, number: int) -> None:
+def _spread(trainer: Trainer, data: EnvDataModule, number: int) -> None:
     if trainer.world_size == 1:
         # Several ranks can only save together, so there a rank that gave up would gain nothing.
-        cast(Algorithm, trainer.lightning_module).data.hurry.set()
+        data.hurry.set()
     elif trainer.strategy.launcher is not None:
         trainer.strategy.launcher.kill(signal.Signals(number))

@@ -6,6 +6,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, cast
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import WandbLogger
 
@@ -37,7 +38,7 @@ class Publish(Callback):
             ) from error
         # A continued run goes again through the updates that followed its last checkpoint.
         self._stored = set()
-        for number in versions_of(self._model):
+        for number in versions_of(self._model) if run.last_checkpoint.exists() else ():
             with suppress(SetupError):
                 found = registry.read_metadata(self._model / str(number))
                 if found.get("run_id") == run.run_id:
@@ -57,12 +58,13 @@ class Publish(Callback):
 
     def _store(self, trainer: Trainer, final: bool) -> None:
         algorithm = cast(Algorithm, trainer.lightning_module)
-        if trainer.strategy.broadcast((algorithm.version, final) in self._stored):
+        if not trainer.is_global_zero or (algorithm.version, final) in self._stored:
             return
         with registry.drafting(self._model) as draft:
-            trainer.save_checkpoint(draft / MODEL_FILE, weights_only=True)
-            if not trainer.is_global_zero:
-                return
+            with replacing(draft / MODEL_FILE, binary=True) as file:
+                torch.save(
+                    {"state_dict": algorithm.state_dict(), "voltrl": algorithm.describe()}, file
+                )
             metadata = self._metadata(algorithm, final)
             with replacing(draft / registry.METADATA_FILE) as file:
                 print(json.dumps(metadata, indent=2), file=file)

@@ -83,7 +83,9 @@ class StartFrom(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         try:
-            cast(Algorithm, pl_module).policy.load_state_dict(self._weights)
+            # Each rank has looked `name@latest` up at another moment.
+            weights = trainer.strategy.broadcast(self._weights)
+            cast(Algorithm, pl_module).policy.load_state_dict(weights)
         except RuntimeError as error:
             cause = str(error).splitlines()[1].strip()[:200]
             raise SetupError(

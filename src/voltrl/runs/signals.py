@@ -5,8 +5,9 @@ import select
 import signal
 import sys
 import time
-from collections.abc import Callable
-from threading import Lock, Thread
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from threading import Lock, Thread, current_thread, main_thread
 from typing import Any
 
 from voltrl.settings.run import STOP_SIGNALS
@@ -18,7 +19,7 @@ _END = 0
 
 
 class SignalWatch:
-    """Notes the first stop signal. Unless it is stopped within the grace, it ends the process.
+    """Notes the first stop signal. Unless the watch is over within the grace, it ends the process.
 
     It listens in a thread, since Python's handlers wait for as long as a collective does.
 
@@ -29,35 +30,33 @@ class SignalWatch:
     def __init__(self, saving: Lock) -> None:
         self.received = 0
         self._saving = saving
-        self._thread: Thread | None = None
-        self._handlers: dict[signal.Signals, Any] = {}
 
-    def start(self, on_signal: Callable[[int], None]) -> None:
-        self._reading, self._writing = os.pipe()
-        os.set_blocking(self._writing, False)
-        self._handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
-        self._wakeup = signal.set_wakeup_fd(self._writing)
-        self._thread = Thread(target=self._watch, args=[on_signal], daemon=True)
-        self._thread.start()
+    @contextmanager
+    def watching(self, on_signal: Callable[[int], None]) -> Iterator[None]:
+        """`on_signal` hears of the first one; and of SIGKILL, just before the process is ended."""
+        if current_thread() is not main_thread():
+            yield
+            return
+        self._reading, writing = os.pipe()
+        os.set_blocking(writing, False)
+        handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+        wakeup, thread = signal.set_wakeup_fd(writing), Thread(target=self._watch, args=[on_signal])
+        thread.start()
         self.take_handlers()
+        try:
+            yield
+        finally:
+            signal.set_wakeup_fd(wakeup)
+            os.write(writing, bytes([_END]))
+            thread.join()
+            os.close(self._reading)
+            os.close(writing)
+            for number, handler in handlers.items():
+                signal.signal(number, handler or signal.SIG_DFL)
 
     def take_handlers(self) -> None:
-        for number in STOP_SIGNALS if self._thread else ():
+        for number in STOP_SIGNALS if current_thread() is main_thread() else ():
             signal.signal(number, self._note)
-
-    def stop(self) -> None:
-        if self._thread is None:
-            return
-        signal.set_wakeup_fd(self._wakeup)
-        os.write(self._writing, bytes([_END]))
-        self._thread.join()
-        self._thread = None
-        os.close(self._reading)
-        os.close(self._writing)
-
-    def restore_handlers(self) -> None:
-        for number, handler in self._handlers.items():
-            signal.signal(number, handler or signal.SIG_DFL)
 
     def _note(self, number: int, _: Any = None) -> None:
         self.received = self.received or number
@@ -76,8 +75,11 @@ class SignalWatch:
             if number == signal.SIGINT and time.monotonic() - began > _ECHO_SECONDS:
                 break
         text = "\nStopped. The same command continues the run from its last checkpoint."
-        print(text, file=sys.stderr, flush=True)
-        os._exit(128 + self.received)
+        try:
+            on_signal(signal.SIGKILL)
+            print(text, file=sys.stderr, flush=True)
+        finally:
+            os._exit(128 + self.received)
 
     def _next(self, seconds: float | None) -> int | None:
         ready, _, _ = select.select([self._reading], [], [], seconds)

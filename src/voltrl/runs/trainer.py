@@ -11,7 +11,7 @@ from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from voltrl.policies.precision import has_bfloat16
-from voltrl.runs.files import AtomicCheckpointIO
+from voltrl.runs.checkpoints import AtomicCheckpointIO
 from voltrl.runs.progress_bar import StepsBar
 from voltrl.runs.usage import Usage
 from voltrl.settings import SetupError

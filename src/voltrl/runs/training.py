@@ -5,7 +5,7 @@ import os
 import shlex
 import shutil
 import sys
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +21,10 @@ from voltrl.runs.budget import Budget
 from voltrl.runs.checkpoints import BestCheckpoints, LatestCheckpoint
 from voltrl.runs.clips import Clips
 from voltrl.runs.files import lack_of_space
-from voltrl.runs.folder import RunFolder, claiming, path_of
-from voltrl.runs.interruption import SaveOnSignal
+from voltrl.runs.folder import RunFolder, claiming
+from voltrl.runs.interruption import SaveOnSignal, Stopped
 from voltrl.runs.loggers import MetricsFile, make_loggers
+from voltrl.runs.naming import path_of
 from voltrl.runs.publishing import Publish
 from voltrl.runs.records import Records, StartFrom
 from voltrl.runs.threads import LearnerThreads
@@ -106,21 +107,22 @@ def _fit(
         say(describe_new_budget(algorithm.schedules, start, before, run.total_steps))
     try:
         path = folder.last_checkpoint if continuing else None
-        trainer.fit(algorithm, data, ckpt_path=path, weights_only=True)
+        with signals.watching(trainer, data), closing(data):
+            trainer.fit(algorithm, data, ckpt_path=path, weights_only=True)
     except BaseException as error:
         saved = latest.saved.env_steps if latest.saved else 0
         sequel = f"The same command continues the run from {saved:,} steps."
         # After a signal, whatever else goes wrong is only the other processes going down.
         if signals.received:
             say(f"Interrupted. {sequel}")
-            raise SystemExit(128 + signals.received) from None
+            raise SystemExit(
+                error.code if isinstance(error, Stopped) else 128 + signals.received
+            ) from None
         if isinstance(error, WorkersLost):
             raise SystemExit(f"Error: {error}\n{sequel}") from None
         if full := lack_of_space(error):
             raise SetupError(f"Cannot save: {full.strerror}. Free some space. {sequel}") from error
         raise
-    finally:
-        signals.restore_handlers()
 
 
 def _require_same_label(folder: RunFolder, checkpoint: Checkpoint, label: str) -> None:

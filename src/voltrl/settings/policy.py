@@ -1,17 +1,25 @@
 """Settings of the networks."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Literal
 
-from voltrl.settings.checks import SetupError, require_range
+from voltrl.settings.checks import SetupError, require_range, suggest
+from voltrl.settings.envs import Arguments
+
+_ENCODERS = ("auto", "mlp", "cnn", "impala")
 
 
 @dataclass
 class PolicySettings:
     """The network of each group of agents: normaliser, encoder, memory, action head, critic."""
 
-    encoder: Literal["auto", "mlp", "cnn", "impala"] = "auto"
-    """`auto` gives images a CNN and all else an MLP, for each entry of a dict observation."""
+    encoder: str = "auto"
+    """mlp, cnn, impala, or the import path of your own module. `auto` gives images a CNN and all
+    else an MLP, for each entry of a dict observation.
+    """
+    encoder_kwargs: Arguments = field(default_factory=dict)
+    """Arguments for your own."""
     hidden: list[int] = field(default_factory=lambda: [64, 64])
     """Widths of the MLP's layers."""
     activation: Literal["tanh", "relu", "elu", "gelu"] = "tanh"
@@ -53,7 +61,18 @@ class PolicySettings:
     normalizer_warmup_steps: int = 0
     """Environment steps spent on observation statistics alone, before the first update."""
 
+    @property
+    def has_own_encoder(self) -> bool:
+        return self.encoder not in _ENCODERS
+
     def __post_init__(self) -> None:
+        if self.has_own_encoder and not re.search("[.:]", self.encoder):
+            raise SetupError(
+                f"policy.encoder={self.encoder} is unknown. {suggest(self.encoder, _ENCODERS)} "
+                "Write your own as my_module.MyEncoder."
+            )
+        if self.encoder_kwargs and not self.has_own_encoder:
+            raise SetupError("policy.encoder_kwargs are for your own. Name it in policy.encoder.")
         require_range("policy.", self, "conv_features", "memory_size", "initial_std", above=0)
         require_range("policy.", self, "min_pixel_std", above=0)
         require_range("policy.", self, "normalizer_warmup_steps", at_least=0)

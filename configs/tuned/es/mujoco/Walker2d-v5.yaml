@@ -2,12 +2,13 @@ total_steps: 25000000
 env:
   num_envs: 112
 algo:
-  # Otherwise standing still is a good way to earn 1,000.
-  alive_bonus: 1.0
-  # While most probes fall early, one that stays up holds back many small batches.
-  batch_size: 112
-  top_k: 24
+  # With the whole bonus it learns to stand still, and with none to sprint and fall.
+  alive_bonus: 0.5
+  batch_size: 64
+  top_k: 16
+  # While most probes fall early, one that stays up holds back many batches.
   max_delay: 20
-  lr: 0.04
+  sigma: 0.04
+  lr: 0.08
 eval:
   every_steps: 500000

@@ -1,0 +1,29 @@
+name: Test
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  test:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        python: ["3.11", "3.12"]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - name: Install Procgen's libraries
+        run: sudo apt-get update && sudo apt-get install -y libqt5gui5
+      - run: make test
+        env:
+          # torch's CUDA libraries would fill the runner's disk if they were also cached.
+          PIP_NO_CACHE_DIR: "1"

@@ -1,0 +1,3 @@
+# Any TorchRL environment, named by env.id.
+defaults:
+  - /schema/TorchRLSettings@_here_

@@ -1,0 +1,49 @@
+"""Writing a benchmark's results into its place in docs/benchmarks.md."""
+
+import argparse
+import platform
+import re
+from pathlib import Path
+
+from benchmarks.measuring import ROOT, Result, Trained
+from voltrl.runs.comparing import group_runs, read_runs
+from voltrl.runs.curves import draw
+
+PAGE = ROOT / "docs" / "benchmarks.md"
+HEADER = "| Measure | Median (each run) | Target |\n|---|---|---|"
+
+
+def row(result: Result) -> str:
+    name, measured, target, met = result
+    return f"| {name} | {measured} | {target}{'' if met else ': **missed**'} |"
+
+
+def write(name: str, results: list[Result], options: argparse.Namespace, trained: Trained) -> None:
+    """The page has `<!-- name -->` and `<!-- end -->` around whatever this replaces."""
+    method = f"`python scripts/benchmark.py {name}`, on {_processor()}."
+    if trained.commands:
+        commands = (f"`{each.replace(str(options.data), 'DATA')}`" for each in trained.commands)
+        seeds = ", ".join(map(str, sorted(trained.seeds)))
+        method += f" With seeds {seeds}, it trains {'; '.join(commands)}."
+    parts = [method, "\n".join([HEADER, *map(row, results)])]
+    if evaluated := [
+        run for run in trained.folders if (run / "metrics.csv").read_text().count("eval/score")
+    ]:
+        groups = group_runs(read_runs(evaluated, "eval/score"))
+        if any(len(run.logged["metric"]) > 2 for group in groups for run in group.runs):
+            figure = PAGE.parent / "curves" / f"{name}.png"
+            figure.parent.mkdir(exist_ok=True)
+            figure.write_bytes(draw(groups, "eval/score")["png"])
+            parts.append(f"![Learning curves](curves/{figure.name})")
+    block = "\n\n".join([f"<!-- {name} -->", *parts, "<!-- end -->"])
+    page, found = re.subn(
+        f"<!-- {name} -->.*?<!-- end -->", lambda _: block, PAGE.read_text("utf-8"), flags=re.DOTALL
+    )
+    PAGE.write_text(page if found else f"{page}\n{block}\n", "utf-8")
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo").read_text() if platform.system() == "Linux" else ""
+    model = re.search(r"model name\s*: (.*)", info)
+    has = "with" if "avx512_bf16" in info else "without"
+    return f"two cores of {model[1] if model else platform.processor()} {has} AVX-512 bf16"

@@ -1,0 +1,57 @@
+"""Play an environment at random, and name what would silently spoil training in it."""
+
+import argparse
+import math
+import textwrap
+
+from voltrl.acting.machine import one_torch_thread, usable_cores
+from voltrl.cli.stored_run import env_settings
+from voltrl.cli.train import compose_or_sweep
+from voltrl.evaluation.checking import Trial
+from voltrl.settings import SetupError
+from voltrl.settings.checks import require_range
+
+# What a small policy and the collector cost for each step of a whole batch.
+_SECONDS_PER_BATCH_STEP = 4e-4
+_FEWEST_ENVS_EACH, _MOST_ENVS_EACH = 4, 64
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="voltrl check", description=__doc__)
+    parser.add_argument("settings", nargs="+", metavar="env=CHOICE | env.KEY=VALUE")
+    parser.add_argument("--steps", type=int, default=2500, help="of each of four copies, at most")
+    parser.add_argument("--seconds", type=float, default=20, help="stop playing after this long")
+    parser.add_argument("--config-dir", help="your own folder of groups, as for `voltrl train`")
+    options = parser.parse_intermixed_args(arguments)
+    require_range("--", options, "steps", "seconds", above=0)
+    if not any(word.startswith("env=") for word in options.settings):
+        raise SetupError("Name the environment, as in: voltrl check env=gym env.id=my_module:MyEnv")
+    folder = ["--config-dir", options.config_dir] if options.config_dir else []
+    (config,) = compose_or_sweep([*folder, *options.settings, "tuned=none"])
+    env = env_settings(config["data"]["init_args"]["env"] | {"lost": []}, [], trust=True)
+    with one_torch_thread():
+        trial = Trial(env, options.steps, options.seconds)
+
+    for name, group in trial.layout.groups.items():
+        _say(f"{name} ({group.agents}): sees {group.observation}, and chooses {group.action}.")
+    _say(f"Played {trial.steps:,} steps and {len(trial.lengths):,} whole episodes.")
+    if seconds := trial.seconds_per_step:
+        _say(f"It takes {1 / seconds:,.0f} steps a second on one core. Try {_suggestion(seconds)}.")
+    for certain, text in trial.findings:
+        _say(f"{'Problem' if certain else 'Warning'}: {text}")
+    if not trial.findings:
+        _say("Nothing is amiss.")
+    if any(finding.certain for finding in trial.findings):
+        raise SystemExit(1)
+
+
+def _suggestion(seconds_per_step: float) -> str:
+    """Enough environments each to outweigh the policy's cost, and more workers if they are slow."""
+    each = 2 ** math.ceil(math.log2(_SECONDS_PER_BATCH_STEP / seconds_per_step))
+    each, cores = min(max(each, _FEWEST_ENVS_EACH), _MOST_ENVS_EACH), usable_cores()
+    workers = cores if each == _FEWEST_ENVS_EACH else cores // 2
+    return f"workers={workers if cores > 1 else 0} env.num_envs={each * max(workers, 1)}"
+
+
+def _say(text: str) -> None:
+    print(textwrap.fill(textwrap.shorten(text, 600), 100, subsequent_indent="  "))

@@ -1,0 +1,93 @@
+"""Write a trained policy as ONNX, and compare the two on episodes that training never saw."""
+
+import re
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tensordict import TensorDict
+
+from voltrl.acting.actor import Actor, make_collector
+from voltrl.cli.stored_run import default_output, make_parser, open_run
+from voltrl.envs.contract import make_env
+from voltrl.envs.seeds import Purpose, env_seeds
+from voltrl.policies.exporting import Acting, in_float32, to_onnx
+from voltrl.policies.policy import Policy
+from voltrl.runs.files import write_output
+from voltrl.settings import SetupError
+
+_ENVS, _STEPS = 4, 64
+_TOLERANCE = 1e-3
+# Rounding can turn a near tie between two options.
+_LEAST_AGREEMENT = 0.99
+
+
+def main(arguments: list[str]) -> None:
+    parser = make_parser("export", __doc__, sampling=False)
+    parser.add_argument(
+        "--output",
+        "-o",
+        type=Path,
+        help="the file to write (default: policy.onnx in a run folder, or beside a checkpoint); "
+        "with several groups of agents, each one's name is added to it",
+    )
+    options = parser.parse_intermixed_args(arguments)
+    output = options.output or default_output(options.run, "policy.onnx")
+    if output.suffix.lower() != ".onnx":
+        raise SetupError(f"--output {output} is to hold an ONNX model. End its name with .onnx.")
+    policy, settings, seed, _, _ = open_run(options)
+    env = make_env(settings, env_seeds(seed, Purpose.TEST, 0, _ENVS))
+    env.serve_critic(central=False)
+    policy.layout.require_compatible(env.layout)
+    with closing(env):
+        steps = make_collector(env, Actor(policy, env, seed, deterministic=False), _STEPS).rollout()
+
+    for group in policy.networks:
+        model, rows = to_onnx(policy, group), _decisions(steps, group)
+        agreement, summary = _compare(model, in_float32(policy), group, rows)
+        if agreement < _LEAST_AGREEMENT:
+            raise SystemExit(f"Error: the export does not act as the policy does. {summary}")
+        suffix = "-" + re.sub(r"\W", "_", group) if len(policy.networks) > 1 else ""
+        path = output.with_stem(output.stem + suffix)
+        write_output(path, model)
+        print(f"Wrote {path}, which takes {', '.join(Acting(policy, group).examples)}.\n{summary}")
+        if (trained_in := policy.describe()["dtype"]) != "float32":
+            print(f"Against {trained_in}, as trained: {_compare(model, policy, group, rows)[1]}")
+
+
+def _decisions(steps: TensorDict, group: str) -> TensorDict:
+    rows = steps[group].copy()
+    rows.update(steps.select("shared", strict=False).unsqueeze(-1).expand(rows.shape))
+    rows = rows[rows["acts"]] if "acts" in rows else rows.reshape(-1)
+    return rows.rename_key_("first", "episode_start") if "first" in rows else rows
+
+
+def _compare(model: bytes, policy: Policy, group: str, rows: TensorDict) -> tuple[float, str]:
+    """The share of the rows on which the two agree, and a sentence about their differences."""
+    from onnxruntime import InferenceSession
+
+    if not len(rows):
+        return 1.0, "This group did not act in the trial, so nothing was compared."
+    session, arrays = InferenceSession(model), rows.flatten_keys(".").contiguous().numpy()
+    found = session.run(None, {each.name: arrays[each.name] for each in session.get_inputs()})
+    given = rows.numpy()
+    wanted: Any = policy.predict(
+        given["observation"],
+        given.get("memory"),
+        given.get("episode_start"),
+        action_masks=given.get("action_mask"),
+        group=group,
+        shared=given.get("shared"),
+    )
+    pairs = [(a.astype(float), b) for a, b in zip(found, wanted, strict=False)]
+    close = [np.isclose(a, b, _TOLERANCE, _TOLERANCE).reshape(len(rows), -1) for a, b in pairs]
+    agreement = float(np.hstack(close).all(1).mean())
+    largest = (
+        f"{abs(a - b).max():.2g} in {name}"
+        for (a, b), name in zip(pairs, ("an action", "the memory"), strict=False)
+    )
+    return agreement, (
+        f"It agrees on {agreement:.1%} of {len(rows):,} decisions. "
+        f"The largest difference is {' and '.join(largest)}."
+    )

@@ -1,0 +1,198 @@
+"""Looking for what would silently spoil training in an environment."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, MultiBinary
+from tensordict import TensorDict
+from torch import Tensor
+
+from voltrl.acting.actor import make_collector
+from voltrl.acting.episodes import EpisodeTally
+from voltrl.acting.finite import require_finite
+from voltrl.acting.rivals import random_actor
+from voltrl.envs import spaces
+from voltrl.envs.contract import make_env
+from voltrl.envs.layout import Layout
+from voltrl.settings import EnvSettings, SetupError
+
+_STEPS_AT_ONCE = 50
+_SEEDS = (11, 12, 13, 14)
+_WILD_OBSERVATION, _WILD_REWARD = 1e6, 1e3
+
+
+class Finding(NamedTuple):
+    certain: bool
+    """Otherwise it may be as the environment's author meant it."""
+    text: str
+
+
+class Trial:
+    """Random play in a few environments, with what it showed.
+
+    Args:
+        settings: the environment.
+        steps: of each copy, at most.
+        seconds: after which it stops sooner.
+    """
+
+    def __init__(self, settings: EnvSettings, steps: int, seconds: float) -> None:
+        self.steps = 0
+        self._seconds, self._untimed_steps = 0.0, 0
+        self.lengths: list[int] = []
+        self._found: dict[Any, Finding] = {}
+        self._terminated_at: Counter[int] = Counter()
+        self._rewards: set[float] = set()
+        try:
+            self._play(settings, steps, seconds)
+            self._note_all(_seed_findings(settings))
+        except SetupError as error:
+            if not hasattr(self, "layout"):
+                raise
+            self._found["stopped"] = Finding(
+                True, str(error).partition("; the same command")[0].rstrip(".") + "."
+            )
+        self._note_all(self._ending_findings())
+
+    @property
+    def findings(self) -> list[Finding]:
+        return sorted(self._found.values(), key=lambda finding: not finding.certain)
+
+    @property
+    def seconds_per_step(self) -> float | None:
+        """In the environment and its adapter, if there were enough steps to tell."""
+        timed = self.steps - self._untimed_steps
+        return self._seconds / timed if timed else None
+
+    def _play(self, settings: EnvSettings, steps: int, seconds: float) -> None:
+        with closing(make_env(settings, _SEEDS)) as env:
+            self.layout, tally = env.layout, EpisodeTally(env.layout)
+            for name in ("advance", "restart", "observe"):
+                setattr(env, name, self._timed(getattr(env, name)))
+            collector = make_collector(env, random_actor(env, 0), _STEPS_AT_ONCE)
+            # The first steps may compile the simulator.
+            until = None
+            while self.steps < steps * len(_SEEDS) and time.monotonic() < (until or np.inf):
+                rollout = collector.rollout()
+                self._note_all(_value_findings(rollout, env.layout))
+                self._count(rollout, tally)
+                if until is None:
+                    until = time.monotonic() + seconds
+                    self._seconds, self._untimed_steps = 0.0, self.steps
+                require_finite(rollout, env.layout.groups, _SEEDS, "random play")
+
+    def _timed(self, method: Any) -> Any:
+        def timed(*arguments: Any) -> Any:
+            began = time.perf_counter()
+            result = method(*arguments)
+            self._seconds += time.perf_counter() - began
+            return result
+
+        return timed
+
+    def _count(self, rollout: TensorDict, tally: EpisodeTally) -> None:
+        self.steps += rollout.numel()
+        lengths = tally.add(rollout)[1]["length"].long()
+        self.lengths += lengths.tolist()
+        terminated = rollout["next", "terminated"].T[rollout["next", "done"].T]
+        self._terminated_at.update(lengths[terminated].tolist())
+        for name in self.layout.groups:
+            self._rewards.update(rollout["next", name, "reward"].unique()[:2].tolist())
+
+    def _note_all(self, findings: Iterator[tuple[Any, Finding]]) -> None:
+        for key, finding in findings:
+            self._found.setdefault(key, finding)
+
+    def _ending_findings(self) -> Iterator[tuple[str, Finding]]:
+        if "stopped" in self._found:
+            return
+        longest = max(self.lengths, default=0)
+        at_the_limit = self._terminated_at[longest]
+        # Chance endings thin out towards the longest, and a time limit piles them up there.
+        if longest > 1 and at_the_limit >= max(4, 3 * self._terminated_at[longest - 1]):
+            text = (
+                f"{at_the_limit} of {len(self.lengths)} episodes were terminated after exactly "
+                f"{longest} steps, and none was longer. If that is a time limit, report it as "
+                "truncated, or show the time left in the observation."
+            )
+            yield "limit", Finding(False, text)
+        if not self.lengths:
+            text = (
+                f"No episode ended in {self.steps // len(_SEEDS):,} steps, so no return would be "
+                "logged. If they never end, set env.max_episode_steps."
+            )
+            yield "endless", Finding(False, text)
+        if self._rewards == {0}:
+            text = "Every reward was 0, so there is nothing to learn from until one is found."
+            yield "unpaid", Finding(False, text)
+
+
+def _value_findings(rollout: TensorDict, layout: Layout) -> Iterator[tuple[Any, Finding]]:
+    for name, group in layout.groups.items():
+        own, whose = rollout[name], f"{name}'s " if len(layout.groups) > 1 else "The "
+        acts = own.get("acts", torch.ones(own.shape, dtype=torch.bool))
+        for path, space in spaces.leaves(group.observation):
+            rows, label = (
+                spaces.pick(own["observation"], path)[acts],
+                ".".join(("observation", *path)),
+            )
+            if (stray := _outside(space, rows)) is not None:
+                text = f"{whose}{label} had the value {stray:.6g}, outside its space {space}."
+                yield (name, path), Finding(True, f"{text} Widen the space, or clip the value.")
+            if (size := _largest(rows)) > _WILD_OBSERVATION:
+                text = f"{whose}{label} reached {size:.3g}, where float32 keeps no fractions."
+                yield (name, path, "scale"), Finding(False, f"{text} Scale it, or take its log.")
+        if (size := _largest(rollout["next", name, "reward"])) > _WILD_REWARD:
+            text = f"{whose}reward reached {size:.3g} in one step. A few such would swamp the rest."
+            yield (name, "reward"), Finding(False, f"{text} Scale it, or set algo.reward_clip.")
+        if group.masked:
+            choices = own["action_mask"][acts].split(spaces.choice_counts(group.action), -1)
+            if not all(options.any(-1).all() for options in choices):
+                text = (
+                    f"{whose}action mask allowed nothing. Allow an option until the episode ends."
+                )
+                yield (name, "mask"), Finding(True, text)
+
+
+def _largest(numbers: Tensor) -> float:
+    return float(np.abs(numbers.float().nan_to_num(0, 0, 0).numpy()).max(initial=0))
+
+
+def _outside(space: Any, rows: Tensor) -> float | None:
+    values = rows.numpy()
+    if isinstance(space, Box):
+        low, high = (bound.astype(values.dtype) for bound in (space.low, space.high))
+    elif isinstance(space, MultiBinary):
+        low, high = np.array(0), np.array(1)
+    else:
+        low = np.asarray(space.start)
+        high = low + np.reshape(spaces.choice_counts(space), space.shape) - 1
+    stray = values[(values < low) | (values > high)]
+    return float(stray[0]) if len(stray) else None
+
+
+def _seed_findings(settings: EnvSettings) -> Iterator[tuple[str, Finding]]:
+    def play(seeds: list[int]) -> list[Tensor]:
+        with closing(make_env(settings, seeds)) as env:
+            steps = make_collector(env, random_actor(env, 0), _STEPS_AT_ONCE).rollout()
+        parts = (steps["next", name].select("observation", "reward") for name in env.layout.groups)
+        return [x.nan_to_num() for part in parts for x in part.values(True, True)]
+
+    first, again, other = play([1, 2]), play([1, 2]), play([3, 4])
+    if not all(map(torch.equal, first, again)):
+        text = (
+            "The same seed and actions gave other episodes, so it ignores its seed. Draw from the "
+            "generator that reset(seed=...) seeds, such as Gymnasium's self.np_random."
+        )
+        yield "seed", Finding(True, text)
+    elif all(map(torch.equal, first, other)):
+        text = (
+            "Other seeds gave the same episodes. If it is meant to be random, it ignores its seed, "
+            "and evaluation would repeat training's episodes."
+        )
+        yield "seed", Finding(False, text)

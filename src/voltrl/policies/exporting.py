@@ -1,0 +1,82 @@
+"""A group's greedy policy as an ONNX model."""
+
+import contextlib
+import logging
+import warnings
+from importlib.util import find_spec
+from io import StringIO
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from voltrl.envs import spaces
+from voltrl.policies.policy import Policy
+from voltrl.policies.stored import blank_cpu_policy
+from voltrl.settings.checks import missing_extra
+
+
+def to_onnx(policy: Policy, group: str) -> bytes:
+    """It computes in float32, on a batch of any size. `Acting` lists its inputs and outputs."""
+    if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
+        raise missing_extra("Exporting", "onnx")
+    acting = Acting(in_float32(policy), group).eval()
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    rows = torch.export.Dim("batch")
+    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(StringIO()):
+        program = torch.onnx.export(
+            acting,
+            (list(acting.examples.values()),),
+            input_names=list(acting.examples),
+            output_names=["action", "next_memory"][: 1 + ("memory" in acting.examples)],
+            dynamic_shapes=([{0: rows}] * len(acting.examples),),
+        )
+    assert program is not None
+    return program.model_proto.SerializeToString()
+
+
+def in_float32(policy: Policy) -> Policy:
+    copy = blank_cpu_policy(policy.describe() | {"dtype": "float32"})
+    copy.load_state_dict(policy.state_dict())
+    return copy
+
+
+class Acting(nn.Module):
+    """From raw observations to actions that the environment accepts.
+
+    Its inputs are each array of `observation` and `shared`, by its dotted path; `action_mask` if
+    there is one; and with memory, `memory` and `episode_start`.
+    """
+
+    def __init__(self, policy: Policy, group: str) -> None:
+        super().__init__()
+        self.network, own = policy.networks[group], policy.layout.groups[group]
+        arrays = list(spaces.leaves(own.observation, ("observation",)))
+        if policy.layout.shared is not None:
+            arrays += spaces.leaves(policy.layout.shared, ("shared",))
+        self.paths = [path for path, _ in arrays]
+        self.examples: dict[str, Tensor] = {
+            ".".join(path): spaces.stack(space, [space.sample()] * 3, (3,))
+            for path, space in arrays
+        }
+        if own.masked:
+            options = sum(spaces.choice_counts(own.action))
+            self.examples["action_mask"] = torch.ones(3, options, dtype=torch.bool)
+        if self.network.memory_size:
+            self.examples["memory"] = torch.zeros(3, self.network.memory_size)
+            self.examples["episode_start"] = torch.ones(3, dtype=torch.bool)
+
+    def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
+        seen: dict[str, Any] = {}
+        for (*parents, key), rows in zip(self.paths, inputs, strict=False):
+            node = seen
+            for parent in parents:
+                node = node.setdefault(parent, {})
+            node[key] = rows
+        rest = dict(list(zip(self.examples, inputs, strict=True))[len(self.paths) :])
+        first = [rest["episode_start"]] if "memory" in rest else None
+        distribution, memory = self.network.act(
+            self.network.prepare(seen), rest.get("action_mask"), rest.get("memory"), first
+        )
+        action = self.network.action_head.to_action(distribution.mode())
+        return (action,) if memory is None else (action, memory)

@@ -1,0 +1,146 @@
+"""Reading run folders, and grouping them by the settings in which they differ."""
+
+import csv
+import json
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from voltrl.objectives.statistics import bootstrap_interval, interquartile_mean
+from voltrl.runs.folder import read_record
+from voltrl.settings.checks import SetupError, suggest
+from voltrl.settings.keys import flatten
+
+AXES = ("env_steps", "wall_seconds")
+_POINTS = 200
+_NO_DIFFERENCE = ("seed", "run_dir", "logger", "checkpoint", "registry", "worker")
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class Run:
+    folder: Path
+    settings: dict[str, Any]
+    finished: bool
+    logged: dict[str, np.ndarray]
+    """The `metric`, and the `AXES` beside it."""
+
+
+@dataclass
+class Group:
+    """Runs that differ only in their seeds."""
+
+    environment: str
+    label: str
+    settings: dict[str, Any]
+    """Those in which any groups of its environment differ."""
+    runs: list[Run]
+
+    def final(self, name: str = "metric") -> np.ndarray:
+        return np.array([run.logged[name][-1] for run in self.runs])
+
+    def curve(self, axis: str) -> np.ndarray:
+        """[4, points]: the axis, the interquartile mean, and its interval.
+
+        A run that has finished stays at its last value. An unfinished one ends the curve.
+        """
+        ends = self.final(axis)
+        unfinished = ends[[not run.finished for run in self.runs]]
+        start = max(run.logged[axis][0] for run in self.runs)
+        end = max(start, unfinished.min(initial=ends.max()))
+        # With the places that were logged, if those are few, so that no corner is cut.
+        grid = np.unique(np.hstack([start, end, *(run.logged[axis] for run in self.runs)]))
+        grid = grid[(start <= grid) & (grid <= end)]
+        grid = grid if len(grid) <= _POINTS else np.linspace(start, end, _POINTS)
+        each = np.stack([np.interp(grid, r.logged[axis], r.logged["metric"]) for r in self.runs], 1)
+        return np.vstack([grid, interquartile_mean(each), bootstrap_interval(each)])
+
+
+def read_runs(paths: Iterable[Path], metric: str) -> list[Run]:
+    """Those at or below these folders that have logged the metric."""
+    folders: dict[Path, Path] = {}
+    for path in paths:
+        found = [file.parent for file in sorted(path.expanduser().rglob("summary.json"))]
+        found = [folder for folder in found if (folder / "config.yaml").is_file()]
+        if not found:
+            raise SetupError(f"There is no run in {path}. Name run folders, or ones above them.")
+        folders |= {folder.resolve(): folder for folder in found}
+    runs, known = [], set[str]()
+    for folder in folders.values():
+        columns, rows = _read_metrics(folder / "metrics.csv", metric)
+        known.update(columns)
+        if not len(rows):
+            _log.warning("Warning: %s has logged no %s, and is left out.", folder, metric)
+            continue
+        finished = read_record(folder / "summary.json").get("status") == "finished"
+        settings = flatten(read_record(folder / "config.yaml"))
+        runs.append(
+            Run(folder, settings, finished, dict(zip(("metric", *AXES), rows.T, strict=True)))
+        )
+    if not runs:
+        raise SetupError(f"No run has logged {metric}. {suggest(metric, known - {metric})}")
+    return runs
+
+
+def group_runs(runs: Sequence[Run]) -> list[Group]:
+    """Environment after environment, with the best first."""
+    by_environment = defaultdict(list)
+    for run in runs:
+        kind = str(run.settings.get("env.class_path")).rpartition(".")[2].removesuffix("Settings")
+        by_environment[run.settings.get("env.id") or kind].append(run)
+    groups = []
+    for environment, own in by_environment.items():
+        keys = dict.fromkeys(key for run in own for key in run.settings)
+        varied = [
+            k for k in keys if k.partition(".")[0] not in _NO_DIFFERENCE and _kinds(own, [k]) > 1
+        ]
+        alike = defaultdict(list)
+        for run in own:
+            alike[_values(run, varied)].append(run)
+        telling, found = _telling(own, varied), []
+        for members in alike.values():
+            settings = {key: members[0].settings.get(key) for key in varied}
+            words = (str(settings[k]) if k == "name" else f"{k}={settings[k]}" for k in telling)
+            label = ", ".join(words) or str(members[0].settings.get("name") or "run")
+            found.append(Group(str(environment), label, settings, members))
+        groups += sorted(found, key=lambda group: -float(interquartile_mean(group.final())))
+    return groups
+
+
+def _telling(runs: Sequence[Run], varied: list[str]) -> list[str]:
+    """Enough of the keys to tell the groups apart. Another algorithm brings dozens that differ."""
+    chosen = [key for key in varied if key == "name"]
+    while _kinds(runs, chosen) < _kinds(runs, varied):
+        chosen.append(max(varied, key=lambda key: _kinds(runs, [*chosen, key])))
+    return chosen
+
+
+def _values(run: Run, keys: Sequence[str]) -> str:
+    return json.dumps([run.settings.get(key) for key in keys], default=str)
+
+
+def _kinds(runs: Sequence[Run], keys: Sequence[str]) -> int:
+    return len({_values(run, keys) for run in runs})
+
+
+def _read_metrics(path: Path, metric: str) -> tuple[Sequence[str], np.ndarray]:
+    """The file's columns; and [rows, 3], the metric and the axes wherever it is a finite number."""
+    if not path.is_file():
+        return [], np.zeros((0, 3))
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            reader = csv.DictReader(file)
+            # A line that is still being written has cells missing.
+            whole = (row for row in reader if row.get(metric) and None not in row.values())
+            rows = np.array([[float(row[name]) for name in (metric, *AXES)] for row in whole])
+            columns = reader.fieldnames or []
+    except (KeyError, ValueError, csv.Error) as error:
+        raise SetupError(f"{path} is not as training wrote it ({error}). Restore it.") from error
+    rows = rows.reshape(-1, 3)
+    return columns, rows[np.isfinite(rows).all(1)]

@@ -1,0 +1,84 @@
+"""Learning curves, as a figure for a paper."""
+
+import textwrap
+from collections.abc import Sequence
+from io import BytesIO
+
+from voltrl.runs.comparing import AXES, Group
+from voltrl.settings.checks import missing_extra
+
+try:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter, MaxNLocator
+except ModuleNotFoundError as error:
+    raise missing_extra("voltrl report", "plots") from error
+
+# Okabe and Ito's, which the colour-blind can tell apart.
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+_DASHES = ("-", "--", ":")
+MOST_CURVES = 12
+_STYLE = {
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.alpha": 0.25,
+    "text.parse_math": False,
+    # TrueType, since many publishers refuse Type 3.
+    "pdf.fonttype": 42,
+}
+_NAMES = {
+    "eval/score": "Evaluation score",
+    "eval/return": "Evaluation return",
+    "train/return": "Training return",
+}
+
+
+def draw(groups: Sequence[Group], metric: str) -> dict[str, bytes]:
+    """By their suffixes. Each environment has a row, with its best `MOST_CURVES` groups."""
+    environments = list(dict.fromkeys(group.environment for group in groups))
+    rows = [[g for g in groups if g.environment == name][:MOST_CURVES] for name in environments]
+    heights = [2.6 + 0.17 * -(-len(row) // _columns(row)) for row in rows]
+    with rc_context(_STYLE):  # type: ignore[arg-type]
+        figure = Figure((6.75, sum(heights)), layout="constrained")
+        parts = figure.subfigures(len(rows), squeeze=False, height_ratios=heights)[:, 0]
+        for part, row in zip(parts, rows, strict=True):
+            _draw_row(part, row, _NAMES.get(metric, metric))
+        files = {suffix: BytesIO() for suffix in ("pdf", "png")}
+        for suffix, file in files.items():
+            figure.savefig(file, format=suffix, dpi=200)
+    return {suffix: file.getvalue() for suffix, file in files.items()}
+
+
+def _draw_row(figure: Figure, groups: Sequence[Group], name: str) -> None:
+    panels = figure.subplots(1, 2, sharey=True)
+    longest = max(group.final("wall_seconds").max() for group in groups)
+    unit, size = (
+        ("hours", 3600)
+        if longest > 3 * 3600
+        else ("minutes", 60)
+        if longest > 300
+        else ("seconds", 1)
+    )
+    for number, group in enumerate(groups):
+        dashes, colour = divmod(number, len(_COLOURS))
+        for panel, axis, scale in zip(panels, AXES, (1, size), strict=True):
+            x, middle, low, high = group.curve(axis)
+            style = {"color": _COLOURS[colour], "marker": "o" if len(x) == 1 else None}
+            panel.plot(x / scale, middle, ls=_DASHES[dashes], lw=1.4, **style)
+            panel.fill_between(x / scale, low, high, color=_COLOURS[colour], alpha=0.15, lw=0)
+    panels[0].set(xlabel="Environment steps", ylabel=name)
+    panels[0].set_title(groups[0].environment, loc="left", fontweight="bold")
+    panels[0].xaxis.set_major_formatter(EngFormatter(sep=""))
+    panels[1].set(xlabel=f"Wall time ({unit})")
+    for panel in panels:
+        panel.set_xlim(left=0)
+        panel.xaxis.set_major_locator(MaxNLocator(5))
+    labels = [textwrap.fill(f"{group.label} (n={len(group.runs)})", 100) for group in groups]
+    options = {"ncols": _columns(groups), "frameon": False}
+    figure.legend(panels[0].lines, labels, loc="outside lower center", **options)
+
+
+def _columns(groups: Sequence[Group]) -> int:
+    return max(1, min(3, 95 // (14 + max(len(group.label) for group in groups))))

@@ -1,0 +1,41 @@
+from pathlib import Path
+
+import pytest
+import wandb
+import yaml
+from harness import TRAIN_PY, logged
+from wandb.sdk.launch.sweeps.utils import create_sweep_command, create_sweep_command_args
+
+from voltrl.cli import main
+from voltrl.settings.keys import flatten
+
+SWEEPS = sorted((TRAIN_PY.parent / "configs" / "sweep").glob("*.yaml"))
+BRIEF = ("run_dir=run", "total_steps=1", "workers=0", "rollout.steps=2", "env.num_envs=2")
+BRIEF += ("eval.episodes=1", "eval.max_episode_steps=40", "eval.at_start=false")
+
+
+@pytest.mark.parametrize("file", SWEEPS, ids=lambda file: file.stem)
+def test_the_command_that_an_agent_builds_logs_the_sweeps_metric(file, monkeypatch):
+    sweep = yaml.safe_load(file.read_text())
+    lowest = {k: v.get("values", [v.get("min")])[0] for k, v in sweep["parameters"].items()}
+    assigned = {key: {"value": value} for key, value in lowest.items()}
+    words = create_sweep_command_args({"args": assigned})["args_no_hyphens"]
+    *launcher, rest = create_sweep_command(sweep["command"])
+    assert (*launcher[:3], rest) == ("${env}", "${interpreter}", "${program}", "${args_no_hyphens}")
+    assert sweep["program"] == TRAIN_PY.name
+
+    # As an agent hands a run over.
+    Path("assigned.yaml").write_text(yaml.safe_dump(assigned))
+    monkeypatch.setenv("WANDB_SWEEP_ID", "sweep")
+    monkeypatch.setenv("WANDB_RUN_ID", "given")
+    monkeypatch.setenv("WANDB_SWEEP_PARAM_PATH", str(Path("assigned.yaml").absolute()))
+    try:
+        main(["train", *launcher[3:], *words, *BRIEF])
+        assert (wandb.run.id, wandb.run.sweep_id, wandb.run.offline) == ("given", "sweep", True)
+    finally:
+        wandb.finish()
+        wandb.teardown()
+    assert flatten(yaml.safe_load(Path("run/config.yaml").read_text())).items() >= lowest.items()
+    assert len(logged(Path("run"), sweep["metric"]["name"])) == 1
+    (record,) = Path("run/wandb").glob("offline-run-*/run-given.wandb")
+    assert sweep["metric"]["name"].encode() in record.read_bytes()

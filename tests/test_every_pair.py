@@ -1,0 +1,59 @@
+"""Every algorithm on every kind of environment."""
+
+import math
+
+import pytest
+from harness import evaluate, summary, train
+
+from voltrl.policies.stored import read_checkpoint
+
+ALGORITHMS = {
+    "appo": ("algo.epochs=1",),
+    "mappo": ("algo.epochs=1",),
+    "a2c": (),
+    "a2c_per": ("replay.warmup=1", "replay.batch_size=2", "replay.sequence_length=2"),
+    "es": ("algo.batch_size=2", "algo.evaluation_share=0"),
+    "bc": (),
+}
+SHORT = "env.max_episode_steps=4"
+KINDS = {
+    "discrete": ("env=cartpole", SHORT),
+    "continuous": ("env=hopper", SHORT),
+    "dict, masks and memory": ("env=gym", "env.id=tiny_envs:Mixed-v0", "policy=gru"),
+    "pixels": ("env=pong", "env.frame_size=20", "env.noop_max=0", "policy.conv=[[4,4,4]]", SHORT),
+    "envpool": ("env=envpool", "env.id=Pendulum-v1", SHORT),
+    "torchrl": (
+        "env=torchrl",
+        "env.id=torchrl.envs:GymEnv",
+        "env.kwargs.env_name=CartPole-v1",
+        SHORT,
+    ),
+    "parallel": ("env=pettingzoo", "env.id=tiny_parallel:MaskedLatecomer"),
+    "turns": ("env=pettingzoo", "env.id=pettingzoo.classic.tictactoe_v3", "env.opponents=[pool]"),
+    "vmas": ("env=vmas", "env.id=navigation", SHORT),
+    "driving": ("env=driving", SHORT),
+    "bridge": ("env=bridge",),
+    "rice": ("env=rice", "env.num_regions=2", "env.negotiation=true", SHORT),
+}
+TINY = ("tuned=none", "workers=0", "env.num_envs=2", "rollout.steps=12", "total_steps=48")
+TINY += ("eval.episodes=1", "policy.hidden=[8]", "trainer.enable_progress_bar=false")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_it_trains_saves_loads_and_evaluates_or_says_why_not(algo, kind, capsys, monkeypatch):
+    # RICE-N's figures and archive have a test of their own.
+    monkeypatch.setattr("voltrl.settings.RiceSettings.closing_commands", ())
+    settings = (f"algo={algo}", *ALGORITHMS[algo], *KINDS[kind], *TINY)
+    refusal = {("es", "bridge"): "Give ES opponents"}.get((algo, kind))
+    if algo == "bc" and kind != "bridge":
+        refusal = "no teacher of its own"
+    if refusal:
+        with pytest.raises(SystemExit):
+            train(*settings)
+        assert refusal in capsys.readouterr().err
+        return
+    run = train(*settings)
+    assert summary(run)["status"] == "finished"
+    assert read_checkpoint(run)["voltrl"]["progress"]["updates"] > 0
+    assert math.isfinite(evaluate(capsys, run, "--episodes", 1)["return_mean"])

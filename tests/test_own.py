@@ -1,0 +1,97 @@
+"""The examples, through the very commands that docs/own.md gives."""
+
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from harness import TESTS, evaluate, python, summary, train
+
+import voltrl
+from voltrl.cli import main
+from voltrl.policies.stored import read_checkpoint
+from voltrl.settings import SetupError
+
+COMMANDS = re.findall(r"^voltrl (.*)$", (TESTS.parent / "docs/own.md").read_text(), re.MULTILINE)
+# Walking straight to the end takes from 1 to `size` steps.
+LEAST_SCORES = {"gym": -8, "zoo": 1, "torchrl": 0.9, "corridor": -8, "gated": -6, "decay": -6}
+
+
+@pytest.fixture(autouse=True)
+def _in_a_copy_of_the_examples(monkeypatch):
+    shutil.copytree(TESTS.parent / "examples", ".", dirs_exist_ok=True)
+    monkeypatch.syspath_prepend(Path.cwd())
+    yield
+    sys.modules.pop("own", None)
+
+
+def run_documented(word, *more):
+    for command in (command for command in COMMANDS if word in shlex.split(command)):
+        main([*shlex.split(command), *more])
+
+
+@pytest.mark.parametrize("name", LEAST_SCORES)
+def test_each_example_learns(name, capsys):
+    run_documented(
+        f"run_dir={name}",
+        "eval.max_episode_steps=50",
+        "rollout.steps=32",
+        "algo.lr=0.003",
+        "total_steps=4000",
+    )
+    assert summary(Path(name))["eval_score"] >= LEAST_SCORES[name]
+    if name in ("gated", "corridor"):
+        with pytest.raises(SystemExit):
+            evaluate(capsys, name)
+        assert "--trust" in capsys.readouterr().err
+    if name == "gated":
+        run_documented("gated")
+        assert voltrl.load(name, trust=True).groups[0].action_head.linear.in_features == 16
+    if name == "decay":
+        assert (
+            read_checkpoint(name)["optimizer_states"][0]["param_groups"][0]["weight_decay"] == 0.1
+        )
+
+
+def test_no_documented_command_is_left_out(capsys):
+    run_documented("check")
+    assert "Nothing is amiss" in capsys.readouterr().out
+    assert len(COMMANDS) == len(LEAST_SCORES) + 2
+
+
+def test_a_plain_trainer_learns_to_go_right():
+    assert python("plain_trainer.py").stdout.split()[-1] == "1"
+    with pytest.raises(SetupError, match="trust=True"):
+        voltrl.load("corridor.ckpt")
+
+
+@pytest.mark.parametrize(
+    ("setting", "advice"),
+    [
+        ("policy.encoder=own.Missing", "Cannot import own.Missing"),
+        ("policy.encoder=torch.nn.Linear", "cls(shapes"),
+        ("policy.encoder=cnm", "Did you mean cnn"),
+        ("env.wrappers=[own.Missing]", "Cannot import the wrapper"),
+        ("env.wrappers=[{size:3}]", "names no wrapper"),
+        ("env.wrappers=[gymnasium.wrappers.FrameStackObservation]", "stack_size"),
+        ("module=own.Gated", "subclass"),
+    ],
+)
+def test_mistakes_are_explained(setting, advice, capsys):
+    with pytest.raises(SystemExit):
+        train("algo=ppo", "env=cartpole", setting)
+    assert advice in capsys.readouterr().err
+
+
+def test_a_stored_id_cannot_call_just_any_function(capsys):
+    run = train("algo=ppo", "env=cartpole", "total_steps=1")
+    checkpoint = read_checkpoint(run)
+    checkpoint["voltrl"]["env"]["init_args"] |= {"id": "os:mkdir", "kwargs": {"path": "made"}}
+    torch.save(checkpoint, "other.ckpt")
+    with pytest.raises(SystemExit):
+        evaluate(capsys, "other.ckpt")
+    assert "--trust" in capsys.readouterr().err
+    assert not Path("made").exists()

@@ -61,6 +61,12 @@ def test_procgen_shows_the_last_reward_of_the_same_episode():
     assert shown.equal((reward.clamp(-1, 1) * ~done)[:, :-1])
 
 
+@needs_qt
+def test_procgen_keeps_a_time_limit():
+    steps = play(make_env(ProcgenSettings(max_episode_steps=3), [0]), np.zeros((7, 1, 1), int))
+    assert steps["next", "agents", "truncated"].flatten().tolist() == [0, 0, 1, 0, 0, 1, 0]
+
+
 def test_procgen_says_which_libraries_it_lacks(monkeypatch):
     monkeypatch.setattr(procgen, "find_library", lambda name: None)
     with pytest.raises(SetupError, match="libqt5gui5"):

@@ -16,6 +16,7 @@ from voltrl.acting.probing import Report, Result
 from voltrl.algorithms.archive import Archive
 from voltrl.algorithms.base import Algorithm
 from voltrl.algorithms.dsgd import DSGD, Omega
+from voltrl.algorithms.fitness import fitness_of
 from voltrl.data.population import PopulationDataModule, Reports
 from voltrl.data.ranks import sum_over_ranks
 from voltrl.data.results import ResultBatch
@@ -137,8 +138,8 @@ class ES(Algorithm):
         probes, centre = batch.probes, self._history[self.version]
         ages = [self.version - probe.version for probe in probes]
         self._adapt(batch.evaluations)
-        novelty = self._novelty(probes)
-        kept, fitness = self._fitness(probes, novelty)
+        novelty, omega = self._novelty(probes), self.omega.value if self.archive else 0
+        kept, fitness = fitness_of(probes, novelty, omega, self.algo)
         # Equal returns say nothing, and DSGD would take a whole step on their rounding.
         learns = self.warmed_up and bool(fitness.any())
         if learns:
@@ -205,26 +206,6 @@ class ES(Algorithm):
             novelty[own] = self.archive.novelty(self._played(probes[own]))
             sum_over_ranks(novelty)
         return novelty.double().cpu()
-
-    def _fitness(self, probes: list[Result], novelty: Tensor) -> tuple[list[int], Tensor]:
-        """The places of the probes to learn from, and what each of them is worth."""
-        algo = self.algo
-        figures = [
-            (probe.reward - algo.alive_bonus * probe.length, probe.entropy) for probe in probes
-        ]
-        returns, entropy = torch.tensor(figures, dtype=torch.float64).T.contiguous()
-        omega = self.omega.value if self.archive else 0
-
-        def shaped(scores: Tensor) -> Tensor:
-            spread = search.standardized(scores)
-            return search.standardized(search.ranks(spread)) if algo.shaping == "rank" else spread
-
-        fitness = (1 - omega) * shaped(returns) + omega * shaped(novelty)
-        fitness += algo.entropy_weight * shaped(entropy)
-        if algo.top_k is None:
-            return list(range(len(probes))), _without_even_pairs(fitness, algo.mirrored)
-        kept = search.best(fitness, algo.top_k, together=1 + algo.mirrored)
-        return kept.tolist(), _without_even_pairs(search.standardized(fitness[kept]), algo.mirrored)
 
     def _gradient(self, probes: list[Result], fitness: Tensor) -> Tensor:
         own, centre = self._share(len(probes)), self._history[self.version]
@@ -314,8 +295,3 @@ class ES(Algorithm):
         for row, probe in zip(played, probes, strict=True):
             row.add_(noise(probe.seed, len(row)).to(row), alpha=probe.sign * self.algo.sigma)
         return played
-
-
-def _without_even_pairs(fitness: Tensor, mirrored: bool) -> Tensor:
-    """All 0 if no pair's twins differ, since their terms then cancel but for rounding and age."""
-    return torch.zeros_like(fitness) if mirrored and fitness[::2].equal(fitness[1::2]) else fitness

@@ -41,7 +41,8 @@ class EnvPoolEnv(BatchedEnv):
         if pool.config["max_num_players"] > 1:
             raise SetupError(f"env.id={settings.id} has several players. Choose a one-player task.")
         group = Group(pool.observation_space, pool.action_space)
-        super().__init__(Layout({AGENTS: group}), len(seeds))
+        # Some tasks, such as Procgen's, take a time limit and ignore it.
+        super().__init__(Layout({AGENTS: group}), len(seeds), settings.max_episode_steps)
         self._group = group
         self._pool = pool
         self._observations, _ = pool.reset()

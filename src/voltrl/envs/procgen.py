@@ -30,7 +30,8 @@ class ProcgenEnv(BatchedEnv):
         game = EnvPoolEnv(replace(settings, kwargs=arguments), seeds)
         group = game.layout.groups[AGENTS]
         seen = Dict(image=group.observation, last_reward=Box(-1, 1, (1,)))
-        super().__init__(Layout({AGENTS: replace(group, observation=seen)}), len(seeds))
+        layout = Layout({AGENTS: replace(group, observation=seen)})
+        super().__init__(layout, len(seeds), settings.max_episode_steps)
         self._game = game
         self._last_reward = torch.zeros(len(seeds), 1, 1)
 

@@ -13,7 +13,7 @@ ALGORITHMS = {
     "a2c": (),
     "a2c_per": ("replay.warmup=1", "replay.batch_size=2", "replay.sequence_length=2"),
     "es": ("algo.batch_size=2", "algo.evaluation_share=0"),
-    "bc": (),
+    "bc": ("teacher=random",),
 }
 SHORT = "env.max_episode_steps=4"
 KINDS = {
@@ -30,6 +30,7 @@ KINDS = {
     ),
     "parallel": ("env=pettingzoo", "env.id=tiny_parallel:MaskedLatecomer"),
     "turns": ("env=pettingzoo", "env.id=pettingzoo.classic.tictactoe_v3", "env.opponents=[pool]"),
+    "maze": ("env=maze", SHORT),
     "vmas": ("env=vmas", "env.id=navigation", SHORT),
     "driving": ("env=driving", SHORT),
     "bridge": ("env=bridge",),
@@ -46,8 +47,6 @@ def test_it_trains_saves_loads_and_evaluates_or_says_why_not(algo, kind, capsys,
     monkeypatch.setattr("voltrl.settings.RiceSettings.closing_commands", ())
     settings = (f"algo={algo}", *ALGORITHMS[algo], *KINDS[kind], *TINY)
     refusal = {("es", "bridge"): "Give ES opponents"}.get((algo, kind))
-    if algo == "bc" and kind != "bridge":
-        refusal = "no teacher of its own"
     if refusal:
         with pytest.raises(SystemExit):
             train(*settings)
@@ -56,4 +55,4 @@ def test_it_trains_saves_loads_and_evaluates_or_says_why_not(algo, kind, capsys,
     run = train(*settings)
     assert summary(run)["status"] == "finished"
     assert read_checkpoint(run)["voltrl"]["progress"]["updates"] > 0
-    assert math.isfinite(evaluate(capsys, run, "--episodes", 1)["return_mean"])
+    assert math.isfinite(evaluate(capsys, run, "--episodes", 1, "--trust")["return_mean"])

@@ -25,7 +25,8 @@ def _in_a_copy_of_the_examples(monkeypatch):
     shutil.copytree(TESTS.parent / "examples", ".", dirs_exist_ok=True)
     monkeypatch.syspath_prepend(Path.cwd())
     yield
-    sys.modules.pop("own", None)
+    for name in ("own", "own_game"):
+        sys.modules.pop(name, None)
 
 
 def run_documented(word, *more):
@@ -77,6 +78,8 @@ def test_a_plain_trainer_learns_to_go_right():
         ("env.wrappers=[own.Missing]", "Cannot import the wrapper"),
         ("env.wrappers=[{size:3}]", "names no wrapper"),
         ("env.wrappers=[gymnasium.wrappers.FrameStackObservation]", "stack_size"),
+        ("env.wrappers=[gymnasium.wrappers.NormalizeObservation]", "policy.normalize_vectors"),
+        ("env.id=own_game:Agree", "env=pettingzoo"),
         ("module=own.Gated", "subclass"),
     ],
 )
@@ -86,10 +89,16 @@ def test_mistakes_are_explained(setting, advice, capsys):
     assert advice in capsys.readouterr().err
 
 
-def test_a_stored_id_cannot_call_just_any_function(capsys):
+@pytest.mark.parametrize(
+    ("kind", "name"), [("Gym", "os:mkdir"), ("PettingZoo", "os.mkdir"), ("TorchRL", "os.mkdir")]
+)
+def test_a_stored_id_cannot_call_just_any_function(kind, name, capsys):
     run = train("algo=ppo", "env=cartpole", "total_steps=1")
     checkpoint = read_checkpoint(run)
-    checkpoint["voltrl"]["env"]["init_args"] |= {"id": "os:mkdir", "kwargs": {"path": "made"}}
+    checkpoint["voltrl"]["env"] |= {
+        "class_path": f"voltrl.settings.{kind}Settings",
+        "init_args": {"id": name, "kwargs": {"path": "made"}},
+    }
     torch.save(checkpoint, "other.ckpt")
     with pytest.raises(SystemExit):
         evaluate(capsys, "other.ckpt")

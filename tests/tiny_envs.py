@@ -373,6 +373,8 @@ class Flawed(Tiny):
 
     def __init__(self, fault=None):
         self.fault = fault
+        if fault == "rounded":
+            self.observation_space = spaces.Box(0, 255, (1,), np.uint8)
 
     def draw(self):
         if self.fault == "same":
@@ -380,6 +382,8 @@ class Flawed(Tiny):
         return (np.random.default_rng() if self.fault == "unseeded" else self.np_random).random()
 
     def observe(self):
+        if self.fault == "rounded" and self.t == 0:
+            return np.zeros(1, np.uint8)
         return vector(7 if self.fault == "stray" and self.t == 9 else self.draw())
 
     def info(self):

@@ -1,7 +1,6 @@
 # A wandb sweep over the learning rate, the noise and the batch size. The grid has 180 points.
 program: train.py
-method: random
-run_cap: 180
+method: grid
 metric:
   name: eval/score
   goal: maximize

@@ -18,6 +18,7 @@ def check(capsys, *settings):
     ("fault", "status", "said"),
     [
         ("stray", 1, "Problem: The observation had the value 7, outside its space"),
+        ("rounded", 1, "uint8 cannot hold"),
         ("void", 1, "NaN or infinity in its reward"),
         ("mask", 1, "action mask that allows nothing"),
         ("unseeded", 1, "it ignores its seed"),

@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -47,6 +48,9 @@ def test_groups_are_ranked_and_labelled_by_what_tells_them_apart():
     # One stopped early at its goal, and so counts as staying there.
     for seed, scores in enumerate([[10], [0, 20, 30]]):
         write_run(f"runs/fast{seed}", scores, algo={"lr": "=2", "follows": 2, "same": 0})
+    shutil.copytree("runs/slow4", "runs/slow4-again")
+    main(["report", "runs", "--lowest"])
+    assert [row["runs"] for row in read("table.csv")] == ["5", "2"]
     main(["report", "runs", "runs/slow0"])
     table = [(r["group"], r["runs"], float(r["iqm"]), r["algo.lr"]) for r in read("table.csv")]
     assert [row[1:] for row in table] == [("2", 20, "'=2"), ("5", 4, "1")]
@@ -90,3 +94,11 @@ def test_repeating_a_multirun_finishes_only_what_is_unfinished():
     scores = [summary(run)["eval_score"] for run in Path("study").glob("*/seed*")]
     assert (row["group"], row["runs"], float(row["iqm"])) == ("ppo-cartpole", "2", np.mean(scores))
     assert 0 < logged(first, "wall_seconds")[-1][1] <= summary(first)["wall_seconds"]
+
+
+def test_swept_budgets_get_folders_of_their_own_and_a_failed_job_holds_up_no_other(monkeypatch):
+    jobs = []
+    monkeypatch.setattr("voltrl.cli.train._fit_in_new_process", lambda job: jobs.append(job) or 2)
+    with pytest.raises(SystemExit, match="2"):
+        main(["train", "-m", "env=cartpole", "total_steps=100,200", "run_dir=study"])
+    assert len({job["run_dir"] for job in jobs}) == 2

@@ -20,9 +20,10 @@ def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="voltrl report", description=__doc__)
     parser.add_argument("runs", nargs="+", type=Path, help="run folders, or folders above them")
     parser.add_argument("--metric", default="eval/score", help="default: %(default)s")
+    parser.add_argument("--lowest", action="store_true", help="rank the lowest metric first")
     parser.add_argument("--output", "-o", type=Path, default="report", help="default: %(default)s")
     options = parser.parse_intermixed_args(arguments)
-    groups = group_runs(read_runs(options.runs, options.metric))
+    groups = group_runs(read_runs(options.runs, options.metric), options.lowest)
 
     table = [_row(group) for group in groups]
     points = (

@@ -13,6 +13,7 @@ from unittest.mock import patch
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -24,7 +25,7 @@ from voltrl.cli.compose import to_fit_config
 from voltrl.cli.errors import explain_hydra
 from voltrl.runs.naming import default_path
 from voltrl.settings.files import CONFIGS
-from voltrl.settings.run import STOP_SIGNALS
+from voltrl.settings.run import BUDGETS, STOP_SIGNALS
 
 
 def main(arguments: list[str]) -> None:
@@ -39,19 +40,19 @@ def main(arguments: list[str]) -> None:
 
 def compose_or_sweep(arguments: list[str]) -> list[dict[str, Any]]:
     """Run Hydra. A sweep's jobs are run here; a single job is returned, to be run outside Hydra."""
-    single = []
+    single, failed = [], {}
 
     @hydra.main(str(CONFIGS), "train", version_base="1.3")
     def job(composed: DictConfig) -> None:
         chosen = HydraConfig.get().runtime.choices
         config = to_fit_config(composed, name=f"{chosen['algo']}-{chosen['env']}")
         _announce(schema.applied(composed))
-        if HydraConfig.get().mode == RunMode.MULTIRUN:
-            if config["run_dir"] and not OmegaConf.is_interpolation(composed, "run_dir"):
-                config["run_dir"] = _own_folder(config, arguments)
-            _fit_in_new_process(config)
-        else:
+        if HydraConfig.get().mode != RunMode.MULTIRUN:
             single.append(config)
+            return
+        _give_own_folder(config, arguments, OmegaConf.is_interpolation(composed, "run_dir"))
+        if status := _fit_in_new_process(config):
+            failed[" ".join(HydraConfig.get().overrides.task)] = status
 
     schema.register()
     # Any argument of the Trainer or of a user's class may be set, so none needs Hydra's `+`.
@@ -64,14 +65,22 @@ def compose_or_sweep(arguments: list[str]) -> list[dict[str, Any]]:
             job()
         except (HydraException, OmegaConfBaseException) as error:
             raise explain_hydra(error) from error
+    if failed:
+        print("Error: these jobs failed:", *failed, sep="\n  ", file=sys.stderr)
+        raise SystemExit(max(failed.values()))
     return single
 
 
-def _own_folder(config: dict[str, Any], arguments: list[str]) -> str:
-    """Below the `run_dir` that all of a sweep's jobs were given, unless that is what is swept."""
-    if any(re.match(r"\+*run_dir=[^'\"]*,", word) for word in arguments):
-        return config["run_dir"]
-    return str(default_path(config, Path(config["run_dir"])))
+def _give_own_folder(config: dict[str, Any], arguments: list[str], interpolated: bool) -> None:
+    """For a job of a sweep. Budgets are not in a folder's hash, so swept ones go into its name."""
+    given = [
+        word for word in arguments if word.lstrip("+").partition("=")[0] in ("run_dir", *BUDGETS)
+    ]
+    overrides = OverridesParser.create().parse_overrides(given)
+    swept = [override.key_or_group for override in overrides if override.is_sweep_override()]
+    config["name"] += "".join(f"-{key}={config[key]}" for key in swept if key in BUDGETS)
+    if config["run_dir"] and not interpolated and "run_dir" not in swept:
+        config["run_dir"] = str(default_path(config, Path(config["run_dir"])))
 
 
 def _announce(tuned: dict[str, Any]) -> None:
@@ -81,7 +90,7 @@ def _announce(tuned: dict[str, Any]) -> None:
         print(textwrap.fill(line, 100, subsequent_indent="  ", break_on_hyphens=False), flush=True)
 
 
-def _fit_in_new_process(config: dict[str, Any]) -> None:
+def _fit_in_new_process(config: dict[str, Any]) -> int:
     """DDP starts its ranks by repeating the command, which must be a job's and not the sweep's."""
     command = [sys.executable, "-m", "voltrl", "fit", "--config", json.dumps(config)]
     received = []
@@ -97,5 +106,4 @@ def _fit_in_new_process(config: dict[str, Any]) -> None:
             signal.signal(number, handler)
     if received:
         raise SystemExit(128 + received[0])
-    if status:
-        raise SystemExit(status if status > 0 else 128 - status)
+    return status if status >= 0 else 128 - status

@@ -115,6 +115,10 @@ def _make(settings: GymSettings) -> gymnasium.Env:
             f"env.id={settings.id}: {error}\nCheck the spelling, and install what it needs."
         ) from error
     except TypeError as error:
+        if "must inherit" in str(error):
+            raise SetupError(
+                f"env.id={settings.id} is not a gymnasium.Env. Try env=pettingzoo or env=torchrl."
+            ) from error
         if "argument" not in str(error):
             raise
         cause = str(error).partition(" was raised from")[0]

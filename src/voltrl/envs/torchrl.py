@@ -1,6 +1,7 @@
 """Any TorchRL environment."""
 
 import inspect
+import pkgutil
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from voltrl.envs.layout import AGENTS, Group, Layout
 from voltrl.envs.spaces import to_tensors
 from voltrl.settings import SetupError, TorchRLSettings
 from voltrl.settings.envs import wrong_arguments
-from voltrl.settings.making import maker_named, wrappers_of
+from voltrl.settings.making import wrappers_of
 
 _NOT_SEEN = ("action_mask", "info", "step_count", "is_init", "episode_reward")
 
@@ -41,7 +42,7 @@ class TorchRLEnv(BatchedEnv):
                 single.add(name)
             groups[name] = Group(
                 seen["observation"] if name in single else spaces.Dict(seen),
-                _to_space(env.full_action_spec[key], shown.ndim),
+                _action_space(env.full_action_spec[key], shown.ndim),
                 agents=shown.shape[1:].numel(),
                 masked="action_mask" in shown.keys(),  # noqa: SIM118
             )
@@ -102,11 +103,16 @@ def _under(tree: Any, path: tuple[str, ...]) -> TensorDict:
 
 
 def _make(settings: TorchRLSettings, count: int) -> EnvBase:
-    maker = maker_named(settings.id)
-    if maker is None:
+    try:
+        maker = pkgutil.resolve_name(settings.id)
+    except (ImportError, AttributeError, ValueError) as error:
         raise SetupError(
-            f"env.id={settings.id} cannot be imported. Write it as my_module:MyEnv, and run from "
-            "a folder that has that module."
+            f"Cannot import env.id={settings.id}: {error}. Write it as my_module:MyEnv, and run "
+            "from a folder that has that module."
+        ) from error
+    if not callable(maker):
+        raise SetupError(
+            f"env.id={settings.id} is a module. Add :MyEnv, a class or function in it."
         )
 
     def make(**more: Any) -> EnvBase:
@@ -132,20 +138,24 @@ def _make(settings: TorchRLSettings, count: int) -> EnvBase:
     return make(num_envs=count) if batched else SerialEnv(count, make)
 
 
+def _action_space(spec: Any, batch_dims: int) -> Space:
+    if isinstance(spec, specs.MultiOneHot):
+        raise SetupError("A MultiOneHot action cannot be learned. Use MultiCategorical.")
+    if isinstance(spec, specs.OneHot):
+        return spaces.Discrete(spec.shape[-1])
+    return _to_space(spec, batch_dims)
+
+
 def _to_space(spec: Any, batch_dims: int) -> Space:
     if isinstance(spec, specs.Composite):
         return spaces.Dict({key: _to_space(entry, batch_dims) for key, entry in spec.items()})
     shape, one = spec.shape[batch_dims:], (0,) * batch_dims
-    if isinstance(spec, specs.Binary) or (
-        spec.dtype == torch.bool and not isinstance(spec, specs.OneHot)
-    ):
+    if isinstance(spec, specs.Binary | specs.OneHot) or spec.dtype == torch.bool:
         return spaces.MultiBinary(tuple(shape) or 1)
     if isinstance(spec, specs.MultiCategorical):
         return spaces.MultiDiscrete(spec.nvec.expand(spec.shape)[one].cpu().numpy())
     if isinstance(spec, specs.Categorical):
         return spaces.MultiDiscrete(np.full(shape, spec.n)) if shape else spaces.Discrete(spec.n)
-    if isinstance(spec, specs.OneHot) and not isinstance(spec, specs.MultiOneHot):
-        return spaces.Discrete(shape[-1])
     dtype: Any = np.uint8 if spec.dtype == torch.uint8 else np.float32
     if isinstance(spec, specs.Bounded):
         low, high = (x.expand(spec.shape)[one].cpu().numpy() for x in (spec.low, spec.high))

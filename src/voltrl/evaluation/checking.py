@@ -4,8 +4,10 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+import gymnasium
 import numpy as np
 import torch
 from gymnasium.spaces import Box, MultiBinary
@@ -19,7 +21,8 @@ from voltrl.acting.rivals import random_actor
 from voltrl.envs import spaces
 from voltrl.envs.contract import make_env
 from voltrl.envs.layout import Layout
-from voltrl.settings import EnvSettings, SetupError
+from voltrl.settings import EnvSettings, GymSettings, SetupError
+from voltrl.settings.classes import class_path
 
 _STEPS_AT_ONCE = 50
 _SEEDS = (11, 12, 13, 14)
@@ -32,6 +35,20 @@ class Finding(NamedTuple):
     text: str
 
 
+class WholeNumbers(gymnasium.ObservationWrapper):
+    """Sees the raw values, before a space of integers has rounded or wrapped them."""
+
+    def observation(self, observation: Any) -> Any:
+        for path, space in spaces.leaves(self.observation_space):
+            raw, dtype = np.asarray(spaces.pick(observation, path)), spaces.storage_dtype(space)
+            if dtype.kind in "iu" and (changed := raw[raw.astype(dtype) != raw]).size:
+                raise SetupError(
+                    f"The {'.'.join(('observation', *path))} had the value {changed[0]:.6g}, which "
+                    f"its space's {dtype} cannot hold. Change the space, or the value."
+                )
+        return observation
+
+
 class Trial:
     """Random play in a few environments, with what it showed.
 
@@ -42,6 +59,8 @@ class Trial:
     """
 
     def __init__(self, settings: EnvSettings, steps: int, seconds: float) -> None:
+        if type(settings) is GymSettings:
+            settings = replace(settings, wrappers=[*settings.wrappers, class_path(WholeNumbers)])
         self.steps = 0
         self._seconds, self._untimed_steps = 0.0, 0
         self.lengths: list[int] = []
@@ -136,9 +155,11 @@ def _value_findings(rollout: TensorDict, layout: Layout) -> Iterator[tuple[Any, 
     for name, group in layout.groups.items():
         own, whose = rollout[name], f"{name}'s " if len(layout.groups) > 1 else "The "
         acts = own.get("acts", torch.ones(own.shape, dtype=torch.bool))
+        after = rollout["next", name]
+        seen = torch.cat([own["observation"][acts], after["observation"][after["truncated"]]])
         for path, space in spaces.leaves(group.observation):
             rows, label = (
-                spaces.pick(own["observation"], path)[acts],
+                spaces.pick(seen, path),
                 ".".join(("observation", *path)),
             )
             if (stray := _outside(space, rows)) is not None:

@@ -33,13 +33,19 @@ class OwnEncoder(nn.Module):
         if not isinstance(found, Tensor) or found.ndim != 2 or len(found) != 2:
             raise SetupError(f"policy.encoder={settings.encoder} must give [rows, features].")
         for layer in self.network.modules():
-            if isinstance(layer, nn.modules.batchnorm._BatchNorm | nn.modules.dropout._DropoutNd):
+            if isinstance(layer, nn.modules.batchnorm._BatchNorm) or _drops_out(layer):
                 raise SetupError(
                     f"With {type(layer).__name__} in {settings.encoder}, acting and learning would "
-                    "disagree about an action's probability. Remove it, or use LayerNorm."
+                    "disagree about an action's probability. Set dropout to 0, and use LayerNorm."
                 )
         self.features = found.shape[1]
 
     def forward(self, inputs: Sequence[Tensor | Repeated]) -> Tensor:
         whole = (x.table[x.index] if isinstance(x, Repeated) else x for x in inputs[: self._count])
         return self.network(*(rows.movedim(-1, 1) for rows in whole))
+
+
+def _drops_out(layer: nn.Module) -> bool:
+    if isinstance(layer, nn.MultiheadAttention | nn.RNNBase):
+        return layer.dropout > 0
+    return isinstance(layer, nn.modules.dropout._DropoutNd) and layer.p > 0

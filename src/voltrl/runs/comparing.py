@@ -88,7 +88,7 @@ def read_runs(paths: Iterable[Path], metric: str) -> list[Run]:
     return runs
 
 
-def group_runs(runs: Sequence[Run]) -> list[Group]:
+def group_runs(runs: Sequence[Run], lowest_is_best: bool = False) -> list[Group]:
     """Environment after environment, with the best first."""
     by_environment = defaultdict(list)
     for run in runs:
@@ -100,16 +100,19 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
         varied = [
             k for k in keys if k.partition(".")[0] not in _NO_DIFFERENCE and _kinds(own, [k]) > 1
         ]
-        alike = defaultdict(list)
+        alike: dict[str, dict[Any, Run]] = defaultdict(dict)
         for run in own:
-            alike[_values(run, varied)].append(run)
+            first = alike[_values(run, varied)].setdefault(run.settings.get("seed"), run)
+            if first is not run:
+                _log.warning("Warning: %s repeats %s, and is left out.", run.folder, first.folder)
         telling, found = _telling(own, varied), []
-        for members in alike.values():
+        for members in (list(by_seed.values()) for by_seed in alike.values()):
             settings = {key: members[0].settings.get(key) for key in varied}
             words = (str(settings[k]) if k == "name" else f"{k}={settings[k]}" for k in telling)
             label = ", ".join(words) or str(members[0].settings.get("name") or "run")
             found.append(Group(str(environment), label, settings, members))
-        groups += sorted(found, key=lambda group: -float(interquartile_mean(group.final())))
+        found.sort(key=lambda g: float(interquartile_mean(g.final())), reverse=not lowest_is_best)
+        groups += found
     return groups
 
 

@@ -64,14 +64,19 @@ def train(
             checkpoint = read_checkpoint(path)
             _require_same_label(folder, checkpoint, data.layout.label)
             algorithm.on_load_checkpoint(checkpoint)
+        own_code = algorithm.policy_settings.has_own_encoder or bool(
+            data.env.held_out().user_code()
+        )
+        advice = f"To evaluate it: {_evaluation_command(path, own_code)}"
         if _is_finished(folder, budget):
+            say(advice)
             return None
         rank_zero_only(folder.remove_drafts)()
         _fit(run, algorithm, data, trainer_arguments, folder, budget)
 
     limit = f" ({budget.stopped_by}={getattr(run, budget.stopped_by)})" if budget.stopped_by else ""
     say(f"Finished after {algorithm.progress.env_steps:,} steps and {budget.seconds:.0f} s{limit}.")
-    say(f"To evaluate it: {_evaluation_command(folder)}")
+    say(advice)
     return path
 
 
@@ -143,14 +148,13 @@ def _is_finished(folder: RunFolder, budget: Budget) -> bool:
         return False
     say(
         f"{folder.path} is finished: it met {limit}={getattr(budget, limit)}. Raise {limit} to "
-        "extend it, or give another seed or run_dir to start anew.\n"
-        f"To evaluate it: {_evaluation_command(folder)}"
+        "extend it, or give another seed or run_dir to start anew."
     )
     return True
 
 
-def _evaluation_command(folder: RunFolder) -> str:
+def _evaluation_command(run: Path, trust: bool) -> str:
     # `make train` runs in an environment that is not activated, where `voltrl` is not on the path.
     beside_python = Path(sys.executable).with_name("voltrl")
     program = "voltrl" if shutil.which("voltrl") else os.path.relpath(beside_python)
-    return shlex.join([program, "eval", str(folder.path)])
+    return shlex.join([program, "eval", str(run), *["--trust"] * trust])

@@ -7,7 +7,7 @@ import numpy as np
 
 from voltrl.settings.checks import SetupError, require_range
 from voltrl.settings.classes import class_path
-from voltrl.settings.making import Wrappers, imported_by, read_wrappers
+from voltrl.settings.making import Wrappers, read_wrappers, unless_an_environment, wrapper_paths
 
 # Given `dict[str, Any]`, jsonargparse would read "007" as 7 and build any class that a value names.
 Arguments = dict
@@ -79,7 +79,7 @@ class GymSettings(EnvSettings):
         read_wrappers(self.wrappers)
 
     def user_code(self) -> list[str]:
-        return imported_by(self.id, self.wrappers)
+        return [*unless_an_environment(self.id), *wrapper_paths(self.wrappers)]
 
 
 @dataclass
@@ -181,6 +181,9 @@ class VmasSettings(EnvSettings):
                 f"Set env.max_episode_steps={self.kwargs['max_steps']} instead."
             )
 
+    def user_code(self) -> list[str]:
+        return [self.id] if ":" in self.id else []
+
 
 @dataclass
 class TorchRLSettings(EnvSettings):
@@ -203,7 +206,7 @@ class TorchRLSettings(EnvSettings):
         read_wrappers(self.wrappers)
 
     def user_code(self) -> list[str]:
-        return imported_by(self.id, self.wrappers)
+        return [self.id, *wrapper_paths(self.wrappers)]
 
 
 def wrong_arguments(env: EnvSettings, cause: str) -> SetupError:

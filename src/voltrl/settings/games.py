@@ -6,7 +6,7 @@ from typing import Self
 
 from voltrl.settings.checks import SetupError, require_range, suggest
 from voltrl.settings.envs import Arguments, EnvSettings
-from voltrl.settings.making import Wrappers, imported_by, read_wrappers
+from voltrl.settings.making import Wrappers, read_wrappers, unless_an_environment, wrapper_paths
 from voltrl.settings.references import locate
 
 
@@ -93,7 +93,8 @@ class PettingZooSettings(GameSettings):
         read_wrappers(self.wrappers)
 
     def user_code(self) -> list[str]:
-        return [*super().user_code(), *imported_by(self.id, self.wrappers)]
+        own = [*unless_an_environment(self.id), *wrapper_paths(self.wrappers)]
+        return [*super().user_code(), *own]
 
 
 @dataclass

@@ -4,6 +4,7 @@ import pkgutil
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 from voltrl.settings.checks import SetupError
@@ -11,7 +12,8 @@ from voltrl.settings.checks import SetupError
 # Given `list[Any]`, jsonargparse would build any class that an entry names.
 Wrappers = list
 
-_LIBRARIES = ("gymnasium", "pettingzoo", "torchrl")
+_ENV_CLASSES = {("gymnasium", "Env"), ("pettingzoo", "ParallelEnv"), ("pettingzoo", "AECEnv")}
+_KEEP_STATISTICS = ("NormalizeObservation", "NormalizeReward", "VecNorm", "VecNormV2")
 
 
 def read_wrappers(given: Wrappers) -> list[tuple[str, dict[str, Any]]]:
@@ -23,6 +25,11 @@ def read_wrappers(given: Wrappers) -> list[tuple[str, dict[str, Any]]]:
             raise SetupError(
                 f"env.wrappers has {entry}, which names no wrapper. Write my_module.MyWrapper, or "
                 "{path:my_module.MyWrapper,size:4} with arguments."
+            )
+        if path.endswith(_KEEP_STATISTICS):
+            raise SetupError(
+                f"{path} would keep other statistics in each copy, and none in a checkpoint. "
+                "Drop it: policy.normalize_vectors and policy.normalize_values do its job."
             )
         found.append((path, arguments))
     return found
@@ -40,15 +47,27 @@ def maker_named(env_id: str) -> Callable[..., Any] | None:
     return None
 
 
-def imported_by(env_id: str, wrappers: Wrappers) -> list[str]:
-    """What is called with stored arguments, but for classes that can only be environments."""
-    paths = [path for path, _ in read_wrappers(wrappers)]
-    maker = maker_named(env_id)
-    ancestors = [
-        (cls.__module__.partition(".")[0], cls.__name__) for cls in getattr(maker, "__mro__", ())
-    ]
-    is_env = any(home in _LIBRARIES and "Env" in name for home, name in ancestors)
-    return paths if maker is None or is_env else [env_id, *paths]
+def wrapper_paths(given: Wrappers) -> list[str]:
+    return [path for path, _ in read_wrappers(given)]
+
+
+def unless_an_environment(env_id: str) -> list[str]:
+    """The id, if it names something else that would be called with a stored run's arguments.
+
+    This imports its module, as making the environment would.
+    """
+    try:
+        found = pkgutil.resolve_name(env_id)
+    except (ImportError, AttributeError, ValueError):
+        return []
+    if isinstance(found, ModuleType):
+        harmless = hasattr(found, "parallel_env") or hasattr(found, "raw_env")
+    else:
+        bases = (
+            (c.__module__.partition(".")[0], c.__name__) for c in getattr(found, "__mro__", ())
+        )
+        harmless = not _ENV_CLASSES.isdisjoint(bases)
+    return [] if harmless else [env_id]
 
 
 def _wrap(path: str, arguments: dict[str, Any], *inner: Any) -> Any:

@@ -15,9 +15,9 @@ def hopper(options: argparse.Namespace) -> Iterator[Result]:
 
 
 def hopper_peers(options: argparse.Namespace) -> Iterator[Result]:
-    for algo in ("ars", "openai_es", "appo"):
+    for algo in ("es", "ars", "openai_es", "appo"):
         yield Result(
-            f"Hopper in 2 minutes, {algo}", spread(_returns(options, algo, "hopper", 120), ",.0f")
+            f"Hopper in one minute, {algo}", spread(_returns(options, algo, "hopper", 60), ",.0f")
         )
 
 

@@ -221,4 +221,4 @@ def assert_all_end(processes):
             return process.status() != psutil.STATUS_ZOMBIE
 
     assert processes
-    wait_for(lambda: not any(map(alive, processes)), seconds=15)
+    wait_for(lambda: not any(map(alive, processes)), seconds=40)

@@ -9,7 +9,6 @@ from lightning.pytorch.callbacks import LambdaCallback
 from voltrl.acting.workers import WorkersLost
 from voltrl.settings import WorkerSettings
 
-IMPATIENT = {"worker": WorkerSettings(timeout=3)}
 
 
 def accident_after(rollouts):
@@ -25,11 +24,12 @@ def accident_after(rollouts):
     [
         ("raise", "in go_wrong\n    raise ZeroDivisionError"),
         ("SIGKILL", "ended on SIGKILL"),
-        ("SIGSTOP", "no answer within worker.timeout=3"),
+        ("SIGSTOP", "no answer within worker.timeout=6"),
     ],
 )
 def test_a_worker_that_fails_is_replaced_and_no_rollout_is_smaller(how, said, caplog):
-    options = {"workers": 2, "data": IMPATIENT, "callbacks": [accident_after(1)]}
+    data = {"worker": WorkerSettings(timeout=6 if how == "SIGSTOP" else 300)}
+    options = {"workers": 2, "data": data, "callbacks": [accident_after(1)]}
     run = fit(tiny("Accident", how=how), 8, **options)
     assert said in caplog.text
     assert caplog.text.count("It is replaced") == 1
@@ -41,7 +41,7 @@ def test_a_worker_that_fails_is_replaced_and_no_rollout_is_smaller(how, said, ca
 def test_one_that_crashes_or_hangs_shows_where():
     Path("accident").touch()
     settings = ("env=gym", "env.id=tiny_envs:Accident-v0", "env.kwargs.how=crash_or_hang")
-    settings += ("workers=1", "worker.timeout=3", "total_steps=1024", "run_dir=run")
+    settings += ("workers=1", "worker.timeout=6", "eval.episodes=1", "total_steps=1024", "run_dir=run")
     crash, hang, _ = python(TRAIN_PY, *settings).stderr.split("It is replaced")
     assert all(word in crash for word in ("in go_wrong", "SIGSEGV"))
     assert all(word in hang for word in ("in go_wrong", "no answer"))

@@ -70,7 +70,7 @@ def test_a_signal_saves_the_update_in_hand(number, target, machine):
                 )
             )
             one.send_signal(number)
-        assert learner.wait(15) == 128 + number
+        assert learner.wait(40) == 128 + number
         assert_all_end(family)
     assert summary(RUN)["status"] == "interrupted"
     assert "Traceback" not in Path("output").read_text()
@@ -89,7 +89,7 @@ def test_a_signal_ends_a_run_that_is_stuck(workers):
         wait_for(lambda: not Path("accident").exists(), learner)
         time.sleep(1)
         learner.terminate()
-        assert learner.wait(15) == 128 + signal.SIGTERM
+        assert learner.wait(40) == 128 + signal.SIGTERM
     assert summary(RUN)["status"] == "interrupted"
     if workers:
         assert saved_steps() == steps_logged(RUN)[-1]

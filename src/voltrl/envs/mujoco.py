@@ -1,6 +1,7 @@
 """Gymnasium's MuJoCo tasks."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -48,6 +49,11 @@ class MujocoEnv(GymEnv):
         if not (find_spec("mujoco") and find_spec("imageio")):
             raise missing_extra(settings.id, "mujoco")
         super().__init__(settings, seeds)
+        if settings.render and not {"camera_id", "camera_name"} & settings.kwargs.keys():
+            # Gymnasium 1.4 leaves the camera standing, and the body soon runs out of the picture.
+            body: Any = self._envs[0].unwrapped
+            with suppress(AttributeError, KeyError):
+                body.mujoco_renderer.camera_id = body.model.camera("track").id
         self._rules = None if settings.kwargs or settings.wrappers else _LOCOMOTION.get(settings.id)
         if self._rules is not None:
             from mujoco import mj_step

@@ -10,7 +10,6 @@ from voltrl.acting.workers import WorkersLost
 from voltrl.settings import WorkerSettings
 
 
-
 def accident_after(rollouts):
     def arm(trainer, algorithm, outputs, batch, number):
         if number == rollouts:
@@ -41,7 +40,13 @@ def test_a_worker_that_fails_is_replaced_and_no_rollout_is_smaller(how, said, ca
 def test_one_that_crashes_or_hangs_shows_where():
     Path("accident").touch()
     settings = ("env=gym", "env.id=tiny_envs:Accident-v0", "env.kwargs.how=crash_or_hang")
-    settings += ("workers=1", "worker.timeout=6", "eval.episodes=1", "total_steps=1024", "run_dir=run")
+    settings += (
+        "workers=1",
+        "worker.timeout=6",
+        "eval.episodes=1",
+        "total_steps=1024",
+        "run_dir=run",
+    )
     crash, hang, _ = python(TRAIN_PY, *settings).stderr.split("It is replaced")
     assert all(word in crash for word in ("in go_wrong", "SIGSEGV"))
     assert all(word in hang for word in ("in go_wrong", "no answer"))

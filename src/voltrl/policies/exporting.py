@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import warnings
 from importlib.util import find_spec
 from io import StringIO
@@ -14,6 +15,9 @@ from voltrl.envs import spaces
 from voltrl.policies.policy import Policy
 from voltrl.policies.stored import blank_cpu_policy
 from voltrl.settings.checks import missing_extra
+
+# Before anything imports ONNX Runtime, which otherwise reports its use to Microsoft.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 def to_onnx(policy: Policy, group: str) -> bytes:

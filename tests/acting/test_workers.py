@@ -1,5 +1,6 @@
 import multiprocessing
 from pathlib import Path
+from statistics import median
 
 import pytest
 from faults import SlowLearner
@@ -100,6 +101,6 @@ def test_memory_and_files_stay_flat_with_a_slow_learner(kind):
     # A rollout holds 0.8 MB of observations, so keeping them would show.
     env = tiny("Wide")
     fit(env, 100, kind=kind, steps=8, algo=algo, replay=replay, workers=2, callbacks=[watch])
-    # A rollout that is on its way holds a few for a moment.
-    assert min(watch.files[80:]) <= min(watch.files[10:30]) + 4
+    # Rollouts on their way hold up to eight between them. One leaked per update would make 70.
+    assert median(watch.files[80:]) <= median(watch.files[10:30]) + 10
     assert max(watch.memory[80:]) - max(watch.memory[10:30]) < 25e6

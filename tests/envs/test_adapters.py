@@ -63,6 +63,17 @@ def test_a_gymnasium_environment_is_passed_on_unchanged():
     assert ours["next", "agents", "truncated"].any()
 
 
+def test_a_cropped_atari_frame_is_those_lines_of_the_screen():
+    def frames(**settings):
+        env = make_env(AtariSettings("pong", **settings), [0])
+        return play(env, np.zeros((100, 1, 1), int))[0]["agents", "observation"][:, 0, -1]
+
+    whole, court = frames(frame_size=210), frames(frame_size=160, crop_top=34, crop_bottom=16)
+    assert court.shape == (100, 160, 160)
+    # Widths differ, so lines are compared by their brightness.
+    assert torch.allclose(court.float().mean(-1), whole[:, 34:194].float().mean(-1), atol=0.5)
+
+
 def test_atari_shows_the_last_frame_and_the_games_own_points():
     actions = np.random.default_rng(0).integers(6, size=(900, 2, 1))
     settings = AtariSettings("space_invaders", terminal_on_life_loss=True)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from ale_py import roms
 from ale_py.vector_env import AtariVectorEnv
+from gymnasium.spaces import Box
 from torch import Tensor
 
 from voltrl.envs import single_agent
@@ -17,7 +18,8 @@ from voltrl.settings.checks import suggest
 
 # ale-py ships these ROMs, but exits the process when it is given one.
 _TWO_PLAYER_ONLY = {"combat", "joust", "maze_craze", "warlords"}
-_WHOLE_SCREEN = {"grayscale": False, "stack_num": 1, "img_height": 210, "img_width": 160}
+_LINES = 210
+_WHOLE_SCREEN = {"grayscale": False, "stack_num": 1, "img_height": _LINES, "img_width": 160}
 
 
 class AtariEnv(BatchedEnv):
@@ -28,11 +30,16 @@ class AtariEnv(BatchedEnv):
         if settings.id not in games:
             hint = suggest(settings.id.lower(), games)
             raise SetupError(f"env.id={settings.id} is not the ROM of a one-player game. {hint}")
-        emulators = _emulators(settings, len(seeds))
-        group = Group(emulators.single_observation_space, emulators.single_action_space)
+        # ale-py only shrinks the whole screen, so it is asked for a height that leaves a square.
+        size = settings.frame_size
+        zoom = size / (_LINES - settings.crop_top - settings.crop_bottom)
+        above, below = round(settings.crop_top * zoom), round(settings.crop_bottom * zoom)
+        emulators = _emulators(settings, len(seeds), img_height=above + size + below)
+        frames = Box(0, 255, (settings.frame_stack, size, size), np.uint8)
+        group = Group(frames, emulators.single_action_space)
         super().__init__(Layout({AGENTS: group}), len(seeds), settings.max_episode_steps)
         self._terminal_on_life_loss = settings.terminal_on_life_loss
-        self._emulators = emulators
+        self._emulators, self._space, self._kept = emulators, frames, slice(above, above + size)
         self._frames, self._info = emulators.reset(seed=np.array(seeds))
         self.steps_per_second = 60 / settings.frame_skip
         # The vector environment shows only what agents see, so pictures come from a twin in colour.
@@ -46,8 +53,7 @@ class AtariEnv(BatchedEnv):
         padding = self._frames.shape[1] - 1 - self.episode_steps.numpy()
         for index in np.flatnonzero(padding > 0):
             self._frames[index, : padding[index]] = self._frames[index, padding[index]]
-        space = self._emulators.single_observation_space
-        return single_agent.view(space, self._frames, self.num_envs)
+        return single_agent.view(self._space, self._frames[:, :, self._kept], self.num_envs)
 
     def advance(self, actions: dict[str, Tensor]) -> Tree:
         lives = self._info["lives"]
@@ -79,7 +85,6 @@ def _emulators(settings: AtariSettings, count: int, **changes: Any) -> AtariVect
         "num_threads": min(count, torch.get_num_threads()),
         "frameskip": settings.frame_skip,
         "stack_num": settings.frame_stack,
-        "img_height": settings.frame_size,
         "img_width": settings.frame_size,
         "maxpool": settings.frame_skip > 1,
         "noop_max": settings.noop_max,

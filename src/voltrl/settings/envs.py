@@ -107,6 +107,10 @@ class AtariSettings(EnvSettings):
     """Latest frames that make one observation."""
     frame_size: int = 84
     """Height and width of a frame, in pixels."""
+    crop_top: int = 0
+    """Lines of the screen's 210 that frames leave out at the top, where most games show a score."""
+    crop_bottom: int = 0
+    """Likewise at the bottom."""
     noop_max: int = 30
     """An episode starts after a random number of idle frames, up to this many."""
     sticky_actions: float = 0.0
@@ -123,6 +127,7 @@ class AtariSettings(EnvSettings):
         self._require_id("breakout")
         require_range("env.", self, "frame_skip", "frame_stack", "frame_size", at_least=1)
         require_range("env.", self, "noop_max", at_least=0)
+        require_range("env.", self, "crop_top", "crop_bottom", at_least=0, at_most=100)
         require_range("env.", self, "sticky_actions", at_least=0, at_most=1)
 
 

@@ -15,13 +15,13 @@ from benchmarks.measuring import ROOT, TRAINED
 BENCHMARKS = {
     measure.__name__: measure
     for measure in (
-        *(appo.pong, appo.nature, appo.cartpole),
+        *(appo.pong, appo.breakout, appo.boxing, appo.nature, appo.cartpole),
         *(mappo.simulator, mappo.generated_driving, mappo.real_driving),
         *(mappo.navigation, mappo.simple_spread),
         *(a2c.bridge_simulator, a2c.bridge, a2c.replay),
         *(rice.rice_simulator, rice.rice),
         *(es.hopper, es.hopper_peers, es.swimmer, es.walker2d, es.es_speed, es.delay, es.maze),
-        *(faults.kills, faults.endurance, scaling.scaling),
+        *(faults.kills, faults.endurance, scaling.scaling, scaling.compiling),
     )
 }
 

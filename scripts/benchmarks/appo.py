@@ -1,4 +1,4 @@
-"""APPO on Pong, and its speed beside Stable-Baselines3."""
+"""APPO on Atari, and its speed beside Stable-Baselines3."""
 
 import argparse
 import csv
@@ -38,9 +38,30 @@ def pong(options: argparse.Namespace) -> Iterator[Result]:
     ]
     seconds, scores, gigabytes, steps = zip(*each, strict=True)
     yield at_most("Pong: seconds", seconds, ".0f", 180)
+    yield at_most("Pong: seconds, against rl_games on an RTX 3090", seconds, ".0f", 110)
     yield at_least("Pong: score", scores, "+.1f", 18)
     yield Result("Pong: memory, GB", spread(gigabytes, ".2f"), "under 3", max(gigabytes) < 3)
     yield Result("Pong: steps", spread(steps, ",.0f"))
+
+
+def breakout(options: argparse.Namespace) -> Iterator[Result]:
+    yield from quarter_of_an_hour("breakout", options.seeds[0])
+
+
+def boxing(options: argparse.Namespace) -> Iterator[Result]:
+    yield from quarter_of_an_hour("boxing", options.seeds[0])
+
+
+def quarter_of_an_hour(game: str, seed: int) -> Iterator[Result]:
+    """The Atari settings on a game that they were not chosen on, and then Stable-Baselines3."""
+    seconds, episodes = 900, 32
+    (run,) = runs([seed], "algo=appo", "env=atari", f"env.id={game}", f"max_seconds={seconds}")
+    ours = run.evaluate(episodes, "--sample")["return_mean"]
+    printed = output(HERE / "sb3_score.py", game, seconds, seed, episodes)
+    theirs, steps = map(float, printed.split())
+    yield Result(f"{game.title()}: SB3", f"{theirs:.1f} after {steps:,.0f} steps")
+    measured = f"{ours:.1f} after {run.steps:,} steps"
+    yield Result(f"{game.title()}: voltrl", measured, "more than SB3", ours > theirs)
 
 
 def nature(options: argparse.Namespace) -> Iterator[Result]:

@@ -1,26 +1,30 @@
 """Print one rollout's costs under the tuned settings, with acting and learning on one thread each.
 
-python scripts/benchmarks/update_costs.py ALGO ENV
+python scripts/benchmarks/update_costs.py ALGO ENV [compiled]
 """
 
+import json
+import os
 import pickle
 import sys
 import tempfile
 import time
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
+from unittest.mock import patch
 
+import torch
 from lightning.pytorch import Callback, Trainer
 
 from voltrl.cli import main
+from voltrl.policies.actor_critic import ActorCritic
 
 WARM_UP, SECONDS = 8, 15
-BYTES_PER_SECOND = 10e9 / 8
 
 
 class Costs(Callback):
     def __init__(self) -> None:
-        self.rows: list[tuple[float, ...]] = []
+        self.rows: list[dict[str, float]] = []
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, *_: Any) -> None:
         sent = getattr(batch, "of_all_ranks", None) or batch.groups
@@ -28,27 +32,36 @@ class Costs(Callback):
         self.began = time.perf_counter()
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
-        learning, steps = time.perf_counter() - self.began, trainer.global_step - self.steps
-        self.rows.append((module.data.seconds["acting"], learning, self.bytes, steps))
-        if sum(row[0] + row[1] for row in self.rows[WARM_UP:]) < SECONDS:
-            return
-        acting, learning, rollout, steps = map(fmean, zip(*self.rows[WARM_UP:], strict=True))  # type: ignore[assignment]
-        weights = sum(tensor.nbytes for tensor in module.policy.state_dict().values())
-        # A ring all-reduce sends each gradient about twice.
-        wire = 2 * steps * sum(w.nbytes for w in module.parameters()) / BYTES_PER_SECOND
-        print(
-            f"acting {acting * 1000:.0f} ms, learning {learning * 1000:.1f} ms "
-            f"in {steps:.1f} steps; weights {weights / 1e3:,.0f} kB, "
-            f"rollout {rollout / 1e3:,.0f} kB; "
-            f"one learner thread keeps up with {acting / learning:.1f} workers; "
-            f"all-reduce at 10 Gb/s adds {wire / learning:.0%} to learning"
+        self.rows.append(
+            {
+                "acting": module.data.seconds["acting"],
+                "learning": time.perf_counter() - self.began,
+                "steps": trainer.global_step - self.steps,
+                "rollout_bytes": self.bytes,
+            }
         )
+        seconds = [row["acting"] + row["learning"] for row in self.rows]
+        # Longer ones include compiling, which a new shape can bring about at any time.
+        longest = 3 * median(seconds)
+        steady = [n for n in range(WARM_UP, len(seconds)) if seconds[n] < longest]
+        if len(steady) < WARM_UP or sum(seconds[n] for n in steady) < SECONDS:
+            return
+        usual = {name: fmean(self.rows[n][name] for n in steady) for name in self.rows[0]}
+        totals = {
+            "starting": sum(seconds) - len(seconds) * (usual["acting"] + usual["learning"]),
+            "weight_bytes": sum(tensor.nbytes for tensor in module.policy.state_dict().values()),
+            "gradient_bytes": sum(weight.nbytes for weight in module.parameters()),
+        }
+        print(json.dumps(usual | totals))
         raise SystemExit
 
 
 if __name__ == "__main__":
-    algo, env = sys.argv[1:]
+    algo, env, *compiled = sys.argv[1:]
+    for name in ("forward", "act") if compiled else ():
+        patch.object(ActorCritic, name, torch.compile(getattr(ActorCritic, name))).start()
     with tempfile.TemporaryDirectory() as folder:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/kernels"
         settings = f"algo={algo} env={env} workers=0 threads=1 total_steps=1000000000"
         settings += " eval.every_steps=1000000000 trainer.enable_progress_bar=false"
         probe = "trainer.callbacks=[{class_path:__main__.Costs}]"

@@ -21,3 +21,5 @@ algo:
   min_advantage_std: 0.4
 eval:
   every_steps: 250000
+  # A greedy policy that never serves again, as in Breakout, makes an evaluation last for minutes.
+  deterministic: false

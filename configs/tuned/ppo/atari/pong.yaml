@@ -11,6 +11,7 @@ algo:
   entropy_schedule: [[100000, 1], [300000, 0.3]]
 eval:
   # The greedy policy often wins by 18 while the sampled one has only just drawn level.
+  deterministic: true
   min_train_return: -2
   every_steps: 20480
   episodes: 4

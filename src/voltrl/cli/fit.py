@@ -97,6 +97,7 @@ def _quiet_libraries() -> None:
         "LightningCLI's args parameter",
         "Checkpoint directory .* exists and is not empty",
         "You're resuming from a checkpoint that ended before the epoch ended",
+        r"\s*(Changing class_path from|By default only one JsonargparseDeprecationWarning)",
         r"`isinstance\(treespec, LeafSpec\)` is deprecated",
     ):
         warnings.filterwarnings("ignore", advice)

@@ -30,7 +30,8 @@ def board_imps(env, first, second):
         action = torch.where(torch.arange(4) % 2 == 0, ours, theirs)
         calls += action[env.observe()["agents"]["acts"]].tolist()
         outcome = env.advance({"agents": action})
-        found = np.where(outcome["done"] & np.isnan(found), outcome["metrics"]["imps"], found)
+        first_ended = outcome["done"].numpy() & np.isnan(found)
+        found = np.where(first_ended, outcome["metrics"]["imps"], found)
         env.restart(outcome["done"])
     return found, calls
 

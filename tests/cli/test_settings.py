@@ -35,6 +35,11 @@ def test_pongs_tuning_stays_out_of_other_games(env):
     assert expected["stop_at_score"] is None
 
 
+@pytest.mark.parametrize("algo", ["algo=appo", "algo=es"])
+def test_a_game_that_a_greedy_policy_can_stall_is_evaluated_by_sampling(algo):
+    assert composed(algo, "env=atari", "env.id=breakout")["eval.deterministic"] is False
+
+
 def test_a_chosen_group_beats_the_tuning_and_a_key_beats_both(capsys):
     assert composed("env=pong")["policy.conv_features"] != 512
     capsys.readouterr()

@@ -11,3 +11,4 @@ algo:
   sample_actions: true
 eval:
   every_steps: 1000000
+  deterministic: false

@@ -56,7 +56,7 @@ def quarter_of_an_hour(game: str, seed: int) -> Iterator[Result]:
     """The Atari settings on a game that they were not chosen on, and then Stable-Baselines3."""
     seconds, episodes = 900, 32
     (run,) = runs([seed], "algo=appo", "env=atari", f"env.id={game}", f"max_seconds={seconds}")
-    ours = run.evaluate(episodes)["return_mean"]
+    ours = run.evaluate(episodes, "--sample")["return_mean"]
     printed = output(HERE / "sb3_score.py", game, seconds, seed, episodes)
     theirs, steps = map(float, printed.split())
     yield Result(f"{game.title()}: SB3", f"{theirs:.1f} after {steps:,.0f} steps")

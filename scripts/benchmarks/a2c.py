@@ -21,6 +21,8 @@ def bridge(options: argparse.Namespace) -> Iterator[Result]:
     yield at_least("Bridge: IMPs against all-pass", [e["imps_vs_pass"] for e in found], "+.2f", 4)
     yield Result("Bridge: IMPs against the rules", spread(against_rival, "+.2f"))
     yield at_least("Bridge: that, in standard errors", errors, "+.1f", 2)
+    yield Result("Bridge: seconds", spread([each["seconds"] for each in found], ".0f"))
+    yield Result("Bridge: steps", spread([each["steps"] for each in found], ",.0f"))
 
 
 def replay(options: argparse.Namespace) -> Iterator[Result]:
@@ -31,9 +33,9 @@ def replay(options: argparse.Namespace) -> Iterator[Result]:
     }
     for kind, settings in kinds.items():
         found = _played(options, *settings, "total_steps=2000000")
-        for rival in ("pass", "rival"):
-            imps = [each[f"imps_vs_{rival}"] for each in found]
-            yield Result(f"Bridge, 2M steps, {kind}: imps_vs_{rival}", spread(imps, "+.2f"))
+        for key, rival in {"imps_vs_pass": "all-pass", "imps_vs_rival": "the rules"}.items():
+            imps = spread([each[key] for each in found], "+.2f")
+            yield Result(f"Bridge, 2M steps, {kind}: IMPs against {rival}", imps)
 
 
 def _played(options: argparse.Namespace, *settings: str) -> list[dict[str, float]]:
@@ -42,4 +44,5 @@ def _played(options: argparse.Namespace, *settings: str) -> list[dict[str, float
     if not all(file.exists() for file in files.values()):
         raise SystemExit(f"The bridge benchmarks need {' and '.join(map(str, files.values()))}.")
     deals = [f"env.{key}='{file}'" for key, file in files.items()]
-    return [run.evaluate(5000) for run in runs(options.seeds, "env=bridge", *deals, *settings)]
+    trained = runs(options.seeds, "env=bridge", *deals, *settings)
+    return [run.evaluate(5000) | {"seconds": run.seconds, "steps": run.steps} for run in trained]

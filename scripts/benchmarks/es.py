@@ -11,29 +11,22 @@ _TRAPPED = 203
 
 
 def hopper(options: argparse.Namespace) -> Iterator[Result]:
-    yield at_least("Hopper, es", _returns(options, "es", "hopper", 600), ",.0f", 3000)
+    yield from _reached(options, "hopper", 3000, "max_seconds=600")
 
 
 def hopper_peers(options: argparse.Namespace) -> Iterator[Result]:
     for algo in ("es", "ars", "openai_es", "appo"):
-        yield Result(
-            f"Hopper in one minute, {algo}", spread(_returns(options, algo, "hopper", 60), ",.0f")
-        )
+        trained = runs(options.seeds, f"algo={algo}", "env=hopper", "max_seconds=60")
+        returns = [run.evaluate(_EPISODES)["return_mean"] for run in trained]
+        yield Result(f"Hopper in one minute, {algo}", spread(returns, ",.0f"))
 
 
 def swimmer(options: argparse.Namespace) -> Iterator[Result]:
-    yield at_least("Swimmer, es", _returns(options, "es", "swimmer", 300), ".0f", 340)
+    yield from _reached(options, "swimmer", 340, "max_seconds=300")
 
 
 def walker2d(options: argparse.Namespace) -> Iterator[Result]:
-    trained = runs(
-        options.seeds, "algo=es", "env=walker2d", "max_seconds=1800", "stop_at_score=2800"
-    )
-    found = [(run.evaluate(_EPISODES)["return_mean"], run.seconds, run.steps) for run in trained]
-    returns, seconds, steps = zip(*found, strict=True)
-    yield at_least("Walker2d, es", returns, ",.0f", 2500)
-    yield Result("Walker2d, es: seconds", spread(seconds, ",.0f"))
-    yield Result("Walker2d, es: steps", spread(steps, ",.0f"))
+    yield from _reached(options, "walker2d", 2500, "max_seconds=1800", "stop_at_score=2800")
 
 
 def es_speed(options: argparse.Namespace) -> Iterator[Result]:
@@ -78,6 +71,10 @@ def maze(options: argparse.Namespace) -> Iterator[Result]:
     yield at_most("Maze, without: best evaluation", best("algo.archive_size=0"), ".0f", _TRAPPED)
 
 
-def _returns(options: argparse.Namespace, algo: str, env: str, seconds: int) -> list[float]:
-    trained = runs(options.seeds, f"algo={algo}", f"env={env}", f"max_seconds={seconds}")
-    return [run.evaluate(_EPISODES)["return_mean"] for run in trained]
+def _reached(options: argparse.Namespace, env: str, target: int, *budget: str) -> Iterator[Result]:
+    trained = runs(options.seeds, "algo=es", f"env={env}", *budget)
+    found = [(run.evaluate(_EPISODES)["return_mean"], run.seconds, run.steps) for run in trained]
+    returns, seconds, steps = zip(*found, strict=True)
+    yield at_least(f"{env.capitalize()}, es", returns, ",.0f", target)
+    yield Result(f"{env.capitalize()}, es: seconds", spread(seconds, ",.0f"))
+    yield Result(f"{env.capitalize()}, es: steps", spread(steps, ",.0f"))

@@ -4,6 +4,8 @@ env:
 rollout:
   steps: 16
 replay:
+  # A player seldom makes more calls, and every sequence is padded to this.
+  sequence_length: 10
   capacity: 8000
   warmup: 2000
   batch_size: 512

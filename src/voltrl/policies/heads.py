@@ -114,7 +114,9 @@ class DiscreteHead(nn.Module):
         if self._rearranged:
             # Lower still, so that even a mask that allows nothing cannot leave the space.
             weight, bias = weight[self.source], bias[self.source].where(self.exists, 2 * _FORBIDDEN)
-            mask = None if mask is None else mask.index_select(1, self.source) | ~self.exists
+            if mask is not None:
+                # `index_select` takes three times as long on booleans.
+                mask = mask.gather(1, self.source.expand(mask.shape[0], -1)) | ~self.exists
         logits = nn.functional.linear(features, weight, bias)
         if mask is not None:
             logits = torch.where(mask, logits, _FORBIDDEN)

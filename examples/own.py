@@ -79,4 +79,4 @@ class DecayingAPPO(voltrl.APPO):
         self.weight_decay = weight_decay
 
     def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters(), weight_decay=self.weight_decay)
+        return torch.optim.AdamW(self.parameters(), self.algo.lr, weight_decay=self.weight_decay)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import TESTS, evaluate, python, summary, train
+from harness import QUICK, TESTS, evaluate, python, summary, train
 
 import voltrl
 from voltrl.cli import main
@@ -79,6 +79,9 @@ def test_a_plain_trainer_learns_to_go_right():
         ("env.wrappers=[{size:3}]", "names no wrapper"),
         ("env.wrappers=[gymnasium.wrappers.FrameStackObservation]", "stack_size"),
         ("env.wrappers=[gymnasium.wrappers.NormalizeObservation]", "policy.normalize_vectors"),
+        ("env.id=tiny_parts:normalized_gym", "NormalizeReward would keep"),
+        ("policy.encoder=tiny_parts.Dropping", "dropout or noise"),
+        ("policy.encoder=tiny_parts.BatchNormed", "batch norm"),
         ("env.id=own_game:Agree", "env=pettingzoo"),
         ("module=own.Gated", "subclass"),
     ],
@@ -87,6 +90,28 @@ def test_mistakes_are_explained(setting, advice, capsys):
     with pytest.raises(SystemExit):
         train("algo=ppo", "env=cartpole", setting)
     assert advice in capsys.readouterr().err
+
+
+def test_a_normaliser_inside_a_torchrl_environment_is_refused(capsys):
+    with pytest.raises(SystemExit):
+        train("algo=ppo", "env=torchrl", "env.id=tiny_parts:normalized_torchrl")
+    assert "VecNormV2 would keep" in capsys.readouterr().err
+
+
+def test_an_own_optimiser_keeps_its_rates_under_the_schedule_and_through_a_restart():
+    settings = (*QUICK, "module=tiny_parts.TwoRates", "algo.lr_schedule=[[0,0.5],[9999,0.5]]")
+    for steps in (256, 512):
+        (optimizer,) = read_checkpoint(train(*settings, f"total_steps={steps}"))["optimizer_states"]
+        assert [part["lr"] for part in optimizer["param_groups"]] == [5e-8, 5e-3]
+
+
+def test_only_the_very_name_on_the_command_line_is_trusted(capsys):
+    wrapper = "gymnasium.wrappers.FlattenObservation"
+    run = train(*QUICK, "total_steps=1", f"env.wrappers=[{wrapper}]")
+    assert evaluate(capsys, run, f"env.wrappers=[{{path:{wrapper}}}]")["length"] > 0
+    with pytest.raises(SystemExit):
+        evaluate(capsys, run, f"+env.kwargs.label={wrapper}s")
+    assert "--trust" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -375,6 +375,13 @@ class Flawed(Tiny):
         self.fault = fault
         if fault == "rounded":
             self.observation_space = spaces.Box(0, 255, (1,), np.uint8)
+        if fault == "transposed":
+            self.observation_space = spaces.Box(0, 1, (2, 3))
+
+    def reset(self, *, seed=None, options=None):
+        if self.fault == "unseeded_later":
+            self.np_random = np.random.default_rng(seed)
+        return super().reset(seed=seed or (0 if self.fault == "same_later" else None))
 
     def draw(self):
         if self.fault == "same":
@@ -384,6 +391,8 @@ class Flawed(Tiny):
     def observe(self):
         if self.fault == "rounded" and self.t == 0:
             return np.zeros(1, np.uint8)
+        if self.fault == "transposed":
+            return np.zeros((3, 2), np.float32)
         return vector(7 if self.fault == "stray" and self.t == 9 else self.draw())
 
     def info(self):
@@ -392,6 +401,8 @@ class Flawed(Tiny):
     def play(self, action):
         reward = {"void": np.nan, "rich": 1e5, "unpaid": 0}.get(self.fault, 1)
         lost, late = self.draw() < 0.1, self.t == 12
+        if self.fault in ("unseeded_later", "same_later"):
+            return reward, False, self.t == 100
         if self.fault == "endless":
             return reward, False, False
         return reward, lost or (late and self.fault == "limit"), late

@@ -1,5 +1,5 @@
 # A wandb sweep of A2C on RICE-N.
-program: train.py
+program: voltrl
 method: bayes
 run_cap: 60
 metric:
@@ -19,7 +19,9 @@ parameters:
 command:
   - ${env}
   - ${interpreter}
+  - -m
   - ${program}
+  - train
   - algo=a2c
   - env=rice
   - logger=wandb

@@ -1,5 +1,5 @@
 # A wandb sweep of A2C with prioritized replay on bridge.
-program: train.py
+program: voltrl
 method: bayes
 run_cap: 60
 metric:
@@ -21,7 +21,9 @@ parameters:
 command:
   - ${env}
   - ${interpreter}
+  - -m
   - ${program}
+  - train
   - algo=a2c_per
   - env=bridge
   - total_steps=2000000

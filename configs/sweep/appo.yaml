@@ -1,5 +1,5 @@
 # A wandb sweep of APPO on Pong, at equal steps.
-program: train.py
+program: voltrl
 method: bayes
 run_cap: 60
 metric:
@@ -21,7 +21,9 @@ parameters:
 command:
   - ${env}
   - ${interpreter}
+  - -m
   - ${program}
+  - train
   - algo=appo
   - env=pong
   - total_steps=300000

@@ -1,5 +1,5 @@
 # A wandb sweep of behaviour cloning, from the rule-based bidder.
-program: train.py
+program: voltrl
 method: bayes
 run_cap: 60
 metric:
@@ -15,7 +15,9 @@ parameters:
 command:
   - ${env}
   - ${interpreter}
+  - -m
   - ${program}
+  - train
   - algo=bc
   - env=bridge
   - logger=wandb

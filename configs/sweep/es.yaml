@@ -1,5 +1,5 @@
 # A wandb sweep over the learning rate, the noise and the batch size. The grid has 180 points.
-program: train.py
+program: voltrl
 method: grid
 metric:
   name: eval/score
@@ -15,7 +15,9 @@ parameters:
 command:
   - ${env}
   - ${interpreter}
+  - -m
   - ${program}
+  - train
   - algo=es
   - env=walker2d
   # The tuned number is too many for the smallest batches.

@@ -1,5 +1,5 @@
 # A wandb sweep of MAPPO on generated driving scenes.
-program: train.py
+program: voltrl
 method: bayes
 run_cap: 60
 metric:
@@ -17,7 +17,9 @@ parameters:
 command:
   - ${env}
   - ${interpreter}
+  - -m
   - ${program}
+  - train
   - algo=mappo
   - env=driving
   - total_steps=250000

@@ -26,20 +26,24 @@ def write(name: str, results: list[Result], options: argparse.Namespace, trained
         seeds = ", ".join(map(str, sorted(trained.seeds)))
         method += f" With seeds {seeds}, it trains {'; '.join(commands)}."
     parts = [method, "\n".join([HEADER, *map(row, results)])]
-    if evaluated := [
-        run for run in trained.folders if (run / "metrics.csv").read_text().count("eval/score")
-    ]:
-        groups = group_runs(read_runs(evaluated, "eval/score"))
-        if any(len(run.logged["metric"]) > 2 for group in groups for run in group.runs):
-            figure = PAGE.parent / "curves" / f"{name}.png"
-            figure.parent.mkdir(exist_ok=True)
-            figure.write_bytes(draw(groups, "eval/score")["png"])
-            parts.append(f"![Learning curves](curves/{figure.name})")
+    if trained.folders:
+        figure = PAGE.parent / "curves" / f"{name}.png"
+        figure.write_bytes(_curves(trained.folders))
+        parts.append(f"![Learning curves](curves/{figure.name})")
     block = "\n\n".join([f"<!-- {name} -->", *parts, "<!-- end -->"])
     page, found = re.subn(
         f"<!-- {name} -->.*?<!-- end -->", lambda _: block, PAGE.read_text("utf-8"), flags=re.DOTALL
     )
     PAGE.write_text(page if found else f"{page}\n{block}\n", "utf-8")
+
+
+def _curves(folders: list[Path]) -> bytes:
+    """Of the evaluations, or of training's episodes where those would miss the learning."""
+    runs = read_runs(folders, "eval/score")
+    few = max(len(run.logged["metric"]) for run in runs) <= 2
+    late = any(run.settings["eval.min_train_return"] is not None for run in runs)
+    metric = "train/return" if few or late else "eval/score"
+    return draw(group_runs(read_runs(folders, metric)), metric)["png"]
 
 
 def _processor() -> str:

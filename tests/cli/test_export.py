@@ -50,3 +50,10 @@ def test_normalisers_and_bounds_are_inside_and_a_wrong_export_is_not_written(mon
     with pytest.raises(SystemExit, match="does not act as the policy does"):
         main(["export", "other"])
     assert not Path("other/policy.onnx").exists()
+
+
+def test_an_encoder_that_fixes_the_batch_is_explained(capsys):
+    run = train(*BRIEF, "env=cartpole", "policy.encoder=tiny_parts.Counting")
+    with pytest.raises(SystemExit):
+        main(["export", str(run), "--trust"])
+    assert "x.shape[0]" in capsys.readouterr().err

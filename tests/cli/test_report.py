@@ -71,6 +71,26 @@ def test_a_curve_ends_where_an_unfinished_run_does():
     assert read("table.csv")[0]["unfinished"] == "1"
 
 
+def test_runs_without_a_result_are_counted_and_a_stub_gives_way_to_its_rerun(capsys):
+    write_run("runs/0", [1], status="interrupted", seed=0)
+    write_run("runs/1", [1, 99], seed=0)
+    write_run("runs/2", [], status="failed")
+    write_run("runs/3", [], status="failed", name="b")
+    main(["report", "runs"])
+    (row,) = read("table.csv")
+    assert (row["runs"], row["unfinished"], row["no_result"], row["iqm"]) == ("1", "0", "1", "99.0")
+    assert "Take care" in capsys.readouterr().out
+
+
+def test_a_curve_that_one_late_run_cuts_short_is_explained(capsys):
+    write_run("runs/0", [1, 2, 3, 4])
+    main(["report", "runs"])
+    assert "train/return" not in capsys.readouterr().out
+    write_run("runs/1", ["", "", "", 4])
+    main(["report", "runs"])
+    assert "--metric train/return" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("words", "advice"),
     [(["nowhere"], "no run in nowhere"), (["runs", "--metric", "eval/scor"], "mean eval/score?")],

@@ -21,8 +21,8 @@ def test_the_command_that_an_agent_builds_logs_the_sweeps_metric(file, monkeypat
     assigned = {key: {"value": value} for key, value in lowest.items()}
     words = create_sweep_command_args({"args": assigned})["args_no_hyphens"]
     *launcher, rest = create_sweep_command(sweep["command"])
-    assert (*launcher[:3], rest) == ("${env}", "${interpreter}", "${program}", "${args_no_hyphens}")
-    assert sweep["program"] == TRAIN_PY.name
+    assert launcher[:4] == ["${env}", "${interpreter}", "-m", "${program}"]
+    assert (sweep["program"], rest) == ("voltrl", "${args_no_hyphens}")
 
     # As an agent hands a run over.
     Path("assigned.yaml").write_text(yaml.safe_dump(assigned))
@@ -30,7 +30,7 @@ def test_the_command_that_an_agent_builds_logs_the_sweeps_metric(file, monkeypat
     monkeypatch.setenv("WANDB_RUN_ID", "given")
     monkeypatch.setenv("WANDB_SWEEP_PARAM_PATH", str(Path("assigned.yaml").absolute()))
     try:
-        main(["train", *launcher[3:], *words, *BRIEF])
+        main([*launcher[4:], *words, *BRIEF])
         assert (wandb.run.id, wandb.run.sweep_id, wandb.run.offline) == ("given", "sweep", True)
     finally:
         wandb.finish()

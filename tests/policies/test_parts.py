@@ -1,3 +1,5 @@
+from copy import deepcopy
+
 import numpy as np
 import pytest
 import torch
@@ -7,9 +9,11 @@ from hypothesis import strategies as st
 from torch.distributions import Categorical, Normal
 
 from voltrl.objectives.moments import moments_of
+from voltrl.policies.encoders import MLP
 from voltrl.policies.heads import DiscreteHead, Gaussians
 from voltrl.policies.inputs import make_input
 from voltrl.policies.normalizers import ValueHead
+from voltrl.policies.repeated import Repeated
 from voltrl.settings import PolicySettings
 
 
@@ -60,6 +64,8 @@ def test_new_return_statistics_leave_the_predicted_values_alone():
         ((4, 40, 50), (1, 2, 0)),
         ((40, 50, 3), (0, 1, 2)),
         ((2, 40, 50, 3), (1, 2, 0, 3)),
+        ((2, 4, 40, 50), (2, 3, 0, 1)),
+        ((2, 4, 40, 50, 3), (2, 3, 0, 1, 4)),
         ((40, 50), (0, 1)),
     ],
 )
@@ -84,3 +90,13 @@ def test_pixels_are_standardised_with_a_floor_on_their_deviation():
 def test_initial_logits_run_straight_between_their_corners():
     head = DiscreteHead(1, MultiDiscrete([4, 2]), [[0, 3], [2, -1]])
     assert head.linear.bias.tolist() == [3, 1, -1, -1, 3, 1]
+
+
+def test_rounding_for_acting_changes_nothing_where_rows_are_shared():
+    torch.manual_seed(0)
+    mlp = MLP([7, 64], "relu", PolicySettings())
+    torch.nn.init.normal_(mlp[0].bias)
+    table = Repeated(torch.randn(2, 4).bfloat16(), torch.tensor([0, 1, 1]))
+    parts = [torch.randn(3, 3).bfloat16(), table]
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(mlp.on_parts(parts), deepcopy(mlp).bfloat16().on_parts(parts))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule
 from tensordict import TensorDict
+from torch.optim import Optimizer
 
 from voltrl.algorithms.progress import Progress
 from voltrl.data.base import EnvDataModule
@@ -74,6 +75,8 @@ class Algorithm(LightningModule):
             self.policy = Policy(self.data.layout, self.policy_settings, _COMPUTE_DTYPES[precision])
 
     def on_fit_start(self) -> None:
+        # Before a checkpoint puts in their place the rates that a schedule had reached.
+        self._rates = [part["lr"] for part in self.trainer.optimizers[0].param_groups]
         for name, schedule in self.schedules.items():
             if schedule == "linear" and self.total_steps is None:
                 raise SetupError(
@@ -129,6 +132,14 @@ class Algorithm(LightningModule):
 
     def scheduled(self, base: float, schedule: Schedule) -> float:
         return base * schedule_factor(schedule, self.progress.env_steps, self.total_steps)
+
+    def scheduled_optimizer(self, schedule: Schedule, factor: float = 1) -> Optimizer:
+        """Each of its groups has the rate that it was made with, scaled by these two."""
+        optimizer = self.optimizers()
+        assert isinstance(optimizer, Optimizer)
+        for part, rate in zip(optimizer.param_groups, self._rates, strict=True):
+            part["lr"] = factor * self.scheduled(rate, schedule)
+        return optimizer
 
     def finish_step(
         self, env_steps: int, episodes: Mapping[str, Any], metrics: dict[str, float] | None

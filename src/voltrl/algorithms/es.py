@@ -217,11 +217,8 @@ class ES(Algorithm):
         return sum_over_ranks(total) / len(probes)
 
     def _ascend(self, gradient: Tensor) -> None:
-        optimizer = self.optimizers()
-        assert isinstance(optimizer, Optimizer)
         factor = self.omega.step_factor if self.algo.optimizer == "dsgd" else 1
-        for group in optimizer.param_groups:
-            group["lr"] = factor * self.scheduled(self.algo.lr, self.algo.lr_schedule)
+        optimizer = self.scheduled_optimizer(self.algo.lr_schedule, factor)
         parts = gradient.split([weight.numel() for weight in self._weights])
         for weight, part in zip(self._weights, parts, strict=True):
             weight.grad = torch.empty_like(weight).copy_(-part.view(weight.shape))

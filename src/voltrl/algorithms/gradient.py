@@ -29,10 +29,6 @@ class GradientAlgorithm(Algorithm):
         self.algo = algo
         self._figures: dict[str, list[Tensor]] = defaultdict(list)
 
-    @property
-    def lr(self) -> float:
-        return self.scheduled(self.algo.lr, self.algo.lr_schedule)
-
     def configure_optimizers(self) -> Optimizer:
         scales_loss = getattr(self.trainer.precision_plugin, "scaler", None) is not None
         # A fused step would unscale float16 gradients by itself, after they had been clipped.
@@ -62,10 +58,7 @@ class GradientAlgorithm(Algorithm):
         ]
 
     def descend(self, loss: Tensor) -> None:
-        optimizer = self.optimizers()
-        assert isinstance(optimizer, Optimizer)
-        for parameters in optimizer.param_groups:
-            parameters["lr"] = self.lr
+        optimizer = self.scheduled_optimizer(self.algo.lr_schedule)
         optimizer.zero_grad()
         self.manual_backward(loss)
         optimizer.step()
@@ -116,4 +109,5 @@ class GradientAlgorithm(Algorithm):
             means[name] = float(whole.mean())
             if name.endswith(("loss", "entropy")) and len(whole):
                 self.require_finite(name.replace("_", " "), whole.abs().max())
-        return {"learn/lr": self.lr, **{f"learn/{name}": mean for name, mean in means.items()}}
+        lr = self.scheduled(self._rates[0], self.algo.lr_schedule)
+        return {"learn/lr": lr, **{f"learn/{name}": mean for name, mean in means.items()}}

@@ -43,11 +43,15 @@ def main(arguments: list[str]) -> None:
     with closing(env):
         steps = make_collector(env, Actor(policy, env, seed, deterministic=False), _STEPS).rollout()
 
+    checked = []
     for group in policy.networks:
         model, rows = to_onnx(policy, group), _decisions(steps, group)
         agreement, summary = _compare(model, in_float32(policy), group, rows)
         if agreement < _LEAST_AGREEMENT:
             raise SystemExit(f"Error: the export does not act as the policy does. {summary}")
+        checked.append((group, model, rows, summary))
+
+    for group, model, rows, summary in checked:
         suffix = "-" + re.sub(r"\W", "_", group) if len(policy.networks) > 1 else ""
         path = output.with_stem(output.stem + suffix)
         write_output(path, model)

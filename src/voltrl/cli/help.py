@@ -22,6 +22,7 @@ the task; `--cfg job --resolve` shows the values that a command would really use
 _OTHERS = {
     "workers=auto": "Collector processes per rank. 0 collects in the learner's process.",
     "backend=process": "Where workers run: process or ray.",
+    "teacher=auto": "Whom algo=bc clones, named as a rival is. `auto` is the environment's own.",
     "module=null": "The import path of your own LightningModule, with module_kwargs.NAME=VALUE.",
     "trainer.NAME=VALUE": "Any other argument of Lightning's Trainer.",
 }

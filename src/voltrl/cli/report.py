@@ -47,6 +47,10 @@ def main(arguments: list[str]) -> None:
     )
     if any(1 < len(group.runs) < 5 for group in groups):
         print("With fewer than five runs, such an interval is too narrow.")
+    if any(row["unfinished"] or row["no_result"] for row in table):
+        print("Take care: unfinished runs count as they stand, and those with no result do not.")
+    if any(group.begins_late for group in groups):
+        print("A curve begins only once all its runs have logged. Try --metric train/return.")
     if len(groups) > MOST_CURVES:
         print(f"The figure has each environment's best {MOST_CURVES} groups.")
     print(f"Wrote {', '.join(files)} in {options.output}")
@@ -59,6 +63,7 @@ def _row(group: Group) -> dict[str, Any]:
         "group": group.label,
         "runs": len(group.runs),
         "unfinished": sum(not run.finished for run in group.runs),
+        "no_result": group.no_result,
         "iqm": float(interquartile_mean(group.final())),
         "low": low if len(group.runs) > 1 else None,
         "high": high if len(group.runs) > 1 else None,

@@ -95,7 +95,7 @@ def env_settings(stored: dict[str, Any], changes: list[str], trust: bool) -> Env
             override.value()
         )
     for name in stored["lost"]:
-        if not name.startswith(tuple(changed)):
+        if not f"{name}.".startswith(tuple(f"{key}." for key in changed)):
             raise SetupError(
                 f"{name} was an object that a checkpoint cannot hold. Give it as {name}=VALUE, "
                 "or evaluate from Python with voltrl.load."
@@ -107,10 +107,16 @@ def env_settings(stored: dict[str, Any], changes: list[str], trust: bool) -> Env
     except (jsonargparse.ArgumentError, ValueError) as error:
         raise explain_jsonargparse(str(error)) from error
     # What the command line names is the user's own choice. Settings make a file's path absolute.
-    typed = "\n".join(
-        f"{change}\n{Path(change.partition('=')[2]).absolute()}" for change in changes
-    )
+    typed = set(_texts([override.value() for override in overrides]))
+    typed |= {str(Path(text).absolute()) for text in typed}
     for path in env.user_code():
         if path not in typed:
             require_trust(path, trust)
     return env
+
+
+def _texts(value: Any) -> list[str]:
+    if isinstance(value, dict | list):
+        parts = value.values() if isinstance(value, dict) else value
+        return [text for part in parts for text in _texts(part)]
+    return [value] if isinstance(value, str) else []

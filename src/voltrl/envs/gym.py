@@ -17,7 +17,7 @@ from voltrl.envs.pictures import checked_picture
 from voltrl.envs.saving import from_stored, to_stored
 from voltrl.settings import GymSettings, SetupError
 from voltrl.settings.envs import wrong_arguments
-from voltrl.settings.making import maker_named, wrappers_of
+from voltrl.settings.making import maker_named, refuse_running_statistics, wrappers_of
 
 
 class GymEnv(BatchedEnv):
@@ -125,6 +125,10 @@ def _make(settings: GymSettings) -> gymnasium.Env:
         raise wrong_arguments(settings, cause) from error
     for wrapper in wrappers_of(settings.wrappers):
         env = wrapper(env)
+    layer = env
+    while isinstance(layer, gymnasium.Wrapper):
+        refuse_running_statistics(layer)
+        layer = layer.env
     return env
 
 

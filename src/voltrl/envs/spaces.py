@@ -1,6 +1,7 @@
 """Gymnasium spaces: which are supported, how their values become tensors, and how to store them."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -56,13 +57,16 @@ def to_tensors(space: Space, observation: Any, batch_shape: tuple[int, ...]) -> 
             for key, entry in entries.items()
         }
     array = np.require(observation, storage_dtype(space), ["C_CONTIGUOUS", "WRITEABLE"])
-    try:
-        return torch.from_numpy(array.reshape(*batch_shape, *(space.shape or ())))
-    except ValueError as error:
-        raise SetupError(
-            f"The environment gave arrays of shape {array.shape[1:]} for the space {space}. "
-            "Make its observations, and its state, agree with their spaces."
-        ) from error
+    shape = space.shape or ()
+    # Reshaping alone would scramble an array whose axes are in another order.
+    given, wanted = ([size for size in each if size != 1] for each in (array.shape, shape))
+    if given[len(given) - len(wanted) :] == wanted:
+        with suppress(ValueError):
+            return torch.from_numpy(array.reshape(*batch_shape, *shape))
+    raise SetupError(
+        f"The environment gave arrays of shape {array.shape[1:]} for the space {space}. "
+        "Make its observations, and its state, agree with their spaces."
+    )
 
 
 def stack(space: Space, observations: Sequence[Any], batch_shape: tuple[int, ...]) -> Any:

@@ -18,7 +18,7 @@ from voltrl.envs.layout import AGENTS, Group, Layout
 from voltrl.envs.spaces import to_tensors
 from voltrl.settings import SetupError, TorchRLSettings
 from voltrl.settings.envs import wrong_arguments
-from voltrl.settings.making import wrappers_of
+from voltrl.settings.making import refuse_running_statistics, wrappers_of
 
 _NOT_SEEN = ("action_mask", "info", "step_count", "is_init", "episode_reward")
 
@@ -130,6 +130,8 @@ def _make(settings: TorchRLSettings, count: int) -> EnvBase:
         for wrapper in wrappers_of(settings.wrappers):
             transform: Transform = wrapper()
             env = TransformedEnv(env, transform)
+        for layer in env.modules():
+            refuse_running_statistics(layer)
         return env
 
     # TorchRL's metaclass hides the signature of a class.

@@ -19,7 +19,7 @@ from voltrl.acting.episodes import EpisodeTally
 from voltrl.acting.finite import require_finite
 from voltrl.acting.rivals import random_actor
 from voltrl.envs import spaces
-from voltrl.envs.contract import make_env
+from voltrl.envs.contract import BatchedEnv, make_env
 from voltrl.envs.layout import Layout
 from voltrl.settings import EnvSettings, GymSettings, SetupError
 from voltrl.settings.classes import class_path
@@ -198,20 +198,27 @@ def _outside(space: Any, rows: Tensor) -> float | None:
 
 
 def _seed_findings(settings: EnvSettings) -> Iterator[tuple[str, Finding]]:
-    def play(seeds: list[int]) -> list[Tensor]:
-        with closing(make_env(settings, seeds)) as env:
-            steps = make_collector(env, random_actor(env, 0), _STEPS_AT_ONCE).rollout()
+    def begin_episodes(env: BatchedEnv) -> list[Tensor]:
+        steps = make_collector(env, random_actor(env, 0), _STEPS_AT_ONCE).rollout()
         parts = (steps["next", name].select("observation", "reward") for name in env.layout.groups)
         return [x.nan_to_num() for part in parts for x in part.values(True, True)]
 
+    def play(seeds: list[int]) -> list[list[Tensor]]:
+        # Twice, since only the first reset is given the seed.
+        with closing(make_env(settings, seeds)) as env:
+            return [begin_episodes(env), begin_episodes(env)]
+
+    def same(one: list[Tensor], another: list[Tensor]) -> bool:
+        return all(map(torch.equal, one, another))
+
     first, again, other = play([1, 2]), play([1, 2]), play([3, 4])
-    if not all(map(torch.equal, first, again)):
+    if not all(map(same, first, again)):
         text = (
             "The same seed and actions gave other episodes, so it ignores its seed. Draw from the "
             "generator that reset(seed=...) seeds, such as Gymnasium's self.np_random."
         )
         yield "seed", Finding(True, text)
-    elif all(map(torch.equal, first, other)):
+    elif any(map(same, first, other)):
         text = (
             "Other seeds gave the same episodes. If it is meant to be random, it ignores its seed, "
             "and evaluation would repeat training's episodes."

@@ -40,7 +40,8 @@ class MLP(nn.Sequential):
             return side_by_side([_through(self, part) for part in parts])
         first, *others = cast(list[nn.Linear], list(self))
         widths = [(part if isinstance(part, Tensor) else part.table).shape[1] for part in parts]
-        features: Tensor = first.bias
+        # As `round_for_acting` stores it, or workers would add in another precision.
+        features: Tensor = first.bias.to(plain[0].dtype)
         for part, weight in zip(parts, first.weight.split(widths, 1), strict=True):
             features = features + _through(partial(linear, weight=weight), part)
         for layer in others:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from voltrl.envs import spaces
 from voltrl.policies.policy import Policy
 from voltrl.policies.stored import blank_cpu_policy
-from voltrl.settings.checks import missing_extra
+from voltrl.settings.checks import SetupError, missing_extra
 
 # Before anything imports ONNX Runtime, which otherwise reports its use to Microsoft.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -36,13 +36,19 @@ def to_onnx(policy: Policy, group: str) -> bytes:
             dynamic_shapes=([{0: rows}] * len(acting.examples),),
         )
     assert program is not None
-    return program.model_proto.SerializeToString()
+    model = program.model_proto
+    if any(each.type.tensor_type.shape.dim[0].dim_value for each in model.graph.input):
+        raise SetupError(
+            f"policy.encoder={policy.settings.encoder} fixes the size of the batch. "
+            "Count its rows by x.shape[0], and not by len(x)."
+        )
+    return model.SerializeToString()
 
 
 def in_float32(policy: Policy) -> Policy:
     copy = blank_cpu_policy(policy.describe() | {"dtype": "float32"})
     copy.load_state_dict(policy.state_dict())
-    return copy
+    return copy.eval()
 
 
 class Acting(nn.Module):

@@ -108,7 +108,7 @@ def make_input(space: Space, settings: PolicySettings) -> Input:
 
 def is_image(space: Space, settings: PolicySettings) -> bool:
     """Whether this array is to go through a CNN."""
-    if not isinstance(space, Box) or settings.encoder == "mlp" or not 2 <= len(space.shape) <= 4:
+    if not isinstance(space, Box) or settings.encoder == "mlp" or not 2 <= len(space.shape) <= 5:
         return False
     if settings.encoder == "impala":
         return True
@@ -136,7 +136,8 @@ def _as_stack(shape: tuple[int, ...]) -> tuple[int, ...]:
         return (1, *shape, 1)
     if len(shape) == 3:
         return (1, *shape) if shape[2] < shape[0] else (*shape, 1)
-    return shape
+    before, *rest = _as_stack(shape[1:])
+    return (shape[0] * before, *rest)
 
 
 def _full_scale(space: Box) -> float:

@@ -31,6 +31,11 @@ class Run:
     logged: dict[str, np.ndarray]
     """The `metric`, and the `AXES` beside it."""
 
+    @property
+    def steps(self) -> float:
+        """Where it last logged the metric; -1 if it never did."""
+        return self.logged["env_steps"].max(initial=-1)
+
 
 @dataclass
 class Group:
@@ -41,6 +46,14 @@ class Group:
     settings: dict[str, Any]
     """Those in which any groups of its environment differ."""
     runs: list[Run]
+    no_result: int
+    """How many more never logged the metric."""
+
+    @property
+    def begins_late(self) -> bool:
+        """Whether most of what was logged lies before the curve, which needs every run."""
+        steps = [run.logged["env_steps"] for run in self.runs]
+        return bool((np.hstack(steps) < max(each[0] for each in steps)).mean() > 0.5)
 
     def final(self, name: str = "metric") -> np.ndarray:
         return np.array([run.logged[name][-1] for run in self.runs])
@@ -63,7 +76,7 @@ class Group:
 
 
 def read_runs(paths: Iterable[Path], metric: str) -> list[Run]:
-    """Those at or below these folders that have logged the metric."""
+    """Those at or below these folders."""
     folders: dict[Path, Path] = {}
     for path in paths:
         found = [file.parent for file in sorted(path.expanduser().rglob("summary.json"))]
@@ -77,13 +90,12 @@ def read_runs(paths: Iterable[Path], metric: str) -> list[Run]:
         known.update(columns)
         if not len(rows):
             _log.warning("Warning: %s has logged no %s, and is left out.", folder, metric)
-            continue
         finished = read_record(folder / "summary.json").get("status") == "finished"
         settings = flatten(read_record(folder / "config.yaml"))
         runs.append(
             Run(folder, settings, finished, dict(zip(("metric", *AXES), rows.T, strict=True)))
         )
-    if not runs:
+    if all(run.steps < 0 for run in runs):
         raise SetupError(f"No run has logged {metric}. {suggest(metric, known - {metric})}")
     return runs
 
@@ -101,16 +113,19 @@ def group_runs(runs: Sequence[Run], lowest_is_best: bool = False) -> list[Group]
             k for k in keys if k.partition(".")[0] not in _NO_DIFFERENCE and _kinds(own, [k]) > 1
         ]
         alike: dict[str, dict[Any, Run]] = defaultdict(dict)
-        for run in own:
+        for run in sorted(own, key=lambda run: (run.finished, run.steps), reverse=True):
             first = alike[_values(run, varied)].setdefault(run.settings.get("seed"), run)
             if first is not run:
                 _log.warning("Warning: %s repeats %s, and is left out.", run.folder, first.folder)
         telling, found = _telling(own, varied), []
-        for members in (list(by_seed.values()) for by_seed in alike.values()):
+        for by_seed in alike.values():
+            if not (members := [run for run in by_seed.values() if run.steps >= 0]):
+                continue
             settings = {key: members[0].settings.get(key) for key in varied}
             words = (str(settings[k]) if k == "name" else f"{k}={settings[k]}" for k in telling)
             label = ", ".join(words) or str(members[0].settings.get("name") or "run")
-            found.append(Group(str(environment), label, settings, members))
+            no_result = len(by_seed) - len(members)
+            found.append(Group(str(environment), label, settings, members, no_result))
         found.sort(key=lambda g: float(interquartile_mean(g.final())), reverse=not lowest_is_best)
         groups += found
     return groups

@@ -40,5 +40,5 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 def missing_extra(what: str, extra: str) -> SetupError:
     return SetupError(
-        f"{what} needs the '{extra}' extra. In voltrl's folder, run: pip install \".[{extra}]\""
+        f"{what} needs the '{extra}' extra. In voltrl's folder, run: pip install -e \".[{extra}]\""
     )

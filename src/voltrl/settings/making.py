@@ -26,13 +26,17 @@ def read_wrappers(given: Wrappers) -> list[tuple[str, dict[str, Any]]]:
                 f"env.wrappers has {entry}, which names no wrapper. Write my_module.MyWrapper, or "
                 "{path:my_module.MyWrapper,size:4} with arguments."
             )
-        if path.endswith(_KEEP_STATISTICS):
-            raise SetupError(
-                f"{path} would keep other statistics in each copy, and none in a checkpoint. "
-                "Drop it: policy.normalize_vectors and policy.normalize_values do its job."
-            )
         found.append((path, arguments))
     return found
+
+
+def refuse_running_statistics(layer: object) -> None:
+    """For each wrapper or transform of an environment, whoever put it there."""
+    if any(kind.__name__ in _KEEP_STATISTICS for kind in type(layer).__mro__):
+        raise SetupError(
+            f"{type(layer).__name__} would keep other statistics in each copy, and none in a "
+            "checkpoint. Drop it: policy.normalize_vectors and policy.normalize_values do its job."
+        )
 
 
 def wrappers_of(given: Wrappers) -> list[Callable[..., Any]]:

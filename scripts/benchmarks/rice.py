@@ -39,12 +39,12 @@ def rice(options: argparse.Namespace) -> Iterator[Result]:
         found = [run.evaluate(1) | {"seconds": run.seconds} for run in trained]
         name = f"RICE-N, protocol {protocol}"
         yield at_least(f"{name}: return", [each["return_mean"] for each in found], ".3f", target)
-        for figure, style in {
-            "seconds": ".0f",
-            "mitigation": ".2f",
-            "temperature_rise": ".2f",
-        }.items():
-            yield Result(f"{name}: {figure}", spread([each[figure] for each in found], style))
+        for figure, words, style in (
+            ("seconds", "seconds", ".0f"),
+            ("mitigation", "mitigation", ".2f"),
+            ("temperature_rise", "warming, °C", ".2f"),
+        ):
+            yield Result(f"{name}: {words}", spread([each[figure] for each in found], style))
 
 
 def _costs(protocol: str, regions: int) -> list[float]:

@@ -43,6 +43,8 @@ class Algorithm(LightningModule):
         """Where linear schedules reach 0. The `Budget` callback sets it."""
         self.wall_clock: Callable[[], float] | None = None
         """The run's seconds so far. `Budget` sets this too."""
+        self.stop_at_score: float | None = None
+        """And this, so that an evaluation knows when it has something to confirm."""
         self.schedules = algo.schedules()
         self._clock = (0, 0.0)
         self._evaluation_due = False
@@ -130,6 +132,10 @@ class Algorithm(LightningModule):
         self.progress = Progress(**checkpoint["voltrl"]["progress"])
         self._evaluation_due = checkpoint["voltrl"]["evaluation_due"]
 
+    def without_autocast(self) -> torch.autocast:
+        """The policy chooses its own precision, and the losses need float32."""
+        return torch.autocast(self.device.type, enabled=False)
+
     def scheduled(self, base: float, schedule: Schedule) -> float:
         return base * schedule_factor(schedule, self.progress.env_steps, self.total_steps)
 
@@ -186,8 +192,18 @@ class Algorithm(LightningModule):
         return self.progress.eval_env_steps == self.progress.env_steps
 
     def _report_evaluation(self, episodes: TensorDict) -> float:
-        """Log all ranks' episodes, and return their score."""
-        figures = summarize(torch.cat(gather(episodes.cpu())), self.policy.layout.score)
+        """Log all ranks' episodes, with any that confirm them, and return their score."""
+        played = torch.cat(gather(episodes.cpu()))
+        figures = summarize(played, self.policy.layout.score)
+        # The first of many short evaluations to reach a score has often just been lucky.
+        while (
+            self.stop_at_score is not None
+            and figures["score"] >= self.stop_at_score
+            and len(played) < self.data.evaluation.confirm_episodes
+        ):
+            with self.without_autocast():
+                played = torch.cat([played, *gather(self.data.evaluate())])
+            figures = summarize(played, self.policy.layout.score)
         self.report({f"eval/{name}": figure for name, figure in figures.items()})
         return figures["score"]
 

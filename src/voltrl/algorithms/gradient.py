@@ -47,10 +47,6 @@ class GradientAlgorithm(Algorithm):
         """The sets of weights whose gradients `max_grad_norm` limits, each set by itself."""
         return [list(self.parameters())]
 
-    def without_autocast(self) -> torch.autocast:
-        """The policy chooses its own precision, and the losses need float32."""
-        return torch.autocast(self.device.type, enabled=False)
-
     def experience(self, groups: dict[str, Sequences], chunk_length: int = 1) -> list[Experience]:
         return [
             Experience(sequences.to(self.device), self.policy.networks[name], chunk_length)

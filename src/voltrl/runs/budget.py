@@ -57,6 +57,7 @@ class Budget(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         algorithm = cast(Algorithm, pl_module)
         algorithm.total_steps, algorithm.wall_clock = self.total_steps, lambda: self.seconds
+        algorithm.stop_at_score = self.stop_at_score
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A run may have been stopped after it met a limit, and before it had finished.

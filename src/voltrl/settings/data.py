@@ -74,6 +74,8 @@ class EvalSettings:
     """Environment steps between evaluations, rounded up to whole rollouts. This is one epoch."""
     episodes: int = 10
     """Episodes per evaluation, over all ranks."""
+    confirm_episodes: int = 0
+    """An evaluation plays on to this many episodes while its score is at `stop_at_score`."""
     at_start: bool = False
     """Also evaluate before any training."""
     min_train_return: float | None = None
@@ -85,3 +87,4 @@ class EvalSettings:
 
     def __post_init__(self) -> None:
         require_range("eval.", self, "every_steps", "episodes", "max_episode_steps", at_least=1)
+        require_range("eval.", self, "confirm_episodes", at_least=0)

@@ -1,6 +1,6 @@
 total_steps: 1000000
-# Above the usual mark of 18, since the evaluation that stops a run tends to be a lucky one.
-stop_at_score: 18.75
+# Above the usual mark of 18, since even a confirmed evaluation leans to the lucky side.
+stop_at_score: 18.5
 env:
   frame_size: 42
 policy:
@@ -15,4 +15,6 @@ eval:
   min_train_return: -2
   every_steps: 20480
   episodes: 4
+  # A policy that averages +15 can win four games in a row by 20.
+  confirm_episodes: 16
   max_episode_steps: 2500

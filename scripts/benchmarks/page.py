@@ -40,7 +40,7 @@ def write(name: str, results: list[Result], options: argparse.Namespace, trained
 def _curves(folders: list[Path]) -> bytes:
     """Of the evaluations, or of training's episodes where those would miss the learning."""
     runs = read_runs(folders, "eval/score")
-    few = max(len(run.logged["metric"]) for run in runs) <= 2
+    few = max(len(run.logged["metric"]) for run in runs) < 5
     late = any(run.settings["eval.min_train_return"] is not None for run in runs)
     metric = "train/return" if few or late else "eval/score"
     return draw(group_runs(read_runs(folders, metric)), metric)["png"]

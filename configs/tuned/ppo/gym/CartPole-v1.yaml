@@ -1,11 +1,11 @@
 total_steps: 100000
 rollout:
-  steps: 32
+  steps: 64
 algo:
   lr: 0.001
   lr_schedule: linear
   epochs: 10
-  gamma: 0.98
-  gae_lambda: 0.8
+  # With a short horizon it learns to balance, and then to run off the track.
+  gae_lambda: 0.98
 eval:
   every_steps: 10000

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from ctypes.util import find_library
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -34,8 +35,13 @@ from voltrl.settings import (
 TESTS = Path(__file__).parent
 TRAIN_PY = TESTS.parent / "train.py"
 
-QUICK = ("env=cartpole", "algo=ppo", "algo.epochs=1", "eval.every_steps=512", "eval.episodes=2")
+QUICK = (
+    *("env=cartpole", "algo=ppo", "algo.epochs=1", "rollout.steps=32"),
+    *("eval.every_steps=512", "eval.episodes=2"),
+)
 """Settings under which a rollout is 256 steps and an epoch is two rollouts."""
+
+needs_qt = pytest.mark.skipif(not find_library("Qt5Gui"), reason="Qt 5 is not installed")
 
 
 def tiny(name, num_envs=8, **kwargs):

@@ -3,7 +3,7 @@
 import math
 
 import pytest
-from harness import evaluate, summary, train
+from harness import evaluate, needs_qt, summary, train
 
 from voltrl.policies.stored import read_checkpoint
 
@@ -22,6 +22,7 @@ KINDS = {
     "dict, masks and memory": ("env=gym", "env.id=tiny_envs:Mixed-v0", "policy=gru"),
     "pixels": ("env=pong", "env.frame_size=20", "env.noop_max=0", "policy.conv=[[4,4,4]]", SHORT),
     "envpool": ("env=envpool", "env.id=Pendulum-v1", SHORT),
+    "procgen": ("env=procgen", "env.id=StarpilotEasy-v0", "policy.conv=[[4,8,8]]", SHORT),
     "torchrl": (
         "env=torchrl",
         "env.id=torchrl.envs:GymEnv",
@@ -30,6 +31,7 @@ KINDS = {
     ),
     "parallel": ("env=pettingzoo", "env.id=tiny_parallel:MaskedLatecomer"),
     "turns": ("env=pettingzoo", "env.id=pettingzoo.classic.tictactoe_v3", "env.opponents=[pool]"),
+    "duel": ("env=pong_duel", "env.frame_size=20", "policy.conv=[[4,4,4]]", SHORT),
     "maze": ("env=maze", SHORT),
     "vmas": ("env=vmas", "env.id=navigation", SHORT),
     "driving": ("env=driving", SHORT),
@@ -40,7 +42,9 @@ TINY = ("tuned=none", "workers=0", "env.num_envs=2", "rollout.steps=12", "total_
 TINY += ("eval.episodes=1", "policy.hidden=[8]", "trainer.enable_progress_bar=false")
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=needs_qt if kind == "procgen" else ()) for kind in KINDS]
+)
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_it_trains_saves_loads_and_evaluates_or_says_why_not(algo, kind, capsys, monkeypatch):
     # RICE-N's figures and archive have a test of their own.

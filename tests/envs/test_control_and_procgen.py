@@ -1,17 +1,13 @@
-from ctypes.util import find_library
-
 import gymnasium
 import numpy as np
 import pytest
 import torch
-from harness import evaluate, logged, play, train
+from harness import evaluate, logged, needs_qt, play, train
 
 import voltrl
 from voltrl.envs import procgen
 from voltrl.envs.contract import make_env
 from voltrl.settings import GymSettings, MujocoSettings, ProcgenSettings, SetupError
-
-needs_qt = pytest.mark.skipif(not find_library("Qt5Gui"), reason="Qt 5 is not installed")
 
 
 def test_a_hopper_trained_without_its_alive_bonus_reports_gymnasiums_own_return(capsys):

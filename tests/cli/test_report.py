@@ -63,6 +63,16 @@ def test_groups_are_ranked_and_labelled_by_what_tells_them_apart():
     assert Image.open("report/curves.png").width == 1350
 
 
+def test_a_label_leaves_out_a_setting_that_its_runs_do_not_have():
+    write_run("runs/0", [3], replay={"alpha": 1})
+    write_run("runs/1", [2], replay={"alpha": None})
+    write_run("runs/2", [1], name="b")
+    write_run("runs/3", [0], replay={"alpha": 0})
+    main(["report", "runs"])
+    labels = ["a, replay.alpha=1", "a, replay.alpha=None", "b", "a, replay.alpha=0"]
+    assert [row["group"] for row in read("table.csv")] == labels
+
+
 def test_a_curve_ends_where_an_unfinished_run_does():
     write_run("runs/0", [1, 2, 3])
     write_run("runs/1", [3, 4], status="interrupted")

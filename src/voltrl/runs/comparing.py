@@ -122,7 +122,8 @@ def group_runs(runs: Sequence[Run], lowest_is_best: bool = False) -> list[Group]
             if not (members := [run for run in by_seed.values() if run.steps >= 0]):
                 continue
             settings = {key: members[0].settings.get(key) for key in varied}
-            words = (str(settings[k]) if k == "name" else f"{k}={settings[k]}" for k in telling)
+            named = (key for key in telling if key in members[0].settings)
+            words = (str(settings[k]) if k == "name" else f"{k}={settings[k]}" for k in named)
             label = ", ".join(words) or str(members[0].settings.get("name") or "run")
             no_result = len(by_seed) - len(members)
             found.append(Group(str(environment), label, settings, members, no_result))

@@ -42,8 +42,13 @@ def _curves(folders: list[Path]) -> bytes:
     runs = read_runs(folders, "eval/score")
     few = max(len(run.logged["metric"]) for run in runs) < 5
     late = any(run.settings["eval.min_train_return"] is not None for run in runs)
-    metric = "train/return" if few or late else "eval/score"
-    return draw(group_runs(read_runs(folders, metric)), metric)["png"]
+    metric = "eval/score"
+    if few or late:
+        training = read_runs(folders, "train/return")
+        # Self-play of a zero-sum game returns nothing, however well it is played.
+        if any(run.logged["metric"].any() for run in training):
+            runs, metric = training, "train/return"
+    return draw(group_runs(runs), metric)["png"]
 
 
 def _processor() -> str:

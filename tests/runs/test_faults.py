@@ -121,7 +121,9 @@ def test_a_kill_in_mid_save_leaves_the_checkpoint_before():
 
 
 def test_a_disk_that_takes_no_more_stops_the_run_with_a_word():
-    with running(*ENDLESS, *QUICK) as learner:
+    # Without -B, the limit would cut short the bytecode of a module that is first imported late.
+    # Python keeps such a file, and that import then fails for everyone who shares the packages.
+    with running("-B", *ENDLESS, *QUICK) as learner:
         wait_for(LAST.exists, learner)
         learner.rlimit(resource.RLIMIT_FSIZE, (LAST.stat().st_size // 2,) * 2)
         assert learner.wait(60) == 2

@@ -8,6 +8,7 @@ from harness import fit, tiny
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import LambdaCallback
 from tiny_games import ChaosSettings, RelaySettings
+from torch.overrides import TorchFunctionMode
 
 from voltrl.policies.variants import actor_weights, as_vector, noise
 from voltrl.settings import (
@@ -65,13 +66,36 @@ def test_long_episodes_are_used_as_often_as_short_ones_even_when_many_are_droppe
     assert fmean(run.column("es/probe_return")) == pytest.approx(1000, abs=100)
 
 
-def test_ars_takes_the_step_of_its_paper():
+@pytest.mark.parametrize("probes_at_once", [0, 3, 100])
+def test_ars_takes_the_step_of_its_paper(probes_at_once, monkeypatch):
+    monkeypatch.setattr("voltrl.algorithms.es._WEIGHTS_AT_ONCE", 9 * probes_at_once)
     run = search(tiny("Slope", 16), 1, **asdict(ARSSettings()))
     returns = {(result.seed, result.sign): result.reward for result in run.results}
     seeds = sorted({seed for seed, _ in returns}, key=lambda s: -max(returns[s, 1], returns[s, -1]))
     kept = torch.tensor([[returns[seed, 1], returns[seed, -1]] for seed in seeds[:4]])
     total = (kept[:, 0] - kept[:, 1]) @ torch.stack([noise(seed, 9) for seed in seeds[:4]])
     torch.testing.assert_close(run.moved, 0.01 / (4 * kept.std(correction=0)) * total)
+
+
+@pytest.mark.parametrize("algo", [{}, {"estimator": "plain"}, {"archive_size": 2}])
+def test_an_update_never_holds_the_weights_of_all_its_probes(algo):
+    class Sizes(TorchFunctionMode):
+        largest = 0
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            made = function(*args, **kwargs or {})
+            if isinstance(made, torch.Tensor):
+                self.largest = max(self.largest, made.numel())
+            return made
+
+    sizes = Sizes()
+    learning = LambdaCallback(
+        on_train_batch_start=lambda *_: sizes.__enter__(),
+        on_train_batch_end=lambda *_: sizes.__exit__(None, None, None),
+    )
+    run = search(tiny("Wide"), 12, policy={}, callbacks=[learning], novelty_states=2, **algo)
+    assert run.moved.any()
+    assert 1 <= sizes.largest / len(run.moved) < 10
 
 
 def test_whole_generations_play_no_more_than_they_use_and_count_only_that():

@@ -48,7 +48,7 @@ class Archive:
 
     def novelty(self, vectors: Tensor) -> Tensor:
         """Each one's distance from the nearest member, or 0 until there are two."""
-        if len(self.vectors) < 2 or not len(vectors):
+        if len(self.vectors) < 2:
             return vectors.new_zeros(len(vectors))
         return _distances(self._strategies(vectors), self._members()).amin(1)
 

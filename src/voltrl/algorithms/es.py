@@ -28,6 +28,7 @@ from voltrl.settings import ESSettings, PolicySettings, SetupError
 from voltrl.settings.classes import import_class
 
 _UPDATES_TO_JUDGE = 30
+_WEIGHTS_AT_ONCE = 2**19
 _log = logging.getLogger(__name__)
 
 
@@ -202,18 +203,20 @@ class ES(Algorithm):
     def _novelty(self, probes: list[Result]) -> Tensor:
         novelty = torch.zeros(len(probes), device=self.device)
         if self.archive:
-            own = self._share(len(probes))
-            novelty[own] = self.archive.novelty(self._played(probes[own]))
+            for block in self._own_blocks(len(probes)):
+                novelty[block] = self.archive.novelty(self._played(probes[block]))
             sum_over_ranks(novelty)
         return novelty.double().cpu()
 
     def _gradient(self, probes: list[Result], fitness: Tensor) -> Tensor:
-        own, centre = self._share(len(probes)), self._history[self.version]
-        fitness, played = fitness[own].to(centre), self._played(probes[own])
-        if self.algo.estimator == "delayed":
-            total = search.delayed_sum(fitness, played - centre)
-        else:
-            total = fitness @ (played - self._centres(probes[own])) / self.algo.sigma
+        centre = self._history[self.version]
+        fitness, total = fitness.to(centre), torch.zeros_like(centre)
+        for block in self._own_blocks(len(probes)):
+            played = self._played(probes[block])
+            if self.algo.estimator == "delayed":
+                total += search.delayed_sum(fitness[block], played - centre)
+            else:
+                total += fitness[block] @ (played - self._centres(probes[block])) / self.algo.sigma
         return sum_over_ranks(total) / len(probes)
 
     def _ascend(self, gradient: Tensor) -> None:
@@ -279,12 +282,14 @@ class ES(Algorithm):
             )
             self.archive.vectors = [vector.to(self.device) for vector in saved["archive"]]
 
-    def _share(self, count: int) -> slice:
-        return slice(self.global_rank, count, self.trainer.world_size)
+    def _own_blocks(self, count: int) -> list[slice]:
+        """This rank's share of the probes, a few at a time: all their weights can be gigabytes."""
+        ranks = self.trainer.world_size
+        span = ranks * max(_WEIGHTS_AT_ONCE // len(self._history[self.version]), 1)
+        return [slice(first, first + span, ranks) for first in range(self.global_rank, count, span)]
 
     def _centres(self, probes: list[Result]) -> Tensor:
-        now = self._history[self.version]
-        return torch.stack([now, *(self._history[probe.version] for probe in probes)])[1:]
+        return torch.stack([self._history[probe.version] for probe in probes])
 
     def _played(self, probes: list[Result]) -> Tensor:
         """[probes, weights]: what each one's episode was played with."""

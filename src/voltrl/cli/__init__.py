@@ -1,15 +1,18 @@
 """The `voltrl` command. Each subcommand is a module, imported only when it is used."""
 
 import gc
+import re
 import sys
 import time
+import traceback
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from voltrl.settings.checks import SetupError, suggest
+from voltrl.settings.trust import import_from_here, is_run_folder
 
 STARTED_AT = time.monotonic()
 
@@ -25,6 +28,7 @@ _COMMANDS = {
     "bridge": "deal and solve bridge boards, or show how a policy bids them",
     "rice": "report on runs of the climate game, or pack one as a submission",
 }
+_MAY_EXIT = ("voltrl", "hydra", "jsonargparse", "lightning")
 
 
 @cache
@@ -49,12 +53,45 @@ def main(arguments: list[str] | None = None) -> None:
         # Without Hydra, which takes seconds over it and lists every tuned file as a group.
         print(import_module("voltrl.cli.help").help_text(rest))
         return
-    # So that `env.id=my_module:MyEnv-v0` finds a module in the current folder.
-    sys.path.append(str(Path.cwd()))
     try:
         if command not in _COMMANDS:
             raise SetupError(f"{command} is not a voltrl command. {suggest(command, _COMMANDS)}")
+        # The others wait until they know whose run they have been given.
+        if command in ("train", "fit", "check"):
+            _find_own_modules(rest)
         subcommand(command)(rest)
     except SetupError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        raise SystemExit(2) from None
+        _refuse(error)
+    except PermissionError as error:
+        _refuse(f"Cannot use {error.filename}: {error.strerror}. Check its permissions.")
+    except SystemExit as stop:
+        if place := _stray_exit(stop):
+            raise SystemExit(
+                f"Error: {place} called exit({stop.code!r}) before the work was done. "
+                "Have it raise an exception, or end its episode."
+            ) from None
+        raise
+
+
+def _find_own_modules(arguments: list[str]) -> None:
+    in_a_run = any(map(is_run_folder, (Path.cwd(), *Path.cwd().parents)))
+    vouched_for = any(word.startswith(("--trust", "--config-dir", "-cd")) for word in arguments)
+    values = (re.sub(r"^[-+\w.]+(?<!env\.id)=", "", word) for word in arguments)
+    paths = re.findall(r"(?:env\.id=|(?=\w+[.:]))([\w.:]+)", " ".join(values))
+    import_from_here(in_a_run and not vouched_for, (p for p in paths if not Path(p).is_file()))
+
+
+def _stray_exit(stop: SystemExit) -> str | None:
+    """Where an environment, say, ended the process. Its status would often claim success."""
+    for frame, line in reversed(list(traceback.walk_tb(stop.__traceback__))):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package in _MAY_EXIT:
+            return None
+        if package not in ("_sitebuiltins", "argparse"):
+            return f"{frame.f_code.co_filename}, line {line},"
+    return None
+
+
+def _refuse(cause: object) -> NoReturn:
+    print(f"Error: {cause}", file=sys.stderr)
+    raise SystemExit(2) from None

@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from voltrl.acting.actor import Actor, Player
 from voltrl.acting.rivals import evaluation_rivals, make_rival
+from voltrl.cli.numbers import whole_number
 from voltrl.cli.stored_run import make_parser, open_run
 from voltrl.envs.layout import AGENTS
 from voltrl.envs.seeds import Purpose, env_seeds
@@ -32,6 +33,7 @@ def main(arguments: list[str]) -> None:
 def _deal(arguments: list[str]) -> None:
     """Deal and solve boards into a Pgx .npy file. If it exists, add to it."""
     parser = argparse.ArgumentParser(prog="voltrl bridge deal", description=_deal.__doc__)
+    parser.register("type", int, whole_number)
     parser.add_argument("output", type=Path, help="the .npy file")
     parser.add_argument("--count", type=int, required=True, help="deals that it is to hold in all")
     parser.add_argument(

@@ -5,6 +5,7 @@ import math
 import textwrap
 
 from voltrl.acting.machine import one_torch_thread, usable_cores
+from voltrl.cli.numbers import whole_number
 from voltrl.cli.stored_run import env_settings
 from voltrl.cli.train import compose_or_sweep
 from voltrl.evaluation.checking import Trial
@@ -18,6 +19,7 @@ _FEWEST_ENVS_EACH, _MOST_ENVS_EACH = 4, 64
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="voltrl check", description=__doc__)
+    parser.register("type", int, whole_number)
     parser.add_argument("settings", nargs="+", metavar="env=CHOICE | env.KEY=VALUE")
     parser.add_argument("--steps", type=int, default=2500, help="of each of four copies, at most")
     parser.add_argument("--seconds", type=float, default=20, help="stop playing after this long")
@@ -28,7 +30,7 @@ def main(arguments: list[str]) -> None:
         raise SetupError("Name the environment, as in: voltrl check env=gym env.id=my_module:MyEnv")
     folder = ["--config-dir", options.config_dir] if options.config_dir else []
     (config,) = compose_or_sweep([*folder, *options.settings, "tuned=none"])
-    env = env_settings(config["data"]["init_args"]["env"] | {"lost": []}, [], trust=True)
+    env = env_settings(config["data"]["init_args"]["env"] | {"lost": []}, {})
     with one_torch_thread():
         trial = Trial(env, options.steps, options.seconds)
 

@@ -1,90 +1,80 @@
-"""`voltrl fit`: the Lightning CLI. It validates and builds for `voltrl train` too."""
+"""Train from a Lightning CLI file, such as a run's config.yaml."""
 
+import json
 import logging
 import os
 import shlex
+import textwrap
 import time
 import warnings
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-import yaml
-from jsonargparse import ArgumentError, set_parsing_settings
 from lightning.pytorch import seed_everything
-from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities import rank_zero_only
 
 from voltrl.algorithms.base import Algorithm
 from voltrl.cli import STARTED_AT, subcommand
-from voltrl.cli.errors import explain_jsonargparse
-from voltrl.data.base import EnvDataModule
-from voltrl.runs.trainer import TRAINER_DEFAULTS
-from voltrl.runs.training import train
+from voltrl.cli.parser import Parser
+from voltrl.cli.settings_files import check_given_files
+from voltrl.runs.defaults import defaults_in, find_folder, kept_settings
+from voltrl.runs.folder import RunFolder
+from voltrl.runs.training import say, train
 from voltrl.settings import EnvSettings, SetupError
+from voltrl.settings.checks import require_numbers
+from voltrl.settings.classes import class_path
+from voltrl.settings.keys import flatten
 from voltrl.settings.references import REGISTRY_VARIABLE
 from voltrl.settings.run import RunSettings
 
 
-class _CLI(LightningCLI):
-    def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_class_arguments(RunSettings, instantiate=False)
-
-    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.link_arguments("seed", "data.init_args.seed")
-
-    def _set_seed(self) -> None:
-        """`main` seeds, once the seed has been checked."""
-
-    def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
-        try:
-            super().parse_arguments(parser, args)
-        except ArgumentError as error:
-            raise explain_jsonargparse(str(error)) from error
-
-    def instantiate_classes(self) -> None:
-        """All but the Trainer, which `train` makes once it has looked at the run folder."""
-        if self.config["registry.dir"] is not None:
-            # So that `name@latest` is looked for there too.
-            os.environ[REGISTRY_VARIABLE] = self.config["registry.dir"]
-        try:
-            self.config_init = self.parser.instantiate(self.config)
-        except ValueError as error:
-            raise explain_jsonargparse(str(error)) from error
-
-
 def main(arguments: list[str] | dict[str, Any]) -> None:
     _quiet_libraries()
-    set_parsing_settings(subclasses_enabled=[EnvSettings])
-    cli = _CLI(
-        Algorithm,
-        EnvDataModule,
-        subclass_mode_model=True,
-        subclass_mode_data=True,
-        trainer_defaults=TRAINER_DEFAULTS,
-        parser_kwargs={"prog": "voltrl fit", "description": __doc__, "exit_on_error": False},
-        auto_configure_optimizers=False,
-        load_from_checkpoint_support=False,
-        args=arguments,
-        run=False,
-    )
-    built = cli.config_init
+    if isinstance(arguments, list):
+        check_given_files(arguments)
+    parser = Parser(arguments, __doc__)
+    folder = _folder_for(parser)
+    if (registry := folder.config["registry"]["dir"]) is not None:
+        # So that `name@latest` is looked for there too.
+        os.environ[REGISTRY_VARIABLE] = registry
+    built = parser.build()
     run = RunSettings(**{setting.name: built[setting.name] for setting in fields(RunSettings)})
     seed_everything(run.seed, verbose=False)
-    config = yaml.safe_load(cli.parser.dump(cli.config, skip_unset=False))
     startup = time.monotonic() - STARTED_AT
-    data, trainer_arguments = built["data"], dict(built["trainer"].items())
-    if folder := train(run, built["model"], data, trainer_arguments, config, startup):
-        _close(data.env, folder)
+    model, data, trainer_arguments = built["model"], built["data"], dict(built["trainer"].items())
+    if train(run, model, data, trainer_arguments, folder, startup):
+        _close(model, data.env, folder.path)
+
+
+def _folder_for(parser: Parser) -> RunFolder:
+    """Find the command's run. If that began under other defaults, give the parser those."""
+    today, command = flatten(parser.dumped), parser.command
+    require_numbers(today)
+    path = find_folder(parser.dumped, command)
+    defaults = defaults_in(path, command)
+    if kept := kept_settings(today, command, defaults):
+        parser.change(kept)
+    _announce("Tuned settings (tuned=none turns them off)", command.tuned_in(today | kept))
+    _announce("Defaults have changed since this run began. It keeps", kept)
+    return RunFolder(path, parser.dumped, defaults)
+
+
+def _announce(heading: str, settings: dict[str, Any]) -> None:
+    if settings:
+        pairs = (f"{k}={json.dumps(v, separators=(',', ':'))}" for k, v in settings.items())
+        line = f"{heading}: {' '.join(pairs)}".replace('"', "")
+        say(textwrap.fill(line, 100, subsequent_indent="  ", break_on_hyphens=False))
 
 
 @rank_zero_only
-def _close(env: EnvSettings, folder: Path) -> None:
+def _close(algorithm: Algorithm, env: EnvSettings, folder: Path) -> None:
     for words in env.closing_commands:
-        # Any code that the run names has just been run by its owner.
-        whole = [*words, "--trust", str(folder.absolute())]
+        # Only what this command named. The checkpoint may still be a stranger's.
+        named = (class_path(type(env)), algorithm.policy_settings.encoder, env.id, *env.user_code())
+        whole = [*words, str(folder.absolute())]
         try:
-            subcommand(whole[0])(whole[1:])
+            subcommand(whole[0])([*whole[1:], *(f"--named={name}" for name in named)])
         except SetupError as error:
             print(f"{error}\nThe run is saved. Then run: voltrl {shlex.join(whole)}")
 

@@ -11,10 +11,20 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from voltrl.cli.errors import explain_hydra, explain_jsonargparse
+from voltrl.cli.numbers import taking_whole_floats, whole_number
+from voltrl.cli.overrides import quoted_where_needed
 from voltrl.policies.policy import Policy
 from voltrl.policies.stored import Checkpoint, policy_from, read_checkpoint
 from voltrl.settings import EnvSettings, RiceSettings, SetupError
-from voltrl.settings.classes import class_path, import_class, require_trust
+from voltrl.settings.classes import class_path, import_class
+from voltrl.settings.keys import texts
+from voltrl.settings.trust import (
+    import_from_here,
+    is_inside,
+    lies_with,
+    received_with,
+    require_trust,
+)
 
 
 class StoredRun(NamedTuple):
@@ -32,6 +42,7 @@ def make_parser(
 ) -> argparse.ArgumentParser:
     """With `several`, further runs come among the `changes`, for the caller to pick out."""
     parser = argparse.ArgumentParser(prog=f"voltrl {command}", description=description)
+    parser.register("type", int, whole_number)
     parser.add_argument("run", help="a run folder, a checkpoint, or a registry's name@version")
     parser.add_argument(
         "changes",
@@ -50,6 +61,8 @@ def make_parser(
         "--seed", type=int, help="another set of episodes (default: the run's seed)"
     )
     parser.add_argument("--trust", action="store_true", help="import classes that the run names")
+    # What the command that has just trained the run named, and so is trusted.
+    parser.add_argument("--named", action="append", default=[], help=argparse.SUPPRESS)
     return parser
 
 
@@ -63,39 +76,42 @@ def default_output(run: str, name: str) -> Path:
 
 def open_run(options: argparse.Namespace) -> StoredRun:
     checkpoint = read_checkpoint(options.run)
-    stored = checkpoint["voltrl"]
+    stored, received = checkpoint["voltrl"], received_with(options.run)
+    changes = _read_changes(options.changes)
+    # What the command line names is the user's own choice. Settings make a file's path absolute.
+    typed = [*texts(changes), *options.named]
+    trust = options.trust or {*typed, *(str(Path(text).absolute()) for text in typed)}
+    import_from_here(is_inside(Path.cwd(), received) and not options.trust, typed)
+
     named = stored["env"]["class_path"]
     if Path(options.run).suffix.lower() == ".zip" and named != class_path(RiceSettings):
         # Archives are passed around, and another kind of environment would import its id.
-        require_trust(f"an environment of {named}", options.trust)
+        require_trust(f"an environment of {named}", trust)
+    if not named.startswith("voltrl."):
+        require_trust(named, trust)
+    policy, env = policy_from(checkpoint, trust), env_settings(stored["env"], changes)
+    if (module := env.id_module()) and lies_with(module, received):
+        require_trust(env.id, trust)
+    # Only now, since this imports the id's module to see what the id names.
+    for path in env.user_code():
+        require_trust(path, trust)
     return StoredRun(
-        policy_from(checkpoint, options.trust),
-        env_settings(stored["env"], options.changes, options.trust),
+        policy,
+        env,
         stored["seed"] if options.seed is None else options.seed,
         stored["eval"]["deterministic"] if options.sample is None else not options.sample,
         checkpoint,
     )
 
 
-def env_settings(stored: dict[str, Any], changes: list[str], trust: bool) -> EnvSettings:
-    if not stored["class_path"].startswith("voltrl."):
-        require_trust(stored["class_path"], trust)
+def env_settings(stored: dict[str, Any], changes: dict[str, Any]) -> EnvSettings:
     cls = import_class(stored["class_path"], EnvSettings)
-    config, changed = {"env": deepcopy(stored["init_args"])}, []
-    try:
-        overrides = OverridesParser.create().parse_overrides(changes)
-    except HydraException as error:
-        raise explain_hydra(error) from error
-    for override in overrides:
-        changed.append(override.key_or_group)
-        *parents, key = changed[-1].split(".")
-        if parents not in (["env"], ["env", "kwargs"]):
-            raise SetupError(f"{changed[-1]} cannot be changed here. Give only env.KEY=VALUE.")
-        reduce(lambda node, name: node.setdefault(name, {}), parents, config)[key] = (
-            override.value()
-        )
+    config = {"env": deepcopy(stored["init_args"])}
+    for name, value in changes.items():
+        *parents, key = name.split(".")
+        reduce(lambda node, name: node.setdefault(name, {}), parents, config)[key] = value
     for name in stored["lost"]:
-        if not f"{name}.".startswith(tuple(f"{key}." for key in changed)):
+        if not f"{name}.".startswith(tuple(f"{key}." for key in changes)):
             raise SetupError(
                 f"{name} was an object that a checkpoint cannot hold. Give it as {name}=VALUE, "
                 "or evaluate from Python with voltrl.load."
@@ -103,20 +119,19 @@ def env_settings(stored: dict[str, Any], changes: list[str], trust: bool) -> Env
     parser = jsonargparse.ArgumentParser(exit_on_error=False)
     parser.add_class_arguments(cls, "env")
     try:
-        env = parser.instantiate(parser.parse_object(config)).env
+        with taking_whole_floats():
+            return parser.instantiate(parser.parse_object(config)).env
     except (jsonargparse.ArgumentError, ValueError) as error:
         raise explain_jsonargparse(str(error)) from error
-    # What the command line names is the user's own choice. Settings make a file's path absolute.
-    typed = set(_texts([override.value() for override in overrides]))
-    typed |= {str(Path(text).absolute()) for text in typed}
-    for path in env.user_code():
-        if path not in typed:
-            require_trust(path, trust)
-    return env
 
 
-def _texts(value: Any) -> list[str]:
-    if isinstance(value, dict | list):
-        parts = value.values() if isinstance(value, dict) else value
-        return [text for part in parts for text in _texts(part)]
-    return [value] if isinstance(value, str) else []
+def _read_changes(words: list[str]) -> dict[str, Any]:
+    try:
+        overrides = OverridesParser.create().parse_overrides([*map(quoted_where_needed, words)])
+    except HydraException as error:
+        raise explain_hydra(error) from error
+    changes = {override.key_or_group: override.value() for override in overrides}
+    for key in changes:
+        if key.rpartition(".")[0] not in ("env", "env.kwargs"):
+            raise SetupError(f"{key} cannot be changed here. Give only env.KEY=VALUE.")
+    return changes

@@ -1,12 +1,13 @@
 """`voltrl train` and `train.py`: the Hydra front end."""
 
+import argparse
 import json
 import os
 import re
 import signal
 import subprocess
 import sys
-import textwrap
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -18,11 +19,15 @@ from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
 
 from voltrl.acting.launching import worker_context
 from voltrl.cli import schema, subcommand
-from voltrl.cli.compose import to_fit_config
+from voltrl.cli.compose import command_of, to_fit_config
 from voltrl.cli.errors import explain_hydra
+from voltrl.cli.hydra_fixes import mended_hydra
+from voltrl.cli.overrides import quoted_where_needed
+from voltrl.cli.settings_files import check_folders
 from voltrl.runs.naming import default_path
 from voltrl.settings.files import CONFIGS
 from voltrl.settings.run import BUDGETS, STOP_SIGNALS
@@ -46,7 +51,7 @@ def compose_or_sweep(arguments: list[str]) -> list[dict[str, Any]]:
     def job(composed: DictConfig) -> None:
         chosen = HydraConfig.get().runtime.choices
         config = to_fit_config(composed, name=f"{chosen['algo']}-{chosen['env']}")
-        _announce(schema.applied(composed))
+        config["command"] = asdict(command_of(composed, chosen, HydraConfig.get().overrides.task))
         if HydraConfig.get().mode != RunMode.MULTIRUN:
             single.append(config)
             return
@@ -57,18 +62,30 @@ def compose_or_sweep(arguments: list[str]) -> list[dict[str, Any]]:
     schema.register()
     # Any argument of the Trainer or of a user's class may be set, so none needs Hydra's `+`.
     arguments = [re.sub(r"^\+?(?=(trainer|[\w.]*kwargs)\.)", "++", word) for word in arguments]
+    arguments = [quoted_where_needed(word) for word in arguments]
+    folders = _config_folders(arguments)
     with (
         patch.object(sys, "argv", [sys.argv[0], *arguments]),
         patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
+        mended_hydra(may_set_mode=bool(folders) or any("hydra" in word for word in arguments)),
     ):
         try:
             job()
+        except (UnicodeDecodeError, YAMLError):
+            check_folders(folders)
+            raise
         except (HydraException, OmegaConfBaseException) as error:
             raise explain_hydra(error) from error
     if failed:
         print("Error: these jobs failed:", *failed, sep="\n  ", file=sys.stderr)
         raise SystemExit(max(failed.values()))
     return single
+
+
+def _config_folders(arguments: list[str]) -> list[str]:
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--config-dir", "-cd", "--config-path", "-cp", action="append", default=[])
+    return parser.parse_known_args(arguments)[0].config_dir
 
 
 def _give_own_folder(config: dict[str, Any], arguments: list[str], interpolated: bool) -> None:
@@ -81,13 +98,7 @@ def _give_own_folder(config: dict[str, Any], arguments: list[str], interpolated:
     config["name"] += "".join(f"-{key}={config[key]}" for key in swept if key in BUDGETS)
     if config["run_dir"] and not interpolated and "run_dir" not in swept:
         config["run_dir"] = str(default_path(config, Path(config["run_dir"])))
-
-
-def _announce(tuned: dict[str, Any]) -> None:
-    if tuned and os.environ.get("LOCAL_RANK", "0") == "0":
-        pairs = " ".join(f"{k}={json.dumps(v, separators=(',', ':'))}" for k, v in tuned.items())
-        line = "Tuned settings (tuned=none turns them off): " + pairs.replace('"', "")
-        print(textwrap.fill(line, 100, subsequent_indent="  ", break_on_hyphens=False), flush=True)
+        config["command"]["names_folder"] = True
 
 
 def _fit_in_new_process(config: dict[str, Any]) -> int:

@@ -1,6 +1,6 @@
 """Any Gymnasium environment."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -61,8 +61,12 @@ class GymEnv(BatchedEnv):
             if self.resting[index]:
                 results.append((0.0, False, False))
                 continue
-            self._observations[index], reward, terminated, truncated, info = env.step(action)
-            results.append((np.asarray(reward).item(), bool(terminated), bool(truncated)))
+            step = env.step(action)
+            try:
+                self._observations[index], reward, terminated, truncated, info = step
+                results.append((np.asarray(reward).item(), bool(terminated), bool(truncated)))
+            except (TypeError, ValueError) as error:
+                raise _broken_step(self._id, step) from error
             if not (terminated or truncated):
                 self._read_mask(index, info)
         return single_agent.outcome(*zip(*results, strict=True))
@@ -90,12 +94,28 @@ class GymEnv(BatchedEnv):
             env.close()
 
     def _read_mask(self, index: int, info: dict[str, Any]) -> None:
+        if not isinstance(info, Mapping):
+            raise SetupError(f"{self._id} gave {info!r} as its info. Give a dict, if only {{}}.")
         given = info.get("action_mask")
         if given is None and self._has_mask_method:
             given = self._envs[index].get_wrapper_attr("action_masks")()
         mask = spaces.checked_mask(self._id, given, self._group.action, self._group.masked)
         if mask is not None:
             self._masks[index, 0] = mask
+
+
+def _broken_step(env_id: str, step: Any) -> SetupError:
+    if not isinstance(step, tuple | list) or len(step) != 5:
+        given = f"{len(step)} values" if isinstance(step, tuple | list) else type(step).__name__
+        return SetupError(
+            f"{env_id}'s step gave {given}. Gymnasium's gives five: observation, reward, "
+            "terminated, truncated and info. Split old Gym's done into those two flags."
+        )
+    shapes = ", ".join(str(np.shape(part)) for part in step[1:4])
+    return SetupError(
+        f"{env_id}'s step gave a reward and two flags of shapes {shapes}. Give one number and two "
+        "booleans; sum a reward that has several parts."
+    )
 
 
 def _make(settings: GymSettings) -> gymnasium.Env:

@@ -1,11 +1,12 @@
 """Reading checkpoints, without Lightning and without running code from them."""
 
+import errno
 import os
 import zipfile
 import zlib
 from io import BytesIO
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 
@@ -13,8 +14,9 @@ from voltrl.envs.layout import Layout
 from voltrl.policies.policy import Policy
 from voltrl.policies.precision import usable_on_cpu
 from voltrl.settings import PolicySettings, SetupError
-from voltrl.settings.classes import require_trust
+from voltrl.settings.checks import unreadable
 from voltrl.settings.references import locate
+from voltrl.settings.trust import Trust, require_trust
 
 CHECKPOINT_FORMAT = 1
 LAST_CHECKPOINT = Path("checkpoints", "last.ckpt")
@@ -33,7 +35,7 @@ def load(run: str | os.PathLike[str], trust: bool = False) -> Policy:
         run: the file or the folder, or a registry's `name@version`.
         trust: allow importing the class of an encoder from outside voltrl.
     """
-    return policy_from(read_checkpoint(run), trust)
+    return policy_from(read_checkpoint(run), bool(trust))
 
 
 def read_checkpoint(run: str | os.PathLike[str]) -> Checkpoint:
@@ -63,7 +65,7 @@ def read_checkpoint(run: str | os.PathLike[str]) -> Checkpoint:
 
 def _unpack(path: Path) -> BytesIO:
     try:
-        with zipfile.ZipFile(path) as archive:
+        with _opened(path) as file, zipfile.ZipFile(file) as archive:
             if archive.getinfo(CHECKPOINT_IN_ARCHIVE).file_size <= _LARGEST_IN_ARCHIVE_MB * 2**20:
                 return BytesIO(archive.read(CHECKPOINT_IN_ARCHIVE))
     except (KeyError, zipfile.BadZipFile, zlib.error) as error:
@@ -74,19 +76,29 @@ def _unpack(path: Path) -> BytesIO:
 
 
 def read_safely(path: Path, fix: str, content: BytesIO | None = None) -> Any:
+    with content or _opened(path) as file:
+        try:
+            # torch writes checksums but does not read them, and would load a flipped bit.
+            with zipfile.ZipFile(file) as archive:
+                if archive.testzip() is not None:
+                    raise zipfile.BadZipFile
+            file.seek(0)
+            return torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:  # The unpickler raises a dozen kinds on bytes of others.
+            # Damage can lead to a seek that is out of range, but to no other fault of the system.
+            if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+                raise unreadable(path, error) from error
+            raise SetupError(
+                f"{path} cannot be read ({type(error).__name__}): it is damaged, is not a "
+                f"checkpoint, or holds objects that would run code. {fix}"
+            ) from error
+
+
+def _opened(path: Path) -> IO[bytes]:
     try:
-        # torch writes checksums but does not read them, and would load a flipped bit as a weight.
-        with zipfile.ZipFile(content or path) as archive:
-            if archive.testzip() is not None:
-                raise zipfile.BadZipFile
-        if content:
-            content.seek(0)
-        return torch.load(content or path, map_location="cpu", weights_only=True)
-    except Exception as error:  # The unpickler raises a dozen kinds on bytes that are not its own.
-        raise SetupError(
-            f"{path} cannot be read ({type(error).__name__}): it is damaged, is not a checkpoint, "
-            f"or holds objects that would run code. {fix}"
-        ) from error
+        return path.open("rb")
+    except OSError as error:
+        raise unreadable(path, error) from error
 
 
 def policy_weights(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
@@ -94,7 +106,7 @@ def policy_weights(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
     return {k.removeprefix("policy."): v for k, v in weights if k.startswith("policy.")}
 
 
-def policy_from(checkpoint: Checkpoint, trust: bool = False) -> Policy:
+def policy_from(checkpoint: Checkpoint, trust: Trust = False) -> Policy:
     settings = PolicySettings(**checkpoint["voltrl"]["policy"]["settings"])
     if settings.has_own_encoder:
         require_trust(settings.encoder, trust)

@@ -3,7 +3,7 @@
 import logging
 import time
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from threading import Lock
 from typing import Any, cast
 
@@ -157,3 +157,15 @@ class BestCheckpoints(ModelCheckpoint):
         progress = cast(Algorithm, pl_module).progress
         self.filename = f"best-{progress.env_steps}-score={progress.eval_score or 0:.4g}"
         super().on_validation_end(trainer, pl_module)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take the stored names in this folder, since a run may have been copied or moved."""
+
+        def here(stored: str) -> str:
+            # Windows' paths take either separator.
+            return stored and str(Path(str(self.dirpath), PureWindowsPath(stored).name))
+
+        paths = {key: here(value) for key, value in state_dict.items() if key.endswith("_path")}
+        best = {here(path): score for path, score in state_dict["best_k_models"].items()}
+        moved = {**paths, "best_k_models": best, "dirpath": self.dirpath}
+        super().load_state_dict(state_dict | moved)

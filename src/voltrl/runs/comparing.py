@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from voltrl.objectives.statistics import bootstrap_interval, interquartile_mean
-from voltrl.runs.folder import read_record
-from voltrl.settings.checks import SetupError, suggest
+from voltrl.runs.folder import DEFAULTS_FILE, read_record
+from voltrl.settings.checks import SetupError, suggest, unreadable
 from voltrl.settings.keys import flatten
 
 AXES = ("env_steps", "wall_seconds")
@@ -95,6 +95,7 @@ def read_runs(paths: Iterable[Path], metric: str) -> list[Run]:
         runs.append(
             Run(folder, settings, finished, dict(zip(("metric", *AXES), rows.T, strict=True)))
         )
+    _fill_in_later_settings(runs)
     if all(run.steps < 0 for run in runs):
         raise SetupError(f"No run has logged {metric}. {suggest(metric, known - {metric})}")
     return runs
@@ -132,6 +133,20 @@ def group_runs(runs: Sequence[Run], lowest_is_best: bool = False) -> list[Group]
     return groups
 
 
+def _fill_in_later_settings(runs: Sequence[Run]) -> None:
+    """Where an earlier voltrl made a run, it had the defaults of the settings that came since."""
+
+    def kind(run: Run) -> str:
+        return _values(run, ["model.class_path", "data.class_path", "env.class_path"])
+
+    later: dict[str, dict[str, Any]] = defaultdict(dict)
+    for run in runs:
+        plain = read_record(run.folder / DEFAULTS_FILE).get("plain", {})
+        later[kind(run)] |= {key: plain[key] for key in plain if key in run.settings}
+    for run in runs:
+        run.settings |= {k: v for k, v in later[kind(run)].items() if k not in run.settings}
+
+
 def _telling(runs: Sequence[Run], varied: list[str]) -> list[str]:
     """Enough of the keys to tell the groups apart. Another algorithm brings dozens that differ."""
     chosen = [key for key in varied if key == "name"]
@@ -159,6 +174,8 @@ def _read_metrics(path: Path, metric: str) -> tuple[Sequence[str], np.ndarray]:
             whole = (row for row in reader if row.get(metric) and None not in row.values())
             rows = np.array([[float(row[name]) for name in (metric, *AXES)] for row in whole])
             columns = reader.fieldnames or []
+    except OSError as error:
+        raise unreadable(path, error) from error
     except (KeyError, ValueError, csv.Error) as error:
         raise SetupError(f"{path} is not as training wrote it ({error}). Restore it.") from error
     rows = rows.reshape(-1, 3)

@@ -4,7 +4,8 @@ import json
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from importlib.metadata import version
+from dataclasses import asdict
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,14 @@ from filelock import FileLock, Timeout
 from voltrl.evaluation.figures import without_nan
 from voltrl.policies.stored import LAST_CHECKPOINT
 from voltrl.runs.files import replacing
-from voltrl.runs.naming import path_of
 from voltrl.settings import SetupError
+from voltrl.settings.checks import unreadable
+from voltrl.settings.defaults import Defaults, Flat
 from voltrl.settings.keys import flatten
 from voltrl.settings.run import BUDGETS
 
 FOLDER_FORMAT = 1
+DEFAULTS_FILE = "defaults.json"
 
 # These say how long, where and how visibly to train, and not what, so a run may go on with others.
 _MAY_CHANGE = (
@@ -28,26 +31,36 @@ _MAY_CHANGE = (
     *("logger", "checkpoint", "registry", "eval"),
 )
 _LIBRARIES = ("voltrl", "torch", "torchrl", "tensordict", "lightning", "gymnasium")
+# Ten times as fast as the plain one, and a command reads the settings of all its neighbours.
+_YAML = yaml.CSafeLoader
 
 
 class RunFolder:
-    """Where the run that `config` describes lives. `config` is what `config.yaml` holds."""
+    """Where a run lives.
 
-    def __init__(self, config: dict[str, Any]) -> None:
-        self.config = config
-        self.path = path_of(config)
-        self.last_checkpoint = self.path / LAST_CHECKPOINT
-        self._config_file = self.path / "config.yaml"
-        self._summary_file = self.path / "summary.json"
+    Args:
+        path: the folder.
+        config: what `config.yaml` is to hold.
+        defaults: those that the run begins with, or began with.
+    """
+
+    def __init__(self, path: Path, config: dict[str, Any], defaults: Defaults) -> None:
+        self.path, self.config, self._defaults = path, config, defaults
+        self.last_checkpoint = path / LAST_CHECKPOINT
+        self._config_file = path / "config.yaml"
+        self._summary_file = path / "summary.json"
+        self.summary: dict[str, Any] = {}
+        """As it was when it was opened; empty for a new run."""
+        self.settings_before: Flat = {}
+        self.run_id = uuid.uuid4().hex[:12]
+
+    def open(self) -> None:
+        """Read what it holds. Refuse another run's work, or anyone else's files."""
         self.summary = read_record(self._summary_file)
-        """As it was when this command began; empty for a new run."""
         if self.summary.get("format", FOLDER_FORMAT) > FOLDER_FORMAT:
             raise SetupError(f"{self.path} was written by a newer voltrl. Upgrade voltrl.")
         self.settings_before = flatten(read_record(self._config_file)) if self.summary else {}
-        self.run_id: str = self.summary.get("run_id", uuid.uuid4().hex[:12])
-
-    def require_same_run(self) -> None:
-        """Refuse a folder that holds another run's work, or anyone else's files."""
+        self.run_id = self.summary.get("run_id", self.run_id)
         if not self.summary:
             names = ("config.yaml", "metrics.csv", "checkpoints")
             if taken := [name for name in names if (self.path / name).exists()]:
@@ -55,23 +68,33 @@ class RunFolder:
                     f"run_dir={self.path} has a {taken[0]} but is not a voltrl run. "
                     "Choose another run_dir."
                 )
-        if not self.last_checkpoint.exists():
+        if not holds_work(self.path):
             return
-        old, new = self.settings_before, flatten(self.config)
-        # A setting that only a later voltrl has is no change, but a new argument is.
-        keys = [*old, *(key for key in new if key not in old and "kwargs." in key)]
-        changed = [
-            f"{key}={new.get(key)} (it was {old.get(key)})"
-            for key in keys
-            if _differ(old.get(key), new.get(key)) and not _may_change(key)
-        ]
+        if not self.settings_before:
+            raise SetupError(
+                f"{self.path} holds a run, but not the config.yaml that says which. Restore it, or "
+                f"start in another run_dir with init_from={self.path}."
+            )
+        found = changes(self.settings_before, flatten(self.config), self._defaults.plain).items()
+        changed = [f"{key}={now} (it was {was})" for key, (was, now) in found if _is_fixed(key)]
         if changed:
             raise SetupError(
                 f"{self.path} holds a run with other settings: {', '.join(changed[:5])}.\n"
                 "Choose another run_dir, or go back to those settings to continue it."
             )
 
+    def require_nothing_lost(self) -> None:
+        """Refuse to start again over the results of a run that cannot be continued."""
+        if _has_results(self.path) and not self.last_checkpoint.exists():
+            raise SetupError(
+                f"{self.path} holds a run's results, but no {LAST_CHECKPOINT} to go on from. "
+                "Copy another of its checkpoints to that name, or choose another run_dir."
+            )
+
     def write_config(self) -> None:
+        # First, since a folder that has settings and no defaults is taken for the first release's.
+        with replacing(self.path / DEFAULTS_FILE) as file:
+            json.dump({"format": FOLDER_FORMAT, **asdict(self._defaults)}, file, indent=2)
         with replacing(self._config_file) as file:
             yaml.safe_dump(self.config, file, sort_keys=False)
 
@@ -92,13 +115,30 @@ class RunFolder:
             draft.unlink()
 
 
+def holds_work(path: Path) -> bool:
+    """If not, as after a failure at the very start, the folder is free for other settings."""
+    return (path / "summary.json").is_file() and (
+        _has_results(path) or any((path / LAST_CHECKPOINT.parent).glob("*.ckpt"))
+    )
+
+
+def changes(old: Flat, new: Flat, defaults: Flat) -> dict[str, tuple[Any, Any]]:
+    """Each differing setting's two values. One that only a later voltrl has was at its default."""
+    was = {key: defaults.get(key) for key in new} | old
+    pairs = {key: (value, new.get(key)) for key, value in was.items()}
+    # NaN is not equal to itself.
+    return {key: (a, b) for key, (a, b) in pairs.items() if a != b and repr(a) != repr(b)}
+
+
 def read_record(path: Path) -> dict[str, Any]:
-    """A run's `config.yaml` or `summary.json`, or nothing if there is none."""
-    if not path.is_file():
-        return {}
-    parse = json.loads if path.suffix == ".json" else yaml.safe_load
+    """One of a run's YAML or JSON files, or nothing if there is none."""
     try:
-        return dict(parse(path.read_text(encoding="utf-8-sig")))
+        text = path.read_text(encoding="utf-8-sig")
+        return dict(json.loads(text) if path.suffix == ".json" else yaml.load(text, _YAML))
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except OSError as error:
+        raise unreadable(path, error) from error
     except (ValueError, TypeError, yaml.YAMLError) as error:
         raise SetupError(
             f"{path} is damaged. Restore it, or start in another run_dir with "
@@ -107,7 +147,12 @@ def read_record(path: Path) -> dict[str, Any]:
 
 
 def library_versions() -> dict[str, str]:
-    return {name: version(name) for name in _LIBRARIES}
+    found = {}
+    for name in _LIBRARIES:
+        # A checkout that is only on PYTHONPATH has no version.
+        with suppress(PackageNotFoundError):
+            found[name] = version(name)
+    return found
 
 
 @contextmanager
@@ -137,11 +182,14 @@ def claiming(path: Path) -> Iterator[None]:
         lock.release()
 
 
-def _differ(old: Any, new: Any) -> bool:
-    # NaN is not equal to itself.
-    return old != new and repr(old) != repr(new)
+def _has_results(path: Path) -> bool:
+    summary = read_record(path / "summary.json")
+    # A failed run's steps alone were never saved, and its settings are what the user is mending.
+    saved = summary.get("env_steps") and summary.get("status") != "failed"
+    scored = summary.get("eval_score") is not None
+    return bool(saved or scored or any((path / LAST_CHECKPOINT.parent).glob("best-*.ckpt")))
 
 
-def _may_change(key: str) -> bool:
+def _is_fixed(key: str) -> bool:
     # The optimiser's state is of a kind that suits the precision.
-    return key.partition(".")[0] in _MAY_CHANGE and key != "trainer.precision"
+    return key.partition(".")[0] not in _MAY_CHANGE or key == "trainer.precision"

@@ -8,7 +8,7 @@ from typing import Any
 from voltrl.settings.keys import flatten
 from voltrl.settings.run import BUDGETS
 
-_NOT_IN_THE_HASH = ("seed", "run_dir", "name", "worker.ray_address", *BUDGETS)
+IN_NO_HASH = ("seed", "run_dir", "name", "worker.ray_address", *BUDGETS)
 
 
 def path_of(config: dict[str, Any]) -> Path:
@@ -16,6 +16,7 @@ def path_of(config: dict[str, Any]) -> Path:
 
 
 def default_path(config: dict[str, Any], home: Path) -> Path:
-    settings = {key: value for key, value in flatten(config).items() if key not in _NOT_IN_THE_HASH}
+    flat = flatten(config | {"command": {}})
+    settings = {key: value for key, value in flat.items() if key not in IN_NO_HASH}
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
     return home / f"{config['name'] or 'run'}-{digest[:8]}" / f"seed{config['seed']}"

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from typing import Any, cast
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from voltrl.algorithms.base import Algorithm
@@ -68,6 +69,7 @@ class Records(Callback):
                 wall_seconds=self._budget.seconds,
                 eval_score=progress.eval_score,
                 stopped_by=self._budget.stopped_by,
+                device=device_name(trainer),
                 precision=trainer.precision,
                 **({"label": label} if label else {}),
             )
@@ -92,3 +94,10 @@ class StartFrom(Callback):
                 f"init_from={self._run} has a network of another shape: {cause}\n"
                 "Use its policy settings, and an environment with the same spaces."
             ) from error
+
+
+def device_name(trainer: Trainer) -> str:
+    """Such as `cpu`, or `2 x cuda (NVIDIA H100)`."""
+    device, ranks = trainer.strategy.root_device, trainer.world_size
+    model = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
+    return f"{ranks} x " * (ranks > 1) + device.type + model

@@ -24,14 +24,14 @@ from voltrl.runs.files import lack_of_space
 from voltrl.runs.folder import RunFolder, claiming
 from voltrl.runs.interruption import SaveOnSignal, Stopped
 from voltrl.runs.loggers import MetricsFile, make_loggers
-from voltrl.runs.naming import path_of
 from voltrl.runs.publishing import Publish
-from voltrl.runs.records import Records, StartFrom
+from voltrl.runs.records import Records, StartFrom, device_name
 from voltrl.runs.threads import LearnerThreads
 from voltrl.runs.trainer import make_trainer
-from voltrl.settings import SetupError
+from voltrl.settings import EnvSettings, SetupError
 from voltrl.settings.run import BUDGETS, RunSettings
 from voltrl.settings.schedules import describe_new_budget
+from voltrl.settings.trust import lies_with
 
 say = rank_zero_only(functools.partial(print, flush=True))
 
@@ -41,43 +41,40 @@ def train(
     algorithm: Algorithm,
     data: EnvDataModule,
     trainer_arguments: dict[str, Any],
-    config: dict[str, Any],
+    folder: RunFolder,
     seconds_spent: float,
-) -> Path | None:
-    """Start the run that `config` describes, continue it, or say that it is finished.
+) -> bool:
+    """Start the folder's run, continue it, or say that it is finished.
 
     Args:
-        run, algorithm, data, trainer_arguments: built from `config`.
-        config: what `config.yaml` is to hold.
+        run, algorithm, data, trainer_arguments: built from the folder's `config`.
+        folder: where the run lives.
         seconds_spent: on starting up, which counts against `max_seconds`.
 
     Returns:
-        The run's folder, unless it had been finished before.
+        False if it had been finished before.
     """
-    path = path_of(config)
-    with rank_zero_only(claiming)(path) or nullcontext():
-        folder = RunFolder(config)
-        folder.require_same_run()
+    with rank_zero_only(claiming)(folder.path) or nullcontext():
+        folder.open()
         budget = Budget(**{name: getattr(run, name) for name in BUDGETS})
         budget.add_seconds(seconds_spent)
         if folder.last_checkpoint.exists():
-            checkpoint = read_checkpoint(path)
+            checkpoint = read_checkpoint(folder.path)
             _require_same_label(folder, checkpoint, data.layout.label)
             algorithm.on_load_checkpoint(checkpoint)
-        own_code = algorithm.policy_settings.has_own_encoder or bool(
-            data.env.held_out().user_code()
-        )
-        advice = f"To evaluate it: {_evaluation_command(path, own_code)}"
+        advice = f"To evaluate it: {_evaluation_command(folder.path, algorithm, data.env)}"
         if _is_finished(folder, budget):
-            say(advice)
-            return None
+            if folder.last_checkpoint.exists():
+                say(advice)
+            return False
+        folder.require_nothing_lost()
         rank_zero_only(folder.remove_drafts)()
         _fit(run, algorithm, data, trainer_arguments, folder, budget)
 
     limit = f" ({budget.stopped_by}={getattr(run, budget.stopped_by)})" if budget.stopped_by else ""
     say(f"Finished after {algorithm.progress.env_steps:,} steps and {budget.seconds:.0f} s{limit}.")
     say(advice)
-    return path
+    return True
 
 
 def _fit(
@@ -106,6 +103,7 @@ def _fit(
     trainer = make_trainer(trainer_arguments, callbacks, loggers, large)
 
     say(f"Continuing {folder.path} from {start:,} steps" if continuing else f"Run: {folder.path}")
+    say(f"Device: {device_name(trainer)}, in {trainer.precision}")
     if data.layout.label:
         say(f"Environment: {data.layout.label}")
     if continuing and (before := folder.settings_before.get("total_steps")) != run.total_steps:
@@ -153,7 +151,10 @@ def _is_finished(folder: RunFolder, budget: Budget) -> bool:
     return True
 
 
-def _evaluation_command(run: Path, trust: bool) -> str:
+def _evaluation_command(run: Path, algorithm: Algorithm, env: EnvSettings) -> str:
+    module = env.id_module()
+    trust = algorithm.policy_settings.has_own_encoder or bool(env.held_out().user_code())
+    trust |= module is not None and lies_with(module, run.absolute())
     # `make train` runs in an environment that is not activated, where `voltrl` is not on the path.
     beside_python = Path(sys.executable).with_name("voltrl")
     program = "voltrl" if shutil.which("voltrl") else os.path.relpath(beside_python)

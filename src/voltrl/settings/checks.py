@@ -1,8 +1,11 @@
 """The error that users see, and the checks that most settings share."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
+from typing import Any
+
+from voltrl.settings.keys import scalars
 
 
 class SetupError(ValueError):
@@ -42,3 +45,15 @@ def missing_extra(what: str, extra: str) -> SetupError:
     return SetupError(
         f"{what} needs the '{extra}' extra. In voltrl's folder, run: pip install -e \".[{extra}]\""
     )
+
+
+def unreadable(path: object, error: OSError) -> SetupError:
+    fix = "Check its permissions." if isinstance(error, PermissionError) else "Check the disk."
+    return SetupError(f"Cannot read {path}: {error.strerror}. {fix}")
+
+
+def require_numbers(settings: Mapping[str, Any]) -> None:
+    """Refuse NaN, which no comparison is true of. The user's own classes may have a use for it."""
+    for key, value in settings.items():
+        if "kwargs." not in key and key != "env.wrappers" and any(x != x for x in scalars(value)):
+            raise SetupError(f"{key}={value} is not a number. Give it one, or leave it out.")

@@ -1,4 +1,4 @@
-"""Classes named by import path, and which of those a stored run may import."""
+"""Classes named by import path."""
 
 import pkgutil
 
@@ -23,12 +23,3 @@ def import_class(path: str, base: type) -> type:
     if not (isinstance(found, type) and issubclass(found, base)):
         raise SetupError(f"{path} is not a subclass of {class_path(base)}. Name one that is.")
     return found
-
-
-def require_trust(path: str, trust: bool) -> None:
-    """Importing runs code, so a file may not choose what to import by itself."""
-    if not trust:
-        raise SetupError(
-            f"This run needs {path}, and importing that runs its code. "
-            "If you trust the run, pass --trust (in Python, trust=True)."
-        )

@@ -52,6 +52,10 @@ class EnvSettings:
         """What these settings import, besides whatever makes the environment."""
         return []
 
+    def id_module(self) -> str | None:
+        """The module that making the environment imports, unless `user_code` has it already."""
+        return None
+
     def _require_id(self, example: str) -> None:
         if not self.id:
             raise SetupError(f"env={self.family} needs a name. Add one, as in env.id={example}.")
@@ -79,7 +83,11 @@ class GymSettings(EnvSettings):
         read_wrappers(self.wrappers)
 
     def user_code(self) -> list[str]:
-        return [*unless_an_environment(self.id), *wrapper_paths(self.wrappers)]
+        maker = unless_an_environment(self.id) if self.id_module() else []
+        return [*maker, *wrapper_paths(self.wrappers)]
+
+    def id_module(self) -> str | None:
+        return self.id.partition(":")[0] if ":" in self.id else None
 
 
 @dataclass

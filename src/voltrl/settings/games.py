@@ -96,6 +96,9 @@ class PettingZooSettings(GameSettings):
         own = [*unless_an_environment(self.id), *wrapper_paths(self.wrappers)]
         return [*super().user_code(), *own]
 
+    def id_module(self) -> str:
+        return self.id.partition(":")[0]
+
 
 @dataclass
 class PongDuelSettings(GameSettings):

@@ -1,7 +1,7 @@
 """Settings under the dotted names that users type."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 
@@ -10,11 +10,26 @@ def short_name(text: str) -> str:
     return re.sub(r"\b((model|data)\.)?init_args\.", "", text)
 
 
-def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
+def flatten(tree: Any) -> dict[str, Any]:
+    return {short_name(key): value for key, value in leaves(tree)}
+
+
+def leaves(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value that is no mapping, under its whole key."""
     for key, value in tree.items():
         if isinstance(value, Mapping):
-            flat |= flatten(value, f"{prefix}{key}.")
+            yield from leaves(value, f"{prefix}{key}.")
         else:
-            flat[short_name(f"{prefix}{key}")] = value
-    return flat
+            yield f"{prefix}{key}", value
+
+
+def scalars(value: Any) -> list[Any]:
+    """All that lies in nested lists and dicts."""
+    if isinstance(value, dict | list | tuple):
+        parts = value.values() if isinstance(value, dict) else value
+        return [scalar for part in parts for scalar in scalars(part)]
+    return [value]
+
+
+def texts(value: Any) -> list[str]:
+    return [scalar for scalar in scalars(value) if isinstance(scalar, str)]

@@ -60,6 +60,9 @@ def unless_an_environment(env_id: str) -> list[str]:
 
     This imports its module, as making the environment would.
     """
+    if "__main__" in env_id:
+        # Importing a package's program would run it.
+        return [env_id]
     try:
         found = pkgutil.resolve_name(env_id)
     except (ImportError, AttributeError, ValueError):

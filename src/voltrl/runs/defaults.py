@@ -1,0 +1,102 @@
+"""A run keeps the defaults that it began with, whatever a later voltrl has.
+
+Its folder holds them. A command that comes back to the folder is filled in from those.
+"""
+
+import glob
+import json
+import re
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Any
+
+from voltrl.runs.folder import DEFAULTS_FILE, FOLDER_FORMAT, changes, holds_work, read_record
+from voltrl.runs.naming import IN_NO_HASH, path_of
+from voltrl.settings import SetupError
+from voltrl.settings.defaults import Command, Defaults, Flat
+from voltrl.settings.keys import flatten, texts
+
+# These say where things go, which is not for a folder to decide.
+_NEVER_KEPT = ("name", "seed", "run_dir", "init_from", "logger.", "registry.", "worker.ray_address")
+
+
+def find_folder(config: dict[str, Any], command: Command) -> Path:
+    """That of the run which this command began, under any defaults; or else a new one."""
+    path, settings = path_of(config), flatten(config)
+    if config["run_dir"] and not command.names_folder:
+        return path
+    pattern = f"{glob.escape(path.parent.name[:-8])}{'[0-9a-f]' * 8}/{path.name}"
+    for folder in sorted(set(path.parent.parent.glob(pattern)) - {path}):
+        # A fault in some other run's folder is no reason to stop this one.
+        with suppress(SetupError, OSError):
+            if holds_work(folder) and (stored := flatten(read_record(folder / "config.yaml"))):
+                then = defaults_in(folder, command)
+                meant = settings | command.filled_in(then)
+                if changes(stored, meant, then.plain).keys() <= set(IN_NO_HASH):
+                    return folder
+    return path
+
+
+def defaults_in(folder: Path, command: Command) -> Defaults:
+    """Those that its run began with; or today's, if it has no run of this kind."""
+    today, file = command.defaults, folder / DEFAULTS_FILE
+    if not holds_work(folder):
+        return today
+    if not file.exists():
+        then = _first_release(command, flatten(read_record(folder / "config.yaml")).get("env.id"))
+    else:
+        record = read_record(file)
+        if record.pop("format", None) != FOLDER_FORMAT or not _is_well_formed(record):
+            raise SetupError(f"{file} is damaged, or is a newer voltrl's. Restore it, or upgrade.")
+        then = Defaults(**record)
+    return replace(then, plain=today.plain | then.plain) if then.classes == today.classes else today
+
+
+def kept_settings(settings: Flat, command: Command, then: Defaults) -> Flat:
+    """Those that are to have other values than today's defaults give them.
+
+    The folder may be a stranger's, so nothing is taken from it that could name code or a path.
+    """
+    differing = {
+        key: value
+        for key, value in command.filled_in(then).items()
+        if key in settings and value != settings[key] and not key.startswith(_NEVER_KEPT)
+    }
+    if all(map(_is_harmless, differing.values())):
+        return differing
+    released = command.filled_in(_first_release(command, settings.get("env.id")))
+    return {k: v for k, v in differing.items() if _is_harmless(v) or v == released[k]}
+
+
+def _is_harmless(value: Any) -> bool:
+    """Numbers and plain words are. A dict could be a class and its arguments."""
+    words = (
+        re.fullmatch(r"[\w-]+", text) and not PathFinder.find_spec(text) for text in texts(value)
+    )
+    return all(words) and "{" not in json.dumps(value)
+
+
+def _is_well_formed(record: dict[str, Any]) -> bool:
+    match record:
+        case {"classes": list(), "plain": dict(), "tuned": dict(), "groups": dict(groups), **more}:
+            return not more and all(isinstance(group, dict) for group in groups.values())
+    return False
+
+
+def _first_release(command: Command, env_id: str | None) -> Defaults:
+    """It did not write its defaults into a run's folder, so they are kept here."""
+    table, classes, family = _table(), command.defaults.classes, command.tuned_family
+    plain: Flat = dict(table["plain"]["common"])
+    for name in classes:
+        plain |= table["plain"].get(name, {})
+    tuned = table["tuned"].get(family, {}) | table["tuned"].get(f"{family}/{env_id}", {})
+    groups = {k: v for k, v in table["groups"].items() if k in command.defaults.groups}
+    return Defaults(classes, plain, tuned, groups)
+
+
+@cache
+def _table() -> dict[str, Any]:
+    return read_record(Path(__file__).with_name("defaults-0.1.0.json"))

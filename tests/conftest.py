@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -20,4 +21,6 @@ def _own_folder_and_one_thread(tmp_path, monkeypatch):
     torch.manual_seed(0)
     # Set first, so that a command that sets it is undone too.
     monkeypatch.setenv("VOLTRL_REGISTRY", "")
+    monkeypatch.setenv("PYTHONSAFEPATH", "")
+    monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setenv("WANDB_DATA_DIR", str(tmp_path / "wandb-data"))

@@ -15,6 +15,7 @@ import parity
 import psutil
 import pytest
 import torch
+from interpreters import starting_quickly
 from lightning.pytorch import Callback, Trainer, seed_everything
 from lightning.pytorch.loggers import Logger
 from tensordict import TensorDict
@@ -140,6 +141,15 @@ def evaluate(capsys, *arguments):
     return json.loads(capsys.readouterr().out)
 
 
+def refusal(capsys, *arguments):
+    """What a command says as it ends with the status of a mistake."""
+    capsys.readouterr()
+    with pytest.raises(SystemExit) as stop:
+        main([*map(str, arguments)])
+    assert stop.value.code == 2
+    return capsys.readouterr().err
+
+
 def play(env, actions):
     """Step with [steps, envs, agents, ...] actions as the collector does. Gives [envs, steps]."""
     view, steps = env.reset(), []
@@ -170,11 +180,11 @@ def child_environment():
     return {**os.environ, "PYTHONPATH": str(TESTS)}
 
 
-def python(*arguments, check=True):
-    command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(
-        command, env=child_environment(), capture_output=True, text=True, timeout=300
-    )
+def python(*arguments, check=True, fresh=False, **variables):
+    """Unless it is to be `fresh`, the process starts with the libraries imported."""
+    command, variables = [sys.executable, *map(str, arguments)], child_environment() | variables
+    with starting_quickly(unless=fresh):
+        done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=300)
     assert not (check and done.returncode), done.stderr
     return done
 
@@ -202,9 +212,9 @@ def wait_for(condition, process=None, seconds=120):
 
 
 @contextmanager
-def running(*arguments, **variables):
+def running(*arguments, fresh=False, **variables):
     """A Python command in a process group of its own. What it prints goes to the file `output`."""
-    with Path("output").open("a") as output:
+    with Path("output").open("a") as output, starting_quickly(unless=fresh):
         process = psutil.Popen(
             [sys.executable, *map(str, arguments)],
             env=child_environment() | variables,

@@ -25,7 +25,7 @@ assert not {"lightning", "tiny_envs"} & set(sys.modules)
 def test_a_checkpoint_alone_gives_the_same_policy_in_a_new_process():
     run = fit(tiny("Aim", space="box"), 3, algo={"reward_scale": 3}, policy={"recurrent": "gru"})
     run.trainer.save_checkpoint("alone.ckpt")
-    found = json.loads(python("-c", READ_IN_A_NEW_PROCESS).stdout)
+    found = json.loads(python("-c", READ_IN_A_NEW_PROCESS, fresh=True).stdout)
     expected = [*run.policy.predict([[1.0], [9.0]]), run.policy.value([[1.0], [9.0]])]
     assert found == [array.tolist() for array in expected]
 

@@ -62,7 +62,7 @@ def test_versions_are_stored_once_each_and_serve_wherever_a_run_does(capsys):
 
 def test_two_writers_lose_nothing_and_share_no_number():
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda name: python("-c", WRITER, name), "ab"))
+        list(pool.map(lambda name: python("-c", WRITER, name, fresh=True), "ab"))
     assert versions_of(Path("models/m")) == list(range(1, 601))
     assert len({file.read_text() for file in Path("models/m").glob("*/*")}) == 600
     assert len(list(Path("models/m").iterdir())) == 600

@@ -4,6 +4,7 @@ import ctypes
 import multiprocessing
 import os
 import signal
+import sys
 from pathlib import Path
 
 import gymnasium
@@ -406,3 +407,23 @@ class Flawed(Tiny):
         if self.fault == "endless":
             return reward, False, False
         return reward, lost or (late and self.fault == "limit"), late
+
+
+class Quits(Endless):
+    def __init__(self, when):
+        setattr(self, {"step": "play", "reset": "begin"}[when], lambda *_: sys.exit(0))
+
+
+class Lawless(Endless):
+    """From its third step, when Gymnasium's own checks are over."""
+
+    def __init__(self, fault):
+        self.fault = fault
+
+    def step(self, action):
+        seen, reward, *flags, info = super().step(action)
+        return {
+            "old_api": (seen, reward, False, info),
+            "no_info": (seen, reward, *flags, None),
+            "rewards": (seen, np.ones(2), *flags, info),
+        }.get(self.fault if self.t > 2 else None, (seen, reward, *flags, info))

@@ -6,26 +6,34 @@ from harness import QUICK, TRAIN_PY, python, train
 
 from voltrl.cli import main, schema
 from voltrl.cli.train import compose_or_sweep
-from voltrl.runs.folder import RunFolder
+from voltrl.runs.naming import path_of
+from voltrl.settings.defaults import Command
 from voltrl.settings.keys import flatten
 
 
 def composed(*arguments):
     (config,) = compose_or_sweep(list(arguments))
+    del config["command"]
     return flatten(config)
+
+
+def announced(*arguments):
+    """The tuned settings that a run would print."""
+    (config,) = compose_or_sweep(list(arguments))
+    return Command.from_plain(config.pop("command")).tuned_in(flatten(config))
 
 
 def tuned_file(name):
     return flatten(yaml.safe_load((schema.CONFIGS / "tuned/ppo" / name).read_text()))
 
 
-def test_the_tasks_tuning_beats_its_familys_which_beats_the_defaults(capsys):
+def test_the_tasks_tuning_beats_its_familys_which_beats_the_defaults():
     expected = tuned_file("atari.yaml") | tuned_file("atari/pong.yaml")
     for arguments in (["env=pong"], ["env=atari", "env.id=pong"], ["algo=ppo", "env=pong"]):
         assert composed(*arguments).items() >= expected.items()
-    assert "stop_at_score=" in capsys.readouterr().out
+    assert announced("env=pong") == expected
     assert composed("env=pong", "tuned=none")["algo.lr"] == 3e-4 != expected["algo.lr"]
-    assert capsys.readouterr().out == ""
+    assert announced("env=pong", "tuned=none") == {}
 
 
 @pytest.mark.parametrize("env", ["env=atari", "env=pong"])
@@ -40,17 +48,15 @@ def test_a_game_that_a_greedy_policy_can_stall_is_evaluated_by_sampling(algo):
     assert composed(algo, "env=atari", "env.id=breakout")["eval.deterministic"] is False
 
 
-def test_a_chosen_group_beats_the_tuning_and_a_key_beats_both(capsys):
+def test_a_chosen_group_beats_the_tuning_and_a_key_beats_both():
     assert composed("env=pong")["policy.conv_features"] != 512
-    capsys.readouterr()
     # 512 is also the default, which must not be mistaken for "not chosen".
-    chosen = composed("policy.conv=[[8,3,1]]", "policy=nature_cnn", "algo.lr=3e-4", "env=pong")
+    arguments = ("policy.conv=[[8,3,1]]", "policy=nature_cnn", "algo.lr=3e-4", "env=pong")
+    chosen = composed(*arguments)
     assert chosen["policy.conv_features"] == 512
     assert chosen["policy.conv"] == [[8, 3, 1]]
     assert chosen["algo.lr"] == 3e-4
-    printed = capsys.readouterr().out
-    assert "algo.lr=" not in printed
-    assert "policy.conv" not in printed
+    assert not {"algo.lr", "policy.conv", "policy.conv_features"} & announced(*arguments).keys()
     assert composed("env=pong", "stop_at_score=null")["stop_at_score"] is None
 
 
@@ -81,7 +87,7 @@ def test_the_kinds_of_mappo_differ_in_one_setting():
 
 def test_the_default_folder_ignores_budgets_and_nothing_else():
     def folder(*arguments):
-        return RunFolder(compose_or_sweep(["env=cartpole", *arguments])[0]).path
+        return path_of(compose_or_sweep(["env=cartpole", *arguments])[0])
 
     assert folder().match("lightning_logs/appo-cartpole-????????/seed0")
     assert folder("total_steps=5", "max_seconds=9", "seed=3") == folder().with_name("seed3")
@@ -99,7 +105,11 @@ def test_the_default_folder_ignores_budgets_and_nothing_else():
         ("env.num_envs=2.5", "env.num_envs cannot take 2.5. Give it a whole number."),
         ("policy.recurrent=rnn", "Give it one of none, gru, lstm"),
         ("algo.gamma=1.5", "algo.gamma=1.5 is out of range. Use a number at least 0 and at most 1"),
-        ("algo.lr=nan", "algo.lr=nan is out of range"),
+        ("algo.lr=nan", "algo.lr=nan is not a number"),
+        ("algo.lr=inf", "algo.lr=inf is out of range"),
+        ("stop_at_score=nan", "stop_at_score=nan is not a number"),
+        ("algo.lr_schedule=[[nan,1]]", "algo.lr_schedule=[[nan, 1.0]] is not a number"),
+        ("total_steps=1.5e0", "total_steps cannot take 1.5. Give it a whole number"),
         ("algo.lr_schedule=[[5,1],[2,0]]", "is not a schedule"),
         ("total_steps=null", "algo.lr_schedule=linear falls to 0 at total_steps, which is not set"),
         ("env=pongg", "env=pongg is unknown. Did you mean pong?"),

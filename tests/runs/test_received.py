@@ -1,0 +1,228 @@
+"""Run folders that were copied, handed over or partly deleted. Nothing is lost, and nothing run."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from harness import TRAIN_PY, evaluate, python, refusal, summary, train
+from tiny_rice import TREATY
+
+from voltrl.cli import main
+from voltrl.policies.stored import read_checkpoint
+
+SMALL = ("algo=ppo", "env=cartpole", "env.num_envs=2", "rollout.steps=16", "eval.episodes=2")
+SMALL += ("checkpoint.keep_best=1", "registry.name=pole")
+LAST = "checkpoints/last.ckpt"
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("original"))
+        train(*SMALL, "total_steps=64")
+        return Path.cwd()
+
+
+@pytest.fixture
+def run(original):
+    shutil.copytree(original, ".", dirs_exist_ok=True)
+    yield Path("run")
+    for name in [n for n in sys.modules if n.partition(".")[0] in ("run", "note", "box", "my-run")]:
+        del sys.modules[name]
+
+
+def plant(file):
+    """A module that leaves a mark beside the test's folder when it is run."""
+    Path(file).write_text(f"open({str(Path('ran').absolute())!r}, 'w')\ndef make(): pass\n")
+
+
+def store_env(file, kind="Gym", **arguments):
+    checkpoint = read_checkpoint(file)
+    checkpoint["voltrl"]["env"] |= {
+        "class_path": f"voltrl.settings.{kind}Settings",
+        "init_args": arguments,
+    }
+    torch.save(checkpoint, file)
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+@pytest.mark.parametrize("command", ["eval", "record", "export", "rice report", "bridge show"])
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [("Gym", "run.note:CartPole-v1"), ("Gym", "run.note:make"), ("PettingZoo", "run.note")],
+)
+def test_a_stored_id_imports_nothing_from_the_run(run, command, kind, name, capsys):
+    plant("run/note.py")
+    store_env(run / LAST, kind, id=name)
+    assert "--trust" in refusal(capsys, *command.split(), run)
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("place", "module", "name", "here", "given"),
+    [
+        ("run", "run/note.py", "run.note", ".", f"run/{LAST}"),
+        ("run", "run/__init__.py", "run", ".", "run"),
+        ("run", "run/note.py", "note", "run", "."),
+        ("run", "run/checkpoints/note.py", "note", "run/checkpoints", "last.ckpt"),
+        ("my-run", "my-run/note.py", "my-run.note", ".", "my-run"),
+        ("box/seed0", "box/note.py", "box.note", ".", "box/seed0"),
+    ],
+)
+def test_wherever_it_lies_in_what_was_received(
+    run, place, module, name, here, given, capsys, monkeypatch
+):
+    store_env(run / LAST, id=f"{name}:CartPole-v1")
+    shutil.move(run, "moving")
+    Path(place).parent.mkdir(exist_ok=True)
+    shutil.move("moving", place)
+    plant(module)
+    mark = Path("ran").absolute()
+    monkeypatch.chdir(here)
+    assert "--trust" in refusal(capsys, "eval", given)
+    assert not mark.exists()
+    assert evaluate(capsys, given, "--episodes", 1, "--trust")["length"] > 0
+    assert mark.exists()
+
+
+def test_a_registry_a_link_and_a_config_are_no_way_round(run, capsys):
+    shutil.move("model_registry", "box")
+    plant("box/note.py")
+    plant("run/note.py")
+    store_env("box/pole/1/model.ckpt", id="box.note:CartPole-v1")
+    store_env(run / LAST, id="run.note:CartPole-v1")
+    Path("link").symlink_to(run)
+    config = run / "config.yaml"
+    config.write_text(config.read_text().replace("CartPole-v1", "run.note:CartPole-v1"))
+    fit = ("fit", "--config", config, "--run_dir", "again")
+    for command in (("eval", "box/pole@1"), ("eval", "link"), fit):
+        assert "--trust" in refusal(capsys, *command)
+    assert not Path("ran").exists()
+    main([*map(str, fit), "--trust"])
+    assert Path("ran").exists()
+
+
+def test_the_users_own_module_needs_no_trust(run, capsys):
+    plant("note.py")
+    store_env(run / LAST, id="note:CartPole-v1")
+    shutil.copy(run / LAST, "lone.ckpt")
+    # A folder of runs that has a module's name does not hide that module.
+    Path("note").mkdir()
+    shutil.copytree(run, "note/seed0")
+    for given in (run, "lone.ckpt", "note/seed0"):
+        assert evaluate(capsys, given, "--episodes", 1)["length"] > 0
+
+
+def test_inside_a_received_folder_the_libraries_find_no_optional_package(run, monkeypatch):
+    (run / "hydra_plugins").mkdir()
+    for name in ("hydra_plugins/note", "cupy", "pynvml", "ruamel", "pydantic", "transformers"):
+        plant(run / f"{name}.py")
+    mark = Path("ran").absolute()
+    monkeypatch.chdir(run)
+    python(TRAIN_PY, *SMALL, "run_dir=.", "total_steps=96", "workers=1")
+    assert summary(Path())["env_steps"] == 96
+    assert not mark.exists()
+
+
+def test_finishing_a_received_run_trusts_only_what_the_command_names(capsys):
+    Path("treaty.py").write_text(TREATY)
+    settings = ("algo=a2c", "env=rice", "env.num_regions=2", "env.protocol=treaty.py:Treaty")
+    settings += ("env.num_envs=2", "rollout.steps=2", "total_steps=4")
+    run = train(*settings)
+    (run / "submission.zip").unlink()
+    plant("run/note.py")
+    checkpoint = read_checkpoint(run)
+    checkpoint["voltrl"]["env"]["init_args"]["protocol"] = "run/note.py:X"
+    torch.save(checkpoint, run / LAST)
+    (run / "summary.json").write_text(json.dumps(summary(run) | {"status": "interrupted"}))
+    train(*settings)
+    assert "pass --trust" in capsys.readouterr().out
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("gone", [LAST, "checkpoints/*", "config.yaml"])
+def test_a_run_that_has_lost_files_is_not_overwritten(run, gone, capsys):
+    for file in run.glob(gone):
+        file.unlink()
+    before, command = contents(run), ("train", "run_dir=run", *SMALL)
+    other = refusal(capsys, *command, "env.id=Acrobot-v1", "total_steps=96")
+    longer = refusal(capsys, *command, "total_steps=96")
+    if gone == "config.yaml":
+        assert other.count("not the config.yaml") == longer.count("not the config.yaml") == 1
+    else:
+        assert "holds a run with other settings" in other
+        assert "Copy another of its checkpoints" in longer
+        train(*SMALL, "total_steps=64")
+        assert "is finished" in capsys.readouterr().out
+    assert contents(run) == before
+
+
+def test_a_failure_before_anything_was_saved_leaves_the_folder_free():
+    with pytest.raises(ZeroDivisionError):
+        train("algo=ppo", "env=gym", "env.id=tiny_envs:Breaks-v0", "+env.kwargs.how=raise")
+    assert summary(train(*SMALL, "total_steps=32"))["status"] == "finished"
+
+
+def test_a_copy_goes_on_as_the_original_does_and_leaves_it_alone(run, original):
+    before = contents(original)
+    shutil.copytree(original / "run", "spare")
+    train(*SMALL, "total_steps=128")
+    assert contents(original) == before
+    (first,) = Path("spare").glob("checkpoints/best-*")
+    (kept,) = run.glob("checkpoints/best-*")
+    scores = [summary(folder)["eval_score"] for folder in (Path("spare"), run)]
+    assert (kept.name == first.name) == (scores[0] >= scores[1])
+    assert read_checkpoint(kept)["voltrl"]["progress"]["eval_score"] == max(scores)
+
+
+@pytest.mark.parametrize(
+    ("name", "command"),
+    [
+        ("last.ckpt", ("eval", "run")),
+        ("last.ckpt", ("train", "run_dir=run", *SMALL)),
+        ("summary.json", ("train", "run_dir=run", *SMALL)),
+        ("config.yaml", ("report", "run")),
+        ("config.yaml", ("fit", "--config", "run/config.yaml")),
+        ("metrics.csv", ("report", "run")),
+        ("metadata.json", ("registry", "show", "pole")),
+        ("archive.zip", ("eval", "archive.zip")),
+    ],
+)
+def test_a_file_that_may_not_be_read_is_not_called_damaged(run, name, command, capsys, monkeypatch):
+    Path("archive.zip").touch()
+    usual = Path.open
+
+    # The administrator, who may be running these tests, can read a file whatever its mode.
+    def guarded(path, *arguments, **options):
+        if path.name == name:
+            raise PermissionError(13, "Permission denied", str(path))
+        return usual(path, *arguments, **options)
+
+    monkeypatch.setattr(Path, "open", guarded)
+    said = refusal(capsys, *command)
+    assert f"{name}: Permission denied. Check its permissions." in said
+    assert "damaged" not in said
+
+
+@pytest.mark.parametrize(
+    ("when", "command"), [("step", "train"), ("reset", "train"), ("step", "check")]
+)
+def test_an_environment_that_exits_is_a_failure(when, command):
+    settings = ("env=gym", "env.id=tiny_envs:Quits-v0", f"env.kwargs.when={when}")
+    with pytest.raises(SystemExit, match=r"tiny_envs\.py, line \d+, called exit\(0\)"):
+        main([command, *settings, *("algo=ppo", "run_dir=run") * (command == "train")])
+
+
+@pytest.mark.parametrize(
+    ("fault", "advice"),
+    [("old_api", "gave 4 values"), ("no_info", "None as its info"), ("rewards", "shapes (2,)")],
+)
+def test_a_step_that_breaks_gymnasiums_rules_is_explained(fault, advice, capsys):
+    settings = ("env=gym", "env.id=tiny_envs:Lawless-v0", f"env.kwargs.fault={fault}")
+    assert advice in refusal(capsys, "train", "algo=ppo", *settings)

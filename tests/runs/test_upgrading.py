@@ -1,0 +1,152 @@
+"""The same command, after an upgrade that adds a setting and changes defaults."""
+
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+from harness import TESTS, python, refusal, summary, train
+from released.test_released import ARCHIVE, FACTS, RUNS, folders
+
+from voltrl.cli import main
+from voltrl.settings.keys import flatten
+
+EDITS = {
+    "settings/algorithms.py": [
+        ("gamma: float = 0.99", "gamma: float = 0.5"),
+        ("    epochs: int = 4\n", "    epochs: int = 4\n    kl_target: float = 0.0\n"),
+    ],
+    "settings/policy.py": [('"gelu"] = "tanh"', '"gelu"] = "relu"')],
+    "settings/data.py": [("steps: int = 128", "steps: int = 8")],
+    "runs/trainer.py": [('"log_every_n_steps": 1', '"log_every_n_steps": 2')],
+    "configs/policy/lstm.yaml": [("recurrent: lstm", "recurrent: lstm\nlayer_norm: true")],
+    "configs/tuned/ppo/gym/CartPole-v1.yaml": [
+        ("lr: 0.001", "lr: 0.002\n  kl_target: 0.25\n  clip: 0.1"),
+        ("total_steps: 100000", "total_steps: 7"),
+    ],
+}
+SMALL = ("algo=ppo", "env=cartpole", "env.num_envs=2", "rollout.steps=16", "eval.episodes=1")
+ALL_OF_THEM = """
+import json, sys
+from voltrl.cli import main
+for command in json.loads(sys.argv[1]):
+    main(command)
+"""
+
+
+@pytest.fixture(scope="module")
+def upgraded(tmp_path_factory):
+    """Runs commands under a copy of voltrl with those edits."""
+    home = tmp_path_factory.mktemp("upgrade")
+    shutil.copytree(TESTS.parent / "src/voltrl", home / "voltrl")
+    shutil.copytree(TESTS.parent / "configs", home / "voltrl/configs")
+    for name, edits in EDITS.items():
+        file = home / "voltrl" / name
+        for old, new in edits:
+            assert old in file.read_text()
+            file.write_text(file.read_text().replace(old, new))
+    return lambda *commands: python("-c", ALL_OF_THEM, json.dumps(commands), PYTHONPATH=str(home))
+
+
+def settings_in(folder):
+    return flatten(yaml.safe_load((folder / "config.yaml").read_text()))
+
+
+def assert_kept(before, folder):
+    now = settings_in(folder)
+    assert {key for key in before if now.get(key) != before[key]} <= {"total_steps"}
+    assert now.get("algo.kl_target", 0) == 0
+
+
+def test_the_first_releases_runs_go_on_with_the_settings_that_they_began_with(upgraded):
+    shutil.unpack_archive(ARCHIVE, filter="data")
+    before = {folder: settings_in(folder) for folder in folders()}
+    names = ("ppo", "appo", "a2c_per", "fit")
+    said = upgraded(*(RUNS[name]["command"] for name in names), FACTS["sweep"]).stdout
+    assert folders() == list(before)
+    for name in names:
+        folder = Path(RUNS[name]["folder"])
+        assert f"Continuing {folder}" in said
+        assert summary(folder)["status"] == "finished"
+        assert_kept(before[folder], folder)
+        assert settings_in(folder)["algo.gamma"] != 0.5
+    assert "algo.gamma=0.99" in said
+    assert "algo.lr=0.002" not in said
+    assert "seed1 is finished" in said
+
+
+def test_todays_runs_do_too_and_new_ones_get_the_new_defaults(upgraded):
+    commands = [
+        ["train", *SMALL, "policy=lstm"],
+        ["train", *SMALL, "policy=lstm", "algo.gamma=0.5"],
+        ["train", *SMALL, "tuned=none"],
+        ["train", *SMALL, "run_dir=named"],
+    ]
+    for command in commands:
+        main([*command, "total_episodes=1"])
+    before = {folder: settings_in(folder) for folder in folders()}
+    assert len(before) == 4
+    longer = [[*command, "total_episodes=8"] for command in commands]
+    longer[-1] += ["logger=csv", "eval.episodes=2"]
+    upgraded(*longer, ["train", *SMALL, "seed=1"])
+    for folder, settings in before.items():
+        assert summary(folder)["episodes"] >= 8
+        raised = {"total_episodes": 8, "eval.episodes": 1 + (folder.name == "named")}
+        assert_kept(settings | raised, folder)
+        assert settings_in(folder)["total_steps"] == settings["total_steps"]
+    (new,) = set(folders()) - set(before)
+    assert (settings_in(new)["algo.gamma"], settings_in(new)["algo.kl_target"]) == (0.5, 0.25)
+
+    with pytest.raises(AssertionError, match=r"algo.kl_target=0.5 \(it was 0.0\)"):
+        upgraded([*longer[-1], "algo.kl_target=0.5"])
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "difference"),
+    [
+        (["algo.gamma=0.5"], [], "algo.gamma=0.99 (it was 0.5)"),
+        ([], ["tuned=none"], "algo.lr=0.0003 (it was 0.001)"),
+        (["policy=gru"], [], "policy.recurrent=none (it was gru)"),
+        (["algo=es"], ["algo=openai_es"], "algo.synchronous=True (it was False)"),
+    ],
+)
+def test_another_command_does_not_pass_for_an_upgrade(first, then, difference, capsys):
+    train(*SMALL, *first, "workers=0", "total_steps=1")
+    assert difference in refusal(capsys, "train", "run_dir=run", *SMALL, *then, "workers=0")
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("env.wrappers", ["note"]),
+        ("env.wrappers", [{"path": "run.note.Wrapper"}]),
+        ("policy.encoder", "run.note.Encoder"),
+        ("trainer.callbacks", [{"class_path": "run.note.Callback"}]),
+        ("env.id", "run.note:CartPole-v1"),
+        ("logger.kind", "wandb"),
+    ],
+)
+def test_a_folders_defaults_cannot_name_code_or_a_logger(key, value):
+    run = train(*SMALL, "total_steps=32")
+    for file in (run / "note.py", Path("note.py")):
+        file.write_text("open('ran', 'w')")
+    stored = json.loads((run / "defaults.json").read_text())
+    stored["groups"]["env=cartpole"][key] = value
+    (run / "defaults.json").write_text(json.dumps(stored))
+    before = settings_in(run)
+    train(*SMALL, "total_steps=64")
+    assert_kept(before, run)
+    assert not Path("ran").exists()
+
+
+def test_a_report_does_not_part_runs_over_a_setting_that_came_later():
+    for seed in (0, 1):
+        train(*SMALL, "total_steps=32", f"seed={seed}", f"run_dir=runs/{seed}")
+    config = yaml.safe_load(Path("runs/0/config.yaml").read_text())
+    del config["model"]["init_args"]["algo"]["gamma"]
+    Path("runs/0/config.yaml").write_text(yaml.safe_dump(config))
+    main(["report", "runs"])
+    with Path("report/table.csv").open(newline="") as file:
+        assert [row["runs"] for row in csv.DictReader(file)] == ["2"]

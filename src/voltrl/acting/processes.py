@@ -3,19 +3,18 @@
 Not under `ProcessPoolExecutor`, which waits for ever if its worker dies in mid-answer.
 """
 
-import fcntl
 import multiprocessing
 import os
 import signal
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from voltrl.acting.launching import worker_context
+from voltrl.acting.launching import blocking_stop_signals, worker_context
+from voltrl.acting.lifetime import end_with, leave_signals_to
 from voltrl.acting.sampler import Rollout
 from voltrl.acting.station import Station, Weights
-from voltrl.settings.run import STOP_SIGNALS
 
 
 class Processes:
@@ -37,13 +36,15 @@ class WorkerProcess:
     def __init__(self) -> None:
         context = worker_context()
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, dict(os.environ)))
-        self._process.start()
+        self._process = context.Process(target=_serve, args=(theirs,))
+        with blocking_stop_signals():
+            self._process.start()
         theirs.close()
         self._sending, self._receiving = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        self._started = self._sending.submit(self._handshake, dict(os.environ))
 
     def call(self, *arguments: Any) -> Future[Any]:
-        sent = self._sending.submit(self._pipe.send, arguments)
+        sent = self._sending.submit(self._send, arguments)
         return self._receiving.submit(self._answer, sent)
 
     def moved(self) -> None:
@@ -55,6 +56,17 @@ class WorkerProcess:
         for threads in (self._sending, self._receiving):
             threads.shutdown(cancel_futures=True)
         self._pipe.close()
+
+    def _handshake(self, variables: dict[str, str]) -> None:
+        """On Windows, the pipe stays open if the process dies before it has taken its end."""
+        if self._pipe not in wait([self._pipe, self._process.sentinel]):
+            raise EOFError
+        self._pipe.recv()
+        self._pipe.send(variables)
+
+    def _send(self, arguments: tuple) -> None:
+        self._started.result()
+        self._pipe.send(arguments)
 
     def _answer(self, sent: Future[None]) -> Any:
         try:
@@ -69,29 +81,19 @@ class WorkerProcess:
             raise ChildProcessError(f"its process ended {how}") from error
 
 
-def _serve(pipe: Connection, variables: dict[str, str]) -> None:
-    os.environ.update(variables)
+def _serve(pipe: Connection) -> None:
     learner = multiprocessing.parent_process()
     assert learner is not None
-
-    def pass_on(number: int, _: Any) -> None:
-        # It is for the learner to wind down. Ctrl-C reaches it anyway, and twice means "at once".
-        if number != signal.SIGINT and learner.pid and learner.is_alive():
-            os.kill(learner.pid, number)
-
-    for number in STOP_SIGNALS:
-        signal.signal(number, pass_on)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-    # The learner's end closes this pipe, and SIGIO then ends this process, wherever it is stuck.
-    fcntl.fcntl(learner.sentinel, fcntl.F_SETOWN, os.getpid())
-    fcntl.fcntl(learner.sentinel, fcntl.F_SETFL, os.O_ASYNC)
-    if not learner.is_alive():
-        return
-    # A child of the environment's would otherwise hold the pipe open, and hide this one's death.
-    os.set_inheritable(pipe.fileno(), False)
-    os.register_at_fork(after_in_child=pipe.close)
-    station = Station()
+    leave_signals_to(learner)
+    end_with(learner)
+    if hasattr(os, "register_at_fork"):
+        # A child of the environment's would otherwise hold the pipe, and hide this one's death.
+        os.set_inheritable(pipe.fileno(), False)
+        os.register_at_fork(after_in_child=pipe.close)
     with suppress(EOFError, ConnectionError):
+        pipe.send(None)
+        os.environ.update(pipe.recv())
+        station = Station()
         while True:
             pipe.send(_in_few_blocks(station.call(*pipe.recv())))
 

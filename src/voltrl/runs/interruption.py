@@ -12,6 +12,7 @@ from voltrl.data.base import EnvDataModule
 from voltrl.data.ranks import gather
 from voltrl.runs.checkpoints import LatestCheckpoint, saves_soon
 from voltrl.runs.signals import SignalWatch
+from voltrl.settings.run import POSIX_SIGNALS
 
 
 class Stopped(SystemExit):
@@ -36,7 +37,7 @@ class SaveOnSignal(Callback):
 
     def watching(self, trainer: Trainer, data: EnvDataModule) -> AbstractContextManager[None]:
         """To go around `fit`, whose start and whose teardown can be as slow as any update."""
-        return self._watch.watching(partial(_spread, trainer, data))
+        return self._watch.watching(partial(_spread, trainer, data), partial(_kill_ranks, trainer))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Lightning has put in a handler of its own since.
@@ -69,5 +70,11 @@ def _spread(trainer: Trainer, data: EnvDataModule, number: int) -> None:
     if trainer.world_size == 1:
         # Several ranks can only save together, so there a rank that gave up would gain nothing.
         data.hurry.set()
-    elif trainer.strategy.launcher is not None:
+    elif trainer.strategy.launcher is not None and POSIX_SIGNALS:
         trainer.strategy.launcher.kill(signal.Signals(number))
+
+
+def _kill_ranks(trainer: Trainer) -> None:
+    if trainer.world_size > 1 and trainer.strategy.launcher is not None:
+        # On Windows, sending SIGTERM does what SIGKILL does elsewhere.
+        trainer.strategy.launcher.kill(getattr(signal, "SIGKILL", signal.SIGTERM))

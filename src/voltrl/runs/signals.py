@@ -3,6 +3,7 @@
 import os
 import select
 import signal
+import socket
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -32,25 +33,29 @@ class SignalWatch:
         self._saving = saving
 
     @contextmanager
-    def watching(self, on_signal: Callable[[int], None]) -> Iterator[None]:
-        """`on_signal` hears of the first one; and of SIGKILL, just before the process is ended."""
+    def watching(
+        self, on_signal: Callable[[int], None], before_exit: Callable[[], None]
+    ) -> Iterator[None]:
+        """`on_signal` hears of the first one. `before_exit` runs if the process has to be ended."""
         if current_thread() is not main_thread():
             yield
             return
-        self._reading, writing = os.pipe()
-        os.set_blocking(writing, False)
+        # Not a pipe, which Windows cannot select on.
+        self._reading, writing = socket.socketpair()
+        writing.setblocking(False)
         handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
-        wakeup, thread = signal.set_wakeup_fd(writing), Thread(target=self._watch, args=[on_signal])
+        wakeup = signal.set_wakeup_fd(writing.fileno())
+        thread = Thread(target=self._watch, args=[on_signal, before_exit])
         thread.start()
         self.take_handlers()
         try:
             yield
         finally:
             signal.set_wakeup_fd(wakeup)
-            os.write(writing, bytes([_END]))
+            writing.send(bytes([_END]))
             thread.join()
-            os.close(self._reading)
-            os.close(writing)
+            self._reading.close()
+            writing.close()
             for number, handler in handlers.items():
                 signal.signal(number, handler or signal.SIG_DFL)
 
@@ -61,7 +66,7 @@ class SignalWatch:
     def _note(self, number: int, _: Any = None) -> None:
         self.received = self.received or number
 
-    def _watch(self, on_signal: Callable[[int], None]) -> None:
+    def _watch(self, on_signal: Callable[[int], None], before_exit: Callable[[], None]) -> None:
         while (number := self._next(None)) not in STOP_SIGNALS:
             if number == _END:
                 return
@@ -76,11 +81,11 @@ class SignalWatch:
                 break
         text = "\nStopped. The same command continues the run from its last checkpoint."
         try:
-            on_signal(signal.SIGKILL)
+            before_exit()
             print(text, file=sys.stderr, flush=True)
         finally:
             os._exit(128 + self.received)
 
     def _next(self, seconds: float | None) -> int | None:
         ready, _, _ = select.select([self._reading], [], [], seconds)
-        return os.read(self._reading, 1)[0] if ready else None
+        return self._reading.recv(1)[0] if ready else None

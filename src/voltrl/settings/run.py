@@ -8,8 +8,13 @@ from typing import Literal
 from voltrl.settings.checks import SetupError, require_range
 from voltrl.settings.references import MODEL_NAME
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
-"""The last is the usual warning that SLURM is about to requeue a job."""
+STOP_SIGNALS = tuple(
+    each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGBREAK")
+)
+"""SIGUSR1 is the usual warning that SLURM is about to requeue a job. SIGBREAK is Windows's."""
+POSIX_SIGNALS = hasattr(signal, "pthread_sigmask")
+"""Whether signals can be blocked and passed on. On Windows `os.kill` ends its target at once, and
+Ctrl-C and Ctrl-Break reach every process of the console anyway."""
 BUDGETS = ("total_steps", "total_episodes", "max_seconds", "stop_at_score")
 
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from voltrl.runs.files import once_free
 from voltrl.settings import SetupError
 from voltrl.settings.references import versions_of
 
@@ -32,7 +33,7 @@ def publish(draft: Path) -> Path:
     while True:
         number += 1
         try:
-            return draft.rename(draft.with_name(str(number)))
+            return once_free(draft.rename, draft.with_name(str(number)))
         except OSError as error:
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
                 raise

@@ -32,7 +32,7 @@ def locate(run: str | os.PathLike[str]) -> Path:
     if named is None or path.exists():
         return path
     name, version = named.groups()
-    registry = path.parent if os.sep in os.fspath(run) else registry_folder()
+    registry = registry_folder() if os.fspath(run) == path.name else path.parent
     versions = versions_of(registry / name)
     if not versions:
         hint = f"Write its folder before the name, or set {REGISTRY_VARIABLE}."

@@ -62,3 +62,18 @@ def test_the_oldest_go_first_also_after_restores():
         assert set(odds_and_weights(add(each, {14: 3}))[0]) == {12, 13, 14}
     assert torch.equal(source.draw().places, copy.draw().places)
     assert set(odds_and_weights(add(source, dict.fromkeys(range(7), 1)))[0]) == {4, 5, 6}
+
+
+def test_a_file_of_format_1_draws_what_it_drew_under_torchrls_sampler():
+    names = torch.tensor([[13, 13], [11, 11], [12, 12]])
+    source = buffer(batch_size=12)
+    source.load_state_dict(
+        {
+            "random": torch.Generator().manual_seed(5).get_state(),
+            "added": 4,
+            "rows": {"name": names, "valid": names > 0, "filled": names > 0},
+            "priorities": torch.tensor([8.0, 15, 24]),
+        }
+    )
+    drawn = add(source, {14: 3}).draw().sequences.rows["name"][:, 0]
+    assert drawn.tolist() == [12, 13, 12, 12, 12, 13, 13, 12, 13, 12, 12, 12]

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from tensordict import TensorDict
 from torch import Tensor
-from torchrl.data import LazyTensorStorage, PrioritizedSampler, TensorDictReplayBuffer
+from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 
 from voltrl.acting.packing import Sequences
+from voltrl.data.sum_tree import SumTreeSampler
 from voltrl.settings import ReplaySettings
 
 
@@ -35,21 +36,19 @@ class _WholeRowStorage(LazyTensorStorage):
 
 
 class SequenceBuffer:
-    """TorchRL's replay buffer and prioritized sampler, on the CPU."""
+    """TorchRL's replay buffer with a prioritized sampler, on the CPU."""
 
     def __init__(self, settings: ReplaySettings, seed: int) -> None:
         self._settings = settings
         self._generator = torch.Generator().manual_seed(seed)
-        # It is given priorities that are already raised to alpha. Its own powers round differently
-        # from batch to batch, so a restored buffer would not be quite the same.
-        self._sampler = PrioritizedSampler(settings.capacity, 1, settings.beta, eps=0)
+        self._sampler = SumTreeSampler(settings.capacity, settings.beta)
         self._buffer = TensorDictReplayBuffer(
             storage=_WholeRowStorage(settings.capacity),
             sampler=self._sampler,
             batch_size=settings.batch_size,
             generator=self._generator,
         )
-        # The sampler's own state cannot be loaded safely, and holds the whole capacity.
+        # As they were given, which is how they are saved. The sampler has only their powers.
         self._priorities = torch.zeros(settings.capacity)
         self._nothing: TensorDict | None = None
 
@@ -78,6 +77,7 @@ class SequenceBuffer:
     def reprioritize(self, places: Tensor, priorities: Tensor) -> None:
         if len(places):
             self._priorities[places] = priorities.cpu()
+            # In float32 a power rounds by its place in the batch, which a restore would change.
             floored = self._priorities[places].double() + self._settings.min_priority
             odds = floored**self._settings.alpha
             self._sampler.update_priority(places, odds.float())

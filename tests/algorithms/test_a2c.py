@@ -90,6 +90,28 @@ def test_priorities_are_mean_absolute_advantages_and_fall_as_the_critic_learns()
     assert watch.found[-1][:8].max() < watch.found[0].min() / 3
 
 
+def test_importance_weights_scale_each_sequences_loss():
+    class TwoRewards(Callback):
+        def on_train_batch_start(self, trainer, pl_module, rollout, batch_idx):
+            rollout.groups["agents"].rows["reward"][:, 0] = torch.tensor([1.0, 7])
+            for weight in pl_module.policy.networks["agents"].value_head.parameters():
+                torch.nn.init.zeros_(weight)
+
+        def on_before_backward(self, trainer, pl_module, loss):
+            self.loss = loss.item()
+
+    watch, env = TwoRewards(), tiny("Endless", 2)
+    env.max_episode_steps = 1
+    algo = {"gamma": 0, "value_weight": 1, "entropy_weight": 0, "normalize_advantages": False}
+    replay = {"alpha": 1, "beta": 0.5, "min_priority": 1, "sequence_length": 1, "warmup": 2}
+    replay |= {"batch_size": 4000, "ratio": 2000}
+    policy = {"hidden": [], "normalize_values": False, "normalize_vectors": False}
+    fit(env, 1, kind="a2c_per", steps=1, algo=algo, replay=replay, policy=policy, callbacks=[watch])
+    # With values of 0, a reward r has a loss of r²/2 - r: -0.5 and 17.5. Priorities of 2 and 8
+    # give odds of 0.2 and 0.8, and weights of 1 and 0.5. Without those it would be 13.9.
+    assert watch.loss == pytest.approx(0.2 * 1 * -0.5 + 0.8 * 0.5 * 17.5, abs=0.2)
+
+
 @BOTH
 def test_it_learns_cartpole(kind):
     run = train(f"algo={kind}", "env=cartpole", "workers=0")

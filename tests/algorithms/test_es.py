@@ -10,6 +10,8 @@ from lightning.pytorch.callbacks import LambdaCallback
 from tiny_games import ChaosSettings, RelaySettings
 from torch.overrides import TorchFunctionMode
 
+from voltrl.acting.probing import Result
+from voltrl.data.results import ResultQueue
 from voltrl.policies.variants import actor_weights, as_vector, noise
 from voltrl.settings import (
     ARSSettings,
@@ -57,6 +59,28 @@ def test_late_results_from_workers_are_of_the_weights_that_the_learner_rebuilds(
     assert fmean(run.column("es/delayed_share")) > 0.5
     assert torch.cosine_similarity(run.moved, SLOPE, 0) > 0.8
     assert run.column("es/step_length")[0] == pytest.approx(0.23 * 0.01 * 3, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("estimator", "step"), [("delayed", [-1 / 3, 1 / 3, 1 / 3, -1]), ("plain", [0, 0, 1, -1])]
+)
+def test_a_late_result_counts_by_its_offset_from_the_present_weights(estimator, step, monkeypatch):
+    # Seed n's noise is 1 on weight n. Each batch has a good probe and a bad one, worth 1 and -1.
+    monkeypatch.setattr("voltrl.algorithms.es.noise", lambda seed, size: torch.eye(size)[seed])
+
+    def give_results(trainer, module, reports, number):
+        good = Result((0, 0), 2 * number, sign=1, version=0, reward=1, length=5, entropy=0)
+        bad = good._replace(seed=good.seed + 1, version=number, reward=0)
+        reports.queue = ResultQueue()
+        reports.queue.add([good, bad], horizon=(1, 0))
+
+    algo = {"sigma": 1, "batch_size": 2, "mirrored": False, "optimizer": "torch.optim.SGD", "lr": 2}
+    giving = LambdaCallback(on_train_batch_start=give_results)
+    weights = search(tiny("Slope"), 2, callbacks=[giving], estimator=estimator, **algo).versions
+    assert (weights[1] - weights[0])[:4].tolist() == pytest.approx([1, -1, 0, 0], abs=1e-6)
+    # The second good probe was played at (0, 0, 1, 0) from version 0. That is (-1, 1, 1, 0) from
+    # version 1, and its squared length is 3. The second bad one is fresh, at (0, 0, 0, 1).
+    assert (weights[2] - weights[1])[:4].tolist() == pytest.approx(step, abs=1e-6)
 
 
 def test_long_episodes_are_used_as_often_as_short_ones_even_when_many_are_dropped():

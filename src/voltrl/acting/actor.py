@@ -8,6 +8,7 @@ from tensordict import TensorDict
 from torch import Tensor
 from torchrl.collectors import Collector
 
+from voltrl.acting.generators import restore_generator
 from voltrl.envs.contract import BatchedEnv
 from voltrl.policies.policy import Policy
 
@@ -67,7 +68,7 @@ class Actor:
         return {"random": random, "memory": dict(self._memory), "blank": dict(self._blank)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._generator.set_state(state["random"].cpu())
+        restore_generator(self._generator, state["random"])
         self._memory = {name: rows.to(self._device) for name, rows in state["memory"].items()}
         self._blank = {name: rows.to(self._device) for name, rows in state["blank"].items()}
 

@@ -9,6 +9,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from voltrl.acting.generators import restore_generator
 from voltrl.envs.contract import BatchedEnv
 from voltrl.policies import variants
 from voltrl.policies.policy import Policy
@@ -140,7 +141,7 @@ class Population:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._random.bit_generator.state = state["random"]
-        self._generator.set_state(state["generator"].cpu())
+        restore_generator(self._generator, state["generator"])
         self._table.copy_(state["table"])
         self._entropy.copy_(state["entropy"])
         self._memory = {name: rows.to(self._table) for name, rows in state["memory"].items()}

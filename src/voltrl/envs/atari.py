@@ -25,6 +25,14 @@ _WHOLE_SCREEN = {"grayscale": False, "stack_num": 1, "img_height": _LINES, "img_
 class AtariEnv(BatchedEnv):
     """Rewards are the game's own points, and an episode is a whole game."""
 
+    size_settings = ("frame_size", "frame_stack")
+    reserved_per_env = 10**7
+
+    @staticmethod
+    def bytes_per_env(settings: AtariSettings) -> int:
+        # The emulator; and its frames, with the four arrays of their space's bounds.
+        return 10**6 + 5 * settings.frame_stack * settings.frame_size**2
+
     def __init__(self, settings: AtariSettings, seeds: Sequence[int]) -> None:
         games = set(roms.get_all_rom_ids()) - _TWO_PLAYER_ONLY
         if settings.id not in games:

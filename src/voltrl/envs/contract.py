@@ -15,6 +15,7 @@ from voltrl.envs.joint import joint_state
 from voltrl.envs.layout import Layout
 from voltrl.settings import EnvSettings, SetupError
 from voltrl.settings.classes import import_class
+from voltrl.settings.memory import Blame, Need, Place, blame, require_memory
 
 Tree = dict[str, Any]
 """Nested dicts of tensors."""
@@ -40,6 +41,10 @@ class BatchedEnv(EnvBase):
     """Whom evaluation plays under `env.rival=auto`."""
     recorded_script: str | None = None
     """If the episodes are recordings, which only cloning can use, the script that repeats them."""
+    size_settings: tuple[str, ...] = ("kwargs",)
+    """The settings that one environment, or what it shows, grows with."""
+    reserved_per_env = 0
+    """Bytes of address space that each environment takes and does not write to."""
 
     def __init__(self, layout: Layout, num_envs: int, time_limit: int | None = None) -> None:
         super().__init__(batch_size=[num_envs])
@@ -83,6 +88,11 @@ class BatchedEnv(EnvBase):
     @abstractmethod
     def restart(self, which: Tensor) -> None:
         """Begin a new episode where `which` [envs] is true."""
+
+    @staticmethod
+    def bytes_per_env(settings: Any) -> int:
+        """The least memory that each takes, so that too many are refused before any is made."""
+        return 0
 
     def save_simulation(self) -> Tree | None:
         """All that `load_simulation` needs to go on from here, or None if that cannot be had."""
@@ -232,4 +242,22 @@ def _stopped(outcome: Tree) -> Tensor:
 
 def make_env(settings: EnvSettings, seeds: Sequence[int]) -> BatchedEnv:
     """The environments that `settings` describe, one per seed."""
-    return import_class(settings.adapter, BatchedEnv)(settings, seeds)
+    require_memory(*env_needs(settings, len(seeds)))
+    return _adapter(settings)(settings, seeds)
+
+
+def env_needs(settings: EnvSettings, count: int, place: Place = "learner") -> list[Need]:
+    kind = _adapter(settings)
+    suspects = env_blame(settings, "num_envs") if count > 1 else env_blame(settings)
+    # Only this process's address space is known.
+    reserved = count * kind.reserved_per_env * (place == "learner")
+    size = count * kind.bytes_per_env(settings)
+    return [Need(size, suspects, place), Need(reserved, suspects, "reserved")]
+
+
+def env_blame(settings: EnvSettings, *others: str) -> Blame:
+    return blame("env.", settings, *_adapter(settings).size_settings, *others)
+
+
+def _adapter(settings: EnvSettings) -> Any:
+    return import_class(settings.adapter, BatchedEnv)

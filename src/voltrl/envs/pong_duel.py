@@ -32,6 +32,13 @@ class PongDuelEnv(BatchedEnv):
     It leaves out time spent refusing to serve, which would otherwise be the way to a long game.
     """
 
+    size_settings = ("frame_size", "frame_stack")
+
+    @staticmethod
+    def bytes_per_env(settings: PongDuelSettings) -> int:
+        # The emulator, its frames, and each player's view of them.
+        return 500_000 + 3 * settings.frame_stack * settings.frame_size**2
+
     def __init__(self, settings: PongDuelSettings, seeds: Sequence[int]) -> None:
         rom = roms.get_rom_path("pong")
         assert rom is not None

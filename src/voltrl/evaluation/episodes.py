@@ -14,13 +14,17 @@ from voltrl.acting.finite import require_finite
 from voltrl.acting.machine import one_torch_thread
 from voltrl.acting.match import OUTCOMES, Match
 from voltrl.acting.rivals import evaluation_rivals
-from voltrl.envs.contract import BatchedEnv, make_env
+from voltrl.envs.contract import BatchedEnv, env_blame, make_env
+from voltrl.envs.sizes import rollout_bytes
 from voltrl.evaluation.figures import VERSUS
 from voltrl.policies.policy import Policy
 from voltrl.settings import EnvSettings, EvalSettings
 from voltrl.settings.games import GameSettings
+from voltrl.settings.memory import Need, require_memory
 
 _STEPS_BETWEEN_COUNTS = 16
+# Its return and its length, before and after they are joined with the others'.
+_BYTES_PER_EPISODE = 32
 
 
 class Evaluator:
@@ -46,6 +50,10 @@ class Evaluator:
             made.serve_critic(central=False)
             made.time_limit = min(made.time_limit or cap, cap)
         self.layout = self._envs[0][0].layout
+        # Not within a run, where the memory that updates have freed would look taken.
+        if total_envs is None:
+            rollout = rollout_bytes(self.layout, len(seeds), _STEPS_BETWEEN_COUNTS)
+            require_memory(Need(rollout, env_blame(env, "num_envs")))
         self._settings = settings
         self.seeds = list(seeds)
         self._random = random.Random(seeds[0])
@@ -127,4 +135,6 @@ def episodes_of_each(episodes: int, envs: int) -> list[int]:
 
 def env_count(episodes: int, at_most: int) -> int:
     """The fewest environments that play the episodes in as few rounds as `at_most` would."""
+    # Here, since the caller goes on to list a seed for each.
+    require_memory(Need(episodes * _BYTES_PER_EPISODE, {f"eval.episodes={episodes:,}": 1}))
     return math.ceil(episodes / math.ceil(episodes / at_most))

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.envs.layout import AGENTS, Group, Layout
+from voltrl.envs.sizes import space_bytes
 from voltrl.settings import BridgeSettings
 from voltrl.tasks.bridge import bit_views, compact_view, table
 from voltrl.tasks.bridge.auction import AUCTION, CALL_COUNT
@@ -27,6 +28,11 @@ class BridgeEnv(BatchedEnv):
     """A step is one call, and an episode is a board. Its reward comes after the last call."""
 
     usual_rival = "rules"
+
+    @staticmethod
+    def bytes_per_env(settings: BridgeSettings) -> int:
+        space, _, _ = _observation(settings.observation)
+        return table.BOARD.itemsize + AUCTION.itemsize + 4 * space_bytes(space)
 
     def __init__(self, settings: BridgeSettings, seeds: Sequence[int]) -> None:
         space, public, self._observe = _observation(settings.observation)

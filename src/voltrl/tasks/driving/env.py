@@ -37,6 +37,13 @@ class DrivingEnv(BatchedEnv):
     """The end of the log is a termination: the goal had to be reached by then."""
 
     steps_per_second = 1 / DT
+    size_settings = ("max_vehicles", "observation")
+
+    @staticmethod
+    def bytes_per_env(settings: DrivingSettings) -> int:
+        view = full_view if settings.observation == "full" else compact_view
+        # Each step writes its float32 observations beside the last ones.
+        return settings.max_vehicles * 2 * 4 * view.SIZE
 
     def __init__(self, settings: DrivingSettings, seeds: Sequence[int]) -> None:
         view = full_view if settings.observation == "full" else compact_view

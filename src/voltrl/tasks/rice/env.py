@@ -27,11 +27,17 @@ METRICS = ("temperature_rise", "gross_output", "mitigation", "climate_index", "e
 class RiceEnv(BatchedEnv):
     """A step is a stage of negotiation or a period. All worlds go in step, and nothing is drawn."""
 
+    size_settings = ("num_regions", "regions", "levels", "negotiation", "protocol")
     state: State
     allowed: dict[str, Tensor]
     """The protocol's limits in that state."""
     _steps: int
     _sums: dict[str, Tensor]
+
+    @staticmethod
+    def bytes_per_env(settings: RiceSettings) -> int:
+        # Four float32 tables of trade between pairs. A folder's regions are not known yet.
+        return 0 if settings.regions else 4 * 4 * settings.num_regions**2
 
     def __init__(self, settings: RiceSettings, seeds: Sequence[int]) -> None:
         if settings.regions is None:

@@ -89,8 +89,9 @@ class DiscreteHead(nn.Module):
 
     def __init__(self, features: int, space: Space, initial_logits: list[list[float]]) -> None:
         super().__init__()
-        counts = torch.tensor(choice_counts(space))
-        exists = torch.arange(int(counts.max())) < counts[:, None]
+        # These are read here, even while the weights are being sized on the meta device.
+        counts = torch.tensor(choice_counts(space), device="cpu")
+        exists = torch.arange(int(counts.max()), device="cpu") < counts[:, None]
         self.shape = space.shape or ()
         self.linear = _small_linear(features, int(counts.sum()))
         if initial_logits:

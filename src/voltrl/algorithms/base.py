@@ -13,12 +13,16 @@ from torch.optim import Optimizer
 
 from voltrl.algorithms.progress import Progress
 from voltrl.data.base import EnvDataModule
+from voltrl.data.collecting import CollectingDataModule
 from voltrl.data.ranks import gather
+from voltrl.envs.contract import env_blame
 from voltrl.evaluation.figures import summarize
 from voltrl.policies.policy import Policy
+from voltrl.policies.sizes import PolicySize, policy_size
 from voltrl.policies.stored import CHECKPOINT_FORMAT
 from voltrl.settings import PolicySettings, SetupError
-from voltrl.settings.algorithms import AlgoSettings
+from voltrl.settings.algorithms import AlgoSettings, GradientSettings
+from voltrl.settings.memory import Need, blame
 from voltrl.settings.schedules import Schedule, schedule_factor
 
 _COMPUTE_DTYPES = {
@@ -46,6 +50,7 @@ class Algorithm(LightningModule):
         self.stop_at_score: float | None = None
         """And this, so that an evaluation knows when it has something to confirm."""
         self.schedules = algo.schedules()
+        self._algo = algo
         self._clock = (0, 0.0)
         self._evaluation_due = False
 
@@ -74,7 +79,29 @@ class Algorithm(LightningModule):
         if precision != "32-true" and not self.mixes_precision:
             raise SetupError(f"{type(self).__name__} needs float32. Set precision=32-true.")
         if not hasattr(self, "policy"):
-            self.policy = Policy(self.data.layout, self.policy_settings, _COMPUTE_DTYPES[precision])
+            recipe = (self.data.layout, self.policy_settings, _COMPUTE_DTYPES[precision])
+            self._require_memory(stage, size := policy_size(*recipe), size.weights)
+            self.policy = Policy(*recipe)
+            if self.policy_settings.has_own_encoder:
+                trained = sum(weight.nbytes for weight in self.parameters() if weight.requires_grad)
+                self._require_memory(stage, size._replace(weights=trained), 0)
+
+    def update_needs(self, data: CollectingDataModule, size: PolicySize) -> list[Need]:
+        """The memory that learning takes, besides the weights."""
+        if not isinstance(self._algo, GradientSettings):
+            return []
+        batches = {name: data.batch_decisions(group) for name, group in data.layout.groups.items()}
+        total = sum(count for count, _ in batches.values())
+        minibatches = -(-total // getattr(self._algo, "minibatch_size", total or 1)) or 1
+        # The gradients, and Adam's two moments.
+        needs = [Need(3 * size.weights, size.blame, "device")]
+        for name, (count, batch) in batches.items():
+            needs.append(Need(count * size.inputs[name], batch, "device"))
+            if minibatches > 1:
+                batch = blame("algo.", self._algo, "minibatch_size")
+            activations = count // minibatches * size.activations[name]
+            needs.append(Need(activations, size.blame | batch, "device"))
+        return needs
 
     def on_fit_start(self) -> None:
         # Before a checkpoint puts in their place the rates that a schedule had reached.
@@ -190,6 +217,22 @@ class Algorithm(LightningModule):
     @property
     def _evaluated(self) -> bool:
         return self.progress.eval_env_steps == self.progress.env_steps
+
+    def _require_memory(self, stage: str, size: PolicySize, still_to_make: int) -> None:
+        data = self.data
+        if stage != "fit" or not isinstance(data, CollectingDataModule):
+            return
+        size = size._replace(blame=size.blame | env_blame(data.env))
+        own = Need(still_to_make, size.blame, "device")
+        # Workers may keep theirs in half precision.
+        copies = Need(size.weights // 2, size.blame, "worker")
+        # These take turns, so they are not added up.
+        for needs in (
+            self.update_needs(data, size),
+            [data.rollout_need()],
+            [data.acting_need(size.widest, size.blame)],
+        ):
+            data.require_memory(own, copies, *needs)
 
     def _report_evaluation(self, episodes: TensorDict) -> float:
         """Log all ranks' episodes, with any that confirm them, and return their score."""

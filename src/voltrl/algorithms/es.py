@@ -3,6 +3,7 @@
 import logging
 import time
 from dataclasses import asdict, replace
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -17,18 +18,23 @@ from voltrl.algorithms.archive import Archive
 from voltrl.algorithms.base import Algorithm
 from voltrl.algorithms.dsgd import DSGD, Omega
 from voltrl.algorithms.fitness import fitness_of
+from voltrl.data.collecting import CollectingDataModule
 from voltrl.data.population import PopulationDataModule, Reports
 from voltrl.data.ranks import sum_over_ranks
 from voltrl.data.results import ResultBatch
+from voltrl.envs.sizes import rollout_bytes
 from voltrl.objectives import search
 from voltrl.objectives.moments import Moments
 from voltrl.policies.heads import BoxHead
+from voltrl.policies.sizes import PolicySize
 from voltrl.policies.variants import actor_weights, as_vector, noise
 from voltrl.settings import ESSettings, PolicySettings, SetupError
 from voltrl.settings.classes import import_class
+from voltrl.settings.memory import Need, blame
 
 _UPDATES_TO_JUDGE = 30
 _WEIGHTS_AT_ONCE = 2**19
+_BYTES_PER_RESULT = 200
 _log = logging.getLogger(__name__)
 
 
@@ -81,6 +87,27 @@ class ES(Algorithm):
                 "Set algo.sample_actions=true, or algo.entropy_weight=0."
             )
         self._weights = list(actor_weights(self.policy).values())
+
+    def update_needs(self, data: CollectingDataModule, size: PolicySize) -> list[Need]:
+        algo, of = self.algo, partial(blame, "algo.", self.algo)
+        # The history and the archive fill update by update, so only certain updates count.
+        longest = data.env.max_episode_steps or data.evaluation.max_episode_steps
+        versions = 1 + (self.total_steps or 0) // (2 * algo.batch_size * longest)
+        history, archive = (min(n, versions) for n in (algo.max_delay + 1, algo.archive_size))
+        reference = algo.reference_states * self.policy_settings.batch_norm
+        novelty = algo.novelty_states * bool(algo.archive_size)
+        # Each environment has weights of its own, which the learner copies in order to save them.
+        table = size.weights * (2 if data.collectors[1] == "learner" else 1)
+        return [
+            data.acting_need(table, size.blame),
+            Need(history * size.weights, size.blame | of("max_delay"), "device"),
+            Need(archive * size.weights, size.blame | of("archive_size"), "device"),
+            Need(algo.batch_size * _BYTES_PER_RESULT, of("batch_size")),
+            Need(
+                rollout_bytes(data.layout, 1, max(reference, novelty)),
+                of("reference_states" if reference > novelty else "novelty_states"),
+            ),
+        ]
 
     def configure_optimizers(self) -> Optimizer:
         name, arguments = self.algo.optimizer, self.algo.optimizer_kwargs

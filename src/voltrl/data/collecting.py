@@ -10,6 +10,7 @@ from statistics import fmean
 from typing import Any, Generic, Literal, cast
 
 import numpy as np
+import torch
 from lightning.pytorch.utilities import rank_zero_only
 
 from voltrl.acting.pool import pool_for
@@ -18,14 +19,20 @@ from voltrl.acting.station import Source, SourceMaker
 from voltrl.acting.workers import Workers
 from voltrl.data.base import Batch, Batches, EnvDataModule
 from voltrl.data.ranks import gather
+from voltrl.envs.contract import env_blame, env_needs
+from voltrl.envs.layout import Group
 from voltrl.envs.seeds import Purpose, env_seeds
-from voltrl.evaluation.episodes import Evaluator
+from voltrl.envs.sizes import rollout_bytes
+from voltrl.evaluation.episodes import Evaluator, env_count
 from voltrl.evaluation.on_workers import WorkerEvaluator
 from voltrl.policies.policy import Policy
 from voltrl.settings import EnvSettings, EvalSettings, RolloutSettings, SetupError, WorkerSettings
+from voltrl.settings.memory import Blame, Need, Place, blame, require_memory
 
 # With fewer, a worker spends its time on the fixed cost of a step and not on its environments.
 _ENVS_PER_AUTO_WORKER = 8
+# What a worker does not share with the process that it was forked from.
+_BYTES_PER_WORKER = 15 * 10**6
 
 BackendName = Literal["process", "ray"]
 
@@ -91,6 +98,49 @@ class CollectingDataModule(EnvDataModule, Generic[Batch]):
         here = isinstance(self._source, Workers) and self.worker.ray_address is None
         return cast(Workers, self._source).busy if here else 0
 
+    @property
+    def collectors(self) -> tuple[int, Place]:
+        """The least environments of each process that collects on this machine, and its kind."""
+        if self.worker.ray_address is not None:
+            return 0, "worker"
+        return self.env.num_envs // max(self.workers, 1), "worker" if self.workers else "learner"
+
+    def setup(self, stage: str) -> None:
+        # So that too many episodes are refused now, and not after an epoch.
+        env_count(self._evaluation_episodes, self.env.num_envs)
+        if stage == "fit":
+            self.require_memory(self.rollout_need())
+
+    def rollout_need(self) -> Need:
+        envs, place = self.collectors
+        size = rollout_bytes(self.layout, envs, self.rollout.steps)
+        return Need(size, self._rollout_blame, place)
+
+    def acting_need(self, per_env: int, suspects: Blame) -> Need:
+        envs, place = self.collectors
+        suspects = suspects | blame("env.", self.env, "num_envs")
+        return Need(envs * per_env, suspects, "device" if place == "learner" else place)
+
+    def batch_decisions(self, group: Group) -> tuple[int, Blame]:
+        """The fewest of a group's that the learner takes at a time, and the settings behind it."""
+        everyone_acts = not (group.takes_turns or group.sides)
+        each = group.agents if everyone_acts else int(len(self.layout.groups) == 1)
+        return each * self.env.num_envs * self.rollout.steps, self._rollout_blame
+
+    def require_memory(self, *needs: Need) -> None:
+        """Refuse these needs unless they fit beside the environments and the workers."""
+        assert self.trainer is not None
+        device = self.trainer.strategy.root_device
+        workers = self.workers if self.worker.ray_address is None else 0
+        require_memory(
+            *needs,
+            *env_needs(self.env, *self.collectors),
+            Need(_BYTES_PER_WORKER, {f"workers={workers:,}": workers}, "worker"),
+            ranks=self.trainer.num_devices,
+            workers=workers,
+            gpu=_free_on_gpu(device) if device.type == "cuda" else None,
+        )
+
     def train_dataloader(self) -> Batches[Batch]:
         # Not in `setup`: a checkpoint is loaded between that and this.
         if self._source is None:
@@ -138,6 +188,10 @@ class CollectingDataModule(EnvDataModule, Generic[Batch]):
     def _acting(self) -> tuple[Policy, int]:
         """The policy that collects, which is always the same object, and its present version."""
         return self._learner.policy, self._learner.version
+
+    @property
+    def _rollout_blame(self) -> Blame:
+        return env_blame(self.env, "num_envs") | blame("rollout.", self.rollout, "steps")
 
     @cached_property
     def _backend(self) -> Any:
@@ -215,3 +269,8 @@ class CollectingDataModule(EnvDataModule, Generic[Batch]):
         acting = fmean(part.seconds for part in parts)
         self.seconds = {"acting": acting, "waiting": time.perf_counter() - began}
         return parts
+
+
+def _free_on_gpu(device: torch.device) -> int:
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached

@@ -38,6 +38,7 @@ class PopulationDataModule(CollectingDataModule[Reports]):
     """
 
     def setup(self, stage: str) -> None:
+        super().setup(stage)
         self._queue = ResultQueue()
 
     def random_states(self, count: int) -> dict[str, TensorDict]:

@@ -10,6 +10,9 @@ from voltrl.data.collecting import BackendName
 from voltrl.data.ranks import gather
 from voltrl.data.rollouts import RolloutDataModule
 from voltrl.data.sequence_buffer import SequenceBuffer
+from voltrl.envs.contract import env_blame
+from voltrl.envs.layout import Group
+from voltrl.envs.sizes import decision_bytes, space_bytes
 from voltrl.policies.policy import Policy
 from voltrl.settings import (
     EnvSettings,
@@ -18,6 +21,12 @@ from voltrl.settings import (
     RolloutSettings,
     WorkerSettings,
 )
+from voltrl.settings.memory import Blame, Need, blame, total_memory
+
+# A sequence's place in the sampler's two trees, and its priority. These are filled at once.
+_BYTES_PER_PRIORITY = 20
+# A row's version and agent, and its flags.
+_BOOKKEEPING = 17
 
 
 @dataclass
@@ -57,9 +66,32 @@ class ReplayDataModule(RolloutDataModule):
         self._updates_owed = 0.0
 
     def setup(self, stage: str) -> None:
+        super().setup(stage)
+        replay, groups = self.replay, self.layout.groups.values()
+        priorities = len(groups) * replay.capacity * _BYTES_PER_PRIORITY
+        drawn = replay.batch_size * sum(map(self._sequence_bytes, groups))
+        self.require_memory(
+            Need(priorities, self._blame("capacity")), Need(drawn, self._blame("batch_size"))
+        )
         for number, name in enumerate(self.layout.groups):
             self._buffers[name] = SequenceBuffer(self.replay, hash((self.seed, self._rank, number)))
             self._cutters[name] = Cutter(self.replay.sequence_length)
+
+    def batch_decisions(self, group: Group) -> tuple[int, Blame]:
+        return self.replay.batch_size, blame("replay.", self.replay, "batch_size")
+
+    def require_memory(self, *needs: Need) -> None:
+        capacity, rows = self.replay.capacity, self.replay.sequence_length + 1
+        groups, suspects = self.layout.groups.values(), self._blame("capacity")
+        # A buffer takes its memory as it fills, which in a short run it may never do.
+        steps = getattr(self._learner, "total_steps", None) or 0
+        filled = min(capacity, steps // (self._ranks * rows * len(groups)))
+        # But no system grants a single array that is larger than all its memory.
+        if any(capacity * rows * space_bytes(g.observation) > total_memory() for g in groups):
+            filled = capacity
+        size = sum(map(self._sequence_bytes, groups))
+        empty = Need((capacity - filled) * size, suspects, "reserved")
+        super().require_memory(*needs, Need(filled * size, suspects), empty)
 
     def bulky_state(self) -> dict[str, Any]:
         policy, version = self._acting()
@@ -82,6 +114,13 @@ class ReplayDataModule(RolloutDataModule):
         self._synced.load_state_dict(state["synced"])
         self._synced_version = state["synced_version"]
         self._updates_owed = state["updates_owed"]
+
+    def _sequence_bytes(self, group: Group) -> int:
+        row = decision_bytes(group) + space_bytes(self.layout.shared) + _BOOKKEEPING
+        return (self.replay.sequence_length + 1) * row
+
+    def _blame(self, name: str) -> Blame:
+        return env_blame(self.env) | blame("replay.", self.replay, name, "sequence_length")
 
     def _acting(self) -> tuple[Policy, int]:
         learner = self._learner

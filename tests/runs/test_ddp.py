@@ -82,7 +82,8 @@ def test_ranks_with_unequal_or_no_decisions_stay_in_step(game):
 def test_ranks_share_a_population_and_take_the_same_steps():
     search = ("algo=es", "workers=0", "algo.batch_size=6", "algo.synchronous=true")
     search += ("algo.archive_size=3", "algo.omega_min=0.5", "algo.evaluation_share=0")
-    python(TRAIN_PY, *DDP, *SEED_LOG, *search, "run_dir=run", "total_steps=150")
+    # Fresh, so that one test's ranks start just as a user's do, with hashes of their own.
+    python(TRAIN_PY, *DDP, *SEED_LOG, *search, "run_dir=run", "total_steps=150", fresh=True)
     assert_ranks_agree(Path("run"))
     # Each generation is six episodes of five steps, four on one rank and two on the other.
     assert [steps for steps, _ in logged(Path("run"), "updates")] == [30, 60, 90, 120, 150]

@@ -6,6 +6,7 @@ import signal
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from harness import (
@@ -19,6 +20,7 @@ from harness import (
     train,
     wait_for,
 )
+from interpreters import TEMPLATE
 
 import voltrl
 from voltrl.policies.stored import read_checkpoint
@@ -32,6 +34,10 @@ ACCIDENT += ("algo.epochs=1", "eval.episodes=1")
 
 def saved_steps():
     return read_checkpoint(RUN)["voltrl"]["progress"]["env_steps"]
+
+
+def is_rank(process):
+    return any(end.status == psutil.CONN_ESTABLISHED for end in process.net_connections("tcp"))
 
 
 def assert_it_continues(*settings):
@@ -60,14 +66,12 @@ def test_a_signal_saves_the_update_in_hand(number, target, machine):
         if target == "all":
             os.killpg(learner.pid, number)
         else:
+            # A worker's parent is the server that it was forked from.
             (one,) = (
                 member
                 for member in family
-                if (
-                    member.ppid() != learner.pid
-                    if target == "worker"
-                    else "algo=ppo" in member.cmdline()
-                )
+                if member.name() != TEMPLATE
+                and (member.ppid() != learner.pid if target == "worker" else is_rank(member))
             )
             one.send_signal(number)
         assert learner.wait(40) == 128 + number

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from voltrl.settings.checks import SetupError, suggest
+from voltrl.settings.memory import out_of_memory
 from voltrl.settings.trust import import_from_here, is_run_folder
 
 STARTED_AT = time.monotonic()
@@ -64,6 +65,10 @@ def main(arguments: list[str] | None = None) -> None:
         _refuse(error)
     except PermissionError as error:
         _refuse(f"Cannot use {error.filename}: {error.strerror}. Check its permissions.")
+    except (MemoryError, RuntimeError) as error:
+        if refusal := out_of_memory(error):
+            _refuse(refusal)
+        raise
     except SystemExit as stop:
         if place := _stray_exit(stop):
             raise SystemExit(

@@ -15,6 +15,7 @@ from voltrl.policies.policy import Policy
 from voltrl.policies.precision import usable_on_cpu
 from voltrl.settings import PolicySettings, SetupError
 from voltrl.settings.checks import unreadable
+from voltrl.settings.memory import out_of_memory
 from voltrl.settings.references import locate
 from voltrl.settings.trust import Trust, require_trust
 
@@ -85,6 +86,8 @@ def read_safely(path: Path, fix: str, content: BytesIO | None = None) -> Any:
             file.seek(0)
             return torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # The unpickler raises a dozen kinds on bytes of others.
+            if refusal := out_of_memory(error, "what else is running"):
+                raise refusal from error
             # Damage can lead to a seek that is out of range, but to no other fault of the system.
             if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
                 raise unreadable(path, error) from error

@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -146,6 +147,7 @@ def read_record(path: Path) -> dict[str, Any]:
         ) from error
 
 
+@cache
 def library_versions() -> dict[str, str]:
     found = {}
     for name in _LIBRARIES:

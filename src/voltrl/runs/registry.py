@@ -11,6 +11,7 @@ from typing import Any
 
 from voltrl.runs.files import once_free
 from voltrl.settings import SetupError
+from voltrl.settings.checks import unreadable
 from voltrl.settings.references import versions_of
 
 REGISTRY_FORMAT = 1
@@ -44,6 +45,8 @@ def read_metadata(version: Path) -> dict[str, Any]:
     try:
         metadata = json.loads(path.read_text(encoding="utf-8-sig"))
         newer = metadata["format"] > REGISTRY_FORMAT
+    except PermissionError as error:
+        raise unreadable(path, error) from error
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise SetupError(f"{path} is damaged. Restore it, or delete its folder.") from error
     if newer:

@@ -1,6 +1,7 @@
 """Measure voltrl against its targets. Run it on a quiet machine.
 
     python scripts/benchmark.py [NAME ...] [--seeds 0 1 2] [--repeats 3] [--data DIR]
+    python scripts/benchmark.py gpu [--minutes 7] [--rehearse]
 
 It prints a table, writes it into docs/benchmarks.md, and exits with status 1 on a miss.
 """
@@ -9,7 +10,8 @@ import argparse
 from pathlib import Path
 
 import psutil
-from benchmarks import a2c, appo, es, faults, mappo, page, rice, scaling
+import torch
+from benchmarks import a2c, appo, es, faults, gpu, mappo, page, rice, scaling
 from benchmarks.measuring import ROOT, TRAINED
 
 BENCHMARKS = {
@@ -22,6 +24,7 @@ BENCHMARKS = {
         *(rice.rice_simulator, rice.rice),
         *(es.hopper, es.hopper_peers, es.swimmer, es.walker2d, es.es_speed, es.delay, es.maze),
         *(faults.kills, faults.endurance, scaling.scaling, scaling.compiling),
+        gpu.gpu,
     )
 }
 
@@ -30,7 +33,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("names", nargs="*", help=f"of {', '.join(BENCHMARKS)} (default: all)")
+    parser.add_argument(
+        "names",
+        nargs="*",
+        help=f"of {', '.join(BENCHMARKS)} (default: all, but gpu only where there is one)",
+    )
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="for learning")
     parser.add_argument("--repeats", type=int, default=3, help="of each speed comparison")
     parser.add_argument(
@@ -45,25 +52,39 @@ def main() -> None:
         default=True,
         help="put the results and their curves into docs/benchmarks.md (default: yes)",
     )
+    parser.add_argument(
+        "--minutes", type=float, default=7, help="gpu's time limit (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--rehearse", action="store_true", help="run gpu's cases on the CPU, and write nothing"
+    )
     options = parser.parse_args()
     if unknown := set(options.names) - set(BENCHMARKS):
         parser.error(f"{unknown.pop()} is not a benchmark. Choose from: {', '.join(BENCHMARKS)}.")
+    if options.rehearse and options.names != ["gpu"]:
+        parser.error("--rehearse is for gpu alone. Run: benchmark.py gpu --rehearse")
+    has_gpu = torch.cuda.is_available()
+    if "gpu" in options.names and not (has_gpu or options.rehearse):
+        parser.error("torch finds no GPU. To try gpu's cases on the CPU, add --rehearse.")
+    names = options.names or [name for name in BENCHMARKS if name != "gpu" or has_gpu]
     process = psutil.Process()
-    if hasattr(process, "cpu_affinity"):
-        # The targets are for two cores, and every child inherits this.
-        process.cpu_affinity(process.cpu_affinity()[:2])
+    cores = process.cpu_affinity() if hasattr(process, "cpu_affinity") else None
 
     print(page.HEADER)
     all_met = True
-    for name in options.names or BENCHMARKS:
+    for name in names:
+        if cores:
+            # The other targets are for two cores, and every child inherits this.
+            process.cpu_affinity(cores if name == "gpu" else cores[:2])
         results = []
         try:
             for result in BENCHMARKS[name](options):
                 print(page.row(result), flush=True)
                 results.append(result)
                 all_met &= result.met
-            if options.write:
-                page.write(name, results, options, TRAINED)
+            if options.write and not options.rehearse:
+                machine = gpu.machine() if name == "gpu" else page.two_cores()
+                page.write(name, results, options, TRAINED, machine)
         finally:
             TRAINED.clear()
     raise SystemExit(not all_met)

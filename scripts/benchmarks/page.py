@@ -18,9 +18,11 @@ def row(result: Result) -> str:
     return f"| {name} | {measured} | {target}{'' if met else ': **missed**'} |"
 
 
-def write(name: str, results: list[Result], options: argparse.Namespace, trained: Trained) -> None:
+def write(
+    name: str, results: list[Result], options: argparse.Namespace, trained: Trained, machine: str
+) -> None:
     """The page has `<!-- name -->` and `<!-- end -->` around whatever this replaces."""
-    method = f"`python scripts/benchmark.py {name}`, on {_processor()}."
+    method = f"`python scripts/benchmark.py {name}`, on {machine}."
     if trained.commands:
         commands = (f"`{each.replace(str(options.data), 'DATA')}`" for each in trained.commands)
         seeds = ", ".join(map(str, sorted(trained.seeds)))
@@ -51,7 +53,7 @@ def _curves(folders: list[Path]) -> bytes:
     return draw(group_runs(runs), metric)["png"]
 
 
-def _processor() -> str:
+def two_cores() -> str:
     info = Path("/proc/cpuinfo").read_text() if platform.system() == "Linux" else ""
     model = re.search(r"model name\s*: (.*)", info)
     has = "with" if "avx512_bf16" in info else "without"

@@ -9,18 +9,36 @@ permissions:
   contents: read
 
 jobs:
+  quick:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - run: make quick
+        env:
+          PIP_NO_CACHE_DIR: "1"
+
   test:
     runs-on: ubuntu-latest
     timeout-minutes: 45
     strategy:
       fail-fast: false
       matrix:
-        python: ["3.11", "3.12"]
+        python: ["3.11", "3.12", "3.14"]
+        torch: [pinned]
+        include:
+          - { python: "3.11", torch: "2.11" }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
+      - name: Take the oldest torch that is supported
+        if: matrix.torch != 'pinned'
+        run: sed -i 's/^torch==.*/torch==${{ matrix.torch }}.*/' constraints.txt
       - name: Install Procgen's libraries
         run: sudo apt-get update && sudo apt-get install -y libqt5gui5
       - run: make test
@@ -28,12 +46,45 @@ jobs:
           # torch's CUDA libraries would fill the runner's disk if they were also cached.
           PIP_NO_CACHE_DIR: "1"
 
+  platforms:
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [windows-latest, macos-latest]
+        python: ["3.11", "3.14"]
+    defaults:
+      run:
+        shell: bash
+    env:
+      SETTINGS: algo=appo env=cartpole workers=2 eval.episodes=2 run_dir=lightning_logs/ci
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - run: python -m pip install --constraint constraints.txt --editable ".[all]"
+      - name: Train with workers
+        run: voltrl train ${{ env.SETTINGS }} total_steps=4096
+      - name: Continue
+        run: |
+          voltrl train ${{ env.SETTINGS }} total_steps=8192 | tee output
+          grep Continuing output
+      - name: Evaluate
+        run: voltrl eval lightning_logs/ci --episodes 2 --json
+      - run: mypy src
+      # Not the whole suite, since its tests of faults use Linux's signals and limits.
+      - run: >-
+          pytest tests/test_platforms.py tests/objectives tests/policies tests/data
+          tests/runs/test_registry.py
+
   install:
     runs-on: ubuntu-latest
     timeout-minutes: 30
     strategy:
       matrix:
-        python: ["3.11", "3.12"]
+        python: ["3.11", "3.14"]
         source: [wheel, git]
     steps:
       - uses: actions/checkout@v4

@@ -2,20 +2,25 @@ PYTHON ?= python3
 ARGS ?= algo=appo env=pong
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
+LINT := $(BIN)/ruff check . && $(BIN)/ruff format --check .
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: train test benchmark
+.PHONY: train quick test benchmark
 
 train: .venv/core-installed
 	$(BIN)/python train.py $(ARGS)
 
 # The extras are installed without bytecode, which saves compiling all that is never imported.
-test benchmark: export PYTHONDONTWRITEBYTECODE =
+quick test benchmark: export PYTHONDONTWRITEBYTECODE =
+
+quick: .venv/all-installed
+	$(LINT)
+	$(PYTEST) -m "not slow"
 
 test: .venv/all-installed
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
+	$(LINT)
 	$(BIN)/mypy
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(PYTEST)
 
 benchmark: .venv/all-installed
 	$(BIN)/python scripts/benchmark.py

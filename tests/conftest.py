@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -12,6 +13,12 @@ os.environ |= {
 }
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # The libraries have made a million lasting objects, which every search for garbage would visit.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)

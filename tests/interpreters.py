@@ -19,6 +19,7 @@ from contextlib import contextmanager
 from functools import cache, partial
 from importlib import import_module
 from multiprocessing import util
+from pathlib import Path
 from types import ModuleType
 from unittest.mock import patch
 
@@ -81,7 +82,7 @@ def _order(template, command, files, folder, variables, new_session):
     order = {
         "words": [os.fsdecode(word) for word in command[1:]],
         "numbers": list(files),
-        "folder": os.path.abspath(folder or "."),  # noqa: PTH100
+        "folder": Path(os.fsdecode(folder or ".")).absolute(),
         "variables": dict(os.environ) if variables is None else variables,
         "new_session": new_session,
         "blocked": signal.pthread_sigmask(signal.SIG_BLOCK, ()),
@@ -142,7 +143,7 @@ def _run(order, template):
     words = order["words"]
     while words[0] in ("-B", "-u"):
         sys.dont_write_bytecode |= words.pop(0) == "-B"
-    first = os.getcwd() if words[0] in ("-c", "-m") else os.path.dirname(words[0])  # noqa: PTH109, PTH120
+    first = str(Path.cwd() if words[0] in ("-c", "-m") else Path(words[0]).absolute().parent)
     more = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     sys.path[:0] = filter(None, [first * (not os.environ.get("PYTHONSAFEPATH")), *more])
     if words[0] == "-c":
@@ -154,7 +155,7 @@ def _run(order, template):
         runpy.run_module(words[1], run_name="__main__", alter_sys=True)
     else:
         sys.argv = words
-        runpy.run_path(words[0], run_name="__main__")
+        runpy.run_path(str(Path(words[0]).absolute()), run_name="__main__")
 
 
 def _prctl(option, value):

@@ -7,6 +7,8 @@ from harness import evaluate, needs_qt, summary, train
 
 from voltrl.policies.stored import read_checkpoint
 
+pytestmark = pytest.mark.slow
+
 ALGORITHMS = {
     "appo": ("algo.epochs=1",),
     "mappo": ("algo.epochs=1",),

@@ -15,6 +15,8 @@ from voltrl.cli import main
 from voltrl.policies.stored import read_checkpoint
 from voltrl.settings import SetupError
 
+pytestmark = pytest.mark.slow
+
 COMMANDS = re.findall(r"^voltrl (.*)$", (TESTS.parent / "docs/own.md").read_text(), re.MULTILINE)
 # Walking straight to the end takes from 1 to `size` steps.
 LEAST_SCORES = {"gym": -8, "zoo": 1, "torchrl": 0.9, "corridor": -8, "gated": -6, "decay": -6}

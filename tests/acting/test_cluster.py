@@ -9,6 +9,8 @@ from ray.cluster_utils import Cluster
 from voltrl.acting.cluster import keeping_to_this_machine
 from voltrl.settings import WorkerSettings
 
+pytestmark = pytest.mark.slow
+
 SMALL_NODE = {"num_cpus": 1, "object_store_memory": 80 * 2**20}
 
 

@@ -49,6 +49,7 @@ def decisions_packed(rollouts, slot):
     return decisions
 
 
+@pytest.mark.slow
 @given(st.integers(0, 9999), st.integers(1, 12))
 def test_each_agent_gets_its_own_decisions_wherever_rollouts_are_cut(seed, steps):
     policy = fresh_policy(ChaosSettings(), recurrent="gru", hidden=[4], memory_size=2)
@@ -61,6 +62,7 @@ def test_each_agent_gets_its_own_decisions_wherever_rollouts_are_cut(seed, steps
         assert torch.equal(seen["shared"][seen["moment"]], seen["observation"] // 10 * 10)
 
 
+@pytest.mark.slow
 @given(st.integers(0, 9999), st.integers(1, 12), st.integers(1, 4))
 def test_sequences_for_replay_are_in_order_and_end_on_the_true_next_state(seed, steps, length):
     policy = fresh_policy(ChaosSettings(), recurrent="gru", hidden=[4], memory_size=2)

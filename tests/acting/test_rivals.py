@@ -13,6 +13,8 @@ from voltrl.evaluation.episodes import Evaluator
 from voltrl.evaluation.figures import summarize
 from voltrl.settings import EvalSettings, PettingZooSettings, PongDuelSettings, SetupError
 
+pytestmark = pytest.mark.slow
+
 ID = "pettingzoo.classic.tictactoe_v3"
 COMMAND = ("algo=a2c", "env=pettingzoo", f"env.id={ID}")
 

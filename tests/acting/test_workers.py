@@ -10,6 +10,8 @@ from lightning.pytorch.callbacks import LambdaCallback
 from voltrl.acting.workers import WorkersLost
 from voltrl.settings import WorkerSettings
 
+pytestmark = pytest.mark.slow
+
 
 def accident_after(rollouts):
     def arm(trainer, algorithm, outputs, batch, number):

@@ -13,6 +13,7 @@ SMALL = {"warmup": 16, "batch_size": 32, "capacity": 256, "ratio": 1}
 BOTH = pytest.mark.parametrize("kind", ["a2c", "a2c_per"])
 
 
+@pytest.mark.slow
 @BOTH
 @pytest.mark.parametrize(("ending", "values"), [("truncated", [1, 2]), ("terminated", [0, 1])])
 def test_only_a_time_limit_bootstraps(kind, ending, values):
@@ -21,6 +22,7 @@ def test_only_a_time_limit_bootstraps(kind, ending, values):
     assert run.policy.value([0, 1]) == pytest.approx(values, abs=0.1)
 
 
+@pytest.mark.slow
 def test_a_sequence_that_ends_before_its_episode_takes_the_rest_from_the_critic():
     algo, replay = {"gamma": 0.5, "lr": 1e-2, "lr_schedule": "linear"}, {"sequence_length": 1}
     options = {"algo": algo, "replay": SMALL | replay, "policy": {"critic": "central"}}
@@ -49,12 +51,14 @@ def test_advantages_are_centred_across_environments_and_scaled_per_agent():
         fit(tiny("Counter", 1), 1, kind="a2c", algo={"center_across_envs": True})
 
 
+@pytest.mark.slow
 @BOTH
 def test_memory_recalls_a_cue(kind):
     options = {"algo": {"lr": 5e-3}, "policy": {"recurrent": "lstm"}, "replay": SMALL}
     assert fit(tiny("Recall"), 60, kind=kind, **options).score == 1
 
 
+@pytest.mark.slow
 def test_replay_serves_groups_that_take_turns_from_workers():
     options = {"algo": {"lr": 5e-3}, "replay": SMALL, "workers": 1}
     assert fit(RelaySettings(num_envs=32), 40, kind="a2c_per", steps=2, **options).score == 1
@@ -112,6 +116,7 @@ def test_importance_weights_scale_each_sequences_loss():
     assert watch.loss == pytest.approx(0.2 * 1 * -0.5 + 0.8 * 0.5 * 17.5, abs=0.2)
 
 
+@pytest.mark.slow
 @BOTH
 def test_it_learns_cartpole(kind):
     run = train(f"algo={kind}", "env=cartpole", "workers=0")

@@ -13,6 +13,7 @@ FAST = {"lr": 3e-3}
 SMALL_CNN = {"conv": [[8, 4, 2]], "conv_features": 16}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "values"), [("truncated", [1, 2]), ("terminated", [0, 1]), ("both", [0, 1])]
 )
@@ -40,6 +41,7 @@ def test_the_learner_sees_clipped_rewards_and_the_reports_raw_ones():
     assert run.column("train/return")[-1] == pytest.approx(100 * run.column("train/length")[-1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 @pytest.mark.parametrize(
     ("env", "policy"),
@@ -76,6 +78,7 @@ def test_every_kind_of_action_stays_in_its_space(space):
         assert all(ACTION_SPACES[space].contains(action) for action in actions)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("space", BEST_ACTIONS)
 def test_every_kind_of_action_is_learned(space):
     algo = {"gamma": 0, "lr": 1e-2, "lr_schedule": "linear"}
@@ -91,6 +94,7 @@ def test_a_mask_with_one_legal_action_leaves_nothing_to_chance(name):
     assert all(weight.isfinite().all() for weight in run.policy.parameters())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recurrent", ["gru", "lstm"])
 def test_memory_recalls_a_cue(recurrent):
     assert fit(tiny("Recall"), 25, algo=FAST, policy={"recurrent": recurrent}).score == 1
@@ -100,11 +104,13 @@ def test_without_memory_the_cue_is_lost():
     assert fit(tiny("Recall"), 25, algo=FAST).score < 0.75
 
 
+@pytest.mark.slow
 def test_masks_memory_images_and_dicts_work_together():
     algo = {**FAST, "gamma": 0}
     assert fit(tiny("Mixed"), 15, algo=algo, policy={"recurrent": "gru", **SMALL_CNN}).score == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [1, 8])
 def test_groups_that_take_turns_learn_from_rewards_paid_off_turn(steps):
     run = fit(RelaySettings(num_envs=32), 160 // steps, steps=steps, algo=FAST)
@@ -112,6 +118,7 @@ def test_groups_that_take_turns_learn_from_rewards_paid_off_turn(steps):
     assert run.policy.predict([0.0], group="caller", shared=1)[0] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("advantage", ["gae", "vtrace"])
 def test_it_learns_from_a_workers_late_samples(advantage):
     algo = {**FAST, "advantage": advantage}
@@ -160,6 +167,7 @@ def test_gradients_are_clipped_at_their_true_size(scaled):
     assert 0.1 < run.column("learn/grad_norm")[-1] < 30
 
 
+@pytest.mark.slow
 def test_late_samples_with_memory_start_each_update_at_a_ratio_of_one():
     algo = {"lr": 0.01, "epochs": 1, "minibatch_size": 1000, "chunk_length": 3}
     run = fit(GymSettings("Pendulum-v1"), 4, algo=algo, policy={"recurrent": "gru"}, workers=1)

@@ -83,6 +83,7 @@ def test_a_late_result_counts_by_its_offset_from_the_present_weights(estimator, 
     assert (weights[2] - weights[1])[:4].tolist() == pytest.approx(step, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_long_episodes_are_used_as_often_as_short_ones_even_when_many_are_dropped():
     run = search(tiny("ShortOrLong", 16), 150, steps=4, batch_size=4, max_delay=3, mirrored=False)
     assert run.column("es/dropped")[-1] > 200
@@ -101,6 +102,7 @@ def test_ars_takes_the_step_of_its_paper(probes_at_once, monkeypatch):
     torch.testing.assert_close(run.moved, 0.01 / (4 * kept.std(correction=0)) * total)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", [{}, {"estimator": "plain"}, {"archive_size": 2}])
 def test_an_update_never_holds_the_weights_of_all_its_probes(algo):
     class Sizes(TorchFunctionMode):
@@ -169,6 +171,7 @@ def test_novelty_alone_leads_away_from_the_archive():
     assert run.moved[6:].norm() > 6 * run.column("es/step_length")[-1]
 
 
+@pytest.mark.slow
 def test_it_learns_with_memory_and_with_groups_that_take_turns():
     algo = {"sigma": 0.3, "lr": 0.1, "batch_size": 64}
     memory = {"recurrent": "lstm", "hidden": [8], "memory_size": 8}
@@ -176,6 +179,7 @@ def test_it_learns_with_memory_and_with_groups_that_take_turns():
     assert search(RelaySettings(num_envs=64), 10, steps=6, **algo).score == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("synchronous", [False, True])
 def test_a_continued_run_equals_the_unbroken_one(synchronous):
     env = MazeSettings(max_episode_steps=7)

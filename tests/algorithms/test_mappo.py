@@ -18,6 +18,7 @@ def mappo(env, updates, **options):
     return fit(env, updates, kind="mappo", **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recurrent", ["none", "gru"])
 @pytest.mark.parametrize("steps", [2, 9])
 def test_one_who_leaves_early_and_one_who_is_paid_later_each_get_their_own_value(recurrent, steps):
@@ -32,6 +33,7 @@ def test_one_who_leaves_early_and_one_who_is_paid_later_each_get_their_own_value
     assert decisions == 8 * steps * (1 + 3)
 
 
+@pytest.mark.slow
 def test_only_a_central_critic_knows_what_the_other_agent_sees():
     central, local = (
         mappo(parallel("Swap"), 30, algo=SETTLING, policy={"critic": critic}).policy
@@ -44,6 +46,7 @@ def test_only_a_central_critic_knows_what_the_other_agent_sees():
         central.value([0.0])
 
 
+@pytest.mark.slow
 def test_a_central_critic_reads_the_state_and_the_actor_needs_none():
     mappo(parallel("Secret"), 30, algo=SETTLING).trainer.save_checkpoint("run.ckpt")
     policy = voltrl.load("run.ckpt")
@@ -54,6 +57,7 @@ def test_a_central_critic_reads_the_state_and_the_actor_needs_none():
         policy.value([[0], [0]])
 
 
+@pytest.mark.slow
 def test_groups_with_unlike_spaces_each_learn_their_own_part():
     policy = mappo(parallel("Unlike"), 30, algo=SETTLING).policy
     assert {name: group.agents for name, group in policy.layout.groups.items()} == {
@@ -68,11 +72,13 @@ def test_groups_with_unlike_spaces_each_learn_their_own_part():
         assert policy.predict({**seen, "action_mask": [0, 0, 1]}, group="speaker")[0] == 2
 
 
+@pytest.mark.slow
 def test_it_learns_a_game_of_turns_from_a_workers_samples():
     options = {"algo": {"lr": 3e-3}, "policy": {"recurrent": "gru"}, "workers": 1}
     assert mappo(RelaySettings(num_envs=32), 25, steps=8, **options).score == 1
 
 
+@pytest.mark.slow
 def test_it_learns_with_a_single_agent():
     assert mappo(tiny("Recall"), 25, algo={"lr": 3e-3}, policy={"recurrent": "gru"}).score == 1
 

@@ -4,6 +4,8 @@ import pytest
 
 from voltrl.cli import main
 
+pytestmark = pytest.mark.slow
+
 
 def check(capsys, *settings):
     try:

@@ -8,6 +8,8 @@ from tiny_games import RelaySettings
 
 from voltrl.policies.stored import read_checkpoint
 
+pytestmark = pytest.mark.slow
+
 
 def refusal(capsys, *arguments):
     with pytest.raises(SystemExit):

@@ -8,6 +8,8 @@ from onnxruntime import InferenceSession
 import voltrl
 from voltrl.cli import export, main
 
+pytestmark = pytest.mark.slow
+
 BRIEF = ("algo=ppo", "total_steps=256", "rollout.steps=16", "eval.episodes=1", "algo.lr=0.01")
 
 

@@ -16,6 +16,8 @@ from voltrl.settings import (
     PongDuelSettings,
 )
 
+pytestmark = pytest.mark.slow
+
 TINY_CLIPS = ("logger.clip_every_steps=512", "logger.clip_max_steps=3")
 
 

@@ -15,6 +15,8 @@ from scipy.stats import trim_mean
 from voltrl.cli import main
 from voltrl.objectives.statistics import bootstrap_interval, interquartile_mean
 
+pytestmark = pytest.mark.slow
+
 
 def write_run(folder, scores, status="finished", **settings):
     Path(folder).mkdir(parents=True)

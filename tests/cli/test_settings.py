@@ -65,6 +65,7 @@ def test_ppo_is_appo_without_workers():
     assert {key for key in ppo if ppo[key] != appo[key]} == {"name"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "file", sorted((schema.CONFIGS / "tuned").glob("*/**/*.yaml")), ids=lambda file: file.stem
 )
@@ -94,6 +95,7 @@ def test_the_default_folder_ignores_budgets_and_nothing_else():
     assert folder("algo.gamma=0.5") != folder()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mistake", "advice"),
     [

@@ -9,6 +9,8 @@ from wandb.sdk.launch.sweeps.utils import create_sweep_command, create_sweep_com
 from voltrl.cli import main
 from voltrl.settings.keys import flatten
 
+pytestmark = pytest.mark.slow
+
 SWEEPS = sorted((TRAIN_PY.parent / "configs" / "sweep").glob("*.yaml"))
 BRIEF = ("run_dir=run", "total_steps=1", "workers=0", "rollout.steps=2", "env.num_envs=2")
 BRIEF += ("eval.episodes=1", "eval.max_episode_steps=40", "eval.at_start=false")

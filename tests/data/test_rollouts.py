@@ -24,6 +24,7 @@ class SlowLearner(Callback):
         time.sleep(0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("workers", "max_lag"), [(1, 0), (2, 2)])
 def test_workers_use_whole_published_versions_and_never_lag_past_the_limit(workers, max_lag):
     env, learner = tiny("Counter", num_envs=5), SlowLearner()
@@ -57,6 +58,7 @@ def test_a_worker_and_the_learner_agree_in_bf16():
     assert max(run.column("learn/behavior_ratio_error")) < 1e-4
 
 
+@pytest.mark.slow
 def test_workers_carry_groups_turns_and_shared_observations():
     assert fit(RelaySettings(num_envs=32), 25, steps=8, algo={"lr": 3e-3}, workers=2).score == 1
 

@@ -22,6 +22,7 @@ from voltrl.settings import (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -74,6 +75,7 @@ def test_a_cropped_atari_frame_is_those_lines_of_the_screen():
     assert torch.allclose(court.float().mean(-1), whole[:, 34:194].float().mean(-1), atol=0.5)
 
 
+@pytest.mark.slow
 def test_atari_shows_the_last_frame_and_the_games_own_points():
     actions = np.random.default_rng(0).integers(6, size=(900, 2, 1))
     settings = AtariSettings("space_invaders", terminal_on_life_loss=True)

@@ -106,6 +106,7 @@ def test_refusing_to_serve_makes_a_long_game_but_no_score():
     assert last["next", "metrics", "length_in_play"] < 100
 
 
+@pytest.mark.slow
 def test_a_game_of_pong_gives_each_player_a_trajectory_and_is_scored_by_its_length():
     env = PongDuelSettings(frame_size=42, frame_stack=1)
     policy = fresh_policy(env, encoder="mlp")

@@ -22,6 +22,7 @@ assert not {"lightning", "tiny_envs"} & set(sys.modules)
 """
 
 
+@pytest.mark.slow
 def test_a_checkpoint_alone_gives_the_same_policy_in_a_new_process():
     run = fit(tiny("Aim", space="box"), 3, algo={"reward_scale": 3}, policy={"recurrent": "gru"})
     run.trainer.save_checkpoint("alone.ckpt")
@@ -30,6 +31,7 @@ def test_a_checkpoint_alone_gives_the_same_policy_in_a_new_process():
     assert found == [array.tolist() for array in expected]
 
 
+@pytest.mark.slow
 def test_stable_baselines_can_evaluate_a_recurrent_policy():
     policy = fit(tiny("Recall"), 25, algo={"lr": 3e-3}, policy={"recurrent": "gru"}).policy
     assert evaluate_policy(policy, make_vec_env("Recall-v0", 3, seed=0), 12) == (1, 0)

@@ -12,6 +12,7 @@ from voltrl.settings import RiceSettings
 IMAGES = {"conv": [[4, 3, 1]], "conv_features": 8, "impala_channels": [2, 3], "batch_norm": True}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "settings"),
     [

@@ -53,6 +53,7 @@ def folders():
     return sorted(file.parent for file in Path().rglob("summary.json"))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_stored")
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_evaluates_and_goes_on_to_the_weights_that_the_release_reached(name, capsys):
@@ -100,6 +101,7 @@ def test_a_plain_trainer_continues_its_checkpoint():
     assert (model.progress.env_steps, model.progress.updates) == (64, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "part",
     [

@@ -18,6 +18,8 @@ from voltrl.envs.saving import from_stored, to_stored
 from voltrl.policies.stored import read_checkpoint
 from voltrl.settings import GymSettings, SetupError
 
+pytestmark = pytest.mark.slow
+
 SHORT = ("workers=0", "env.num_envs=4", "rollout.steps=8", "eval.episodes=2")
 SHORT += ("eval.every_steps=96", "total_steps=352", "trainer.enable_progress_bar=false")
 DRIFT = ("env=gym", "env.id=tiny_envs:Drift-v0")

@@ -9,6 +9,8 @@ from harness import TRAIN_PY, logged, python, running, steps_logged, summary, tr
 
 from voltrl.cli import main
 
+pytestmark = pytest.mark.slow
+
 DDP = (
     *("strategy=ddp", "devices=2", "accelerator=cpu"),
     "trainer.callbacks=[{class_path:rank_probe.SaveEachRank}]",

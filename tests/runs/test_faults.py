@@ -26,6 +26,8 @@ import voltrl
 from voltrl.policies.stored import read_checkpoint
 from voltrl.settings import SetupError
 
+pytestmark = pytest.mark.slow
+
 RUN, LAST = Path("run"), Path("run/checkpoints/last.ckpt")
 ENDLESS = (TRAIN_PY, "run_dir=run", "total_steps=100000000")
 ACCIDENT = ("algo=appo", "env=gym", "env.id=tiny_envs:Accident-v0", "rollout.steps=32")

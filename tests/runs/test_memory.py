@@ -22,7 +22,7 @@ VECTORS = Layout({AGENTS: Group(Box(-1, 1, (4,)), Discrete(2))})
 PICTURES = Layout({AGENTS: Group(Box(0, 255, (4, 84, 84), np.uint8), Discrete(6))})
 
 TRAIN = "train env=cartpole algo=ppo workers=0 total_steps=64 run_dir=run"
-LONG_ES = "algo=es env=maze total_steps=10000000000"
+LONG_ES = "algo=es env=maze policy.hidden=[256,256] total_steps=10000000000"
 # The last setting of each is the one to blame.
 HUGE = [
     *(
@@ -184,6 +184,7 @@ def test_sizing_a_network_counts_its_weights_and_draws_no_random_numbers(setting
     assert size.weights == sum(weight.nbytes for weight in Policy(PICTURES, settings).parameters())
 
 
+@pytest.mark.slow
 def test_a_plain_trainer_is_refused_only_what_does_not_fit(machine):
     # Two networks of 4 x 363,000 bytes, each with gradients and Adam's moments, take 11.7 MB.
     settings = {"policy": {"hidden": [600, 600]}, "steps": 4, "algo": {"epochs": 1}}
@@ -202,6 +203,7 @@ def test_what_a_short_run_never_fills_is_not_counted(machine):
         fit(cartpole(), 10**6, kind="a2c_per", replay={"capacity": 10**6})
 
 
+@pytest.mark.slow
 def test_an_own_encoder_is_made_once_and_refused_if_too_wide(machine, monkeypatch):
     def train(width):
         policy = {"encoder": f"{__name__}.Wide", "encoder_kwargs": {"width": width}}

@@ -13,6 +13,8 @@ from tiny_rice import TREATY
 from voltrl.cli import main
 from voltrl.policies.stored import read_checkpoint
 
+pytestmark = pytest.mark.slow
+
 SMALL = ("algo=ppo", "env=cartpole", "env.num_envs=2", "rollout.steps=16", "eval.episodes=2")
 SMALL += ("checkpoint.keep_best=1", "registry.name=pole")
 LAST = "checkpoints/last.ckpt"

@@ -33,6 +33,7 @@ def printed(capsys, *arguments):
     return capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_versions_are_stored_once_each_and_serve_wherever_a_run_does(capsys):
     with pytest.raises(Killed):
         train(*NAMED, "eval.every_steps=768", stop_at("on_train_batch_end", 1024, kill=True))
@@ -60,6 +61,7 @@ def test_versions_are_stored_once_each_and_serve_wherever_a_run_does(capsys):
     torch.testing.assert_close(*weights)
 
 
+@pytest.mark.slow
 def test_two_writers_lose_nothing_and_share_no_number():
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda name: python("-c", WRITER, name, fresh=True), "ab"))
@@ -80,6 +82,7 @@ def test_a_version_that_is_not_there_is_explained(name, advice):
         voltrl.load(name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setting", ["registry.name=../up", "registry.every_updates=5", "registry.artifacts=true"]
 )

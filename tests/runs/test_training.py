@@ -13,6 +13,8 @@ from voltrl.data.base import EnvDataModule
 from voltrl.policies.precision import has_bfloat16
 from voltrl.policies.stored import read_checkpoint
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_run_leaves_its_folder_complete(capsys):
     run = train(

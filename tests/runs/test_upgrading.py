@@ -13,6 +13,8 @@ from released.test_released import ARCHIVE, FACTS, RUNS, folders
 from voltrl.cli import main
 from voltrl.settings.keys import flatten
 
+pytestmark = pytest.mark.slow
+
 EDITS = {
     "settings/algorithms.py": [
         ("gamma: float = 0.99", "gamma: float = 0.5"),

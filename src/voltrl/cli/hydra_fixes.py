@@ -3,6 +3,7 @@
 from argparse import ArgumentParser
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 from unittest.mock import patch
 
 from hydra.plugins.config_source import ConfigSource
@@ -12,7 +13,7 @@ from hydra.plugins.config_source import ConfigSource
 def mended_hydra(may_set_mode: bool) -> Iterator[None]:
     """`may_set_mode` is whether a setting could ask for a sweep, in place of `--multirun`."""
     read_header = ConfigSource._get_header_dict
-    fixes = [
+    fixes: list[Any] = [
         # From Python 3.14 argparse checks each help text, and one of Hydra's is no str.
         patch.object(ArgumentParser, "_check_help", lambda *_: None, create=True),
         # After a byte-order mark it would miss a file's `# @package` line.

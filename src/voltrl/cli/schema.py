@@ -44,7 +44,12 @@ def register() -> None:
     """Offer each settings class to the YAML files as `/schema/<class>`."""
     OmegaConf.register_new_resolver("tuned", _tuned_or_default, replace=True)
     store = ConfigStore.instance()
-    top_level = {**_node(common_defaults()), "module": None, "module_kwargs": {}, "trainer": {}}
+    top_level: Flat = {
+        **_node(common_defaults()),
+        "module": None,
+        "module_kwargs": {},
+        "trainer": {},
+    }
     store.store("run", top_level, group="schema")
     replay = _node(defaults_of(settings.ReplaySettings), "replay.")
     store.store("ReplaySettings", replay, group="schema")

@@ -44,7 +44,8 @@ class Command:
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Command":
-        return cls(**plain | {"defaults": Defaults(**plain["defaults"])})
+        values: Flat = plain | {"defaults": Defaults(**plain["defaults"])}
+        return cls(**values)
 
     def filled_in(self, other: Defaults) -> Flat:
         """What it leaves unsaid, by the defaults of another version.

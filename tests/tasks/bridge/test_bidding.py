@@ -17,6 +17,8 @@ from voltrl.tasks.bridge.notation import CALLS, DOUBLE, PASS, call_number
 from voltrl.tasks.bridge.scoring import contract_score, imps
 from voltrl.tasks.bridge.solving import solve
 
+pytestmark = pytest.mark.slow
+
 
 def callers_view(steps, key="observation"):
     return steps["agents", key][steps["agents", "acts"]]

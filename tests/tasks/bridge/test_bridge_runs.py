@@ -10,6 +10,8 @@ from voltrl.cli import main
 from voltrl.policies.stored import policy_weights, read_checkpoint
 from voltrl.settings import SetupError
 
+pytestmark = pytest.mark.slow
+
 SMALL = ("env=bridge", "workers=0", "env.num_envs=64", "eval.episodes=64")
 
 

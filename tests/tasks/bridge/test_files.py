@@ -16,6 +16,8 @@ from voltrl.tasks.bridge.files import read_auctions, read_deals
 from voltrl.tasks.bridge.notation import CALLS, format_deal, parse_deal
 from voltrl.tasks.bridge.supply import SHIPPED
 
+pytestmark = pytest.mark.slow
+
 # Position i goes to seat i mod 4, and North has the spades.
 CARDS = np.array([[4 * rank + 3 - seat for rank in range(13) for seat in range(4)]])
 TABLE = np.reshape(TRICKS, (1, 20))

@@ -9,6 +9,8 @@ from tiny_scenes import car, scene, write
 from voltrl.policies.stored import policy_weights, read_checkpoint
 from voltrl.settings import DrivingSettings
 
+pytestmark = pytest.mark.slow
+
 SMALL = ("env=driving", "workers=0", "env.num_envs=4", "eval.episodes=2")
 
 

@@ -10,6 +10,8 @@ from voltrl.tasks.driving import motion
 from voltrl.tasks.driving.geometry import place
 from voltrl.tasks.driving.vehicle import VEHICLE
 
+pytestmark = pytest.mark.slow
+
 
 def episode(env, *first_actions):
     """One episode's steps, in which slot 0 begins with these actions and all else do nothing."""

@@ -15,6 +15,8 @@ from voltrl.tasks.driving.generator import generate_scene
 from voltrl.tasks.driving.reader import BadScene, read_scene
 from voltrl.tasks.driving.scene import meetings, meets_edge
 
+pytestmark = pytest.mark.slow
+
 CARS = [car(0, 0, 0.03, 5), car(0, 20, 0.05, 3, valid=[*range(40), *range(50, 70)])]
 GOOD = scene(CARS, [road("road_edge", (0, -5), (50, -5))])
 TEXT = json.dumps(GOOD, indent=1)

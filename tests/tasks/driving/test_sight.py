@@ -10,6 +10,8 @@ from voltrl.tasks.driving import compact_view, full_view, sight
 from voltrl.tasks.driving.geometry import boxes_touch, place, segment_touches
 from voltrl.tasks.driving.vehicle import VEHICLE
 
+pytestmark = pytest.mark.slow
+
 SEEDS = range(20)
 
 

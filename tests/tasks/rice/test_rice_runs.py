@@ -14,6 +14,8 @@ from tiny_rice import TREATY, write_world
 from voltrl.cli import main
 from voltrl.settings import RiceSettings
 
+pytestmark = pytest.mark.slow
+
 SMALL = ("algo=a2c", "env=rice", "env.num_regions=3")
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from benchmarks.measuring import ROOT, Result, Trained
 from voltrl.runs.comparing import group_runs, read_runs
-from voltrl.runs.curves import draw
 
 PAGE = ROOT / "docs" / "benchmarks.md"
 HEADER = "| Measure | Median (each run) | Target |\n|---|---|---|"
@@ -41,6 +40,9 @@ def write(
 
 def _curves(folders: list[Path]) -> bytes:
     """Of the evaluations, or of training's episodes where those would miss the learning."""
+    # Only here, since `gpu` runs without matplotlib.
+    from voltrl.runs.curves import draw
+
     runs = read_runs(folders, "eval/score")
     few = max(len(run.logged["metric"]) for run in runs) < 5
     late = any(run.settings["eval.min_train_return"] is not None for run in runs)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from harness import evaluate, refusal, summary, train
+from harness import QUICK, evaluate, python, refusal, summary, train
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given
 from hypothesis import strategies as st
@@ -112,3 +112,12 @@ def test_a_setting_can_still_ask_for_a_sweep(monkeypatch):
         (1, 0.99),
         (2, 0.99),
     ]
+
+
+@pytest.mark.slow
+def test_a_file_is_read_as_utf8_whatever_the_locale():
+    config = train(*QUICK, "total_steps=1") / "config.yaml"
+    Path("mine.yaml").write_text(config.read_text().replace("ppo-cartpole", "café"), "utf-8")
+    plain = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    python("-m", "voltrl", "fit", "--config=mine.yaml", "--run_dir=again", fresh=True, **plain)
+    assert 'name: "caf\\xE9"' in Path("again/config.yaml").read_text()

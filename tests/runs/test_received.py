@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -228,3 +229,16 @@ def test_an_environment_that_exits_is_a_failure(when, command):
 def test_a_step_that_breaks_gymnasiums_rules_is_explained(fault, advice, capsys):
     settings = ("env=gym", "env.id=tiny_envs:Lawless-v0", f"env.kwargs.fault={fault}")
     assert advice in refusal(capsys, "train", "algo=ppo", *settings)
+
+
+@pytest.mark.parametrize("word", ["algo.lr=0.001", "--config-dir=..", "env.id=CartPole-v1"])
+def test_no_word_but_trust_opens_a_received_folder_to_imports(run, word, monkeypatch):
+    for name in ("0", "CartPole"):
+        plant(run / f"{name}.py")
+    monkeypatch.chdir(run)
+    monkeypatch.setattr("voltrl.cli.subcommand", lambda _: lambda _: None)
+    with suppress(SystemExit):
+        main(["train", word])
+    assert str(Path.cwd()) not in sys.path
+    main(["train", word, "--trust"])
+    assert str(Path.cwd()) in sys.path

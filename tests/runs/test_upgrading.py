@@ -152,3 +152,18 @@ def test_a_report_does_not_part_runs_over_a_setting_that_came_later():
     main(["report", "runs"])
     with Path("report/table.csv").open(newline="") as file:
         assert [row["runs"] for row in csv.DictReader(file)] == ["2"]
+
+
+def test_a_value_that_was_typed_may_become_the_default(upgraded):
+    main(["train", *SMALL, "tuned=none", "policy=mlp", "algo.gamma=0.5", "total_steps=32"])
+    (folder,) = folders()
+    upgraded(["train", *SMALL, "tuned=none", "policy=mlp", "total_steps=64", f"run_dir={folder}"])
+    assert (summary(folder)["env_steps"], settings_in(folder)["algo.gamma"]) == (64, 0.5)
+
+
+def test_a_folder_that_may_be_the_commands_own_is_not_passed_over_in_silence(caplog):
+    main(["train", *SMALL, "algo.gamma=0.5", "total_steps=32"])
+    (folder,) = folders()
+    (folder / "config.yaml").write_text("")
+    main(["train", *SMALL, "total_steps=32"])
+    assert f"if {folder} is this command's run" in caplog.text

@@ -80,10 +80,10 @@ def main(arguments: list[str] | None = None) -> None:
 
 def _find_own_modules(arguments: list[str]) -> None:
     in_a_run = any(map(is_run_folder, (Path.cwd(), *Path.cwd().parents)))
-    vouched_for = any(word.startswith(("--trust", "--config-dir", "-cd")) for word in arguments)
     values = (re.sub(r"^[-+\w.]+(?<!env\.id)=", "", word) for word in arguments)
-    paths = re.findall(r"(?:env\.id=|(?=\w+[.:]))([\w.:]+)", " ".join(values))
-    import_from_here(in_a_run and not vouched_for, (p for p in paths if not Path(p).is_file()))
+    paths = re.findall(r"(?:env\.id=|\b(?=[^\W\d]\w*[.:]))([\w.:]+)", " ".join(values))
+    named = (path for path in paths if not Path(path).is_file())
+    import_from_here(in_a_run and "--trust" not in arguments, named)
 
 
 def _stray_exit(stop: SystemExit) -> str | None:

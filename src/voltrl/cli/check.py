@@ -24,6 +24,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--steps", type=int, default=2500, help="of each of four copies, at most")
     parser.add_argument("--seconds", type=float, default=20, help="stop playing after this long")
     parser.add_argument("--config-dir", help="your own folder of groups, as for `voltrl train`")
+    parser.add_argument("--trust", action="store_true", help="import from a run folder you are in")
     options = parser.parse_intermixed_args(arguments)
     require_range("--", options, "steps", "seconds", above=0)
     if not any(word.startswith("env=") for word in options.settings):

@@ -53,7 +53,7 @@ def _folder_for(parser: Parser) -> RunFolder:
     require_numbers(today)
     path = find_folder(parser.dumped, command)
     defaults = defaults_in(path, command)
-    if kept := kept_settings(today, command, defaults):
+    if kept := kept_settings(path, today, command, defaults):
         parser.change(kept)
     _announce("Tuned settings (tuned=none turns them off)", command.tuned_in(today | kept))
     _announce("Defaults have changed since this run began. It keeps", kept)

@@ -5,7 +5,9 @@ import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, is_dataclass
+from functools import partial
 from typing import Any, get_args
+from unittest.mock import patch
 
 import yaml
 from jsonargparse import ArgumentError, Namespace, set_parsing_settings
@@ -133,7 +135,9 @@ def _sections(path: str) -> dict[str, Any]:
 @contextmanager
 def _explaining() -> Iterator[None]:
     try:
-        with taking_whole_floats():
+        # jsonargparse would read files in the locale's encoding, as on Windows.
+        utf8 = partial(open, encoding="utf-8-sig")
+        with taking_whole_floats(), patch("jsonargparse._paths.open", utf8, create=True):
             yield
     except (ArgumentError, ValueError) as error:
         raise explain_jsonargparse(str(error)) from error

@@ -81,7 +81,8 @@ def open_run(options: argparse.Namespace) -> StoredRun:
     # What the command line names is the user's own choice. Settings make a file's path absolute.
     typed = [*texts(changes), *options.named]
     trust = options.trust or {*typed, *(str(Path(text).absolute()) for text in typed)}
-    import_from_here(is_inside(Path.cwd(), received) and not options.trust, typed)
+    if not options.named:
+        import_from_here(is_inside(Path.cwd(), received) and not options.trust, typed)
 
     named = stored["env"]["class_path"]
     if Path(options.run).suffix.lower() == ".zip" and named != class_path(RiceSettings):

@@ -46,6 +46,7 @@ def main(arguments: list[str]) -> None:
 def compose_or_sweep(arguments: list[str]) -> list[dict[str, Any]]:
     """Run Hydra. A sweep's jobs are run here; a single job is returned, to be run outside Hydra."""
     single, failed = [], {}
+    trust = [word for word in arguments if word == "--trust"]
 
     @hydra.main(str(CONFIGS), "train", version_base="1.3")
     def job(composed: DictConfig) -> None:
@@ -56,13 +57,13 @@ def compose_or_sweep(arguments: list[str]) -> list[dict[str, Any]]:
             single.append(config)
             return
         _give_own_folder(config, arguments, OmegaConf.is_interpolation(composed, "run_dir"))
-        if status := _fit_in_new_process(config):
+        if status := _fit_in_new_process(config, trust):
             failed[" ".join(HydraConfig.get().overrides.task)] = status
 
     schema.register()
     # Any argument of the Trainer or of a user's class may be set, so none needs Hydra's `+`.
     arguments = [re.sub(r"^\+?(?=(trainer|[\w.]*kwargs)\.)", "++", word) for word in arguments]
-    arguments = [quoted_where_needed(word) for word in arguments]
+    arguments = [quoted_where_needed(word) for word in arguments if word not in trust]
     folders = _config_folders(arguments)
     with (
         patch.object(sys, "argv", [sys.argv[0], *arguments]),
@@ -101,9 +102,9 @@ def _give_own_folder(config: dict[str, Any], arguments: list[str], interpolated:
         config["command"]["names_folder"] = True
 
 
-def _fit_in_new_process(config: dict[str, Any]) -> int:
+def _fit_in_new_process(config: dict[str, Any], trust: list[str]) -> int:
     """DDP starts its ranks by repeating the command, which must be a job's and not the sweep's."""
-    command = [sys.executable, "-m", "voltrl", "fit", "--config", json.dumps(config)]
+    command = [sys.executable, "-m", "voltrl", "fit", "--config", json.dumps(config), *trust]
     received = []
 
     def pass_on(number: int, _: Any) -> None:

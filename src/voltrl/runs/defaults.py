@@ -5,15 +5,22 @@ Its folder holds them. A command that comes back to the folder is filled in from
 
 import glob
 import json
+import logging
 import re
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from voltrl.runs.folder import DEFAULTS_FILE, FOLDER_FORMAT, changes, holds_work, read_record
+from voltrl.runs.folder import (
+    DEFAULTS_FILE,
+    FOLDER_FORMAT,
+    changes,
+    holds_work,
+    read_record,
+    stored_settings,
+)
 from voltrl.runs.naming import IN_NO_HASH, path_of
 from voltrl.settings import SetupError
 from voltrl.settings.defaults import Command, Defaults, Flat
@@ -21,6 +28,8 @@ from voltrl.settings.keys import flatten, texts
 
 # These say where things go, which is not for a folder to decide.
 _NEVER_KEPT = ("name", "seed", "run_dir", "init_from", "logger.", "registry.", "worker.ray_address")
+
+_log = logging.getLogger(__name__)
 
 
 def find_folder(config: dict[str, Any], command: Command) -> Path:
@@ -30,13 +39,15 @@ def find_folder(config: dict[str, Any], command: Command) -> Path:
         return path
     pattern = f"{glob.escape(path.parent.name[:-8])}{'[0-9a-f]' * 8}/{path.name}"
     for folder in sorted(set(path.parent.parent.glob(pattern)) - {path}):
-        # A fault in some other run's folder is no reason to stop this one.
-        with suppress(SetupError, OSError):
-            if holds_work(folder) and (stored := flatten(read_record(folder / "config.yaml"))):
-                then = defaults_in(folder, command)
+        try:
+            if holds_work(folder):
+                stored, then = stored_settings(folder), defaults_in(folder, command)
                 meant = settings | command.filled_in(then)
                 if changes(stored, meant, then.plain).keys() <= set(IN_NO_HASH):
                     return folder
+        # It may be some other command's, so this is no reason to stop.
+        except (SetupError, OSError) as error:
+            _log.warning("Warning: if %s is this command's run, stop now. %s", folder, error)
     return path
 
 
@@ -46,7 +57,7 @@ def defaults_in(folder: Path, command: Command) -> Defaults:
     if not holds_work(folder):
         return today
     if not file.exists():
-        then = _first_release(command, flatten(read_record(folder / "config.yaml")).get("env.id"))
+        then = _first_release(command, stored_settings(folder).get("env.id"))
     else:
         record = read_record(file)
         if record.pop("format", None) != FOLDER_FORMAT or not _is_well_formed(record):
@@ -55,15 +66,20 @@ def defaults_in(folder: Path, command: Command) -> Defaults:
     return replace(then, plain=today.plain | then.plain) if then.classes == today.classes else today
 
 
-def kept_settings(settings: Flat, command: Command, then: Defaults) -> Flat:
+def kept_settings(folder: Path, settings: Flat, command: Command, then: Defaults) -> Flat:
     """Those that are to have other values than today's defaults give them.
 
     The folder may be a stranger's, so nothing is taken from it that could name code or a path.
     """
+    stored = stored_settings(folder) if holds_work(folder) else settings
+    if stored.get("env.id") != settings.get("env.id"):
+        return {}
     differing = {
         key: value
         for key, value in command.filled_in(then).items()
-        if key in settings and value != settings[key] and not key.startswith(_NEVER_KEPT)
+        if key in settings and not key.startswith(_NEVER_KEPT)
+        # A value that was typed then may be the default now.
+        if settings[key] not in (value, stored.get(key, value))
     }
     if all(map(_is_harmless, differing.values())):
         return differing

@@ -60,7 +60,6 @@ class RunFolder:
         self.summary = read_record(self._summary_file)
         if self.summary.get("format", FOLDER_FORMAT) > FOLDER_FORMAT:
             raise SetupError(f"{self.path} was written by a newer voltrl. Upgrade voltrl.")
-        self.settings_before = flatten(read_record(self._config_file)) if self.summary else {}
         self.run_id = self.summary.get("run_id", self.run_id)
         if not self.summary:
             names = ("config.yaml", "metrics.csv", "checkpoints")
@@ -71,11 +70,7 @@ class RunFolder:
                 )
         if not holds_work(self.path):
             return
-        if not self.settings_before:
-            raise SetupError(
-                f"{self.path} holds a run, but not the config.yaml that says which. Restore it, or "
-                f"start in another run_dir with init_from={self.path}."
-            )
+        self.settings_before = stored_settings(self.path)
         found = changes(self.settings_before, flatten(self.config), self._defaults.plain).items()
         changed = [f"{key}={now} (it was {was})" for key, (was, now) in found if _is_fixed(key)]
         if changed:
@@ -120,6 +115,16 @@ def holds_work(path: Path) -> bool:
     """If not, as after a failure at the very start, the folder is free for other settings."""
     return (path / "summary.json").is_file() and (
         _has_results(path) or any((path / LAST_CHECKPOINT.parent).glob("*.ckpt"))
+    )
+
+
+def stored_settings(path: Path) -> Flat:
+    """Of a folder that holds work."""
+    if settings := flatten(read_record(path / "config.yaml")):
+        return settings
+    raise SetupError(
+        f"{path} holds a run, but not the config.yaml that says which. Restore it, or "
+        f"start in another run_dir with init_from={path}."
     )
 
 
@@ -177,11 +182,13 @@ def claiming(path: Path) -> Iterator[None]:
     finally:
         # A command that was refused leaves nothing behind.
         if new and [entry.name for entry in path.iterdir()] == [".lock"]:
-            Path(lock.lock_file).unlink()
+            # Windows deletes no open file, and there releasing the lock does it.
             with suppress(OSError):
-                for folder in new:
-                    folder.rmdir()
+                Path(lock.lock_file).unlink()
         lock.release()
+        with suppress(OSError):
+            for folder in new:
+                folder.rmdir()
 
 
 def _has_results(path: Path) -> bool:

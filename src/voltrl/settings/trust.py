@@ -55,15 +55,17 @@ def is_run_folder(folder: Path) -> bool:
 def import_from_here(received: bool, named: Iterable[str]) -> None:
     """Let `env.id=my_module:MyEnv` find a module in the current folder.
 
-    If that was `received`, then only when the user has `named` a module in it, since libraries
-    import whatever they find under the names of their optional packages.
+    Not if that was `received`, even for a module that the user has `named`: libraries would also
+    import whatever they find there under the names of their optional packages.
     """
-    if not received or any(lies_with(name, Path.cwd()) for name in named):
+    if not received:
         sys.path.append(str(Path.cwd()))
-    else:
-        sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path.cwd()]
-        # Or the interpreters that start the workers would look here first.
-        os.environ["PYTHONSAFEPATH"] = "1"
+        return
+    for name in named:
+        require_trust(name, not lies_with(name, Path.cwd()))
+    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path.cwd()]
+    # Or the interpreters that start the workers would look here first.
+    os.environ["PYTHONSAFEPATH"] = "1"
 
 
 def is_inside(path: Path, folder: Path) -> bool:

@@ -1,4 +1,4 @@
-# Every setting's default is in voltrl.settings. Here are only the default groups.
+# Every setting's default is in its settings class. Here are only the default groups.
 defaults:
   - schema/run@_global_
   - algo: appo

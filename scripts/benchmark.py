@@ -17,7 +17,7 @@ from benchmarks.measuring import ROOT, TRAINED
 BENCHMARKS = {
     measure.__name__: measure
     for measure in (
-        *(appo.pong, appo.breakout, appo.boxing, appo.nature, appo.cartpole),
+        *(appo.pong, appo.breakout, appo.boxing, appo.nature, appo.cartpole, appo.rnd),
         *(mappo.simulator, mappo.generated_driving, mappo.real_driving),
         *(mappo.navigation, mappo.simple_spread),
         *(a2c.bridge_simulator, a2c.bridge, a2c.replay),

@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from voltrl.envs.layout import AGENTS
+from voltrl.envs.env_spec import AGENTS
 from voltrl.settings import BridgeSettings, SetupError
-from voltrl.tasks.bridge import auction as rules
-from voltrl.tasks.bridge import notation, table
+from voltrl.tasks.bridge import auction as rules, notation, table
 from voltrl.tasks.bridge.env import BridgeEnv
 from voltrl.tasks.bridge.notation import CALLS, SEATS, VULNERABILITIES
-from voltrl.tasks.bridge.scoring import WORST_SCORE
 from voltrl.tasks.bridge.showing import contract_name
+from voltrl.tasks.bridge.table import WORST_SCORE
 
 
 def compare(auctions: Path) -> dict[str, tuple[float, float]]:
@@ -41,13 +40,16 @@ def _replay(env: BridgeEnv, case: dict[str, Any]) -> dict[str, Any]:
     found: dict[str, Any] = {"auction": [], "legal_counts": []}
     for name in case["auction"]:
         view = env.observe()[AGENTS]
-        (mask,), (seen,) = view["action_mask"][view["acts"]], view["observation"][view["acts"]]
+        (mask,), (seen,) = (
+            view["action_mask"][view["active_mask"]],
+            view["observation"][view["active_mask"]],
+        )
         found["legal_counts"].append(int(mask.sum()))
         found["legal_before_last"] = [CALLS[call] for call in mask.nonzero()]
         found["obs480_before_last"] = seen.nonzero()[:, 0].tolist()
         if not mask[CALLS.index(name)]:
             return found
-        outcome = env.advance({AGENTS: torch.full((1, 4), CALLS.index(name))})
+        outcome = env.step_envs({AGENTS: torch.full((1, 4), CALLS.index(name))})
         found["auction"].append(name)
         if outcome["done"]:
             break

@@ -11,7 +11,7 @@ from zipfile import BadZipFile
 import numpy as np
 import torch
 
-from voltrl.envs.layout import AGENTS
+from voltrl.envs.env_spec import AGENTS
 from voltrl.settings import DrivingSettings, SetupError
 from voltrl.tasks.driving import DrivingEnv, full_view
 from voltrl.tasks.driving.motion import ACTION_GRID

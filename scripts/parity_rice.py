@@ -6,7 +6,7 @@ from zipfile import BadZipFile
 import numpy as np
 import torch
 
-from voltrl.envs.layout import AGENTS
+from voltrl.envs.env_spec import AGENTS
 from voltrl.settings import RiceSettings, SetupError
 from voltrl.tasks.rice.env import RiceEnv
 from voltrl.tasks.rice.series import series_of

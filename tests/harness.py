@@ -54,7 +54,7 @@ def parallel(name, num_envs=8, **kwargs):
 
 
 def fresh_policy(env, **settings):
-    return Policy(make_env(env, [0]).layout, PolicySettings(**settings))
+    return Policy(make_env(env, [0]).env_spec, PolicySettings(**settings))
 
 
 @dataclass

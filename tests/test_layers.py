@@ -1,28 +1,99 @@
+"""The import rules of docs/architecture.md."""
+
 import ast
+import re
 from pathlib import Path
 
+import pytest
+
 import voltrl
+from voltrl._compat import MOVED_SETTINGS
+from voltrl.collectors.rollouts import Collector
+from voltrl.plugins import offered
 
-TOP_TO_BOTTOM = [
-    *("cli", "runs", "algorithms", "data"),
-    *("evaluation", "acting", "policies", "objectives", "tasks", "envs", "settings"),
+CORE = [
+    *("cli", "runs", "learning", "data"),
+    *("evaluation", "replay", "collectors", "policies", "objectives", "envs", "settings"),
+    *("plugins", "_compat"),
 ]
+ABOVE = ("algorithms", "tasks", "extensions")
 SOURCE = Path(voltrl.__file__).parent
+FOLDERS = [
+    *(f"{f.parts[-3]}/{f.parts[-2]}" for a in ABOVE for f in SOURCE.glob(f"{a}/*/__init__.py")),
+    *(f"extensions/{file.stem}" for file in SOURCE.glob("extensions/[a-z]*.py")),
+]
 
 
-def imports(package):
-    for file in (SOURCE / package).rglob("*.py"):
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+def trees(part):
+    files = [*(SOURCE / part).rglob("*.py"), *SOURCE.glob(f"{part}.py")]
+    assert files
+    return [ast.parse(file.read_text()) for file in files]
 
 
-def test_a_package_imports_only_from_those_below_it():
-    assert {folder.parent.name for folder in SOURCE.glob("*/__init__.py")} == set(TOP_TO_BOTTOM)
-    for level, package in enumerate(TOP_TO_BOTTOM):
-        forbidden = tuple(f"voltrl.{above}" for above in TOP_TO_BOTTOM[:level])
-        forbidden += ("lightning",) * (level > TOP_TO_BOTTOM.index("data"))
-        forbidden += ("torch",) * (package == "settings")
-        assert [name for name in imports(package) if name.startswith(forbidden)] == []
+def nodes(part):
+    return [node for tree in trees(part) for node in ast.walk(tree)]
+
+
+def imports(part):
+    """Those from `voltrl` itself are followed to where the name lives."""
+    for node in nodes(part):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            for alias in node.names:
+                exported = node.module == "voltrl" and alias.name in voltrl.__all__
+                home = getattr(voltrl, alias.name).__module__ if exported else node.module
+                yield f"{home}.{alias.name}"
+
+
+def private(names):
+    return {name for name in names if re.fullmatch("_[a-zA-Z].*", name)}
+
+
+def test_every_package_has_its_place():
+    found = {path.parent.name for path in SOURCE.glob("*/__init__.py")}
+    found |= {path.stem for path in SOURCE.glob("*.py") if not path.stem.startswith("__")}
+    assert found == {*CORE, *ABOVE}
+
+
+@pytest.mark.parametrize("package", CORE)
+def test_a_core_package_imports_only_from_those_below_it(package):
+    level = CORE.index(package)
+    forbidden = tuple(f"voltrl.{above}." for above in (*ABOVE, *CORE[:level]))
+    forbidden += ("lightning",) * (level > CORE.index("data"))
+    forbidden += ("torch",) * (level >= CORE.index("settings"))
+    forbidden += tuple(f"voltrl.settings.{name}" for name in MOVED_SETTINGS)
+    assert [name for name in imports(package) if name.startswith(forbidden)] == []
+
+
+@pytest.mark.parametrize("package", CORE[:-1])
+def test_the_core_names_no_algorithm_or_task(package):
+    own = {cls.family for cls in offered("envs").values() if ".tasks." in cls.__module__}
+    names = "|".join({*offered("algos"), *own, "ppo", "rnd", "evolution"})
+    for tree in trees(package):
+        assert re.findall(rf"(?i)(?<![a-z])(?:{names})(?![a-z]|_craze)", ast.unparse(tree)) == []
+
+
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_a_folder_imports_no_other_and_nothing_private(folder):
+    own, above = f"voltrl.{folder.replace('/', '.')}.", tuple(f"voltrl.{a}." for a in ABOVE)
+    outside = [n for n in imports(folder) if n.startswith("voltrl.") and not n.startswith(own)]
+    assert outside
+    assert [name for name in outside if name.startswith(above) or "._" in name] == []
+
+
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_a_folder_neither_uses_nor_overrides_a_private_member_of_the_core(folder):
+    found = nodes(folder)
+    used = private(node.attr for node in found if isinstance(node, ast.Attribute))
+    members = (member for node in found if isinstance(node, ast.ClassDef) for member in node.body)
+    methods = private(node.name for node in members if isinstance(node, ast.FunctionDef))
+    stored = {n.attr for n in found if isinstance(n, ast.Attribute) and type(n.ctx) is ast.Store}
+    assert used - methods - stored - {"_make", "_replace"} == set()
+    bases = ("Algorithm", "GradientAlgorithm", "RolloutDataModule", "BatchedEnv", "Network")
+    core = [base for name in bases for base in getattr(voltrl, name).__mro__]
+    core += Collector.__mro__
+    inherited = {
+        name for base in core if base.__module__.startswith("voltrl") for name in vars(base)
+    }
+    assert methods & inherited == set()

@@ -6,19 +6,10 @@ from pathlib import Path
 from threading import Timer
 
 import pytest
-from harness import (
-    QUICK,
-    TESTS,
-    assert_all_end,
-    running,
-    steps_logged,
-    summary,
-    train,
-    wait_for,
-)
+from harness import QUICK, TESTS, assert_all_end, running, steps_logged, summary, train, wait_for
 from hydra._internal.utils import get_args_parser
 
-from voltrl.cli.hydra_fixes import mended_hydra
+from voltrl.cli.train import mended_hydra
 from voltrl.runs.files import replacing
 from voltrl.runs.registry import drafting, publish
 from voltrl.settings.games import is_function
@@ -32,7 +23,7 @@ from pathlib import Path
 if "without_posix" in sys.argv:
     import without_posix
     without_posix.hide()
-from voltrl.acting.lifetime import end_with
+from voltrl.collectors.workers.launching import end_with
 
 def work():
     if hasattr(signal, "SIGIO"):

@@ -6,7 +6,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 from voltrl.envs.contract import BatchedEnv
-from voltrl.envs.layout import Group, Layout
+from voltrl.envs.env_spec import AgentGroup, EnvSpec
 from voltrl.settings import EnvSettings
 
 _NUMBER = Box(-1e9, 1e9, (1,))
@@ -25,11 +25,13 @@ class Relay(BatchedEnv):
 
     def __init__(self, settings, seeds):
         groups = {
-            "caller": Group(_NUMBER, Discrete(2), takes_turns=True),
-            "answerers": Group(Discrete(4), Discrete(3), agents=2, masked=True, takes_turns=True),
+            "caller": AgentGroup(_NUMBER, Discrete(2), takes_turns=True),
+            "answerers": AgentGroup(
+                Discrete(4), Discrete(3), agents=2, masked=True, takes_turns=True
+            ),
         }
-        layout = Layout(groups, Discrete(2), _NUMBER, metrics=("all_right",), score="all_right")
-        super().__init__(layout, len(seeds))
+        spec = EnvSpec(groups, Discrete(2), _NUMBER, metrics=("all_right",), score="all_right")
+        super().__init__(spec, len(seeds))
         self.random = torch.Generator().manual_seed(seeds[0])
         self.turn = torch.zeros(len(seeds), dtype=torch.int64)
         self.bit = torch.randint(2, self.turn.shape, generator=self.random)
@@ -41,15 +43,15 @@ class Relay(BatchedEnv):
         return {
             "shared": self.bit,
             "state": self.turn[:, None].float(),
-            "caller": {"observation": self.turn[:, None, None].float(), "acts": acts[:, :1]},
+            "caller": {"observation": self.turn[:, None, None].float(), "active_mask": acts[:, :1]},
             "answerers": {
                 "observation": self.turn[:, None].expand(-1, 2),
                 "action_mask": mask,
-                "acts": acts[:, 1:],
+                "active_mask": acts[:, 1:],
             },
         }
 
-    def advance(self, actions):
+    def step_envs(self, actions):
         moves = torch.cat([actions["caller"], actions["answerers"]], 1)
         wanted = torch.stack([self.bit, 2 - 2 * self.bit, 2 - 2 * self.bit], 1)
         self.right = self.right | (moves == wanted) & (self.turn[:, None] == torch.arange(3))
@@ -68,7 +70,7 @@ class Relay(BatchedEnv):
             "answerers": {key: flags[:, 1:] for key, flags in each.items()},
         }
 
-    def restart(self, which):
+    def reset_envs(self, which):
         self.turn = self.turn * ~which
         self.right = self.right & ~which[:, None]
         self.bit = torch.where(
@@ -99,8 +101,8 @@ class Chaos(BatchedEnv):
     diary = None
 
     def __init__(self, settings, seeds):
-        group = Group(_NUMBER, Discrete(2), agents=3, takes_turns=True)
-        super().__init__(Layout({"agents": group}, shared=_NUMBER), len(seeds))
+        group = AgentGroup(_NUMBER, Discrete(2), agents=3, takes_turns=True)
+        super().__init__(EnvSpec({"agents": group}, shared=_NUMBER), len(seeds))
         self.random = torch.Generator().manual_seed(seeds[0])
         self.clock = torch.zeros(len(seeds))
         self.acts = self.clear = self.gone = torch.zeros(len(seeds), 3, dtype=torch.bool)
@@ -118,10 +120,10 @@ class Chaos(BatchedEnv):
     def observe(self):
         moment = 100 * self.clock + 10 * torch.arange(self.num_envs)
         numbers = (moment[:, None] + torch.arange(3))[..., None]
-        own = {"observation": numbers, "acts": self.acts, "clear_memory": self.clear}
+        own = {"observation": numbers, "active_mask": self.acts, "reset_rnn": self.clear}
         return {"shared": moment[:, None], "agents": own}
 
-    def advance(self, actions):
+    def step_envs(self, actions):
         before = self.observe()["agents"]
         done = self.chance(0.1)
         own = {
@@ -136,6 +138,6 @@ class Chaos(BatchedEnv):
         )
         return {"done": done, "agents": dict(own)}
 
-    def restart(self, which):
+    def reset_envs(self, which):
         self.gone = self.gone & ~which[:, None]
         self.move_on(which)

@@ -37,7 +37,7 @@ def step(env, **levels):
         action[..., env.actions.heads[name]] = (
             torch.tensor(chosen).expand(shape).reshape(shape[0], -1)
         )
-    return env.advance({"agents": action})
+    return env.step_envs({"agents": action})
 
 
 def lowest_allowed(env, name):

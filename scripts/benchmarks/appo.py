@@ -110,3 +110,16 @@ def steps_per_second(settings: tuple[str, ...], rollouts: int) -> float:
             rates = [row["perf/steps_per_second"] for row in csv.DictReader(file)]
     seconds = [ROLLOUT / float(rate) for rate in rates if rate][WARM_UP_ROLLOUTS:]
     return len(seconds) * ROLLOUT / sum(seconds)
+
+
+def rnd(options: argparse.Namespace) -> Iterator[Result]:
+    rows = ",".join(["S" + "F" * 39, *["F" * 40] * 38, "F" * 39 + "G"])
+    lake = ["env=gym", "env.id=FrozenLake-v1", "env.kwargs.is_slippery=false", "env.num_envs=16"]
+    lake += ["total_steps=250000", "eval.every_steps=25000", "eval.deterministic=false"]
+    lake += [f"env.kwargs.desc=[{rows}]"]
+    plain, curious = (
+        [run.evaluate(100)["return_mean"] for run in runs(options.seeds, "algo=ppo", *lake, *more)]
+        for more in ((), ("algo.extensions=[voltrl.RND]",))
+    )
+    yield Result("A lake of 40 by 40, PPO: success", spread(plain, ".2f"))
+    yield at_least("A lake of 40 by 40, PPO with RND: success", curious, ".2f", 0.9)

@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import gymnasium
 
-from voltrl.acting.machine import usable_cores
+from voltrl.collectors.machine import usable_cores
 
 SECONDS = 10
 

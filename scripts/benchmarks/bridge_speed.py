@@ -8,8 +8,8 @@ import time
 
 import torch
 
-from voltrl.acting.machine import reuse_freed_memory
-from voltrl.envs.layout import AGENTS
+from voltrl.collectors.machine import reuse_freed_memory
+from voltrl.envs.env_spec import AGENTS
 from voltrl.settings import BridgeSettings
 from voltrl.tasks.bridge.env import BridgeEnv
 
@@ -20,7 +20,7 @@ def main() -> None:
     torch.set_num_threads(1)
     reuse_freed_memory()
     env = BridgeEnv(BridgeSettings(), range(ENVS))
-    env.serve_critic(central=False)
+    env.use_global_state(central=False)
     step, seconds = env.reset(), []
     for _ in range(WARM_UP_STEPS + STEPS):
         step[AGENTS, "action"] = env.scripted_actions("rules")[AGENTS]

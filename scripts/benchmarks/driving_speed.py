@@ -10,8 +10,8 @@ import time
 
 import torch
 
-from voltrl.acting.machine import reuse_freed_memory
-from voltrl.envs.layout import AGENTS
+from voltrl.collectors.machine import reuse_freed_memory
+from voltrl.envs.env_spec import AGENTS
 from voltrl.settings import DrivingSettings
 from voltrl.tasks.driving import DrivingEnv
 from voltrl.tasks.driving.motion import DO_NOTHING
@@ -30,7 +30,7 @@ def main(full: bool, scenes: str | None) -> None:
     for number in range(WARM_UP_STEPS + steps):
         if number == WARM_UP_STEPS:
             agent_steps, began = 0, time.process_time()
-        agent_steps += int(step[AGENTS, "acts"].sum())
+        agent_steps += int(step[AGENTS, "active_mask"].sum())
         _, step = env.step_and_maybe_reset(step.set((AGENTS, "action"), action))
     print(agent_steps / (time.process_time() - began))
 

@@ -15,7 +15,7 @@ import torch
 
 from benchmarks.command_server import CommandFailed, CommandHung, CommandServer
 from benchmarks.measuring import Result, Run, note
-from voltrl.acting.machine import usable_cores
+from voltrl.collectors.machine import usable_cores
 
 
 class Workload(NamedTuple):

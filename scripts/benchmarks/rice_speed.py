@@ -13,8 +13,8 @@ import time
 import psutil
 import torch
 
-from voltrl.acting.machine import reuse_freed_memory
-from voltrl.envs.layout import AGENTS
+from voltrl.collectors.machine import reuse_freed_memory
+from voltrl.envs.env_spec import AGENTS
 from voltrl.settings import RiceSettings
 from voltrl.tasks.rice.env import RiceEnv
 
@@ -24,7 +24,7 @@ WARM_UP_STEPS, STEPS = 12, 120
 def main(protocol: str, regions: int, worlds: int) -> None:
     torch.set_num_threads(1)
     env = RiceEnv(RiceSettings(protocol=protocol, num_regions=regions), range(worlds))
-    env.serve_critic(central=False)
+    env.use_global_state(central=False)
     counts = torch.tensor(env.actions.space.nvec)
     action = torch.randint(2**30, (worlds, regions, len(counts))).remainder_(counts)
     action[..., env.actions.heads["mitigation_rate"]] = env.protocol.levels - 1

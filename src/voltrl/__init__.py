@@ -4,55 +4,65 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from voltrl.algorithms.a2c import A2C
-    from voltrl.algorithms.a2c_per import A2CPER
-    from voltrl.algorithms.appo import APPO
-    from voltrl.algorithms.bc import BC
-    from voltrl.algorithms.es import ES
-    from voltrl.algorithms.mappo import MAPPO
-    from voltrl.data.demonstrations import DemonstrationDataModule
-    from voltrl.data.population import PopulationDataModule
-    from voltrl.data.replay import ReplayDataModule
-    from voltrl.data.rollouts import RolloutDataModule
-    from voltrl.policies.policy import Policy
-    from voltrl.policies.stored import load
-    from voltrl.runs.budget import Budget
-
-__all__ = [
-    "A2C",
-    "A2CPER",
-    "APPO",
-    "BC",
-    "ES",
-    "MAPPO",
-    "Budget",
-    "DemonstrationDataModule",
-    "Policy",
-    "PopulationDataModule",
-    "ReplayDataModule",
-    "RolloutDataModule",
-    "load",
-]
+    from voltrl.algorithms.a2c.a2c import A2C as A2C, A2CPER as A2CPER
+    from voltrl.algorithms.bc.bc import BC as BC, DemonstrationDataModule as DemonstrationDataModule
+    from voltrl.algorithms.es.data import PopulationDataModule as PopulationDataModule
+    from voltrl.algorithms.es.es import ES as ES
+    from voltrl.algorithms.ppo.appo import APPO as APPO, MAPPO as MAPPO
+    from voltrl.collectors.trajectories import Trajectories as Trajectories
+    from voltrl.data.base import RolloutDataModule as RolloutDataModule
+    from voltrl.data.replay import ReplayDataModule as ReplayDataModule
+    from voltrl.envs.contract import BatchedEnv as BatchedEnv
+    from voltrl.envs.env_spec import AgentGroup as AgentGroup, EnvSpec as EnvSpec
+    from voltrl.extensions.rnd import RND as RND
+    from voltrl.learning.algorithm import Algorithm as Algorithm
+    from voltrl.learning.batch import PolicyOutput as PolicyOutput, TrainBatch as TrainBatch
+    from voltrl.learning.extension import Extension as Extension
+    from voltrl.learning.gradient import GradientAlgorithm as GradientAlgorithm
+    from voltrl.objectives.advantages import gae as gae
+    from voltrl.objectives.ranks import sum_over_ranks as sum_over_ranks
+    from voltrl.plugins import Plugin as Plugin
+    from voltrl.policies.actor_critic import ActorCritic as ActorCritic
+    from voltrl.policies.network import Distribution as Distribution, Network as Network
+    from voltrl.policies.policy import Policy as Policy
+    from voltrl.policies.stored import load as load
+    from voltrl.replay.buffer import ReplayBuffer as ReplayBuffer, ReplaySample as ReplaySample
+    from voltrl.replay.sequences import SequenceBuffer as SequenceBuffer
+    from voltrl.runs.budget import Budget as Budget
 
 # Imported on first use, so that workers, `load` and `--help` do not pay for Lightning.
-_HOMES = {
-    "A2C": "algorithms.a2c",
-    "A2CPER": "algorithms.a2c_per",
-    "APPO": "algorithms.appo",
-    "BC": "algorithms.bc",
-    "DemonstrationDataModule": "data.demonstrations",
-    "Budget": "runs.budget",
-    "ES": "algorithms.es",
-    "MAPPO": "algorithms.mappo",
-    "Policy": "policies.policy",
-    "PopulationDataModule": "data.population",
-    "ReplayDataModule": "data.replay",
-    "RolloutDataModule": "data.rollouts",
-    "load": "policies.stored",
+_EXPORTS = {
+    "algorithms.a2c.a2c": ["A2C", "A2CPER"],
+    "algorithms.bc.bc": ["BC", "DemonstrationDataModule"],
+    "algorithms.es.data": ["PopulationDataModule"],
+    "algorithms.es.es": ["ES"],
+    "algorithms.ppo.appo": ["APPO", "MAPPO"],
+    "collectors.trajectories": ["Trajectories"],
+    "data.base": ["RolloutDataModule"],
+    "data.replay": ["ReplayDataModule"],
+    "envs.contract": ["BatchedEnv"],
+    "envs.env_spec": ["AgentGroup", "EnvSpec"],
+    "extensions.rnd": ["RND"],
+    "learning.algorithm": ["Algorithm"],
+    "learning.batch": ["PolicyOutput", "TrainBatch"],
+    "learning.extension": ["Extension"],
+    "learning.gradient": ["GradientAlgorithm"],
+    "objectives.advantages": ["gae"],
+    "objectives.ranks": ["sum_over_ranks"],
+    "plugins": ["Plugin"],
+    "policies.actor_critic": ["ActorCritic"],
+    "policies.network": ["Distribution", "Network"],
+    "policies.policy": ["Policy"],
+    "policies.stored": ["load"],
+    "replay.buffer": ["ReplayBuffer", "ReplaySample"],
+    "replay.sequences": ["SequenceBuffer"],
+    "runs.budget": ["Budget"],
 }
+__all__ = sorted(name for names in _EXPORTS.values() for name in names)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'voltrl' has no attribute {name!r}")
-    return getattr(import_module(f"voltrl.{_HOMES[name]}"), name)
+    for module, names in _EXPORTS.items():
+        if name in names:
+            return getattr(import_module(f"voltrl.{module}"), name)
+    raise AttributeError(f"module 'voltrl' has no attribute {name!r}")

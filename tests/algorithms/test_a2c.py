@@ -41,11 +41,11 @@ def test_advantages_are_centred_across_environments_and_scaled_per_agent():
     advantage = torch.tensor([[11.0, 7, 99], [100, 0, 99], [9, 5, 99], [300, -200, 99]])
     group = SimpleNamespace(
         valid=advantage != 99,
-        rows={"agent": torch.tensor([0, 1, 0, 1])[:, None].expand(4, 3)},
-        network=SimpleNamespace(agents=2),
+        steps={"agent": torch.tensor([0, 1, 0, 1])[:, None].expand(4, 3)},
+        network=SimpleNamespace(group=SimpleNamespace(agents=2)),
     )
     algorithm = A2C(A2CSettings(center_across_envs=True, advantages_per_agent=True))
-    found = algorithm.standardized(advantage, group)[:, :2]
+    found = algorithm.normalize_advantages(advantage, group)[:, :2]
     assert found.tolist() == [[1, 1], [-1, 1], [-1, -1], [1, -1]]
     with pytest.raises(SetupError, match=r"Raise env\.num_envs"):
         fit(tiny("Counter", 1), 1, kind="a2c", algo={"center_across_envs": True})
@@ -70,7 +70,7 @@ def test_learning_waits_for_the_warm_up_and_then_keeps_the_ratio():
     run = fit(tiny("Aim", space="box"), 10, kind="a2c_per", steps=8, replay=replay)
     assert run.column("updates") == [0, 0, 0, 1, 2, 3, 3, 4, 5, 6]
     assert run.column("replay/sequences") == [16, 32, 48, 64, 80, 96, 100, 100, 100, 100]
-    made_with = [rollout.groups["agents"].rows["version"].unique() for rollout in run.rollouts]
+    made_with = [rollout.groups["agents"].steps["version"].unique() for rollout in run.rollouts]
     assert torch.cat(made_with).tolist() == [0] * 6 + [3] * 4
 
 
@@ -97,7 +97,7 @@ def test_priorities_are_mean_absolute_advantages_and_fall_as_the_critic_learns()
 def test_importance_weights_scale_each_sequences_loss():
     class TwoRewards(Callback):
         def on_train_batch_start(self, trainer, pl_module, rollout, batch_idx):
-            rollout.groups["agents"].rows["reward"][:, 0] = torch.tensor([1.0, 7])
+            rollout.groups["agents"].steps["reward"][:, 0] = torch.tensor([1.0, 7])
             for weight in pl_module.policy.networks["agents"].value_head.parameters():
                 torch.nn.init.zeros_(weight)
 

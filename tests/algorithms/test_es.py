@@ -10,16 +10,10 @@ from lightning.pytorch.callbacks import LambdaCallback
 from tiny_games import ChaosSettings, RelaySettings
 from torch.overrides import TorchFunctionMode
 
-from voltrl.acting.probing import Result
-from voltrl.data.results import ResultQueue
-from voltrl.policies.variants import actor_weights, as_vector, noise
-from voltrl.settings import (
-    ARSSettings,
-    BridgeSettings,
-    MazeSettings,
-    OpenAIESSettings,
-    SetupError,
-)
+from voltrl.algorithms.es.collector import EpisodeResult
+from voltrl.algorithms.es.data import ResultQueue
+from voltrl.algorithms.es.variants import actor_weights, as_vector, noise
+from voltrl.settings import ARSSettings, BridgeSettings, MazeSettings, OpenAIESSettings, SetupError
 
 LINEAR = {"hidden": [], "normalize_vectors": False}
 SLOPE = 5 * torch.tensor([0, 0, 0, 0, 0, 0, 3.0, -4, 0])
@@ -66,10 +60,10 @@ def test_late_results_from_workers_are_of_the_weights_that_the_learner_rebuilds(
 )
 def test_a_late_result_counts_by_its_offset_from_the_present_weights(estimator, step, monkeypatch):
     # Seed n's noise is 1 on weight n. Each batch has a good probe and a bad one, worth 1 and -1.
-    monkeypatch.setattr("voltrl.algorithms.es.noise", lambda seed, size: torch.eye(size)[seed])
+    monkeypatch.setattr("voltrl.algorithms.es.es.noise", lambda seed, size: torch.eye(size)[seed])
 
     def give_results(trainer, module, reports, number):
-        good = Result((0, 0), 2 * number, sign=1, version=0, reward=1, length=5, entropy=0)
+        good = EpisodeResult((0, 0), 2 * number, sign=1, version=0, reward=1, length=5, entropy=0)
         bad = good._replace(seed=good.seed + 1, version=number, reward=0)
         reports.queue = ResultQueue()
         reports.queue.add([good, bad], horizon=(1, 0))
@@ -93,7 +87,7 @@ def test_long_episodes_are_used_as_often_as_short_ones_even_when_many_are_droppe
 
 @pytest.mark.parametrize("probes_at_once", [0, 3, 100])
 def test_ars_takes_the_step_of_its_paper(probes_at_once, monkeypatch):
-    monkeypatch.setattr("voltrl.algorithms.es._WEIGHTS_AT_ONCE", 9 * probes_at_once)
+    monkeypatch.setattr("voltrl.algorithms.es.es._WEIGHTS_AT_ONCE", 9 * probes_at_once)
     run = search(tiny("Slope", 16), 1, **asdict(ARSSettings()))
     returns = {(result.seed, result.sign): result.reward for result in run.results}
     seeds = sorted({seed for seed, _ in returns}, key=lambda s: -max(returns[s, 1], returns[s, -1]))
@@ -208,7 +202,11 @@ def test_agents_may_come_and_go():
         (tiny("Slope"), {"algo": {"optimizer": "torch.optim.LBFGS"}}, "Use torch.optim.Adam"),
         (tiny("Slope"), {"algo": {"entropy_weight": 1}}, "sample_actions=true"),
         (tiny("Slope"), {"precision": "bf16-mixed"}, "precision=32-true"),
-        (tiny("Slope"), {"kind": "appo", "policy": {"batch_norm": True}}, "is for algo=es"),
+        (
+            tiny("Slope"),
+            {"kind": "appo", "policy": {"batch_norm": True}},
+            "needs a reference batch",
+        ),
     ],
 )
 def test_what_cannot_work_is_refused(env, options, advice):

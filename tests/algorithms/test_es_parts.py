@@ -1,14 +1,12 @@
 import pytest
 import torch
 from harness import fresh_policy, tiny
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
-from voltrl.acting.probing import Result
-from voltrl.acting.states import states_of_random_play
-from voltrl.algorithms.archive import Archive
-from voltrl.algorithms.dsgd import DSGD, Omega
-from voltrl.data.results import ResultQueue
+from voltrl.algorithms.es.archive import Archive
+from voltrl.algorithms.es.collector import EpisodeResult, states_of_random_play
+from voltrl.algorithms.es.data import ResultQueue
+from voltrl.algorithms.es.search import DSGD, Omega
 
 
 def test_a_dsgd_step_has_its_set_length():
@@ -58,7 +56,7 @@ def test_the_archive_stays_within_its_limit(limit, means):
 
 def test_a_batch_waits_for_an_episode_that_began_earlier():
     def result(began, sign=1, version=5):
-        return Result((began, 0), 0, sign, version, 0, 1, 0)
+        return EpisodeResult((began, 0), 0, sign, version, 0, 1, 0)
 
     queue = ResultQueue()
     queue.add([result(3), result(4), result(2, sign=0), result(0, version=2)], horizon=(1, 0))
@@ -70,7 +68,7 @@ def test_a_batch_waits_for_an_episode_that_began_earlier():
 
 def test_a_probe_whose_twin_was_lost_is_dropped():
     orphan, *twins = (
-        Result((seed, 0), seed, sign, 0, 0, 1, 0) for seed, sign in [(1, 1), (2, -1), (2, 1)]
+        EpisodeResult((seed, 0), seed, sign, 0, 0, 1, 0) for seed, sign in [(1, 1), (2, -1), (2, 1)]
     )
     queue = ResultQueue()
     queue.add([orphan, *twins], horizon=(9, 0))

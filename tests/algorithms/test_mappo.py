@@ -29,7 +29,7 @@ def test_one_who_leaves_early_and_one_who_is_paid_later_each_get_their_own_value
     assert run.score == (1 + 8) / 2
     # The nonsense that the leaver shows afterwards has reached neither actor nor critic.
     assert max(stage.normalizer.mean.max() for stage in run.policy.groups[0].inputs[:2]) < 2
-    decisions = sum(rollout.groups["agents"].rows["valid"].sum() for rollout in run.rollouts[:3])
+    decisions = sum(rollout.groups["agents"].steps["valid"].sum() for rollout in run.rollouts[:3])
     assert decisions == 8 * steps * (1 + 3)
 
 
@@ -60,7 +60,7 @@ def test_a_central_critic_reads_the_state_and_the_actor_needs_none():
 @pytest.mark.slow
 def test_groups_with_unlike_spaces_each_learn_their_own_part():
     policy = mappo(parallel("Unlike"), 30, algo=SETTLING).policy
-    assert {name: group.agents for name, group in policy.layout.groups.items()} == {
+    assert {name: group.agents for name, group in policy.env_spec.groups.items()} == {
         "speaker": 1,
         "mover": 2,
         "chooser": 1,
@@ -88,12 +88,14 @@ def test_a_central_critics_memory_is_the_same_in_acting_and_in_learning():
     policy = {"recurrent": "gru", "normalize_vectors": False, "layer_norm": True}
     run = mappo(ChaosSettings(), 3, steps=12, algo=algo, policy=policy)
     sequences, network = run.rollouts[0].groups["agents"], run.policy.groups[0]
-    rows, inputs = sequences.rows, network.prepare(sequences.seen())
+    rows, inputs = sequences.steps, network.prepare(sequences.observations())
     first_rows = [part.unflatten(0, rows.shape)[:, 0] for part in inputs]
-    _, _, memory = network(first_rows, None, rows["memory"][:, 0], [rows["first"][:, 0]])
-    carried = rows["valid"][:, :2].all(1) & ~rows["first"][:, 1]
+    _, memory, _, _ = network(
+        first_rows, None, rows["rnn_state"][:, 0], [rows["episode_start"][:, 0]]
+    )
+    carried = rows["valid"][:, :2].all(1) & ~rows["episode_start"][:, 1]
     assert carried.sum() > 3
-    torch.testing.assert_close(memory[carried], rows["memory"][carried, 1])
+    torch.testing.assert_close(memory[carried], rows["rnn_state"][carried, 1])
     assert max(run.column("learn/behavior_ratio_error")) < 1e-5
 
 
@@ -101,7 +103,7 @@ class GradientLengths(Callback):
     def on_train_batch_end(self, trainer, pl_module, *_):
         self.found = [
             float(torch.nn.utils.get_total_norm([weight.grad for weight in part]))
-            for part in pl_module.policy.groups[0].parts()
+            for part in pl_module.policy.groups[0].parameter_groups()
         ]
 
 

@@ -7,13 +7,12 @@ import numpy as np
 import pytest
 import yaml
 from harness import QUICK, TRAIN_PY, logged, python, summary
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from PIL import Image
 from scipy.stats import trim_mean
 
 from voltrl.cli import main
-from voltrl.objectives.statistics import bootstrap_interval, interquartile_mean
+from voltrl.runs.comparing import bootstrap_interval, interquartile_mean
 
 pytestmark = pytest.mark.slow
 

@@ -2,13 +2,15 @@ from pathlib import Path
 
 import pytest
 import yaml
-from harness import QUICK, TRAIN_PY, python, train
+from harness import QUICK, TRAIN_PY, python, summary, train
 
-from voltrl.cli import main, schema
+from voltrl.cli import main
+from voltrl.cli.errors import STABLE_BASELINES
 from voltrl.cli.train import compose_or_sweep
-from voltrl.runs.naming import path_of
-from voltrl.settings.defaults import Command
-from voltrl.settings.keys import flatten
+from voltrl.plugins import CONFIGS
+from voltrl.settings import A2CPERSettings, APPOSettings, GymSettings
+from voltrl.settings.defaults import Command, flatten
+from voltrl.settings.run import all_defaults, path_of
 
 
 def composed(*arguments):
@@ -24,7 +26,7 @@ def announced(*arguments):
 
 
 def tuned_file(name):
-    return flatten(yaml.safe_load((schema.CONFIGS / "tuned/ppo" / name).read_text()))
+    return flatten(yaml.safe_load((CONFIGS / "tuned/ppo" / name).read_text()))
 
 
 def test_the_tasks_tuning_beats_its_familys_which_beats_the_defaults():
@@ -67,10 +69,10 @@ def test_ppo_is_appo_without_workers():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "file", sorted((schema.CONFIGS / "tuned").glob("*/**/*.yaml")), ids=lambda file: file.stem
+    "file", sorted((CONFIGS / "tuned").glob("*/**/*.yaml")), ids=lambda file: file.stem
 )
 def test_every_tuned_key_is_a_setting(file):
-    algo, family, *task = file.relative_to(schema.CONFIGS / "tuned").with_suffix("").parts
+    algo, family, *task = file.relative_to(CONFIGS / "tuned").with_suffix("").parts
     config = composed(f"algo={algo}", f"env={family}", *(f"env.id={name}" for name in task))
     assert config.items() >= flatten(yaml.safe_load(file.read_text())).items()
 
@@ -101,6 +103,15 @@ def test_the_default_folder_ignores_budgets_and_nothing_else():
     [
         ("algo.lrr=1", "algo.lrr is not a setting. Did you mean algo.lr?"),
         ("+algo.lrr=1", "algo.lrr is not a setting. Did you mean algo.lr?"),
+        ("algo.ent_coef=0.1", "Did you mean algo.entropy_weight?"),
+        ("n_steps=64", "Did you mean rollout.steps?"),
+        ("+algo.learning_rate=0.1", "Did you mean algo.lr?"),
+        ("algo.batch_size=64", "Stable-Baselines3's batch_size is algo.minibatch_size."),
+        ("algo.extensions=[voltrl.RDN]", "Cannot import algo.extensions's voltrl.RDN"),
+        ("algo.extensions=[torch.nn.ReLU]", "Derive it from voltrl.Extension."),
+        ("algo.extensions=[{weight:1}]", "names no class"),
+        ("algo.extensions=[{path:voltrl.RND,wait:1}]", "unexpected keyword argument 'wait'"),
+        ("algo.extensions=[{path:voltrl.RND,weight:-1}]", "weight=-1 is out of range"),
         ("gamma=0.9", "Did you mean algo.gamma?"),
         ("env.frame_skip=2", "env.frame_skip does not apply to the chosen env"),
         ("algo.lr=abc", "algo.lr cannot take abc. Give it a number."),
@@ -150,7 +161,27 @@ def test_help_lists_the_choices_without_importing_torch():
     done = python("-X", "importtime", TRAIN_PY, "--help")
     assert "cartpole" in done.stdout
     assert "gae_lambda" in done.stdout
+    assert "(Stable-Baselines3: ent_coef)" in done.stdout
     assert " torch" not in done.stderr
+
+
+def test_each_of_stable_baselines_names_leads_to_a_setting():
+    keys = all_defaults(APPOSettings, GymSettings) | all_defaults(A2CPERSettings)
+    assert set(STABLE_BASELINES.values()) <= keys.keys()
+
+
+def test_the_evaluation_opponent_has_two_names():
+    config = composed("env=bridge", "env.eval_opponent=pass", "env.eval_opponents=[rules]")
+    assert (config["env.rival"], config["env.other_rivals"]) == ("pass", ["rules"])
+
+
+def test_a_copy_of_a_choice_and_a_class_of_ones_own_take_overrides():
+    Path("conf/env").mkdir(parents=True)
+    Path("conf/env/gym.yaml").write_text("defaults:\n  - /schema/GymSettings@_here_\n")
+    Path("conf/env/mine.yaml").write_text("class_path: tiny_games.RelaySettings\n")
+    assert composed("--config-dir=conf", "env=cartpole", "env.num_envs=3")["env.num_envs"] == 3
+    run = train("--config-dir=conf", "algo=ppo", "env=mine", "env.num_envs=3", "total_steps=1")
+    assert summary(run)["env_steps"] == 3 * 128
 
 
 def test_the_resolved_config_shows_the_tuned_values(capsys):

@@ -7,7 +7,7 @@ from harness import TRAIN_PY, logged
 from wandb.sdk.launch.sweeps.utils import create_sweep_command, create_sweep_command_args
 
 from voltrl.cli import main
-from voltrl.settings.keys import flatten
+from voltrl.settings.defaults import flatten
 
 pytestmark = pytest.mark.slow
 

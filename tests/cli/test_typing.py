@@ -7,14 +7,13 @@ import pytest
 import yaml
 from harness import QUICK, evaluate, python, refusal, summary, train
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from voltrl.cli import main
-from voltrl.cli.overrides import quoted_where_needed
 from voltrl.cli.parser import Parser
 from voltrl.cli.train import compose_or_sweep
-from voltrl.settings.keys import flatten
+from voltrl.cli.typed import as_override
+from voltrl.settings.defaults import flatten
 
 SMALL = ("algo=ppo", "env=cartpole", "env.num_envs=2", "rollout.steps=16", "eval.episodes=1")
 OWN = "# @package _global_\n# réglages\ndefaults:\n  - /schema/A2CSettings@algo\n  - _self_\n"
@@ -22,7 +21,7 @@ OWN += "algo:\n  lr: 0.5\n"
 
 
 def read(word):
-    (override,) = OverridesParser.create().parse_overrides([quoted_where_needed(word)])
+    (override,) = OverridesParser.create().parse_overrides([as_override(word)])
     if override.is_sweep_override():
         return [getattr(value, "text", value) for value in override.sweep_iterator()]
     return override.value()

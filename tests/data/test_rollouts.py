@@ -8,8 +8,8 @@ from lightning.pytorch import Callback
 from tiny_games import RelaySettings
 
 from voltrl import RolloutDataModule
-from voltrl.algorithms.experience import Experience
-from voltrl.policies.precision import has_bfloat16
+from voltrl.learning.batch import TrainBatch
+from voltrl.policies.policy import has_bfloat16
 from voltrl.settings import SetupError
 
 
@@ -35,11 +35,13 @@ def test_workers_use_whole_published_versions_and_never_lag_past_the_limit(worke
     policy = fresh_policy(env)
     for rollout in run.rollouts:
         group = rollout.groups["agents"]
-        valid = group.rows["valid"]
-        (version,) = group.rows["version"][valid].unique()
+        valid = group.steps["valid"]
+        (version,) = group.steps["version"][valid].unique()
         policy.load_state_dict(learner.versions[version])
-        log_prob = Experience(group, policy.networks["agents"], 1).score_all(64).log_prob
-        torch.testing.assert_close(log_prob[valid], group.rows["log_prob"][valid])
+        log_prob = (
+            TrainBatch("agents", group, policy.networks["agents"], 1).evaluate_actions(64).log_prob
+        )
+        torch.testing.assert_close(log_prob[valid], group.steps["log_prob"][valid])
     assert multiprocessing.active_children() == []
 
 

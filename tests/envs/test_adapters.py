@@ -8,7 +8,7 @@ from tiny_envs import ACTION_SPACES
 from tiny_games import RelaySettings
 from torchrl.envs.utils import check_env_specs
 
-from voltrl.acting.sampler import Sampler
+from voltrl.collectors.rollouts import RolloutCollector
 from voltrl.envs.contract import make_env
 from voltrl.settings import (
     AtariSettings,
@@ -117,14 +117,14 @@ def test_the_contracts_time_limit_truncates():
     env = make_env(AtariSettings("pong", max_episode_steps=3), [0])
     steps = play(env, np.zeros((7, 1, 1), int))[0]
     assert steps["next", "agents", "truncated"][:, 0].tolist() == [0, 0, 1, 0, 0, 1, 0]
-    assert steps["agents", "clear_memory"][:, 0].tolist() == [1, 0, 0, 1, 0, 0, 1]
+    assert steps["agents", "reset_rnn"][:, 0].tolist() == [1, 0, 0, 1, 0, 0, 1]
     assert not steps["next", "terminated"].any()
 
 
 def test_envpool_records_no_reset_as_a_transition():
     env = EnvPoolSettings("CartPole-v1", max_episode_steps=15)
-    rollout = Sampler(env, range(6), 100, fresh_policy(env)).collect(0)
-    rows = rollout.groups["agents"].rows
+    rollout = RolloutCollector(env, range(6), 100, fresh_policy(env)).collect(0)
+    rows = rollout.groups["agents"].steps
     assert rows["reward"][rows["valid"]].tolist() == [1] * 600
     assert rollout.episodes["length"].max() == 15 > rollout.episodes["length"].min()
     slot, at = (rows["valid"] & ~rows["terminated"]).nonzero(as_tuple=True)

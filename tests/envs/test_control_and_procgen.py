@@ -5,7 +5,6 @@ import torch
 from harness import evaluate, logged, needs_qt, play, train
 
 import voltrl
-from voltrl.envs import procgen
 from voltrl.envs.contract import make_env
 from voltrl.settings import GymSettings, MujocoSettings, ProcgenSettings, SetupError
 
@@ -64,6 +63,6 @@ def test_procgen_keeps_a_time_limit():
 
 
 def test_procgen_says_which_libraries_it_lacks(monkeypatch):
-    monkeypatch.setattr(procgen, "find_library", lambda name: None)
+    monkeypatch.setattr("voltrl.envs.envpool.find_library", lambda name: None)
     with pytest.raises(SetupError, match="libqt5gui5"):
         make_env(ProcgenSettings(), [0])

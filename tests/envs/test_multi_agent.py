@@ -6,9 +6,9 @@ from gymnasium.spaces import Discrete
 from harness import fresh_policy, parallel, play
 from mpe2 import simple_spread_v3
 
-from voltrl.acting.sampler import Sampler
+from voltrl.collectors.rollouts import RolloutCollector
+from voltrl.envs.adapting import group_by_spaces
 from voltrl.envs.contract import make_env
-from voltrl.envs.teams import group_by_spaces
 from voltrl.settings import PettingZooSettings, PongDuelSettings, SetupError, VmasSettings
 
 
@@ -32,8 +32,8 @@ def test_a_pettingzoo_environment_is_passed_on_unchanged():
 
 def test_an_agent_that_joins_late_decides_only_from_then_on():
     env = parallel("Latecomer")
-    rollout = Sampler(env, [0], 6, fresh_policy(env)).collect(0)
-    rows = rollout.groups["agents"].rows
+    rollout = RolloutCollector(env, [0], 6, fresh_policy(env)).collect(0)
+    rows = rollout.groups["agents"].steps
     assert rows["observation"][0, rows["valid"][0], 0].tolist() == [0, 1, 2, 0, 1, 2]
     assert rows["observation"][1, rows["valid"][1], 0].tolist() == [1, 2, 1, 2]
     assert not rows["terminated"].any()
@@ -42,8 +42,8 @@ def test_an_agent_that_joins_late_decides_only_from_then_on():
 
 def test_a_group_that_joins_late_may_bring_masks():
     env = parallel("MaskedLatecomer")
-    rows = Sampler(env, [0], 30, fresh_policy(env)).collect(0).groups["b"].rows
-    assert rows["choice"][rows["valid"]].flatten().tolist() == [2] * 20
+    rows = RolloutCollector(env, [0], 30, fresh_policy(env)).collect(0).groups["b"].steps
+    assert rows["raw_action"][rows["valid"]].flatten().tolist() == [2] * 20
 
 
 def test_groups_are_named_after_their_agents_where_that_is_clear():
@@ -110,10 +110,10 @@ def test_refusing_to_serve_makes_a_long_game_but_no_score():
 def test_a_game_of_pong_gives_each_player_a_trajectory_and_is_scored_by_its_length():
     env = PongDuelSettings(frame_size=42, frame_stack=1)
     policy = fresh_policy(env, encoder="mlp")
-    rollout = Sampler(env, [0], 2000, policy).collect(0)
-    rows, length = rollout.groups["agents"].rows, int(rollout.episodes["length"][0])
+    rollout = RolloutCollector(env, [0], 2000, policy).collect(0)
+    rows, length = rollout.groups["agents"].steps, int(rollout.episodes["length"][0])
     assert rows["terminated"][:, :length].nonzero().tolist() == [[0, length - 1], [1, length - 1]]
     first, second = rows["reward"][:, :length]
     assert torch.equal(first, -second)
-    assert rollout.episodes[policy.layout.score][0] == length
+    assert rollout.episodes[policy.env_spec.score][0] == length
     assert max((first > 0).sum(), (second > 0).sum()) >= 21

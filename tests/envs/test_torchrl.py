@@ -13,7 +13,7 @@ def test_it_gives_the_steps_endings_and_restarts_of_the_environment_inside(name)
     ours = make_env(TorchRLSettings("torchrl.envs:GymEnv", kwargs=arguments), [5])
     theirs = make_env(GymSettings(name, max_episode_steps=12), [5])
     # TorchRL spends one reset on seeding.
-    theirs.restart(torch.tensor([True]))
+    theirs.reset_envs(torch.tensor([True]))
     actions = theirs.full_action_spec["agents", "action"].rand([200])
     found, wanted = (play(env, actions) for env in (ours, theirs))
     assert wanted["next", "agents", "truncated"].any()
@@ -36,7 +36,7 @@ def navigation(num_envs):
 def test_a_batched_environment_of_groups_keeps_its_agents_apart(monkeypatch):
     monkeypatch.setattr("torchrl.envs.navigation", navigation, raising=False)
     env = make_env(TorchRLSettings("torchrl.envs:navigation"), [1, 2])
-    assert env.layout.groups["agents"].agents == 3
+    assert env.env_spec.groups["agents"].agents == 3
     pushes = torch.tensor([[1.0, 0], [-1, 0], [0, 0]]).expand(4, 2, 3, 2)
     steps = play(env, pushes)
     speeds = steps["next", "agents", "observation"][:, 0, :, 2]

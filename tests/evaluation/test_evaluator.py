@@ -5,7 +5,7 @@ from harness import fit, fresh_policy, tiny
 from tensordict import TensorDict
 
 from voltrl.evaluation.episodes import Evaluator
-from voltrl.evaluation.figures import summarize
+from voltrl.evaluation.metrics import summarize
 from voltrl.settings import EvalSettings
 
 

@@ -1,6 +1,5 @@
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from torchrl.objectives.value.functional import (
     generalized_advantage_estimate,
     vtrace_advantage_estimate,

@@ -2,8 +2,7 @@ from functools import reduce
 
 import numpy as np
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from voltrl.objectives.moments import merge, moments_by, moments_of
 

@@ -4,16 +4,14 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, MultiDiscrete
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from torch.distributions import Categorical, Normal
 
 from voltrl.objectives.moments import moments_of
-from voltrl.policies.encoders import MLP
+from voltrl.policies.encoders import MLP, Repeated
 from voltrl.policies.heads import DiscreteHead, Gaussians
 from voltrl.policies.inputs import make_input
 from voltrl.policies.normalizers import ValueHead
-from voltrl.policies.repeated import Repeated
 from voltrl.settings import PolicySettings
 
 

@@ -9,13 +9,13 @@ import gymnasium
 import numpy as np
 import torch
 from lightning.pytorch import Trainer
+from voltrl.settings.tasks import RiceSettings
 
 import voltrl
 from voltrl import settings as s
 from voltrl.cli import main
 from voltrl.settings.envs import GymSettings
 from voltrl.settings.games import PettingZooSettings
-from voltrl.settings.tasks import RiceSettings
 from voltrl.tasks.driving import DrivingEnv
 from voltrl.tasks.rice import Choice, Protocol
 

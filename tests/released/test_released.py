@@ -19,8 +19,7 @@ from voltrl.cli import main
 from voltrl.cli.train import compose_or_sweep
 from voltrl.runs import defaults
 from voltrl.settings import APPOSettings, GymSettings, PolicySettings, RolloutSettings
-from voltrl.settings.defaults import defaults_of
-from voltrl.settings.keys import flatten
+from voltrl.settings.defaults import defaults_of, flatten
 from voltrl.tasks.bridge.files import read_deals
 
 ARCHIVE = Path(__file__).with_name("0.1.0.tar.xz")

@@ -8,8 +8,7 @@ import pytest
 import torch
 from faults import Killed, stop_at
 from harness import QUICK, logged, play, steps_logged, summary, tiny, train
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from hypothesis.extra.numpy import arrays, scalar_dtypes
 from tiny_envs import Drift
 

@@ -10,16 +10,15 @@ from gymnasium.spaces import Box, Discrete
 from harness import TESTS, fit, python
 from torch import nn
 
-from voltrl.envs.layout import AGENTS, Group, Layout
-from voltrl.envs.sizes import rollout_bytes
+from voltrl.envs.env_spec import AGENTS, AgentGroup, EnvSpec, rollout_bytes
 from voltrl.policies.policy import Policy
 from voltrl.policies.sizes import policy_size
 from voltrl.settings import GymSettings, PolicySettings, SetupError, memory
 from voltrl.settings.memory import Need, blame, out_of_memory, require_memory, within_memory
 
 GB = 10**9
-VECTORS = Layout({AGENTS: Group(Box(-1, 1, (4,)), Discrete(2))})
-PICTURES = Layout({AGENTS: Group(Box(0, 255, (4, 84, 84), np.uint8), Discrete(6))})
+VECTORS = EnvSpec({AGENTS: AgentGroup(Box(-1, 1, (4,)), Discrete(2))})
+PICTURES = EnvSpec({AGENTS: AgentGroup(Box(0, 255, (4, 84, 84), np.uint8), Discrete(6))})
 
 TRAIN = "train env=cartpole algo=ppo workers=0 total_steps=64 run_dir=run"
 LONG_ES = "algo=es env=maze policy.hidden=[256,256] total_steps=10000000000"

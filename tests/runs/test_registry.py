@@ -17,7 +17,7 @@ NAMED = (*QUICK, "registry.name=pole", "registry.every_updates=2", "total_steps=
 WRITER = """
 import sys
 from pathlib import Path
-from voltrl.runs.registry import drafting, publish
+from voltrl.runs.publishing import drafting, publish
 
 for number in range(300):
     with drafting(Path("models/m")) as draft:

@@ -10,7 +10,7 @@ from tensordict import TensorDict
 import voltrl
 from voltrl.cli import main
 from voltrl.data.base import EnvDataModule
-from voltrl.policies.precision import has_bfloat16
+from voltrl.policies.policy import has_bfloat16
 from voltrl.policies.stored import read_checkpoint
 
 pytestmark = pytest.mark.slow

@@ -11,17 +11,15 @@ from harness import TESTS, python, refusal, summary, train
 from released.test_released import ARCHIVE, FACTS, RUNS, folders
 
 from voltrl.cli import main
-from voltrl.settings.keys import flatten
+from voltrl.settings.defaults import flatten
 
 pytestmark = pytest.mark.slow
 
 EDITS = {
-    "settings/algorithms.py": [
-        ("gamma: float = 0.99", "gamma: float = 0.5"),
-        ("    epochs: int = 4\n", "    epochs: int = 4\n    kl_target: float = 0.0\n"),
-    ],
+    "settings/algorithms.py": [("gamma: Fraction = 0.99", "gamma: Fraction = 0.5")],
+    "algorithms/ppo/settings.py": [("Int = 4\n", "Int = 4\n    kl_target: float = 0.0\n")],
     "settings/policy.py": [('"gelu"] = "tanh"', '"gelu"] = "relu"')],
-    "settings/data.py": [("steps: int = 128", "steps: int = 8")],
+    "settings/data.py": [("steps: PositiveInt = 128", "steps: PositiveInt = 8")],
     "runs/trainer.py": [('"log_every_n_steps": 1', '"log_every_n_steps": 2')],
     "configs/policy/lstm.yaml": [("recurrent: lstm", "recurrent: lstm\nlayer_norm: true")],
     "configs/tuned/ppo/gym/CartPole-v1.yaml": [

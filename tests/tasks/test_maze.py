@@ -3,7 +3,7 @@ import pytest
 from harness import play
 
 from voltrl.settings import MazeSettings
-from voltrl.tasks.maze import MazeEnv
+from voltrl.tasks.maze.env import MazeEnv
 
 LEFT, DOWN, STAY, UP, RIGHT, UP_RIGHT = 1, 3, 4, 5, 7, 8
 

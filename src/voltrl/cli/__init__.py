@@ -1,4 +1,4 @@
-"""The `voltrl` command. Each subcommand is a module, imported only when it is used."""
+"""The `voltrl` command. Each subcommand is imported only when it is used."""
 
 import gc
 import re
@@ -7,18 +7,19 @@ import time
 import traceback
 from collections.abc import Callable
 from functools import cache
-from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
+from voltrl.plugins import offered
 from voltrl.settings.checks import SetupError, suggest
+from voltrl.settings.importing import import_object
 from voltrl.settings.memory import out_of_memory
 from voltrl.settings.trust import import_from_here, is_run_folder
 
 STARTED_AT = time.monotonic()
 
 _COMMANDS = {
-    "train": "train with settings such as algo=appo env=pong",
+    "train": "train with settings such as algo=NAME env=NAME",
     "fit": "train from a Lightning CLI file, such as a run's config.yaml",
     "check": "look for what would silently spoil training in an environment",
     "eval": "measure a trained policy on fresh episodes",
@@ -26,8 +27,6 @@ _COMMANDS = {
     "export": "write a trained policy as ONNX",
     "report": "compare runs in learning curves and a table",
     "registry": "list the named models in a registry, or show one",
-    "bridge": "deal and solve bridge boards, or show how a policy bids them",
-    "rice": "report on runs of the climate game, or pack one as a submission",
 }
 _MAY_EXIT = ("voltrl", "hydra", "jsonargparse", "lightning")
 
@@ -38,7 +37,7 @@ def subcommand(name: str) -> Callable[[Any], None]:
     # of the time that importing does.
     gc.disable()
     try:
-        return import_module(f"voltrl.cli.{name}").main
+        return import_object(_commands()[name][1])
     finally:
         gc.freeze()
         gc.enable()
@@ -46,17 +45,19 @@ def subcommand(name: str) -> Callable[[Any], None]:
 
 def main(arguments: list[str] | None = None) -> None:
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    # Before the current folder is on the path, so that a plugin is always an installed one.
+    commands = _commands()
     if command in ("-h", "--help"):
         print("usage: voltrl COMMAND [--help] ...\n")
-        print("\n".join(f"  {name:10}{purpose}" for name, purpose in _COMMANDS.items()))
+        print("\n".join(f"  {name:9} {purpose}" for name, (purpose, _) in commands.items()))
         return
     if command == "train" and {"-h", "--help"} & set(rest):
         # Without Hydra, which takes seconds over it and lists every tuned file as a group.
-        print(import_module("voltrl.cli.help").help_text(rest))
+        print(import_object("voltrl.cli.help:help_text")(rest))
         return
     try:
-        if command not in _COMMANDS:
-            raise SetupError(f"{command} is not a voltrl command. {suggest(command, _COMMANDS)}")
+        if command not in commands:
+            raise SetupError(f"{command} is not a voltrl command. {suggest(command, commands)}")
         # The others wait until they know whose run they have been given.
         if command in ("train", "fit", "check"):
             _find_own_modules(rest)
@@ -76,6 +77,11 @@ def main(arguments: list[str] | None = None) -> None:
                 "Have it raise an exception, or end its episode."
             ) from None
         raise
+
+
+def _commands() -> dict[str, tuple[str, str]]:
+    core = {name: (purpose, f"voltrl.cli.{name}:main") for name, purpose in _COMMANDS.items()}
+    return core | {name: each for name, each in offered("commands").items() if name not in core}
 
 
 def _find_own_modules(arguments: list[str]) -> None:

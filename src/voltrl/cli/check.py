@@ -4,13 +4,13 @@ import argparse
 import math
 import textwrap
 
-from voltrl.acting.machine import one_torch_thread, usable_cores
-from voltrl.cli.numbers import whole_number
+from voltrl.cli.printing import wrapped
 from voltrl.cli.stored_run import env_settings
 from voltrl.cli.train import compose_or_sweep
-from voltrl.evaluation.checking import Trial
-from voltrl.settings import SetupError
-from voltrl.settings.checks import require_range
+from voltrl.cli.typed import whole_number
+from voltrl.collectors.machine import one_torch_thread, usable_cores
+from voltrl.evaluation.checking import EnvChecker
+from voltrl.settings import Range, SetupError
 
 # What a small policy and the collector cost for each step of a whole batch.
 _SECONDS_PER_BATCH_STEP = 4e-4
@@ -26,25 +26,26 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--config-dir", help="your own folder of groups, as for `voltrl train`")
     parser.add_argument("--trust", action="store_true", help="import from a run folder you are in")
     options = parser.parse_intermixed_args(arguments)
-    require_range("--", options, "steps", "seconds", above=0)
+    Range(above=0).require("--steps", options.steps)
+    Range(above=0).require("--seconds", options.seconds)
     if not any(word.startswith("env=") for word in options.settings):
         raise SetupError("Name the environment, as in: voltrl check env=gym env.id=my_module:MyEnv")
     folder = ["--config-dir", options.config_dir] if options.config_dir else []
     (config,) = compose_or_sweep([*folder, *options.settings, "tuned=none"])
     env = env_settings(config["data"]["init_args"]["env"] | {"lost": []}, {})
     with one_torch_thread():
-        trial = Trial(env, options.steps, options.seconds)
+        checker = EnvChecker(env, options.steps, options.seconds)
 
-    for name, group in trial.layout.groups.items():
+    for name, group in checker.env_spec.groups.items():
         _say(f"{name} ({group.agents}): sees {group.observation}, and chooses {group.action}.")
-    _say(f"Played {trial.steps:,} steps and {len(trial.lengths):,} whole episodes.")
-    if seconds := trial.seconds_per_step:
+    _say(f"Played {checker.steps:,} steps and {len(checker.lengths):,} whole episodes.")
+    if seconds := checker.seconds_per_step:
         _say(f"It takes {1 / seconds:,.0f} steps a second on one core. Try {_suggestion(seconds)}.")
-    for certain, text in trial.findings:
+    for certain, text in checker.findings:
         _say(f"{'Problem' if certain else 'Warning'}: {text}")
-    if not trial.findings:
+    if not checker.findings:
         _say("Nothing is amiss.")
-    if any(finding.certain for finding in trial.findings):
+    if any(finding.certain for finding in checker.findings):
         raise SystemExit(1)
 
 
@@ -57,4 +58,4 @@ def _suggestion(seconds_per_step: float) -> str:
 
 
 def _say(text: str) -> None:
-    print(textwrap.fill(textwrap.shorten(text, 600), 100, subsequent_indent="  "))
+    print(wrapped(textwrap.shorten(text, 600)))

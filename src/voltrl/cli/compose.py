@@ -2,18 +2,16 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
+from pathlib import Path
 from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
 
 from voltrl.cli import schema
-from voltrl.settings import ReplaySettings
-from voltrl.settings.defaults import Command, Defaults, Flat, defaults_of
-from voltrl.settings.files import CONFIGS
-from voltrl.settings.keys import flatten
-from voltrl.settings.run import MachineSettings
+from voltrl.plugins import config_folders
+from voltrl.settings.defaults import Command, Defaults, Flat, flatten
+from voltrl.settings.run import MachineSettings, all_defaults
 
-_FOR_THE_DATA = ("rollout", "replay", "teacher", "eval", "workers", "backend", "worker")
 _FOR_THE_TRAINER = tuple(setting.name for setting in fields(MachineSettings))
 
 
@@ -22,7 +20,8 @@ def to_fit_config(composed: DictConfig, name: str) -> dict[str, Any]:
     kind, _ = schema.classes_in(composed)
     del tree["use_tuned"], tree["algo"]["class_path"]
     algo, env = tree.pop("algo"), tree.pop("env")
-    data: dict[str, Any] = {key: tree.pop(key) for key in _FOR_THE_DATA if key in tree}
+    data_keys = [setting.name for setting in fields(kind.data_settings)]
+    data: dict[str, Any] = {key: tree.pop(key) for key in data_keys if key in tree}
     data["env"] = {"class_path": env.pop("class_path"), "init_args": env}
     model = {"algo": algo, "policy": tree.pop("policy"), **tree.pop("module_kwargs")}
     module = (tree.pop("module") or kind.module).replace(":", ".")
@@ -39,13 +38,12 @@ def to_fit_config(composed: DictConfig, name: str) -> dict[str, Any]:
 def command_of(composed: DictConfig, choices: Mapping[str, Any], typed: Iterable[str]) -> Command:
     """From the option that each group has, and the overrides as they were typed."""
     algo, env = schema.classes_in(composed)
-    plain = schema.common_defaults() | defaults_of(algo, "algo.") | defaults_of(env, "env.")
-    if "replay" in composed:
-        plain |= defaults_of(ReplaySettings, "replay.")
+    plain = all_defaults(algo, env)
     groups = {
-        f"{group}={choices[group]}": _set_by(group, choices[group])
+        f"{group}={choices[group]}": _set_by(group, file)
         for group in ("algo", "env", "policy", "logger")
-        if (CONFIGS / group / f"{choices.get(group)}.yaml").is_file()
+        for folder in config_folders()[::-1]
+        if (file := folder / group / f"{choices.get(group)}.yaml").is_file()
     }
     ours = {"env.id": plain["env.id"]} | {k: v for each in groups.values() for k, v in each.items()}
     keys = {word.lstrip("+~").partition("=")[0] for word in typed}
@@ -63,8 +61,8 @@ def command_of(composed: DictConfig, choices: Mapping[str, Any], typed: Iterable
     return Command([*_as_stored(own)], defaults, composed.use_tuned, f"{algo.family}/{env.family}")
 
 
-def _set_by(group: str, option: str) -> Flat:
-    text = (CONFIGS / group / f"{option}.yaml").read_text(encoding="utf-8")
+def _set_by(group: str, file: Path) -> Flat:
+    text = file.read_text(encoding="utf-8-sig")
     tree = cast(dict[str, Any], OmegaConf.to_container(OmegaConf.create(text)))
     tree.pop("defaults", None)
     return flatten(tree if "@package _global_" in text else {group: tree})

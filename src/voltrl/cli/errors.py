@@ -2,35 +2,15 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import fields
 from difflib import get_close_matches
 
-from voltrl import settings
+from voltrl.plugins import offered
 from voltrl.settings.algorithms import AlgoSettings
 from voltrl.settings.checks import SetupError, suggest
-from voltrl.settings.keys import short_name
-from voltrl.settings.run import (
-    CheckpointSettings,
-    LoggerSettings,
-    MachineSettings,
-    RegistrySettings,
-    RunSettings,
-)
+from voltrl.settings.defaults import short_name
+from voltrl.settings.run import all_defaults
 
-_PUBLIC = [getattr(settings, name) for name in settings.__all__]
-_SECTIONS = {
-    "": (RunSettings, MachineSettings),
-    "logger.": (LoggerSettings,),
-    "checkpoint.": (CheckpointSettings,),
-    "policy.": (settings.PolicySettings,),
-    "rollout.": (settings.RolloutSettings,),
-    "eval.": (settings.EvalSettings,),
-    "worker.": (settings.WorkerSettings,),
-    "registry.": (RegistrySettings,),
-    "replay.": (settings.ReplaySettings,),
-    "algo.": [cls for cls in _PUBLIC if issubclass(cls, AlgoSettings)],
-    "env.": [cls for cls in _PUBLIC if issubclass(cls, settings.EnvSettings)],
-}
+ALIASES = {"env.eval_opponent": "env.rival", "env.eval_opponents": "env.other_rivals"}
 _TYPE_WORDS = {
     "int": "a whole number",
     "float": "a number",
@@ -39,6 +19,31 @@ _TYPE_WORDS = {
     "list": "a list in square brackets",
     "NoneType": "null",
 }
+STABLE_BASELINES = {
+    "learning_rate": "algo.lr",
+    "n_steps": "rollout.steps",
+    "batch_size": "algo.minibatch_size",
+    "n_epochs": "algo.epochs",
+    "clip_range": "algo.clip",
+    "clip_range_vf": "algo.value_clip",
+    "ent_coef": "algo.entropy_weight",
+    "vf_coef": "algo.value_weight",
+    "normalize_advantage": "algo.normalize_advantages",
+    "n_envs": "env.num_envs",
+    "total_timesteps": "total_steps",
+    "net_arch": "policy.hidden",
+    "activation_fn": "policy.activation",
+    "features_extractor_class": "policy.encoder",
+    "log_std_init": "policy.initial_std",
+    "lstm_hidden_size": "policy.memory_size",
+    "norm_obs": "policy.normalize_vectors",
+    "buffer_size": "replay.capacity",
+    "learning_starts": "replay.warmup",
+    "eval_freq": "eval.every_steps",
+    "n_eval_episodes": "eval.episodes",
+    "device": "accelerator",
+}
+"""Help and errors point from these to the nearest setting, whose units may differ."""
 
 
 def explain_hydra(error: Exception) -> SetupError:
@@ -91,20 +96,30 @@ def _key(path: Iterable[str]) -> str:
 def _unknown_setting(key: str) -> SetupError:
     if key.startswith("trainer."):
         return SetupError(f"{key} is not an argument of Lightning's Trainer. Check its spelling.")
-    known = {
-        prefix + setting.name
-        for prefix, classes in _SECTIONS.items()
-        for cls in classes
-        for setting in fields(cls)
-    } | {"workers", "backend", "module", "teacher", "tuned", "algo", "env", "policy"}
+    algos, envs = offered("algos").values(), offered("envs").values()
+    known = {*all_defaults(AlgoSettings, *envs), *(k for cls in algos for k in all_defaults(cls))}
+    known |= {"module", "tuned", "algo", "env", "policy", "logger"}
+    name = key.rpartition(".")[2]
+    theirs = (
+        f" Stable-Baselines3's {name} is {STABLE_BASELINES[name]}."
+        if name in STABLE_BASELINES
+        else ""
+    )
     if key in known:
         chosen = "env" if key.startswith("env.") else "algo"
         return SetupError(
-            f"{key} does not apply to the chosen {chosen}. Choose another, or drop it."
+            f"{key} does not apply to the chosen {chosen}. Choose another, or drop it.{theirs}"
         )
-    misplaced = sorted(name for name in known if name.split(".")[-1] == key.split(".")[-1])
-    nearest = misplaced or get_close_matches(key, known, n=1)
+    others = STABLE_BASELINES | {alias.rpartition(".")[2]: to for alias, to in ALIASES.items()}
+    misplaced = sorted(each for each in known if each.rpartition(".")[2] == name)
+    translated = [others[other] for other in get_close_matches(name, others, n=1, cutoff=0.9)]
+    nearest = [*translated, *misplaced] or get_close_matches(key, known, n=1)
     hint = (
-        f"Did you mean {' or '.join(nearest)}?" if nearest else "`voltrl train --help` lists them."
+        f"Did you mean {' or '.join(dict.fromkeys(nearest))}?"
+        if nearest
+        else "`voltrl train --help` lists them."
     )
     return SetupError(f"{key} is not a setting. {hint}")
+
+
+"""The command line takes these for the settings themselves."""

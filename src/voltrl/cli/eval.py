@@ -8,7 +8,7 @@ from typing import Any
 from voltrl.cli.stored_run import StoredRun, make_parser, open_run
 from voltrl.envs.seeds import Purpose, env_seeds, seed_global_streams
 from voltrl.evaluation.episodes import Evaluator, env_count
-from voltrl.evaluation.figures import summarize, without_nan
+from voltrl.evaluation.metrics import summarize, without_nan
 from voltrl.settings import EvalSettings
 
 EPISODES = 30
@@ -30,12 +30,12 @@ def main(arguments: list[str]) -> None:
 
     # Environments like to print, and standard output is for the result alone.
     with redirect_stdout(sys.stderr):
-        figures = measure(open_run(options), options.episodes, options.max_episode_steps)
+        metrics = measure(open_run(options), options.episodes, options.max_episode_steps)
     if options.json:
-        print(json.dumps(without_nan(figures)))
+        print(json.dumps(without_nan(metrics)))
     else:
-        for name, figure in figures.items():
-            print(f"{name:23} {figure:{'' if isinstance(figure, str) else '.6g'}}")
+        for name, metric in metrics.items():
+            print(f"{name:23} {metric:{'' if isinstance(metric, str) else '.6g'}}")
 
 
 def measure(
@@ -48,16 +48,16 @@ def measure(
     seeds = env_seeds(seed, Purpose.TEST, 0, env_count(settings.episodes, env.num_envs))
     seed_global_streams(seeds[0])
     with closing(Evaluator(env, seeds, settings)) as evaluator:
-        policy.layout.require_compatible(evaluator.layout)
-        if policy.layout.label != evaluator.layout.label:
-            trained, now = policy.layout.label, evaluator.layout.label
+        policy.env_spec.require_compatible(evaluator.env_spec)
+        if policy.env_spec.label != evaluator.env_spec.label:
+            trained, now = policy.env_spec.label, evaluator.env_spec.label
             print(f"Note: it was trained on the {trained}, and this is the {now}.", file=sys.stderr)
         episodes = evaluator.play(policy, settings.episodes)
-    figures = summarize(episodes, evaluator.layout.score)
+    metrics = summarize(episodes, evaluator.env_spec.score)
     return {
-        **({"label": evaluator.layout.label} if evaluator.layout.label else {}),
+        **({"label": evaluator.env_spec.label} if evaluator.env_spec.label else {}),
         "episodes": len(episodes),
-        "return_mean": figures.pop("return"),
-        "return_sem": figures.pop("return_sem"),
-        **figures,
+        "return_mean": metrics.pop("return"),
+        "return_sem": metrics.pop("return_sem"),
+        **metrics,
     }

@@ -1,21 +1,19 @@
-"""Write a trained policy as ONNX, and compare the two on episodes that training never saw."""
+"""Write each group's trained policy as ONNX, and compare the two on unseen episodes."""
 
 import re
 from contextlib import closing
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tensordict import TensorDict
 
-from voltrl.acting.actor import Actor, make_collector
-from voltrl.cli.stored_run import default_output, make_parser, open_run
+from voltrl.cli.stored_run import make_parser, open_run, output_file
+from voltrl.collectors.runner import PolicyRunner, make_collector
 from voltrl.envs.contract import make_env
 from voltrl.envs.seeds import Purpose, env_seeds
 from voltrl.policies.exporting import Acting, in_float32, to_onnx
 from voltrl.policies.policy import Policy
 from voltrl.runs.files import write_output
-from voltrl.settings import SetupError
 
 _ENVS, _STEPS = 4, 64
 _TOLERANCE = 1e-3
@@ -24,24 +22,17 @@ _LEAST_AGREEMENT = 0.99
 
 
 def main(arguments: list[str]) -> None:
-    parser = make_parser("export", __doc__, sampling=False)
-    parser.add_argument(
-        "--output",
-        "-o",
-        type=Path,
-        help="the file to write (default: policy.onnx in a run folder, or beside a checkpoint); "
-        "with several groups of agents, each one's name is added to it",
-    )
+    parser = make_parser("export", __doc__, "policy.onnx", sampling=False)
     options = parser.parse_intermixed_args(arguments)
-    output = options.output or default_output(options.run, "policy.onnx")
-    if output.suffix.lower() != ".onnx":
-        raise SetupError(f"--output {output} is to hold an ONNX model. End its name with .onnx.")
+    output = output_file(options, "policy.onnx")
     policy, settings, seed, _, _ = open_run(options)
     env = make_env(settings, env_seeds(seed, Purpose.TEST, 0, _ENVS))
-    env.serve_critic(central=False)
-    policy.layout.require_compatible(env.layout)
+    env.use_global_state(central=False)
+    policy.env_spec.require_compatible(env.env_spec)
     with closing(env):
-        steps = make_collector(env, Actor(policy, env, seed, deterministic=False), _STEPS).rollout()
+        steps = make_collector(
+            env, PolicyRunner(policy, env, seed, deterministic=False), _STEPS
+        ).rollout()
 
     checked = []
     for group in policy.networks:
@@ -63,8 +54,8 @@ def main(arguments: list[str]) -> None:
 def _decisions(steps: TensorDict, group: str) -> TensorDict:
     rows = steps[group].copy()
     rows.update(steps.select("shared", strict=False).unsqueeze(-1).expand(rows.shape))
-    rows = rows[rows["acts"]] if "acts" in rows else rows.reshape(-1)
-    return rows.rename_key_("first", "episode_start") if "first" in rows else rows
+    rows = rows[rows["active_mask"]] if "active_mask" in rows else rows.reshape(-1)
+    return rows.rename_key_("rnn_state", "memory") if "rnn_state" in rows else rows
 
 
 def _compare(model: bytes, policy: Policy, group: str, rows: TensorDict) -> tuple[float, str]:
@@ -72,7 +63,7 @@ def _compare(model: bytes, policy: Policy, group: str, rows: TensorDict) -> tupl
     from onnxruntime import InferenceSession
 
     if not len(rows):
-        return 1.0, "This group did not act in the trial, so nothing was compared."
+        return 1.0, "This group did not act in these episodes, so nothing was compared."
     session, arrays = InferenceSession(model), rows.flatten_keys(".").contiguous().numpy()
     found = session.run(None, {each.name: arrays[each.name] for each in session.get_inputs()})
     given = rows.numpy()

@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import shlex
-import textwrap
 import time
 import warnings
 from dataclasses import fields
@@ -14,17 +13,19 @@ from typing import Any
 from lightning.pytorch import seed_everything
 from lightning.pytorch.utilities import rank_zero_only
 
-from voltrl.algorithms.base import Algorithm
 from voltrl.cli import STARTED_AT, subcommand
 from voltrl.cli.parser import Parser
+from voltrl.cli.printing import wrapped
 from voltrl.cli.settings_files import check_given_files
+from voltrl.learning.algorithm import Algorithm
+from voltrl.policies.stored import user_code
 from voltrl.runs.defaults import defaults_in, find_folder, kept_settings
 from voltrl.runs.folder import RunFolder
-from voltrl.runs.training import say, train
+from voltrl.runs.training import Training, say, train
 from voltrl.settings import EnvSettings, SetupError
 from voltrl.settings.checks import require_numbers
-from voltrl.settings.classes import class_path
-from voltrl.settings.keys import flatten
+from voltrl.settings.defaults import flatten
+from voltrl.settings.importing import class_path
 from voltrl.settings.references import REGISTRY_VARIABLE
 from voltrl.settings.run import RunSettings
 
@@ -43,7 +44,7 @@ def main(arguments: list[str] | dict[str, Any]) -> None:
     seed_everything(run.seed, verbose=False)
     startup = time.monotonic() - STARTED_AT
     model, data, trainer_arguments = built["model"], built["data"], dict(built["trainer"].items())
-    if train(run, model, data, trainer_arguments, folder, startup):
+    if train(Training(run, model, data, trainer_arguments, folder), startup):
         _close(model, data.env, folder.path)
 
 
@@ -63,15 +64,15 @@ def _folder_for(parser: Parser) -> RunFolder:
 def _announce(heading: str, settings: dict[str, Any]) -> None:
     if settings:
         pairs = (f"{k}={json.dumps(v, separators=(',', ':'))}" for k, v in settings.items())
-        line = f"{heading}: {' '.join(pairs)}".replace('"', "")
-        say(textwrap.fill(line, 100, subsequent_indent="  ", break_on_hyphens=False))
+        say(wrapped(f"{heading}: {' '.join(pairs)}".replace('"', "")))
 
 
 @rank_zero_only
 def _close(algorithm: Algorithm, env: EnvSettings, folder: Path) -> None:
     for words in env.closing_commands:
         # Only what this command named. The checkpoint may still be a stranger's.
-        named = (class_path(type(env)), algorithm.policy_settings.encoder, env.id, *env.user_code())
+        named = [class_path(type(env)), env.id, *env.user_code()]
+        named += user_code(algorithm.policy.describe())
         whole = [*words, str(folder.absolute())]
         try:
             subcommand(whole[0])([*whole[1:], *(f"--named={name}" for name in named)])

@@ -13,15 +13,16 @@ import yaml
 from jsonargparse import ArgumentError, Namespace, set_parsing_settings
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 
-from voltrl.algorithms.base import Algorithm
+from voltrl._compat import stored_path
 from voltrl.cli.errors import explain_jsonargparse
-from voltrl.cli.numbers import taking_whole_floats
+from voltrl.cli.typed import taking_whole_floats
 from voltrl.data.base import EnvDataModule
+from voltrl.learning.algorithm import Algorithm
+from voltrl.plugins import is_installed
 from voltrl.runs.trainer import TRAINER_DEFAULTS
-from voltrl.settings import EnvSettings
-from voltrl.settings.classes import import_class
-from voltrl.settings.defaults import Command, Defaults, Flat, defaults_of
-from voltrl.settings.keys import flatten, leaves, short_name
+from voltrl.settings import EnvSettings, defaults
+from voltrl.settings.defaults import Command, Defaults, Flat, defaults_of, flatten, leaves
+from voltrl.settings.importing import import_class
 from voltrl.settings.run import RunSettings
 
 
@@ -30,6 +31,7 @@ class Parser(LightningCLI):
 
     def __init__(self, arguments: list[str] | dict[str, Any], description: str | None) -> None:
         set_parsing_settings(subclasses_enabled=[EnvSettings])
+        options = {"prog": "voltrl fit", "description": description, "exit_on_error": False}
         with _explaining():
             super().__init__(
                 Algorithm,
@@ -37,11 +39,7 @@ class Parser(LightningCLI):
                 subclass_mode_model=True,
                 subclass_mode_data=True,
                 trainer_defaults=TRAINER_DEFAULTS,
-                parser_kwargs={
-                    "prog": "voltrl fit",
-                    "description": description,
-                    "exit_on_error": False,
-                },
+                parser_kwargs=options,
                 auto_configure_optimizers=False,
                 load_from_checkpoint_support=False,
                 args=arguments,
@@ -80,7 +78,7 @@ class Parser(LightningCLI):
         """Not before the seed has been checked."""
 
     def change(self, settings: Flat) -> None:
-        whole_keys = {short_name(key): key for key, _ in leaves(self.config.as_dict())}
+        whole_keys = {defaults.short_name(key): key for key, _ in leaves(self.config.as_dict())}
         for key, value in settings.items():
             self.config[whole_keys[key]] = value
         with _explaining():
@@ -97,11 +95,13 @@ class Parser(LightningCLI):
         self.dumped: dict[str, Any] = yaml.load(text, yaml.CSafeLoader)
         """What `config.yaml` is to hold."""
         del self.dumped["trust"]
+        env = self.dumped["data"]["init_args"]["env"]
+        env["class_path"] = stored_path(env["class_path"])
 
     def _spell_out_sections(self) -> None:
         """Settings that a file leaves out altogether are to be on record like any others."""
         for part in ("model", "data"):
-            if self.config[part].class_path.startswith("voltrl."):
+            if is_installed(self.config[part].class_path):
                 arguments = self.config[part].init_args
                 for name, cls in _sections(self.config[part].class_path).items():
                     if arguments[name] is None:
@@ -126,7 +126,7 @@ def _sections(path: str) -> dict[str, Any]:
     return {
         name: cls
         for base in reversed(import_class(path, object).__mro__)
-        for name, parameter in inspect.signature(base.__init__).parameters.items()  # type: ignore[misc]
+        for name, parameter in inspect.signature(base.__init__).parameters.items()
         for cls in get_args(parameter.annotation)
         if is_dataclass(cls)
     }

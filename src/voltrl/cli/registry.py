@@ -5,10 +5,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from voltrl.cli.tables import aligned
-from voltrl.runs.registry import read_metadata
-from voltrl.settings import SetupError
-from voltrl.settings.references import locate, models_in, registry_folder, versions_of
+from voltrl.cli.printing import aligned
+from voltrl.settings import SetupError, references
+from voltrl.settings.references import locate, models_in, read_metadata, versions_of
 
 _COLUMNS = ("created", "algorithm", "environment", "env_steps", "eval_score")
 
@@ -24,7 +23,7 @@ def main(arguments: list[str]) -> None:
         command.add_argument("--dir", help="default: $VOLTRL_REGISTRY, or model_registry")
     options = parser.parse_args(arguments)
 
-    registry = registry_folder(options.dir).absolute()
+    registry = references.registry_folder(options.dir).absolute()
     if options.name is None:
         versions = [_version(registry, name) for name in models_in(registry)]
         print(_table(versions) if versions else f"{registry} has no models.")

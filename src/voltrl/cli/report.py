@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from voltrl.cli.tables import aligned
-from voltrl.objectives.statistics import bootstrap_interval, interquartile_mean
-from voltrl.runs.comparing import AXES, Group, group_runs, read_runs
+from voltrl.cli.printing import aligned
+from voltrl.runs import comparing
 from voltrl.runs.curves import MOST_CURVES, draw
 from voltrl.runs.files import write_output
 
@@ -23,14 +22,14 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--lowest", action="store_true", help="rank the lowest metric first")
     parser.add_argument("--output", "-o", type=Path, default="report", help="default: %(default)s")
     options = parser.parse_intermixed_args(arguments)
-    groups = group_runs(read_runs(options.runs, options.metric), options.lowest)
+    groups = comparing.group_runs(comparing.read_runs(options.runs, options.metric), options.lowest)
 
     table = [_row(group) for group in groups]
     points = (
         {"environment": group.environment, "group": group.label, "axis": axis}
         | dict(zip(("x", "iqm", "low", "high"), point, strict=True))
         for group in groups
-        for axis in AXES
+        for axis in comparing.AXES
         for point in group.curve(axis).T.tolist()
     )
     files = {f"curves.{suffix}": image for suffix, image in draw(groups, options.metric).items()}
@@ -56,19 +55,19 @@ def main(arguments: list[str]) -> None:
     print(f"Wrote {', '.join(files)} in {options.output}")
 
 
-def _row(group: Group) -> dict[str, Any]:
-    low, high = bootstrap_interval(group.final()).tolist()
+def _row(group: comparing.Group) -> dict[str, Any]:
+    low, high = comparing.bootstrap_interval(group.final()).tolist()
     return {
         "environment": group.environment,
         "group": group.label,
         "runs": len(group.runs),
         "unfinished": sum(not run.finished for run in group.runs),
         "no_result": group.no_result,
-        "iqm": float(interquartile_mean(group.final())),
+        "iqm": float(comparing.interquartile_mean(group.final())),
         "low": low if len(group.runs) > 1 else None,
         "high": high if len(group.runs) > 1 else None,
         "mean": float(group.final().mean()),
-        **{axis: round(np.median(group.final(axis))) for axis in AXES},
+        **{axis: round(np.median(group.final(axis))) for axis in comparing.AXES},
     }
 
 

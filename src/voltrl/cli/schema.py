@@ -10,68 +10,63 @@ from copy import deepcopy
 from functools import cache
 from typing import Any, cast
 
+from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.config_store import ConfigStore
+from hydra.core.plugins import Plugins
+from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig, OmegaConf
 
-from voltrl import settings
-from voltrl.settings.algorithms import AlgoSettings
-from voltrl.settings.classes import import_class
-from voltrl.settings.defaults import Flat, defaults_of
-from voltrl.settings.files import CONFIGS
-from voltrl.settings.keys import flatten
-from voltrl.settings.run import MachineSettings, RunSettings
+from voltrl.plugins import config_folders, offered
+from voltrl.settings import AlgoSettings, EnvSettings, ReplaySettings
+from voltrl.settings.defaults import Flat, defaults_of, flatten
+from voltrl.settings.importing import class_path, import_class
+from voltrl.settings.run import all_defaults
 
 UNSET = "${tuned:"
 """How the value of a setting that nobody has set begins."""
 
 
-def common_defaults() -> Flat:
-    """Those that every algorithm and environment has."""
-    return {
-        **defaults_of(RunSettings),
-        **defaults_of(MachineSettings),
-        "workers": "auto",
-        "backend": "process",
-        **defaults_of(settings.WorkerSettings, "worker."),
-        **defaults_of(settings.PolicySettings, "policy."),
-        **defaults_of(settings.RolloutSettings, "rollout."),
-        **defaults_of(settings.EvalSettings, "eval."),
-    }
+class _PluginFolders(SearchPathPlugin):
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        for folder in config_folders()[1:]:
+            search_path.append("plugin", f"file://{folder}")
 
 
 @cache
 def register() -> None:
-    """Offer each settings class to the YAML files as `/schema/<class>`."""
+    """Make each plugin's classes choices, and offer them to YAML files as `/schema/<class>`."""
     OmegaConf.register_new_resolver("tuned", _tuned_or_default, replace=True)
-    store = ConfigStore.instance()
-    top_level: Flat = {
-        **_node(common_defaults()),
-        "module": None,
-        "module_kwargs": {},
-        "trainer": {},
-    }
-    store.store("run", top_level, group="schema")
-    replay = _node(defaults_of(settings.ReplaySettings), "replay.")
-    store.store("ReplaySettings", replay, group="schema")
-    for name in settings.__all__:
-        cls = getattr(settings, name)
-        if issubclass(cls, AlgoSettings | settings.EnvSettings):
-            prefix = "algo." if issubclass(cls, AlgoSettings) else "env."
-            node = {"class_path": f"voltrl.settings.{name}", **_node(defaults_of(cls), prefix)}
-            store.store(name, node, group="schema")
+    Plugins.instance().register(_PluginFolders)
+    store, common = ConfigStore.instance().store, all_defaults()
+    store("run", {**_node(common), "module": None, "module_kwargs": {}, "trainer": {}}, "schema")
+    store("ReplaySettings", _node(defaults_of(ReplaySettings), "replay."), "schema")
+    taken = set()
+    for group, classes in {"algo": offered("algos"), "env": offered("envs")}.items():
+        for choice, cls in classes.items():
+            name = f"{group}_{choice}" if cls.__name__ in taken else cls.__name__
+            taken.add(name)
+            node = {"class_path": class_path(cls), **_node(defaults_of(cls), f"{group}.")}
+            data = defaults_of(cls.data_settings) if group == "algo" else {}
+            if own := {key: data[key] for key in data if common.get(key, ...) != data[key]}:
+                store(f"{name}_data", _node(own), "schema")
+                node["defaults"] = [f"/schema/{name}_data@_global_", "_self_"]
+            store(name, node, "schema")
+            # A file of this name comes first.
+            store(choice, {"defaults": [f"/schema/{name}@_here_"]}, group)
 
 
 def classes_in(composed: DictConfig) -> tuple[Any, Any]:
     """The settings classes of its algorithm and of its environment."""
     return (
         import_class(composed.algo.class_path, AlgoSettings),
-        import_class(composed.env.class_path, settings.EnvSettings),
+        import_class(composed.env.class_path, EnvSettings),
     )
 
 
 def tuned_for(composed: DictConfig) -> Flat:
     """Whether or not it is to use them."""
-    return _read_tuned(composed.algo.class_path, composed.env.class_path, str(composed.env.id))
+    algo, env = classes_in(composed)
+    return _read_tuned(algo.family, env.family, str(composed.env.get("id", env.id)))
 
 
 def resolved(composed: DictConfig) -> dict[str, Any]:
@@ -105,12 +100,10 @@ def _tuned_or_default(key: str, default: Any, *, _root_: DictConfig) -> Any:
 
 
 @cache
-def _read_tuned(algo_class: str, env_class: str, env_id: str) -> Flat:
+def _read_tuned(algo: str, env: str, env_id: str) -> Flat:
     """The settings for the environment's family, and over them those for its id."""
-    algo: Any = import_class(algo_class, AlgoSettings)
-    env: Any = import_class(env_class, settings.EnvSettings)
-    folder = CONFIGS / "tuned" / algo.family
-    files = list(folder.glob(f"{env.family}.yaml"))
-    files += [file for file in folder.glob(f"{env.family}/*.yaml") if file.stem == env_id]
+    folders = [folder / "tuned" / algo for folder in config_folders()[::-1]]
+    files = [file for folder in folders for file in folder.glob(f"{env}.yaml")]
+    files += [f for folder in folders for f in folder.glob(f"{env}/*.yaml") if f.stem == env_id]
     layers = (OmegaConf.to_container(OmegaConf.load(file)) for file in files)
     return {key: value for layer in layers for key, value in flatten(layer).items()}

@@ -1,13 +1,12 @@
 """The settings files that users give: whether they can be read, and what code they may name."""
 
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from voltrl.settings.checks import SetupError, unreadable
-from voltrl.settings.keys import texts
+from voltrl.settings.defaults import texts
 from voltrl.settings.trust import is_inside, is_run_folder, lies_with, require_trust
 
 _SUFFIXES = (".yaml", ".yml", ".json")
@@ -22,12 +21,6 @@ def check_given_files(arguments: list[str]) -> None:
             for text in texts(content):
                 if _names_code_in(text, file.parent.absolute()):
                     require_trust(text, "--trust" in arguments)
-
-
-def check_folders(folders: Iterable[str]) -> None:
-    for folder in folders:
-        for file in sorted(Path(folder).rglob("*.yaml")):
-            read_settings(file)
 
 
 def read_settings(file: Path) -> Any:

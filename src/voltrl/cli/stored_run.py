@@ -11,20 +11,14 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from voltrl.cli.errors import explain_hydra, explain_jsonargparse
-from voltrl.cli.numbers import taking_whole_floats, whole_number
-from voltrl.cli.overrides import quoted_where_needed
+from voltrl.cli.typed import as_override, taking_whole_floats, whole_number
+from voltrl.plugins import is_installed
 from voltrl.policies.policy import Policy
 from voltrl.policies.stored import Checkpoint, policy_from, read_checkpoint
-from voltrl.settings import EnvSettings, RiceSettings, SetupError
-from voltrl.settings.classes import class_path, import_class
-from voltrl.settings.keys import texts
-from voltrl.settings.trust import (
-    import_from_here,
-    is_inside,
-    lies_with,
-    received_with,
-    require_trust,
-)
+from voltrl.settings import EnvSettings, SetupError, trust
+from voltrl.settings.defaults import texts
+from voltrl.settings.importing import import_class
+from voltrl.settings.trust import require_trust
 
 
 class StoredRun(NamedTuple):
@@ -38,10 +32,10 @@ class StoredRun(NamedTuple):
 
 
 def make_parser(
-    command: str, description: str | None, several: bool = False, sampling: bool = True
+    command: str, about: str | None, output: str = "", several: bool = False, sampling: bool = True
 ) -> argparse.ArgumentParser:
     """With `several`, further runs come among the `changes`, for the caller to pick out."""
-    parser = argparse.ArgumentParser(prog=f"voltrl {command}", description=description)
+    parser = argparse.ArgumentParser(prog=f"voltrl {command}", description=about)
     parser.register("type", int, whole_number)
     parser.add_argument("run", help="a run folder, a checkpoint, or a registry's name@version")
     parser.add_argument(
@@ -50,6 +44,9 @@ def make_parser(
         metavar="run | " * several + "env.KEY=VALUE",
         help="more runs, or " * several + "changes to the environment",
     )
+    if output:
+        where = f"where to write (default: {output} in a run folder, or beside a checkpoint)"
+        parser.add_argument("--output", "-o", type=Path, help=where)
     parser.set_defaults(sample=None)
     if sampling:
         parser.add_argument(
@@ -66,36 +63,36 @@ def make_parser(
     return parser
 
 
-def default_output(run: str, name: str) -> Path:
-    """That name in a run folder; or its suffix on a checkpoint's name, or on a model's."""
-    path, suffix = Path(run).expanduser(), Path(name).suffix
-    if path.is_dir():
-        return path / name
-    return path.with_suffix(suffix) if path.exists() else Path(path.name + suffix)
+def output_file(options: argparse.Namespace, name: str) -> Path:
+    """`--output`; or that name in a run folder; or its suffix on a checkpoint's or model's name."""
+    run, suffix = Path(options.run).expanduser(), Path(name).suffix
+    beside = run.with_suffix(suffix) if run.is_file() else Path(run.name + suffix)
+    path = (options.output or (run / name if run.is_dir() else beside)).expanduser()
+    if path.suffix.lower() != suffix:
+        raise SetupError(f"--output {path} is to hold a {suffix} file. End its name with {suffix}.")
+    return path
 
 
 def open_run(options: argparse.Namespace) -> StoredRun:
     checkpoint = read_checkpoint(options.run)
-    stored, received = checkpoint["voltrl"], received_with(options.run)
+    stored, received = checkpoint["voltrl"], trust.received_with(options.run)
     changes = _read_changes(options.changes)
     # What the command line names is the user's own choice. Settings make a file's path absolute.
     typed = [*texts(changes), *options.named]
-    trust = options.trust or {*typed, *(str(Path(text).absolute()) for text in typed)}
+    trusted = options.trust or {*typed, *(str(Path(text).absolute()) for text in typed)}
     if not options.named:
-        import_from_here(is_inside(Path.cwd(), received) and not options.trust, typed)
+        trust.import_from_here(trust.is_inside(Path.cwd(), received) and not options.trust, typed)
 
-    named = stored["env"]["class_path"]
-    if Path(options.run).suffix.lower() == ".zip" and named != class_path(RiceSettings):
-        # Archives are passed around, and another kind of environment would import its id.
-        require_trust(f"an environment of {named}", trust)
-    if not named.startswith("voltrl."):
-        require_trust(named, trust)
-    policy, env = policy_from(checkpoint, trust), env_settings(stored["env"], changes)
-    if (module := env.id_module()) and lies_with(module, received):
-        require_trust(env.id, trust)
+    if not is_installed(named := stored["env"]["class_path"]):
+        require_trust(named, trusted)
+    policy, env = policy_from(checkpoint, trusted), env_settings(stored["env"], changes)
+    # Archives are passed around, so one may not even choose a module that is installed.
+    archive = Path(options.run).suffix.lower() == ".zip"
+    if (module := env.id_module()) and (archive or trust.lies_with(module, received)):
+        require_trust(env.id, trusted)
     # Only now, since this imports the id's module to see what the id names.
     for path in env.user_code():
-        require_trust(path, trust)
+        require_trust(path, trusted)
     return StoredRun(
         policy,
         env,
@@ -128,7 +125,7 @@ def env_settings(stored: dict[str, Any], changes: dict[str, Any]) -> EnvSettings
 
 def _read_changes(words: list[str]) -> dict[str, Any]:
     try:
-        overrides = OverridesParser.create().parse_overrides([*map(quoted_where_needed, words)])
+        overrides = OverridesParser.create().parse_overrides([*map(as_override, words)])
     except HydraException as error:
         raise explain_hydra(error) from error
     changes = {override.key_or_group: override.value() for override in overrides}

@@ -1,36 +1,37 @@
 """`voltrl train` and `train.py`: the Hydra front end."""
 
-import argparse
 import json
 import os
 import re
 import signal
 import subprocess
 import sys
+from argparse import ArgumentParser
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
+from unittest.mock import PropertyMock, patch
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
+from hydra.plugins.config_source import ConfigResult, ConfigSource
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from voltrl.acting.launching import worker_context
 from voltrl.cli import schema, subcommand
 from voltrl.cli.compose import command_of, to_fit_config
 from voltrl.cli.errors import explain_hydra
-from voltrl.cli.hydra_fixes import mended_hydra
-from voltrl.cli.overrides import quoted_where_needed
-from voltrl.cli.settings_files import check_folders
-from voltrl.runs.naming import default_path
-from voltrl.settings.files import CONFIGS
-from voltrl.settings.run import BUDGETS, STOP_SIGNALS
+from voltrl.cli.settings_files import read_settings
+from voltrl.cli.typed import as_override
+from voltrl.collectors.workers.launching import worker_context
+from voltrl.plugins import CONFIGS
+from voltrl.settings.run import BUDGETS, STOP_SIGNALS, default_path
 
 
 def main(arguments: list[str]) -> None:
@@ -61,10 +62,12 @@ def compose_or_sweep(arguments: list[str]) -> list[dict[str, Any]]:
             failed[" ".join(HydraConfig.get().overrides.task)] = status
 
     schema.register()
-    # Any argument of the Trainer or of a user's class may be set, so none needs Hydra's `+`.
-    arguments = [re.sub(r"^\+?(?=(trainer|[\w.]*kwargs)\.)", "++", word) for word in arguments]
-    arguments = [quoted_where_needed(word) for word in arguments if word not in trust]
     folders = _config_folders(arguments)
+    # Any argument of the Trainer or of a user's class may be set, so none needs Hydra's `+`.
+    # A user's file may name a settings class of their own, whose keys Hydra does not know either.
+    free = "trainer|[\\w.]*kwargs" + "|algo|env" * bool(folders)
+    arguments = [re.sub(rf"^\+?(?=({free})\.)", "++", word) for word in arguments]
+    arguments = [as_override(word) for word in arguments if word not in trust]
     with (
         patch.object(sys, "argv", [sys.argv[0], *arguments]),
         patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
@@ -73,7 +76,8 @@ def compose_or_sweep(arguments: list[str]) -> list[dict[str, Any]]:
         try:
             job()
         except (UnicodeDecodeError, YAMLError):
-            check_folders(folders)
+            for file in sorted(file for each in folders for file in Path(each).rglob("*.yaml")):
+                read_settings(file)
             raise
         except (HydraException, OmegaConfBaseException) as error:
             raise explain_hydra(error) from error
@@ -84,7 +88,7 @@ def compose_or_sweep(arguments: list[str]) -> list[dict[str, Any]]:
 
 
 def _config_folders(arguments: list[str]) -> list[str]:
-    parser = argparse.ArgumentParser(add_help=False)
+    parser = ArgumentParser(add_help=False)
     parser.add_argument("--config-dir", "-cd", "--config-path", "-cp", action="append", default=[])
     return parser.parse_known_args(arguments)[0].config_dir
 
@@ -119,3 +123,26 @@ def _fit_in_new_process(config: dict[str, Any], trust: list[str]) -> int:
     if received:
         raise SystemExit(128 + received[0])
     return status if status >= 0 else 128 - status
+
+
+@contextmanager
+def mended_hydra(may_set_mode: bool) -> Iterator[None]:
+    """`may_set_mode` is whether a setting could ask for a sweep, in place of `--multirun`."""
+    read_header = ConfigSource._get_header_dict
+    fixes: list[Any] = [
+        # From Python 3.14 argparse checks each help text, and one of Hydra's is no str.
+        patch.object(ArgumentParser, "_check_help", lambda *_: None, create=True),
+        # It would refuse an option between two settings.
+        patch.object(ArgumentParser, "parse_args", ArgumentParser.parse_intermixed_args),
+        # After a byte-order mark or `---` it would miss a file's `# @package` line.
+        patch.object(ConfigSource, "_get_header_dict", lambda t: read_header(t.lstrip("\ufeff-"))),
+        # It would refuse a file that has the name of one of a plugin's choices.
+        patch.object(ConfigResult, "is_schema_source", PropertyMock(return_value=True)),
+    ]
+    if not may_set_mode:
+        # It would compose the whole config a second time to find that out.
+        fixes.append(patch("hydra._internal.hydra.Hydra.get_mode", return_value=None))
+    with ExitStack() as stack:
+        for fix in fixes:
+            stack.enter_context(fix)
+        yield

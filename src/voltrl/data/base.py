@@ -1,38 +1,53 @@
-"""What every DataModule over an environment shares: its layout, its seeds and its evaluation."""
+"""What every DataModule shares: its environments, their seeds, its workers and its evaluation."""
 
+import logging
 import math
 import os
+import time
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
+from statistics import fmean
 from threading import Event
-from typing import Any, Generic, Protocol, TypeVar, cast
+from typing import Any, Generic, Literal, TypeVar, cast
 
-from lightning.pytorch import LightningDataModule
+import numpy as np
+import torch
+from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch.utilities import rank_zero_only
 from tensordict import TensorDict
 
-from voltrl.acting.machine import usable_cores
-from voltrl.acting.rivals import check_rivals
-from voltrl.envs.contract import make_env
-from voltrl.envs.layout import Layout
+from voltrl._compat import KeepsReleasedNames
+from voltrl.collectors.machine import usable_cores
+from voltrl.collectors.opponents import check_opponents, pool_for
+from voltrl.collectors.rollouts import Collector, Rollout, RolloutCollector, join
+from voltrl.collectors.workers.pool import WorkerPool
+from voltrl.collectors.workers.processes import Processes
+from voltrl.collectors.workers.worker import CollectorFactory
+from voltrl.envs.contract import env_blame, env_needs, make_env
+from voltrl.envs.env_spec import AgentGroup, EnvSpec, rollout_bytes
 from voltrl.envs.seeds import Purpose, env_seeds
-from voltrl.evaluation.episodes import Evaluator, env_count
-from voltrl.evaluation.on_workers import WorkerEvaluator
+from voltrl.evaluation.episodes import Evaluator, WorkerEvaluator, env_count
+from voltrl.objectives.ranks import gather
 from voltrl.policies.policy import Policy
-from voltrl.settings import EnvSettings, EvalSettings
+from voltrl.settings import (
+    EnvSettings,
+    EvalSettings,
+    GameSettings,
+    RolloutSettings,
+    SetupError,
+    WorkerSettings,
+)
 from voltrl.settings.envs import env_to_plain
-from voltrl.settings.games import GameSettings
+from voltrl.settings.memory import Blame, Need, Place, blame, require_memory
 
+# With fewer, a worker spends its time on the fixed cost of a step and not on its environments.
+_ENVS_PER_AUTO_WORKER = 8
+# What a worker does not share with the process that it was forked from.
+_BYTES_PER_WORKER = 15 * 10**6
 Batch = TypeVar("Batch")
-
-
-class Learner(Protocol):
-    """What a DataModule needs of the LightningModule."""
-
-    policy: Policy
-
-    @property
-    def version(self) -> int: ...
+_log = logging.getLogger(__name__)
 
 
 class Batches(Generic[Batch]):
@@ -43,8 +58,7 @@ class Batches(Generic[Batch]):
     """
 
     def __init__(self, make: Callable[[], Batch], length: int) -> None:
-        self._make = make
-        self._length = length
+        self._make, self._length = make, length
 
     def __len__(self) -> int:
         return self._length
@@ -53,76 +67,252 @@ class Batches(Generic[Batch]):
         return (self._make() for _ in range(self._length))
 
 
-class EnvDataModule(LightningDataModule):
-    """Its validation set is one batch: the figures of this rank's evaluation episodes."""
+class EnvDataModule(LightningDataModule, KeepsReleasedNames, Generic[Batch]):
+    """An epoch is the rollouts between two evaluations, and an evaluation is one batch of metrics.
 
-    def __init__(self, env: EnvSettings, eval: EvalSettings | None, seed: int) -> None:
+    Args:
+        env: the environment.
+        rollout: the size of a rollout, and how far workers may run ahead.
+        eval: how often and how to evaluate.
+        workers: processes per rank that collect while the learner learns. With 0 the learner
+            collects by itself between updates; `auto` fits them to the cores.
+        seed: of the environments and of the actions sampled in them.
+        backend: whether workers are processes on this machine, or actors of Ray.
+        worker: when a worker is replaced, and which Ray to use.
+    """
+
+    def __init__(
+        self,
+        env: EnvSettings,
+        rollout: RolloutSettings | None = None,
+        eval: EvalSettings | None = None,
+        workers: int | Literal["auto"] = "auto",
+        seed: int = 0,
+        backend: Literal["process", "ray"] = "process",
+        worker: WorkerSettings | None = None,
+    ) -> None:
         super().__init__()
-        self.env = env
-        self.evaluation = eval or EvalSettings()
-        self.seed = seed
+        if workers != "auto" and not 0 <= workers <= env.num_envs:
+            raise SetupError(
+                f"workers={workers} cannot share env.num_envs={env.num_envs} environments. "
+                f"Set workers between 0 and {env.num_envs}, or raise env.num_envs."
+            )
+        self.env, self.seed, self.evaluation = env, seed, eval or EvalSettings()
+        self.rollout, self.worker = rollout or RolloutSettings(), worker or WorkerSettings()
+        if backend == "ray" and workers == 0:
+            raise SetupError("backend=ray is where workers run. Set workers=auto, or a number.")
+        if backend != "ray" and self.worker.ray_address is not None:
+            raise SetupError("worker.ray_address is for Ray's workers. Add backend=ray.")
         self.seconds = {"acting": 0.0, "waiting": 0.0}
         """Of the latest batch: how long it took to collect, and the learner stood idle for it."""
-        self.hurry = Event()
+        self.stop_requested = Event()
         """Set it when the run is about to be stopped, and workers are no longer waited long for."""
         self._seeds_used = {purpose.name: 0 for purpose in Purpose}
         self._evaluator: Evaluator | WorkerEvaluator | None = None
+        self._workers_asked, self._backend_name = workers, backend
+        self._collector: Collector | WorkerPool | None = None
+        self._pool = pool_for(env)
+        self._saved: list[dict[str, Any]] = []
+        """Each rank's own state, from a checkpoint."""
+        self._seeds: list[int] = []
+        self._started: set[int] = set()
+        self._spare_seeds_before = self._replacements = 0
+
+    @abstractmethod
+    def collector_factory(self, worker: int, rollouts: int) -> Callable[..., Collector]:
+        """What makes the `Collector` of a worker that starts after so many rollouts."""
+
+    @abstractmethod
+    def next_batch(self) -> Batch:
+        """What `training_step` is given, made from what `collect` gives."""
+
+    def max_auto_workers(self) -> int:
+        # One more than half, so that a core is not left idle whenever the learner is waiting.
+        return self.cores // 2 + 1
+
+    def acting_policy(self) -> tuple[Policy, int]:
+        """The policy that collects, which is always the same object, and its present version."""
+        return self.learner.policy, self.learner.version
+
+    def replay_state(self) -> dict[str, Any] | None:
+        """This rank's own state, if it has some that is too large to go into every checkpoint."""
+        return None
+
+    def load_replay_state(self, state: dict[str, Any], share: slice | None = None) -> None:
+        """Called after `load_state_dict`, if there is such state.
+
+        If the number of ranks has changed, each rank is given a `share` of each earlier one's.
+        """
 
     @cached_property
-    def layout(self) -> Layout:
+    def env_spec(self) -> EnvSpec:
         # Ranks are not known yet, and nothing depends on this seed.
         seeds = env_seeds(self.seed, Purpose.PROBE, os.getpid(), 1)
-        if (held_out := self.env.held_out()) != self.env:
+        if (for_eval := self.env.for_eval()) != self.env:
             # So that a fault in evaluation's data shows now, and not after an epoch.
-            make_env(held_out, seeds).close()
+            make_env(for_eval, seeds).close()
         probe = make_env(self.env, seeds)
         if isinstance(self.env, GameSettings):
-            check_rivals(self.env, probe)
+            check_opponents(self.env, probe)
         probe.close()
-        return probe.layout
+        return probe.env_spec
+
+    @property
+    def learner(self) -> Any:
+        return cast(Trainer, self.trainer).lightning_module
+
+    @property
+    def rank(self) -> int:
+        return self.trainer.global_rank if self.trainer else 0
+
+    @property
+    def ranks(self) -> int:
+        return self.trainer.world_size if self.trainer else 1
 
     @property
     def cores(self) -> int:
         """This rank's share of the machine."""
         return max(1, usable_cores() // self.trainer.num_devices) if self.trainer else 1
 
+    @cached_property
+    def workers(self) -> int:
+        if self._workers_asked != "auto":
+            return self._workers_asked
+        fitting = self.max_auto_workers() if self.cores > 1 or self._backend_name == "ray" else 0
+        if self.worker.ray_address is not None:
+            fitting = max(1, self._backend.cores // self.ranks)
+        return min(fitting, math.ceil(self.env.num_envs / _ENVS_PER_AUTO_WORKER))
+
     @property
     def busy_cores(self) -> int:
-        """How many of those its workers are using at this moment."""
-        return 0
+        """How many of this rank's cores its workers are using at this moment."""
+        here = isinstance(self._collector, WorkerPool) and self.worker.ray_address is None
+        return cast(WorkerPool, self._collector).busy if here else 0
+
+    @property
+    def collectors(self) -> tuple[int, Place]:
+        """The least environments of each process that collects on this machine, and its kind."""
+        if self.worker.ray_address is not None:
+            return 0, "worker"
+        return self.env.num_envs // max(self.workers, 1), "worker" if self.workers else "learner"
+
+    def setup(self, stage: str) -> None:
+        # So that too many episodes are refused now, and not after an epoch.
+        env_count(math.ceil(self.evaluation.episodes / self.ranks), self.env.num_envs)
+        if stage == "fit":
+            self.require_memory(self.rollout_need())
+
+    def rollout_need(self) -> Need:
+        envs, place = self.collectors
+        size = rollout_bytes(self.env_spec, envs, self.rollout.steps)
+        return Need(size, self._rollout_blame, place)
+
+    def acting_need(self, per_env: int, suspects: Blame) -> Need:
+        envs, place = self.collectors
+        suspects = suspects | blame("env.", self.env, "num_envs")
+        return Need(envs * per_env, suspects, "device" if place == "learner" else place)
+
+    def batch_decisions(self, group: AgentGroup) -> tuple[int, Blame]:
+        """The fewest of a group's that the learner takes at a time, and the settings behind it."""
+        everyone_acts = not (group.takes_turns or group.sides)
+        each = group.agents if everyone_acts else int(len(self.env_spec.groups) == 1)
+        return each * self.env.num_envs * self.rollout.steps, self._rollout_blame
+
+    def require_memory(self, *needs: Need) -> None:
+        """Refuse these needs unless they fit beside the environments and the workers."""
+        trainer = cast(Trainer, self.trainer)
+        device = trainer.strategy.root_device
+        workers = self.workers if self.worker.ray_address is None else 0
+        require_memory(
+            *needs,
+            *env_needs(self.env, *self.collectors),
+            Need(_BYTES_PER_WORKER, {f"workers={workers:,}": workers}, "worker"),
+            ranks=trainer.num_devices,
+            workers=workers,
+            gpu=_free_on_gpu(device) if device.type == "cuda" else None,
+        )
+
+    def train_dataloader(self) -> Batches[Batch]:
+        # Not in `setup`: a checkpoint is loaded between that and this.
+        if self._collector is None:
+            self._start()
+        steps_per_rollout = self.rollout.steps * self.env.num_envs * self.ranks
+        return Batches(self.next_batch, math.ceil(self.evaluation.every_steps / steps_per_rollout))
 
     def val_dataloader(self) -> Batches[TensorDict]:
         return Batches(self.evaluate, 1)
 
-    def evaluate(self) -> TensorDict:
-        if self._evaluator is None:
-            count = env_count(self._evaluation_episodes, self.env.num_envs)
-            self._evaluator = self._make_evaluator(self._new_seeds(Purpose.VALIDATION, count))
-        return self._evaluator.play(self._learner.policy, self._evaluation_episodes)
-
     def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
-        return batch.to(device)
+        # The learner moves what it needs. Replay buffers and metrics stay on the CPU.
+        return batch
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"seeds_used": dict(self._seeds_used)}
+    def collect(self) -> list[Any]:
+        """What one rollout gives, worker by worker."""
+        assert self._collector is not None
+        policy, version = self.acting_policy()
+        if self._pool:
+            self._pool.offer(policy, version)
+        began = time.perf_counter()
+        if not isinstance(self._collector, WorkerPool):
+            part = self._collector.collect(version)
+            self.seconds["acting"] = time.perf_counter() - began
+            return [part]
+        # Requesting before waiting lets a worker go from one rollout straight into the next.
+        while self._collector.outstanding <= self.rollout.max_lag:
+            self._collector.request_rollout(version)
+        parts = self._collector.get_rollout()
+        acting = fmean(part.seconds for part in parts)
+        self.seconds = {"acting": acting, "waiting": time.perf_counter() - began}
+        return parts
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._seeds_used = dict(state_dict["seeds_used"])
+    def evaluate(self) -> TensorDict:
+        """The metrics of this rank's evaluation episodes."""
+        # Rounded up, so that no rank is left without an episode.
+        episodes = math.ceil(self.evaluation.episodes / self.ranks)
+        if self._evaluator is None:
+            seeds = self.new_seeds(Purpose.VALIDATION, env_count(episodes, self.env.num_envs))
+            self._evaluator = self._make_evaluator(seeds)
+        return self._evaluator.play(self.learner.policy, episodes)
 
-    def bulky_state(self) -> dict[str, Any] | None:
-        """This rank's own state, if it has some that is too large to go into every checkpoint."""
-        return None
-
-    def load_bulky_state(self, state: dict[str, Any], share: slice | None = None) -> None:
-        """Called after `load_state_dict`, if there is such state.
-
-        If the number of ranks has changed, each rank is given a `share` of each earlier one's.
-        """
+    def new_seeds(self, purpose: Purpose, count: int) -> list[int]:
+        """This rank's next seeds. Every rank asks for as many, so all keep the same count."""
+        first = self._seeds_used[purpose.name] + self.rank * count
+        self._seeds_used[purpose.name] += self.ranks * count
+        return env_seeds(self.seed, purpose, first, count)
 
     def describe(self) -> dict[str, Any]:
         """What `voltrl eval` needs in order to make the same test, as plain data."""
         evaluation = asdict(self.evaluation)
-        return {"env": env_to_plain(self.env.held_out()), "eval": evaluation, "seed": self.seed}
+        return {"env": env_to_plain(self.env.for_eval()), "eval": evaluation, "seed": self.seed}
+
+    def state_dict(self) -> dict[str, Any]:
+        evaluator = self._evaluator.state_dict() if isinstance(self._evaluator, Evaluator) else None
+        local = self._collector if isinstance(self._collector, Collector) else None
+        own = {
+            "source": local and local.state_dict(),
+            "seeds": self._seeds,
+            "evaluator": evaluator and evaluator | {"settings": asdict(self.evaluation)},
+            "spare_seeds": self._spare_seeds_before + self._replacements * self.ranks,
+        }
+        # Lightning keeps only the first rank's state, so that one carries everyone's.
+        pool = self._pool and self._pool.state_dict()
+        return {"seeds_used": dict(self._seeds_used), "ranks": gather(own), "pool": pool}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._seeds_used, self._saved = dict(state_dict["seeds_used"]), state_dict["ranks"]
+        self._spare_seeds_before = max(own["spare_seeds"] for own in self._saved)
+        if self._pool:
+            self._pool.load_state_dict(state_dict["pool"])
+
+    def why_not_exact(self) -> str | None:
+        """Why the environments of a continued run cannot go on where they were."""
+        if len(self._saved) != self.ranks:
+            return "the number of ranks has changed"
+        if self.workers:
+            return "workers do not save theirs"
+        if self._saved[self.rank]["source"] is None:
+            return "their state could not be saved"
+        return None
 
     def teardown(self, stage: str) -> None:
         self.close()
@@ -132,43 +322,77 @@ class EnvDataModule(LightningDataModule):
         self.close()
 
     def close(self) -> None:
-        if isinstance(self._evaluator, Evaluator):
-            self._evaluator.close()
-        self._evaluator = None
+        for part in filter(None, (self._collector, self._evaluator)):
+            if not isinstance(part, WorkerEvaluator):
+                part.close()
+        self._collector = self._evaluator = None
+        vars(self).pop("_backend", None)
 
     @property
-    def _learner(self) -> Learner:
-        assert self.trainer is not None
-        return cast(Learner, self.trainer.lightning_module)
+    def _rollout_blame(self) -> Blame:
+        return env_blame(self.env, "num_envs") | blame("rollout.", self.rollout, "steps")
 
-    @property
-    def _rank(self) -> int:
-        return self.trainer.global_rank if self.trainer else 0
+    @cached_property
+    def _backend(self) -> Any:
+        if self._backend_name == "process":
+            return Processes()
+        from voltrl.collectors.workers.cluster import Cluster
 
-    @property
-    def _ranks(self) -> int:
-        return self.trainer.world_size if self.trainer else 1
+        return Cluster(self.worker.ray_address, self.cores)
 
-    @property
-    def _evaluation_episodes(self) -> int:
-        # Rounded up, so that no rank is left without an episode.
-        return math.ceil(self.evaluation.episodes / self._ranks)
+    def _start(self) -> None:
+        state, self._seeds = None, self.new_seeds(Purpose.TRAINING, self.env.num_envs)
+        if self._saved and (reason := self.why_not_exact()):
+            rank_zero_only(_log.warning)("Environments start new episodes, since %s.", reason)
+        elif self._saved:
+            own = self._saved[self.rank]
+            state, self._seeds = own["source"], own["seeds"]
+            # First, since making environments may draw on the random streams that `state` restores.
+            if (saved := own["evaluator"]) and saved["settings"] == asdict(self.evaluation):
+                self._evaluator = self._make_evaluator(saved["seeds"])
+                cast(Evaluator, self._evaluator).load_state_dict(saved)
+        self._saved, self._started = [], set()
+        policy, _ = self.acting_policy()
+        if self.workers:
+            limits = (self.worker, self.stop_requested)
+            self._collector = WorkerPool(self._backend, self.workers, policy, self._setup, *limits)
+        else:
+            self._collector = self._setup(0, 0, state)(policy)
+            # So that a state that cannot be stored is refused now, and not at the first checkpoint.
+            self._collector.state_dict()
 
-    def _evaluator_state(self) -> dict[str, Any] | None:
-        if isinstance(self._evaluator, Evaluator) and (state := self._evaluator.state_dict()):
-            return state | {"settings": asdict(self.evaluation)}
-        return None
-
-    def _restore_evaluator(self, state: dict[str, Any] | None) -> None:
-        if state is not None and state["settings"] == asdict(self.evaluation):
-            self._evaluator = self._make_evaluator(state["seeds"])
-            cast(Evaluator, self._evaluator).load_state_dict(state)
-
-    def _new_seeds(self, purpose: Purpose, count: int) -> list[int]:
-        """This rank's next seeds. Every rank asks for as many, so all keep the same tally."""
-        first = self._seeds_used[purpose.name] + self._rank * count
-        self._seeds_used[purpose.name] += self._ranks * count
-        return env_seeds(self.seed, purpose, first, count)
+    def _setup(self, worker: int, rollouts: int, state: Any = None) -> CollectorFactory:
+        seeds, count = self._seeds, self.env.num_envs
+        if worker in self._started:
+            # Counted down from 0, since the other ranks keep no count of this.
+            block = self._spare_seeds_before + self._replacements * self.ranks + self.rank
+            seeds = env_seeds(self.seed, Purpose.TRAINING, -(block + 1) * count, count)
+            self._replacements += 1
+        self._started.add(worker)
+        share = np.array_split(seeds, max(self.workers, 1))[worker].tolist()
+        pool = self._pool and self._pool.state_dict()
+        factory = self.collector_factory(worker, rollouts)
+        return partial(factory, self.env, share, self.rollout.steps, state=state, pool=pool)
 
     def _make_evaluator(self, seeds: list[int]) -> Evaluator | WorkerEvaluator:
-        return Evaluator(self.env, seeds, self.evaluation, len(seeds) * self._ranks)
+        arguments = (self.env, seeds, self.evaluation, len(seeds) * self.ranks)
+        if isinstance(self._collector, WorkerPool):
+            return WorkerEvaluator(self._collector, *arguments)
+        return Evaluator(*arguments)
+
+
+class RolloutDataModule(EnvDataModule[Rollout]):
+    """Each batch is one rollout of all this rank's environments."""
+
+    teacher: str | None = None
+
+    def collector_factory(self, worker: int, rollouts: int) -> Callable[..., Collector]:
+        return partial(RolloutCollector, teacher=self.teacher)
+
+    def next_batch(self) -> Rollout:
+        return join(self.collect())
+
+
+def _free_on_gpu(device: torch.device) -> int:
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached

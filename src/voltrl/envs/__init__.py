@@ -1,1 +1,8 @@
 """The environment contract, and one adapter per outside library."""
+
+from voltrl import settings
+from voltrl.plugins import Plugin
+
+_LIBRARIES = "Gym Mujoco Atari EnvPool Procgen PettingZoo PongDuel Vmas TorchRL"
+_SETTINGS = [getattr(settings, f"{name}Settings") for name in _LIBRARIES.split()]
+PLUGIN = Plugin(envs={cls.family: cls for cls in _SETTINGS})

@@ -10,9 +10,9 @@ from ale_py.vector_env import AtariVectorEnv
 from gymnasium.spaces import Box
 from torch import Tensor
 
-from voltrl.envs import single_agent
+from voltrl.envs.adapting import single_agent_outcome, single_agent_view
 from voltrl.envs.contract import BatchedEnv, Tree
-from voltrl.envs.layout import AGENTS, Group, Layout
+from voltrl.envs.env_spec import AGENTS, AgentGroup, EnvSpec
 from voltrl.settings import AtariSettings, SetupError
 from voltrl.settings.checks import suggest
 
@@ -44,8 +44,8 @@ class AtariEnv(BatchedEnv):
         above, below = round(settings.crop_top * zoom), round(settings.crop_bottom * zoom)
         emulators = _emulators(settings, len(seeds), img_height=above + size + below)
         frames = Box(0, 255, (settings.frame_stack, size, size), np.uint8)
-        group = Group(frames, emulators.single_action_space)
-        super().__init__(Layout({AGENTS: group}), len(seeds), settings.max_episode_steps)
+        group = AgentGroup(frames, emulators.single_action_space)
+        super().__init__(EnvSpec({AGENTS: group}), len(seeds), settings.max_episode_steps)
         self._terminal_on_life_loss = settings.terminal_on_life_loss
         self._emulators, self._space, self._kept = emulators, frames, slice(above, above + size)
         self._frames, self._info = emulators.reset(seed=np.array(seeds))
@@ -61,28 +61,28 @@ class AtariEnv(BatchedEnv):
         padding = self._frames.shape[1] - 1 - self.episode_steps.numpy()
         for index in np.flatnonzero(padding > 0):
             self._frames[index, : padding[index]] = self._frames[index, padding[index]]
-        return single_agent.view(self._space, self._frames[:, :, self._kept], self.num_envs)
+        return single_agent_view(self._space, self._frames[:, :, self._kept], self.num_envs)
 
-    def advance(self, actions: dict[str, Tensor]) -> Tree:
+    def step_envs(self, actions: dict[str, Tensor]) -> Tree:
         lives = self._info["lives"]
         moves = actions[AGENTS].numpy()[:, 0]
         self._frames, *results, self._info = self._emulators.step(moves)
         if self._twin is not None:
             self._screens, *_ = self._twin.step(moves)
-        outcome = single_agent.outcome(*results)
+        outcome = single_agent_outcome(*results)
         if self._terminal_on_life_loss:
             outcome[AGENTS]["terminated"] |= torch.from_numpy(self._info["lives"] < lives)[:, None]
         return outcome
 
-    def restart(self, which: Tensor) -> None:
+    def reset_envs(self, which: Tensor) -> None:
         self._frames, self._info = self._emulators.reset(options={"reset_mask": which.numpy()})
         if self._twin is not None:
             self._screens, _ = self._twin.reset(options={"reset_mask": which.numpy()})
 
-    def picture(self) -> np.ndarray:
+    def render(self) -> np.ndarray:
         return self._screens[0, -1]
 
-    def release(self) -> None:
+    def close_envs(self) -> None:
         self._emulators.close()
         if self._twin is not None:
             self._twin.close()
@@ -101,5 +101,5 @@ def _emulators(settings: AtariSettings, count: int, **changes: Any) -> AtariVect
         "full_action_space": settings.full_action_space,
         "reward_clipping": False,
     }
-    # Left in its default mode, it shows a game's last frame and waits for `restart`.
+    # Left in its default mode, it shows a game's last frame and waits for `reset_envs`.
     return AtariVectorEnv(settings.id, count, **arguments | changes)

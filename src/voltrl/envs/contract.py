@@ -10,83 +10,81 @@ from tensordict import TensorDict
 from torch import Tensor
 from torchrl.envs import EnvBase
 
-from voltrl.envs import specs
+from voltrl._compat import KeepsReleasedNames
+from voltrl.envs import torchrl_specs
+from voltrl.envs.env_spec import EnvSpec
 from voltrl.envs.joint import joint_state
-from voltrl.envs.layout import Layout
 from voltrl.settings import EnvSettings, SetupError
-from voltrl.settings.classes import import_class
+from voltrl.settings.checks import missing_extra
+from voltrl.settings.importing import import_class
 from voltrl.settings.memory import Blame, Need, Place, blame, require_memory
 
 Tree = dict[str, Any]
 """Nested dicts of tensors."""
 
 
-class BatchedEnv(EnvBase):
+class BatchedEnv(EnvBase, KeepsReleasedNames):
     """A batch of environments, each with one or more groups of agents.
 
     A subclass is made as `cls(settings, seeds)`, with one seed per environment, and leaves its
-    constructor with every environment at the start of an episode. It writes `observe`, `advance`
-    and `restart`; this class turns them into a TorchRL environment. Tensors that it returns are
+    constructor with every environment at the start of an episode. It writes `observe`, `step_envs`
+    and `reset_envs`; this class turns them into a TorchRL environment. Tensors that it returns are
     kept, so it must not write to them afterwards.
 
     Args:
-        layout: the groups and their spaces.
+        spec: the groups and their spaces.
         num_envs: the size of the batch.
         time_limit: steps after which this class truncates an episode.
     """
 
     steps_per_second: float = 30
     """How fast a recording plays."""
-    usual_rival: str | None = None
+    default_opponent: str | None = None
     """Whom evaluation plays under `env.rival=auto`."""
     recorded_script: str | None = None
-    """If the episodes are recordings, which only cloning can use, the script that repeats them."""
+    """If the episodes are recordings, which are only for cloning, the script that repeats them."""
     size_settings: tuple[str, ...] = ("kwargs",)
     """The settings that one environment, or what it shows, grows with."""
     reserved_per_env = 0
     """Bytes of address space that each environment takes and does not write to."""
 
-    def __init__(self, layout: Layout, num_envs: int, time_limit: int | None = None) -> None:
+    def __init__(self, spec: EnvSpec, num_envs: int, time_limit: int | None = None) -> None:
         super().__init__(batch_size=[num_envs])
-        self.layout = layout
-        self.num_envs = num_envs
-        self.time_limit = time_limit
-        self.full_observation_spec = specs.view_spec(layout, num_envs)
-        self.full_action_spec = specs.action_spec(layout, num_envs)
-        self.full_reward_spec = specs.outcome_spec(layout, num_envs)
-        self.full_done_spec = specs.done_spec(num_envs)
+        self.env_spec, self.num_envs, self.time_limit = spec, num_envs, time_limit
+        torchrl_specs.describe(self, spec)
         self._nowhere = torch.zeros(num_envs, dtype=torch.bool)
         self.episode_steps = torch.zeros(num_envs, dtype=torch.int64)
         self.resting = np.zeros(num_envs, bool)
-        """Environments whose steps nobody reads until all are reset. `advance` may skip them."""
+        """Environments whose steps nobody reads until all are reset. `step_envs` may skip them."""
         self._resuming = False
 
     @abstractmethod
     def observe(self) -> Tree:
         """What the environments show now.
 
-        At the root: `shared` and `state`, each [envs, ...], if `self.layout` has them.
+        At the root: `shared` and `state`, each [envs, ...], if `self.env_spec` has them.
         Under each group's name, each [envs, agents, ...]:
             observation: a tensor, or nested dicts of them. After an ending, the last one.
             action_mask: if `masked`. One flag per option, choice after choice; true is allowed.
-            acts: if `takes_turns`. Who decides at the next step; others' actions are ignored.
-            clear_memory: optional. Who must forget now, although the episode goes on.
+            active_mask: if `takes_turns`. Who decides next; others' actions are ignored.
+            reset_rnn: optional. Who must forget now, although the episode goes on.
         """
 
     @abstractmethod
-    def advance(self, actions: dict[str, Tensor]) -> Tree:
+    def step_envs(self, actions: dict[str, Tensor]) -> Tree:
         """Take one step with each group's actions, [envs, agents, ...], and restart nothing.
 
         At the root: `done` [envs]; and `metrics`, each [envs], which are read where done.
         Under each group's name, each [envs, agents]:
             reward: float32. It may arrive off turn, and then goes to the agent's last decision.
             terminated: nothing more is to be had after this, so the agent's value is 0.
-            truncated: the agent was stopped, so the value of its last observation still counts.
-                It acts no more in this episode.
+                If it is left out, it is `done`.
+            truncated: optional. The agent was stopped, so the value of its last observation still
+                counts. It acts no more in this episode.
         """
 
     @abstractmethod
-    def restart(self, which: Tensor) -> None:
+    def reset_envs(self, which: Tensor) -> None:
         """Begin a new episode where `which` [envs] is true."""
 
     @staticmethod
@@ -105,9 +103,9 @@ class BatchedEnv(EnvBase):
         """Take and give tensors on that device from now on, if it can. Returns whether it does."""
         return False
 
-    def picture(self) -> np.ndarray:
+    def render(self) -> np.ndarray:
         """The first environment as RGB bytes [height, width, 3]. Needs the `render` setting."""
-        raise SetupError(f"{type(self).__name__} cannot draw itself. Give it a `picture` method.")
+        raise SetupError(f"{type(self).__name__} cannot draw itself. Give it a `render` method.")
 
     def rewind(self, total_envs: int) -> None:
         """Called before each evaluation, for an environment that has a fixed list of episodes.
@@ -116,16 +114,16 @@ class BatchedEnv(EnvBase):
         """
 
     def scripted_actions(self, script: str) -> dict[str, Tensor]:
-        """What one of the settings' `scripts` would do now, as `advance` takes it."""
+        """What one of the settings' `scripts` would do now, as `step_envs` takes it."""
         raise NotImplementedError(f"{type(self).__name__} has no script called {script}.")
 
-    def release(self) -> None:
+    def close_envs(self) -> None:
         """Free whatever the simulation holds."""
 
-    def serve_critic(self, central: bool) -> None:
+    def use_global_state(self, central: bool) -> None:
         """Show a state from now on only if the critic is central, and then show one in any case."""
-        self.layout = self.layout.for_critic(central)
-        self.full_observation_spec = specs.view_spec(self.layout, self.num_envs)
+        self.env_spec = self.env_spec.for_critic(central)
+        torchrl_specs.describe(self, self.env_spec)
 
     def run_on(self, device: torch.device) -> None:
         """Spare a policy on that device the copying at each step, where the simulation allows."""
@@ -136,7 +134,7 @@ class BatchedEnv(EnvBase):
     @property
     def shows_own_state(self) -> bool:
         """If not, `observe` may spare itself the work of `state`."""
-        return self.layout.state is not None and not self.layout.joint_state
+        return self.env_spec.state is not None and not self.env_spec.joint_state
 
     def state_dict(self) -> Tree | None:
         """The state as plain tensors, or None if this environment cannot save it."""
@@ -152,7 +150,7 @@ class BatchedEnv(EnvBase):
         self._resuming = True
 
     def close(self, *, raise_if_closed: bool = True) -> None:
-        self.release()
+        self.close_envs()
         super().close(raise_if_closed=raise_if_closed)
 
     def step_and_maybe_reset(self, tensordict: TensorDict) -> tuple[TensorDict, TensorDict]:
@@ -179,35 +177,40 @@ class BatchedEnv(EnvBase):
         # An episode that has not begun is as good as a new one, and restarts can be slow.
         begun = which & (self.episode_steps > 0)
         if begun.any():
-            self.restart(begun)
+            self.reset_envs(begun)
             self.episode_steps.masked_fill_(begun, 0)
         return self._view(starting=self.episode_steps == 0)
 
     def _view(self, starting: Tensor, just_stopped: dict[str, Tensor] | None = None) -> Tree:
         view = self.observe()
-        if self.layout.joint_state:
+        if self.env_spec.joint_state:
             view["state"] = self._joint_state(view, just_stopped or {})
-        elif self.layout.state is None:
+        elif self.env_spec.state is None:
             view.pop("state", None)
-        for name, group in self.layout.groups.items():
+        for name, group in self.env_spec.groups.items():
             clear = starting[:, None].expand(-1, group.agents)
-            asked = view[name].get("clear_memory")
-            view[name]["clear_memory"] = clear if asked is None else clear | asked
+            asked = view[name].get("reset_rnn")
+            view[name]["reset_rnn"] = clear if asked is None else clear | asked
         return view
 
     def _joint_state(self, view: Tree, just_stopped: dict[str, Tensor]) -> Tree:
         state = {}
-        for name, group in self.layout.groups.items():
+        for name, group in self.env_spec.groups.items():
             present = torch.ones(self.num_envs, group.agents, dtype=torch.bool)
             if group.takes_turns:
                 # A truncated agent is valued here as if it were about to go on.
-                present = view[name]["acts"] | just_stopped.get(name, False)
+                present = view[name]["active_mask"] | just_stopped.get(name, False)
             state[name] = joint_state(group.observation, view[name]["observation"], present)
         return state
 
     def _take_step(self, tensordict: TensorDict) -> tuple[Tree, Tree]:
-        groups = self.layout.groups
-        outcome = self.advance({name: tensordict.get((name, "action")) for name in groups})
+        groups = self.env_spec.groups
+        outcome = self.step_envs({name: tensordict.get((name, "action")) for name in groups})
+        for own in (outcome[name] for name in groups):
+            if "terminated" not in own:
+                own["terminated"] = outcome["done"][:, None].expand_as(own["reward"])
+            if "truncated" not in own:
+                own["truncated"] = torch.zeros_like(own["terminated"])
         self.episode_steps.add_(1)
         if self.time_limit is not None:
             late = self.episode_steps >= self.time_limit
@@ -221,16 +224,16 @@ class BatchedEnv(EnvBase):
             for name in groups:
                 outcome["terminated"] = outcome["terminated"] & ~_stopped(outcome[name]).any(-1)
         just_stopped = {
-            name: _stopped(outcome[name]) & tensordict.get((name, "acts"))
+            name: _stopped(outcome[name]) & tensordict.get((name, "active_mask"))
             for name, group in groups.items()
-            if group.takes_turns and self.layout.joint_state
+            if group.takes_turns and self.env_spec.joint_state
         }
         return self._view(self._nowhere, just_stopped), outcome
 
     def _wrap(self, view: Tree, outcome: Tree | None = None) -> TensorDict:
         outcome = outcome or {"done": self._nowhere, "terminated": self._nowhere}
         entries = {**view, **outcome}
-        for name, group in self.layout.groups.items():
+        for name, group in self.env_spec.groups.items():
             own = {**view[name], **outcome.get(name, {})}
             entries[name] = TensorDict(own, [self.num_envs, group.agents])
         return TensorDict(entries, self.batch_size)
@@ -260,4 +263,9 @@ def env_blame(settings: EnvSettings, *others: str) -> Blame:
 
 
 def _adapter(settings: EnvSettings) -> Any:
-    return import_class(settings.adapter, BatchedEnv)
+    try:
+        return import_class(settings.adapter, BatchedEnv)
+    except SetupError as error:
+        if settings.extra and isinstance(error.__cause__, ModuleNotFoundError):
+            raise missing_extra(f"env={settings.family}", settings.extra) from error
+        raise

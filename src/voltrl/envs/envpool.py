@@ -1,25 +1,26 @@
-"""EnvPool's single-agent tasks. TorchRL's own wrapper records each reset as a transition."""
+"""EnvPool's single-agent tasks and Procgen. TorchRL's wrapper records a reset as a transition."""
 
 from collections.abc import Sequence
 from copy import deepcopy
+from ctypes.util import find_library
+from dataclasses import replace
 
+import envpool
 import numpy as np
 import torch
+from gymnasium.spaces import Box, Dict
 from torch import Tensor
 
-from voltrl.envs import single_agent, spaces
+from voltrl.envs import spaces
+from voltrl.envs.adapting import single_agent_outcome, single_agent_view
 from voltrl.envs.contract import BatchedEnv, Tree
-from voltrl.envs.layout import AGENTS, Group, Layout
-from voltrl.settings import EnvPoolSettings, SetupError
-from voltrl.settings.checks import missing_extra, suggest
+from voltrl.envs.env_spec import AGENTS, AgentGroup, EnvSpec
+from voltrl.settings import EnvPoolSettings, ProcgenSettings, SetupError
+from voltrl.settings.checks import suggest
 
 
 class EnvPoolEnv(BatchedEnv):
     def __init__(self, settings: EnvPoolSettings, seeds: Sequence[int]) -> None:
-        try:
-            import envpool
-        except ModuleNotFoundError as error:
-            raise missing_extra("env=envpool", "envpool") from error
         tasks = envpool.list_all_envs()
         if settings.id not in tasks:
             hint = suggest(settings.id, tasks)
@@ -40,33 +41,68 @@ class EnvPoolEnv(BatchedEnv):
             ) from error
         if pool.config["max_num_players"] > 1:
             raise SetupError(f"env.id={settings.id} has several players. Choose a one-player task.")
-        group = Group(pool.observation_space, pool.action_space)
+        group = AgentGroup(pool.observation_space, pool.action_space)
         # Some tasks, such as Procgen's, take a time limit and ignore it.
-        super().__init__(Layout({AGENTS: group}), len(seeds), settings.max_episode_steps)
+        super().__init__(EnvSpec({AGENTS: group}), len(seeds), settings.max_episode_steps)
         self._group = group
         self._pool = pool
         self._observations, _ = pool.reset()
 
     def observe(self) -> Tree:
-        return single_agent.view(self._group.observation, self._observations, self.num_envs)
+        return single_agent_view(self._group.observation, self._observations, self.num_envs)
 
-    def advance(self, actions: dict[str, Tensor]) -> Tree:
+    def step_envs(self, actions: dict[str, Tensor]) -> Tree:
         batch = actions[AGENTS].numpy()[:, 0].astype(self._group.action.dtype)
         self._observations, *results, _ = self._pool.step(batch)
-        return single_agent.outcome(*results)
+        return single_agent_outcome(*results)
 
-    def restart(self, which: Tensor) -> None:
+    def reset_envs(self, which: Tensor) -> None:
         fresh, info = self._pool.reset(np.flatnonzero(which.numpy()).astype(np.int32))
         # The last observations have been handed out, so the new ones go into a copy.
         self._observations = deepcopy(self._observations)
         for path, _ in spaces.leaves(self._group.observation):
             spaces.pick(self._observations, path)[info["env_id"]] = spaces.pick(fresh, path)
 
-    def picture(self) -> np.ndarray:
+    def render(self) -> np.ndarray:
         try:
             return self._pool.render()[0]
         except RuntimeError as error:
             raise SetupError(f"EnvPool cannot draw this task: {error}") from error
 
-    def release(self) -> None:
+    def close_envs(self) -> None:
         self._pool.close()
+
+
+class ProcgenEnv(EnvPoolEnv):
+    """Shows the `image`, and the `last_reward` clipped to between -1 and 1."""
+
+    steps_per_second = 15
+
+    def __init__(self, settings: ProcgenSettings, seeds: Sequence[int]) -> None:
+        if not find_library("Qt5Gui"):
+            raise SetupError(
+                "Procgen needs Qt 5's libraries. On Debian or Ubuntu, run: "
+                "apt-get install libqt5gui5 libqt5core5a"
+            )
+        arguments = {"num_levels": settings.num_levels, **settings.kwargs}
+        super().__init__(replace(settings, kwargs=arguments), seeds)
+        seen = Dict(image=self._group.observation, last_reward=Box(-1, 1, (1,)))
+        self.env_spec = EnvSpec({AGENTS: replace(self._group, observation=seen)})
+        self.use_global_state(central=False)
+        self._last_reward = torch.zeros(len(seeds), 1, 1)
+
+    def observe(self) -> Tree:
+        image = super().observe()[AGENTS]["observation"]
+        return {AGENTS: {"observation": {"image": image, "last_reward": self._last_reward}}}
+
+    def step_envs(self, actions: dict[str, Tensor]) -> Tree:
+        outcome = super().step_envs(actions)
+        self._last_reward = outcome[AGENTS]["reward"].clamp(-1, 1)[..., None]
+        return outcome
+
+    def reset_envs(self, which: Tensor) -> None:
+        super().reset_envs(which)
+        self._last_reward = self._last_reward.masked_fill(which[:, None, None], 0)
+
+    def render(self) -> np.ndarray:
+        return self.observe()[AGENTS]["observation"]["image"][0, 0].permute(1, 2, 0).numpy()

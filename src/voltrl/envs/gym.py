@@ -6,18 +6,16 @@ from typing import Any
 import gymnasium
 import numpy as np
 import torch
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs import registration
 from gymnasium.spaces import Discrete
 from torch import Tensor
 
-from voltrl.envs import gym_state, single_agent, spaces
+from voltrl.envs import adapting, saving, spaces
 from voltrl.envs.contract import BatchedEnv, Tree
-from voltrl.envs.layout import AGENTS, Group, Layout
-from voltrl.envs.pictures import checked_picture
-from voltrl.envs.saving import from_stored, to_stored
+from voltrl.envs.env_spec import AGENTS, AgentGroup, EnvSpec
 from voltrl.settings import GymSettings, SetupError
-from voltrl.settings.envs import wrong_arguments
-from voltrl.settings.making import maker_named, refuse_running_statistics, wrappers_of
+from voltrl.settings.importing import factories, find_object
+from voltrl.settings.memory import within_memory
 
 
 class GymEnv(BatchedEnv):
@@ -27,13 +25,13 @@ class GymEnv(BatchedEnv):
     """
 
     def __init__(self, settings: GymSettings, seeds: Sequence[int]) -> None:
-        envs = [_make(settings) for _ in seeds]
+        envs = [_make(settings) for _ in within_memory(seeds, settings)]
         starts = [env.reset(seed=seed) for env, seed in zip(envs, seeds, strict=True)]
         observations, infos = map(list, zip(*starts, strict=True))
         has_mask_method = envs[0].has_wrapper_attr("action_masks")
         masked = has_mask_method or infos[0].get("action_mask") is not None
-        group = Group(envs[0].observation_space, envs[0].action_space, masked=masked)
-        super().__init__(Layout({AGENTS: group}), len(seeds))
+        group = AgentGroup(envs[0].observation_space, envs[0].action_space, masked=masked)
+        super().__init__(EnvSpec({AGENTS: group}), len(seeds))
         self.steps_per_second = envs[0].metadata.get("render_fps") or 30
         self._has_mask_method = has_mask_method
         self._id = settings.id
@@ -52,7 +50,7 @@ class GymEnv(BatchedEnv):
             view[AGENTS]["action_mask"] = torch.from_numpy(self._masks.copy())
         return view
 
-    def advance(self, actions: dict[str, Tensor]) -> Tree:
+    def step_envs(self, actions: dict[str, Tensor]) -> Tree:
         space = self._group.action
         batch = actions[AGENTS].numpy()[:, 0]
         each = batch.tolist() if isinstance(space, Discrete) else batch.astype(space.dtype)
@@ -69,27 +67,29 @@ class GymEnv(BatchedEnv):
                 raise _broken_step(self._id, step) from error
             if not (terminated or truncated):
                 self._read_mask(index, info)
-        return single_agent.outcome(*zip(*results, strict=True))
+        return adapting.single_agent_outcome(*zip(*results, strict=True))
 
-    def restart(self, which: Tensor) -> None:
+    def reset_envs(self, which: Tensor) -> None:
         for index in which.nonzero()[:, 0].tolist():
             self._observations[index], info = self._envs[index].reset()
             self._read_mask(index, info)
 
     def save_simulation(self) -> Tree | None:
-        if not gym_state.can_save(self._envs[0]):
+        if not saving.can_save_gym(self._envs[0]):
             return None
-        return to_stored([list(map(gym_state.save, self._envs)), self._observations, self._masks])
+        return saving.to_stored(
+            [list(map(saving.save_gym, self._envs)), self._observations, self._masks]
+        )
 
     def load_simulation(self, saved: Tree) -> None:
-        states, self._observations, self._masks = from_stored(saved)
+        states, self._observations, self._masks = saving.from_stored(saved)
         for env, state in zip(self._envs, states, strict=True):
-            gym_state.load(env, state)
+            saving.load_gym(env, state)
 
-    def picture(self) -> np.ndarray:
-        return checked_picture(self._id, self._envs[0].render)
+    def render(self) -> np.ndarray:
+        return adapting.checked_frame(self._id, self._envs[0].render)
 
-    def release(self) -> None:
+    def close_envs(self) -> None:
         for env in self._envs:
             env.close()
 
@@ -123,7 +123,8 @@ def _make(settings: GymSettings) -> gymnasium.Env:
     if settings.render:
         arguments["render_mode"] = "rgb_array"
     try:
-        env = gymnasium.make(_spec(settings.id), **arguments)
+        with adapting.checking_kwargs(settings):
+            env = gymnasium.make(_spec(settings.id), **arguments)
     except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv) as error:
         raise SetupError(
             f"env.id={settings.id}: {error}\n"
@@ -139,19 +140,16 @@ def _make(settings: GymSettings) -> gymnasium.Env:
             raise SetupError(
                 f"env.id={settings.id} is not a gymnasium.Env. Try env=pettingzoo or env=torchrl."
             ) from error
-        if "argument" not in str(error):
-            raise
-        cause = str(error).partition(" was raised from")[0]
-        raise wrong_arguments(settings, cause) from error
-    for wrapper in wrappers_of(settings.wrappers):
+        raise
+    for wrapper in factories("env.wrappers", settings.wrappers):
         env = wrapper(env)
     layer = env
     while isinstance(layer, gymnasium.Wrapper):
-        refuse_running_statistics(layer)
+        adapting.refuse_running_statistics(layer)
         layer = layer.env
     return env
 
 
-def _spec(name: str) -> str | EnvSpec:
-    maker = maker_named(name)
-    return name if maker is None else EnvSpec(name.rpartition(":")[2], maker)
+def _spec(name: str) -> str | registration.EnvSpec:
+    maker = find_object(name) if ":" in name else None
+    return registration.EnvSpec(name.rpartition(":")[2], maker) if callable(maker) else name

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from voltrl.envs import single_agent
+from voltrl.envs.adapting import single_agent_outcome
 from voltrl.envs.contract import Tree
+from voltrl.envs.env_spec import AGENTS
 from voltrl.envs.gym import GymEnv
-from voltrl.envs.layout import AGENTS
 from voltrl.envs.saving import from_stored, to_stored
 from voltrl.settings import MujocoSettings
 from voltrl.settings.checks import missing_extra
@@ -65,9 +65,9 @@ class MujocoEnv(GymEnv):
             ]
             self.time_limit = getattr(self._envs[0].spec, "max_episode_steps", None)
 
-    def advance(self, actions: dict[str, Tensor]) -> Tree:
+    def step_envs(self, actions: dict[str, Tensor]) -> Tree:
         if (rules := self._rules) is None:
-            return super().advance(actions)
+            return super().step_envs(actions)
         batch, first = actions[AGENTS].numpy()[:, 0], self._bodies[0]
         controls, positions, speeds = zip(*self._views, strict=True)
         began_at = np.array([position[0] for position in positions])
@@ -89,7 +89,7 @@ class MujocoEnv(GymEnv):
             healthy &= abs(place[:, 2]) < rules.tilt
             healthy &= abs(np.hstack([place[:, 2:], speed])).max(1) < rules.largest_state
             reward, fallen = reward + healthy, ~healthy & ~self.resting
-        return single_agent.outcome(reward, fallen, np.zeros_like(fallen))
+        return single_agent_outcome(reward, fallen, np.zeros_like(fallen))
 
     def save_simulation(self) -> Tree | None:
         if self._rules is None:

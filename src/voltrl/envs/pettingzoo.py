@@ -13,23 +13,21 @@ from gymnasium.spaces import Box, Discrete
 from torch import Tensor
 
 from voltrl.envs import spaces
+from voltrl.envs.adapting import checked_frame, checking_kwargs, group_by_spaces, sides_of
 from voltrl.envs.contract import BatchedEnv, Tree
-from voltrl.envs.layout import Group, Layout
-from voltrl.envs.pictures import checked_picture
+from voltrl.envs.env_spec import AgentGroup, EnvSpec
 from voltrl.envs.saving import from_stored, offers_state, to_stored
-from voltrl.envs.teams import group_by_spaces, sides_of
-from voltrl.envs.turns import OneAtATime
 from voltrl.settings import PettingZooSettings, SetupError
 from voltrl.settings.checks import missing_extra, suggest
-from voltrl.settings.envs import wrong_arguments
-from voltrl.settings.making import wrappers_of
+from voltrl.settings.importing import factories, find_object, import_object
+from voltrl.settings.memory import within_memory
 
 
 class PettingZooEnv(BatchedEnv):
     """Steps its environments one after another. Each possible agent has a slot of its own."""
 
     def __init__(self, settings: PettingZooSettings, seeds: Sequence[int]) -> None:
-        envs = [_make(settings) for _ in seeds]
+        envs = [_make(settings) for _ in within_memory(seeds, settings)]
         starts = [env.reset(seed=seed) for env, seed in zip(envs, seeds, strict=True)]
         first = envs[0]
         own = {
@@ -38,7 +36,7 @@ class PettingZooEnv(BatchedEnv):
         }
         teams = group_by_spaces(own)
         groups = {
-            name: Group(
+            name: AgentGroup(
                 *own[team[0]],
                 agents=len(team),
                 masked=_is_masked(
@@ -50,10 +48,10 @@ class PettingZooEnv(BatchedEnv):
             for name, team in teams.items()
         }
         state = _state_space(first) if settings.use_state else None
-        super().__init__(Layout(groups, state=state), len(seeds), settings.max_episode_steps)
+        super().__init__(EnvSpec(groups, state=state), len(seeds), settings.max_episode_steps)
         self.steps_per_second = getattr(first, "metadata", {}).get("render_fps", 30)
         if isinstance(first, OneAtATime) and all(group.sides for group in groups.values()):
-            self.usual_rival = "random"
+            self.default_opponent = "random"
         self._id = settings.id
         self._envs = envs
         # A wrapper of the user's may have a state of its own, and so must offer the whole.
@@ -73,26 +71,28 @@ class PettingZooEnv(BatchedEnv):
     def observe(self) -> Tree:
         view: Tree = {}
         for name, team in self._teams.items():
-            group, slots = self.layout.groups[name], (self.num_envs, len(team))
+            group, slots = self.env_spec.groups[name], (self.num_envs, len(team))
             each = [seen[agent] for seen in self._observations for agent in team]
             view[name] = {
                 "observation": spaces.stack(group.observation, each, slots),
-                "acts": torch.tensor([[agent in live for agent in team] for live in self._live]),
+                "active_mask": torch.tensor(
+                    [[agent in live for agent in team] for live in self._live]
+                ),
             }
             if group.masked:
                 anything = np.ones(sum(spaces.choice_counts(group.action)), bool)
                 masks = [[own.get(agent, anything) for agent in team] for own in self._masks]
                 view[name]["action_mask"] = torch.from_numpy(np.array(masks))
         if self.shows_own_state:
-            assert self.layout.state is not None
+            assert self.env_spec.state is not None
             states = [env.state() for env in self._envs]
-            view["state"] = spaces.stack(self.layout.state, states, (self.num_envs,))
+            view["state"] = spaces.stack(self.env_spec.state, states, (self.num_envs,))
         return view
 
-    def advance(self, actions: dict[str, Tensor]) -> Tree:
+    def step_envs(self, actions: dict[str, Tensor]) -> Tree:
         chosen: dict[Any, Any] = {}
         for name, team in self._teams.items():
-            space, batch = self.layout.groups[name].action, actions[name].numpy().swapaxes(0, 1)
+            space, batch = self.env_spec.groups[name].action, actions[name].numpy().swapaxes(0, 1)
             each = batch.tolist() if isinstance(space, Discrete) else batch.astype(space.dtype)
             chosen.update(zip(team, each, strict=True))
         results = []
@@ -110,7 +110,7 @@ class PettingZooEnv(BatchedEnv):
                 outcome[name][key] = torch.from_numpy(np.array(table, dtype))
         return outcome
 
-    def restart(self, which: Tensor) -> None:
+    def reset_envs(self, which: Tensor) -> None:
         for index in which.nonzero()[:, 0].tolist():
             observations, infos = self._envs[index].reset()
             self._read(index, observations, infos, ended=set())
@@ -126,10 +126,10 @@ class PettingZooEnv(BatchedEnv):
         for game, state in zip(self._games, states, strict=True):
             game.load_state_dict(state)
 
-    def picture(self) -> np.ndarray:
-        return checked_picture(self._id, self._envs[0].render)
+    def render(self) -> np.ndarray:
+        return checked_frame(self._id, self._envs[0].render)
 
-    def release(self) -> None:
+    def close_envs(self) -> None:
         for env in self._envs:
             env.close()
 
@@ -151,10 +151,7 @@ class PettingZooEnv(BatchedEnv):
 def _make(settings: PettingZooSettings) -> Any:
     if find_spec("pettingzoo") is None:
         raise missing_extra("env=pettingzoo", "pettingzoo")
-    try:
-        found = pkgutil.resolve_name(settings.id)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise SetupError(f"env.id={settings.id}: {error}\n{_hint(settings.id)}") from error
+    found = import_object(settings.id, "env.id=", lambda: _hint(settings.id))
     make = getattr(found, "parallel_env", None) or getattr(found, "env", found)
     if not callable(make):
         raise SetupError(
@@ -163,14 +160,11 @@ def _make(settings: PettingZooSettings) -> Any:
         )
     arguments = {**settings.kwargs, **({"render_mode": "rgb_array"} if settings.render else {})}
     try:
-        env = make(**arguments)
+        with checking_kwargs(settings):
+            env = make(**arguments)
     except ImportError as error:
         raise SetupError(f"env.id={settings.id}: {error}") from error
-    except TypeError as error:
-        if "argument" not in str(error):
-            raise
-        raise wrong_arguments(settings, str(error)) from error
-    for wrapper in wrappers_of(settings.wrappers):
+    for wrapper in factories("env.wrappers", settings.wrappers):
         env = wrapper(env)
     if not hasattr(env, "possible_agents"):
         raise SetupError(f"env.id={settings.id} has no possible_agents. List them all there.")
@@ -180,10 +174,9 @@ def _make(settings: PettingZooSettings) -> Any:
 def _hint(name: str) -> str:
     """Versions are part of these names, and a library's next release often retires one."""
     package = name.rpartition(".")[0]
-    try:
-        modules = pkgutil.iter_modules(pkgutil.resolve_name(package).__path__)
-    except (ImportError, AttributeError, ValueError):
+    if not (folders := getattr(find_object(package), "__path__", None)):
         return "Check the spelling, and install what it needs."
+    modules = pkgutil.iter_modules(folders)
     others = {f"{package}.{module.name}" for module in modules if not module.ispkg} - {name}
     return f"Install what it needs, or check the name. {suggest(name, others)}"
 
@@ -209,3 +202,40 @@ def _any_member(space: Space) -> Any:
     space = deepcopy(space)
     space.seed(0)
     return space.sample()
+
+
+class OneAtATime:
+    """Makes a turn-based (AEC) game look like a parallel one, whose `agents` are to move now."""
+
+    def __init__(self, game: Any) -> None:
+        self._game = game
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._game, name)
+
+    @property
+    def unwrapped(self) -> Any:
+        return getattr(self._game, "unwrapped", self._game)
+
+    @property
+    def agents(self) -> list[Any]:
+        return [self._game.agent_selection] if self._game.agents else []
+
+    def reset(self, seed: int | None = None) -> tuple[dict, dict]:
+        self._game.reset(seed=seed)
+        return self._observations(), dict(self._game.infos)
+
+    def step(self, moves: dict[Any, Any]) -> tuple[dict, ...]:
+        game = self._game
+        game.step(moves[game.agent_selection])
+        tables = (game.rewards, game.terminations, game.truncations, game.infos)
+        rewards, terminated, truncated, infos = map(dict, tables)
+        observations = self._observations()
+        # An agent that has ended gets one more turn, only to be taken out.
+        while any(game.terminations[agent] or game.truncations[agent] for agent in self.agents):
+            game.step(None)
+        return observations, rewards, terminated, truncated, infos
+
+    def _observations(self) -> dict[Any, Any]:
+        # Also of those who wait: a time limit may make it their last.
+        return {agent: self._game.observe(agent) for agent in self._game.agents}

@@ -6,18 +6,13 @@ import numpy as np
 import torch
 from ale_py import roms
 from gymnasium.spaces import Box
+from pettingzoo.atari.base_atari_env import ParallelAtariEnv
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d
 
 from voltrl.envs.contract import BatchedEnv, Tree
-from voltrl.envs.layout import AGENTS, Group, Layout
+from voltrl.envs.env_spec import AGENTS, AgentGroup, EnvSpec
 from voltrl.settings import PongDuelSettings
-from voltrl.settings.checks import missing_extra
-
-try:
-    from pettingzoo.atari.base_atari_env import ParallelAtariEnv
-except ModuleNotFoundError as error:
-    raise missing_extra("env=pong_duel", "pong-duel") from error
 
 _CLASSIC_FOR_TWO = 4
 _MOST_IDLE_FRAMES = 30
@@ -57,12 +52,12 @@ class PongDuelEnv(BatchedEnv):
         ]
         players = games[0].possible_agents
         shape = (settings.frame_stack, settings.frame_size, settings.frame_size)
-        group = Group(
+        group = AgentGroup(
             Box(0, 255, shape, np.uint8), games[0].action_space(players[0]), 2, sides=(0, 1)
         )
         score = "length_in_play" if settings.rival in ("auto", None) else "return"
-        layout = Layout({AGENTS: group}, metrics=("length_in_play",), score=score)
-        super().__init__(layout, len(seeds), settings.max_episode_steps)
+        spec = EnvSpec({AGENTS: group}, metrics=("length_in_play",), score=score)
+        super().__init__(spec, len(seeds), settings.max_episode_steps)
         self.steps_per_second = 60 / settings.frame_skip
         self._settings = settings
         self._games = games
@@ -70,12 +65,12 @@ class PongDuelEnv(BatchedEnv):
         self._randoms = [np.random.default_rng(seed) for seed in seeds]
         self._frames = torch.zeros(len(seeds), *shape, dtype=torch.uint8)
         self._in_play = torch.zeros(len(seeds))
-        self.restart(torch.ones(len(seeds), dtype=torch.bool))
+        self.reset_envs(torch.ones(len(seeds), dtype=torch.bool))
 
     def observe(self) -> Tree:
         return {AGENTS: {"observation": torch.stack([self._frames, self._frames.flip(-1)], 1)}}
 
-    def advance(self, actions: dict[str, Tensor]) -> Tree:
+    def step_envs(self, actions: dict[str, Tensor]) -> Tree:
         reward = np.zeros((self.num_envs, 2), np.float32)
         for game, moves, earned in zip(self._games, actions[AGENTS].tolist(), reward, strict=True):
             for _ in range(self._settings.frame_skip):
@@ -84,17 +79,15 @@ class PongDuelEnv(BatchedEnv):
                     earned += [points.get(player, 0) for player in self._players]
         self._frames = torch.cat([self._frames[:, 1:], self._screens(self._games)], 1)
         done = torch.tensor([not game.agents for game in self._games])
-        ended = done[:, None].expand(-1, 2)
-        own = {"terminated": ended, "truncated": torch.zeros_like(ended)}
         fines = -torch.from_numpy(reward.sum(1))
         self._in_play += 1 - fines * _FRAMES_PER_FINE / self._settings.frame_skip
         return {
             "done": done,
             "metrics": {"length_in_play": self._in_play.clone()},
-            AGENTS: {"reward": torch.from_numpy(reward), **own},
+            AGENTS: {"reward": torch.from_numpy(reward)},
         }
 
-    def restart(self, which: Tensor) -> None:
+    def reset_envs(self, which: Tensor) -> None:
         for index in which.nonzero()[:, 0].tolist():
             game = self._games[index]
             game.reset()
@@ -103,7 +96,7 @@ class PongDuelEnv(BatchedEnv):
                 game.step({})
             self._frames[index] = self._screens([game])[0]
 
-    def picture(self) -> np.ndarray:
+    def render(self) -> np.ndarray:
         return self._games[0].ale.getScreenRGB()
 
     def _screens(self, games: list[ParallelAtariEnv]) -> Tensor:

@@ -1,14 +1,29 @@
 """The state of environments that are written in NumPy, in a form that is safe to load."""
 
 import random
+from collections.abc import Iterator
 from typing import Any
 
+import gymnasium
 import numpy as np
 import torch
+from gymnasium import wrappers
 
 from voltrl.settings import SetupError
 
 _ARRAY = "numpy"
+_STATELESS = (
+    *(wrappers.OrderEnforcing, wrappers.PassiveEnvChecker, wrappers.FlattenObservation),
+    *(wrappers.ClipAction, wrappers.RescaleAction, wrappers.ClipReward),
+)
+# Gymnasium has no interface for this, so these are the attributes that change in an episode.
+_ATTRIBUTES = {
+    "gymnasium.wrappers.common.TimeLimit": ("_elapsed_steps",),
+    "gymnasium.envs.classic_control.cartpole.CartPoleEnv": ("state",),
+    "gymnasium.envs.classic_control.acrobot.AcrobotEnv": ("state",),
+    "gymnasium.envs.classic_control.pendulum.PendulumEnv": ("state",),
+    "gymnasium.envs.classic_control.mountain_car.MountainCarEnv": ("state",),
+}
 
 
 def to_stored(value: Any) -> Any:
@@ -58,3 +73,39 @@ class GlobalStreams:
         random.setstate(state["python"])
         np.random.set_state(from_stored(state["numpy"]))
         torch.set_rng_state(state["torch"].cpu())
+
+
+def can_save_gym(env: gymnasium.Env) -> bool:
+    return all(offers_state(layer) or _attributes(layer) for layer in _layers(env))
+
+
+def save_gym(env: gymnasium.Env) -> dict[str, Any]:
+    """In mid-episode, wrappers and all."""
+    layers = [
+        layer.state_dict()
+        if offers_state(layer)
+        else {name: getattr(layer, name) for name in _attributes(layer)}
+        for layer in _layers(env)
+    ]
+    return {"layers": layers, "random": env.np_random.bit_generator.state}
+
+
+def load_gym(env: gymnasium.Env, saved: dict[str, Any]) -> None:
+    for layer, state in zip(_layers(env), saved["layers"], strict=True):
+        if offers_state(layer):
+            layer.load_state_dict(state)
+        else:
+            vars(layer).update(state)
+    env.np_random.bit_generator.state = saved["random"]
+
+
+def _layers(env: Any) -> Iterator[Any]:
+    """Those that may have a state, from the outermost wrapper inwards."""
+    if type(env) not in _STATELESS:
+        yield env
+    if isinstance(env, gymnasium.Wrapper):
+        yield from _layers(env.env)
+
+
+def _attributes(layer: object) -> tuple[str, ...]:
+    return _ATTRIBUTES.get(f"{type(layer).__module__}.{type(layer).__name__}", ())

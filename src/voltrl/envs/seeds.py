@@ -24,7 +24,8 @@ class Purpose(IntEnum):
 def env_seeds(seed: int, purpose: Purpose, first: int, count: int) -> list[int]:
     """Seeds for the environments numbered from `first` in a run.
 
-    Runs whose seeds are less than 1,000 apart share none of their first 200,000 environments'.
+    Take two runs whose own seeds differ by less than 1,000. Among the first 200,000 environments
+    of each, no two get the same seed.
     """
     numbers = range(first, first + count)
     return [purpose * _SPAN + (seed * _STRIDE + number) % _SPAN for number in numbers]

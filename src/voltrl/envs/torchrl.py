@@ -1,7 +1,6 @@
 """Any TorchRL environment."""
 
 import inspect
-import pkgutil
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,12 +12,12 @@ from torch import Tensor
 from torchrl import data as specs
 from torchrl.envs import EnvBase, SerialEnv, Transform, TransformedEnv, step_mdp
 
+from voltrl.envs.adapting import checking_kwargs, refuse_running_statistics
 from voltrl.envs.contract import BatchedEnv, Tree
-from voltrl.envs.layout import AGENTS, Group, Layout
+from voltrl.envs.env_spec import AGENTS, AgentGroup, EnvSpec
 from voltrl.envs.spaces import to_tensors
 from voltrl.settings import SetupError, TorchRLSettings
-from voltrl.settings.envs import wrong_arguments
-from voltrl.settings.making import refuse_running_statistics, wrappers_of
+from voltrl.settings.importing import factories, import_object
 
 _NOT_SEEN = ("action_mask", "info", "step_count", "is_init", "episode_reward")
 
@@ -40,19 +39,19 @@ class TorchRLEnv(BatchedEnv):
             seen = {k: _to_space(spec, shown.ndim) for k, spec in parts.items()}
             if list(seen) == ["observation"]:
                 single.add(name)
-            groups[name] = Group(
+            groups[name] = AgentGroup(
                 seen["observation"] if name in single else spaces.Dict(seen),
                 _action_space(env.full_action_spec[key], shown.ndim),
                 agents=shown.shape[1:].numel(),
                 masked="action_mask" in shown.keys(),  # noqa: SIM118
             )
-        super().__init__(Layout(groups), len(seeds), settings.max_episode_steps)
+        super().__init__(EnvSpec(groups), len(seeds), settings.max_episode_steps)
         self._env, self._actions, self._single = env, actions, single
         self._now = env.reset()
 
     def observe(self) -> Tree:
         view = {}
-        for name, group in self.layout.groups.items():
+        for name, group in self.env_spec.groups.items():
             own, slots = _under(self._now, self._actions[name][:-1]), (self.num_envs, group.agents)
             raw = own.cpu().clone().numpy()
             raw = raw["observation"] if name in self._single else raw
@@ -61,7 +60,7 @@ class TorchRLEnv(BatchedEnv):
                 view[name]["action_mask"] = own["action_mask"].cpu().reshape(*slots, -1).clone()
         return view
 
-    def advance(self, actions: dict[str, Tensor]) -> Tree:
+    def step_envs(self, actions: dict[str, Tensor]) -> Tree:
         for name, key in self._actions.items():
             spec, action = self._env.full_action_spec[key], actions[name]
             if isinstance(spec, specs.OneHot):
@@ -73,7 +72,7 @@ class TorchRLEnv(BatchedEnv):
         def per_agent(name: str, key: str) -> Tensor:
             own = _under(after, self._actions[name][:-1])
             found = (own if key in own else after)[key].reshape(self.num_envs, -1)
-            return found.expand(-1, self.layout.groups[name].agents).clone()
+            return found.expand(-1, self.env_spec.groups[name].agents).clone()
 
         outcome: Tree = {
             name: {
@@ -88,13 +87,13 @@ class TorchRLEnv(BatchedEnv):
             "done": after["done"].flatten().clone() if "done" in after else ended.all(1)
         }
 
-    def restart(self, which: Tensor) -> None:
+    def reset_envs(self, which: Tensor) -> None:
         for key, done in zip(self._env.reset_keys, self._env.done_keys_groups, strict=False):
             shape = self._env.full_done_spec[done[0]].shape
             self._now[key] = which.view(-1, *[1] * (len(shape) - 1)).expand(shape).clone()
         self._now = self._env.reset(self._now).exclude(*self._env.reset_keys)
 
-    def release(self) -> None:
+    def close_envs(self) -> None:
         self._env.close(raise_if_closed=False)
 
 
@@ -103,31 +102,21 @@ def _under(tree: Any, path: tuple[str, ...]) -> TensorDict:
 
 
 def _make(settings: TorchRLSettings, count: int) -> EnvBase:
-    try:
-        maker = pkgutil.resolve_name(settings.id)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise SetupError(
-            f"Cannot import env.id={settings.id}: {error}. Write it as my_module:MyEnv, and run "
-            "from a folder that has that module."
-        ) from error
+    maker = import_object(settings.id, "env.id=")
     if not callable(maker):
         raise SetupError(
             f"env.id={settings.id} is a module. Add :MyEnv, a class or function in it."
         )
 
     def make(**more: Any) -> EnvBase:
-        try:
+        with checking_kwargs(settings):
             env = maker(**settings.kwargs, **more)
-        except TypeError as error:
-            if "argument" not in str(error):
-                raise
-            raise wrong_arguments(settings, str(error)) from error
         if not isinstance(env, EnvBase) or list(env.batch_size) != list(more.values()):
             raise SetupError(
                 f"env.id={settings.id} must give a TorchRL environment without a batch, or else "
                 "take num_envs and give a batch of that size."
             )
-        for wrapper in wrappers_of(settings.wrappers):
+        for wrapper in factories("env.wrappers", settings.wrappers):
             transform: Transform = wrapper()
             env = TransformedEnv(env, transform)
         for layer in env.modules():

@@ -6,23 +6,19 @@ from typing import Any
 
 import numpy as np
 import torch
+import vmas
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from torch import Tensor
+from vmas.simulator.environment import Environment
+from vmas.simulator.scenario import BaseScenario
 
+from voltrl.envs.adapting import group_by_spaces
 from voltrl.envs.contract import BatchedEnv, Tree
-from voltrl.envs.layout import Group, Layout
-from voltrl.envs.teams import group_by_spaces
+from voltrl.envs.env_spec import AgentGroup, EnvSpec
 from voltrl.settings import SetupError, VmasSettings
-from voltrl.settings.checks import missing_extra, suggest
-from voltrl.settings.classes import import_class
-
-try:
-    import vmas
-    from vmas.simulator.environment import Environment
-    from vmas.simulator.scenario import BaseScenario
-except ModuleNotFoundError as error:
-    raise missing_extra("env=vmas", "vmas") from error
+from voltrl.settings.checks import suggest
+from voltrl.settings.importing import import_class
 
 
 class VmasEnv(BatchedEnv):
@@ -47,8 +43,8 @@ class VmasEnv(BatchedEnv):
             for name in (agent.name for agent in world.agents)
         }
         teams = group_by_spaces(own)
-        groups = {name: Group(*own[team[0]], len(team)) for name, team in teams.items()}
-        super().__init__(Layout(groups), len(seeds), settings.max_episode_steps)
+        groups = {name: AgentGroup(*own[team[0]], len(team)) for name, team in teams.items()}
+        super().__init__(EnvSpec(groups), len(seeds), settings.max_episode_steps)
         self._world = world
         self._teams = teams
         self._random = list(Environment.vmas_random_state)
@@ -58,7 +54,7 @@ class VmasEnv(BatchedEnv):
     def observe(self) -> Tree:
         return {name: {"observation": self._stack(self._seen, name)} for name in self._teams}
 
-    def advance(self, actions: dict[str, Tensor]) -> Tree:
+    def step_envs(self, actions: dict[str, Tensor]) -> Tree:
         moves = {
             agent: action.clone()
             for name, team in self._teams.items()
@@ -66,17 +62,10 @@ class VmasEnv(BatchedEnv):
         }
         with self._own_random_stream():
             self._seen, rewards, done, _ = self._world.step(moves)
-        outcome: Tree = {"done": done}
-        for name, team in self._teams.items():
-            ended = done[:, None].expand(-1, len(team))
-            outcome[name] = {
-                "reward": self._stack(rewards, name).float().view(ended.shape),
-                "terminated": ended,
-                "truncated": torch.zeros_like(ended),
-            }
-        return outcome
+        paid = {name: self._stack(rewards, name).view(self.num_envs, -1) for name in self._teams}
+        return {"done": done} | {name: {"reward": reward} for name, reward in paid.items()}
 
-    def restart(self, which: Tensor) -> None:
+    def reset_envs(self, which: Tensor) -> None:
         with self._own_random_stream():
             if which.all():
                 self._world.reset(return_observations=False)
@@ -85,7 +74,7 @@ class VmasEnv(BatchedEnv):
                     self._world.reset_at(index, return_observations=False)
             self._look()
 
-    def picture(self) -> np.ndarray:
+    def render(self) -> np.ndarray:
         try:
             return self._world.render(mode="rgb_array")
         except Exception as error:  # pyglet has an error of its own for each thing that it lacks.

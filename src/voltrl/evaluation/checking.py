@@ -14,15 +14,14 @@ from gymnasium.spaces import Box, MultiBinary
 from tensordict import TensorDict
 from torch import Tensor
 
-from voltrl.acting.actor import make_collector
-from voltrl.acting.episodes import EpisodeTally
-from voltrl.acting.finite import require_finite
-from voltrl.acting.rivals import random_actor
+from voltrl.collectors.monitor import EpisodeStats, require_finite
+from voltrl.collectors.opponents import random_player
+from voltrl.collectors.runner import make_collector
 from voltrl.envs import spaces
 from voltrl.envs.contract import BatchedEnv, make_env
-from voltrl.envs.layout import Layout
+from voltrl.envs.env_spec import EnvSpec
 from voltrl.settings import EnvSettings, GymSettings, SetupError
-from voltrl.settings.classes import class_path
+from voltrl.settings.importing import class_path
 
 _STEPS_AT_ONCE = 50
 _SEEDS = (11, 12, 13, 14)
@@ -49,14 +48,8 @@ class WholeNumbers(gymnasium.ObservationWrapper):
         return observation
 
 
-class Trial:
-    """Random play in a few environments, with what it showed.
-
-    Args:
-        settings: the environment.
-        steps: of each copy, at most.
-        seconds: after which it stops sooner.
-    """
+class EnvChecker:
+    """Random play in a few copies of an environment, for so many `steps` of each or `seconds`."""
 
     def __init__(self, settings: EnvSettings, steps: int, seconds: float) -> None:
         if type(settings) is GymSettings:
@@ -69,14 +62,14 @@ class Trial:
         self._rewards: set[float] = set()
         try:
             self._play(settings, steps, seconds)
-            self._note_all(_seed_findings(settings))
+            self._add_findings(_seed_findings(settings))
         except SetupError as error:
             if not hasattr(self, "layout"):
                 raise
             self._found["stopped"] = Finding(
                 True, str(error).partition("; the same command")[0].rstrip(".") + "."
             )
-        self._note_all(self._ending_findings())
+        self._add_findings(self._ending_findings())
 
     @property
     def findings(self) -> list[Finding]:
@@ -90,20 +83,20 @@ class Trial:
 
     def _play(self, settings: EnvSettings, steps: int, seconds: float) -> None:
         with closing(make_env(settings, _SEEDS)) as env:
-            self.layout, tally = env.layout, EpisodeTally(env.layout)
-            for name in ("advance", "restart", "observe"):
+            self.env_spec, stats = env.env_spec, EpisodeStats(env.env_spec)
+            for name in ("step_envs", "reset_envs", "observe"):
                 setattr(env, name, self._timed(getattr(env, name)))
-            collector = make_collector(env, random_actor(env, 0), _STEPS_AT_ONCE)
+            collector = make_collector(env, random_player(env, 0), _STEPS_AT_ONCE)
             # The first steps may compile the simulator.
             until = None
             while self.steps < steps * len(_SEEDS) and time.monotonic() < (until or np.inf):
                 rollout = collector.rollout()
-                self._note_all(_value_findings(rollout, env.layout))
-                self._count(rollout, tally)
+                self._add_findings(_value_findings(rollout, env.env_spec))
+                self._count(rollout, stats)
                 if until is None:
                     until = time.monotonic() + seconds
                     self._seconds, self._untimed_steps = 0.0, self.steps
-                require_finite(rollout, env.layout.groups, _SEEDS, "random play")
+                require_finite(rollout, env.env_spec.groups, _SEEDS, "random play")
 
     def _timed(self, method: Any) -> Any:
         def timed(*arguments: Any) -> Any:
@@ -114,16 +107,16 @@ class Trial:
 
         return timed
 
-    def _count(self, rollout: TensorDict, tally: EpisodeTally) -> None:
+    def _count(self, rollout: TensorDict, stats: EpisodeStats) -> None:
         self.steps += rollout.numel()
-        lengths = tally.add(rollout)[1]["length"].long()
+        lengths = stats.add(rollout)[1]["length"].long()
         self.lengths += lengths.tolist()
         terminated = rollout["next", "terminated"].T[rollout["next", "done"].T]
         self._terminated_at.update(lengths[terminated].tolist())
-        for name in self.layout.groups:
+        for name in self.env_spec.groups:
             self._rewards.update(rollout["next", name, "reward"].unique()[:2].tolist())
 
-    def _note_all(self, findings: Iterator[tuple[Any, Finding]]) -> None:
+    def _add_findings(self, findings: Iterator[tuple[Any, Finding]]) -> None:
         for key, finding in findings:
             self._found.setdefault(key, finding)
 
@@ -151,17 +144,14 @@ class Trial:
             yield "unpaid", Finding(False, text)
 
 
-def _value_findings(rollout: TensorDict, layout: Layout) -> Iterator[tuple[Any, Finding]]:
-    for name, group in layout.groups.items():
-        own, whose = rollout[name], f"{name}'s " if len(layout.groups) > 1 else "The "
-        acts = own.get("acts", torch.ones(own.shape, dtype=torch.bool))
+def _value_findings(rollout: TensorDict, spec: EnvSpec) -> Iterator[tuple[Any, Finding]]:
+    for name, group in spec.groups.items():
+        own, whose = rollout[name], f"{name}'s " if len(spec.groups) > 1 else "The "
+        active = own.get("active_mask", torch.ones(own.shape, dtype=torch.bool))
         after = rollout["next", name]
-        seen = torch.cat([own["observation"][acts], after["observation"][after["truncated"]]])
+        seen = torch.cat([own["observation"][active], after["observation"][after["truncated"]]])
         for path, space in spaces.leaves(group.observation):
-            rows, label = (
-                spaces.pick(seen, path),
-                ".".join(("observation", *path)),
-            )
+            rows, label = spaces.pick(seen, path), ".".join(("observation", *path))
             if (stray := _outside(space, rows)) is not None:
                 text = f"{whose}{label} had the value {stray:.6g}, outside its space {space}."
                 yield (name, path), Finding(True, f"{text} Widen the space, or clip the value.")
@@ -172,7 +162,7 @@ def _value_findings(rollout: TensorDict, layout: Layout) -> Iterator[tuple[Any, 
             text = f"{whose}reward reached {size:.3g} in one step. A few such would swamp the rest."
             yield (name, "reward"), Finding(False, f"{text} Scale it, or set algo.reward_clip.")
         if group.masked:
-            choices = own["action_mask"][acts].split(spaces.choice_counts(group.action), -1)
+            choices = own["action_mask"][active].split(spaces.choice_counts(group.action), -1)
             if not all(options.any(-1).all() for options in choices):
                 text = (
                     f"{whose}action mask allowed nothing. Allow an option until the episode ends."
@@ -199,8 +189,10 @@ def _outside(space: Any, rows: Tensor) -> float | None:
 
 def _seed_findings(settings: EnvSettings) -> Iterator[tuple[str, Finding]]:
     def begin_episodes(env: BatchedEnv) -> list[Tensor]:
-        steps = make_collector(env, random_actor(env, 0), _STEPS_AT_ONCE).rollout()
-        parts = (steps["next", name].select("observation", "reward") for name in env.layout.groups)
+        steps = make_collector(env, random_player(env, 0), _STEPS_AT_ONCE).rollout()
+        parts = (
+            steps["next", name].select("observation", "reward") for name in env.env_spec.groups
+        )
         return [x.nan_to_num() for part in parts for x in part.values(True, True)]
 
     def play(seeds: list[int]) -> list[list[Tensor]]:

@@ -1,4 +1,4 @@
-"""Playing whole episodes."""
+"""Playing whole episodes, in this process or in the workers."""
 
 import math
 import random
@@ -8,18 +8,17 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
-from voltrl.acting.actor import Actor, make_collector
-from voltrl.acting.episodes import EpisodeTally
-from voltrl.acting.finite import require_finite
-from voltrl.acting.machine import one_torch_thread
-from voltrl.acting.match import OUTCOMES, Match
-from voltrl.acting.rivals import evaluation_rivals
+from voltrl.collectors.machine import one_torch_thread
+from voltrl.collectors.monitor import EpisodeStats, require_finite
+from voltrl.collectors.opponent_wrapper import OUTCOMES, OpponentWrapper
+from voltrl.collectors.opponents import evaluation_opponents
+from voltrl.collectors.runner import PolicyRunner, make_collector
+from voltrl.collectors.workers.pool import WorkerPool
 from voltrl.envs.contract import BatchedEnv, env_blame, make_env
-from voltrl.envs.sizes import rollout_bytes
-from voltrl.evaluation.figures import VERSUS
+from voltrl.envs.env_spec import rollout_bytes
+from voltrl.evaluation.metrics import VERSUS
 from voltrl.policies.policy import Policy
-from voltrl.settings import EnvSettings, EvalSettings
-from voltrl.settings.games import GameSettings
+from voltrl.settings import EnvSettings, EvalSettings, GameSettings
 from voltrl.settings.memory import Need, require_memory
 
 _STEPS_BETWEEN_COUNTS = 16
@@ -28,31 +27,27 @@ _BYTES_PER_EPISODE = 32
 
 
 class Evaluator:
-    """Holds one environment per seed, for each of the settings' `evaluations` and rivals.
+    """Holds one environment per seed, for each of the settings' `evaluations` and opponents.
 
     Each call of `play` starts new episodes in them. `total_envs` counts those of other processes
     too, if the evaluation is shared out.
     """
 
     def __init__(
-        self,
-        env: EnvSettings,
-        seeds: Sequence[int],
-        settings: EvalSettings,
-        total_envs: int | None = None,
+        self, env: EnvSettings, seeds: Sequence[int], settings: EvalSettings, total_envs: int = 0
     ) -> None:
         self._total_envs = total_envs or len(seeds)
         self._envs = [
-            pair for variant in env.evaluations() for pair in _with_rivals(variant, seeds)
+            pair for variant in env.evaluations() for pair in _with_opponents(variant, seeds)
         ]
         cap = settings.max_episode_steps
         for made, _ in self._envs:
-            made.serve_critic(central=False)
+            made.use_global_state(central=False)
             made.time_limit = min(made.time_limit or cap, cap)
-        self.layout = self._envs[0][0].layout
+        self.env_spec = self._envs[0][0].env_spec
         # Not within a run, where the memory that updates have freed would look taken.
-        if total_envs is None:
-            rollout = rollout_bytes(self.layout, len(seeds), _STEPS_BETWEEN_COUNTS)
+        if not total_envs:
+            rollout = rollout_bytes(self.env_spec, len(seeds), _STEPS_BETWEEN_COUNTS)
             require_memory(Need(rollout, env_blame(env, "num_envs")))
         self._settings = settings
         self.seeds = list(seeds)
@@ -60,21 +55,21 @@ class Evaluator:
 
     @one_torch_thread()
     def play(self, policy: Policy, episodes: int) -> TensorDict:
-        """The figures of that many episodes; see `EpisodeTally.add`."""
-        return next(figures for figures in self.playing(policy, episodes) if figures is not None)
+        """The metrics of that many episodes; see `EpisodeStats.add`."""
+        return next(metrics for metrics in self.playing(policy, episodes) if metrics is not None)
 
     def playing(self, policy: Policy, episodes: int) -> Iterator[TensorDict | None]:
         """As `play`, but it yields None every few steps on the way."""
-        figures = TensorDict(batch_size=episodes)
-        for env, rival in self._envs:
+        metrics = TensorDict(batch_size=episodes)
+        for env, opponent in self._envs:
             played = yield from self._play(env, policy, episodes)
-            if rival is not None:
-                for name in ("return", env.layout.score, *OUTCOMES):
-                    figures[f"{name}{VERSUS}{rival}"] = played[name]
+            if opponent is not None:
+                for name in ("return", env.env_spec.score, *OUTCOMES):
+                    metrics[f"{name}{VERSUS}{opponent}"] = played[name]
                 played = played.exclude(*OUTCOMES)
-            figures.update(played.exclude(*figures.keys()))
-        figures["cut_short"] = (figures["length"] >= self._settings.max_episode_steps).double()
-        yield figures
+            metrics.update(played.exclude(*metrics.keys()))
+        metrics["cut_short"] = (metrics["length"] >= self._settings.max_episode_steps).double()
+        yield metrics
 
     def state_dict(self) -> dict[str, Any] | None:
         """Between two evaluations; or None if the environments cannot save their state."""
@@ -98,15 +93,17 @@ class Evaluator:
         self, env: BatchedEnv, policy: Policy, episodes: int
     ) -> Generator[None, None, TensorDict]:
         owed = episodes_of_each(episodes, env.num_envs)
-        actor = Actor(policy, env, self._random.getrandbits(63), self._settings.deterministic)
+        runner = PolicyRunner(
+            policy, env, self._random.getrandbits(63), self._settings.deterministic
+        )
         env.rewind(self._total_envs)
-        collector = make_collector(env, actor, _STEPS_BETWEEN_COUNTS)
-        tally = EpisodeTally(env.layout)
+        collector = make_collector(env, runner, _STEPS_BETWEEN_COUNTS)
+        stats = EpisodeStats(env.env_spec)
         kept = []
         while any(owed):
             steps = collector.rollout()
-            require_finite(steps, env.layout.groups, self.seeds, "evaluation")
-            sources, ended = tally.add(steps)
+            require_finite(steps, env.env_spec.groups, self.seeds, "evaluation")
+            sources, ended = stats.add(steps)
             wanted = []
             for index in sources.tolist():
                 wanted.append(owed[index] > 0)
@@ -118,13 +115,15 @@ class Evaluator:
         return torch.cat(kept)
 
 
-def _with_rivals(env: EnvSettings, seeds: Sequence[int]) -> list[tuple[BatchedEnv, str | None]]:
-    """The environments to play, each with its rival's label. The first gives the score."""
+def _with_opponents(env: EnvSettings, seeds: Sequence[int]) -> list[tuple[BatchedEnv, str | None]]:
+    """The environments to play, each with its opponent's label. The first gives the score."""
     game = make_env(env, seeds)
-    rivals = evaluation_rivals(env, game) if isinstance(env, GameSettings) else {}
-    made: list[tuple[BatchedEnv, str | None]] = [] if "rival" in rivals else [(game, None)]
-    for label, name in rivals.items():
-        made.append((Match(make_env(env, seeds) if made else game, [name], seeds[0]), label))
+    opponents = evaluation_opponents(env, game) if isinstance(env, GameSettings) else {}
+    made: list[tuple[BatchedEnv, str | None]] = [] if "rival" in opponents else [(game, None)]
+    for label, name in opponents.items():
+        made.append(
+            (OpponentWrapper(make_env(env, seeds) if made else game, [name], seeds[0]), label)
+        )
     return made
 
 
@@ -138,3 +137,24 @@ def env_count(episodes: int, at_most: int) -> int:
     # Here, since the caller goes on to list a seed for each.
     require_memory(Need(episodes * _BYTES_PER_EPISODE, {f"eval.episodes={episodes:,}": 1}))
     return math.ceil(episodes / math.ceil(episodes / at_most))
+
+
+class WorkerEvaluator:
+    """An `Evaluator` whose environments are shared out among workers, who also close them."""
+
+    def __init__(self, workers: WorkerPool, env: EnvSettings, seeds: list[int], *more: Any) -> None:
+        self._workers, self._envs, count = workers, len(seeds), min(workers.count, len(seeds))
+        self._arguments = [(env, seeds[index::count], *more) for index in range(count)]
+
+    def play(self, policy: Policy, episodes: int) -> TensorDict:
+        owed, count = episodes_of_each(episodes, self._envs), len(self._arguments)
+        shares = [
+            (arguments, sum(owed[index::count])) for index, arguments in enumerate(self._arguments)
+        ]
+        return torch.cat(self._workers.map(_play, policy, shares))
+
+
+def _play(policy: Policy, kept: dict[str, Any], arguments: tuple, episodes: int) -> Iterator[Any]:
+    if "evaluator" not in kept:
+        kept["evaluator"] = Evaluator(*arguments)
+    return kept["evaluator"].playing(policy, episodes)

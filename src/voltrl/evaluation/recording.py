@@ -9,7 +9,7 @@ from itertools import islice
 import numpy as np
 import torch
 
-from voltrl.acting.actor import Actor
+from voltrl.collectors.runner import PolicyRunner
 from voltrl.envs.contract import make_env
 from voltrl.policies.policy import Policy
 from voltrl.settings import EnvSettings
@@ -30,17 +30,17 @@ class Recorder:
             raise missing_extra("Recording", "record") from error
         self._images = Image
         self._seed = seed
-        self._env = make_env(replace(env.held_out(), render=True), [seed])
-        self._env.serve_critic(central=False)
+        self._env = make_env(replace(env.for_eval(), render=True), [seed])
+        self._env.use_global_state(central=False)
         # One that cannot draw is to say so now, and not in the middle of a run.
-        self._env.picture()
+        self._env.render()
 
     def gif(self, policy: Policy, episodes: int, max_steps: int, deterministic: bool) -> bytes:
         """That many episodes one after another, cut at `max_steps` in all."""
-        policy.layout.require_compatible(self._env.layout)
+        policy.env_spec.require_compatible(self._env.env_spec)
         frames = []
-        for picture in islice(self._pictures(policy, episodes, deterministic), max_steps + 1):
-            frame = self._images.fromarray(picture)
+        for pixels in islice(self._frames(policy, episodes, deterministic), max_steps + 1):
+            frame = self._images.fromarray(pixels)
             frame = frame.reduce(math.ceil(max(frame.size) / _LONGEST_SIDE))
             frames.append(frame.quantize(method=self._images.Quantize.FASTOCTREE))
         duration = max(_SHORTEST_FRAME_MS, round(1000 / self._env.steps_per_second, -1))
@@ -54,11 +54,11 @@ class Recorder:
         self._env.close()
 
     @torch.no_grad()
-    def _pictures(self, policy: Policy, episodes: int, deterministic: bool) -> Iterator[np.ndarray]:
-        actor = Actor(policy, self._env, self._seed, deterministic)
+    def _frames(self, policy: Policy, episodes: int, deterministic: bool) -> Iterator[np.ndarray]:
+        runner = PolicyRunner(policy, self._env, self._seed, deterministic)
         for _ in range(episodes):
             step = self._env.reset()
-            yield self._env.picture()
+            yield self._env.render()
             while not step["done"]:
-                step = self._env.step(actor(step))["next"]
-                yield self._env.picture()
+                step = self._env.step(runner(step))["next"]
+                yield self._env.render()

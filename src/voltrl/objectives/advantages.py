@@ -1,8 +1,8 @@
 """Advantages and value targets for sequences of decisions.
 
-Every argument is [sequences, rows]. The row after a decision is its successor, unless the
-decision is `terminated`. A row that is not `valid` holds no decision: it is padding, or it only
-lends its value to the row before it, as the last observation before a time limit does.
+Every argument is [sequences, steps]. The step after a decision is its successor, unless the
+decision is `terminated`. A step that is not `valid` holds no decision: it is padding, or it only
+lends its value to the step before it, as the last observation before a time limit does.
 """
 
 import torch
@@ -41,7 +41,7 @@ def vtrace(
     error, discount = _td_errors(reward, value, terminated, valid, gamma)
     weight = torch.where(valid, ratio.clamp(max=1), 0)
     correction = _sum_backwards(weight * error, discount * decay * weight)
-    return error + discount * decay * _successor(correction), value + correction
+    return error + discount * decay * successor(correction), value + correction
 
 
 def _td_errors(
@@ -49,13 +49,13 @@ def _td_errors(
 ) -> tuple[Tensor, Tensor]:
     assert reward.shape == value.shape == terminated.shape == valid.shape
     goes_on = valid & ~terminated
-    # Selecting, not multiplying: rows that hold no decision may hold anything.
-    error = reward + gamma * torch.where(goes_on, _successor(value), 0) - value
+    # Selecting, not multiplying: steps that hold no decision may hold anything.
+    error = reward + gamma * torch.where(goes_on, successor(value), 0) - value
     return torch.where(valid, error, 0), gamma * goes_on
 
 
-def _successor(rows: Tensor) -> Tensor:
-    return pad(rows[:, 1:], (0, 1))
+def successor(steps: Tensor) -> Tensor:
+    return pad(steps[:, 1:], (0, 1))
 
 
 def _sum_backwards(term: Tensor, factor: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from torch.nn.functional import huber_loss
 
 
 def clipped_policy_loss(log_ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
-    """PPO's clipped objective (arXiv:1707.06347, eq. 7), to be minimised.
+    """The clipped surrogate objective (arXiv:1707.06347, eq. 7), to be minimised.
 
     Args:
         log_ratio: log of the action's probability now over that at the start of the update.

@@ -1,12 +1,11 @@
 """Means and variances that can be merged across batches and ranks."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-SumOverRanks = Callable[[Tensor], Tensor]
+from voltrl.objectives.ranks import sum_over_ranks
 
 
 class Moments(NamedTuple):
@@ -17,25 +16,23 @@ class Moments(NamedTuple):
     variance: Tensor
 
 
-def moments_of(batch: Tensor, sum_over_ranks: SumOverRanks = lambda part: part) -> Moments:
-    """The moments, along the first dimension, of all ranks' batches together."""
+def moments_of(batch: Tensor, pooled: bool = False) -> Moments:
+    """The moments along the first dimension, of this batch or `pooled` over all ranks' batches."""
     batch = batch.float()
     samples = torch.tensor(len(batch), dtype=torch.float64, device=batch.device)
     mean = batch.sum(0) / samples.clamp(min=1)
     squares = (batch - mean).square_().sum(0).double()
-    total = sum_over_ranks(samples.clone())
-    pooled_mean = sum_over_ranks(mean.double() * samples) / total.clamp(min=1)
-    pooled_squares = sum_over_ranks(squares + samples * (mean - pooled_mean).square())
+    total = sum_over_ranks(samples.clone(), pooled)
+    pooled_mean = sum_over_ranks(mean.double() * samples, pooled) / total.clamp(min=1)
+    pooled_squares = sum_over_ranks(squares + samples * (mean - pooled_mean).square(), pooled)
     return Moments(total, pooled_mean, pooled_squares / total.clamp(min=1))
 
 
-def moments_by(
-    numbers: Tensor, kind: Tensor, kinds: int, sum_over_ranks: SumOverRanks = lambda part: part
-) -> Moments:
-    """The moments [kinds] of all ranks' flat `numbers`, for each `kind` by itself."""
+def moments_by(numbers: Tensor, kind: Tensor, kinds: int, pooled: bool = False) -> Moments:
+    """The moments [kinds] of the flat `numbers`, for each `kind` by itself."""
 
     def totals(terms: Tensor) -> Tensor:
-        return sum_over_ranks(terms.new_zeros(kinds).index_add_(0, kind, terms))
+        return sum_over_ranks(terms.new_zeros(kinds).index_add_(0, kind, terms), pooled)
 
     numbers = numbers.double()
     samples = totals(torch.ones_like(numbers))

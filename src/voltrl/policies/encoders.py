@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from typing import cast
@@ -9,14 +10,36 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.parameter import is_lazy
 
-from voltrl.policies.impala import Impala
 from voltrl.policies.inputs import conv_output_size
 from voltrl.policies.normalizers import VirtualBatchNorm
-from voltrl.policies.repeated import Repeated
-from voltrl.settings import PolicySettings
+from voltrl.settings import PolicySettings, SetupError
+from voltrl.settings.importing import import_class
+from voltrl.settings.memory import Need, out_of_memory, require_memory
 
+# Enough for dropout to show.
+_PROBE_ROWS = 32
+_WORTH_CHECKING = 10**7
 _ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "gelu": nn.GELU}
+
+
+@dataclass(frozen=True)
+class Repeated:
+    """Stands for `table[index]`, such as what all the agents of a world see, without making it."""
+
+    table: Tensor
+    index: Tensor
+
+    def index_select(self, dim: int, rows: Tensor) -> "Repeated":
+        return Repeated(self.table, self.index.index_select(dim, rows))
+
+    def through(self, network: Callable[[Tensor], Tensor]) -> Tensor:
+        """`network(table[index])`, worked out once for each row that is used."""
+        used, places = self.index.unique(return_inverse=True)
+        return network(self.table.index_select(0, used)).index_select(0, places)
 
 
 class MLP(nn.Sequential):
@@ -111,3 +134,84 @@ def _initialized(layer: nn.Linear | nn.Conv2d) -> nn.Linear | nn.Conv2d:
     nn.init.orthogonal_(layer.weight, math.sqrt(2))
     nn.init.zeros_(layer.bias)
     return layer
+
+
+class Impala(nn.Module):
+    """IMPALA's residual network (arXiv:1802.01561). Any batch norm comes before each layer."""
+
+    def __init__(self, shape: tuple[int, ...], settings: PolicySettings) -> None:
+        super().__init__()
+        norm: Callable[[int], nn.Module] = VirtualBatchNorm if settings.batch_norm else nn.Identity
+        *sides, channels = shape
+        self.layers = nn.Sequential()
+        for width in settings.impala_channels:
+            entry = [norm(channels), _convolution(channels, width), nn.MaxPool2d(3, 2, padding=1)]
+            self.layers.extend([*entry, _Residual(width, norm), _Residual(width, norm)])
+            sides, channels = [math.ceil(side / 2) for side in sides], width
+        flat, self.features = channels * math.prod(sides), settings.conv_features
+        self.layers.extend([nn.ReLU(), nn.Flatten(), norm(flat), nn.Linear(flat, self.features)])
+        if settings.layer_norm:
+            self.layers.append(nn.LayerNorm(self.features))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.layers(images.permute(0, 3, 1, 2)).relu()
+
+
+class _Residual(nn.Sequential):
+    def __init__(self, width: int, norm: Callable[[int], nn.Module]) -> None:
+        super().__init__()
+        for _ in range(2):
+            self.extend([norm(width), nn.ReLU(), _convolution(width, width)])
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return maps + super().forward(maps)
+
+
+def _convolution(channels: int, width: int) -> nn.Conv2d:
+    return nn.Conv2d(channels, width, 3, padding=1)
+
+
+class OwnEncoder(nn.Module):
+    """Makes it as `cls(shapes, **encoder_kwargs)`, and calls it with one tensor for each shape.
+
+    Those are normalised vectors [rows, size], and images [rows, channels, height, width].
+    """
+
+    def __init__(self, shapes: Sequence[tuple[int, ...]], settings: PolicySettings) -> None:
+        super().__init__()
+        self._count = len(shapes)
+        kind = import_class(settings.encoder, nn.Module)
+        shown = [(shape[-1], *shape[:-1]) for shape in shapes]
+        generator = torch.Generator().manual_seed(0)
+        probe = [torch.rand(_PROBE_ROWS, *shape, generator=generator) for shape in shapes]
+        culprit = f"policy.encoder={settings.encoder} with policy.encoder_kwargs"
+
+        def require_room(_: nn.Module, __: str, weight: nn.Parameter) -> None:
+            # A layer registers a weight before it writes to it, which is when the memory is taken.
+            if not is_lazy(weight) and weight.nbytes > _WORTH_CHECKING:
+                require_memory(Need(weight.nbytes, {culprit: 1}))
+
+        try:
+            with register_module_parameter_registration_hook(require_room):
+                self.network = kind(shown, **settings.encoder_kwargs)
+            with torch.no_grad():
+                found, again = (self([rows.clone() for rows in probe]) for _ in range(2))
+        except (TypeError, RuntimeError) as error:
+            raise out_of_memory(error, "policy.encoder_kwargs") or SetupError(
+                f"policy.encoder={settings.encoder}: {error}\nIt is made as cls(shapes, "
+                f"**policy.encoder_kwargs) with shapes={shown}, and called with a batch of each."
+            ) from error
+        if not isinstance(found, Tensor) or found.ndim != 2 or len(found) != _PROBE_ROWS:
+            raise SetupError(f"policy.encoder={settings.encoder} must give [rows, features].")
+        batch_norm = any(isinstance(layer, _BatchNorm) for layer in self.network.modules())
+        if batch_norm or not found.allclose(again, equal_nan=True):
+            raise SetupError(
+                f"With the {'batch norm' if batch_norm else 'dropout or noise'} in "
+                f"{settings.encoder}, acting and learning would disagree about an action's "
+                "probability. Set dropout to 0, and use LayerNorm."
+            )
+        self.features = found.shape[1]
+
+    def forward(self, inputs: Sequence[Tensor | Repeated]) -> Tensor:
+        whole = (x.table[x.index] if isinstance(x, Repeated) else x for x in inputs[: self._count])
+        return self.network(*(rows.movedim(-1, 1) for rows in whole))

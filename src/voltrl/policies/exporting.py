@@ -60,10 +60,8 @@ class Acting(nn.Module):
 
     def __init__(self, policy: Policy, group: str) -> None:
         super().__init__()
-        self.network, own = policy.networks[group], policy.layout.groups[group]
-        arrays = list(spaces.leaves(own.observation, ("observation",)))
-        if policy.layout.shared is not None:
-            arrays += spaces.leaves(policy.layout.shared, ("shared",))
+        self.network, own = policy.networks[group], policy.env_spec.groups[group]
+        arrays = policy.env_spec.actor_arrays(own)
         self.paths = [path for path, _ in arrays]
         self.examples: dict[str, Tensor] = {
             ".".join(path): spaces.stack(space, [space.sample()] * 3, (3,))
@@ -84,9 +82,9 @@ class Acting(nn.Module):
                 node = node.setdefault(parent, {})
             node[key] = rows
         rest = dict(list(zip(self.examples, inputs, strict=True))[len(self.paths) :])
-        first = [rest["episode_start"]] if "memory" in rest else None
-        distribution, memory = self.network.act(
-            self.network.prepare(seen), rest.get("action_mask"), rest.get("memory"), first
+        episode_start = [rest["episode_start"]] if "memory" in rest else None
+        distribution, rnn_state = self.network.act(
+            self.network.prepare(seen), rest.get("action_mask"), rest.get("memory"), episode_start
         )
-        action = self.network.action_head.to_action(distribution.mode())
-        return (action,) if memory is None else (action, memory)
+        action = self.network.to_action(distribution.mode())
+        return (action,) if rnn_state is None else (action, rnn_state)

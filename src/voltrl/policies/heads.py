@@ -1,7 +1,7 @@
 """Action heads.
 
-A head draws a *choice*, which is what the learner scores: option numbers counted from 0, or an
-unclipped Gaussian sample. `to_action` turns a choice into a member of the action space.
+A head draws a raw action, which is what the learner evaluates: option numbers counted from 0, or an
+unclipped Gaussian sample. `to_action` turns that into a member of the action space.
 """
 
 import math
@@ -14,7 +14,6 @@ from gymnasium.spaces import Box
 from torch import Generator, Tensor, nn
 
 from voltrl.envs.spaces import choice_counts
-from voltrl.settings import PolicySettings
 
 # Finite, so that a forbidden option adds 0 to the entropy and not 0 times infinity.
 _FORBIDDEN = -1e30
@@ -39,8 +38,8 @@ class Categoricals:
         draw = 1 - total.new_empty(*total.shape[:-1], 1).uniform_(generator=generator)
         return (total < draw * total[..., -1:]).sum(-1)
 
-    def log_prob(self, choice: Tensor) -> Tensor:
-        return self.log_probs.gather(-1, choice[..., None]).sum((-2, -1))
+    def log_prob(self, raw: Tensor) -> Tensor:
+        return self.log_probs.gather(-1, raw[..., None]).sum((-2, -1))
 
     def entropy(self) -> Tensor:
         return -(self._probs() * self.log_probs).sum((-2, -1))
@@ -69,15 +68,12 @@ class Gaussians:
         noise = torch.empty_like(self.mean).normal_(generator=generator)
         return torch.addcmul(self.mean, noise, self.log_std.exp())
 
-    def log_prob(self, choice: Tensor) -> Tensor:
-        deviations = (choice - self.mean) / self.log_std.exp()
+    def log_prob(self, raw: Tensor) -> Tensor:
+        deviations = (raw - self.mean) / self.log_std.exp()
         return -(deviations.square() / 2 + self.log_std + _LOG_SQRT_TAU).sum(-1)
 
     def entropy(self) -> Tensor:
         return (self.log_std + _LOG_SQRT_TAU + 0.5).sum(-1).expand(len(self.mean))
-
-
-Distribution = Categoricals | Gaussians
 
 
 class DiscreteHead(nn.Module):
@@ -124,15 +120,15 @@ class DiscreteHead(nn.Module):
         logits = logits.view(logits.shape[0], *self._grid)
         return Categoricals(logits.mT if self._transposed else logits)
 
-    def to_action(self, choice: Tensor) -> Tensor:
-        return (choice + self.start).view(choice.shape[0], *self.shape)
+    def to_action(self, raw: Tensor) -> Tensor:
+        return (raw + self.start).view(raw.shape[0], *self.shape)
 
-    def to_choice(self, action: Tensor) -> Tensor:
+    def to_raw(self, action: Tensor) -> Tensor:
         return action.reshape(len(action), len(self.start)) - self.start
 
 
 class BoxHead(nn.Module):
-    """A Gaussian in units where the bounds are -1 and 1. Actions are clipped; choices are not."""
+    """A Gaussian in units where the bounds are -1 and 1. Actions are clipped; raw ones are not."""
 
     low: Tensor
     high: Tensor
@@ -155,20 +151,14 @@ class BoxHead(nn.Module):
     def forward(self, features: Tensor, mask: None) -> Gaussians:
         return Gaussians(self.linear(features), self.log_std)
 
-    def to_action(self, choice: Tensor) -> Tensor:
-        action = torch.addcmul(self.centre, choice.to(self.centre.dtype), self.half_width)
-        return action.clamp_(self.low, self.high).view(choice.shape[0], *self.shape)
+    def to_action(self, raw: Tensor) -> Tensor:
+        action = torch.addcmul(self.centre, raw.to(self.centre.dtype), self.half_width)
+        return action.clamp_(self.low, self.high).view(raw.shape[0], *self.shape)
 
-    def to_choice(self, action: Tensor) -> Tensor:
+    def to_raw(self, action: Tensor) -> Tensor:
         return (
             (action.reshape(len(action), len(self.low)) - self.centre) / self.half_width
         ).float()
-
-
-def make_head(features: int, space: Space, settings: PolicySettings) -> DiscreteHead | BoxHead:
-    if isinstance(space, Box):
-        return BoxHead(features, space, settings.initial_std)
-    return DiscreteHead(features, space, settings.initial_logits)
 
 
 def _small_linear(features: int, outputs: int) -> nn.Linear:

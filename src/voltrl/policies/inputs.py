@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from torch import Tensor, nn
 
 from voltrl.envs.spaces import choice_counts
-from voltrl.objectives.moments import Moments, SumOverRanks, moments_of
+from voltrl.objectives.moments import Moments, moments_of
 from voltrl.policies.normalizers import Normalizer
 from voltrl.settings import PolicySettings, SetupError
 
@@ -26,7 +26,7 @@ class Input(nn.Module):
 
     shape: tuple[int, ...]
 
-    def moments(self, raw: Tensor, rows: Tensor, sum_over_ranks: SumOverRanks) -> Moments | None:
+    def moments(self, raw: Tensor, rows: Tensor, pooled: bool) -> Moments | None:
         """What these rows of a batch add to its `normalizer`, if it keeps statistics."""
         return None
 
@@ -60,10 +60,10 @@ class VectorInput(Input):
             flat = self.normalizer(flat).clamp(-_MAX_DEVIATIONS, _MAX_DEVIATIONS)
         return flat.to(dtype)
 
-    def moments(self, raw: Tensor, rows: Tensor, sum_over_ranks: SumOverRanks) -> Moments | None:
+    def moments(self, raw: Tensor, rows: Tensor, pooled: bool) -> Moments | None:
         if self.normalizer is None:
             return None
-        return moments_of(raw.reshape(raw.shape[0], *self.shape)[rows], sum_over_ranks)
+        return moments_of(raw.reshape(raw.shape[0], *self.shape)[rows], pooled)
 
 
 class ImageInput(Input):
@@ -86,12 +86,12 @@ class ImageInput(Input):
             pixels -= self.normalizer.shift.to(dtype)
         return pixels.mul_(self.normalizer.scale.to(dtype))
 
-    def moments(self, raw: Tensor, rows: Tensor, sum_over_ranks: SumOverRanks) -> Moments | None:
+    def moments(self, raw: Tensor, rows: Tensor, pooled: bool) -> Moments | None:
         if not self._normalize:
             return None
         # Neighbouring frames are much alike, and counting them all would slow the learner.
         frames = self._channels_last(raw.index_select(0, rows[::_FRAMES_PER_SAMPLE]))
-        return moments_of(frames, sum_over_ranks)
+        return moments_of(frames, pooled)
 
     def _channels_last(self, raw: Tensor) -> Tensor:
         frames = raw.reshape(raw.shape[0], *self._stacked)

@@ -8,36 +8,46 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import Space
-from torch import Tensor, nn
+from torch import nn
 
+from voltrl._compat import KeepsReleasedNames
 from voltrl.envs import spaces
+from voltrl.envs.env_spec import EnvSpec
 from voltrl.envs.joint import joint_state
-from voltrl.envs.layout import Layout
 from voltrl.policies.actor_critic import ActorCritic
 from voltrl.policies.encoders import Encoder
 from voltrl.policies.inputs import is_image
+from voltrl.policies.network import Network
 from voltrl.settings import PolicySettings, SetupError
+from voltrl.settings.importing import class_path
 
 _WIDE_LAYER = 256
 
 
-class Policy(nn.Module):
+class Policy(nn.Module, KeepsReleasedNames):
     """One network per group of agents. `voltrl.load` returns one of these."""
 
     def __init__(
-        self, layout: Layout, settings: PolicySettings, dtype: torch.dtype = torch.float32
+        self,
+        layout: EnvSpec,
+        settings: PolicySettings,
+        dtype: torch.dtype = torch.float32,
+        network: type[Network] = ActorCritic,
+        network_args: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self.layout = layout = layout.for_critic(central=settings.critic == "central")
-        self.settings = settings
-        self.compute_dtype = dtype
+        self.env_spec = spec = layout.for_critic(central=settings.critic == "central")
+        self.settings, self.compute_dtype = settings, dtype
+        self._network = {"network": class_path(network), "network_args": network_args or {}}
+        if network is ActorCritic:
+            self._network = {}
         self.networks = {
-            name: ActorCritic(group, layout, settings, dtype)
-            for name, group in layout.groups.items()
+            name: network(group, spec, settings, dtype, **network_args or {})
+            for name, group in spec.groups.items()
         }
         # A list, because a group's name need not be a legal name for a submodule.
         self.groups = nn.ModuleList(self.networks.values())
-        self.is_large = is_large(layout, settings)
+        self.is_large = is_large(spec, settings)
 
     @property
     def device(self) -> torch.device:
@@ -46,7 +56,8 @@ class Policy(nn.Module):
     def describe(self) -> dict[str, Any]:
         """All but the weights that is needed to build this policy again, as plain data."""
         dtype = str(self.compute_dtype).removeprefix("torch.")
-        return {"layout": self.layout.to_plain(), "settings": asdict(self.settings), "dtype": dtype}
+        spec, settings = self.env_spec.to_plain(), asdict(self.settings)
+        return {"layout": spec, "settings": settings, "dtype": dtype, **self._network}
 
     def round_for_acting(self) -> "Policy":
         """Store the encoders' weights as autocast would round them, to spare it that at each step.
@@ -85,26 +96,26 @@ class Policy(nn.Module):
             Actions that the environment accepts, and the memory for the next call.
         """
         group = self._group_name(group)
-        network, space = self.networks[group], self.layout.groups[group].action
+        network, space = self.networks[group], self.env_spec.groups[group].action
         batch, seen = self._read(group, observation, shared)
         inputs = network.prepare(seen)
         rows = len(inputs[0])
         mask = None
-        if action_masks is None and self.layout.groups[group].masked:
+        if action_masks is None and self.env_spec.groups[group].masked:
             action_masks = (
                 observation.get("action_mask") if isinstance(observation, Mapping) else None
             )
         if action_masks is not None:
             flags = spaces.read_mask(action_masks, rows, sum(spaces.choice_counts(space)))
             mask = torch.tensor(flags, device=self.device)
-        distribution, memory = network.act(
+        distribution, rnn_state = network.act(
             inputs, mask, *self._memory(network, rows, state, episode_start)
         )
-        choice = distribution.mode() if deterministic else distribution.sample(None)
-        action = network.action_head.to_action(choice).cpu().numpy().astype(space.dtype)
+        raw = distribution.mode() if deterministic else distribution.sample(None)
+        action = network.to_action(raw).cpu().numpy().astype(space.dtype)
         # `[()]` makes a single Discrete action a scalar, which can index a table or key a dict.
         action = action.reshape((*batch, *action.shape[1:]))[()]
-        return action, None if memory is None else memory.cpu().numpy()
+        return action, None if rnn_state is None else rnn_state.cpu().numpy()
 
     @torch.no_grad()
     def value(
@@ -125,14 +136,11 @@ class Policy(nn.Module):
         group = self._group_name(group)
         network = self.networks[group]
         batch, seen = self._read(group, observation, shared)
-        if self.layout.state is not None:
-            seen |= self._read_world(group, observation, batch, world)
+        if self.env_spec.state is not None:
+            seen |= self._read_state(group, observation, batch, world)
         inputs = network.prepare(seen)
-        _, value, _ = network(
-            inputs, None, *self._memory(network, len(inputs[0]), state, episode_start)
-        )
-        head = network.value_head
-        return (head.normalizer.restore(value) / head.reward_scale).cpu().numpy().reshape(batch)[()]
+        value = network.value(inputs, *self._memory(network, len(inputs[0]), state, episode_start))
+        return value.cpu().numpy().reshape(batch)[()]
 
     def _group_name(self, group: str | None) -> str:
         if group is None and len(self.networks) == 1:
@@ -145,26 +153,26 @@ class Policy(nn.Module):
         self, group: str, observation: Any, shared: Any
     ) -> tuple[tuple[int, ...], dict[str, Any]]:
         """The shape of the batch as it was given, and what the actor sees as flat rows."""
-        space = self.layout.groups[group].observation
+        space = self.env_spec.groups[group].observation
         batch = _batch_shape(space, observation)
         seen = {"observation": self._rows(space, observation, batch)}
-        if self.layout.shared is not None:
+        if self.env_spec.shared is not None:
             if shared is None:
                 raise SetupError("This policy also sees a shared observation. Pass it as shared=.")
-            seen["shared"] = self._rows(self.layout.shared, shared, batch)
+            seen["shared"] = self._rows(self.env_spec.shared, shared, batch)
         return batch, seen
 
-    def _read_world(
+    def _read_state(
         self, group: str, observation: Any, batch: tuple[int, ...], world: Any
     ) -> dict[str, Any]:
         """What only a central critic sees."""
-        layout, agents = self.layout, self.layout.groups[group].agents
-        assert layout.state is not None
-        if math.prod(batch) != agents and (agents > 1 or layout.joint_state):
+        spec, agents = self.env_spec, self.env_spec.groups[group].agents
+        assert spec.state is not None
+        if math.prod(batch) != agents and (agents > 1 or spec.joint_state):
             raise SetupError(f"This critic is central. Pass all {agents} agents' observations.")
-        if layout.joint_state:
+        if spec.joint_state:
             everyone, world = {**(world or {}), group: observation}, {}
-            for name, own in layout.groups.items():
+            for name, own in spec.groups.items():
                 if name not in everyone:
                     raise SetupError(f"This critic is central. Pass world={{{name!r}: ...}} too.")
                 rows = spaces.to_tensors(own.observation, everyone[name], (1, own.agents))
@@ -172,7 +180,7 @@ class Policy(nn.Module):
         elif world is None:
             raise SetupError("This critic is central. Pass the environment's state as world=.")
         agent = torch.arange(math.prod(batch), device=self.device) % agents
-        return {"state": self._rows(layout.state, world, (len(agent),)), "agent": agent}
+        return {"state": self._rows(spec.state, world, (len(agent),)), "agent": agent}
 
     def _rows(self, space: Space, raw: Any, batch: tuple[int, ...]) -> Any:
         entries = spaces.children(space)
@@ -182,23 +190,23 @@ class Policy(nn.Module):
         return spaces.to_tensors(space, spread, (-1,)).to(self.device)
 
     def _memory(
-        self, network: ActorCritic, rows: int, state: np.ndarray | None, episode_start: Any
-    ) -> tuple[Tensor | None, list[Tensor] | None]:
+        self, network: Network, rows: int, state: np.ndarray | None, episode_start: Any
+    ) -> tuple[Any, ...]:
         if not network.memory_size:
-            return None, None
+            return ()
         if state is None:
             state = np.zeros((rows, network.memory_size))
-        first = np.broadcast_to(np.ravel(False if episode_start is None else episode_start), rows)
+        starts = np.broadcast_to(np.ravel(False if episode_start is None else episode_start), rows)
         return (
             torch.tensor(state, dtype=torch.float32, device=self.device),
-            [torch.tensor(first, dtype=torch.bool, device=self.device)],
+            [torch.tensor(starts, dtype=torch.bool, device=self.device)],
         )
 
 
-def is_large(layout: Layout, settings: PolicySettings) -> bool:
+def is_large(spec: EnvSpec, settings: PolicySettings) -> bool:
     """Whether the networks' time goes on arithmetic, so that threads and low precision can help."""
-    layout = layout.for_critic(central=settings.critic == "central")
-    seen = [group.observation for group in layout.groups.values()] + list(layout.world.values())
+    spec = spec.for_critic(central=settings.critic == "central")
+    seen = [group.observation for group in spec.groups.values()] + list(spec.global_spaces.values())
     arrays = [array for space in seen for _, array in spaces.leaves(space)]
     wide = max(settings.hidden, default=0) >= _WIDE_LAYER
     return wide or any(is_image(array, settings) for array in arrays)
@@ -216,3 +224,11 @@ def _batch_shape(space: Space, observation: Any) -> tuple[int, ...]:
                 f"Pass one observation of shape {leaf.shape}, or a batch of them."
             )
     return batches.pop()
+
+
+def has_bfloat16(device_type: str) -> bool:
+    """Whether the hardware computes in bfloat16 itself. Emulating it is slower than float32."""
+    if device_type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    features = torch.cpu.get_capabilities()
+    return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))

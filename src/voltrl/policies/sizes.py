@@ -8,8 +8,7 @@ import torch
 from torch import nn
 
 from voltrl.envs import spaces
-from voltrl.envs.layout import Layout
-from voltrl.envs.sizes import decision_bytes
+from voltrl.envs.env_spec import EnvSpec, decision_bytes
 from voltrl.policies.actor_critic import ActorCritic
 from voltrl.policies.heads import DiscreteHead
 from voltrl.policies.inputs import Input
@@ -32,24 +31,23 @@ class PolicySize(NamedTuple):
     """Likewise, what is kept for the backward pass."""
 
 
-def policy_size(layout: Layout, settings: PolicySettings, dtype: torch.dtype) -> PolicySize:
+def policy_size(
+    spec: EnvSpec, settings: PolicySettings, dtype: torch.dtype, own_network: bool = False
+) -> PolicySize:
     suspects = blame("policy.", settings, *_WIDTHS, "encoder_kwargs")
-    if settings.has_own_encoder:
+    if settings.has_own_encoder or own_network:
         # Its code may load files, draw numbers or cache tensors, so the least MLP stands in for it.
         least: dict = {"hidden": [1], "public_hidden": [], "encoder_kwargs": {}}
         settings = replace(settings, encoder="mlp", critic="shared", **least)
-    widest, inputs, activations = (
-        0,
-        dict.fromkeys(layout.groups, 0),
-        dict.fromkeys(layout.groups, 0),
-    )
+    widest, inputs, activations = 0, dict.fromkeys(spec.groups, 0), dict.fromkeys(spec.groups, 0)
     try:
         with torch.device("meta"), torch.no_grad():
-            policy = Policy(layout, settings, dtype)
+            policy = Policy(spec, settings, dtype)
             for name, network in policy.networks.items():
-                group, memory = layout.groups[name], 4 * network.memory_size
+                assert isinstance(network, ActorCritic)
+                group, memory = spec.groups[name], 4 * network.memory_size
                 # An image that agents share is convolved once for them all.
-                outputs = _outputs(network, group.agents if policy.layout.world else 1)
+                outputs = _outputs(network, group.agents if policy.env_spec.global_spaces else 1)
                 head = network.action_head.linear
                 actor = (*network.trunks[0].modules(), head)
                 widest = max(widest, *(outputs.get(layer, 0) for layer in actor))

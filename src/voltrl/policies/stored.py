@@ -10,16 +10,20 @@ from typing import IO, Any
 
 import torch
 
-from voltrl.envs.layout import Layout
-from voltrl.policies.policy import Policy
-from voltrl.policies.precision import usable_on_cpu
+from voltrl.envs.env_spec import EnvSpec
+from voltrl.plugins import is_installed
+from voltrl.policies.actor_critic import ActorCritic
+from voltrl.policies.network import Network
+from voltrl.policies.policy import Policy, has_bfloat16
 from voltrl.settings import PolicySettings, SetupError
 from voltrl.settings.checks import unreadable
+from voltrl.settings.importing import import_class
 from voltrl.settings.memory import out_of_memory
 from voltrl.settings.references import locate
 from voltrl.settings.trust import Trust, require_trust
 
-CHECKPOINT_FORMAT = 1
+CHECKPOINT_FORMAT = 2
+"""The latest, which names a network. A checkpoint that need not is written in format 1."""
 LAST_CHECKPOINT = Path("checkpoints", "last.ckpt")
 CHECKPOINT_IN_ARCHIVE = "policy.ckpt"
 THIS_ARCHIVE = "<archive>"
@@ -34,7 +38,7 @@ def load(run: str | os.PathLike[str], trust: bool = False) -> Policy:
 
     Args:
         run: the file or the folder, or a registry's `name@version`.
-        trust: allow importing the class of an encoder from outside voltrl.
+        trust: allow importing the class of an encoder or a network that is in no installed plugin.
     """
     return policy_from(read_checkpoint(run), bool(trust))
 
@@ -109,10 +113,16 @@ def policy_weights(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
     return {k.removeprefix("policy."): v for k, v in weights if k.startswith("policy.")}
 
 
+def user_code(description: dict[str, Any]) -> list[str]:
+    """What building this policy would import, besides voltrl and its installed plugins."""
+    settings, network = PolicySettings(**description["settings"]), description.get("network")
+    own_network = [network] if network and not is_installed(network) else []
+    return [settings.encoder] * settings.has_own_encoder + own_network
+
+
 def policy_from(checkpoint: Checkpoint, trust: Trust = False) -> Policy:
-    settings = PolicySettings(**checkpoint["voltrl"]["policy"]["settings"])
-    if settings.has_own_encoder:
-        require_trust(settings.encoder, trust)
+    for path in user_code(checkpoint["voltrl"]["policy"]):
+        require_trust(path, trust)
     policy = blank_cpu_policy(checkpoint["voltrl"]["policy"])
     policy.load_state_dict(policy_weights(checkpoint))
     return policy.eval()
@@ -120,10 +130,14 @@ def policy_from(checkpoint: Checkpoint, trust: Trust = False) -> Policy:
 
 def blank_cpu_policy(description: dict[str, Any]) -> Policy:
     """A policy shaped as `Policy.describe` says, ready for weights."""
+    # It may have been trained on other hardware.
+    low_precision = description["dtype"] == "bfloat16" and has_bfloat16("cpu")
     # Drawing weights that are about to be replaced should not move the caller's random stream.
     with torch.random.fork_rng(devices=[]):
         return Policy(
-            Layout.from_plain(description["layout"]),
+            EnvSpec.from_plain(description["layout"]),
             PolicySettings(**description["settings"]),
-            usable_on_cpu(getattr(torch, description["dtype"])),
+            torch.bfloat16 if low_precision else torch.float32,
+            import_class(path, Network) if (path := description.get("network")) else ActorCritic,
+            description.get("network_args"),
         )

@@ -2,14 +2,67 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from voltrl.policies.encoders import Encoder
-from voltrl.policies.memory import RecurrentCore
-from voltrl.policies.own_encoder import OwnEncoder
+from voltrl.policies.encoders import Encoder, OwnEncoder
 from voltrl.settings import PolicySettings, SetupError
+
+
+class RecurrentCore(nn.Module):
+    """A GRU or an LSTM whose whole memory is one vector of `size` numbers."""
+
+    def __init__(self, kind: str, inputs: int, features: int) -> None:
+        super().__init__()
+        self.cell = (nn.LSTMCell if kind == "lstm" else nn.GRUCell)(inputs, features)
+        self.features = features
+        self.size = features * (2 if kind == "lstm" else 1)
+        for weight in self.cell.parameters():
+            (nn.init.orthogonal_ if weight.ndim > 1 else nn.init.zeros_)(weight)
+
+    def forward(
+        self, inputs: Tensor, rnn_state: Tensor, episode_start: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """Run along sequences, of which the longest come first.
+
+        Args:
+            inputs: [rows, inputs]: every sequence's first row, then every second row, and so on.
+            rnn_state: [sequences, size], before the first rows.
+            episode_start: for each of those steps, a flag per row: true to clear the memory first.
+
+        Returns:
+            Features [rows, features], and the memory of the longest sequences at their ends.
+        """
+        outputs = []
+        for rows, clear in zip(
+            inputs.split([flags.shape[0] for flags in episode_start]), episode_start, strict=True
+        ):
+            rnn_state = rnn_state[: rows.shape[0]].masked_fill(clear[:, None], 0)
+            if not isinstance(self.cell.weight_ih, nn.Parameter):
+                rnn_state = self._spelled_out(rows, rnn_state)
+            elif isinstance(self.cell, nn.LSTMCell):
+                rnn_state = torch.cat(self.cell(rows, rnn_state.chunk(2, -1)), -1)
+            else:
+                rnn_state = self.cell(rows, rnn_state)
+            outputs.append(rnn_state[:, : self.features])
+        return torch.cat(outputs), rnn_state
+
+    def _spelled_out(self, rows: Tensor, rnn_state: Tensor) -> Tensor:
+        """For weights that `vmap` has batched, since it cannot batch torch's own cells."""
+        cell = self.cell
+        new = nn.functional.linear(rows, cell.weight_ih, cell.bias_ih)
+        old = nn.functional.linear(rnn_state[:, : self.features], cell.weight_hh, cell.bias_hh)
+        if isinstance(cell, nn.LSTMCell):
+            write, keep, content, show = (new + old).chunk(4, 1)
+            state = (
+                keep.sigmoid() * rnn_state[:, self.features :] + write.sigmoid() * content.tanh()
+            )
+            return torch.cat([show.sigmoid() * state.tanh(), state], 1)
+        gated = 2 * self.features
+        reset, keep = (new + old)[:, :gated].sigmoid().chunk(2, 1)
+        return torch.lerp((new[:, gated:] + reset * old[:, gated:]).tanh(), rnn_state, keep)
 
 
 class Trunk(nn.Module):
@@ -42,15 +95,15 @@ class Trunk(nn.Module):
                 f"{self.features} features. Set {name} to {self.encoder.features}."
             )
 
-    def forward(
-        self, inputs: Sequence[Tensor], memory: Tensor | None, first: Sequence[Tensor] | None
-    ) -> tuple[Tensor, Tensor | None]:
+    def forward(self, inputs: Sequence[Tensor], *memory: Any) -> tuple[Tensor, Tensor | None]:
+        """Features, and the `rnn_state` afterwards. `memory` is as `RecurrentCore` takes it."""
+        rnn_state = None
         features = whole = _encode(self.encoder, inputs)
         if self.public_encoder is not None:
             features = _encode(self.public_encoder, [inputs[0][:, : self._public]])
         if self.core is not None:
-            features, memory = self.core(features, memory, first)
-        return features if self.public_encoder is None else features * whole, memory
+            features, rnn_state = self.core(features, *memory)
+        return features if self.public_encoder is None else features * whole, rnn_state
 
 
 def _encode(encoder: nn.Module, inputs: Sequence[Tensor]) -> Tensor:

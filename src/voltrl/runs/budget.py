@@ -5,7 +5,7 @@ from typing import Any, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from voltrl.algorithms.base import Algorithm
+from voltrl.learning.algorithm import Algorithm
 
 
 class Budget(Callback):
@@ -42,13 +42,8 @@ class Budget(Callback):
 
     def met(self, env_steps: int, episodes: int, seconds: float, score: float | None) -> str | None:
         """The name of a limit that these figures meet, if there is one."""
-        figures = {
-            "stop_at_score": score,
-            "total_steps": env_steps,
-            "total_episodes": episodes,
-            "max_seconds": seconds,
-        }
-        for name, figure in figures.items():
+        reached = {"stop_at_score": score, "total_steps": env_steps, "total_episodes": episodes}
+        for name, figure in (reached | {"max_seconds": seconds}).items():
             limit = getattr(self, name)
             if limit is not None and figure is not None and figure >= limit:
                 return name

@@ -8,17 +8,19 @@ from threading import Lock
 from typing import Any, cast
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 
-from voltrl.acting.workers import WorkersLost
-from voltrl.algorithms.base import Algorithm
-from voltrl.algorithms.progress import Progress
+from voltrl.collectors.workers.pool import WorkersLost
+from voltrl.learning.algorithm import Algorithm
+from voltrl.learning.progress import Progress
 from voltrl.policies.stored import read_safely
 from voltrl.runs.files import replacing
-from voltrl.runs.signals import GRACE_SECONDS
 from voltrl.settings.run import CheckpointSettings
+
+GRACE_SECONDS = 10.0
+"""How long a run has to save after a stop signal."""
 
 _log = logging.getLogger(__name__)
 
@@ -56,12 +58,11 @@ class LatestCheckpoint(Callback):
         if progress.env_steps and (self.saved is None or _mark(self.saved) != _mark(progress)):
             self._save(trainer)
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        algorithm = cast(Algorithm, pl_module)
+    def on_fit_start(self, trainer: Trainer, algorithm: Algorithm) -> None:
         if trainer.ckpt_path is None:
             return
         self.saved = replace(algorithm.progress)
-        if algorithm.data.bulky_state() is None:
+        if algorithm.data.replay_state() is None:
             return
         rank, ranks = trainer.global_rank, trainer.world_size
         files = sorted(self._path.parent.glob(self._side_file(algorithm, "*").name))
@@ -69,15 +70,15 @@ class LatestCheckpoint(Callback):
         if len(files) == ranks and self._side_file(algorithm, rank) in files:
             files, share = [self._side_file(algorithm, rank)], None
         for path in files:
-            algorithm.data.load_bulky_state(read_safely(path, "Delete it to go on."), share)
+            algorithm.data.load_replay_state(read_safely(path, "Delete it to go on."), share)
         if not files and trainer.is_global_zero:
             _log.warning("Replay starts empty, since its file is not beside %s.", self._path)
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_start(self, trainer: Trainer, algorithm: Algorithm) -> None:
         self._updated_at = time.monotonic()
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        progress, now = cast(Algorithm, pl_module).progress, time.monotonic()
+    def on_train_batch_end(self, trainer: Trainer, algorithm: Algorithm, *_: Any) -> None:
+        progress, now = algorithm.progress, time.monotonic()
         slow = now - self._updated_at > GRACE_SECONDS / 2
         due = slow or now - self._saved_at >= self._settings.every_seconds
         if progress.just_passed(self._settings.numbered_every_steps):
@@ -87,19 +88,19 @@ class LatestCheckpoint(Callback):
             self._save(trainer)
         self._updated_at = time.monotonic()
 
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_validation_start(self, trainer: Trainer, algorithm: Algorithm) -> None:
         if not trainer.sanity_checking:
             self.save_if_changed(trainer)
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, algorithm: Algorithm) -> None:
         self._save(trainer)
         self._updated_at = time.monotonic()
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_end(self, trainer: Trainer, algorithm: Algorithm) -> None:
         self.save_if_changed(trainer)
 
     def on_exception(
-        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+        self, trainer: Trainer, algorithm: Algorithm, exception: BaseException
     ) -> None:
         if isinstance(exception, WorkersLost) and trainer.world_size == 1:
             try:
@@ -121,7 +122,7 @@ class LatestCheckpoint(Callback):
         self.saved, self._saved_at = replace(algorithm.progress), time.monotonic()
 
     def _save_side_file(self, trainer: Trainer, algorithm: Algorithm) -> None:
-        if (bulky := algorithm.data.bulky_state()) is not None:
+        if (bulky := algorithm.data.replay_state()) is not None:
             with replacing(self._side_file(algorithm, trainer.global_rank), binary=True) as file:
                 torch.save(bulky, file)
             trainer.strategy.barrier()
@@ -153,10 +154,10 @@ class BestCheckpoints(ModelCheckpoint):
             enable_version_counter=False,
         )
 
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        progress = cast(Algorithm, pl_module).progress
+    def on_validation_end(self, trainer: Trainer, algorithm: Algorithm) -> None:
+        progress = algorithm.progress
         self.filename = f"best-{progress.env_steps}-score={progress.eval_score or 0:.4g}"
-        super().on_validation_end(trainer, pl_module)
+        super().on_validation_end(trainer, algorithm)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take the stored names in this folder, since a run may have been copied or moved."""

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from voltrl.objectives.statistics import bootstrap_interval, interquartile_mean
 from voltrl.runs.folder import DEFAULTS_FILE, read_record
 from voltrl.settings.checks import SetupError, suggest, unreadable
-from voltrl.settings.keys import flatten
+from voltrl.settings.defaults import flatten
 
+_RESAMPLES = 2000
 AXES = ("env_steps", "wall_seconds")
 _POINTS = 200
 _NO_DIFFERENCE = ("seed", "run_dir", "logger", "checkpoint", "registry", "worker")
@@ -180,3 +180,17 @@ def _read_metrics(path: Path, metric: str) -> tuple[Sequence[str], np.ndarray]:
         raise SetupError(f"{path} is not as training wrote it ({error}). Restore it.") from error
     rows = rows.reshape(-1, 3)
     return columns, rows[np.isfinite(rows).all(1)]
+
+
+def interquartile_mean(scores: np.ndarray) -> np.ndarray:
+    """Over the last axis, without the lowest and the highest quarter, each rounded down."""
+    runs = scores.shape[-1]
+    return np.sort(scores)[..., runs // 4 : runs - runs // 4].mean(-1)
+
+
+def bootstrap_interval(scores: np.ndarray) -> np.ndarray:
+    """[2, ...]: the 95% percentile interval of that, by resampling the runs. NaN for one run."""
+    runs = scores.shape[-1]
+    draws = np.random.default_rng(0).integers(runs, size=(_RESAMPLES, runs))
+    interval = np.percentile(interquartile_mean(scores[..., draws]), [2.5, 97.5], axis=-1)
+    return interval if runs > 1 else interval * np.nan

@@ -54,13 +54,8 @@ def draw(groups: Sequence[Group], metric: str) -> dict[str, bytes]:
 def _draw_row(figure: Figure, groups: Sequence[Group], name: str) -> None:
     panels = figure.subplots(1, 2, sharey=True)
     longest = max(group.final("wall_seconds").max() for group in groups)
-    unit, size = (
-        ("hours", 3600)
-        if longest > 3 * 3600
-        else ("minutes", 60)
-        if longest > 300
-        else ("seconds", 1)
-    )
+    unit, size = ("minutes", 60) if longest > 300 else ("seconds", 1)
+    unit, size = ("hours", 3600) if longest > 3 * 3600 else (unit, size)
     for number, group in enumerate(groups):
         dashes, colour = divmod(number, len(_COLOURS))
         for panel, axis, scale in zip(panels, AXES, (1, size), strict=True):

@@ -13,18 +13,10 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from voltrl.runs.folder import (
-    DEFAULTS_FILE,
-    FOLDER_FORMAT,
-    changes,
-    holds_work,
-    read_record,
-    stored_settings,
-)
-from voltrl.runs.naming import IN_NO_HASH, path_of
+from voltrl.runs.folder import changes, holds_work, read_record, recorded_defaults, stored_settings
 from voltrl.settings import SetupError
-from voltrl.settings.defaults import Command, Defaults, Flat
-from voltrl.settings.keys import flatten, texts
+from voltrl.settings.defaults import Command, Defaults, Flat, flatten, texts
+from voltrl.settings.run import IN_NO_HASH, path_of
 
 # These say where things go, which is not for a folder to decide.
 _NEVER_KEPT = ("name", "seed", "run_dir", "init_from", "logger.", "registry.", "worker.ray_address")
@@ -53,16 +45,12 @@ def find_folder(config: dict[str, Any], command: Command) -> Path:
 
 def defaults_in(folder: Path, command: Command) -> Defaults:
     """Those that its run began with; or today's, if it has no run of this kind."""
-    today, file = command.defaults, folder / DEFAULTS_FILE
+    today = command.defaults
     if not holds_work(folder):
         return today
-    if not file.exists():
-        then = _first_release(command, stored_settings(folder).get("env.id"))
-    else:
-        record = read_record(file)
-        if record.pop("format", None) != FOLDER_FORMAT or not _is_well_formed(record):
-            raise SetupError(f"{file} is damaged, or is a newer voltrl's. Restore it, or upgrade.")
-        then = Defaults(**record)
+    then = recorded_defaults(folder) or _first_release(
+        command, stored_settings(folder).get("env.id")
+    )
     return replace(then, plain=today.plain | then.plain) if then.classes == today.classes else today
 
 
@@ -93,13 +81,6 @@ def _is_harmless(value: Any) -> bool:
         re.fullmatch(r"[\w-]+", text) and not PathFinder.find_spec(text) for text in texts(value)
     )
     return all(words) and "{" not in json.dumps(value)
-
-
-def _is_well_formed(record: dict[str, Any]) -> bool:
-    match record:
-        case {"classes": list(), "plain": dict(), "tuned": dict(), "groups": dict(groups), **more}:
-            return not more and all(isinstance(group, dict) for group in groups.values())
-    return False
 
 
 def _first_release(command: Command, env_id: str | None) -> Defaults:

@@ -13,13 +13,11 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from voltrl.evaluation.figures import without_nan
+from voltrl.evaluation.metrics import without_nan
 from voltrl.policies.stored import LAST_CHECKPOINT
 from voltrl.runs.files import replacing
-from voltrl.settings import SetupError
-from voltrl.settings.checks import unreadable
-from voltrl.settings.defaults import Defaults, Flat
-from voltrl.settings.keys import flatten
+from voltrl.settings.checks import SetupError, unreadable
+from voltrl.settings.defaults import Defaults, Flat, flatten
 from voltrl.settings.run import BUDGETS
 
 FOLDER_FORMAT = 1
@@ -37,13 +35,7 @@ _YAML = yaml.CSafeLoader
 
 
 class RunFolder:
-    """Where a run lives.
-
-    Args:
-        path: the folder.
-        config: what `config.yaml` is to hold.
-        defaults: those that the run begins with, or began with.
-    """
+    """Where a run lives. `config` is for its `config.yaml`, and it began with these `defaults`."""
 
     def __init__(self, path: Path, config: dict[str, Any], defaults: Defaults) -> None:
         self.path, self.config, self._defaults = path, config, defaults
@@ -72,7 +64,12 @@ class RunFolder:
             return
         self.settings_before = stored_settings(self.path)
         found = changes(self.settings_before, flatten(self.config), self._defaults.plain).items()
-        changed = [f"{key}={now} (it was {was})" for key, (was, now) in found if _is_fixed(key)]
+        changed = [
+            f"{key}={now} (it was {was})"
+            for key, (was, now) in found
+            # The optimiser's state is of a kind that suits the precision.
+            if key.partition(".")[0] not in _MAY_CHANGE or key == "trainer.precision"
+        ]
         if changed:
             raise SetupError(
                 f"{self.path} holds a run with other settings: {', '.join(changed[:5])}.\n"
@@ -94,12 +91,12 @@ class RunFolder:
         with replacing(self._config_file) as file:
             yaml.safe_dump(self.config, file, sort_keys=False)
 
-    def write_summary(self, status: str, **figures: Any) -> None:
+    def write_summary(self, status: str, **metrics: Any) -> None:
         summary = {
             "format": FOLDER_FORMAT,
             "run_id": self.run_id,
             "status": status,
-            **without_nan(figures),
+            **without_nan(metrics),
             "versions": library_versions(),
         }
         with replacing(self._summary_file) as file:
@@ -126,6 +123,17 @@ def stored_settings(path: Path) -> Flat:
         f"{path} holds a run, but not the config.yaml that says which. Restore it, or "
         f"start in another run_dir with init_from={path}."
     )
+
+
+def recorded_defaults(path: Path) -> Defaults | None:
+    """None in a folder of the first release."""
+    if not (file := path / DEFAULTS_FILE).exists():
+        return None
+    match record := read_record(file):
+        case {"classes": list(), "plain": dict(), "tuned": dict(), "groups": dict(groups), **more}:
+            if more == {"format": FOLDER_FORMAT} and all(type(x) is dict for x in groups.values()):
+                return Defaults(**{key: record[key] for key in record if key != "format"})
+    raise SetupError(f"{file} is damaged, or is a newer voltrl's. Restore it, or upgrade.")
 
 
 def changes(old: Flat, new: Flat, defaults: Flat) -> dict[str, tuple[Any, Any]]:
@@ -197,8 +205,3 @@ def _has_results(path: Path) -> bool:
     saved = summary.get("env_steps") and summary.get("status") != "failed"
     scored = summary.get("eval_score") is not None
     return bool(saved or scored or any((path / LAST_CHECKPOINT.parent).glob("best-*.ckpt")))
-
-
-def _is_fixed(key: str) -> bool:
-    # The optimiser's state is of a kind that suits the precision.
-    return key.partition(".")[0] not in _MAY_CHANGE or key == "trainer.precision"

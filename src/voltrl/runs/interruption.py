@@ -1,18 +1,99 @@
 """Stopping cleanly on a signal."""
 
+import os
+import select
 import signal
-from contextlib import AbstractContextManager
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from threading import Lock, Thread, current_thread, main_thread
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from voltrl.data.base import EnvDataModule
-from voltrl.data.ranks import gather
-from voltrl.runs.checkpoints import LatestCheckpoint, saves_soon
-from voltrl.runs.signals import SignalWatch
-from voltrl.settings.run import POSIX_SIGNALS
+from voltrl.learning.algorithm import Algorithm
+from voltrl.objectives.ranks import gather
+from voltrl.runs.checkpoints import GRACE_SECONDS, LatestCheckpoint, saves_soon
+from voltrl.settings.run import POSIX_SIGNALS, STOP_SIGNALS
+
+# Launchers pass on a signal that this process got too, so a prompt repeat is only an echo.
+_ECHO_SECONDS = 1.0
+_END = 0
+
+
+class SignalWatch:
+    """Notes the first stop signal. Unless the watch is over within the grace, it ends the process.
+
+    It listens in a thread, since Python's handlers wait for as long as a collective does.
+    While `saving` is held, only a second Ctrl-C ends the process.
+    """
+
+    def __init__(self, saving: Lock) -> None:
+        self.received = 0
+        self._saving = saving
+
+    @contextmanager
+    def watching(
+        self, on_signal: Callable[[int], None], before_exit: Callable[[], None]
+    ) -> Iterator[None]:
+        """`on_signal` hears of the first one. `before_exit` runs if the process has to be ended."""
+        if current_thread() is not main_thread():
+            yield
+            return
+        # Not a pipe, which Windows cannot select on.
+        self._reading, writing = socket.socketpair()
+        writing.setblocking(False)
+        handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+        wakeup = signal.set_wakeup_fd(writing.fileno())
+        thread = Thread(target=self._watch, args=[on_signal, before_exit])
+        thread.start()
+        self.take_handlers()
+        try:
+            yield
+        finally:
+            signal.set_wakeup_fd(wakeup)
+            writing.send(bytes([_END]))
+            thread.join()
+            self._reading.close()
+            writing.close()
+            for number, handler in handlers.items():
+                signal.signal(number, handler or signal.SIG_DFL)
+
+    def take_handlers(self) -> None:
+        for number in STOP_SIGNALS if current_thread() is main_thread() else ():
+            signal.signal(number, self._receive)
+
+    def _receive(self, number: int, _: Any = None) -> None:
+        self.received = self.received or number
+
+    def _watch(self, on_signal: Callable[[int], None], before_exit: Callable[[], None]) -> None:
+        while (number := self._next(None)) not in STOP_SIGNALS:
+            if number == _END:
+                return
+        self._receive(number)
+        on_signal(number)
+        began = time.monotonic()
+        while time.monotonic() - began < GRACE_SECONDS or self._saving.locked():
+            number = self._next(0.2)
+            if number == _END:
+                return
+            if number == signal.SIGINT and time.monotonic() - began > _ECHO_SECONDS:
+                break
+        text = "\nStopped. The same command continues the run from its last checkpoint."
+        try:
+            before_exit()
+            print(text, file=sys.stderr, flush=True)
+        finally:
+            os._exit(128 + self.received)
+
+    def _next(self, seconds: float | None) -> int | None:
+        ready, _, _ = select.select([self._reading], [], [], seconds)
+        return self._reading.recv(1)[0] if ready else None
 
 
 class Stopped(SystemExit):
@@ -39,7 +120,7 @@ class SaveOnSignal(Callback):
         """To go around `fit`, whose start and whose teardown can be as slow as any update."""
         return self._watch.watching(partial(_spread, trainer, data), partial(_kill_ranks, trainer))
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_start(self, trainer: Trainer, algorithm: Algorithm) -> None:
         # Lightning has put in a handler of its own since.
         self._watch.take_handlers()
 
@@ -47,7 +128,7 @@ class SaveOnSignal(Callback):
         if not saves_soon(trainer):
             self._stop_if_asked(trainer)
 
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_validation_start(self, trainer: Trainer, algorithm: Algorithm) -> None:
         if not trainer.sanity_checking:
             self._stop_if_asked(trainer)
 
@@ -69,7 +150,7 @@ class SaveOnSignal(Callback):
 def _spread(trainer: Trainer, data: EnvDataModule, number: int) -> None:
     if trainer.world_size == 1:
         # Several ranks can only save together, so there a rank that gave up would gain nothing.
-        data.hurry.set()
+        data.stop_requested.set()
     elif trainer.strategy.launcher is not None and POSIX_SIGNALS:
         trainer.strategy.launcher.kill(signal.Signals(number))
 

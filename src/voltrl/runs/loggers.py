@@ -1,4 +1,4 @@
-"""`metrics.csv`, and the optional TensorBoard and wandb loggers."""
+"""`metrics.csv`, the optional TensorBoard and wandb loggers, and the clips that they show."""
 
 import csv
 import os
@@ -8,16 +8,24 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
 
+from voltrl.envs.seeds import Purpose, env_seeds
+from voltrl.evaluation.recording import Recorder
+from voltrl.learning.algorithm import Algorithm
 from voltrl.runs.files import replacing
 from voltrl.settings.checks import missing_extra
 from voltrl.settings.run import LoggerSettings
 
+_CLIP_KEY = "eval/clip"
+
 
 class MetricsFile(Logger):
     """Appends to `metrics.csv`. Lightning's CSV logger would erase it when a run is continued."""
+
+    name, version = "metrics", ""
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
@@ -25,14 +33,6 @@ class MetricsFile(Logger):
         """How many count. Any more in the file are from updates that were not saved."""
         self._path = folder / "metrics.csv"
         self._columns: list[str] = []
-
-    @property
-    def name(self) -> str:
-        return "metrics"
-
-    @property
-    def version(self) -> str:
-        return ""
 
     @property
     def save_dir(self) -> str:
@@ -112,3 +112,52 @@ def _wandb(settings: LoggerSettings, folder: Path, run_id: str) -> WandbLogger:
         id=os.environ.get("WANDB_RUN_ID", run_id),
         mode=os.environ.get("WANDB_MODE", mode),
     )
+
+
+class Clips(Callback):
+    """Writes `step-<env_steps>.gif` at an interval, and hands it to loggers that show pictures."""
+
+    def __init__(self, folder: Path, settings: LoggerSettings) -> None:
+        self._folder = folder
+        self._settings = settings
+        self._recorder: Recorder | None = None
+
+    def on_fit_start(self, trainer: Trainer, algorithm: Algorithm) -> None:
+        if trainer.is_global_zero:
+            data = algorithm.data
+            self._recorder = Recorder(data.env, *env_seeds(data.seed, Purpose.PROBE, 0, 1))
+
+    def on_train_batch_end(self, trainer: Trainer, algorithm: Algorithm, *_: Any) -> None:
+        settings = self._settings
+        if self._recorder is None or not algorithm.progress.just_passed(settings.clip_every_steps):
+            return
+        deterministic, steps = algorithm.data.evaluation.deterministic, algorithm.progress.env_steps
+        path = self._folder / f"step-{steps}.gif"
+        with replacing(path, binary=True) as file:
+            file.write(
+                self._recorder.gif(algorithm.policy, 1, settings.clip_max_steps, deterministic)
+            )
+        for logger in trainer.loggers:
+            _log_clip(logger, path, steps)
+
+    def on_fit_end(self, *_: Any) -> None:
+        if self._recorder is not None:
+            self._recorder.close()
+            self._recorder = None
+
+    def on_exception(self, *_: Any) -> None:
+        self.on_fit_end()
+
+
+def _log_clip(logger: Logger, gif: Path, env_steps: int) -> None:
+    if isinstance(logger, WandbLogger):
+        from wandb import Video
+
+        logger.experiment.log({"env_steps": env_steps, _CLIP_KEY: Video(str(gif), format="gif")})
+    elif isinstance(logger, TensorBoardLogger):
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        # `add_video` would need moviepy, only to make this same GIF.
+        image = Summary.Image(encoded_image_string=gif.read_bytes())
+        summary = Summary(value=[Summary.Value(tag=_CLIP_KEY, image=image)])
+        logger.experiment.file_writer.add_summary(summary, env_steps)

@@ -1,21 +1,25 @@
 """Storing a run's policy in the registry as it learns."""
 
+import errno
 import json
 import os
-from contextlib import suppress
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any, cast
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import WandbLogger
 
-from voltrl.algorithms.base import Algorithm
-from voltrl.evaluation.figures import without_nan
-from voltrl.runs import registry
-from voltrl.runs.files import replacing
+from voltrl.evaluation.metrics import without_nan
+from voltrl.learning.algorithm import Algorithm
+from voltrl.runs.files import once_free, replacing
 from voltrl.runs.folder import RunFolder, library_versions
-from voltrl.settings import SetupError
+from voltrl.settings import SetupError, references
 from voltrl.settings.references import MODEL_FILE, registry_folder, versions_of
 from voltrl.settings.run import RegistrySettings
 
@@ -40,35 +44,35 @@ class Publish(Callback):
         self._stored = set()
         for number in versions_of(self._model) if run.last_checkpoint.exists() else ():
             with suppress(SetupError):
-                found = registry.read_metadata(self._model / str(number))
+                found = references.read_metadata(self._model / str(number))
                 if found.get("run_id") == run.run_id:
                     self._stored.add((found["updates"], found["final"]))
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._updates = cast(Algorithm, pl_module).version
+    def on_train_start(self, trainer: Trainer, algorithm: Algorithm) -> None:
+        self._updates = algorithm.version
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        before, self._updates = self._updates, cast(Algorithm, pl_module).version
+    def on_train_batch_end(self, trainer: Trainer, algorithm: Algorithm, *_: Any) -> None:
+        before, self._updates = self._updates, algorithm.version
         every = self._settings.every_updates
         if every and self._updates // every > before // every and not trainer.should_stop:
             self._store(trainer, final=False)
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_end(self, trainer: Trainer, algorithm: Algorithm) -> None:
         self._store(trainer, final=True)
 
     def _store(self, trainer: Trainer, final: bool) -> None:
         algorithm = cast(Algorithm, trainer.lightning_module)
         if not trainer.is_global_zero or (algorithm.version, final) in self._stored:
             return
-        with registry.drafting(self._model) as draft:
+        with drafting(self._model) as draft:
             with replacing(draft / MODEL_FILE, binary=True) as file:
                 torch.save(
                     {"state_dict": algorithm.state_dict(), "voltrl": algorithm.describe()}, file
                 )
             metadata = self._metadata(algorithm, final)
-            with replacing(draft / registry.METADATA_FILE) as file:
+            with replacing(draft / references.METADATA_FILE) as file:
                 print(json.dumps(metadata, indent=2), file=file)
-            version = registry.publish(draft)
+            version = publish(draft)
         for logger in trainer.loggers:
             if self._settings.artifacts and isinstance(logger, WandbLogger):
                 from wandb import Artifact
@@ -82,12 +86,12 @@ class Publish(Callback):
         progress = algorithm.progress
         return without_nan(
             {
-                "format": registry.REGISTRY_FORMAT,
+                "format": references.REGISTRY_FORMAT,
                 "created": datetime.now(UTC).isoformat(timespec="seconds"),
                 "final": final,
                 "algorithm": type(algorithm).__name__,
                 "environment": algorithm.data.env.id or algorithm.data.env.family,
-                "label": algorithm.policy.layout.label,
+                "label": algorithm.policy.env_spec.label,
                 "env_steps": progress.env_steps,
                 "updates": progress.updates,
                 "eval_score": progress.eval_score,
@@ -98,3 +102,25 @@ class Publish(Callback):
                 "config": self._run.config,
             }
         )
+
+
+@contextmanager
+def drafting(model: Path) -> Iterator[Path]:
+    """A folder to put a version's files in. Readers never see it, and it is gone afterwards."""
+    draft = model / f".draft-{uuid.uuid4().hex}"
+    try:
+        yield draft
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def publish(draft: Path) -> Path:
+    """Make it the next version. No lock is needed: a rename cannot replace a folder with files."""
+    number = max(versions_of(draft.parent), default=0)
+    while True:
+        number += 1
+        try:
+            return once_free(draft.rename, draft.with_name(str(number)))
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
+                raise

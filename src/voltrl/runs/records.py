@@ -4,9 +4,9 @@ from contextlib import suppress
 from typing import Any, cast
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, Trainer
 
-from voltrl.algorithms.base import Algorithm
+from voltrl.learning.algorithm import Algorithm
 from voltrl.policies.stored import policy_weights, read_checkpoint
 from voltrl.runs.budget import Budget
 from voltrl.runs.folder import RunFolder
@@ -15,12 +15,14 @@ from voltrl.runs.loggers import MetricsFile
 from voltrl.settings import SetupError
 
 
-class Records(Callback):
+class RunSummary(Callback):
     """Writes `config.yaml` and `summary.json` once the settings have proved workable, and keeps
     `metrics.csv` in step with the checkpoints.
 
     While the run goes on its status is `interrupted`, which is what it will be if it is killed.
     """
+
+    state_key = "Records"
 
     def __init__(
         self, folder: RunFolder, budget: Budget, metrics: MetricsFile, signals: SaveOnSignal
@@ -28,7 +30,7 @@ class Records(Callback):
         self._folder, self._budget, self._metrics, self._signals = folder, budget, metrics, signals
         self._started = False
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_start(self, trainer: Trainer, algorithm: Algorithm) -> None:
         self._summarize(trainer, "interrupted", starting=True)
         if trainer.is_global_zero:
             self._folder.write_config()
@@ -37,14 +39,14 @@ class Records(Callback):
             # Under a key of its own, since a wandb sweep overwrites the keys that it sets.
             logger.log_hyperparams({"config": self._folder.config})
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, algorithm: Algorithm) -> None:
         self._summarize(trainer, "interrupted")
 
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_fit_end(self, trainer: Trainer, algorithm: Algorithm) -> None:
         self._summarize(trainer, "finished")
 
     def on_exception(
-        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+        self, trainer: Trainer, algorithm: Algorithm, exception: BaseException
     ) -> None:
         asked = self._signals.received or isinstance(exception, KeyboardInterrupt)
         # The disk may be full, and the other callbacks still have to hear of this.
@@ -61,7 +63,7 @@ class Records(Callback):
     def _summarize(self, trainer: Trainer, status: str, starting: bool = False) -> None:
         if trainer.is_global_zero and (starting or self._started):
             algorithm = cast(Algorithm, trainer.lightning_module)
-            progress, label = algorithm.progress, algorithm.policy.layout.label
+            progress, label = algorithm.progress, algorithm.policy.env_spec.label
             self._folder.write_summary(
                 status,
                 env_steps=progress.env_steps,
@@ -76,18 +78,18 @@ class Records(Callback):
             self._started = True
 
 
-class StartFrom(Callback):
+class WarmStart(Callback):
     """Gives a new run the weights and normalisers of another."""
 
     def __init__(self, run: str) -> None:
         self._run = run
         self._weights = policy_weights(read_checkpoint(run))
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_fit_start(self, trainer: Trainer, algorithm: Algorithm) -> None:
         try:
             # Each rank has looked `name@latest` up at another moment.
             weights = trainer.strategy.broadcast(self._weights)
-            cast(Algorithm, pl_module).policy.load_state_dict(weights)
+            algorithm.policy.load_state_dict(weights)
         except RuntimeError as error:
             cause = str(error).splitlines()[1].strip()[:200]
             raise SetupError(

@@ -10,10 +10,9 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from voltrl.policies.precision import has_bfloat16
+from voltrl.policies.policy import has_bfloat16
 from voltrl.runs.checkpoints import AtomicCheckpointIO
-from voltrl.runs.progress_bar import StepsBar
-from voltrl.runs.usage import Usage
+from voltrl.runs.performance import PerfMonitor, StepsBar
 from voltrl.settings import SetupError
 
 TRAINER_DEFAULTS = {
@@ -48,7 +47,7 @@ def make_trainer(
         on_gpu = arguments["accelerator"] in ("cuda", "gpu") and torch.cuda.is_available()
         pays = large_policy and has_bfloat16("cuda" if on_gpu else "cpu")
         arguments["precision"] = "bf16-mixed" if pays else "32-true"
-    usage = Usage()
+    usage = PerfMonitor()
     callbacks = [usage, *callbacks]
     if arguments["enable_progress_bar"] is not False:
         callbacks.append(StepsBar(usage))

@@ -7,60 +7,56 @@ import shutil
 import sys
 from contextlib import closing, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning.pytorch import Callback
 from lightning.pytorch.utilities import rank_zero_only
 
-from voltrl.acting.workers import WorkersLost
-from voltrl.algorithms.base import Algorithm
+from voltrl.collectors.workers.pool import WorkersLost
 from voltrl.data.base import EnvDataModule
+from voltrl.learning.algorithm import Algorithm
+from voltrl.plugins import is_installed
 from voltrl.policies.policy import is_large
 from voltrl.policies.stored import Checkpoint, read_checkpoint
 from voltrl.runs.budget import Budget
 from voltrl.runs.checkpoints import BestCheckpoints, LatestCheckpoint
-from voltrl.runs.clips import Clips
 from voltrl.runs.files import lack_of_space
 from voltrl.runs.folder import RunFolder, claiming
 from voltrl.runs.interruption import SaveOnSignal, Stopped
-from voltrl.runs.loggers import MetricsFile, make_loggers
+from voltrl.runs.loggers import Clips, MetricsFile, make_loggers
+from voltrl.runs.performance import LearnerThreads
 from voltrl.runs.publishing import Publish
-from voltrl.runs.records import Records, StartFrom, device_name
-from voltrl.runs.threads import LearnerThreads
+from voltrl.runs.records import RunSummary, WarmStart, device_name
 from voltrl.runs.trainer import make_trainer
 from voltrl.settings import EnvSettings, SetupError
+from voltrl.settings.algorithms import describe_new_budget
+from voltrl.settings.importing import class_path
 from voltrl.settings.run import BUDGETS, RunSettings
-from voltrl.settings.schedules import describe_new_budget
 from voltrl.settings.trust import lies_with
 
 say = rank_zero_only(functools.partial(print, flush=True))
 
 
-def train(
-    run: RunSettings,
-    algorithm: Algorithm,
-    data: EnvDataModule,
-    trainer_arguments: dict[str, Any],
-    folder: RunFolder,
-    seconds_spent: float,
-) -> bool:
-    """Start the folder's run, continue it, or say that it is finished.
+class Training(NamedTuple):
+    """What was built from the folder's `config`, and the folder."""
 
-    Args:
-        run, algorithm, data, trainer_arguments: built from the folder's `config`.
-        folder: where the run lives.
-        seconds_spent: on starting up, which counts against `max_seconds`.
+    run: RunSettings
+    algorithm: Algorithm
+    data: EnvDataModule
+    trainer_arguments: dict[str, Any]
+    folder: RunFolder
 
-    Returns:
-        False if it had been finished before.
-    """
+
+def train(training: Training, startup_seconds: float) -> bool:
+    """Start the folder's run or continue it; or say that it is finished, and return False."""
+    run, algorithm, data, _, folder = training
     with rank_zero_only(claiming)(folder.path) or nullcontext():
         folder.open()
         budget = Budget(**{name: getattr(run, name) for name in BUDGETS})
-        budget.add_seconds(seconds_spent)
+        budget.add_seconds(startup_seconds)
         if folder.last_checkpoint.exists():
             checkpoint = read_checkpoint(folder.path)
-            _require_same_label(folder, checkpoint, data.layout.label)
+            _require_same_label(folder, checkpoint, data.env_spec.label)
             algorithm.on_load_checkpoint(checkpoint)
         advice = f"To evaluate it: {_evaluation_command(folder.path, algorithm, data.env)}"
         if _is_finished(folder, budget):
@@ -69,7 +65,7 @@ def train(
             return False
         folder.require_nothing_lost()
         rank_zero_only(folder.remove_drafts)()
-        _fit(run, algorithm, data, trainer_arguments, folder, budget)
+        _fit(training, budget)
 
     limit = f" ({budget.stopped_by}={getattr(run, budget.stopped_by)})" if budget.stopped_by else ""
     say(f"Finished after {algorithm.progress.env_steps:,} steps and {budget.seconds:.0f} s{limit}.")
@@ -77,35 +73,29 @@ def train(
     return True
 
 
-def _fit(
-    run: RunSettings,
-    algorithm: Algorithm,
-    data: EnvDataModule,
-    trainer_arguments: dict[str, Any],
-    folder: RunFolder,
-    budget: Budget,
-) -> None:
+def _fit(training: Training, budget: Budget) -> None:
+    run, algorithm, data, trainer_arguments, folder = training
     continuing, start = folder.last_checkpoint.exists(), algorithm.progress.env_steps
-    large = algorithm.mixes_precision and is_large(data.layout, algorithm.policy_settings)
+    large = algorithm.mixes_precision and is_large(data.env_spec, algorithm.policy_settings)
     latest = LatestCheckpoint(folder.last_checkpoint, run.checkpoint)
     signals, metrics = SaveOnSignal(latest), MetricsFile(folder.path)
     callbacks: list[Callback] = [budget, LearnerThreads(run.threads)]
     if run.init_from is not None and not continuing:
-        callbacks.append(StartFrom(run.init_from))
+        callbacks.append(WarmStart(run.init_from))
     if run.logger.clip_every_steps is not None:
         callbacks.append(Clips(folder.path / "clips", run.logger))
     if run.registry.name is not None:
         callbacks.append(Publish(run.registry, folder))
     # After those, so that nothing is left to do for an update that has been saved.
-    callbacks += [Records(folder, budget, metrics, signals), latest, signals]
+    callbacks += [RunSummary(folder, budget, metrics, signals), latest, signals]
     callbacks.append(BestCheckpoints(folder.last_checkpoint.parent, run.checkpoint.keep_best))
     loggers = [metrics, *make_loggers(run.logger, folder.path, folder.run_id, start)]
     trainer = make_trainer(trainer_arguments, callbacks, loggers, large)
 
     say(f"Continuing {folder.path} from {start:,} steps" if continuing else f"Run: {folder.path}")
     say(f"Device: {device_name(trainer)}, in {trainer.precision}")
-    if data.layout.label:
-        say(f"Environment: {data.layout.label}")
+    if data.env_spec.label:
+        say(f"Environment: {data.env_spec.label}")
     if continuing and (before := folder.settings_before.get("total_steps")) != run.total_steps:
         say(describe_new_budget(algorithm.schedules, start, before, run.total_steps))
     try:
@@ -140,8 +130,8 @@ def _is_finished(folder: RunFolder, budget: Budget) -> bool:
     summary = folder.summary
     if summary.get("status") != "finished":
         return False
-    figures = (summary[key] for key in ("env_steps", "episodes", "wall_seconds", "eval_score"))
-    limit = budget.met(*figures)
+    metrics = (summary[key] for key in ("env_steps", "episodes", "wall_seconds", "eval_score"))
+    limit = budget.met(*metrics)
     if limit is None:
         return False
     say(
@@ -153,7 +143,8 @@ def _is_finished(folder: RunFolder, budget: Budget) -> bool:
 
 def _evaluation_command(run: Path, algorithm: Algorithm, env: EnvSettings) -> str:
     module = env.id_module()
-    trust = algorithm.policy_settings.has_own_encoder or bool(env.held_out().user_code())
+    trust = bool(env.for_eval().user_code()) or algorithm.policy_settings.has_own_encoder
+    trust |= not all(is_installed(class_path(cls)) for cls in (algorithm.network, type(env)))
     trust |= module is not None and lies_with(module, run.absolute())
     # `make train` runs in an environment that is not activated, where `voltrl` is not on the path.
     beside_python = Path(sys.executable).with_name("voltrl")

@@ -1,14 +1,16 @@
 """Every setting and its default. Nothing here imports torch."""
 
-from voltrl.settings.algorithms import (
-    A2CPERSettings,
-    A2CSettings,
-    APPOSettings,
-    BCSettings,
-    MAPPOSettings,
-)
+from voltrl._compat import MOVED_SETTINGS, moved_settings
+from voltrl.settings.algorithms import AlgoSettings, GradientSettings
 from voltrl.settings.checks import SetupError
-from voltrl.settings.data import EvalSettings, ReplaySettings, RolloutSettings, WorkerSettings
+from voltrl.settings.data import (
+    DataSettings,
+    EvalSettings,
+    ReplayDataSettings,
+    ReplaySettings,
+    RolloutSettings,
+    WorkerSettings,
+)
 from voltrl.settings.envs import (
     AtariSettings,
     EnvPoolSettings,
@@ -19,38 +21,14 @@ from voltrl.settings.envs import (
     TorchRLSettings,
     VmasSettings,
 )
-from voltrl.settings.evolution import ARSSettings, ESSettings, OpenAIESSettings
-from voltrl.settings.games import PettingZooSettings, PongDuelSettings
+from voltrl.settings.games import GameSettings, PettingZooSettings, PongDuelSettings
 from voltrl.settings.policy import PolicySettings
-from voltrl.settings.tasks import BridgeSettings, DrivingSettings, MazeSettings, RiceSettings
+from voltrl.settings.ranges import Range
 
-__all__ = [
-    "A2CPERSettings",
-    "A2CSettings",
-    "APPOSettings",
-    "ARSSettings",
-    "AtariSettings",
-    "BCSettings",
-    "BridgeSettings",
-    "DrivingSettings",
-    "ESSettings",
-    "EnvPoolSettings",
-    "EnvSettings",
-    "EvalSettings",
-    "GymSettings",
-    "MAPPOSettings",
-    "MazeSettings",
-    "MujocoSettings",
-    "OpenAIESSettings",
-    "PettingZooSettings",
-    "PolicySettings",
-    "PongDuelSettings",
-    "ProcgenSettings",
-    "ReplaySettings",
-    "RiceSettings",
-    "RolloutSettings",
-    "SetupError",
-    "TorchRLSettings",
-    "VmasSettings",
-    "WorkerSettings",
-]
+__all__ = ["AlgoSettings", "GradientSettings", "PolicySettings", "Range", "SetupError"]
+__all__ += ["DataSettings", "EvalSettings", "RolloutSettings", "WorkerSettings"]
+__all__ += ["EnvSettings", "GameSettings", "GymSettings", "ReplayDataSettings", "ReplaySettings"]
+__all__ += ["AtariSettings", "EnvPoolSettings", "MujocoSettings", "ProcgenSettings", "VmasSettings"]
+__all__ += ["PettingZooSettings", "PongDuelSettings", "TorchRLSettings"]
+__all__ += MOVED_SETTINGS
+__getattr__ = moved_settings

@@ -1,37 +1,14 @@
 """The error that users see, and the checks that most settings share."""
 
-import math
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any
 
-from voltrl.settings.keys import scalars
+from voltrl.settings.defaults import scalars
 
 
 class SetupError(ValueError):
     """A mistake that the user can fix. The command line shows its text without a traceback."""
-
-
-def require_range(
-    prefix: str,
-    settings: object,
-    *names: str,
-    at_least: float | None = None,
-    above: float | None = None,
-    at_most: float | None = None,
-) -> None:
-    """Refuse any of the named settings that is a number outside the range, NaN or infinite."""
-    limits = {"at least": at_least, "above": above, "at most": at_most}
-    wanted = " and ".join(f"{word} {limit}" for word, limit in limits.items() if limit is not None)
-    for name in names:
-        value = getattr(settings, name)
-        if isinstance(value, int | float) and not (
-            math.isfinite(value)
-            and (at_least is None or value >= at_least)
-            and (above is None or value > above)
-            and (at_most is None or value <= at_most)
-        ):
-            raise SetupError(f"{prefix}{name}={value} is out of range. Use a number {wanted}.")
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -1,17 +1,22 @@
-"""What voltrl fills in where a command is silent."""
+"""Settings under the dotted names that users type, and what fills them in if they are not set."""
 
-from dataclasses import MISSING, dataclass, field, fields, is_dataclass
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import MISSING, Field, dataclass, field, fields, is_dataclass
 from typing import Any
 
 Flat = dict[str, Any]
 """Values under dotted keys, such as `algo.lr`."""
 
 
+def default_of(setting: Field[Any]) -> Any:
+    return setting.default if setting.default_factory is MISSING else setting.default_factory()
+
+
 def defaults_of(cls: type, prefix: str = "") -> Flat:
     flat: Flat = {}
     for setting in fields(cls):
-        factory, key = setting.default_factory, prefix + setting.name
-        default = setting.default if factory is MISSING else factory()
+        key, default = prefix + setting.name, default_of(setting)
         flat |= defaults_of(type(default), f"{key}.") if is_dataclass(default) else {key: default}
     return flat
 
@@ -38,7 +43,7 @@ class Command:
     """Today's, for all the others."""
     use_tuned: bool = False
     tuned_family: str = ""
-    """Where the task's tuned files are, such as `ppo/atari`."""
+    """Where the task's tuned files are: the algorithm's family, and the environment's."""
     names_folder: bool = False
     """Its `run_dir` was made up from a hash, for a job of a sweep."""
 
@@ -62,3 +67,33 @@ class Command:
         chosen = {*self.own, *(key for group in self.defaults.groups.values() for key in group)}
         tuned = self.defaults.tuned.items() if self.use_tuned else ()
         return {k: v for k, v in tuned if k not in chosen and settings.get(k) == v}
+
+
+def short_name(text: str) -> str:
+    """Turn keys of Lightning's config, such as `model.init_args.algo.lr`, into `algo.lr`."""
+    return re.sub(r"\b((model|data)\.)?init_args\.", "", text)
+
+
+def flatten(tree: Any) -> dict[str, Any]:
+    return {short_name(key): value for key, value in leaves(tree)}
+
+
+def leaves(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value that is no mapping, under its whole key."""
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def scalars(value: Any) -> list[Any]:
+    """All that lies in nested lists and dicts."""
+    if isinstance(value, dict | list | tuple):
+        parts = value.values() if isinstance(value, dict) else value
+        return [scalar for part in parts for scalar in scalars(part)]
+    return [value]
+
+
+def texts(value: Any) -> list[str]:
+    return [scalar for scalar in scalars(value) if isinstance(scalar, str)]

@@ -1,28 +1,35 @@
 """Settings of each kind of environment."""
 
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar, Self
+from types import ModuleType
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 
-from voltrl.settings.checks import SetupError, require_range
-from voltrl.settings.classes import class_path
-from voltrl.settings.making import Wrappers, read_wrappers, unless_an_environment, wrapper_paths
+from voltrl._compat import KeepsReleasedNames
+from voltrl.settings.checks import SetupError
+from voltrl.settings.importing import Entries, class_path, find_object, read_entries
+from voltrl.settings.ranges import Fraction, NonNegativeInt, PositiveInt, Range, Settings
 
 # Given `dict[str, Any]`, jsonargparse would read "007" as 7 and build any class that a value names.
 Arguments = dict
 
 _SCALARS = (str, int, float, bool, type(None))
+_ENV_CLASSES = {("gymnasium", "Env"), ("pettingzoo", "ParallelEnv"), ("pettingzoo", "AECEnv")}
 
 
 @dataclass
-class EnvSettings:
+class EnvSettings(Settings, KeepsReleasedNames, prefix="env."):
     """What every environment is given."""
 
     adapter: ClassVar[str]
     """Import path of the `BatchedEnv` that these settings make."""
     family: ClassVar[str]
     """The name under which tuned settings for this kind of environment are kept."""
+    example_id: ClassVar[str] = ""
+    """If it needs an `id`, one to suggest."""
+    extra: ClassVar[str | None] = None
+    """The extra of voltrl that installs the libraries which the adapter imports."""
     scripts: ClassVar[tuple[str, ...]] = ()
     """The names of the scripted players that come with it."""
     closing_commands: ClassVar[tuple[tuple[str, ...], ...]] = ()
@@ -30,23 +37,26 @@ class EnvSettings:
 
     id: str = ""
     """The environment's name in its library."""
-    num_envs: int = 8
+    num_envs: PositiveInt = 8
     """Environments per rank, shared out among its workers."""
-    max_episode_steps: int | None = None
+    max_episode_steps: PositiveInt | None = None
     """Truncate episodes after this many steps; null keeps the environment's own limit."""
     render: bool = False
     """Make the environment ready to draw itself. Recording sets this for its own copy."""
 
     def __post_init__(self) -> None:
-        require_range("env.", self, "num_envs", "max_episode_steps", at_least=1)
+        super().__post_init__()
+        if self.example_id and not self.id:
+            fix = f"Add one, as in env.id={self.example_id}."
+            raise SetupError(f"env={self.family} needs a name. {fix}")
 
-    def held_out(self) -> Self:
+    def for_eval(self) -> Self:
         """These settings with whatever data is set aside for evaluation in place of training's."""
         return self
 
     def evaluations(self) -> list[Self]:
         """The environments of one evaluation. Later ones add the metrics that the first lacks."""
-        return [self.held_out()]
+        return [self.for_eval()]
 
     def user_code(self) -> list[str]:
         """What these settings import, besides whatever makes the environment."""
@@ -56,14 +66,10 @@ class EnvSettings:
         """The module that making the environment imports, unless `user_code` has it already."""
         return None
 
-    def _require_id(self, example: str) -> None:
-        if not self.id:
-            raise SetupError(f"env={self.family} needs a name. Add one, as in env.id={example}.")
-
 
 @dataclass
 class GymSettings(EnvSettings):
-    """Any Gymnasium environment.
+    """Any Gymnasium environment, named by env.id.
 
     An id such as `my_module:MyEnv-v0` imports the module first. `my_module:MyEnv` is a class or a
     function that makes one, and needs no registering.
@@ -71,16 +77,12 @@ class GymSettings(EnvSettings):
 
     adapter = "voltrl.envs.gym.GymEnv"
     family = "gym"
+    example_id = "CartPole-v1"
 
     kwargs: Arguments = field(default_factory=dict)
     """Arguments for `gymnasium.make`."""
-    wrappers: Wrappers = field(default_factory=list)
+    wrappers: Entries = field(default_factory=list)
     """Innermost first. Each is an import path, or {path: IMPORT_PATH, ARGUMENT: VALUE, ...}."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require_id("CartPole-v1")
-        read_wrappers(self.wrappers)
 
     def user_code(self) -> list[str]:
         maker = unless_an_environment(self.id) if self.id_module() else []
@@ -92,36 +94,34 @@ class GymSettings(EnvSettings):
 
 @dataclass
 class MujocoSettings(GymSettings):
-    """One of Gymnasium's MuJoCo tasks, such as `Hopper-v5`."""
+    """Any of Gymnasium's MuJoCo tasks, such as env.id=Hopper-v5."""
 
     adapter = "voltrl.envs.mujoco.MujocoEnv"
     family = "mujoco"
-
-    def __post_init__(self) -> None:
-        self._require_id("Hopper-v5")
-        super().__post_init__()
+    example_id = "Hopper-v5"
 
 
 @dataclass
 class AtariSettings(EnvSettings):
-    """An Atari game, as stacks of grey frames. The id is the ROM's name, such as `ms_pacman`."""
+    """Any Atari game, as stacks of grey frames. Name its ROM, as in env.id=ms_pacman."""
 
     adapter = "voltrl.envs.atari.AtariEnv"
     family = "atari"
+    example_id = "breakout"
 
-    frame_skip: int = 4
+    frame_skip: PositiveInt = 4
     """Emulator frames per step."""
-    frame_stack: int = 4
+    frame_stack: PositiveInt = 4
     """Latest frames that make one observation."""
-    frame_size: int = 84
+    frame_size: PositiveInt = 84
     """Height and width of a frame, in pixels."""
-    crop_top: int = 0
+    crop_top: Annotated[int, Range(at_least=0, at_most=100)] = 0
     """Lines of the screen's 210 that frames leave out at the top, where most games show a score."""
-    crop_bottom: int = 0
+    crop_bottom: Annotated[int, Range(at_least=0, at_most=100)] = 0
     """Likewise at the bottom."""
-    noop_max: int = 30
+    noop_max: NonNegativeInt = 30
     """An episode starts after a random number of idle frames, up to this many."""
-    sticky_actions: float = 0.0
+    sticky_actions: Fraction = 0.0
     """Chance that the emulator repeats the previous action; 0.25 is the usual choice."""
     fire_on_reset: bool = True
     """Press FIRE when an episode starts, for games that wait for it."""
@@ -130,52 +130,40 @@ class AtariSettings(EnvSettings):
     terminal_on_life_loss: bool = False
     """Let the learner treat a lost life as an ending. Returns still cover the whole game."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require_id("breakout")
-        require_range("env.", self, "frame_skip", "frame_stack", "frame_size", at_least=1)
-        require_range("env.", self, "noop_max", at_least=0)
-        require_range("env.", self, "crop_top", "crop_bottom", at_least=0, at_most=100)
-        require_range("env.", self, "sticky_actions", at_least=0, at_most=1)
-
 
 @dataclass
 class EnvPoolSettings(EnvSettings):
-    """A single-agent task of EnvPool."""
+    """Any single-agent task of EnvPool, named by env.id."""
 
     adapter = "voltrl.envs.envpool.EnvPoolEnv"
     family = "envpool"
+    example_id = "CartPole-v1"
+    extra = "envpool"
 
     kwargs: Arguments = field(default_factory=dict)
     """Arguments for `envpool.make`."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require_id("CartPole-v1")
-
 
 @dataclass
 class ProcgenSettings(EnvPoolSettings):
-    """A Procgen game. The id is EnvPool's, such as `StarpilotHard-v0`."""
+    """A Procgen game, named as EnvPool names it, such as env.id=StarpilotHard-v0."""
 
-    adapter = "voltrl.envs.procgen.ProcgenEnv"
+    adapter = "voltrl.envs.envpool.ProcgenEnv"
     family = "procgen"
 
     id: str = "CoinrunEasy-v0"
-    num_levels: int = 500
+    num_levels: NonNegativeInt = 500
     """How many levels there are, in training and in evaluation alike; 0 is no limit."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_range("env.", self, "num_levels", at_least=0)
 
 
 @dataclass
 class VmasSettings(EnvSettings):
-    """A VMAS scenario: the name of one of its own, or `my_module:MyScenario`."""
+    """Any VMAS scenario. env.id names one of its own, or my_module:MyScenario."""
 
     adapter = "voltrl.envs.vmas.VmasEnv"
     family = "vmas"
+    example_id = "navigation"
+    extra = "vmas"
 
     num_envs: int = 128
     max_episode_steps: int | None = 100
@@ -187,7 +175,6 @@ class VmasSettings(EnvSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require_id("navigation")
         if "max_steps" in self.kwargs:
             raise SetupError(
                 "Under env.kwargs.max_steps, VMAS reports time-outs as terminations. "
@@ -200,33 +187,46 @@ class VmasSettings(EnvSettings):
 
 @dataclass
 class TorchRLSettings(EnvSettings):
-    """A TorchRL environment. The id is `my_module:make`, a class or a function that makes one.
+    """Any TorchRL environment. env.id=my_module:make is a class or a function that makes one.
 
     If that takes `num_envs`, it is called once and must give a batch of that size.
     """
 
     adapter = "voltrl.envs.torchrl.TorchRLEnv"
     family = "torchrl"
+    example_id = "my_module:MyEnv"
 
     kwargs: Arguments = field(default_factory=dict)
     """Arguments for making it."""
-    wrappers: Wrappers = field(default_factory=list)
+    wrappers: Entries = field(default_factory=list)
     """TorchRL's transforms, written as Gymnasium's wrappers are."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require_id("my_module:MyEnv")
-        read_wrappers(self.wrappers)
 
     def user_code(self) -> list[str]:
         return [self.id, *wrapper_paths(self.wrappers)]
 
 
-def wrong_arguments(env: EnvSettings, cause: str) -> SetupError:
-    fix = "Set its arguments as +env.kwargs.NAME=VALUE."
-    if env.render and "render_mode" in cause:
-        fix = "It can be recorded only if it takes render_mode='rgb_array'."
-    return SetupError(f"env.id={env.id}: {cause}. {fix}")
+def wrapper_paths(given: Entries) -> list[str]:
+    return [path for path, _ in read_entries("env.wrappers", given)]
+
+
+def unless_an_environment(env_id: str) -> list[str]:
+    """The id, if it names something else that would be called with a stored run's arguments.
+
+    This imports its module, as making the environment would.
+    """
+    if "__main__" in env_id:
+        # Importing a package's program would run it.
+        return [env_id]
+    if (found := find_object(env_id)) is None:
+        return []
+    if isinstance(found, ModuleType):
+        harmless = hasattr(found, "parallel_env") or hasattr(found, "raw_env")
+    else:
+        bases = (
+            (c.__module__.partition(".")[0], c.__name__) for c in getattr(found, "__mro__", ())
+        )
+        harmless = not _ENV_CLASSES.isdisjoint(bases)
+    return [] if harmless else [env_id]
 
 
 def env_to_plain(env: EnvSettings) -> dict[str, Any]:

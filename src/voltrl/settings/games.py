@@ -1,37 +1,37 @@
-"""Settings of the environments that can have rivals."""
+"""Settings of the environments that can have opponents."""
 
 import re
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from voltrl.settings.checks import SetupError, require_range, suggest
-from voltrl.settings.envs import Arguments, EnvSettings
-from voltrl.settings.making import Wrappers, read_wrappers, unless_an_environment, wrapper_paths
+from voltrl.settings.checks import SetupError, suggest
+from voltrl.settings.envs import Arguments, EnvSettings, unless_an_environment, wrapper_paths
+from voltrl.settings.importing import Entries
+from voltrl.settings.ranges import PositiveInt
 from voltrl.settings.references import locate
 
 
 @dataclass
 class GameSettings(EnvSettings):
-    """An environment that may have two sides, of which a frozen rival can play one.
+    """An environment that may have two sides, of which a frozen opponent can play one.
 
-    A rival is `random`; one of the game's `scripts`; `my_module:choose`, a function from an
+    An opponent is `random`; one of the game's `scripts`; `my_module:choose`, a function from an
     observation and its mask to an action; or a run folder, checkpoint or `name@version`.
     """
 
     opponents: list[str] = field(default_factory=lambda: ["self"])
-    """Whom training plays, drawn per episode: `self`, a `pool` of earlier selves, or rivals."""
-    pool_size: int = 8
+    """Whom training plays, drawn per episode: `self`, a `pool` of earlier selves, or others."""
+    pool_size: PositiveInt = 8
     """The pool holds this many of the latest selves that joined it."""
-    pool_every: int = 50
+    pool_every: PositiveInt = 50
     """Updates between two that join."""
     rival: str | None = "auto"
-    """Whom evaluation plays for its score. `auto` is the game's choice, and null is self-play."""
+    """The opponent whom evaluation plays for its score. `auto` is the game's; null, self-play."""
     other_rivals: list[str] = field(default_factory=list)
-    """Whom else it plays."""
+    """The other opponents that it plays."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_range("env.", self, "pool_size", "pool_every", at_least=1)
         if not self.opponents:
             raise SetupError("env.opponents is empty. For self-play, set env.opponents=[self].")
         self.opponents = [
@@ -43,7 +43,7 @@ class GameSettings(EnvSettings):
         ]
         self.rival = self.rival and checked_player("env.rival", self.rival, "auto", *self.scripts)
 
-    def held_out(self) -> Self:
+    def for_eval(self) -> Self:
         return replace(self, opponents=["self"])
 
     def user_code(self) -> list[str]:
@@ -52,7 +52,7 @@ class GameSettings(EnvSettings):
 
 
 def checked_player(key: str, name: str, *special: str) -> str:
-    """The name of a rival or a teacher under a setting, as a checkpoint is to store it."""
+    """The name of an opponent or a teacher under a setting, as a checkpoint is to store it."""
     known = ("random", *special)
     if name in known or is_function(name):
         return name
@@ -65,13 +65,13 @@ def checked_player(key: str, name: str, *special: str) -> str:
     return str(path.absolute())
 
 
-def is_function(rival: str) -> bool:
-    return re.fullmatch(r"[\w.]+:[\w.]+", rival) is not None
+def is_function(name: str) -> bool:
+    return re.fullmatch(r"[\w.]+:[\w.]+", name) is not None
 
 
 @dataclass
 class PettingZooSettings(GameSettings):
-    """A PettingZoo environment, parallel or turn-based.
+    """Any PettingZoo environment, parallel or turn-based, named by env.id.
 
     The id is a module that has `parallel_env` or `env`, such as `mpe2.simple_spread_v3`, or else
     `my_module:make`, where that is any class or function that makes one.
@@ -79,18 +79,14 @@ class PettingZooSettings(GameSettings):
 
     adapter = "voltrl.envs.pettingzoo.PettingZooEnv"
     family = "pettingzoo"
+    example_id = "mpe2.simple_spread_v3"
 
     kwargs: Arguments = field(default_factory=dict)
     """Arguments for making it."""
-    wrappers: Wrappers = field(default_factory=list)
+    wrappers: Entries = field(default_factory=list)
     """Innermost first. Each is an import path, or {path: IMPORT_PATH, ARGUMENT: VALUE, ...}."""
     use_state: bool = True
     """Show a central critic `state()`, if there is one, instead of all the observations."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require_id("mpe2.simple_spread_v3")
-        read_wrappers(self.wrappers)
 
     def user_code(self) -> list[str]:
         own = [*unless_an_environment(self.id), *wrapper_paths(self.wrappers)]
@@ -106,16 +102,13 @@ class PongDuelSettings(GameSettings):
 
     adapter = "voltrl.envs.pong_duel.PongDuelEnv"
     family = "pong_duel"
+    extra = "pong-duel"
 
     max_episode_steps: int | None = 10_000
     """Truncate a game after this many steps, since good players never end one."""
-    frame_skip: int = 4
+    frame_skip: PositiveInt = 4
     """Emulator frames per step."""
-    frame_stack: int = 4
+    frame_stack: PositiveInt = 4
     """Latest frames that make one observation."""
-    frame_size: int = 84
+    frame_size: PositiveInt = 84
     """Height and width of a frame, in pixels."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_range("env.", self, "frame_skip", "frame_stack", "frame_size", at_least=1)

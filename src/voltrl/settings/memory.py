@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import MISSING, fields
+from dataclasses import fields
 from decimal import Decimal
 from operator import itemgetter
 from pathlib import Path
@@ -17,6 +17,7 @@ from typing import Any, Literal, NamedTuple
 import psutil
 
 from voltrl.settings.checks import SetupError
+from voltrl.settings.defaults import default_of
 
 Blame = dict[str, float]
 """For each `setting=value` that a size grows with, how many times its default the value is."""
@@ -40,8 +41,7 @@ def blame(prefix: str, settings: Any, *names: str) -> Blame:
     """Of those of the named settings that this dataclass has."""
     found: Blame = {}
     for setting in (setting for setting in fields(settings) if setting.name in names):
-        value, make = getattr(settings, setting.name), setting.default_factory
-        default = setting.default if make is MISSING else make()
+        value, default = getattr(settings, setting.name), default_of(setting)
         shown = f"{value:,}" if type(value) is int else str(value).replace(", ", ",")
         key = f"{prefix}{setting.name}={shown.lower() if type(value) is bool else shown}"
         if type(value) in (int, list):

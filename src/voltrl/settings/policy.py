@@ -4,14 +4,15 @@ import re
 from dataclasses import dataclass, field
 from typing import Literal
 
-from voltrl.settings.checks import SetupError, require_range, suggest
+from voltrl.settings.checks import SetupError, suggest
 from voltrl.settings.envs import Arguments
+from voltrl.settings.ranges import NonNegativeInt, Positive, PositiveInt, Settings
 
 _ENCODERS = ("auto", "mlp", "cnn", "impala")
 
 
 @dataclass
-class PolicySettings:
+class PolicySettings(Settings, prefix="policy."):
     """The network of each group of agents: normaliser, encoder, memory, action head, critic."""
 
     encoder: str = "auto"
@@ -28,15 +29,15 @@ class PolicySettings:
     """The CNN's layers, each as [channels, kernel size, stride]."""
     impala_channels: list[int] = field(default_factory=lambda: [16, 32, 32])
     """Under `encoder=impala`, the width of each stage."""
-    conv_features: int = 512
+    conv_features: PositiveInt = 512
     """Width of the linear layer that ends the CNN."""
     layer_norm: bool = False
     """Follow each of the encoders' linear layers with a LayerNorm."""
     batch_norm: bool = False
-    """Virtual batch norm in the encoders. Evolution strategies set it from a reference batch."""
+    """Virtual batch norm in the encoders, for an algorithm that sets it from a reference batch."""
     recurrent: Literal["none", "gru", "lstm"] = "none"
     """The memory that follows the encoder."""
-    memory_size: int = 64
+    memory_size: PositiveInt = 64
     """Width of that memory."""
     public_hidden: list[int] = field(default_factory=list)
     """Widths of a second MLP, over the public part of the observation. If there are any, the memory
@@ -44,21 +45,21 @@ class PolicySettings:
     """
     critic: Literal["auto", "shared", "separate", "central"] = "auto"
     """A `separate` critic has its own encoder and memory. A `central` one also sees the state, or
-    else all agents' observations. `auto` is central under MAPPO, and otherwise shares only a CNN.
+    else all agents' observations. `auto` shares only a CNN, unless the algorithm has a choice.
     """
-    initial_std: float = 1.0
+    initial_std: Positive = 1.0
     """Starting noise of Box actions, in half-widths of the bounds where there are bounds."""
     initial_logits: list[list[float]] = field(default_factory=list)
-    """Where discrete actions start, as [option, logit] corners with straight lines between."""
+    """Where discrete actions start, as [option, logit] points with straight lines between."""
     normalize_vectors: bool = True
     """Standardise each number of an observation, images aside, by its running statistics."""
     normalize_pixels: bool = False
     """Standardise each pixel likewise. Otherwise bytes are only scaled to between 0 and 1."""
-    min_pixel_std: float = 0.04
+    min_pixel_std: Positive = 0.04
     """The least deviation that a pixel is divided by, as a share of full brightness."""
     normalize_values: bool = True
     """Let the critic predict standardised returns."""
-    normalizer_warmup_steps: int = 0
+    normalizer_warmup_steps: NonNegativeInt = 0
     """Environment steps spent on observation statistics alone, before the first update."""
 
     @property
@@ -66,6 +67,7 @@ class PolicySettings:
         return self.encoder not in _ENCODERS
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.has_own_encoder and not re.search("[.:]", self.encoder):
             raise SetupError(
                 f"policy.encoder={self.encoder} is unknown. {suggest(self.encoder, _ENCODERS)} "
@@ -73,16 +75,13 @@ class PolicySettings:
             )
         if self.encoder_kwargs and not self.has_own_encoder:
             raise SetupError("policy.encoder_kwargs are for your own. Name it in policy.encoder.")
-        require_range("policy.", self, "conv_features", "memory_size", "initial_std", above=0)
-        require_range("policy.", self, "min_pixel_std", above=0)
-        require_range("policy.", self, "normalizer_warmup_steps", at_least=0)
         for name in ("hidden", "public_hidden", "impala_channels"):
             if min(widths := getattr(self, name), default=1) < 1:
                 raise SetupError(f"policy.{name}={widths} needs positive widths, as in [64,64].")
-        corners = self.initial_logits
-        if any(len(corner) != 2 for corner in corners) or corners != sorted(corners):
+        points = self.initial_logits
+        if any(len(point) != 2 for point in points) or points != sorted(points):
             raise SetupError(
-                f"policy.initial_logits={corners} needs [option, logit] corners with rising "
+                f"policy.initial_logits={points} needs [option, logit] points with rising "
                 "options, as in [[0,2],[1,0]]."
             )
         if not self.conv or any(len(layer) != 3 or min(layer) < 1 for layer in self.conv):

@@ -1,13 +1,16 @@
-"""Where the things are that users name as runs."""
+"""Where the things are that users name as runs: files, folders, and a registry's models."""
 
+import json
 import os
 import re
 from pathlib import Path
+from typing import Any
 
-from voltrl.settings.checks import SetupError, suggest
+from voltrl.settings.checks import SetupError, suggest, unreadable
 
 REGISTRY_VARIABLE = "VOLTRL_REGISTRY"
-MODEL_FILE = "model.ckpt"
+REGISTRY_FORMAT = 1
+MODEL_FILE, METADATA_FILE = "model.ckpt", "metadata.json"
 MODEL_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}"
 
 
@@ -47,3 +50,22 @@ def locate(run: str | os.PathLike[str]) -> Path:
             f"{name} has no version {version}. Use {versions[0]} to {versions[-1]}, or latest."
         )
     return registry / name / number / MODEL_FILE
+
+
+def absolute(path: str | None) -> str | None:
+    """For a setting that names a file, so that a checkpoint finds it from any folder."""
+    return path and str(Path(path).expanduser().absolute())
+
+
+def read_metadata(version: Path) -> dict[str, Any]:
+    path = version / METADATA_FILE
+    try:
+        metadata = json.loads(path.read_text(encoding="utf-8-sig"))
+        newer = metadata["format"] > REGISTRY_FORMAT
+    except PermissionError as error:
+        raise unreadable(path, error) from error
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise SetupError(f"{path} is damaged. Restore it, or delete its folder.") from error
+    if newer:
+        raise SetupError(f"{version} was written by a newer voltrl. Upgrade voltrl.")
+    return metadata

@@ -1,11 +1,18 @@
 """Settings of a run as a whole: its folder, budgets, machine and logger."""
 
+import hashlib
+import json
 import re
 import signal
 from dataclasses import dataclass, field
-from typing import Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
-from voltrl.settings.checks import SetupError, require_range
+from voltrl.settings.algorithms import AlgoSettings
+from voltrl.settings.checks import SetupError
+from voltrl.settings.defaults import Flat, defaults_of, flatten
+from voltrl.settings.policy import PolicySettings
+from voltrl.settings.ranges import NonNegativeInt, Positive, PositiveInt, Range, Settings
 from voltrl.settings.references import MODEL_NAME
 
 STOP_SIGNALS = tuple(
@@ -16,10 +23,11 @@ POSIX_SIGNALS = hasattr(signal, "pthread_sigmask")
 """Whether signals can be blocked and passed on. On Windows `os.kill` ends its target at once, and
 Ctrl-C and Ctrl-Break reach every process of the console anyway."""
 BUDGETS = ("total_steps", "total_episodes", "max_seconds", "stop_at_score")
+IN_NO_HASH = ("seed", "run_dir", "name", "worker.ray_address", *BUDGETS)
 
 
 @dataclass
-class LoggerSettings:
+class LoggerSettings(Settings, prefix="logger."):
     """Where metrics go besides `metrics.csv`."""
 
     kind: Literal["csv", "tensorboard", "wandb"] = "csv"
@@ -32,46 +40,39 @@ class LoggerSettings:
     """The wandb run's name; by default it follows the run folder's."""
     online: bool = False
     """Upload to wandb while training. Otherwise the run is kept on disk for `wandb sync`."""
-    clip_every_steps: int | None = None
+    clip_every_steps: PositiveInt | None = None
     """Record an episode at this interval, into `clips/` in the run folder and to the logger."""
-    clip_max_steps: int = 500
+    clip_max_steps: PositiveInt = 500
     """Cut such a clip here."""
 
-    def __post_init__(self) -> None:
-        require_range("logger.", self, "clip_every_steps", "clip_max_steps", at_least=1)
-
 
 @dataclass
-class CheckpointSettings:
+class CheckpointSettings(Settings, prefix="checkpoint."):
     """Which checkpoints a run keeps. `last.ckpt` is always among them."""
 
-    keep_best: int = 3
+    keep_best: NonNegativeInt = 3
     """How many of the best-scoring checkpoints to keep."""
-    every_seconds: float = 300.0
+    every_seconds: Positive = 300.0
     """Refresh `last.ckpt` this often, besides before and after each evaluation."""
-    numbered_every_steps: int | None = None
+    numbered_every_steps: PositiveInt | None = None
     """Also keep `step-<env_steps>.ckpt` at this interval."""
-
-    def __post_init__(self) -> None:
-        require_range("checkpoint.", self, "keep_best", at_least=0)
-        require_range("checkpoint.", self, "every_seconds", "numbered_every_steps", above=0)
 
 
 @dataclass
-class RegistrySettings:
+class RegistrySettings(Settings, prefix="registry."):
     """Storing the policy as numbered versions of a named model."""
 
     name: str | None = None
     """The model's name. With null, nothing is stored."""
     dir: str | None = None
     """The registry's folder; by default $VOLTRL_REGISTRY, or `model_registry`."""
-    every_updates: int | None = None
+    every_updates: PositiveInt | None = None
     """Store a version at this interval, besides the one at the end."""
     artifacts: bool = False
     """Under `logger=wandb`, also log each version as an artifact."""
 
     def __post_init__(self) -> None:
-        require_range("registry.", self, "every_updates", at_least=1)
+        super().__post_init__()
         if self.name is None and (self.every_updates or self.artifacts):
             raise SetupError("Versions need a model to belong to. Set registry.name.")
         if self.name is not None and not re.fullmatch(MODEL_NAME, self.name):
@@ -82,34 +83,33 @@ class RegistrySettings:
 
 
 @dataclass
-class RunSettings:
+class RunSettings(Settings):
     """The top-level settings. A run ends at the first budget that it meets."""
 
     name: str | None = None
     """How the default run folder's name starts; by default `<algo>-<env>`."""
-    seed: int = 0
+    seed: Annotated[int, Range(at_least=0, at_most=2**32 - 1)] = 0
     """Seeds the weights, the environments and all sampling."""
     run_dir: str | None = None
     """The run folder; by default `lightning_logs/<name>-<hash of the settings>/seed<N>`."""
     init_from: str | None = None
     """A run folder, checkpoint or `name@version` whose weights to start from."""
-    total_steps: int | None = 1_000_000
+    total_steps: PositiveInt | None = 1_000_000
     """Budget of environment steps, over all ranks."""
-    total_episodes: int | None = None
+    total_episodes: PositiveInt | None = None
     """Budget of training episodes, over all ranks."""
-    max_seconds: float | None = None
+    max_seconds: Positive | None = None
     """Budget of wall-clock time. The closing evaluation comes on top."""
     stop_at_score: float | None = None
     """Stop when an evaluation scores at least this."""
-    threads: int | Literal["auto"] = "auto"
+    threads: PositiveInt | Literal["auto"] = "auto"
     """The learner's CPU threads; `auto` takes the cores that its workers are not using."""
     logger: LoggerSettings = field(default_factory=LoggerSettings)
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
     registry: RegistrySettings = field(default_factory=RegistrySettings)
 
     def __post_init__(self) -> None:
-        require_range("", self, "seed", at_least=0, at_most=2**32 - 1)
-        require_range("", self, "total_steps", "total_episodes", "max_seconds", "threads", above=0)
+        super().__post_init__()
         if self.registry.artifacts and self.logger.kind != "wandb":
             raise SetupError("registry.artifacts=true logs to wandb. Add logger=wandb.")
 
@@ -128,3 +128,25 @@ class MachineSettings:
     """Machines that take part."""
     precision: str | None = None
     """32-true, bf16-mixed or 16-mixed; null takes bf16 for a large network, if it can."""
+
+
+def sections(algo: type[AlgoSettings] = AlgoSettings, *envs: type) -> list[tuple[str, type]]:
+    """The classes that declare a command's settings, each after the prefix of its keys."""
+    top = (("", cls) for cls in (RunSettings, MachineSettings, algo.data_settings))
+    return [*top, ("policy.", PolicySettings), ("algo.", algo), *(("env.", env) for env in envs)]
+
+
+def all_defaults(*classes: Any) -> Flat:
+    """Of every setting in those `sections`."""
+    return {k: v for prefix, cls in sections(*classes) for k, v in defaults_of(cls, prefix).items()}
+
+
+def path_of(config: dict[str, Any]) -> Path:
+    return Path(config["run_dir"] or default_path(config, Path("lightning_logs"))).expanduser()
+
+
+def default_path(config: dict[str, Any], home: Path) -> Path:
+    flat = flatten(config | {"command": {}})
+    settings = {key: value for key, value in flat.items() if key not in IN_NO_HASH}
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
+    return home / f"{config['name'] or 'run'}-{digest[:8]}" / f"seed{config['seed']}"

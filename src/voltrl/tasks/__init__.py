@@ -1,1 +1,1 @@
-"""voltrl's own batched simulators, each with its readers, metrics and pictures."""
+"""The simulators, one folder each. Every folder offers a `PLUGIN`, as an outside package would."""

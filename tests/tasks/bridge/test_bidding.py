@@ -2,26 +2,24 @@ import numpy as np
 import pytest
 import torch
 from harness import fresh_policy, parity_failures, shared_file
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from tiny_bridge import DEAL, bid, pbn, write
 
-from voltrl.acting.sampler import Sampler
+from voltrl.collectors.rollouts import RolloutCollector
 from voltrl.envs.seeds import Purpose, env_seeds
 from voltrl.evaluation.episodes import Evaluator
 from voltrl.settings import BridgeSettings, EvalSettings
-from voltrl.tasks.bridge import auction as rules
-from voltrl.tasks.bridge import compact_view
+from voltrl.tasks.bridge import auction as rules, compact_view
 from voltrl.tasks.bridge.env import BridgeEnv
 from voltrl.tasks.bridge.notation import CALLS, DOUBLE, PASS, call_number
-from voltrl.tasks.bridge.scoring import contract_score, imps
 from voltrl.tasks.bridge.solving import solve
+from voltrl.tasks.bridge.table import contract_score, imps
 
 pytestmark = pytest.mark.slow
 
 
 def callers_view(steps, key="observation"):
-    return steps["agents", key][steps["agents", "acts"]]
+    return steps["agents", key][steps["agents", "active_mask"]]
 
 
 def board_imps(env, first, second):
@@ -30,11 +28,11 @@ def board_imps(env, first, second):
     while np.isnan(found).any():
         ours, theirs = (env.scripted_actions(name)["agents"] for name in (first, second))
         action = torch.where(torch.arange(4) % 2 == 0, ours, theirs)
-        calls += action[env.observe()["agents"]["acts"]].tolist()
-        outcome = env.advance({"agents": action})
+        calls += action[env.observe()["agents"]["active_mask"]].tolist()
+        outcome = env.step_envs({"agents": action})
         first_ended = outcome["done"].numpy() & np.isnan(found)
         found = np.where(first_ended, outcome["metrics"]["imps"], found)
-        env.restart(outcome["done"])
+        env.reset_envs(outcome["done"])
     return found, calls
 
 
@@ -70,7 +68,7 @@ def test_the_mask_allows_exactly_the_legal_calls(wishes):
     env, calls = BridgeEnv(BridgeSettings(duplicate=False), [0]), []
     for wish in wishes:
         view = env.observe()["agents"]
-        (allowed,) = view["action_mask"][view["acts"]].numpy()
+        (allowed,) = view["action_mask"][view["active_mask"]].numpy()
         made = [(turn, call) for turn, call in enumerate(calls) if call != PASS]
         turn, last = made[-1] if made else (0, PASS)
         theirs = (len(calls) - turn) % 2 == 1
@@ -79,7 +77,7 @@ def test_the_mask_allows_exactly_the_legal_calls(wishes):
         assert np.flatnonzero(allowed[3:]).tolist() == [call - 3 for call in higher]
         options = np.flatnonzero(allowed)
         calls.append(int(options[min(wish, len(options) - 1)]))
-        done = env.advance({"agents": torch.full((1, 4), calls[-1])})["done"]
+        done = env.step_envs({"agents": torch.full((1, 4), calls[-1])})["done"]
         assert done == (len(calls) > 3 and not any(calls[-3:]))
         if done:
             break
@@ -105,8 +103,8 @@ def test_a_single_table_pays_points():
 
 def test_a_duplicate_board_changes_seats_clears_memory_and_pays_imps_at_the_end():
     steps = bid("Pass 7S Pass Pass Pass  Pass 4S Pass Pass Pass", dealer="W", vulnerable="NS")
-    assert steps["agents", "acts"].int().argmax(1).tolist() == [3, 0, 1, 2, 3, 2, 3, 0, 1, 2]
-    assert steps["agents", "clear_memory"].all(1).nonzero().tolist() == [[0], [5]]
+    assert steps["agents", "active_mask"].int().argmax(1).tolist() == [3, 0, 1, 2, 3, 2, 3, 0, 1, 2]
+    assert steps["agents", "reset_rnn"].all(1).nonzero().tolist() == [[0], [5]]
     assert torch.equal(*callers_view(steps)[[0, 5]])
     # 2,210 against 710.
     assert steps[-1]["next", "metrics", "imps"] == 17
@@ -204,11 +202,11 @@ def test_the_symmetries_keep_each_table_true():
 
 def test_evaluation_plays_each_board_once_and_reports_on_others_than_it_chooses_by():
     def boards(purpose, count=100):
-        env = BridgeEnv(BridgeSettings().held_out(), env_seeds(3, purpose, 0, count))
+        env = BridgeEnv(BridgeSettings().for_eval(), env_seeds(3, purpose, 0, count))
         seen = set()
         for _ in range(10):
             seen |= {owners.tobytes() for owners in env.boards["owners"]}
-            env.restart(torch.ones(count, dtype=torch.bool))
+            env.reset_envs(torch.ones(count, dtype=torch.bool))
         return seen
 
     choosing, reporting = boards(Purpose.VALIDATION), boards(Purpose.TEST)
@@ -238,7 +236,7 @@ def test_training_on_evaluations_deals_is_warned_of(caplog):
 def test_the_natural_bidder_beats_silence_and_competes_and_doubles():
     env = BridgeEnv(BridgeSettings(dealer="random"), range(4000))
     assert board_imps(env, "rules", "pass")[0].mean() > 3.15 + 0.3
-    env.restart(torch.ones(4000, dtype=torch.bool))
+    env.reset_envs(torch.ones(4000, dtype=torch.bool))
     found, calls = board_imps(env, "rules", "rules")
     assert not found.any()
     assert calls.count(DOUBLE) > 50
@@ -247,6 +245,6 @@ def test_the_natural_bidder_beats_silence_and_competes_and_doubles():
 def test_against_a_rival_the_learner_is_paid_its_own_teams_imps():
     env = BridgeSettings(opponents=["rules"])
     policy = fresh_policy(env, initial_logits=[[0, 99], [1, 0]])
-    episodes = Sampler(env, range(200), 40, policy).collect(0).episodes
+    episodes = RolloutCollector(env, range(200), 40, policy).collect(0).episodes
     torch.testing.assert_close(episodes["return"] * 24, episodes["imps"], atol=1e-5, rtol=0)
     assert episodes["imps"].mean() < -3

@@ -31,7 +31,7 @@ def test_recorded_auctions_are_learned_by_heart_and_are_only_for_cloning(capsys)
     settings = (*SMALL, "env.auctions=bid.pbn", "total_steps=20000")
     policy = voltrl.load(train("algo=bc", *settings).rename("clone"))
     slots = bid(auction, dealer="E", vulnerable="NS", observation="compact")["agents"]
-    for decision in slots[slots["acts"]]:
+    for decision in slots[slots["active_mask"]]:
         seen, mask = decision["observation"].numpy(), decision["action_mask"].numpy()
         assert policy.predict(seen, action_masks=mask)[0] == decision["action"]
     with pytest.raises(SystemExit):

@@ -4,16 +4,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 from harness import shared_file
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from tiny_bridge import DEAL, TRICKS, pbn, write
 
 from voltrl.cli import main
 from voltrl.settings import SetupError
 from voltrl.tasks.bridge import files
-from voltrl.tasks.bridge.deals import Deals, pack, unpack
 from voltrl.tasks.bridge.files import read_auctions, read_deals
-from voltrl.tasks.bridge.notation import CALLS, format_deal, parse_deal
+from voltrl.tasks.bridge.notation import CALLS, Deals, format_deal, pack, parse_deal, unpack
 from voltrl.tasks.bridge.supply import SHIPPED
 
 pytestmark = pytest.mark.slow
@@ -79,7 +77,7 @@ def test_a_pickle_runs_nothing():
         pbn().strip() + "\n" + pbn(deal="#", digits="#"),
         pbn("E:-.AKQJ1098765432.-.- ..AKQJT98765432. ...AKQJT98765432 AKQJT98765432..."),
         pbn(digits="").strip()
-        + '\n[OptimumResultTable "Declarer;Denomination\\2R;Result\\2R"]\n'
+        + '\n[OptimumResultTable "Declarer;Denomination\\2R;EpisodeResult\\2R"]\n'
         + "".join(
             f"{seat} {strain:>2}\t{TRICKS[row][column]}\n"
             for row, strain in enumerate(["C", "D", "H", "S", "NT"])
@@ -193,7 +191,7 @@ def test_a_file_past_the_limit_is_refused_unread():
 def test_dealing_can_be_continued_and_made_the_deals_that_ship():
     for count in ("1", "3"):
         main(["bridge", "deal", "new.npy", "--count", count, "--seed", "1"])
-    train, held_out = (read_deals(SHIPPED / name) for name in ("train.npy", "eval.npy"))
-    assert (train.shape[1], held_out.shape[1]) == (5000, 2000)
+    train, for_eval = (read_deals(SHIPPED / name) for name in ("train.npy", "eval.npy"))
+    assert (train.shape[1], for_eval.shape[1]) == (5000, 2000)
     assert np.array_equal(np.load("new.npy"), train[:, :3])
-    assert not {*map(tuple, train[0])} & {*map(tuple, held_out[0])}
+    assert not {*map(tuple, train[0])} & {*map(tuple, for_eval[0])}

@@ -7,15 +7,14 @@ from harness import play
 from tiny_scenes import car, road, simulator
 
 from voltrl.tasks.driving import motion
-from voltrl.tasks.driving.geometry import place
-from voltrl.tasks.driving.vehicle import VEHICLE
+from voltrl.tasks.driving.geometry import VEHICLE, place
 
 pytestmark = pytest.mark.slow
 
 
 def episode(env, *first_actions):
     """One episode's steps, in which slot 0 begins with these actions and all else do nothing."""
-    actions = np.tile(motion.DO_NOTHING, (80, 1, env.layout.groups["agents"].agents, 1))
+    actions = np.tile(motion.DO_NOTHING, (80, 1, env.env_spec.groups["agents"].agents, 1))
     actions[: len(first_actions), 0, 0] = np.reshape(first_actions, (-1, 3))
     steps = play(env, actions)[0]
     return steps[: steps["next", "done"].nonzero()[0, 0] + 1]
@@ -54,7 +53,7 @@ def test_the_corners_of_the_action_grid():
 
 def test_a_head_that_may_not_turn_looks_ahead():
     env = simulator([car(0, 0, speed=5)], observation="full", turn_head=False)
-    assert env.layout.groups["agents"].action.nvec.tolist() == [6, 21, 1]
+    assert env.env_spec.groups["agents"].action.nvec.tolist() == [6, 21, 1]
     assert episode(env, (3, 10, 0))["next", "agents", "observation"][0, 0, 9] == 0
 
 
@@ -84,7 +83,7 @@ def test_reaching_the_goal_pays_and_removes():
     shaping = [0.02 * (0.4 * step / 8 + 2) for step in range(1, 19)]
     expected = [*shaping[:-1], shaping[-1] + 8, 0, 0]
     assert steps["next", "agents", "reward"][:20, 0].tolist() == pytest.approx(expected)
-    assert steps["agents", "acts"].sum(0).tolist() == [18, 74, 0]
+    assert steps["agents", "active_mask"].sum(0).tolist() == [18, 74, 0]
     assert steps["next", "agents", "terminated"].nonzero().tolist() == [[17, 0], [73, 1]]
     assert (steps["next", "agents", "observation"][18:, [0, 2]] == -1).all()
     assert figures(steps).items() >= {"goal_rate": 1, "collision_rate": 0, "vehicles": 2}.items()

@@ -7,8 +7,7 @@ import pytest
 from tiny_scenes import car, road, simulator
 
 from voltrl.tasks.driving import compact_view, full_view, sight
-from voltrl.tasks.driving.geometry import boxes_touch, place, segment_touches
-from voltrl.tasks.driving.vehicle import VEHICLE
+from voltrl.tasks.driving.geometry import VEHICLE, boxes_touch, place, segment_touches
 
 pytestmark = pytest.mark.slow
 

@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 import torch
 from harness import fresh_policy, parity_failures, shared_file
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from tiny_rice import lowest_allowed, small, step
 
-from voltrl.acting.sampler import Sampler
-from voltrl.algorithms.experience import Experience
+from voltrl.collectors.rollouts import RolloutCollector
+from voltrl.learning.batch import TrainBatch
 from voltrl.settings import RiceSettings, SetupError
 from voltrl.tasks.rice.economy import Economy
 from voltrl.tasks.rice.files import read_world
@@ -64,8 +63,8 @@ def test_trade_makes_nothing_and_worlds_do_not_mix(seed, regions, levels):
     random = torch.Generator().manual_seed(seed)
     for _ in range(4):
         action = torch.randint(levels, (3, regions, 3 + 2 * regions), generator=random)
-        env.advance({"agents": action})
-        alone.advance({"agents": action[2:]})
+        env.step_envs({"agents": action})
+        alone.step_envs({"agents": action[2:]})
         state = env.state
         assert all(value.isfinite().all() for value in state.values())
         spare = state["gross_output"] - state["investment"]
@@ -82,7 +81,7 @@ def test_a_synthetic_world_has_the_real_totals(regions):
     production = env.state["production"]
     totals = [start["labor"], start["capital"], production, start["intensity"] * production]
     assert [float(part.sum()) for part in totals] == pytest.approx([7763, 60, 85.4, 35.8], 1e-4)
-    assert "synthetic" in env.layout.label
+    assert "synthetic" in env.env_spec.label
     assert small(regions=regions, world_seed=1).anchors != env.anchors
 
 
@@ -115,8 +114,8 @@ def test_heads_that_a_stage_ignores_stay_out_of_the_loss():
     env = RiceSettings(num_regions=3, negotiation=True)
     policy = fresh_policy(env)
     network = policy.groups[0]
-    sequences = Sampler(env, [0, 1], 3, policy).collect(0).groups["agents"]
-    scores = Experience(sequences, network).score_whole()
+    sequences = RolloutCollector(env, [0, 1], 3, policy).collect(0).groups["agents"]
+    scores = TrainBatch("agents", sequences, network).evaluate_with_grad()
     uniform = [6 * np.log(10), 3 * np.log(2)]
     assert scores.entropy[0, :2].tolist() == pytest.approx(uniform, rel=1e-3)
     (scores.log_prob + scores.entropy)[:, 0].sum().backward()
@@ -128,15 +127,15 @@ def test_what_all_regions_see_is_stored_and_encoded_once_per_world():
     env = RiceSettings(num_regions=12)
     policy = fresh_policy(env)
     network = policy.groups[0]
-    sequences = Sampler(env, [0, 1], 5, policy).collect(0).groups["agents"]
+    sequences = RolloutCollector(env, [0, 1], 5, policy).collect(0).groups["agents"]
     assert sequences.world["shared"].shape == (2 * 6, 12**2 + 10 * 12 + 8)
-    seen = sequences.seen()
+    seen = sequences.observations()
     inputs = network.prepare(seen)
     assert len(inputs[1].table) == 2 * 6
-    seen["shared"] = seen["shared"][seen.pop("moment")]
+    seen["shared"] = seen["shared"][seen.pop("state_index")]
     found = []
     for way in (inputs, network.prepare(seen)):
-        distribution, value, _ = network(way)
+        distribution, _, value, _ = network(way)
         loss = distribution.entropy().sum() + value.sum()
         found.append(
             (distribution.log_probs, torch.autograd.grad(loss, list(network.parameters())))
@@ -148,7 +147,7 @@ def test_it_keeps_every_tensor_on_the_device_that_it_is_moved_to():
     env = small(2)
     action = env.full_action_spec["agents", "action"].zero().to("meta")
     env.run_on(torch.device("meta"))
-    outcome, view = env.advance({"agents": action}), env.observe()
+    outcome, view = env.step_envs({"agents": action}), env.observe()
     found = [*env.state.values(), *outcome["metrics"].values(), view["agents"]["observation"]]
     assert {tensor.device.type for tensor in (*found, env.episode_steps)} == {"meta"}
 

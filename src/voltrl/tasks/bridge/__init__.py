@@ -4,9 +4,10 @@ Seats N, E, S, W are 0 to 3, and strains C, D, H, S, NT are 0 to 4. A card is 4 
 the two as rank 0. Calls are pass, double, redouble, and then the bids from 1C to 7NT.
 """
 
-from importlib.util import find_spec
+from voltrl.plugins import Plugin
+from voltrl.tasks.bridge.settings import BridgeSettings
 
-from voltrl.settings.checks import missing_extra
-
-if find_spec("numba") is None:
-    raise missing_extra("Bridge", "bridge")
+_HELP = "deal and solve bridge boards, or show how a policy bids them"
+PLUGIN = Plugin(
+    envs={"bridge": BridgeSettings}, commands={"bridge": (_HELP, f"{__name__}.commands:main")}
+)

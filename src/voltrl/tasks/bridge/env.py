@@ -10,15 +10,14 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 from torch import Tensor
 
 from voltrl.envs.contract import BatchedEnv, Tree
-from voltrl.envs.layout import AGENTS, Group, Layout
-from voltrl.envs.sizes import space_bytes
-from voltrl.settings import BridgeSettings
+from voltrl.envs.env_spec import AGENTS, AgentGroup, EnvSpec, space_bytes
 from voltrl.tasks.bridge import bit_views, compact_view, table
 from voltrl.tasks.bridge.auction import AUCTION, CALL_COUNT
 from voltrl.tasks.bridge.bidder import natural_calls
 from voltrl.tasks.bridge.notation import PASS
-from voltrl.tasks.bridge.scoring import MOST_IMPS, WORST_SCORE
+from voltrl.tasks.bridge.settings import BridgeSettings
 from voltrl.tasks.bridge.supply import BoardSupply
+from voltrl.tasks.bridge.table import MOST_IMPS, WORST_SCORE
 
 _TEAMS = (0, 1, 0, 1)
 _SIGNS = 1 - 2 * torch.tensor(_TEAMS)
@@ -27,7 +26,7 @@ _SIGNS = 1 - 2 * torch.tensor(_TEAMS)
 class BridgeEnv(BatchedEnv):
     """A step is one call, and an episode is a board. Its reward comes after the last call."""
 
-    usual_rival = "rules"
+    default_opponent = "rules"
 
     @staticmethod
     def bytes_per_env(settings: BridgeSettings) -> int:
@@ -36,7 +35,7 @@ class BridgeEnv(BatchedEnv):
 
     def __init__(self, settings: BridgeSettings, seeds: Sequence[int]) -> None:
         space, public, self._observe = _observation(settings.observation)
-        players = Group(
+        players = AgentGroup(
             space,
             Discrete(CALL_COUNT),
             agents=4,
@@ -45,23 +44,23 @@ class BridgeEnv(BatchedEnv):
             sides=_TEAMS,
             public=public,
         )
-        layout = Layout(
+        spec = EnvSpec(
             {AGENTS: players},
             state=Dict(hands=MultiBinary(3 * 52), first_table=Box(-np.inf, np.inf, (2,))),
             metrics=("imps",),
             score="imps",
             zero_sum_metrics=("imps",),
         )
-        super().__init__(layout, len(seeds))
+        super().__init__(spec, len(seeds))
         self.recorded_script = "records" if settings.auctions else None
         self._duplicate = settings.duplicate and not settings.auctions
         self._supply = BoardSupply(settings, seeds)
         self.boards = np.zeros(len(seeds), table.BOARD)
         self.auctions = np.zeros(len(seeds), AUCTION)
-        self.restart(torch.ones(len(seeds), dtype=torch.bool))
+        self.reset_envs(torch.ones(len(seeds), dtype=torch.bool))
 
     def observe(self) -> Tree:
-        keys = ("observation", "action_mask", "acts", "clear_memory")
+        keys = ("observation", "action_mask", "active_mask", "reset_rnn")
         arrays = self._observe(self.boards, self.auctions), *table.turns(self.boards, self.auctions)
         view = {AGENTS: dict(zip(keys, map(torch.from_numpy, arrays), strict=True))}
         if self.shows_own_state:
@@ -69,7 +68,7 @@ class BridgeEnv(BatchedEnv):
             view["state"] = {"hands": hands, "first_table": first_table}
         return view
 
-    def advance(self, actions: dict[str, Tensor]) -> Tree:
+    def step_envs(self, actions: dict[str, Tensor]) -> Tree:
         calls = actions[AGENTS].contiguous().numpy()
         done, gain = map(
             torch.from_numpy, table.step(self.boards, self.auctions, calls, self._duplicate)
@@ -77,16 +76,11 @@ class BridgeEnv(BatchedEnv):
         if self.recorded_script:
             # Records come without tables.
             gain.zero_()
-        ended = done[:, None].expand(-1, 4)
-        own = {
-            "reward": gain[:, None] * _SIGNS / (MOST_IMPS if self._duplicate else WORST_SCORE),
-            "terminated": ended,
-            "truncated": torch.zeros_like(ended),
-        }
+        own = {"reward": gain[:, None] * _SIGNS / (MOST_IMPS if self._duplicate else WORST_SCORE)}
         imps = gain if self._duplicate else torch.full_like(gain, torch.nan)
         return {"done": done, "metrics": {"imps": imps}, AGENTS: own}
 
-    def restart(self, which: Tensor) -> None:
+    def reset_envs(self, which: Tensor) -> None:
         numbers = np.flatnonzero(which.numpy())
         deals, conditions = self._supply.draw(numbers)
         table.deal(self.boards, self.auctions, numbers, *deals, conditions)

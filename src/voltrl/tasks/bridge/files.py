@@ -1,6 +1,6 @@
 """Reading deals and auctions from users' files."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
@@ -11,8 +11,7 @@ import numpy as np
 from voltrl.settings import SetupError
 from voltrl.tasks.bridge import pbn
 from voltrl.tasks.bridge.auction import first_fault
-from voltrl.tasks.bridge.deals import Deals, pack, unpack
-from voltrl.tasks.bridge.notation import CALLS, SEATS, Flaw, owners_of
+from voltrl.tasks.bridge.notation import CALLS, SEATS, Deals, Flaw, owners_of, pack, unpack
 from voltrl.tasks.bridge.pickles import read_arrays
 
 LARGEST_FILE_MB = 512
@@ -32,11 +31,7 @@ class Record(NamedTuple):
 @lru_cache(4)
 def read_deals(path: Path) -> np.ndarray:
     """Checked deals, packed as Pgx has them, which takes 32 bytes for each."""
-    readers: dict[str, Callable[[Path], np.ndarray]] = {
-        ".npy": _pgx_deals,
-        ".pbn": _pbn_deals,
-        ".pkl": _pickled_deals,
-    }
+    readers = {".npy": _pgx_deals, ".pbn": _pbn_deals, ".pkl": _pickled_deals}
     if path.suffix.lower() not in readers:
         raise SetupError(f"{path} is not a file of deals. Name a .npy, .pbn or .pkl file.")
     with _reading(path):

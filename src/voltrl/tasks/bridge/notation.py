@@ -1,7 +1,12 @@
-"""Cards, hands and calls, as numbers and as players write them."""
+"""Cards, deals and calls: as numbers, as players write them, and as Pgx stores them."""
+
+from typing import NamedTuple
 
 import numpy as np
 
+# Most significant digit first: the ace and then the two to the king; clubs to no-trump.
+_RANK_SHIFTS = 2 * np.array([*range(11, -1, -1), 12], np.int32)
+_STRAIN_SHIFTS = 4 * np.arange(4, -1, -1, dtype=np.int32)
 SEATS, SUITS, RANKS = "NESW", "CDHS", "23456789TJQKA"
 STRAINS = (*SUITS, "NT")
 NO_TRUMP = 4
@@ -34,10 +39,6 @@ def seat_number(name: str) -> int:
     return SEATS.index(name.upper())
 
 
-def card_name(card: int) -> str:
-    return SUITS[card % 4] + RANKS[card // 4]
-
-
 def owners_of(hands: list[list[int]]) -> np.ndarray:
     """Each card's seat [52], from each seat's cards."""
     owners = np.full(52, -1, np.int8)
@@ -46,7 +47,7 @@ def owners_of(hands: list[list[int]]) -> np.ndarray:
             if not 0 <= card < 52:
                 raise Flaw(f"{card} is not a card")
             if owners[card] >= 0:
-                raise Flaw(f"the {card_name(card)} is dealt twice")
+                raise Flaw(f"the {SUITS[card % 4]}{RANKS[card // 4]} is dealt twice")
             owners[card] = seat
         if len(cards) != 13:
             raise Flaw(f"{SEATS[seat]} has {len(cards)} cards")
@@ -81,3 +82,23 @@ def holding(owners: np.ndarray, seat: int, suit: int) -> str:
 def format_deal(owners: np.ndarray) -> str:
     hands = (".".join(holding(owners, seat, suit) for suit in (3, 2, 1, 0)) for seat in range(4))
     return "N:" + " ".join(hands)
+
+
+class Deals(NamedTuple):
+    owners: np.ndarray
+    """[deals, 52]: each card's seat."""
+    tricks: np.ndarray
+    """[deals, 5, 4]: what each declarer takes in each strain, with all cards in view."""
+
+
+def unpack(packed: np.ndarray) -> Deals:
+    """From [2, deals, 4]: the owners in each suit from spades down, and each seat's tricks."""
+    owners = packed[0, :, None, ::-1] >> _RANK_SHIFTS[:, None] & 3
+    tricks = packed[1, :, None] >> _STRAIN_SHIFTS[:, None] & 15
+    return Deals(owners.reshape(-1, 52).astype(np.int8), tricks.astype(np.int8))
+
+
+def pack(deals: Deals) -> np.ndarray:
+    owners = deals.owners.reshape(-1, 13, 4)[..., ::-1].astype(np.int32) << _RANK_SHIFTS[:, None]
+    tricks = deals.tricks.astype(np.int32) << _STRAIN_SHIFTS[:, None]
+    return np.stack([owners.sum(1), tricks.sum(1)]).astype(np.int32)

@@ -4,10 +4,9 @@ from itertools import zip_longest
 
 import numpy as np
 
-from voltrl.tasks.bridge import auction as rules
-from voltrl.tasks.bridge import table
+from voltrl.envs.compiling import Record
+from voltrl.tasks.bridge import auction as rules, table
 from voltrl.tasks.bridge.notation import CALLS, SEATS, SUITS, VULNERABILITIES, holding
-from voltrl.tasks.compiling import Record
 
 
 def show_deal(board: Record, dealer: int) -> list[str]:

@@ -3,8 +3,7 @@
 import numpy as np
 
 from voltrl.settings.checks import missing_extra
-from voltrl.tasks.bridge.deals import Deals
-from voltrl.tasks.bridge.notation import format_deal
+from voltrl.tasks.bridge.notation import Deals, format_deal
 
 try:
     from endplay.dds import calc_all_tables

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from voltrl.envs.seeds import Purpose, purpose_of
-from voltrl.settings import BridgeSettings
-from voltrl.tasks.bridge.deals import Deals, unpack
 from voltrl.tasks.bridge.files import read_auctions, read_deals
-from voltrl.tasks.bridge.notation import SEATS, VULNERABILITIES
+from voltrl.tasks.bridge.notation import SEATS, VULNERABILITIES, Deals, unpack
+from voltrl.tasks.bridge.settings import BridgeSettings
 
 SHIPPED = Path(__file__).parent / "shipped"
 _SUIT_ORDERS = np.array(list(permutations(range(4))))
@@ -83,11 +82,11 @@ class BoardSupply:
         return [name.lower() for name in names].index(chosen.lower())
 
 
-def _warn_of_overlap(training: np.ndarray, held_out: Path) -> None:
+def _warn_of_overlap(training: np.ndarray, for_eval: Path) -> None:
     # Two suits' 52 bits are enough to tell deals apart.
     ours, theirs = (
         packed[0, :, 0].astype(np.int64) << 26 | packed[0, :, 1]
-        for packed in (training, read_deals(held_out))
+        for packed in (training, read_deals(for_eval))
     )
     if common := np.isin(theirs, ours).sum():
-        _log.warning("Warning: %d deals of %s are also trained on.", common, held_out)
+        _log.warning("Warning: %d deals of %s are also trained on.", common, for_eval)

@@ -3,13 +3,16 @@
 Units are metres, seconds and radians, and angles grow anticlockwise from +x.
 """
 
-from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
-from voltrl.settings.checks import missing_extra
+from voltrl.plugins import Plugin
+from voltrl.settings.importing import lazy_attributes
+from voltrl.tasks.driving.settings import DrivingSettings
 
-if find_spec("numba") is None or find_spec("PIL") is None:
-    raise missing_extra("env=driving", "driving")
-
-from voltrl.tasks.driving.env import DrivingEnv
+if TYPE_CHECKING:
+    from voltrl.tasks.driving.env import DrivingEnv
 
 __all__ = ["DrivingEnv"]
+__getattr__ = lazy_attributes(f"{__name__}.env", __all__)
+
+PLUGIN = Plugin(envs={"driving": DrivingSettings})

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from voltrl.tasks.compiling import Record, compiled, inner
+from voltrl.envs.compiling import Record, compiled, inner
 from voltrl.tasks.driving import sight
 from voltrl.tasks.driving.geometry import norm, ray_to_box, reach, seen_from, turned_back, wrap
 from voltrl.tasks.driving.scene import DT, SAMPLES
@@ -119,12 +119,8 @@ def _write_edges(car: Record, edges: np.ndarray, out: np.ndarray) -> None:
         area = start[0] * end[1] - start[1] * end[0]
         if area < 0:
             start, end = end, start
-        x0, y0, x1, y1 = (
-            np.float32(start[0]),
-            np.float32(start[1]),
-            np.float32(end[0]),
-            np.float32(end[1]),
-        )
+        x0, y0 = np.float32(start[0]), np.float32(start[1])
+        x1, y1 = np.float32(end[0]), np.float32(end[1])
         per_area = np.float32(1 / max(abs(area), 1e-6))
         for ray in range(RAYS):
             past_start = x0 * _RAY_SIN[ray] - y0 * _RAY_COS[ray]

@@ -9,15 +9,16 @@ from gymnasium.spaces import Box, MultiDiscrete
 from torch import Tensor
 
 from voltrl.envs.contract import BatchedEnv, Tree
-from voltrl.envs.layout import AGENTS, Group, Layout
-from voltrl.settings import DrivingSettings
-from voltrl.tasks.driving import compact_view, full_view, metrics, motion
+from voltrl.envs.env_spec import AGENTS, WEIGHT, AgentGroup, EnvSpec
+from voltrl.tasks.driving import compact_view, full_view, motion
+from voltrl.tasks.driving.geometry import VEHICLE
 from voltrl.tasks.driving.picture import Camera
 from voltrl.tasks.driving.scene import DT, SAMPLES, WARM_UP, Scene
+from voltrl.tasks.driving.settings import DrivingSettings
 from voltrl.tasks.driving.supply import SceneKey, SceneSupply
-from voltrl.tasks.driving.vehicle import VEHICLE
 from voltrl.tasks.driving.world import Worlds
 
+IDLE = "idle_"
 _STATE_SIZE = 5
 
 
@@ -53,14 +54,14 @@ class DrivingEnv(BatchedEnv):
         action = MultiDiscrete(
             [accelerations, steering_angles, head_angles if settings.turn_head else 1]
         )
-        group = Group(observation, action, slots, takes_turns=True)
-        layout = Layout(
+        group = AgentGroup(observation, action, slots, takes_turns=True)
+        spec = EnvSpec(
             {AGENTS: group},
             state=Box(-np.inf, np.inf, (_STATE_SIZE,)),
-            metrics=metrics.metric_names(settings),
+            metrics=metric_names(settings),
             score="goal_rate",
         )
-        super().__init__(layout, len(seeds), settings.max_episode_steps)
+        super().__init__(spec, len(seeds), settings.max_episode_steps)
         self._settings = settings
         self._rules = motion.Rules(
             settings.remove_at_goal,
@@ -75,15 +76,18 @@ class DrivingEnv(BatchedEnv):
         self.worlds = Worlds.empty(len(seeds), slots)
         self.episodes: dict[int, Episode] = {}
         self._observations = np.empty(self._shape, np.float32)
-        self.restart(torch.ones(len(seeds), dtype=torch.bool))
+        self.reset_envs(torch.ones(len(seeds), dtype=torch.bool))
 
     def observe(self) -> Tree:
         cars = self._slots()
-        acts = self._in_use() & cars["present"] & ~cars["leaving"]
-        own = {"observation": torch.from_numpy(self._observations), "acts": torch.from_numpy(acts)}
-        return {AGENTS: own, **({"state": self._state(acts)} if self.shows_own_state else {})}
+        active = self._in_use() & cars["present"] & ~cars["leaving"]
+        own = {
+            "observation": torch.from_numpy(self._observations),
+            "active_mask": torch.from_numpy(active),
+        }
+        return {AGENTS: own, **({"state": self._state(active)} if self.shows_own_state else {})}
 
-    def advance(self, actions: dict[str, Tensor]) -> Tree:
+    def step_envs(self, actions: dict[str, Tensor]) -> Tree:
         done = motion.step(self.worlds, actions[AGENTS].contiguous().numpy(), self._rules)
         self._observations = np.empty(self._shape, np.float32)
         self._look(self.worlds, np.arange(self.num_envs), self._observations)
@@ -93,18 +97,14 @@ class DrivingEnv(BatchedEnv):
         reward = np.where(present, cars["reward"], 0).astype(np.float32)
         if self._settings.team_reward:
             reward = present * reward.sum(1, keepdims=True)
-        own = {
-            "reward": reward,
-            "terminated": present & (cars["leaving"] | done[:, None]),
-            "truncated": np.zeros_like(present),
-        }
+        own = {"reward": reward, "terminated": present & (cars["leaving"] | done[:, None])}
         return {
             "done": torch.from_numpy(done),
             "metrics": self._metrics(done),
             AGENTS: {key: torch.from_numpy(array) for key, array in own.items()},
         }
 
-    def restart(self, which: Tensor) -> None:
+    def reset_envs(self, which: Tensor) -> None:
         scenes = np.flatnonzero(which.numpy())
         for index in scenes.tolist():
             last = self.episodes.get(index)
@@ -116,7 +116,7 @@ class DrivingEnv(BatchedEnv):
             self._begin(index, Episode(key, scene, number, np.sort(chosen)))
         self._look_again(scenes)
 
-    def picture(self) -> np.ndarray:
+    def render(self) -> np.ndarray:
         episode = self.episodes[0]
         episode.camera = episode.camera or Camera(episode.scene, episode.controlled)
         counts = self.worlds.counts[0]
@@ -164,7 +164,7 @@ class DrivingEnv(BatchedEnv):
             idle = motion.after_doing_nothing(
                 self.worlds, index, self._rules, self.time_limit or SAMPLES
             )
-            episode.baseline = metrics.episode_figures(idle, metrics.IDLE)
+            episode.baseline = episode_metrics(idle, IDLE)
 
     def _look_again(self, scenes: np.ndarray) -> None:
         # The last observations have been handed out, so the new ones go into a copy.
@@ -191,13 +191,38 @@ class DrivingEnv(BatchedEnv):
         return torch.from_numpy(np.stack(columns, 1, dtype=np.float32))
 
     def _metrics(self, done: np.ndarray) -> dict[str, Tensor]:
-        names = self.layout.metrics
+        names = self.env_spec.metrics
         if self.time_limit is not None:
             done = done | (self.episode_steps.numpy() + 1 >= self.time_limit)
         table = np.zeros((len(names), self.num_envs), np.float32)
         for index in np.flatnonzero(done).tolist():
             episode = self.episodes[index]
             cars = self.worlds.vehicles[index, : len(episode.controlled)]
-            figures = metrics.episode_figures(cars) | episode.baseline
-            table[:, index] = [figures[name] for name in names]
+            found = episode_metrics(cars) | episode.baseline
+            table[:, index] = [found[name] for name in names]
         return dict(zip(names, torch.from_numpy(table), strict=True))
+
+
+"""Marks a metric of the baseline that does nothing."""
+
+
+def metric_names(settings: DrivingSettings) -> tuple[str, ...]:
+    names = ["goal_rate", "collision_rate"]
+    if not (settings.remove_at_goal or settings.remove_on_collision):
+        names += ["ade", "fde"]
+    if settings.baseline:
+        names += [IDLE + name for name in names]
+    # Weighted so that every vehicle counts the same, however many share its scene.
+    return ("vehicles", *names, *(name + WEIGHT for name in names))
+
+
+def episode_metrics(vehicles: np.ndarray, prefix: str = "") -> dict[str, float]:
+    each = {
+        "goal_rate": vehicles["arrived"],
+        "collision_rate": vehicles["crashed"],
+        "ade": vehicles["strayed"] / np.maximum(vehicles["compared"], 1),
+        "fde": vehicles["last_strayed"],
+    }
+    count = len(vehicles)
+    metrics = {prefix + name: float(column.sum()) / count for name, column in each.items()}
+    return {"vehicles": count, **metrics, **{name + WEIGHT: count for name in metrics}}

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from voltrl.tasks.compiling import Record, compiled, inner
+from voltrl.envs.compiling import Record, compiled, inner
 from voltrl.tasks.driving import sight
 from voltrl.tasks.driving.geometry import norm, turned_back, wrap
 from voltrl.tasks.driving.world import Worlds

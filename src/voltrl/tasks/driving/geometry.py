@@ -1,8 +1,26 @@
-"""Boxes, segments and rays, compiled. A box is a `VEHICLE` record."""
+"""The record of a vehicle, which is a box; and boxes, segments and rays, compiled."""
 
 import math
 
-from voltrl.tasks.compiling import Record, inner
+import numpy as np
+
+from voltrl.envs.compiling import Record, inner
+
+GOAL = ("goal_x", "goal_y", "goal_heading", "goal_speed")
+VEHICLE = np.dtype(
+    [
+        *((name, "f8") for name in ("x", "y", "heading", "cos", "sin", "length", "width")),
+        *((name, "f8") for name in ("speed", *GOAL, "first_distance")),
+        *((name, "f8") for name in ("acceleration", "steering", "head", "reward")),
+        # Its distances from its log: their sum, their number, and the latest.
+        *((name, "f8") for name in ("strayed", "compared", "last_strayed")),
+        ("collision", "i1"),
+        *((name, "?") for name in ("present", "leaving", "at_goal", "arrived", "crashed")),
+    ],
+    align=True,
+)
+"""`collision` and `at_goal` are about the latest step, `arrived` and `crashed` about the episode.
+A vehicle that is `leaving` was removed by the latest step, whose observations still show it."""
 
 
 @inner

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from voltrl.tasks.compiling import Record, compiled, inner
+from voltrl.envs.compiling import Record, compiled, inner
 from voltrl.tasks.driving.geometry import boxes_touch, norm, place, wrap
 from voltrl.tasks.driving.roads import touches_edge
 from voltrl.tasks.driving.scene import DT, SAMPLES

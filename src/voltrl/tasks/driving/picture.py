@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image, ImageDraw
 
-from voltrl.tasks.compiling import Record
+from voltrl.envs.compiling import Record
 from voltrl.tasks.driving import sight
 from voltrl.tasks.driving.roads import EDGE, LANE
 from voltrl.tasks.driving.scene import WARM_UP, Scene
@@ -13,13 +13,8 @@ _OVERSAMPLING = 2
 _MARGIN = 14.0
 
 _PAPER, _LANE, _MARKING, _EDGE, _SIGN = "#f7f6f2", "#dddbd3", "#c4c1b6", "#33322f", "#c22f2f"
-_CONTROLLED, _WATCHED, _OTHER, _CRASHED, _ARRIVED = (
-    "#2a6fc9",
-    "#ee8a12",
-    "#9b9a96",
-    "#d6231e",
-    "#1d9a4c",
-)
+_CONTROLLED, _WATCHED, _OTHER = "#2a6fc9", "#ee8a12", "#9b9a96"
+_CRASHED, _ARRIVED = "#d6231e", "#1d9a4c"
 _CONE = (238, 138, 18, 40)
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from voltrl.tasks.compiling import Record, compiled, inner
+from voltrl.envs.compiling import Record, compiled, inner
 from voltrl.tasks.driving.geometry import distance_to_segment, norm, reach, segment_touches
 
 KINDS = ("none", "lane", "road_line", "road_edge", "stop_sign", "crosswalk", "speed_bump", "other")

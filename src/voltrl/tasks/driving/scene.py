@@ -4,10 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from voltrl.tasks.compiling import compiled
-from voltrl.tasks.driving.geometry import boxes_touch, place
+from voltrl.envs.compiling import compiled
+from voltrl.tasks.driving.geometry import VEHICLE, boxes_touch, place
 from voltrl.tasks.driving.roads import Roads, touches_edge
-from voltrl.tasks.driving.vehicle import VEHICLE
 
 DT = 0.1
 SAMPLES = 91

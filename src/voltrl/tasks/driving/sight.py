@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from voltrl.tasks.compiling import Record, inner
+from voltrl.envs.compiling import Record, inner
 from voltrl.tasks.driving.geometry import norm, ray_to_box, reach, turned_back
 
 RADIUS = 80.0
@@ -150,10 +150,8 @@ def sees_stop_sign(eye: Eye, x: float, y: float) -> bool:
     low, high, previous = math.inf, -math.inf, (0.0, 0.0)
     for corner in range(7):
         angle = math.pi / 2 + corner * math.pi / 3
-        dx, dy = (
-            x + _SIGN_RADIUS * math.cos(angle) - eye.x,
-            y + _SIGN_RADIUS * math.sin(angle) - eye.y,
-        )
+        dx = x + _SIGN_RADIUS * math.cos(angle) - eye.x
+        dy = y + _SIGN_RADIUS * math.sin(angle) - eye.y
         point = turned_back(dx, dy, eye.cos, eye.sin)
         if corner:
             low, high = _widened(low, high, previous, point)
@@ -166,12 +164,8 @@ def _slopes_of_box(eye: Eye, box: Record) -> tuple[float, float]:
     """The range that its part inside the cone takes up. If it has none, low is above high."""
     x, y = turned_back(box.x - eye.x, box.y - eye.y, eye.cos, eye.sin)
     cos, sin = turned_back(box.cos / 2, box.sin / 2, eye.cos, eye.sin)
-    front_x, front_y, side_x, side_y = (
-        cos * box.length,
-        sin * box.length,
-        -sin * box.width,
-        cos * box.width,
-    )
+    front_x, front_y = cos * box.length, sin * box.length
+    side_x, side_y = -sin * box.width, cos * box.width
     corners = (
         (x + front_x + side_x, y + front_y + side_y),
         (x - front_x + side_x, y - front_y + side_y),

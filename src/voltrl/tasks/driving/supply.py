@@ -8,10 +8,11 @@ from typing import Any
 
 from numpy.random import Generator
 
-from voltrl.settings import DrivingSettings, SetupError
+from voltrl.settings import SetupError
 from voltrl.tasks.driving.generator import generate_scene
 from voltrl.tasks.driving.reader import BadScene, read_scene
 from voltrl.tasks.driving.scene import Scene
+from voltrl.tasks.driving.settings import DrivingSettings
 
 SceneKey = int | str
 """The seed of a generated scene, or the path of a file."""

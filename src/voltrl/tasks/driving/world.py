@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from voltrl.tasks.driving.geometry import GOAL, VEHICLE
 from voltrl.tasks.driving.roads import POINT, STRETCH
 from voltrl.tasks.driving.scene import SAMPLES, WARM_UP, Scene
-from voltrl.tasks.driving.vehicle import GOAL, VEHICLE
 
 _COUNTED = ("controlled", "vehicles", "edges", "stretches", "stop_signs")
 COUNTS = np.dtype([(name, "i8") for name in ("sample", *_COUNTED)])

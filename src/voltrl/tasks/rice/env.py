@@ -10,8 +10,8 @@ from gymnasium.spaces import Box
 from torch import Tensor
 
 from voltrl.envs.contract import BatchedEnv, Tree
-from voltrl.envs.layout import AGENTS, Group, Layout
-from voltrl.settings import RiceSettings, SetupError
+from voltrl.envs.env_spec import AGENTS, AgentGroup, EnvSpec
+from voltrl.settings import SetupError
 from voltrl.tasks.rice import features
 from voltrl.tasks.rice.actions import Actions
 from voltrl.tasks.rice.economy import Economy, State
@@ -19,6 +19,7 @@ from voltrl.tasks.rice.files import read_world
 from voltrl.tasks.rice.loading import load_protocol
 from voltrl.tasks.rice.protocol import Protocol
 from voltrl.tasks.rice.scores import anchors_of
+from voltrl.tasks.rice.settings import RiceSettings
 from voltrl.tasks.rice.world import synthetic_world
 
 METRICS = ("temperature_rise", "gross_output", "mitigation", "climate_index", "economic_index")
@@ -52,20 +53,20 @@ class RiceEnv(BatchedEnv):
         state = _start(economy, protocol, len(seeds))
         actions.check(protocol.allowed(state), len(seeds))
         negotiating, private = bool(protocol.stages()), features.private(state)
-        regions = Group(
+        regions = AgentGroup(
             _box(features.own(private, protocol.observe(state))[0, 0]),
             actions.space,
             agents=world.regions,
             masked=negotiating or type(protocol).allowed is not Protocol.allowed,
         )
-        layout = Layout(
+        spec = EnvSpec(
             {AGENTS: regions},
             shared=_box(features.shared(state, negotiating)[0]),
             state=_box(private[0].flatten()),
             metrics=METRICS,
             label=label,
         )
-        super().__init__(layout, len(seeds), settings.max_episode_steps)
+        super().__init__(spec, len(seeds), settings.max_episode_steps)
         self.world, self.anchors = world, anchors_of(world)
         self.protocol, self.actions = protocol, actions
         self._economy, self._negotiating = economy, negotiating
@@ -79,14 +80,14 @@ class RiceEnv(BatchedEnv):
     def observe(self) -> Tree:
         private = features.private(self.state)
         own = {"observation": features.own(private, self.protocol.observe(self.state))}
-        if self.layout.groups[AGENTS].masked:
+        if self.env_spec.groups[AGENTS].masked:
             own["action_mask"] = self.actions.mask(
                 self.reading, self.allowed, self.num_envs, private.device
             )
         view = {"shared": features.shared(self.state, self._negotiating), AGENTS: own}
         return view | {"state": private.flatten(1)} if self.shows_own_state else view
 
-    def advance(self, actions: dict[str, Tensor]) -> Tree:
+    def step_envs(self, actions: dict[str, Tensor]) -> Tree:
         state = self.state
         chosen = self.actions.read(actions[AGENTS], self.reading, self.allowed)
         self._steps += 1
@@ -103,11 +104,12 @@ class RiceEnv(BatchedEnv):
             }
         self._enter(state | _clock(state, self._steps, period, stage))
 
-        ended = torch.full_like(state["reward"], period == self.world.periods, dtype=torch.bool)
-        own = {"reward": state["reward"], "terminated": ended, "truncated": torch.zeros_like(ended)}
-        return {"done": ended[:, 0], "metrics": self._metrics(period), AGENTS: own}
+        done = torch.full_like(
+            state["reward"][:, 0], period == self.world.periods, dtype=torch.bool
+        )
+        return {"done": done, "metrics": self._metrics(period), AGENTS: {"reward": state["reward"]}}
 
-    def restart(self, which: Tensor) -> None:
+    def reset_envs(self, which: Tensor) -> None:
         if not which.all():
             raise SetupError("RICE-N's worlds go in step. Reset them all together.")
         self._begin(_start(self._economy, self.protocol, self.num_envs))

@@ -16,7 +16,7 @@ import numpy as np
 import yaml
 
 from voltrl.settings import SetupError
-from voltrl.settings.tasks import MOST_REGIONS
+from voltrl.tasks.rice.settings import MOST_REGIONS
 from voltrl.tasks.rice.world import GLOBAL, REGIONAL, Parameter, World
 
 LARGEST_FILE_KB = 64

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from voltrl.settings import SetupError
-from voltrl.settings.classes import import_class
+from voltrl.settings.importing import import_class
 from voltrl.tasks.rice.bilateral import Bilateral
 from voltrl.tasks.rice.club import Club
 from voltrl.tasks.rice.protocol import Protocol

@@ -1,3 +1,0 @@
-# PPO with acting and learning overlapped.
-defaults:
-  - /schema/APPOSettings@_here_

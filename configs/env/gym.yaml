@@ -1,3 +1,0 @@
-# Any Gymnasium environment, named by env.id.
-defaults:
-  - /schema/GymSettings@_here_

@@ -1,3 +1,0 @@
-# Any of Gymnasium's MuJoCo tasks, named by env.id.
-defaults:
-  - /schema/MujocoSettings@_here_

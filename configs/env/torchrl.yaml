@@ -1,3 +1,0 @@
-# Any TorchRL environment, named by env.id.
-defaults:
-  - /schema/TorchRLSettings@_here_

@@ -1,3 +1,0 @@
-# Any VMAS scenario, named by env.id.
-defaults:
-  - /schema/VmasSettings@_here_

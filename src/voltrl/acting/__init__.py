@@ -1,1 +1,0 @@
-"""Collecting experience: acting, packing decisions into sequences, and worker processes."""

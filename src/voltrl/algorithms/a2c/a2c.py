@@ -1,0 +1,117 @@
+"""Advantage actor-critic, on fresh rollouts and on prioritized replay."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from voltrl.algorithms.a2c.settings import A2CPERSettings, A2CSettings
+from voltrl.data.replay import ReplayRollout
+from voltrl.learning.actor_critic import ActorCriticAlgorithm
+from voltrl.learning.batch import Minibatch, TrainBatch
+from voltrl.objectives import losses
+from voltrl.replay.buffer import ReplayBuffer
+from voltrl.settings import PolicySettings
+
+# The clip leaves a bad action's ratio unbounded, so one old sample could swamp a whole batch.
+_LARGEST_LOG_RATIO = math.log(20)
+
+
+class A2C(ActorCriticAlgorithm):
+    """One gradient step on each rollout (arXiv:1602.01783).
+
+    Its objective is PPO's, against the policy that acted. On fresh samples every ratio is 1, so
+    nothing is clipped, and that is the plain policy gradient.
+    """
+
+    def __init__(
+        self, algo: A2CSettings | None = None, policy: PolicySettings | None = None
+    ) -> None:
+        super().__init__(algo or A2CSettings(), policy)
+
+    def learn(self, batches: list[TrainBatch]) -> None:
+        self.update(batches, [torch.ones_like(batch.valid) for batch in batches])
+
+    def update(self, groups: list[TrainBatch], weights: list[Tensor]) -> list[Tensor]:
+        """Take one step on the groups' weighted losses. Returns each one's advantages."""
+        advantages, targets, decisions, group_losses = [], [], [], []
+        for batch, weight in zip(groups, weights, strict=True):
+            valid, whole = batch.valid, batch.evaluate_with_grad()
+            value, advantage, target = self.compute_advantages(batch, whole)
+            self.record(explained_variance=losses.explained_variance(value[valid], target[valid]))
+
+            output, wanted = whole.select(valid), batch.network.value_head.normalizer(target[valid])
+            loss = self.compute_loss(
+                (output.log_prob - batch.steps["log_prob"][valid]).clamp(max=_LARGEST_LOG_RATIO),
+                self.normalize_advantages(advantage, batch)[valid],
+                losses.value_loss(output.value, output.value, wanted, None, self.algo.huber_delta),
+                output.entropy,
+            )
+            group_losses.append(weight[valid] * loss)
+            decisions.append((batch, batch.decisions, output))
+            advantages.append(advantage)
+            targets.append(target)
+
+        if per_rank := self.decisions_per_rank(groups):
+            self.optimize(self.mean_loss(Minibatch(decisions, 1 / per_rank), group_losses))
+        # This changes the critic's weights, which the gradient needed as they were.
+        for batch, target in zip(groups, targets, strict=True):
+            self.update_value_norm(batch, target)
+        return advantages
+
+    def compute_loss(
+        self, log_ratio: Tensor, advantage: Tensor, value_loss: Tensor, entropy: Tensor
+    ) -> Tensor:
+        """For each decision: the policy gradient, the value loss and the entropy bonus."""
+        policy_loss = losses.clipped_policy_loss(log_ratio, advantage, self.clip_range())
+        self.record_losses(policy_loss, value_loss, entropy, log_ratio)
+        return policy_loss + self.algo.value_weight * value_loss - self.entropy_bonus(entropy)
+
+
+class A2CPER(A2C):
+    """`A2C`'s update on sequences drawn by priority (arXiv:1511.05952).
+
+    One `training_step` stores a rollout, and makes as many updates as `replay.ratio` allows for it.
+    """
+
+    def __init__(
+        self, algo: A2CPERSettings | None = None, policy: PolicySettings | None = None
+    ) -> None:
+        super().__init__(algo or A2CPERSettings(), policy)
+
+    def training_step(self, rollout: ReplayRollout, batch_idx: int) -> None:  # type: ignore[override]
+        metrics, buffers = self.lag(rollout), rollout.buffers
+        with self.without_autocast():
+            self._store(rollout)
+            for _ in range(rollout.updates if self.warmed_up else 0):
+                self._replay(buffers)
+        metrics["replay/sequences"] = sum(map(len, buffers.values()))
+        self.finish_step(rollout.env_steps, rollout.episodes, metrics | self.pop_metrics())
+
+    @torch.no_grad()
+    def _store(self, rollout: ReplayRollout) -> None:
+        batches = self.make_batches(rollout.groups)
+        for batch, (name, items) in zip(batches, rollout.groups.items(), strict=True):
+            _, advantage, _ = self.compute_advantages(batch, batch.evaluate_with_grad())
+            rollout.buffers[name].add(items, _priorities(batch, advantage))
+        self.update_normalizers(batches)
+
+    def _replay(self, buffers: dict[str, ReplayBuffer]) -> None:
+        samples = {name: buffer.sample() for name, buffer in buffers.items()}
+        batches = self.make_batches({name: sample.items for name, sample in samples.items()})
+        weights = [
+            samples[batch.group].weights.to(self.device)[:, None].expand_as(batch.valid)
+            for batch in batches
+        ]
+        for batch, advantage in zip(batches, self.update(batches, weights), strict=True):
+            sample = samples[batch.group]
+            buffers[batch.group].update_priority(sample.indices, _priorities(batch, advantage))
+            age = self.version - batch.steps["version"][batch.valid]
+            self.record(replay_age=age, replay_weight=sample.weights)
+        self.progress.updates += 1
+
+
+def _priorities(batch: TrainBatch, advantage: Tensor) -> Tensor:
+    """Each sequence's mean absolute advantage, in the critic's units so that a floor can suit."""
+    sizes = torch.where(batch.valid, advantage.abs(), 0) * batch.network.value_head.normalizer.scale
+    return sizes.sum(1) / batch.valid.sum(1)

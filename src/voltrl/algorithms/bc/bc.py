@@ -1,0 +1,58 @@
+"""Behaviour cloning, and the DataModule that gives it a teacher's play."""
+
+from typing import Literal
+
+from torch import Tensor
+
+from voltrl.algorithms.bc.settings import BCSettings
+from voltrl.data.base import RolloutDataModule
+from voltrl.learning.batch import PolicyOutput, TrainBatch
+from voltrl.learning.gradient import GradientAlgorithm
+from voltrl.settings import EnvSettings, EvalSettings, PolicySettings, RolloutSettings
+from voltrl.settings.data import WorkerSettings
+from voltrl.settings.games import checked_player
+
+
+class BC(GradientAlgorithm):
+    """Maximises the likelihood of a teacher's actions. It leaves the critic untrained."""
+
+    algo: BCSettings
+
+    def __init__(
+        self, algo: BCSettings | None = None, policy: PolicySettings | None = None
+    ) -> None:
+        super().__init__(algo or BCSettings(), policy)
+
+    def learn(self, batches: list[TrainBatch]) -> None:
+        for minibatch in self.minibatches(batches, self.algo.minibatch_size):
+            group_losses = [self._loss(indices, output) for _, indices, output in minibatch.groups]
+            self.optimize(self.mean_loss(minibatch, group_losses))
+
+    def _loss(self, indices: Tensor, output: PolicyOutput) -> Tensor:
+        self.record(cross_entropy=-output.log_prob, entropy=output.entropy)
+        # A gradient of 0 for the critic, as under DDP, so that clipping rounds alike in both.
+        return 0 * output.value - output.log_prob
+
+
+class DemonstrationDataModule(RolloutDataModule):
+    """Each batch is one rollout in which the teacher made every decision.
+
+    Args:
+        teacher: named as an opponent is. `auto` takes the environment's recordings if it has been
+            given some, and otherwise its usual opponent.
+        env, rollout, eval, workers, seed, backend, worker: as for `RolloutDataModule`.
+    """
+
+    def __init__(
+        self,
+        env: EnvSettings,
+        rollout: RolloutSettings | None = None,
+        teacher: str = "auto",
+        eval: EvalSettings | None = None,
+        workers: int | Literal["auto"] = "auto",
+        seed: int = 0,
+        backend: Literal["process", "ray"] = "process",
+        worker: WorkerSettings | None = None,
+    ) -> None:
+        super().__init__(env, rollout, eval, workers, seed, backend, worker)
+        self.teacher = checked_player("teacher", teacher, "auto", *env.scripts)

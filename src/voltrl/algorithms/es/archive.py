@@ -1,0 +1,98 @@
+"""Earlier policies, and how unlike them a new one is."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from voltrl.algorithms.es.search import distances
+from voltrl.algorithms.es.variants import Variants, actor_weights
+from voltrl.policies.heads import Categoricals
+from voltrl.policies.policy import Policy
+
+_AT_ONCE = 32
+
+Strategies = list[tuple[Tensor, int]]
+"""For each group, [policies, states, numbers] and the power that `distances` is to use."""
+
+
+class Archive:
+    """Holds up to `limit` weight vectors, and the states on which policies are compared.
+
+    A policy's strategy is its action distribution in each of those states, with an empty memory and
+    with the statistics that `policy` has at the time. A Gaussian's mean is clipped as an action is,
+    and its deviation counts only if the policy `samples`.
+    """
+
+    def __init__(
+        self, policy: Policy, limit: int, states: dict[str, TensorDict], samples: bool
+    ) -> None:
+        self._policy, self._limit, self._samples = policy, limit, samples
+        self.states = {name: rows.clone() for name, rows in states.items() if len(rows)}
+        self.vectors: list[Tensor] = []
+        self._known: Strategies | None = None
+
+    def renew(self, states: dict[str, Any], random: np.random.Generator) -> None:
+        """Put these in random places."""
+        for name, own in self.states.items():
+            new = TensorDict(states.get(name, {})).auto_batch_size_(1)
+            if new.keys() and len(new):
+                own[torch.tensor(random.integers(len(own), size=len(new)))] = new
+        self.forget_strategies()
+
+    def forget_strategies(self) -> None:
+        """For when the policy's statistics have changed."""
+        self._known = None
+
+    def novelty(self, vectors: Tensor) -> Tensor:
+        """Each one's distance from the nearest member, or 0 until there are two."""
+        if len(self.vectors) < 2:
+            return vectors.new_zeros(len(vectors))
+        return _distances(self._strategies(vectors), self._members()).amin(1)
+
+    def offer(self, vector: Tensor) -> None:
+        """When full, it enters only if it is further from all than the closest two are apart."""
+        if len(self.vectors) == self._limit:
+            apart = _distances(self._members(), self._members()).fill_diagonal_(torch.inf)
+            if self.novelty(vector[None]) <= apart.min():
+                return
+            pair = list(divmod(int(apart.argmin()), self._limit))
+            second_nearest = apart[pair].topk(2, largest=False).values[:, 1]
+            del self.vectors[pair[int(second_nearest.argmin())]]
+        self.vectors.append(vector)
+        self._known = None
+
+    def _members(self) -> Strategies:
+        if self._known is None:
+            self._known = self._strategies(torch.stack(self.vectors))
+        return self._known
+
+    @torch.no_grad()
+    def _strategies(self, vectors: Tensor) -> Strategies:
+        found = []
+        for name, states in self.states.items():
+            rows, parts = states.to(vectors.device).copy(), []
+            if size := self._policy.networks[name].memory_size:
+                rows["rnn_state"] = vectors.new_zeros(len(rows), size)
+            for some in vectors.split(_AT_ONCE):
+                variants = Variants(self._policy, actor_weights(self._policy), some)
+                distribution, _ = variants.act(name, rows.expand(len(some), len(rows)).to_dict())
+                if isinstance(distribution, Categoricals):
+                    numbers, power = distribution.log_probs.exp(), 1
+                else:
+                    network = self._policy.networks[name]
+                    mean = network.to_raw(network.to_action(distribution.mean))
+                    numbers, power = (
+                        torch.cat([mean, self._samples * distribution.log_std.exp()], 1),
+                        2,
+                    )
+                parts.append(numbers.reshape(len(some), len(rows), -1))
+            found.append((torch.cat(parts), power))
+        return found
+
+
+def _distances(ours: Strategies, theirs: Strategies) -> Tensor:
+    groups = zip(ours, theirs, strict=True)
+    return torch.stack([distances(a, b, power) for (a, power), (b, _) in groups]).sum(0)

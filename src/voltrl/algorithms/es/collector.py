@@ -1,0 +1,141 @@
+"""A population, its environments and its collector. Only a record of each episode leaves here."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from voltrl.algorithms.es.population import EVALUATING, RESTING, Population, Time
+from voltrl.algorithms.es.settings import ESSettings
+from voltrl.collectors.machine import one_torch_thread
+from voltrl.collectors.opponents import random_player
+from voltrl.collectors.rollouts import Collector
+from voltrl.collectors.runner import Player, make_collector
+from voltrl.envs.contract import make_env
+from voltrl.settings import EnvSettings
+
+_STEPS_PER_STATE = 4
+_STATES_PER_REPORT = 2
+
+
+class EpisodeResult(NamedTuple):
+    """A `Member`, and how its episode went."""
+
+    began: Time
+    seed: int
+    sign: int
+    version: int
+    reward: float
+    length: float
+    entropy: float
+
+
+@dataclass
+class PopulationRollout:
+    """What one rollout came to. It holds no tensors, which are slow to send between processes."""
+
+    horizon: Time
+    env_steps: int = 0
+    seconds: float = 0.0
+    results: list[EpisodeResult] = field(default_factory=list)
+    episodes: dict[str, np.ndarray] = field(default_factory=dict)
+    """The metrics of those results; see `EpisodeStats.add`."""
+    moments: dict[str, dict[int, list[np.ndarray]]] = field(default_factory=dict)
+    """Of each group's observations; see `Network.observation_moments`."""
+    states: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """A few that each group met in evaluations, if novelty needs them."""
+
+
+class PopulationCollector(Collector):
+    def make_player(self, settings: ESSettings, **options: int) -> tuple[Player, dict[str, Any]]:
+        self._wants_states = settings.archive_size > 0
+        self._population = Population(self.policy, self.env, settings, self.seeds[0], **options)
+        return self._population, {"population": self._population}
+
+    @one_torch_thread()
+    def collect(self, version: int) -> PopulationRollout:
+        population, groups = self._population, self.policy.networks
+        self.offer_to_pool(version)
+        if population.publish(version):
+            # Resting environments may have gone on into episodes that nobody is playing.
+            self.reset()
+        if population.idle:
+            return PopulationRollout(population.horizon)
+        began, steps = time.perf_counter(), self.rollout()
+        population.retire()
+        playing = steps["role"] != RESTING
+        return PopulationRollout(
+            population.horizon,
+            int(playing.sum()),
+            time.perf_counter() - began,
+            *self._finished(steps),
+            {name: self._moments(steps, name, playing) for name in groups},
+            {name: self._states(steps, name) for name in groups if self._wants_states},
+        )
+
+    def _finished(self, steps: TensorDict) -> tuple[list[EpisodeResult], dict[str, np.ndarray]]:
+        slots, ended = self.stats.add(steps)
+        metrics, results, played = ended.cpu().numpy(), [], []
+        for place, slot in enumerate(slots.tolist()):
+            if self._population.ended[slot]:
+                member, entropy = self._population.ended[slot].popleft()
+                reward, length = (float(metrics[name][place]) for name in ("return", "length"))
+                results.append(EpisodeResult._make((*member, reward, length, entropy)))
+                played.append(place)
+        return results, {name: column[played] for name, column in metrics.items()}
+
+    def _moments(
+        self, steps: TensorDict, name: str, playing: torch.Tensor
+    ) -> dict[int, list[np.ndarray]]:
+        network, decided = self.policy.networks[name], deciding(steps, name, playing).flatten()
+        seen = {
+            "observation": steps[name, "observation"].flatten(0, 2),
+            "state_index": torch.arange(len(decided), device=decided.device)
+            // network.group.agents,
+            **steps.select("shared", strict=False).flatten(0, 1),
+        }
+        found = network.observation_moments(seen, decided.nonzero()[:, 0])
+        return {place: [part.cpu().numpy() for part in each] for place, each in found.items()}
+
+    def _states(self, steps: TensorDict, name: str) -> dict[str, Any]:
+        random = np.random.default_rng(self._population.clock)
+        evaluating = steps["role"] == EVALUATING
+        return pick_states(steps, name, evaluating, _STATES_PER_REPORT, random).numpy()
+
+
+def deciding(steps: TensorDict, group: str, among: Tensor) -> Tensor:
+    """[envs, steps, agents]: who decided, at those of the steps that `among` flags."""
+    among = among.to(steps["done"].device)[..., None].expand(steps[group].shape)
+    return among & steps.get((group, "active_mask"), True)
+
+
+def pick_states(
+    steps: TensorDict, group: str, among: Tensor, count: int, random: np.random.Generator
+) -> TensorDict:
+    """[at most count], on the CPU: all that an actor was shown at some of a group's decisions."""
+    places = deciding(steps, group, among).nonzero()
+    env, step, agent = places[random.permutation(len(places))[:count]].T
+    states = steps[group].select("observation", "action_mask", strict=False)[env, step, agent]
+    return states.update(steps.select("shared", strict=False)[env, step]).cpu()
+
+
+def states_of_random_play(
+    settings: EnvSettings, seeds: Sequence[int], count: int
+) -> dict[str, TensorDict]:
+    """Up to that many for each group."""
+    env = make_env(settings, seeds)
+    env.use_global_state(central=False)
+    length = math.ceil(_STEPS_PER_STATE * count / len(seeds))
+    collector = make_collector(env, random_player(env, seeds[0]), length)
+    steps, random = collector.rollout(), np.random.default_rng(seeds[0])
+    collector.shutdown()
+    everywhere = torch.ones(steps.shape, dtype=torch.bool)
+    return {
+        name: pick_states(steps, name, everywhere, count, random) for name in env.env_spec.groups
+    }

@@ -1,0 +1,129 @@
+"""The episodes of a population, for evolution strategies."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from tensordict import TensorDict
+
+from voltrl.algorithms.es import collector
+from voltrl.algorithms.es.collector import EpisodeResult, PopulationCollector, PopulationRollout
+from voltrl.algorithms.es.population import Time
+from voltrl.algorithms.es.settings import ESSettings
+from voltrl.data.base import EnvDataModule
+from voltrl.envs.seeds import Purpose
+from voltrl.objectives.ranks import gather
+from voltrl.settings import SetupError
+
+_ENVS_FOR_RANDOM_PLAY = 4
+
+
+class ResultBatch(NamedTuple):
+    perturbed: list[EpisodeResult]
+    """The two of an antithetic pair are neighbours."""
+    evaluations: list[EpisodeResult]
+    dropped: int
+    """How many were passed over for their age, or because a lost worker had the pair's other."""
+
+
+class ResultQueue:
+    """Hands out results in the order in which their episodes began.
+
+    In the order in which they end, a long episode would be older than the rest, and so count for
+    less or be dropped. Here its batch and its age are settled before its length is known.
+    """
+
+    def __init__(self) -> None:
+        self._results: list[EpisodeResult] = []
+        self._horizon: Time = (0, 0)
+
+    def add(self, results: Iterable[EpisodeResult], horizon: Time) -> None:
+        """All perturbations that began before `horizon` have now been added."""
+        self._results, self._horizon = sorted([*self._results, *results]), horizon
+
+    def take(self, size: int, oldest_version: int, mirrored: bool) -> ResultBatch | None:
+        """The next batch with `size` perturbations of that version or later, if it is complete."""
+        ready = [result for result in self._results if result.began < self._horizon]
+        siblings = Counter(result.seed for result in ready)
+        perturbations, evaluations, dropped = [], [], 0
+        for place, result in enumerate(ready):
+            if not result.sign:
+                evaluations.append(result)
+            elif result.version < oldest_version or siblings[result.seed] < 1 + mirrored:
+                dropped += 1
+            else:
+                perturbations.append(result)
+            if len(perturbations) == size:
+                del self._results[: place + 1]
+                return ResultBatch(perturbations, evaluations, dropped)
+        return None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"results": [tuple(result) for result in self._results], "horizon": self._horizon}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.add((EpisodeResult(*fields) for fields in state["results"]), state["horizon"])
+
+
+@dataclass
+class PopulationBatch:
+    """One rollout of every worker."""
+
+    of_all_ranks: list[PopulationRollout]
+    queue: ResultQueue
+    """It already has their results, and is the same on all ranks."""
+    env_steps: int
+    """This rank's, as the episodes are."""
+    episodes: dict[str, np.ndarray]
+
+
+class PopulationDataModule(EnvDataModule[PopulationBatch]):
+    """Each batch is what one rollout came to, which may be several updates or none.
+
+    It takes the arguments of `RolloutDataModule`, but here `workers="auto"` may take every core.
+    """
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        self._queue = ResultQueue()
+
+    def random_states(self, count: int) -> dict[str, TensorDict]:
+        """Up to that many for each group, the same on all ranks."""
+        seeds = self.new_seeds(Purpose.TRAINING, min(self.env.num_envs, _ENVS_FOR_RANDOM_PLAY))
+        return gather(collector.states_of_random_play(self.env, seeds, count))[0]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "queue": self._queue.state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        # A population that starts anew has another clock, and will never finish these batches.
+        if self.why_not_exact() is None:
+            self._queue.load_state_dict(state_dict["queue"])
+
+    def max_auto_workers(self) -> int:
+        return self.cores
+
+    def collector_factory(self, worker: int, rollouts: int) -> Callable[..., PopulationCollector]:
+        settings = getattr(self.learner, "algo", None)
+        if not isinstance(settings, ESSettings):
+            raise SetupError("PopulationDataModule is for voltrl.ES. Use RolloutDataModule.")
+        each = max(self.workers, 1)
+        quota = len(range(self.rank * each + worker, settings.draws, self.ranks * each))
+        return partial(
+            PopulationCollector, settings=settings, quota=quota, clock=rollouts * self.rollout.steps
+        )
+
+    def next_batch(self) -> PopulationBatch:
+        own: list[PopulationRollout] = self.collect()
+        everyone = [report for reports in gather(own) for report in reports]
+        results = (result for report in everyone for result in report.results)
+        self._queue.add(results, min(report.horizon for report in everyone))
+        names = {"return", *(name for report in everyone for name in report.episodes)}
+        episodes = {n: np.hstack([report.episodes.get(n, []) for report in own]) for n in names}
+        return PopulationBatch(
+            everyone, self._queue, sum(report.env_steps for report in own), episodes
+        )

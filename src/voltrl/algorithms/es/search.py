@@ -1,0 +1,128 @@
+"""From the returns of perturbations to a step: fitness, its gradient, and the step's length."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from voltrl.algorithms.es.collector import EpisodeResult
+from voltrl.algorithms.es.settings import ESSettings
+
+_WINDOW = 20
+_IMPROVEMENT = 1.035
+# Sums of the same float32 rewards in another order can differ by this share.
+_ROUNDING = 1e-7
+_FALL, _RISE = 1 / 25, 1 / 75
+_SHORTEST_STEP = 0.23
+
+
+def standardized(scores: Tensor) -> Tensor:
+    """With mean 0 and deviation 1, or all 0 if the scores are equal."""
+    deviation = scores.std(correction=0)
+    if deviation <= _ROUNDING * scores.abs().max():
+        return torch.zeros_like(scores)
+    return (scores - scores.mean()) / deviation
+
+
+def ranks(scores: Tensor) -> Tensor:
+    """Each score's place from the lowest, which is 0. Equal scores share the mean of theirs."""
+    ordered = scores.sort().values
+    below, up_to = (torch.searchsorted(ordered, scores, side=side) for side in ("left", "right"))
+    return (below + up_to - 1).to(scores.dtype) / 2
+
+
+def best(scores: Tensor, count: int, together: int) -> Tensor:
+    """The places of the `count` runs of `together` neighbours with the highest single score."""
+    runs = torch.arange(len(scores)).view(-1, together)
+    return runs[scores[runs].amax(1).argsort(descending=True, stable=True)[:count]].flatten()
+
+
+def delayed_sum(fitness: Tensor, offsets: Tensor) -> Tensor:
+    """The sum of F·λ/‖λ‖² (Allen, Raisbeck and Lee, 2023), in which far weights count for less.
+
+    Args:
+        fitness: [perturbations].
+        offsets: [perturbations, weights], from the present weights to those that were played.
+    """
+    assert fitness.shape == offsets.shape[:1]
+    return (fitness / offsets.square().sum(1)) @ offsets
+
+
+def distances(ours: Tensor, theirs: Tensor, power: int) -> Tensor:
+    """[ours, theirs]: the mean over states of the sum of |difference| to the `power`.
+
+    Both are [policies, states, numbers]. Of probabilities and with power 1, this is twice the total
+    variation. Of Gaussians' means and deviations and with 2, it is the squared Wasserstein metric.
+    """
+    exactly = "donot_use_mm_for_euclid_dist"
+    norms = torch.cdist(ours.flatten(1), theirs.flatten(1), power, exactly)
+    return norms**power / ours.shape[1]
+
+
+def fitness_of(
+    results: list[EpisodeResult], novelty: Tensor, omega: float, algo: ESSettings
+) -> tuple[list[int], Tensor]:
+    """The places of the results to learn from, and their fitness. `omega` is novelty's share."""
+    pairs = [
+        (result.reward - algo.alive_bonus * result.length, result.entropy) for result in results
+    ]
+    returns, entropy = torch.tensor(pairs, dtype=torch.float64).T.contiguous()
+
+    def shaped(scores: Tensor) -> Tensor:
+        spread = standardized(scores)
+        return standardized(ranks(spread)) if algo.shaping == "rank" else spread
+
+    fitness = (1 - omega) * shaped(returns) + omega * shaped(novelty)
+    fitness += algo.entropy_weight * shaped(entropy)
+    if algo.top_k is None:
+        return list(range(len(results))), _without_even_pairs(fitness, algo.mirrored)
+    kept = best(fitness, algo.top_k, together=1 + algo.mirrored)
+    return kept.tolist(), _without_even_pairs(standardized(fitness[kept]), algo.mirrored)
+
+
+def _without_even_pairs(fitness: Tensor, mirrored: bool) -> Tensor:
+    """All 0 if each antithetic pair scored alike, since its terms then all but cancel."""
+    return torch.zeros_like(fitness) if mirrored and fitness[::2].equal(fitness[1::2]) else fitness
+
+
+class DSGD(torch.optim.Optimizer):
+    """Steps against the gradient, by `lr` times the root of the number of weights."""
+
+    def __init__(self, params: Iterable[Tensor], lr: float) -> None:
+        super().__init__(params, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> None:  # type: ignore[override]
+        if closure is not None:
+            closure()
+        for group in self.param_groups:
+            weights = group["params"]
+            length = group["lr"] * math.sqrt(sum(weight.numel() for weight in weights))
+            if norm := float(torch.nn.utils.get_total_norm([weight.grad for weight in weights])):
+                for weight in weights:
+                    weight.sub_(weight.grad, alpha=length / norm)
+
+
+@dataclass
+class Omega:
+    """Rises while the running return fails to beat its recent mean, and otherwise falls."""
+
+    lowest: float
+    highest: float
+    value: float
+    recent: list[float] = field(default_factory=list)
+
+    @property
+    def step_factor(self) -> float:
+        span = self.highest - self.lowest
+        return _SHORTEST_STEP + (1 - _SHORTEST_STEP) * (self.value - self.lowest) / (span or 1)
+
+    def adapt(self, running_return: float) -> None:
+        self.recent = [*self.recent, running_return][-_WINDOW:]
+        mean = sum(self.recent) / len(self.recent)
+        bar = mean * _IMPROVEMENT if mean >= 0 else mean / _IMPROVEMENT
+        moved = self.value + (-_FALL if running_return > bar else _RISE)
+        self.value = min(max(moved, self.lowest), self.highest)

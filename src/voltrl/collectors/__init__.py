@@ -1,0 +1,1 @@
+"""Collecting experience: running a policy, building trajectories, and playing opponents."""

@@ -1,0 +1,149 @@
+"""Frozen players from their names, and the pool of a policy's earlier selves."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from voltrl.collectors.runner import Player, PolicyRunner
+from voltrl.envs import spaces
+from voltrl.envs.contract import BatchedEnv
+from voltrl.policies.policy import Policy
+from voltrl.policies.stored import blank_cpu_policy, load
+from voltrl.settings import EnvSettings, PolicySettings, SetupError
+from voltrl.settings.games import GameSettings, is_function
+from voltrl.settings.importing import import_object
+from voltrl.settings.references import MODEL_FILE
+
+
+def make_opponent(name: str, game: BatchedEnv, seed: int) -> Player:
+    """A checkpoint takes its likeliest action."""
+    if name == "random":
+        return random_player(game, seed)
+    if is_function(name):
+        return _asking(name, game)
+    if Path(name).is_absolute():
+        policy = load(name)
+        policy.env_spec.require_compatible(game.env_spec)
+        return PolicyRunner(policy, game, seed, deterministic=True)
+    return lambda step: _with_actions(step, game.scripted_actions(name))
+
+
+def make_teacher(name: str | None, game: BatchedEnv, seed: int) -> Player | None:
+    """`auto` is the script of the game's recordings, or else its default opponent if not random."""
+    if game.recorded_script is not None and name != "auto":
+        raise SetupError("Recorded episodes are for cloning, with teacher=auto.")
+    if name == "auto":
+        name = game.recorded_script or game.default_opponent
+        if name in (None, "random"):
+            raise SetupError(
+                "This environment has no teacher of its own. "
+                "Set teacher=RUN, or teacher=my_module:choose."
+            )
+    return None if name is None else make_opponent(name, game, seed)
+
+
+def evaluation_opponents(settings: GameSettings, game: BatchedEnv) -> dict[str, str]:
+    """By the label of their metrics. `rival`, if there is one, comes first."""
+    main = game.default_opponent if settings.rival == "auto" else settings.rival
+    opponents = {} if main is None else {"rival": main}
+    for number, name in enumerate(settings.other_rivals):
+        path = Path(name)
+        label = name.partition(":")[2] if is_function(name) else path.stem
+        if path.name == MODEL_FILE:
+            label = "_".join(path.parts[-3:-1])
+        opponents[f"{label}_{number}" if label in opponents else label] = name
+    return opponents
+
+
+def check_opponents(settings: GameSettings, game: BatchedEnv) -> None:
+    """Raise now whatever making them would raise later."""
+    names = {*settings.opponents, *evaluation_opponents(settings, game).values()} - {"self"}
+    if names:
+        require_two_sides(game)
+    for name in names - {"pool"}:
+        make_opponent(name, game, 0)
+
+
+def require_two_sides(game: BatchedEnv) -> None:
+    if not all(group.sides for group in game.env_spec.groups.values()):
+        raise SetupError(
+            "An opponent needs a game of two sides: two agents, or two kinds of name such as red_0 "
+            "and blue_0. Set env.opponents=[self] env.rival=null env.other_rivals=[]."
+        )
+
+
+def random_player(game: BatchedEnv, seed: int) -> PolicyRunner:
+    """Uniform over the allowed options, or Gaussian in a Box."""
+    settings = vars(PolicySettings(encoder="mlp", hidden=[], critic="shared"))
+    spec = game.env_spec.for_critic(central=False).to_plain()
+    policy = blank_cpu_policy({"layout": spec, "settings": settings, "dtype": "float32"})
+    for network in policy.networks.values():
+        torch.nn.init.zeros_(network.action_head.linear.weight)
+    return PolicyRunner(policy, game, seed, deterministic=False)
+
+
+def _asking(name: str, game: BatchedEnv) -> Player:
+    choose = import_object(name, "the opponent ")
+
+    def opponent(step: TensorDict) -> TensorDict:
+        actions = {}
+        for key, group in game.env_spec.groups.items():
+            agents, actions[key] = step[key], game.full_action_spec[key, "action"].zero()
+            active = agents.get("active_mask", torch.ones(agents.shape, dtype=torch.bool))
+            for agent in map(tuple, active.nonzero().tolist()):
+                mask = agents["action_mask"][agent].numpy() if group.masked else None
+                action = choose(_raw(group.observation, agents["observation"][agent]), mask)
+                actions[key][agent] = torch.as_tensor(np.asarray(action))
+        return _with_actions(step, actions)
+
+    return opponent
+
+
+def _raw(space: Any, observation: Any) -> Any:
+    entries = spaces.children(space)
+    if entries is None:
+        return observation.numpy().astype(space.dtype)[()]
+    raw = {key: _raw(entry, observation[key]) for key, entry in entries.items()}
+    return tuple(raw.values()) if isinstance(space.spaces, tuple) else raw
+
+
+def _with_actions(step: TensorDict, actions: dict[str, Tensor]) -> TensorDict:
+    return step.update({name: {"action": action} for name, action in actions.items()})
+
+
+class OpponentPool:
+    """The weights of the latest `size` that joined, which one does `every` so many versions.
+
+    The learner and each of its workers keep one, and make it the same offers.
+    """
+
+    def __init__(self, size: int, every: int) -> None:
+        self._size, self._every = size, every
+        self._joined = self._next_version = 0
+        self.members: dict[int, dict[str, Tensor]] = {}
+        """By their places."""
+
+    def offer(self, policy: Policy, version: int) -> int | None:
+        """The place that it takes, if it joins."""
+        if version < self._next_version:
+            return None
+        place = self._joined % self._size
+        self.members[place] = {k: v.to("cpu", copy=True) for k, v in policy.state_dict().items()}
+        self._joined, self._next_version = self._joined + 1, version + self._every
+        return place
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"members": dict(self.members), "counts": (self._joined, self._next_version)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.members, (self._joined, self._next_version) = dict(state["members"]), state["counts"]
+
+
+def pool_for(env: EnvSettings) -> OpponentPool | None:
+    if isinstance(env, GameSettings) and "pool" in env.opponents:
+        return OpponentPool(env.pool_size, env.pool_every)
+    return None

@@ -1,0 +1,270 @@
+"""From the steps of an environment to each agent's own sequence of decisions.
+
+Algorithms see only what comes out of here, so they need not know about turns or resets.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+from torch.nn.functional import pad
+
+from voltrl._compat import KeepsReleasedNames, current_keys, stored_keys
+from voltrl.envs.env_spec import GLOBAL_KEYS, EnvSpec
+
+_MEMORY_KEYS = ("rnn_state", "episode_start")
+_DECISION_KEYS = ("observation", "action_mask", "raw_action", "log_prob", *_MEMORY_KEYS)
+
+
+@dataclass
+class Trajectories(KeepsReleasedNames):
+    """A group's decisions, as one trajectory for each agent of each environment.
+
+    The step after a decision is its successor, unless the decision is `terminated`. Where that
+    successor is not itself a complete decision (the last observation before a time limit, or the
+    point at which the rollout stopped), it is `filled` but not `valid`: it only lends a value.
+    """
+
+    steps: TensorDict
+    """[agents, steps]: what `PolicyRunner` saw and recorded, the `version` of its weights, which
+    `agent` of the group it is, and `reward`, `terminated`, `truncated`, `valid` and `filled`.
+    Padding comes last in a trajectory. It repeats some real step, so it is safe to compute on.
+    """
+    global_obs: TensorDict | None = None
+    """`shared` and `state`, stored once in a table that each step's `state_index` points into.
+    Without the table, steps hold their own.
+    """
+
+    def observations(self) -> dict[str, Any]:
+        """What a network is shown: flat rows, slot after slot, and the global table."""
+        keys = ("observation", *GLOBAL_KEYS, "agent", "state_index")
+        rows = self.steps.select(*keys, strict=False).reshape(-1)
+        return {**rows, **({} if self.global_obs is None else self.global_obs)}
+
+    def to(self, device: torch.device) -> "Trajectories":
+        return Trajectories(
+            self.steps.to(device), None if self.global_obs is None else self.global_obs.to(device)
+        )
+
+
+def join(parts: list[Trajectories]) -> Trajectories:
+    """The slots of several workers as one batch."""
+    length = max(part.steps.shape[1] for part in parts)
+    padded, states = [], 0
+    for part in parts:
+        rows = part.steps.copy()
+        if part.global_obs is not None:
+            rows["state_index"] = rows["state_index"] + states
+            states += len(part.global_obs)
+        if (own := rows.shape[1]) < length:
+            rows = rows[:, torch.arange(length).clamp(max=own - 1)]
+            rows["valid"][:, own:] = rows["filled"][:, own:] = False
+        padded.append(rows)
+    tables = [part.global_obs for part in parts if part.global_obs is not None]
+    return Trajectories(torch.cat(padded), torch.cat(tables) if tables else None)
+
+
+class TrajectoryBuilder:
+    """Packs one group's part of successive rollouts.
+
+    A decision earns every reward up to the agent's next decision or its end. If a rollout stops
+    before either is in sight, the decision is held back, and heads its agent's next trajectory.
+    A `slot` is one agent of one environment, counted through the whole batch.
+    """
+
+    def __init__(self, spec: EnvSpec, name: str) -> None:
+        self._name = name
+        self._takes_turns = spec.groups[name].takes_turns
+        self._global_keys = tuple(spec.global_spaces)
+        self._held: TensorDict | None = None
+        """[held decisions]: each one's `slot`, its `reward` so far, its `row` and its `world`."""
+
+    def __call__(self, rollout: TensorDict, version: int) -> Trajectories:
+        """Pack a rollout [envs, steps] that was collected with the given version of the weights."""
+        before, after = rollout[self._name], rollout["next", self._name]
+        if self._held is None and self._everyone_acts(before, after):
+            return self._reshape(rollout, version)
+        active, terminated, closes, reward = self._timeline(rollout)
+        # Column 0 stands for the time before this rollout, and column t + 1 for its step t.
+        columns = torch.arange(active.shape[1], device=active.device)
+        latest = torch.where(active, columns, -1).cummax(1).values
+        last_end = torch.where(terminated | closes, columns, -1).cummax(1).values
+        pending = latest > pad(last_end[:, :-1], (1, 0), value=-1)
+        closes &= pending & ~terminated
+        truncated = closes & pad(_by_slot(after["truncated"]), (1, 0))
+        holds = pending[:, -1] & ~terminated[:, -1] & ~closes[:, -1]
+
+        # Each decision takes a row, and so does each observation that closes one off.
+        rows_through = (active.long() + closes).cumsum(1)
+        decision_row = (rows_through - 1 - closes.long()).clamp(min=0)
+        shape = (len(active), max(1, int(rows_through[:, -1].max())))
+
+        def credit(amounts: Tensor) -> Tensor:
+            """Sum what happens while a decision is pending into that decision's row."""
+            amounts = torch.where(pending, amounts, 0)
+            return amounts.new_zeros(shape).scatter_add_(1, decision_row, amounts)
+
+        pool, tables, decided_at, closed_at = self._candidates(rollout, closes, version)
+        source = torch.full(shape, -1, device=active.device)
+        slot, column = active.nonzero(as_tuple=True)
+        source[slot, decision_row[slot, column]] = decided_at[slot, column]
+        valid = source >= 0
+        slot, column = closes.nonzero(as_tuple=True)
+        source[slot, rows_through[slot, column] - 1] = closed_at
+        rows = take_rows(pool, source.clamp(min=0).flatten()).view(shape)
+        reward = credit(reward)
+
+        self._held = None
+        if holds.any():
+            slot = holds.nonzero()[:, 0]
+            at = (slot, decision_row[slot, -1])
+            valid[at] = False
+            self._held = TensorDict(
+                slot=slot, reward=reward[at], row=rows[at], batch_size=len(slot)
+            )
+            if tables is not None:
+                self._held["world"] = tables[rows["state_index"][at]]
+        for key, ends in {"terminated": terminated, "truncated": truncated}.items():
+            rows[key] = credit(ends.long()) > 0
+        rows.update({"reward": reward, "valid": valid, "filled": source >= 0})
+        if tables is None:
+            return Trajectories(rows)
+        used, rows["state_index"] = rows["state_index"].unique(return_inverse=True)
+        return Trajectories(rows, take_rows(tables, used))
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {} if self._held is None else self._held.to_dict()
+        return state and state | {"row": stored_keys(state["row"])}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = state and state | {"row": current_keys(state["row"])}
+        self._held = TensorDict(state, state["slot"].shape) if state else None
+
+    def _everyone_acts(self, before: TensorDict, after: TensorDict) -> bool:
+        """A time limit before the last step counts against it: that needs a step of its own."""
+        if after["truncated"][:, :-1].any():
+            return False
+        if not self._takes_turns:
+            return True
+        settled = after["active_mask"] | after["terminated"] | after["truncated"]
+        return bool(before["active_mask"].all() and settled[:, -1].all())
+
+    def _reshape(self, rollout: TensorDict, version: int) -> Trajectories:
+        """The rollout as it is, and one more step for the observations at which it stopped."""
+        before, after = rollout[self._name], rollout["next", self._name]
+        envs, count, agents = before.shape
+        terminated = after["terminated"] | (
+            rollout["next", "done"][..., None] & ~after["truncated"]
+        )
+        goes_on = ~terminated[:, -1]
+        extra = int(goes_on.any())
+        shape = (envs * agents, count + extra)
+
+        def joined(steps: Any, last: Any) -> Any:
+            """[envs, steps, agents, ...] and [envs, agents, ...], in a single copy."""
+            if not isinstance(steps, Tensor):
+                return TensorDict({key: joined(x, last[key]) for key, x in steps.items()}, shape)
+            # What follows a termination may be anything, even NaN.
+            last = last.where(goes_on.view(envs, agents, *[1] * (last.ndim - 2)), steps[:, -1])
+            return torch.cat([steps.transpose(1, 2), last[:, :, None][:, :, :extra]], 2).flatten(
+                0, 1
+            )
+
+        shown = {"observation": after["observation"], "episode_start": after["reset_rnn"]}
+        steps = {
+            key: joined(before[key], shown.get(key, before[key])[:, -1])
+            for key in _DECISION_KEYS
+            if key in before
+        }
+        outcome = {"reward": after["reward"], "valid": torch.ones_like(terminated)}
+        outcome |= {"terminated": terminated, "truncated": after["truncated"] & ~terminated}
+        steps |= {key: pad(_by_slot(part), (0, extra)) for key, part in outcome.items()}
+        steps["filled"] = steps["valid"].clone()
+        steps["filled"][:, count:] = goes_on.view(-1, 1)
+        slot = torch.arange(shape[0], device=goes_on.device)[:, None].expand(shape)
+        steps |= {"version": torch.full_like(slot, version), "agent": slot % agents}
+        if not self._global_keys:
+            return Trajectories(TensorDict(steps, shape))
+        time = torch.arange(shape[1], device=slot.device)
+        index = torch.where(
+            time < count, slot // agents * count + time, envs * count + slot // agents
+        )
+        steps["state_index"] = index * steps["filled"]
+        now, last = (td.select(*self._global_keys) for td in (rollout, rollout["next"]))
+        return Trajectories(TensorDict(steps, shape), torch.cat([now.reshape(-1), last[:, -1]]))
+
+    def _timeline(self, rollout: TensorDict) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Who acts, is terminated, gets a closing observation, is paid: [slots, 1 + steps]."""
+        after = rollout["next", self._name]
+        done = rollout["next", "done"][..., None]
+        everyone = torch.ones_like(after["terminated"])
+        active = rollout[self._name, "active_mask"] if self._takes_turns else everyone
+        terminated = after["terminated"] | (done & ~after["truncated"])
+        closes = after["truncated"].clone()
+        closes[:, -1] |= (after["active_mask"] if self._takes_turns else everyone)[:, -1]
+        active, terminated, closes, reward = (
+            pad(_by_slot(events), (1, 0))
+            for events in (active, terminated, closes, after["reward"])
+        )
+        if self._held is not None:
+            active[self._held["slot"], 0] = True
+            reward[self._held["slot"], 0] = self._held["reward"]
+        return active, terminated, closes, reward
+
+    def _candidates(
+        self, rollout: TensorDict, closes: Tensor, version: int
+    ) -> tuple[TensorDict, TensorDict | None, Tensor, Tensor]:
+        """Every candidate row, and the global observations of every step.
+
+        Also the place in that pool of each decision [slots, 1 + steps], and of each closing row.
+        """
+        before, after = rollout[self._name], rollout["next", self._name]
+        envs, steps, agents = before.shape
+        places = torch.arange(before.numel(), device=closes.device).view(before.shape)
+        decided_at = pad(_by_slot(places), (1, 0))
+        decisions = before.select(*_DECISION_KEYS, strict=False)
+        decisions["version"] = torch.full_like(places, version)
+        decisions["agent"] = places % agents
+        if self._global_keys:
+            decisions["state_index"] = places // agents
+        decisions = decisions.reshape(-1)
+
+        # A closing row copies the step before it, so that its unused entries are still sane.
+        origin = decided_at[closes]
+        closing = take_rows(decisions, origin)
+        closing["observation"] = take_rows(after["observation"].flatten(0, 2), origin)
+        if "episode_start" in closing:
+            still_blank = (
+                before["episode_start"] & ~before["active_mask"] if self._takes_turns else False
+            )
+            closing["episode_start"] = (after["reset_rnn"] | still_blank).flatten()[origin]
+        parts, tables = [decisions, closing], []
+        if self._global_keys:
+            closing["state_index"] = closing["state_index"] + envs * steps
+            tables = [
+                td.select(*self._global_keys).reshape(-1) for td in (rollout, rollout["next"])
+            ]
+
+        if self._held is not None:
+            held = torch.arange(len(self._held), device=closes.device)
+            decided_at[self._held["slot"], 0] = len(decisions) + len(closing) + held
+            parts.append(self._held["row"])
+            if self._global_keys:
+                parts[-1]["state_index"] = 2 * envs * steps + held
+                tables.append(self._held["world"])
+        closed_at = len(decisions) + torch.arange(len(closing), device=closes.device)
+        return torch.cat(parts), torch.cat(tables) if tables else None, decided_at, closed_at
+
+
+def _by_slot(events: Tensor) -> Tensor:
+    """[envs, steps, agents] as [slots, steps]."""
+    return events.transpose(1, 2).flatten(0, 1)
+
+
+def take_rows(rows: Any, index: Tensor) -> Any:
+    """`rows[index]` for a tensor or a TensorDict, copying whole rows and not single numbers."""
+    if isinstance(rows, Tensor):
+        return rows.index_select(0, index)
+    return TensorDict({key: take_rows(entry, index) for key, entry in rows.items()}, index.shape)

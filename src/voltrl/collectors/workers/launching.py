@@ -1,0 +1,96 @@
+"""How worker processes begin, and how they end with their learner. Nothing here imports torch."""
+
+import ctypes
+import multiprocessing
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from multiprocessing import resource_tracker
+from multiprocessing.process import BaseProcess
+from threading import Thread
+from typing import Any
+
+from voltrl.settings.run import POSIX_SIGNALS, STOP_SIGNALS
+
+_INFINITE = 0xFFFFFFFF
+_WT_EXECUTEONLYONCE = 8
+
+
+def worker_context() -> Any:
+    """Workers are forked from a server that has imported the libraries once, and has used none.
+
+    The first call starts that server, and does not wait for it. Windows cannot fork, and macOS's
+    system libraries may crash after a fork, so there each worker is a new interpreter.
+    """
+    if sys.platform != "win32":
+        # By itself, since starting it lifts the block.
+        with blocking_stop_signals():
+            resource_tracker.ensure_running()
+    if sys.platform == "darwin" or "forkserver" not in multiprocessing.get_all_start_methods():
+        return multiprocessing.get_context("spawn")
+    from multiprocessing import forkserver
+
+    forkserver.set_forkserver_preload(["voltrl.collectors.workers.processes"])
+    with blocking_stop_signals():
+        forkserver.ensure_running()
+    return multiprocessing.get_context("forkserver")
+
+
+@contextmanager
+def blocking_stop_signals() -> Iterator[None]:
+    """A process inherits the block, which shields a worker until that has handlers of its own."""
+    if sys.platform != "win32" and POSIX_SIGNALS:
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            yield
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    else:
+        yield
+
+
+def leave_signals_to(learner: BaseProcess) -> None:
+    """It is for the learner to wind down."""
+
+    def pass_on(number: int, _: Any) -> None:
+        # Ctrl-C reaches it anyway, and twice means "at once".
+        if number != signal.SIGINT and learner.pid and learner.is_alive():
+            os.kill(learner.pid, number)
+
+    for number in STOP_SIGNALS:
+        # On Windows, even a handler that does nothing would break off a read of the pipe.
+        signal.signal(number, pass_on if POSIX_SIGNALS else signal.SIG_IGN)
+    if sys.platform != "win32" and POSIX_SIGNALS:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def end_with(learner: BaseProcess) -> None:
+    """End this process once the learner is gone, wherever this one is stuck."""
+
+    def watch() -> None:
+        learner.join()
+        os._exit(1)
+
+    # This also sees a learner that is gone already. But it needs the GIL, which a simulator's
+    # compiled code may never release, so the system is given a C function to call as well.
+    Thread(target=watch, daemon=True).start()
+    if sys.platform == "win32":
+        kernel, handle = ctypes.WinDLL("kernel32"), ctypes.c_void_p
+        kernel.RegisterWaitForSingleObject(
+            ctypes.byref(handle()),
+            handle(learner.sentinel),
+            kernel.TerminateProcess,
+            handle(-1),  # Its argument, which stands for this process.
+            ctypes.c_ulong(_INFINITE),
+            _WT_EXECUTEONLYONCE,
+        )
+    elif POSIX_SIGNALS:
+        import fcntl
+
+        # The learner's end closes this pipe, which raises SIGIO. By default macOS ignores that.
+        libc = ctypes.CDLL(None)
+        libc.signal(signal.SIGIO, libc._exit)
+        fcntl.fcntl(learner.sentinel, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(learner.sentinel, fcntl.F_SETFL, os.O_ASYNC)

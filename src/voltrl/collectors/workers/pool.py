@@ -1,0 +1,204 @@
+"""Requesting rollouts from workers, and replacing those that fail.
+
+Each worker runs TorchRL's single collector. Its multi-process and Ray collectors are not used: they
+change the weights in mid-rollout, and cannot replace a worker.
+"""
+
+import logging
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from threading import Event
+from typing import Any, Protocol
+
+from voltrl.collectors.workers.worker import CollectorFactory, Failure, Job, Weights
+from voltrl.policies.policy import Policy
+from voltrl.settings import SetupError, WorkerSettings
+
+_SECONDS_TO_START = 120
+_SECONDS_TO_CLOSE = 2
+_SECONDS_WHEN_STOPPING = 4
+
+_log = logging.getLogger(__name__)
+
+
+class WorkerHandle(Protocol):
+    """The way to one `RolloutWorker`."""
+
+    def call(self, *arguments: Any) -> Future[Any]:
+        """Have it run `RolloutWorker.call`, after the calls made before."""
+
+    def moved(self) -> "WorkerHandle | None":
+        """A new worker to use instead, if a better place for one has come free."""
+        return None
+
+    def kill(self) -> None: ...
+
+
+class Backend(Protocol):
+    def launch(self) -> WorkerHandle: ...
+
+    def share(self, weights: Weights) -> Any:
+        """What calls are to carry in place of the weights."""
+        return weights
+
+    def close(self) -> None:
+        return None
+
+
+class WorkersLost(RuntimeError):
+    """No rollout will come. Nothing of the learner's has changed since it began to wait."""
+
+
+WorkerSetup = Callable[[int, int], CollectorFactory]
+"""Takes a worker's number and how many rollouts have been made in its place, at each (re)start."""
+
+
+@dataclass(eq=False)
+class WorkerPool:
+    """Workers that collect rollouts on request.
+
+    A request carries a copy of the weights, so a rollout is made by one whole version of them.
+    Workers do nothing unasked, so the caller bounds both the queue and the samples' age. A new
+    worker takes over the unfinished requests of the one that it replaces, so no rollout is smaller.
+    """
+
+    backend: Backend
+    count: int
+    policy: Policy
+    setup: WorkerSetup
+    settings: WorkerSettings
+    stop_requested: Event
+    """Once it is set, nobody is replaced or waited long for."""
+
+    def __post_init__(self) -> None:
+        self._requests: deque[list[_Call]] = deque()
+        self._workers = [_Supervisor(number, self) for number in range(self.count)]
+
+    @property
+    def outstanding(self) -> int:
+        """Rollouts that have been requested and not yet received."""
+        return len(self._requests)
+
+    @property
+    def busy(self) -> int:
+        """Workers that are collecting at this moment."""
+        return sum(not call.future.done() for call in self._requests[-1]) if self._requests else 0
+
+    def request_rollout(self, version: int) -> None:
+        """Publish the policy's present weights, and ask for one rollout made with them."""
+        weights = self._share(self.policy)
+        self._requests.append(
+            [worker.send("collect", weights, version) for worker in self._workers]
+        )
+
+    def get_rollout(self) -> list[Any]:
+        """Wait for the oldest request."""
+        calls = zip(self._workers, self._requests.popleft(), strict=True)
+        parts = [worker.result(call) for worker, call in calls]
+        for worker in self._workers:
+            worker.move_if_better()
+        return parts
+
+    def map(self, job: Job, policy: Policy, shares: Sequence[tuple]) -> list[Any]:
+        """Run a job in one worker per share, after the requested rollouts.
+
+        What it leaves in the worker's dict is closed when the worker stops.
+        """
+        weights, results = self._share(policy), [None] * len(shares)
+        while busy := [number for number, result in enumerate(results) if result is None]:
+            calls = {n: self._workers[n].send("work_on", weights, job, shares[n]) for n in busy}
+            for number, call in calls.items():
+                results[number] = self._workers[number].result(call)
+        return results
+
+    def close(self) -> None:
+        """Let the workers close their environments, and end any that are slow to."""
+        wait([worker.send("stop").future for worker in self._workers], _SECONDS_TO_CLOSE)
+        for worker in self._workers:
+            worker.handle.kill()
+        self.backend.close()
+
+    def _share(self, policy: Policy) -> Any:
+        weights = {name: each.cpu().numpy().copy() for name, each in policy.state_dict().items()}
+        return self.backend.share(weights)
+
+
+@dataclass(eq=False)
+class _Call:
+    method: str
+    timeout: float
+    arguments: tuple
+    future: Future[Any]
+
+
+class _Supervisor:
+    """Watches over one worker, and puts another in its place if it fails."""
+
+    def __init__(self, number: int, pool: WorkerPool) -> None:
+        self._number, self._pool = number, pool
+        self._unanswered: deque[_Call] = deque()
+        self._rollouts = self._failures = 0
+        self._begin(pool.backend.launch())
+
+    def send(self, method: str, *arguments: Any) -> _Call:
+        timeout = self._pool.settings.timeout + _SECONDS_TO_START * (method == "start")
+        call = _Call(method, timeout, arguments, self.handle.call(method, timeout, *arguments))
+        self._unanswered.append(call)
+        return call
+
+    def result(self, call: _Call) -> Any:
+        while call in self._unanswered:
+            self._settle_oldest()
+        return call.future.result()
+
+    def move_if_better(self) -> None:
+        if (handle := self.handle.moved()) is not None:
+            _log.warning("Worker %d moves to a core that has come free.", self._number)
+            self.handle.kill()
+            self._begin(handle)
+
+    def _settle_oldest(self) -> None:
+        failure = self._wait(self._unanswered[0])
+        if failure is None:
+            self._rollouts += self._unanswered.popleft().method == "collect"
+            return
+        if failure.is_setup_error:
+            raise SetupError(failure.text)
+        self._failures += 1
+        what, allowed = f"Worker {self._number} {failure.text}", self._pool.settings.restarts
+        if self._pool.stop_requested.is_set() or self._failures > allowed:
+            raise WorkersLost(
+                f"{what}\nIt has used up worker.restarts={allowed}. With workers=0 the cause shows "
+                'in this process. A script with workers needs an `if __name__ == "__main__":`.'
+            )
+        _log.warning("Warning: %s\nIt is replaced (%d of %d).", what, self._failures, allowed)
+        self.handle.kill()
+        self._begin(self._pool.backend.launch())
+
+    def _wait(self, call: _Call) -> Failure | None:
+        # Second by second, so that time in which the whole job was suspended does not count.
+        for waited in range(math.ceil(call.timeout)):
+            if wait([call.future], 1).done:
+                if error := call.future.exception():
+                    return Failure(f"was lost: {error}")
+                answer = call.future.result()
+                return answer if isinstance(answer, Failure) else None
+            if self._pool.stop_requested.is_set() and waited + 1 >= _SECONDS_WHEN_STOPPING:
+                return Failure("was not waited for.")
+        return Failure(
+            f"gave no answer within worker.timeout={self._pool.settings.timeout:g} seconds."
+        )
+
+    def _begin(self, handle: WorkerHandle) -> None:
+        unfinished = [call for call in self._unanswered if call.method != "start"]
+        self.handle = handle
+        self._unanswered.clear()
+        self.send(
+            "start", self._pool.setup(self._number, self._rollouts), self._pool.policy.describe()
+        )
+        for call in unfinished:
+            call.future = handle.call(call.method, call.timeout, *call.arguments)
+            self._unanswered.append(call)

@@ -1,0 +1,1 @@
+"""What LightningModules share: `Algorithm`, the training batch, optimisation and `Extension`."""

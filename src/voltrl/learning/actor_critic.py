@@ -1,0 +1,80 @@
+"""What the algorithms that learn from advantages share."""
+
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from voltrl.learning.batch import PolicyOutput, TrainBatch
+from voltrl.learning.gradient import GradientAlgorithm
+from voltrl.objectives import advantages, losses
+from voltrl.objectives.moments import moments_by, moments_of
+from voltrl.policies.actor_critic import ActorCritic
+from voltrl.settings import SetupError
+from voltrl.settings.algorithms import ActorCriticSettings
+
+
+class ActorCriticAlgorithm(GradientAlgorithm):
+    """Advantages and their normalisation, for a network with a `value_head`."""
+
+    algo: ActorCriticSettings
+
+    def on_train_start(self) -> None:
+        if self.algo.center_across_envs and self.data.env.num_envs < 2:
+            raise SetupError(
+                "algo.center_across_envs=true leaves nothing to learn from one environment. "
+                "Raise env.num_envs, or set it to false."
+            )
+        super().on_train_start()
+        for network in self.policy.networks.values():
+            cast(ActorCritic, network).value_head.reward_scale.fill_(self.algo.reward_scale)
+
+    @torch.no_grad()
+    def compute_advantages(
+        self, batch: TrainBatch, output: PolicyOutput
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Values, advantages and value targets, all in the units of the scaled rewards."""
+        algo = self.algo
+        value = batch.network.value_head.normalizer.restore(output.value)
+        reward = self.rewards(batch, algo.reward_clip) * algo.reward_scale
+        outcome = (reward, value, batch.steps["terminated"], batch.valid)
+        if algo.advantage == "vtrace":
+            ratio = (output.log_prob - batch.steps["log_prob"]).exp()
+            return value, *advantages.vtrace(*outcome, ratio, algo.gamma, algo.gae_lambda)
+        return value, *advantages.gae(*outcome, algo.gamma, algo.gae_lambda)
+
+    def normalize_advantages(self, advantage: Tensor, batch: TrainBatch) -> Tensor:
+        valid, agent, count = batch.valid, batch.steps["agent"], batch.network.group.agents
+        if self.algo.center_across_envs:
+            steps = valid.shape[1]
+            alike = agent * steps + torch.arange(steps, device=agent.device)
+            mean = moments_by(advantage[valid], alike[valid], count * steps).mean
+            advantage = advantage - mean[alike].float()
+        if not self.algo.normalize_advantages:
+            return advantage
+        if self.algo.advantages_per_agent:
+            _, mean, variance = moments_by(advantage[valid], agent[valid], count, pooled=True)
+            mean, variance = mean[agent].float(), variance[agent].float()
+        else:
+            _, mean, variance = moments_of(advantage[valid], pooled=True)
+        return (advantage - mean) / variance.sqrt().clamp(min=self.algo.min_advantage_std)
+
+    def update_value_norm(self, batch: TrainBatch, target: Tensor) -> None:
+        if self.policy_settings.normalize_values:
+            batch.network.value_head.update(moments_of(target[batch.valid], pooled=True))
+
+    def clip_range(self) -> float:
+        return self.scheduled(self.algo.clip, self.algo.clip_schedule)
+
+    def entropy_bonus(self, entropy: Tensor) -> Tensor | float:
+        weight = self.scheduled(self.algo.entropy_weight, self.algo.entropy_schedule)
+        # Times 0, it would still cost a backward pass.
+        return weight * entropy if weight else 0
+
+    def record_losses(
+        self, policy_loss: Tensor, value_loss: Tensor, entropy: Tensor, log_ratio: Tensor
+    ) -> None:
+        log_ratio = log_ratio.detach()
+        clipped = log_ratio.expm1().abs() > self.clip_range()
+        self.record(policy_loss=policy_loss, value_loss=value_loss, entropy=entropy)
+        self.record(kl=losses.approximate_kl(log_ratio), clip_fraction=clipped)

@@ -1,0 +1,89 @@
+"""Adding a loss or a reward to any algorithm that follows a gradient."""
+
+from collections.abc import Callable, Iterator
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from voltrl.learning.batch import Minibatch, PolicyOutput, TrainBatch
+from voltrl.policies.policy import Policy
+from voltrl.settings import SetupError
+from voltrl.settings.importing import factories
+
+
+class Extension(nn.Module):
+    """List a subclass in `algo.extensions`, and write whichever of these methods it needs.
+
+    Its weights are trained by the algorithm's optimiser, clipped by themselves, and saved with the
+    run. It lives in the learner alone. `group` is the name of the batch's group of agents.
+    """
+
+    def setup(self, policy: Policy) -> None:
+        """Build any layers. Keep no part of the policy: each batch has its `network`."""
+
+    def reward(self, group: str, batch: TrainBatch) -> Tensor | None:
+        """A bonus [agents, steps] for the learner. Replay asks again, so it must change nothing."""
+        return None
+
+    def loss(
+        self, group: str, batch: TrainBatch, indices: Tensor, output: PolicyOutput
+    ) -> Tensor | None:
+        """A loss for each of the batch's decisions at `indices`, given the network's `output`."""
+        return None
+
+    def update(self, group: str, batch: TrainBatch) -> None:
+        """Called once for each new batch, after learning. Running statistics are kept here."""
+
+
+class Extensions(nn.ModuleList):
+    """Those of an algorithm. What each gives is passed to `record`, under its name."""
+
+    def __init__(self, entries: list[Any], policy: Policy, record: Callable[..., None]) -> None:
+        super().__init__()
+        self._record, self._asked = record, set[str]()
+        self._named: dict[str, Extension] = {}
+        for entry in entries:
+            if not isinstance(made := entry, nn.Module):
+                made = factories("algo.extensions", [entry])[0]()
+            if not isinstance(made, Extension):
+                raise SetupError(f"algo.extensions has {entry}. Derive it from voltrl.Extension.")
+            made.setup(policy)
+            name = type(made).__name__.lower()
+            self._named[name + str(len(self) + 1) * (name in self._named)] = made
+            self.append(made)
+
+    @torch.no_grad()
+    def add_rewards(self, reward: Tensor, batch: TrainBatch) -> Tensor:
+        for bonus in self._ask("reward", batch.valid, batch):
+            reward = reward + bonus
+        return reward
+
+    def losses(self, minibatch: Minibatch) -> Iterator[Tensor]:
+        for batch, indices, output in minibatch.groups:
+            yield from self._ask("loss", indices, batch, indices, output)
+
+    def update(self, batch: TrainBatch) -> None:
+        for extension in self._named.values():
+            extension.update(batch.group, batch)
+
+    def unused(self) -> Iterator[str]:
+        """What they offer and have not been asked for."""
+        for extension, method in product(self, {"reward", "loss"} - self._asked):
+            if getattr(type(extension), method) is not getattr(Extension, method):
+                yield f"the {method} of {type(extension).__name__}"
+
+    def _ask(self, method: str, like: Tensor, batch: TrainBatch, *more: Any) -> Iterator[Tensor]:
+        self._asked.add(method)
+        for name, extension in self._named.items():
+            if (given := getattr(extension, method)(batch.group, batch, *more)) is None:
+                continue
+            # Broadcasting would silently give it another weight.
+            if (shape := list(getattr(given, "shape", ()))) != list(like.shape):
+                raise SetupError(
+                    f"{type(extension).__name__}.{method} gave shape {shape}. "
+                    f"Give a tensor of shape {list(like.shape)}, with one number for each step."
+                )
+            self._record(**{f"{name}_{method}": given if more else given[batch.valid]})
+            yield given

@@ -1,0 +1,173 @@
+"""What the algorithms that follow a loss's gradient share."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.utils import clip_grad_norm_
+from torch.optim import Optimizer
+
+from voltrl.collectors.rollouts import Rollout
+from voltrl.collectors.trajectories import Trajectories
+from voltrl.data.base import EnvDataModule
+from voltrl.learning.algorithm import Algorithm
+from voltrl.learning.batch import Minibatch, TrainBatch
+from voltrl.learning.extension import Extensions
+from voltrl.objectives.ranks import sum_over_ranks
+from voltrl.policies.sizes import PolicySize
+from voltrl.settings import GradientSettings, PolicySettings, SetupError
+from voltrl.settings.memory import Need, blame
+
+
+class GradientAlgorithm(Algorithm):
+    """A subclass writes `learn`. It is given Adam, schedules, clipping, DDP and the extensions."""
+
+    def __init__(self, algo: GradientSettings, policy: PolicySettings | None = None) -> None:
+        super().__init__(algo, policy)
+        if self.policy_settings.batch_norm:
+            raise SetupError(
+                "policy.batch_norm needs a reference batch, which this algorithm does not set. "
+                "Use policy.layer_norm=true instead."
+            )
+        self.algo = algo
+        self._recorded: dict[str, list[Tensor]] = defaultdict(list)
+        self._shuffling, self._shuffled_at = torch.Generator(), -1
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        # Only now, so that their weights are seeded, and are drawn after the policy's.
+        if not hasattr(self, "extensions"):
+            self.extensions = Extensions(self.algo.extensions, self.policy, self.record)
+
+    def training_step(self, rollout: Rollout, batch_idx: int) -> None:
+        metrics = self.lag(rollout)
+        with self.without_autocast():
+            batches = self.make_batches(rollout.groups, getattr(self.algo, "chunk_length", 1))
+            if self.warmed_up:
+                self.learn(batches)
+                metrics |= self.pop_metrics()
+            self.update_normalizers(batches)
+        self.progress.updates += 1
+        self.finish_step(rollout.env_steps, rollout.episodes, metrics)
+
+    def learn(self, batches: list[TrainBatch]) -> None:
+        """Learn from one rollout, which has a batch for each group of agents."""
+        raise SetupError(f"{type(self).__name__} has no update. Give it a `learn` method.")
+
+    def make_batches(
+        self, groups: dict[str, Trajectories], chunk_length: int = 1
+    ) -> list[TrainBatch]:
+        return [
+            TrainBatch(name, trajectories.to(self.device), self.policy.networks[name], chunk_length)
+            for name, trajectories in groups.items()
+        ]
+
+    def rewards(self, batch: TrainBatch, clip: float | None = None) -> Tensor:
+        """The environment's rewards, cut to that size, and then the extensions' on top."""
+        reward = batch.steps["reward"]
+        return self.extensions.add_rewards(reward.clamp(-clip, clip) if clip else reward, batch)
+
+    def minibatches(self, batches: list[TrainBatch], size: int) -> Iterator[Minibatch]:
+        """One epoch, in a random order. The network runs on each minibatch when it is asked for."""
+        if self._shuffled_at != self.version:
+            self._shuffling.manual_seed(hash((self.data.seed, self.global_rank, self.version)))
+            self._shuffled_at = self.version
+        # Counted over all ranks, so that they take equal numbers of steps.
+        per_rank = self.decisions_per_rank(batches)
+        if count := math.ceil(per_rank / size):
+            passes = (batch.minibatches(count, self._shuffling) for batch in batches)
+            for shares in zip(*passes, strict=True):
+                yield Minibatch(list(shares), count / per_rank)
+
+    def mean_loss(self, minibatch: Minibatch, losses: Sequence[Tensor]) -> Tensor:
+        """From each group's loss per decision. The extensions' losses are added to those."""
+        every = [*losses, *self.extensions.losses(minibatch)]
+        return torch.stack([loss.sum() for loss in every]).sum() * minibatch.weight
+
+    def optimize(self, loss: Tensor) -> None:
+        """Take one gradient step. Every rank must take as many."""
+        if self.trainer.world_size > 1:
+            # DDP waits for a gradient of every weight, also of a critic that nothing trains.
+            loss = loss + 0 * sum(w.sum() for w in self.parameters() if w.requires_grad)
+        optimizer = self.scheduled_optimizer(self.algo.lr_schedule)
+        optimizer.zero_grad()
+        self.manual_backward(loss)
+        optimizer.step()
+
+    def decisions_per_rank(self, groups: list[TrainBatch]) -> float:
+        own = torch.tensor(sum(len(batch.decisions) for batch in groups), device=self.device)
+        return int(sum_over_ranks(own)) / self.trainer.world_size
+
+    @torch.no_grad()
+    def update_normalizers(self, groups: list[TrainBatch]) -> None:
+        """Only after an update, so that it sees each observation just as the actor did."""
+        for batch in groups:
+            self.extensions.update(batch)
+            network, given = batch.network, batch.observations
+            network.add_moments(network.observation_moments(given, batch.decisions, pooled=True))
+
+    def configure_optimizers(self) -> Optimizer:
+        scales_loss = getattr(self.trainer.precision_plugin, "scaler", None) is not None
+        # A fused step would unscale float16 gradients by itself, after they had been clipped.
+        return torch.optim.Adam(self.parameters(), self.algo.lr, eps=1e-5, fused=not scales_loss)
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        extensions = (list(extension.parameters()) for extension in self.extensions)
+        self._clip_groups = self.grad_clip_groups() + [part for part in extensions if part]
+
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        limit = self.algo.max_grad_norm or math.inf
+        norms = [clip_grad_norm_(part, limit, foreach=True) for part in self._clip_groups]
+        self.record(grad_norm=torch.stack([norm.to(self.device) for norm in norms]).norm())
+
+    def grad_clip_groups(self) -> list[list[Tensor]]:
+        """The sets of weights whose gradients `max_grad_norm` limits, each set by itself."""
+        return [[w for name, w in self.named_parameters() if not name.startswith("extensions.")]]
+
+    def record(self, **metrics: Tensor) -> None:
+        """Log each as `learn/NAME`: the mean of all that is recorded for it in this update."""
+        for name, values in metrics.items():
+            self._recorded[name].append(values.detach().flatten())
+
+    def pop_metrics(self) -> dict[str, float]:
+        """The means of what was recorded since the last call."""
+        recorded, self._recorded = self._recorded, defaultdict(list)
+        means = {"learn/lr": self.scheduled(self._rates[0], self.algo.lr_schedule)}
+        for name, parts in recorded.items():
+            whole = torch.cat(parts).float()
+            means[f"learn/{name}"] = float(whole.mean())
+            if name.endswith(("loss", "entropy")) and len(whole):
+                self.require_finite(name.replace("_", " "), whole.abs().max())
+        if "grad_norm" in recorded:
+            for text in self.extensions.unused():
+                self.warn_once(f"{type(self).__name__} does not use {text}.")
+        return means
+
+    def lag(self, rollout: Rollout) -> dict[str, float]:
+        """How old the samples are, as they reach the learner."""
+        versions = [part.steps["version"][part.steps["valid"]] for part in rollout.groups.values()]
+        updates, now = self.version - torch.cat(versions).double(), time.time()
+        return {
+            "lag/updates": float(updates.mean()),
+            "lag/updates_max": max(updates.tolist(), default=0),
+            "lag/seconds": now - (rollout.began_at + rollout.ended_at) / 2,
+            "lag/seconds_max": now - rollout.began_at,
+        }
+
+    def update_needs(self, data: EnvDataModule, size: PolicySize) -> list[Need]:
+        batches = {name: data.batch_decisions(each) for name, each in data.env_spec.groups.items()}
+        total = sum(count for count, _ in batches.values())
+        minibatches = -(-total // getattr(self.algo, "minibatch_size", total or 1)) or 1
+        # The gradients, and Adam's two moments.
+        needs = [Need(3 * size.weights, size.blame, "device")]
+        for name, (count, batch) in batches.items():
+            needs.append(Need(count * size.inputs[name], batch, "device"))
+            if minibatches > 1:
+                batch = blame("algo.", self.algo, "minibatch_size")
+            activations = count // minibatches * size.activations[name]
+            needs.append(Need(activations, size.blame | batch, "device"))
+        return needs

@@ -1,0 +1,49 @@
+"""How far a run has come."""
+
+from dataclasses import dataclass, field
+
+from voltrl.evaluation.metrics import means
+
+_RECENT_EPISODES = 32
+
+
+@dataclass
+class Progress:
+    """Counts over all ranks, which all ranks agree on.
+
+    They are kept here because Lightning counts optimiser steps, and logs only in float32.
+    """
+
+    env_steps: int = 0
+    env_steps_before: int = 0
+    """Before the latest rollout."""
+    episodes: int = 0
+    updates: int = 0
+    """Batches of experience learned from. This is also the version of the weights."""
+    eval_score: float | None = None
+    eval_env_steps: int | None = None
+    """When that score was measured."""
+    recent: dict[str, list[float]] = field(default_factory=dict)
+    """The metrics of the latest training episodes."""
+
+    @property
+    def evaluated(self) -> bool:
+        return self.eval_env_steps == self.env_steps
+
+    def add(self, env_steps: int, episodes: dict[str, list[float]]) -> None:
+        self.env_steps_before = self.env_steps
+        self.env_steps += env_steps
+        ended = len(episodes["return"])
+        self.episodes += ended
+        for name, metrics in episodes.items():
+            window = self.recent.get(name, []) + metrics
+            self.recent[name] = window[-max(ended, _RECENT_EPISODES) :]
+
+    def just_passed(self, interval: int | None) -> bool:
+        """Whether the latest rollout took the steps to or past a multiple of the interval."""
+        return (
+            interval is not None and self.env_steps // interval > self.env_steps_before // interval
+        )
+
+    def recent_means(self) -> dict[str, float]:
+        return means({name: window for name, window in self.recent.items() if window})

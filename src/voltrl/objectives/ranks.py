@@ -1,0 +1,28 @@
+"""Agreement between DDP ranks. With a single process, each function is trivial."""
+
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+def sum_over_ranks(part: Tensor, pooled: bool = True) -> Tensor:
+    """Every rank's tensor, summed into `part`. That must be on the learner's device."""
+    if pooled and _distributed():
+        dist.all_reduce(part)
+    return part
+
+
+def gather(part: T) -> list[T]:
+    """Every rank's object, in rank order."""
+    if not _distributed():
+        return [part]
+    parts: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(parts, part)
+    return parts
+
+
+def _distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()

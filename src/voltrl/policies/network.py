@@ -1,0 +1,152 @@
+"""What every network shares, and what the rest of voltrl asks of one."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Protocol, cast
+
+import torch
+from gymnasium.spaces import Box, Discrete
+from torch import Generator, Tensor, nn
+
+from voltrl.envs import spaces
+from voltrl.envs.env_spec import GLOBAL_KEYS, AgentGroup, EnvSpec
+from voltrl.objectives.moments import Moments
+from voltrl.policies.encoders import Repeated
+from voltrl.policies.heads import BoxHead, DiscreteHead
+from voltrl.policies.inputs import ImageInput, make_input
+from voltrl.policies.normalizers import Normalizer
+from voltrl.policies.trunk import Trunk
+from voltrl.settings import PolicySettings, SetupError
+
+# A narrower array is copied for each agent, since finding the distinct rows would cost more.
+_WORTH_SHARING = 256
+
+
+class Distribution(Protocol):
+    """Over raw actions, which are [rows, parts]. The last two methods give [rows]."""
+
+    def mode(self) -> Tensor: ...
+
+    def sample(self, generator: Generator | None) -> Tensor: ...
+
+    def log_prob(self, raw: Tensor) -> Tensor: ...
+
+    def entropy(self) -> Tensor: ...
+
+
+class Network(nn.Module, ABC):
+    """From the observations of one group of agents to a distribution over their actions.
+
+    This class normalises the observations. A subclass builds its layers, and writes `act`.
+    Methods take a flat batch of rows. For a recurrent network, `memory` is the `rnn_state` and the
+    `episode_start` flags, to be handed to a trunk. The rows then make up sequences, laid out as
+    `RecurrentCore` takes them.
+    """
+
+    memory_size = 0
+    """The width of `rnn_state`."""
+    action_head: DiscreteHead | BoxHead
+    """From `make_action_head`. A network that has none writes `to_action` and `to_raw` itself."""
+
+    def __init__(
+        self, group: AgentGroup, spec: EnvSpec, settings: PolicySettings, dtype: torch.dtype
+    ) -> None:
+        super().__init__()
+        self.group, self.settings, self.compute_dtype = group, settings, dtype
+        arrays = spec.actor_arrays(group)
+        self._actor_arrays = len(arrays)
+        if spec.state is not None:
+            # The state is the same for everyone, so the critic is told whom it is valuing.
+            arrays += [*spaces.leaves(spec.state, ("state",)), (("agent",), Discrete(group.agents))]
+        self._paths = [path for path, _ in arrays]
+        self._inputs = [make_input(space, settings) for _, space in arrays]
+        self.inputs = nn.ModuleList(self._inputs)
+        self.sees_images = any(
+            isinstance(stage, ImageInput) for stage in self._inputs[: self._actor_arrays]
+        )
+        if settings.encoder in ("cnn", "impala") and not self.sees_images:
+            raise SetupError(
+                f"policy.encoder={settings.encoder} needs an image, and the observation is "
+                f"{group.observation}. Use policy.encoder=auto."
+            )
+        if settings.public_hidden and not group.public:
+            raise SetupError(
+                "This environment's observation has no public part. Set policy.public_hidden=[]."
+            )
+
+    def make_trunk(self, critic: bool = False, recurrent: bool = True) -> Trunk:
+        """A new encoder and memory, as the settings describe them. A `critic`'s sees the state."""
+        shapes = [stage.shape for stage in self._inputs[: None if critic else self._actor_arrays]]
+        changes: dict[str, Any] = {} if recurrent else {"recurrent": "none", "public_hidden": []}
+        return Trunk(shapes, self.group.public, replace(self.settings, **changes))
+
+    def make_action_head(self, features: int) -> DiscreteHead | BoxHead:
+        """A new layer that takes features and a mask, and gives a `Distribution`."""
+        if isinstance(space := self.group.action, Box):
+            return BoxHead(features, space, self.settings.initial_std)
+        return DiscreteHead(features, space, self.settings.initial_logits)
+
+    @abstractmethod
+    def act(
+        self, inputs: Sequence[Tensor], mask: Tensor | None = None, *memory: Any
+    ) -> tuple[Distribution, Tensor | None]:
+        """Each row's action distribution, and the `rnn_state` afterwards."""
+
+    def forward(
+        self, inputs: Sequence[Tensor], mask: Tensor | None = None, *memory: Any
+    ) -> tuple[Distribution, Tensor | None, Tensor | None, Tensor | None]:
+        """For learning: as `act`, but also each row's value and features, if there are any."""
+        return *self.act(inputs, mask, *memory), None, None
+
+    def value(self, inputs: Sequence[Tensor], *memory: Any) -> Tensor:
+        """In the environment's reward units."""
+        raise SetupError(f"{type(self).__name__} has no critic. Use only the policy's predict.")
+
+    def to_action(self, raw: Tensor) -> Tensor:
+        """What the environment takes, from what a `Distribution` gives."""
+        return self.action_head.to_action(raw)
+
+    def to_raw(self, action: Tensor) -> Tensor:
+        return self.action_head.to_raw(action)
+
+    def parameter_groups(self) -> list[list[Tensor]]:
+        """Sets of weights that share no computation."""
+        return [list(self.parameters())]
+
+    def prepare(self, observations: Mapping[str, Any]) -> list[Any]:
+        """The `inputs`, from rows of `observation` and, if there is one, of `shared`.
+
+        A central critic also needs rows of `state` and `agent`. Without them one can only `act`.
+        If rows have a `state_index`, then `shared` and `state` are tables that it points into.
+        """
+        inputs = []
+        for stage, raw, index in self._arrays(observations):
+            rows = stage(raw, self.compute_dtype)
+            if index is not None:
+                wide = math.prod(stage.shape) >= _WORTH_SHARING
+                rows = Repeated(rows, index) if wide else rows.index_select(0, index)
+            inputs.append(rows)
+        return inputs
+
+    def observation_moments(
+        self, observations: Mapping[str, Any], rows: Tensor, pooled: bool = False
+    ) -> dict[int, Moments]:
+        """Of these rows, for each array that is normalised, by its place among the inputs."""
+        found = (
+            stage.moments(raw, rows if index is None else index[rows].unique(), pooled)
+            for stage, raw, index in self._arrays(observations)
+        )
+        return {place: moments for place, moments in enumerate(found) if moments is not None}
+
+    def add_moments(self, found: Mapping[int, Moments]) -> None:
+        for place, moments in found.items():
+            cast(Normalizer, self._inputs[place].normalizer).update(moments)
+
+    def _arrays(self, given: Mapping[str, Any]) -> Iterator[tuple[Any, Tensor, Tensor | None]]:
+        for stage, path in zip(self._inputs, self._paths, strict=True):
+            if path[0] == "state" and "state" not in given:
+                return
+            index = given.get("state_index") if path[0] in GLOBAL_KEYS else None
+            yield stage, spaces.pick(given, path), index

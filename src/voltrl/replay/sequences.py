@@ -1,0 +1,93 @@
+"""A prioritized buffer of whole sequences."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
+
+from voltrl._compat import current_keys, stored_keys
+from voltrl.collectors.trajectories import Trajectories
+from voltrl.envs.env_spec import AgentGroup
+from voltrl.replay.buffer import ReplayBuffer, ReplaySample
+from voltrl.replay.sum_tree import SumTreeSampler
+from voltrl.settings import ReplaySettings
+
+
+class _WholeRowStorage(LazyTensorStorage):
+    """Indexing by a tensor copies number by number, which took a quarter of the learner's time."""
+
+    def get(self, index: Any) -> Any:
+        if not isinstance(index, Tensor):
+            return super().get(index)
+        everything = super().get(slice(None))
+        size = [len(index)]
+        return everything.apply(lambda rows: rows.index_select(0, index), batch_size=size)
+
+    def set(self, cursor: Tensor, data: TensorDict, **options: Any) -> None:
+        first, last = int(cursor[0]), int(cursor[-1])
+        super().set(slice(first, last + 1) if first <= last else cursor, data, **options)
+
+
+class SequenceBuffer(ReplayBuffer):
+    """TorchRL's replay buffer with a prioritized sampler, on the CPU."""
+
+    def __init__(self, settings: ReplaySettings, group: AgentGroup, seed: int) -> None:
+        super().__init__(settings, group, seed)
+        self._generator = torch.Generator().manual_seed(seed)
+        self._sampler = SumTreeSampler(settings.capacity, settings.beta)
+        self._buffer = TensorDictReplayBuffer(
+            storage=_WholeRowStorage(settings.capacity),
+            sampler=self._sampler,
+            batch_size=settings.batch_size,
+            generator=self._generator,
+        )
+        # As they were given, which is how they are saved. The sampler has only their powers.
+        self._priorities = torch.zeros(settings.capacity)
+        self._nothing: TensorDict | None = None
+
+    def __len__(self) -> int:
+        return len(self._buffer)
+
+    def add(self, items: Trajectories, priorities: Tensor) -> None:
+        rows = items.steps[-self.settings.capacity :].cpu()
+        self._nothing = rows[:0].clone()
+        if len(rows):
+            # One level down, or the buffer would add an index of its own to every row.
+            indices = self._buffer.extend(TensorDict({"rows": rows}, len(rows)))
+            self.update_priority(indices, priorities[-len(rows) :])
+
+    def sample(self) -> ReplaySample:
+        if not len(self):
+            return ReplaySample(Trajectories(self._nothing), torch.zeros(0).long(), torch.zeros(0))
+        drawn = self._buffer.sample()
+        # The sampler divides by the whole buffer's largest weight, which can make them all tiny.
+        weights = drawn["priority_weight"] / drawn["priority_weight"].max()
+        filled = drawn["rows", "filled"]
+        rows = TensorDict(drawn["rows"].to_dict(), filled.shape)[:, : int(filled.sum(1).max())]
+        return ReplaySample(Trajectories(rows), drawn["index"], weights)
+
+    def update_priority(self, indices: Tensor, priorities: Tensor) -> None:
+        if len(indices):
+            self._priorities[indices] = priorities.cpu()
+            # In float32 a power rounds by its place in the batch, which a restore would change.
+            floored = self._priorities[indices].double() + self.settings.min_priority
+            odds = floored**self.settings.alpha
+            self._sampler.update_priority(indices, odds.float())
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {"random": self._generator.get_state(), "added": self._buffer.write_count}
+        if len(self):
+            state["rows"] = stored_keys(self._buffer[:]["rows"].clone().to_dict())
+            state["priorities"] = self._priorities[: len(self)].clone()
+        return state
+
+    def load_state_dict(self, state: dict[str, Any], share: slice | None = None) -> None:
+        if share is None:
+            self._generator.set_state(state["random"])
+        if "rows" in state:
+            steps = TensorDict(current_keys(state["rows"]), state["rows"]["valid"].shape)
+            # Writing those before the oldest again puts the writer back where it was.
+            for part in [share] if share else [slice(None), slice(state["added"] % len(steps))]:
+                self.add(Trajectories(steps[part]), state["priorities"][part])

@@ -1,0 +1,90 @@
+"""Classes and functions that are named by import path."""
+
+import pkgutil
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from voltrl._compat import stored_path
+from voltrl.settings.checks import SetupError
+
+# Given `list[Any]`, jsonargparse would build any class that an entry names.
+Entries = list
+"""Each is an import path, or {path: IMPORT_PATH, ARGUMENT: VALUE, ...}."""
+
+_FIX = "Write it as module.Name, and run from a folder where that module can be imported."
+
+
+def class_path(cls: type) -> str:
+    return stored_path(f"{cls.__module__}.{cls.__qualname__}")
+
+
+def import_object(path: str, what: str = "", fix: Callable[[], str] = lambda: _FIX) -> Any:
+    """What lies at `my_module.Name` or `my_module:Name`. An error puts `what` before the path."""
+    try:
+        return pkgutil.resolve_name(path)
+    except SetupError:
+        raise
+    except (ImportError, AttributeError, ValueError) as error:
+        raise SetupError(f"Cannot import {what}{path}: {error}. {fix()}") from error
+
+
+def find_object(path: str) -> Any:
+    """As `import_object`, but None if there is nothing."""
+    with suppress(SetupError):
+        return import_object(path)
+
+
+def import_class(path: str, base: type) -> Any:
+    found = import_object(path)
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise SetupError(f"{path} is not a subclass of {class_path(base)}. Name one that is.")
+    return found
+
+
+def lazy_attributes(module: str, names: Collection[str]) -> Callable[[str], Any]:
+    """A package's `__getattr__`, which imports the module when one of those names is first used."""
+
+    def find(name: str) -> Any:
+        if name not in names:
+            raise AttributeError(f"module {module.rpartition('.')[0]!r} has no attribute {name!r}")
+        return import_object(f"{module}:{name}")
+
+    return find
+
+
+@contextmanager
+def checking_arguments(name: str, fix: str) -> Iterator[None]:
+    """Explain a call of the user's code with the wrong arguments. Other errors pass as they are."""
+    try:
+        yield
+    except TypeError as error:
+        if "argument" not in str(error):
+            raise
+        # Gymnasium adds all the arguments to the text.
+        raise SetupError(f"{name}: {str(error).partition(' was raised from')[0]}. {fix}") from error
+
+
+def read_entries(setting: str, given: Entries) -> list[tuple[str, dict[str, Any]]]:
+    """Each one's import path and arguments."""
+    found = []
+    for entry in given:
+        arguments = dict(entry) if isinstance(entry, dict) else {"path": entry}
+        if not isinstance(path := arguments.pop("path", None), str):
+            raise SetupError(
+                f"{setting} has {entry}, which names no class. Write my_module.MyClass, or "
+                "{path:my_module.MyClass,size:4} with arguments."
+            )
+        found.append((path, arguments))
+    return found
+
+
+def factories(setting: str, given: Entries) -> list[Callable[..., Any]]:
+    """For each entry, a function that calls what it names with its arguments after any others."""
+
+    def make(path: str, arguments: dict[str, Any], *first: Any) -> Any:
+        with checking_arguments(path, f"Write it as {{path:{path},NAME:VALUE}}."):
+            return import_object(path, f"{setting}'s ")(*first, **arguments)
+
+    return [partial(make, *entry) for entry in read_entries(setting, given)]

@@ -1,0 +1,64 @@
+"""Settings of driving."""
+
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+from voltrl.settings.checks import SetupError
+from voltrl.settings.envs import EnvSettings
+from voltrl.settings.ranges import Fraction, NonNegative, PositiveInt
+from voltrl.settings.references import absolute
+
+
+@dataclass
+class DrivingSettings(EnvSettings):
+    """Many vehicles, each driving to its own goal under Nocturne's rules."""
+
+    adapter = "voltrl.tasks.driving.DrivingEnv"
+    family = "driving"
+    extra = "driving"
+
+    scenes: str | None = None
+    """A Nocturne or GPUDrive scene file, or a folder of them; null generates scenes."""
+    eval_scenes: str | None = None
+    """The file or folder to evaluate on; null takes `scenes`."""
+    generated_share: Fraction = 0.0
+    """The share of training's scenes that are generated although `scenes` is given."""
+    episodes_per_scene: PositiveInt = 8
+    """Training plays a scene this many times in a row, since reading or making one is slow."""
+    max_vehicles: PositiveInt = 20
+    """At most this many are controlled, drawn anew for each episode. The rest replay their log."""
+    observation: Literal["compact", "full"] = "compact"
+    """`full` is Nocturne's, of 13,470 numbers."""
+    turn_head: bool = True
+    """Otherwise the only head angle on offer is straight ahead."""
+    remove_at_goal: bool = True
+    """A vehicle leaves the scene when it reaches its goal."""
+    remove_on_collision: bool = True
+    """A vehicle leaves the scene when it hits another or a road edge."""
+    collision_penalty: NonNegative = 0.0
+    """Taken from the reward of each step that ends in a collision. A goal pays 8."""
+    shaping: Literal["bonus", "penalty"] = "bonus"
+    """Pay for being close to the goal's place, speed and heading, or charge for being far."""
+    team_reward: bool = False
+    """Pay each vehicle in the scene the sum of all their rewards."""
+    baseline: bool = False
+    """Also report what doing nothing achieves. Evaluation sets this for itself."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.id:
+            raise SetupError(f"env=driving has no id. To choose scenes, set env.scenes={self.id}.")
+        self.scenes, self.eval_scenes = absolute(self.scenes), absolute(self.eval_scenes)
+
+    def for_eval(self) -> Self:
+        scenes = self.eval_scenes or self.scenes
+        return replace(
+            self, scenes=scenes, eval_scenes=None, generated_share=0.0, episodes_per_scene=1
+        )
+
+    def evaluations(self) -> list[Self]:
+        rates = replace(self.for_eval(), baseline=True)
+        if not (self.remove_at_goal or self.remove_on_collision):
+            return [rates]
+        # The distance from the log is defined with nobody removed.
+        return [rates, replace(rates, remove_at_goal=False, remove_on_collision=False)]

@@ -1,0 +1,63 @@
+"""Settings of RICE-N."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from voltrl.settings.checks import SetupError, suggest
+from voltrl.settings.envs import EnvSettings
+from voltrl.settings.ranges import NonNegativeInt, Range
+from voltrl.settings.references import absolute
+
+MOST_REGIONS = 1000
+_PROTOCOLS = ("none", "bilateral", "club")
+
+
+@dataclass
+class RiceSettings(EnvSettings):
+    """RICE-N: regions save, mitigate, trade and negotiate for a century, in one climate."""
+
+    adapter = "voltrl.tasks.rice.env.RiceEnv"
+    family = "rice"
+    closing_commands = (("rice", "submit"), ("rice", "report"))
+
+    regions: str | None = None
+    """A folder of the competition's region files; null makes a synthetic world."""
+    num_regions: Annotated[int, Range(at_least=2, at_most=MOST_REGIONS)] = 27
+    """Of the synthetic world."""
+    world_seed: NonNegativeInt = 0
+    """Draws the synthetic world, which `seed` leaves as it is."""
+    levels: Annotated[int, Range(at_least=2, at_most=1000)] = 10
+    """Options of each economic choice. Level k is the fraction k / levels."""
+    negotiation: bool = False
+    """Negotiate before each period, by the bilateral protocol unless another is named."""
+    protocol: str | None = None
+    """none, bilateral, club, or your own as `my_module:MyProtocol` or `file.py:MyProtocol`."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.id:
+            raise SetupError(f"env=rice has no id. To choose a world, set env.regions={self.id}.")
+        if self.regions and (self.num_regions, self.world_seed) != (RiceSettings.num_regions, 0):
+            raise SetupError(
+                "env.num_regions and env.world_seed are for a synthetic world. "
+                "Drop them, or set env.regions=null."
+            )
+        if self.negotiation and self.protocol == "none":
+            raise SetupError("env.negotiation=true contradicts env.protocol=none. Drop one.")
+        self.regions = absolute(self.regions)
+        if self.protocol is not None and self.protocol not in _PROTOCOLS:
+            place, _, name = self.protocol.rpartition(":")
+            if not place:
+                raise SetupError(
+                    f"env.protocol={name} is unknown. {suggest(name, _PROTOCOLS)} "
+                    "Name your own as my_module:MyProtocol."
+                )
+            if place.lower().endswith((".py", ".zip")):
+                self.protocol = f"{absolute(place)}:{name}"
+
+    @property
+    def chosen_protocol(self) -> str:
+        return self.protocol or ("bilateral" if self.negotiation else "none")
+
+    def user_code(self) -> list[str]:
+        return [] if self.chosen_protocol in _PROTOCOLS else [self.chosen_protocol]

@@ -1,0 +1,127 @@
+from pathlib import Path
+
+import pytest
+import torch
+from harness import QUICK, TESTS, fit, logged, parallel, tiny, train
+from tiny_games import RelaySettings
+from tiny_seams import Bonus, PredictAction, Prefer
+
+import voltrl
+from voltrl.policies.stored import read_checkpoint
+from voltrl.settings import GymSettings, SetupError
+
+REPLAY = {"warmup": 8, "batch_size": 8, "sequence_length": 4}
+KINDS = ["appo", "mappo", "a2c", "a2c_per"]
+
+
+def lake(size):
+    """Only the far corner pays, and an episode has 100 steps."""
+    rows = ["S" + "F" * (size - 1), *["F" * size] * (size - 2), "F" * (size - 1) + "G"]
+    return GymSettings("FrozenLake-v1", 16, kwargs={"desc": rows, "is_slippery": False})
+
+
+@pytest.mark.slow
+def test_rnd_visits_more_of_a_lake_than_plain_ppo():
+    def cells(*extensions):
+        run = fit(lake(30), 15, steps=128, algo={"extensions": list(extensions)})
+        seen = (rollout.groups["agents"].steps["observation"].flatten() for rollout in run.rollouts)
+        return len(torch.cat(list(seen)).unique())
+
+    assert cells("voltrl.RND") > 1.3 * cells()
+
+
+def test_rnd_is_under_sixty_lines():
+    source = (TESTS.parent / "src/voltrl/extensions/rnd.py").read_text()
+    assert len(source.splitlines()) < 60
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("env", [tiny("Mixed"), RelaySettings()], ids=["images", "groups"])
+def test_rnd_learns_beside_a_second_extension(kind, env):
+    algo = {"extensions": ["voltrl.RND", "tiny_seams.PredictAction"], "lr": 3e-3}
+    run = fit(env, 8, kind=kind, algo=algo, replay=REPLAY, policy={"recurrent": "gru"})
+    for name in ("learn/rnd_loss", "learn/predictaction_loss"):
+        assert run.column(name)[-1] < run.column(name)[0]
+    # Each of the relay's agents decides once, so no decision leads to another observation.
+    assert any(run.column("learn/rnd_reward")) != isinstance(env, RelaySettings)
+
+
+def test_rnd_pays_more_for_what_is_new_and_leaves_its_target_alone():
+    rnd = voltrl.RND(weight=1)
+    run = fit(lake(20), 3, algo={"extensions": [rnd], "lr": 3e-3, "epochs": 20})
+    (batch,) = run.model.make_batches(run.rollouts[-1].groups)
+    familiar = rnd.reward("agents", batch)
+    run.rollouts[-1].groups["agents"].steps["observation"][0, 5] = 398
+    (batch,) = run.model.make_batches(run.rollouts[-1].groups)
+    # It is the decision that led there that is paid.
+    assert divmod(int((rnd.reward("agents", batch) - familiar).argmax()), 17) == (0, 4)
+    assert all(weight.grad is None for weight in rnd.errors["agents"].target.parameters())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_bonuses_add_up_after_the_clip_and_stay_out_of_the_return(kind):
+    algo = {"gamma": 0.5, "reward_clip": 0.5, "reward_scale": 3, "lr": 0.01, "value_clip": None}
+    algo = {key: x for key, x in algo.items() if key != "value_clip" or kind == "mappo"}
+    env = GymSettings("tiny_envs:Endless-v0", 8, max_episode_steps=4)
+    extensions = [Bonus(1.0), {"path": "tiny_seams.Bonus", "amount": 2.0}]
+    run = fit(env, 60, kind=kind, algo=algo | {"extensions": extensions}, replay=REPLAY)
+    # Each step pays 0.5 + 1 + 2, for ever.
+    assert run.policy.value([0.0]) == pytest.approx(7, rel=0.05)
+    assert run.column("train/return")[-1] == run.score == 4
+    assert (run.column("learn/bonus_reward")[-1], run.column("learn/bonus2_reward")[-1]) == (1, 2)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("action", [0, 1])
+def test_a_loss_moves_the_policy(kind, action):
+    algo = {"extensions": [Prefer(action)], "lr": 0.01}
+    run = fit(tiny("Stayer"), 4, kind=kind, algo=algo, replay=REPLAY)
+    assert run.policy.predict([0.0])[0] == action
+
+
+def test_an_extension_has_a_clip_of_its_own():
+    class Loud(PredictAction):
+        def loss(self, group, batch, indices, output):
+            return 1e6 * super().loss(
+                group, batch, indices, output._replace(features=output.features.detach())
+            )
+
+    plain, loud = (fit(tiny("Recall"), 2, algo={"extensions": each}) for each in ([], [Loud()]))
+    torch.testing.assert_close(plain.policy.state_dict(), loud.policy.state_dict())
+
+
+def test_a_loss_of_the_wrong_shape_is_refused():
+    with pytest.raises(SetupError, match=r"Averaged.loss gave shape \[\]. Give .* shape \[\d+\]"):
+        fit(parallel("Swap"), 1, algo={"extensions": ["tiny_seams.Averaged"]})
+
+
+@pytest.mark.slow
+def test_an_algorithm_that_has_no_use_for_a_reward_says_so(caplog):
+    run = train(
+        "algo=bc",
+        "env=cartpole",
+        "teacher=random",
+        "workers=0",
+        "total_steps=1",
+        "algo.extensions=[voltrl.RND]",
+    )
+    assert caplog.text.count("BC does not use the reward of RND.") == 1
+    assert logged(run, "learn/rnd_loss")
+
+
+@pytest.mark.slow
+def test_a_run_with_extensions_continues_exactly_and_loads_without_them():
+    settings = (
+        *QUICK,
+        "algo.lr_schedule=constant",
+        "algo.extensions=[voltrl.RND,tiny_seams.PredictAction]",
+    )
+    for budget in (512, 1024):
+        train(*settings, f"total_steps={budget}")
+    train(*settings, "total_steps=1024", "run_dir=unbroken")
+    continued, unbroken = (read_checkpoint(run)["state_dict"] for run in ("run", "unbroken"))
+    assert "extensions.1.heads.agents.weight" in continued
+    torch.testing.assert_close(continued, unbroken, rtol=0, atol=0)
+    assert voltrl.load(Path("run")).predict([0.0] * 4)[0] in (0, 1)

@@ -77,7 +77,7 @@ def test_a_plain_trainer_learns_to_go_right():
         ("policy.encoder=own.Missing", "Cannot import own.Missing"),
         ("policy.encoder=torch.nn.Linear", "cls(shapes"),
         ("policy.encoder=cnm", "Did you mean cnn"),
-        ("env.wrappers=[own.Missing]", "Cannot import the wrapper"),
+        ("env.wrappers=[own.Missing]", "Cannot import env.wrappers=own.Missing"),
         ("env.wrappers=[{size:3}]", "names no wrapper"),
         ("env.wrappers=[gymnasium.wrappers.FrameStackObservation]", "stack_size"),
         ("env.wrappers=[gymnasium.wrappers.NormalizeObservation]", "policy.normalize_vectors"),

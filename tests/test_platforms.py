@@ -11,7 +11,7 @@ from hydra._internal.utils import get_args_parser
 
 from voltrl.cli.train import mended_hydra
 from voltrl.runs.files import replacing
-from voltrl.runs.registry import drafting, publish
+from voltrl.runs.publishing import drafting, publish
 from voltrl.settings.games import is_function
 from voltrl.settings.references import locate
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import QUICK, evaluate, logged, refusal, summary, train
+from harness import QUICK, evaluate, fit, logged, refusal, summary, tiny, train
 
 import voltrl
 from voltrl.policies.stored import read_checkpoint
@@ -53,3 +53,18 @@ def test_a_buffer_is_learned_from_and_saved():
 def test_what_is_no_buffer_is_refused(capsys):
     said = refusal(capsys, "train", "algo=a2c_per", "env=cartpole", "replay.buffer=builtins.list")
     assert "is not a subclass of" in said
+
+
+@pytest.mark.parametrize(("kind", "said"), [("appo", "has no critic"), ("es", "action head")])
+def test_a_network_that_lacks_what_an_algorithm_needs_is_refused(kind, said, monkeypatch):
+    class Bare(voltrl.Network):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.trunk = self.make_trunk()
+
+        def act(self, inputs, mask=None, *memory):
+            raise AssertionError("It is refused before it acts.")
+
+    monkeypatch.setattr(getattr(voltrl, kind.upper()), "network_class", Bare)
+    with pytest.raises(SetupError, match=said):
+        fit(tiny("Recall"), 1, kind=kind)

@@ -60,7 +60,7 @@ class Scaled(voltrl.ActorCritic):
 
 
 class ScaledPPO(voltrl.APPO):
-    network = Scaled
+    network_class = Scaled
 
     def __init__(self, algo: APPOSettings, policy: PolicySettings):
         super().__init__(algo, policy)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from voltrl.envs.contract import BatchedEnv as BatchedEnv
     from voltrl.envs.env_spec import AgentGroup as AgentGroup, EnvSpec as EnvSpec
     from voltrl.extensions.rnd import RND as RND
+    from voltrl.learning.actor_critic import ActorCriticAlgorithm as ActorCriticAlgorithm
     from voltrl.learning.algorithm import Algorithm as Algorithm
     from voltrl.learning.batch import PolicyOutput as PolicyOutput, TrainBatch as TrainBatch
     from voltrl.learning.extension import Extension as Extension
@@ -43,6 +44,7 @@ _EXPORTS = {
     "envs.contract": ["BatchedEnv"],
     "envs.env_spec": ["AgentGroup", "EnvSpec"],
     "extensions.rnd": ["RND"],
+    "learning.actor_critic": ["ActorCriticAlgorithm"],
     "learning.algorithm": ["Algorithm"],
     "learning.batch": ["PolicyOutput", "TrainBatch"],
     "learning.extension": ["Extension"],

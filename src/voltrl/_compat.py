@@ -46,6 +46,7 @@ _RENAMED = {
         "hurry": "stop_requested",
     },
     "Policy": {"layout": "env_spec"},
+    "Network": {"parts()": "parameter_groups"},
     "EnvSettings": {"held_out()": "for_eval"},
     "BatchedEnv": {
         "advance()": "step_envs",
@@ -75,8 +76,8 @@ def moved_settings(name: str) -> Any:
 def stored_path(path: str) -> str:
     """A class's import path, as the files of a run have it."""
     name = path.rpartition(".")[2]
-    moved = path.startswith("voltrl.") and name in MOVED_SETTINGS
-    return f"voltrl.settings.{name}" if moved else path
+    home = "voltrl." if name in MOVED_SETTINGS else "voltrl.settings."
+    return f"voltrl.settings.{name}" if path.startswith(home) else path
 
 
 def stored_keys(steps: Mapping[str, Any]) -> dict[str, Any]:
@@ -140,6 +141,8 @@ def _with_parameters(method: Any, released: str) -> Any:
 def _add_what_is_gone(cls: Any, own: str) -> None:
     if own == "TrainBatch":
         cls.rows = property(lambda batch: batch.steps.update(stored_keys(batch.steps)))
+    elif own == "Network":
+        cls.agents = property(lambda network: network.group.agents)
     elif own == "GradientAlgorithm":
         cls.descend_in_minibatches = _descend_in_minibatches
     elif hasattr(cls, "_loss") and "learn" not in vars(cls):

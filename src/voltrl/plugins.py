@@ -2,6 +2,7 @@
 
 import logging
 import pkgutil
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
@@ -63,8 +64,9 @@ def config_folders() -> list[Path]:
 
 def is_installed(path: str) -> bool:
     """Whether an import path lies in voltrl or a plugin, whose code runs in any case."""
-    packages = {name.replace(":", ".").partition(".")[0] for name in plugins()}
-    return path.partition(".")[0] in packages and "__main__" not in path
+    modules = (sys.modules[name.partition(":")[0]] for name in plugins())
+    packages = ("voltrl.", *(f"{module.__package__ or module.__name__}." for module in modules))
+    return path.replace(":", ".").startswith(packages) and "__main__" not in path
 
 
 def _checked(plugin: object, earlier: Mapping[str, Plugin]) -> Plugin:

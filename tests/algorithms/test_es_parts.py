@@ -7,6 +7,7 @@ from voltrl.algorithms.es.archive import Archive
 from voltrl.algorithms.es.collector import EpisodeResult, states_of_random_play
 from voltrl.algorithms.es.data import ResultQueue
 from voltrl.algorithms.es.search import DSGD, Omega
+from voltrl.settings import ESSettings
 
 
 def test_a_dsgd_step_has_its_set_length():
@@ -32,7 +33,9 @@ def test_omega_rises_on_a_plateau_and_falls_with_progress(stalled, better):
 def archive_of(limit, means):
     """Of policies that differ only in the mean of their first action."""
     policy = fresh_policy(tiny("Slope"), hidden=[], critic="shared")
-    archive = Archive(policy, limit, states_of_random_play(tiny("Slope"), [0], 2), False)
+    archive = Archive(
+        policy, ESSettings(archive_size=limit), states_of_random_play(tiny("Slope"), [0], 2)
+    )
     for mean in means:
         archive.offer(with_mean(mean))
     return archive

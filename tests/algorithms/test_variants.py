@@ -47,7 +47,11 @@ def test_one_batched_pass_gives_what_each_set_of_weights_would(env, settings):
     together, memories = variants.act("agents", states.view(3, 2).to_dict())
     for place, (copy, rows) in enumerate(zip(copies, states.view(3, 2), strict=True)):
         network, own = copy.groups[0], slice(2 * place, 2 * place + 2)
-        given = (rows.get("action_mask", None), rows.get("memory", None), [torch.zeros(2).bool()])
+        given = (
+            rows.get("action_mask", None),
+            rows.get("rnn_state", None),
+            [torch.zeros(2).bool()],
+        )
         alone, memory = network.act(network.prepare(dict(rows)), *given)
         torch.testing.assert_close(together.mode()[own], alone.mode())
         torch.testing.assert_close(together.entropy()[own], alone.entropy())

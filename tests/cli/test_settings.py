@@ -107,7 +107,7 @@ def test_the_default_folder_ignores_budgets_and_nothing_else():
         ("n_steps=64", "Did you mean rollout.steps?"),
         ("+algo.learning_rate=0.1", "Did you mean algo.lr?"),
         ("algo.batch_size=64", "Stable-Baselines3's batch_size is algo.minibatch_size."),
-        ("algo.extensions=[voltrl.RDN]", "Cannot import algo.extensions's voltrl.RDN"),
+        ("algo.extensions=[voltrl.RDN]", "Cannot import voltrl.RDN"),
         ("algo.extensions=[torch.nn.ReLU]", "Derive it from voltrl.Extension."),
         ("algo.extensions=[{weight:1}]", "names no class"),
         ("algo.extensions=[{path:voltrl.RND,wait:1}]", "unexpected keyword argument 'wait'"),

@@ -145,7 +145,7 @@ def test_sides_are_two_agents_or_two_kinds_of_name():
 def test_a_rival_that_cannot_play_is_refused_before_training():
     with pytest.raises(SetupError, match="Did you mean random"):
         tictactoe(rival="randon")
-    with pytest.raises(SetupError, match="Cannot import the rival"):
+    with pytest.raises(SetupError, match="Cannot import the opponent"):
         fit(tictactoe(rival="tiny_opponents:nobody"), 1000)
     unlike = parallel("Unlike")
     unlike.rival = "random"

@@ -77,7 +77,7 @@ def test_bonuses_add_up_after_the_clip_and_stay_out_of_the_return(kind):
 @pytest.mark.parametrize("action", [0, 1])
 def test_a_loss_moves_the_policy(kind, action):
     algo = {"extensions": [Prefer(action)], "lr": 0.01}
-    run = fit(tiny("Stayer"), 4, kind=kind, algo=algo, replay=REPLAY)
+    run = fit(tiny("Stayer"), 12, kind=kind, algo=algo, replay=REPLAY)
     assert run.policy.predict([0.0])[0] == action
 
 
@@ -125,3 +125,17 @@ def test_a_run_with_extensions_continues_exactly_and_loads_without_them():
     assert "extensions.1.heads.agents.weight" in continued
     torch.testing.assert_close(continued, unbroken, rtol=0, atol=0)
     assert voltrl.load(Path("run")).predict([0.0] * 4)[0] in (0, 1)
+
+
+def test_an_optimiser_that_leaves_out_an_extension_is_refused(monkeypatch):
+    def policy_alone(model):
+        return torch.optim.Adam(model.policy.parameters())
+
+    monkeypatch.setattr(voltrl.APPO, "configure_optimizers", policy_alone)
+    with pytest.raises(SetupError, match="lacks an extension's weights"):
+        fit(tiny("Recall"), 1, algo={"extensions": ["voltrl.RND"]})
+
+
+def test_what_is_no_extension_is_not_called():
+    with pytest.raises(SetupError, match="is not a subclass of"):
+        fit(tiny("Recall"), 1, algo={"extensions": [{"path": "os.mkdir", "path2": "made"}]})

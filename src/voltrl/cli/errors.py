@@ -11,6 +11,7 @@ from voltrl.settings.defaults import short_name
 from voltrl.settings.run import all_defaults
 
 ALIASES = {"env.eval_opponent": "env.rival", "env.eval_opponents": "env.other_rivals"}
+"""The command line takes these for the settings themselves."""
 _TYPE_WORDS = {
     "int": "a whole number",
     "float": "a number",
@@ -72,9 +73,7 @@ def explain_jsonargparse(text: str) -> SetupError:
     # What follows the first value belongs to the enclosing types.
     value = re.search(r"(?:Got|Given) value: (.*)", innermost)
     complaint = innermost[: value.start()] if value else innermost
-    types = re.findall(
-        r"Expected a (?:<class '(?:[\w.]+\.)?(\w+)'>|typing.Literal\[(.*?)\])", complaint
-    )
+    types = re.findall(r"Expected a (?:<class '[\w.]*?(\w+)'>|typing.Literal\[(.*?)\])", complaint)
     if value and types and value[1][0] != "{" and not value[1].startswith("Namespace("):
         wanted = (
             _TYPE_WORDS.get(name, name) or "one of " + options.replace("'", "")
@@ -100,26 +99,15 @@ def _unknown_setting(key: str) -> SetupError:
     known = {*all_defaults(AlgoSettings, *envs), *(k for cls in algos for k in all_defaults(cls))}
     known |= {"module", "tuned", "algo", "env", "policy", "logger"}
     name = key.rpartition(".")[2]
-    theirs = (
-        f" Stable-Baselines3's {name} is {STABLE_BASELINES[name]}."
-        if name in STABLE_BASELINES
-        else ""
-    )
     if key in known:
         chosen = "env" if key.startswith("env.") else "algo"
-        return SetupError(
-            f"{key} does not apply to the chosen {chosen}. Choose another, or drop it.{theirs}"
-        )
+        text = f"{key} does not apply to the chosen {chosen}. Choose another, or drop it."
+        if name in STABLE_BASELINES:
+            text += f" Stable-Baselines3's {name} is {STABLE_BASELINES[name]}."
+        return SetupError(text)
     others = STABLE_BASELINES | {alias.rpartition(".")[2]: to for alias, to in ALIASES.items()}
     misplaced = sorted(each for each in known if each.rpartition(".")[2] == name)
     translated = [others[other] for other in get_close_matches(name, others, n=1, cutoff=0.9)]
     nearest = [*translated, *misplaced] or get_close_matches(key, known, n=1)
-    hint = (
-        f"Did you mean {' or '.join(dict.fromkeys(nearest))}?"
-        if nearest
-        else "`voltrl train --help` lists them."
-    )
-    return SetupError(f"{key} is not a setting. {hint}")
-
-
-"""The command line takes these for the settings themselves."""
+    hint = f"Did you mean {' or '.join(dict.fromkeys(nearest))}?" if nearest else ""
+    return SetupError(f"{key} is not a setting. {hint or '`voltrl train --help` lists them.'}")

@@ -16,9 +16,7 @@ EPISODES = 30
 
 def main(arguments: list[str]) -> None:
     parser = make_parser("eval", __doc__)
-    parser.add_argument(
-        "--episodes", type=int, default=EPISODES, help="how many (default: %(default)s)"
-    )
+    parser.add_argument("--episodes", type=int, default=EPISODES, help="default: %(default)s")
     parser.add_argument(
         "--max-episode-steps",
         type=int,

@@ -30,9 +30,7 @@ def main(arguments: list[str]) -> None:
     env.use_global_state(central=False)
     policy.env_spec.require_compatible(env.env_spec)
     with closing(env):
-        steps = make_collector(
-            env, PolicyRunner(policy, env, seed, deterministic=False), _STEPS
-        ).rollout()
+        steps = make_collector(env, PolicyRunner(policy, env, seed, False), _STEPS).rollout()
 
     checked = []
     for group in policy.networks:

@@ -30,9 +30,7 @@ _ALSO |= {key: f" (Also: {name})" for name, key in ALIASES.items()}
 
 
 def help_text(arguments: list[str]) -> str:
-    chosen = {
-        k: v for x in _parents(CONFIGS / "train.yaml") if type(x) is dict for k, v in x.items()
-    }
+    chosen = dict(x.popitem() for x in _parents(CONFIGS / "train.yaml") if type(x) is dict)
     chosen |= dict(word.partition("=")[::2] for word in arguments)
     classes = {"algo": offered("algos"), "env": offered("envs")}
     parts = [_USAGE]
@@ -79,7 +77,7 @@ def _described(cls: type, prefix: str) -> dict[str, str]:
         if is_dataclass(default):
             entries |= _described(type(default), f"{key}.")
         else:
-            value = json.dumps(default, separators=(",", ":")).replace('"', "")
+            value = json.dumps(default, separators=(",", ":"), default=str).replace('"', "")
             entries[f"{key}={value}"] = (meanings.get(setting.name) or "") + _ALSO.get(key, "")
     return entries
 

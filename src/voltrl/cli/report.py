@@ -41,9 +41,7 @@ def main(arguments: list[str]) -> None:
         write_output(options.output / name, content)
 
     print(aligned([list(table[0]), *(list(row.values()) for row in table)]))
-    print(
-        f"iqm is the interquartile mean of each run's last {options.metric}, with a 95% interval."
-    )
+    print(f"iqm is the interquartile mean of the runs' last {options.metric}, with a 95% interval.")
     if any(1 < len(group.runs) < 5 for group in groups):
         print("With fewer than five runs, such an interval is too narrow.")
     if any(row["unfinished"] or row["no_result"] for row in table):

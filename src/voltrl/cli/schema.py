@@ -86,8 +86,8 @@ def _node(defaults: Flat, prefix: str = "") -> dict[str, Any]:
     tree: dict[str, Any] = {}
     for key, default in defaults.items():
         section, _, name = key.rpartition(".")
-        # The id chooses the tuned settings, and a dict has to stay open to new keys.
-        fixed = prefix + key == "env.id" or isinstance(default, dict)
+        # The id chooses the tuned settings, and OmegaConf cannot read a dict in an interpolation.
+        fixed = prefix + key == "env.id" or "{" in json.dumps(default)
         leaf = default if fixed else f"{UNSET}{prefix}{key},{json.dumps(default)}}}"
         (tree.setdefault(section, {}) if section else tree)[name] = leaf
     return tree

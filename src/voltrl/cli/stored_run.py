@@ -54,9 +54,7 @@ def make_parser(
             action=argparse.BooleanOptionalAction,
             help="sample actions, or take the likeliest (default: as the run's evaluations did)",
         )
-    parser.add_argument(
-        "--seed", type=int, help="another set of episodes (default: the run's seed)"
-    )
+    parser.add_argument("--seed", type=int, help="for other episodes (default: the run's seed)")
     parser.add_argument("--trust", action="store_true", help="import classes that the run names")
     # What the command that has just trained the run named, and so is trusted.
     parser.add_argument("--named", action="append", default=[], help=argparse.SUPPRESS)

@@ -95,9 +95,7 @@ def _config_folders(arguments: list[str]) -> list[str]:
 
 def _give_own_folder(config: dict[str, Any], arguments: list[str], interpolated: bool) -> None:
     """For a job of a sweep. Budgets are not in a folder's hash, so swept ones go into its name."""
-    given = [
-        word for word in arguments if word.lstrip("+").partition("=")[0] in ("run_dir", *BUDGETS)
-    ]
+    given = [x for x in arguments if x.lstrip("+").partition("=")[0] in ("run_dir", *BUDGETS)]
     overrides = OverridesParser.create().parse_overrides(given)
     swept = [override.key_or_group for override in overrides if override.is_sweep_override()]
     config["name"] += "".join(f"-{key}={config[key]}" for key in swept if key in BUDGETS)

@@ -67,17 +67,12 @@ class OpponentWrapper(BatchedEnv):
             self._seat(place)
 
     def observe(self) -> Tree:
-        view = self._game.observe()
-        for name, slots in self._sides.items():
-            view[name].setdefault(
-                "active_mask", torch.ones(self.num_envs, len(slots), dtype=torch.bool)
-            )
-        self._active = {name: view[name]["active_mask"] for name in self._sides}
-        own = {
-            name: {**view[name], "active_mask": active & self._own(name)}
-            for name, active in self._active.items()
-        }
-        return view | own
+        view, self._active = dict(self._game.observe()), {}
+        for name in self._sides:
+            own = self._own(name)
+            self._active[name] = view[name].get("active_mask", torch.ones_like(own))
+            view[name] = view[name] | {"active_mask": self._active[name] & own}
+        return view
 
     def step_envs(self, actions: dict[str, Tensor]) -> Tree:
         outcome = self._game.step_envs(actions)
@@ -115,12 +110,10 @@ class OpponentWrapper(BatchedEnv):
     def save_simulation(self) -> Tree | None:
         if (game := self._game.save_simulation()) is None:
             return None
-        runners = {
-            name: r.state_dict() for name, r in self._players.items() if isinstance(r, PolicyRunner)
-        }
+        runners = {name: x for name, x in self._players.items() if isinstance(x, PolicyRunner)}
         return {
             "game": game,
-            "actors": runners,
+            "actors": {name: runner.state_dict() for name, runner in runners.items()},
             "random": self._random.bit_generator.state,
             "own_side": self._own_side,
             "lead": self._lead.clone(),
@@ -167,9 +160,7 @@ class OpponentWrapper(BatchedEnv):
         """Let the pool's member in that place play."""
         assert self._pool and self._learner
         if place not in self._selves:
-            self._selves[place] = blank_cpu_policy(self._learner.describe())
+            member = self._selves[place] = blank_cpu_policy(self._learner.describe())
             seed = int(self._random.integers(2**62))
-            self._players[f"pool {place}"] = PolicyRunner(
-                self._selves[place], self._game, seed, False
-            )
+            self._players[f"pool {place}"] = PolicyRunner(member, self._game, seed, False)
         self._selves[place].load_state_dict(self._pool.members[place])

@@ -35,7 +35,7 @@ def make_opponent(name: str, game: BatchedEnv, seed: int) -> Player:
 def make_teacher(name: str | None, game: BatchedEnv, seed: int) -> Player | None:
     """`auto` is the script of the game's recordings, or else its default opponent if not random."""
     if game.recorded_script is not None and name != "auto":
-        raise SetupError("Recorded episodes are for cloning, with teacher=auto.")
+        raise SetupError("Recorded episodes are only for behaviour cloning, with teacher=auto.")
     if name == "auto":
         name = game.recorded_script or game.default_opponent
         if name in (None, "random"):

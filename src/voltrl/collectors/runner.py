@@ -42,11 +42,9 @@ class PolicyRunner:
         self._rnn_states: dict[str, Tensor] = {}
         self._blank: dict[str, Tensor] = {}
         for name, network in policy.networks.items():
-            if network.memory_size:
+            if size := network.memory_size:
                 count = env.num_envs * env.env_spec.groups[name].agents
-                self._rnn_states[name] = torch.zeros(
-                    count, network.memory_size, device=self._device
-                )
+                self._rnn_states[name] = torch.zeros(count, size, device=self._device)
                 self._blank[name] = torch.ones(count, dtype=torch.bool, device=self._device)
         # Without this, the collector would take a trial step to find out what is written.
         self.out_keys = [(name, "action") for name in policy.networks]

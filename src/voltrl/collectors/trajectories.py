@@ -38,19 +38,18 @@ class Trajectories(KeepsReleasedNames):
     """
 
     def observations(self) -> dict[str, Any]:
-        """What a network is shown: flat rows, slot after slot, and the global table."""
+        """What a network is shown: flat rows, agent after agent, and the global table."""
         keys = ("observation", *GLOBAL_KEYS, "agent", "state_index")
         rows = self.steps.select(*keys, strict=False).reshape(-1)
         return {**rows, **({} if self.global_obs is None else self.global_obs)}
 
     def to(self, device: torch.device) -> "Trajectories":
-        return Trajectories(
-            self.steps.to(device), None if self.global_obs is None else self.global_obs.to(device)
-        )
+        table = None if self.global_obs is None else self.global_obs.to(device)
+        return Trajectories(self.steps.to(device), table)
 
 
 def join(parts: list[Trajectories]) -> Trajectories:
-    """The slots of several workers as one batch."""
+    """The trajectories of several workers as one batch."""
     length = max(part.steps.shape[1] for part in parts)
     padded, states = [], 0
     for part in parts:
@@ -155,9 +154,7 @@ class TrajectoryBuilder:
         """The rollout as it is, and one more step for the observations at which it stopped."""
         before, after = rollout[self._name], rollout["next", self._name]
         envs, count, agents = before.shape
-        terminated = after["terminated"] | (
-            rollout["next", "done"][..., None] & ~after["truncated"]
-        )
+        terminated = after["terminated"] | rollout["next", "done"][..., None] & ~after["truncated"]
         goes_on = ~terminated[:, -1]
         extra = int(goes_on.any())
         shape = (envs * agents, count + extra)
@@ -168,9 +165,7 @@ class TrajectoryBuilder:
                 return TensorDict({key: joined(x, last[key]) for key, x in steps.items()}, shape)
             # What follows a termination may be anything, even NaN.
             last = last.where(goes_on.view(envs, agents, *[1] * (last.ndim - 2)), steps[:, -1])
-            return torch.cat([steps.transpose(1, 2), last[:, :, None][:, :, :extra]], 2).flatten(
-                0, 1
-            )
+            return torch.cat([steps.transpose(1, 2), *[last[:, :, None]] * extra], 2).flatten(0, 1)
 
         shown = {"observation": after["observation"], "episode_start": after["reset_rnn"]}
         steps = {
@@ -187,10 +182,8 @@ class TrajectoryBuilder:
         steps |= {"version": torch.full_like(slot, version), "agent": slot % agents}
         if not self._global_keys:
             return Trajectories(TensorDict(steps, shape))
-        time = torch.arange(shape[1], device=slot.device)
-        index = torch.where(
-            time < count, slot // agents * count + time, envs * count + slot // agents
-        )
+        env, time = slot // agents, torch.arange(shape[1], device=slot.device)
+        index = torch.where(time < count, env * count + time, envs * count + env)
         steps["state_index"] = index * steps["filled"]
         now, last = (td.select(*self._global_keys) for td in (rollout, rollout["next"]))
         return Trajectories(TensorDict(steps, shape), torch.cat([now.reshape(-1), last[:, -1]]))
@@ -236,16 +229,12 @@ class TrajectoryBuilder:
         closing = take_rows(decisions, origin)
         closing["observation"] = take_rows(after["observation"].flatten(0, 2), origin)
         if "episode_start" in closing:
-            still_blank = (
-                before["episode_start"] & ~before["active_mask"] if self._takes_turns else False
-            )
+            still_blank = self._takes_turns and before["episode_start"] & ~before["active_mask"]
             closing["episode_start"] = (after["reset_rnn"] | still_blank).flatten()[origin]
         parts, tables = [decisions, closing], []
         if self._global_keys:
             closing["state_index"] = closing["state_index"] + envs * steps
-            tables = [
-                td.select(*self._global_keys).reshape(-1) for td in (rollout, rollout["next"])
-            ]
+            tables = [x.select(*self._global_keys).reshape(-1) for x in (rollout, rollout["next"])]
 
         if self._held is not None:
             held = torch.arange(len(self._held), device=closes.device)

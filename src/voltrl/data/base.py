@@ -68,7 +68,7 @@ class Batches(Generic[Batch]):
 
 
 class EnvDataModule(LightningDataModule, KeepsReleasedNames, Generic[Batch]):
-    """An epoch is the rollouts between two evaluations, and an evaluation is one batch of metrics.
+    """The base of the DataModules. A Lightning epoch is the rollouts between two evaluations.
 
     Args:
         env: the environment.

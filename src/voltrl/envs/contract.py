@@ -78,7 +78,7 @@ class BatchedEnv(EnvBase, KeepsReleasedNames):
         Under each group's name, each [envs, agents]:
             reward: float32. It may arrive off turn, and then goes to the agent's last decision.
             terminated: nothing more is to be had after this, so the agent's value is 0.
-                If it is left out, it is `done`.
+                If it is left out, it is `done` for those that are not truncated.
             truncated: optional. The agent was stopped, so the value of its last observation still
                 counts. It acts no more in this episode.
         """
@@ -196,7 +196,7 @@ class BatchedEnv(EnvBase, KeepsReleasedNames):
     def _joint_state(self, view: Tree, just_stopped: dict[str, Tensor]) -> Tree:
         state = {}
         for name, group in self.env_spec.groups.items():
-            present = torch.ones(self.num_envs, group.agents, dtype=torch.bool)
+            present = ~self._nowhere[:, None].expand(-1, group.agents)
             if group.takes_turns:
                 # A truncated agent is valued here as if it were about to go on.
                 present = view[name]["active_mask"] | just_stopped.get(name, False)
@@ -207,10 +207,10 @@ class BatchedEnv(EnvBase, KeepsReleasedNames):
         groups = self.env_spec.groups
         outcome = self.step_envs({name: tensordict.get((name, "action")) for name in groups})
         for own in (outcome[name] for name in groups):
-            if "terminated" not in own:
-                own["terminated"] = outcome["done"][:, None].expand_as(own["reward"])
             if "truncated" not in own:
-                own["truncated"] = torch.zeros_like(own["terminated"])
+                own["truncated"] = torch.zeros_like(own["reward"], dtype=torch.bool)
+            if "terminated" not in own:
+                own["terminated"] = outcome["done"][:, None] & ~own["truncated"]
         self.episode_steps.add_(1)
         if self.time_limit is not None:
             late = self.episode_steps >= self.time_limit

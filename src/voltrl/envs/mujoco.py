@@ -60,9 +60,7 @@ class MujocoEnv(GymEnv):
 
             self._step_physics = mj_step
             self._bodies: list[Any] = [env.unwrapped for env in self._envs]
-            self._views = [
-                (body.data.ctrl, body.data.qpos, body.data.qvel) for body in self._bodies
-            ]
+            self._views = [(x.data.ctrl, x.data.qpos, x.data.qvel) for x in self._bodies]
             self.time_limit = getattr(self._envs[0].spec, "max_episode_steps", None)
 
     def step_envs(self, actions: dict[str, Tensor]) -> Tree:
@@ -77,11 +75,8 @@ class MujocoEnv(GymEnv):
             self._step_physics(first.model, self._bodies[index].data, first.frame_skip)
         place, speed = np.array(positions), np.array(speeds)
 
-        shown = (
-            place[:, rules.hidden_positions :],
-            speed.clip(-rules.fastest_shown, rules.fastest_shown),
-        )
-        self._observations = list(np.hstack(shown))
+        shown_speed = speed.clip(-rules.fastest_shown, rules.fastest_shown)
+        self._observations = list(np.hstack([place[:, rules.hidden_positions :], shown_speed]))
         reward = (place[:, 0] - began_at) / first.dt - rules.control_cost * (batch**2).sum(1)
         fallen = np.zeros(self.num_envs, bool)
         if rules.heights is not None:

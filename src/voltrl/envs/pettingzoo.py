@@ -55,9 +55,7 @@ class PettingZooEnv(BatchedEnv):
         self._id = settings.id
         self._envs = envs
         # A wrapper of the user's may have a state of its own, and so must offer the whole.
-        self._games = (
-            envs if settings.wrappers else [getattr(env, "unwrapped", env) for env in envs]
-        )
+        self._games = [env if settings.wrappers else getattr(env, "unwrapped", env) for env in envs]
         self._teams = teams
         self._group_of = {agent: groups[name] for name, team in teams.items() for agent in team}
         # An agent that has not appeared yet must still show something that is in its space.

@@ -81,11 +81,8 @@ class PongDuelEnv(BatchedEnv):
         done = torch.tensor([not game.agents for game in self._games])
         fines = -torch.from_numpy(reward.sum(1))
         self._in_play += 1 - fines * _FRAMES_PER_FINE / self._settings.frame_skip
-        return {
-            "done": done,
-            "metrics": {"length_in_play": self._in_play.clone()},
-            AGENTS: {"reward": torch.from_numpy(reward)},
-        }
+        metrics = {"length_in_play": self._in_play.clone()}
+        return {"done": done, "metrics": metrics, AGENTS: {"reward": torch.from_numpy(reward)}}
 
     def reset_envs(self, which: Tensor) -> None:
         for index in which.nonzero()[:, 0].tolist():
@@ -102,6 +99,4 @@ class PongDuelEnv(BatchedEnv):
     def _screens(self, games: list[ParallelAtariEnv]) -> Tensor:
         """[games, 1, size, size]. Pong does not flicker, so the latest frame shows everything."""
         screens = np.stack([game.ale.getScreenGrayscale()[None, ..., 0] for game in games])
-        return adaptive_avg_pool2d(
-            torch.from_numpy(screens).float(), self._settings.frame_size
-        ).byte()
+        return adaptive_avg_pool2d(torch.tensor(screens).float(), self._settings.frame_size).byte()

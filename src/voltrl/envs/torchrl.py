@@ -83,9 +83,8 @@ class TorchRLEnv(BatchedEnv):
             for name in self._actions
         }
         ended = torch.hstack([own["terminated"] | own["truncated"] for own in outcome.values()])
-        return outcome | {
-            "done": after["done"].flatten().clone() if "done" in after else ended.all(1)
-        }
+        done = after["done"].flatten().clone() if "done" in after else ended.all(1)
+        return outcome | {"done": done}
 
     def reset_envs(self, which: Tensor) -> None:
         for key, done in zip(self._env.reset_keys, self._env.done_keys_groups, strict=False):

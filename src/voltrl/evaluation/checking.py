@@ -64,7 +64,7 @@ class EnvChecker:
             self._play(settings, steps, seconds)
             self._add_findings(_seed_findings(settings))
         except SetupError as error:
-            if not hasattr(self, "layout"):
+            if not hasattr(self, "env_spec"):
                 raise
             self._found["stopped"] = Finding(
                 True, str(error).partition("; the same command")[0].rstrip(".") + "."
@@ -164,9 +164,7 @@ def _value_findings(rollout: TensorDict, spec: EnvSpec) -> Iterator[tuple[Any, F
         if group.masked:
             choices = own["action_mask"][active].split(spaces.choice_counts(group.action), -1)
             if not all(options.any(-1).all() for options in choices):
-                text = (
-                    f"{whose}action mask allowed nothing. Allow an option until the episode ends."
-                )
+                text = f"{whose}action mask allowed nothing. Always allow at least one option."
                 yield (name, "mask"), Finding(True, text)
 
 
@@ -190,9 +188,7 @@ def _outside(space: Any, rows: Tensor) -> float | None:
 def _seed_findings(settings: EnvSettings) -> Iterator[tuple[str, Finding]]:
     def begin_episodes(env: BatchedEnv) -> list[Tensor]:
         steps = make_collector(env, random_player(env, 0), _STEPS_AT_ONCE).rollout()
-        parts = (
-            steps["next", name].select("observation", "reward") for name in env.env_spec.groups
-        )
+        parts = (steps["next", n].select("observation", "reward") for n in env.env_spec.groups)
         return [x.nan_to_num() for part in parts for x in part.values(True, True)]
 
     def play(seeds: list[int]) -> list[list[Tensor]]:

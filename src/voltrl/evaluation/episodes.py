@@ -37,9 +37,7 @@ class Evaluator:
         self, env: EnvSettings, seeds: Sequence[int], settings: EvalSettings, total_envs: int = 0
     ) -> None:
         self._total_envs = total_envs or len(seeds)
-        self._envs = [
-            pair for variant in env.evaluations() for pair in _with_opponents(variant, seeds)
-        ]
+        self._envs = [pair for each in env.evaluations() for pair in _with_opponents(each, seeds)]
         cap = settings.max_episode_steps
         for made, _ in self._envs:
             made.use_global_state(central=False)
@@ -93,9 +91,8 @@ class Evaluator:
         self, env: BatchedEnv, policy: Policy, episodes: int
     ) -> Generator[None, None, TensorDict]:
         owed = episodes_of_each(episodes, env.num_envs)
-        runner = PolicyRunner(
-            policy, env, self._random.getrandbits(63), self._settings.deterministic
-        )
+        seed = self._random.getrandbits(63)
+        runner = PolicyRunner(policy, env, seed, self._settings.deterministic)
         env.rewind(self._total_envs)
         collector = make_collector(env, runner, _STEPS_BETWEEN_COUNTS)
         stats = EpisodeStats(env.env_spec)
@@ -121,9 +118,8 @@ def _with_opponents(env: EnvSettings, seeds: Sequence[int]) -> list[tuple[Batche
     opponents = evaluation_opponents(env, game) if isinstance(env, GameSettings) else {}
     made: list[tuple[BatchedEnv, str | None]] = [] if "rival" in opponents else [(game, None)]
     for label, name in opponents.items():
-        made.append(
-            (OpponentWrapper(make_env(env, seeds) if made else game, [name], seeds[0]), label)
-        )
+        unused = make_env(env, seeds) if made else game
+        made.append((OpponentWrapper(unused, [name], seeds[0]), label))
     return made
 
 
@@ -148,9 +144,7 @@ class WorkerEvaluator:
 
     def play(self, policy: Policy, episodes: int) -> TensorDict:
         owed, count = episodes_of_each(episodes, self._envs), len(self._arguments)
-        shares = [
-            (arguments, sum(owed[index::count])) for index, arguments in enumerate(self._arguments)
-        ]
+        shares = [(own, sum(owed[index::count])) for index, own in enumerate(self._arguments)]
         return torch.cat(self._workers.map(_play, policy, shares))
 
 

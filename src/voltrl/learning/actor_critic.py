@@ -1,7 +1,5 @@
 """What the algorithms that learn from advantages share."""
 
-from typing import cast
-
 import torch
 from torch import Tensor
 
@@ -9,7 +7,6 @@ from voltrl.learning.batch import PolicyOutput, TrainBatch
 from voltrl.learning.gradient import GradientAlgorithm
 from voltrl.objectives import advantages, losses
 from voltrl.objectives.moments import moments_by, moments_of
-from voltrl.policies.actor_critic import ActorCritic
 from voltrl.settings import SetupError
 from voltrl.settings.algorithms import ActorCriticSettings
 
@@ -27,7 +24,9 @@ class ActorCriticAlgorithm(GradientAlgorithm):
             )
         super().on_train_start()
         for network in self.policy.networks.values():
-            cast(ActorCritic, network).value_head.reward_scale.fill_(self.algo.reward_scale)
+            if not hasattr(network, "value_head"):
+                raise SetupError(f"{type(network).__name__} has no critic. Subclass ActorCritic.")
+            network.value_head.reward_scale.fill_(self.algo.reward_scale)
 
     @torch.no_grad()
     def compute_advantages(
@@ -36,7 +35,7 @@ class ActorCriticAlgorithm(GradientAlgorithm):
         """Values, advantages and value targets, all in the units of the scaled rewards."""
         algo = self.algo
         value = batch.network.value_head.normalizer.restore(output.value)
-        reward = self.rewards(batch, algo.reward_clip) * algo.reward_scale
+        reward = self.compute_rewards(batch, algo.reward_clip) * algo.reward_scale
         outcome = (reward, value, batch.steps["terminated"], batch.valid)
         if algo.advantage == "vtrace":
             ratio = (output.log_prob - batch.steps["log_prob"]).exp()
@@ -63,10 +62,10 @@ class ActorCriticAlgorithm(GradientAlgorithm):
         if self.policy_settings.normalize_values:
             batch.network.value_head.update(moments_of(target[batch.valid], pooled=True))
 
-    def clip_range(self) -> float:
+    def scheduled_clip(self) -> float:
         return self.scheduled(self.algo.clip, self.algo.clip_schedule)
 
-    def entropy_bonus(self, entropy: Tensor) -> Tensor | float:
+    def weighted_entropy(self, entropy: Tensor) -> Tensor | float:
         weight = self.scheduled(self.algo.entropy_weight, self.algo.entropy_schedule)
         # Times 0, it would still cost a backward pass.
         return weight * entropy if weight else 0
@@ -75,6 +74,6 @@ class ActorCriticAlgorithm(GradientAlgorithm):
         self, policy_loss: Tensor, value_loss: Tensor, entropy: Tensor, log_ratio: Tensor
     ) -> None:
         log_ratio = log_ratio.detach()
-        clipped = log_ratio.expm1().abs() > self.clip_range()
+        clipped = log_ratio.expm1().abs() > self.scheduled_clip()
         self.record(policy_loss=policy_loss, value_loss=value_loss, entropy=entropy)
         self.record(kl=losses.approximate_kl(log_ratio), clip_fraction=clipped)

@@ -40,7 +40,7 @@ class Algorithm(LightningModule, KeepsReleasedNames):
     """One `training_step` is one batch of experience and all the gradient steps made on it."""
 
     policy: Policy
-    network: type[Network] = ActorCritic
+    network_class: type[Network] = ActorCritic
     """What acts for each group of agents. Checkpoints name it."""
     mixes_precision = True
 
@@ -86,15 +86,15 @@ class Algorithm(LightningModule, KeepsReleasedNames):
             raise SetupError(f"{type(self).__name__} needs float32. Set precision=32-true.")
         if not hasattr(self, "policy"):
             arguments = (self.data.env_spec, self.policy_settings, _COMPUTE_DTYPES[precision])
-            own_network = self.network is not ActorCritic
+            own_network = self.network_class is not ActorCritic
             self._require_memory(stage, size := policy_size(*arguments, own_network), size.weights)
-            self.policy = Policy(*arguments, self.network, self.network_args())
+            self.policy = Policy(*arguments, self.network_class, self.network_args())
             if self.policy_settings.has_own_encoder or own_network:
                 trained = sum(weight.nbytes for weight in self.parameters() if weight.requires_grad)
                 self._require_memory(stage, size._replace(weights=trained), 0)
 
     def network_args(self) -> dict[str, Any]:
-        """More arguments for `network`. A checkpoint stores them, so they must be plain data."""
+        """More arguments for `network_class`, as plain data that a checkpoint can store."""
         return {}
 
     def update_needs(self, data: EnvDataModule, size: PolicySize) -> list[Need]:
@@ -138,7 +138,7 @@ class Algorithm(LightningModule, KeepsReleasedNames):
             return
         score = self.progress.eval_score = self._log_evaluation(episodes)
         self.progress.eval_env_steps = self.progress.env_steps
-        # For callbacks that monitor it. Every rank has the same metric, so syncing changes nothing.
+        # For callbacks that monitor it. Every rank has the same score, so syncing changes nothing.
         self.log("eval/score", score, logger=False, batch_size=1, sync_dist=True)
 
     def describe(self) -> dict[str, Any]:
@@ -177,9 +177,8 @@ class Algorithm(LightningModule, KeepsReleasedNames):
         self, env_steps: int, episodes: Mapping[str, Any], metrics: dict[str, float] | None
     ) -> None:
         """Count this rank's new experience, and log it if there are `metrics`, over all ranks."""
-        self.require_finite(
-            "weights", torch.nn.utils.get_total_norm(self.parameters(), foreach=True)
-        )
+        length = torch.nn.utils.get_total_norm(self.parameters(), foreach=True)
+        self.require_finite("weights", length)
         own = {name: values.tolist() for name, values in episodes.items()}
         all_steps, all_episodes, all_metrics = zip(*gather((env_steps, own, metrics)), strict=True)
         ended = {name: [x for part in all_episodes for x in part[name]] for name in own}

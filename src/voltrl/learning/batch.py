@@ -9,6 +9,7 @@ from torch import Generator, Tensor
 from voltrl._compat import KeepsReleasedNames
 from voltrl.collectors.trajectories import Trajectories
 from voltrl.objectives.advantages import successor
+from voltrl.policies.network import Network
 
 
 class PolicyOutput(NamedTuple):
@@ -35,7 +36,7 @@ class TrainBatch(KeepsReleasedNames):
     """
 
     def __init__(
-        self, group: str, trajectories: Trajectories, network: Any, chunk_length: int = 1
+        self, group: str, trajectories: Trajectories, network: Network, chunk_length: int = 1
     ) -> None:
         self.group, self.network = group, network
         self.steps = trajectories.steps.copy()

@@ -30,7 +30,10 @@ class Extension(nn.Module):
     def loss(
         self, group: str, batch: TrainBatch, indices: Tensor, output: PolicyOutput
     ) -> Tensor | None:
-        """A loss for each of the batch's decisions at `indices`, given the network's `output`."""
+        """A loss for each of the batch's decisions at `indices`, given the network's `output`.
+
+        Under prioritized replay it is not multiplied by the importance weights.
+        """
         return None
 
     def update(self, group: str, batch: TrainBatch) -> None:
@@ -40,15 +43,15 @@ class Extension(nn.Module):
 class Extensions(nn.ModuleList):
     """Those of an algorithm. What each gives is passed to `record`, under its name."""
 
-    def __init__(self, entries: list[Any], policy: Policy, record: Callable[..., None]) -> None:
+    def __init__(self, record: Callable[..., None]) -> None:
         super().__init__()
         self._record, self._asked = record, set[str]()
         self._named: dict[str, Extension] = {}
-        for entry in entries:
-            if not isinstance(made := entry, nn.Module):
-                made = factories("algo.extensions", [entry])[0]()
+
+    def build(self, entries: list[Any], policy: Policy) -> None:
+        for made in entries:
             if not isinstance(made, Extension):
-                raise SetupError(f"algo.extensions has {entry}. Derive it from voltrl.Extension.")
+                made = factories("algo.extensions", [made], Extension)[0]()
             made.setup(policy)
             name = type(made).__name__.lower()
             self._named[name + str(len(self) + 1) * (name in self._named)] = made

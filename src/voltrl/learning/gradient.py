@@ -32,20 +32,21 @@ class GradientAlgorithm(Algorithm):
                 "policy.batch_norm needs a reference batch, which this algorithm does not set. "
                 "Use policy.layer_norm=true instead."
             )
-        self.algo = algo
+        self.algo, self.extensions = algo, Extensions(self.record)
         self._recorded: dict[str, list[Tensor]] = defaultdict(list)
         self._shuffling, self._shuffled_at = torch.Generator(), -1
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
         # Only now, so that their weights are seeded, and are drawn after the policy's.
-        if not hasattr(self, "extensions"):
-            self.extensions = Extensions(self.algo.extensions, self.policy, self.record)
+        if not self.extensions:
+            self.extensions.build(self.algo.extensions, self.policy)
 
     def training_step(self, rollout: Rollout, batch_idx: int) -> None:
         metrics = self.lag(rollout)
         with self.without_autocast():
-            batches = self.make_batches(rollout.groups, getattr(self.algo, "chunk_length", 1))
+            length = [self.algo.chunk_length] if hasattr(self.algo, "chunk_length") else []
+            batches = self.make_batches(rollout.groups, *length)
             if self.warmed_up:
                 self.learn(batches)
                 metrics |= self.pop_metrics()
@@ -65,7 +66,7 @@ class GradientAlgorithm(Algorithm):
             for name, trajectories in groups.items()
         ]
 
-    def rewards(self, batch: TrainBatch, clip: float | None = None) -> Tensor:
+    def compute_rewards(self, batch: TrainBatch, clip: float | None = None) -> Tensor:
         """The environment's rewards, cut to that size, and then the extensions' on top."""
         reward = batch.steps["reward"]
         return self.extensions.add_rewards(reward.clamp(-clip, clip) if clip else reward, batch)
@@ -117,6 +118,11 @@ class GradientAlgorithm(Algorithm):
     def on_train_start(self) -> None:
         super().on_train_start()
         extensions = (list(extension.parameters()) for extension in self.extensions)
+        trained = {w for part in self.trainer.optimizers[0].param_groups for w in part["params"]}
+        if any(w.requires_grad and w not in trained for w in self.extensions.parameters()):
+            raise SetupError(
+                "The optimiser lacks an extension's weights. Give it self.parameters()."
+            )
         self._clip_groups = self.grad_clip_groups() + [part for part in extensions if part]
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:

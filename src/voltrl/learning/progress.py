@@ -41,9 +41,7 @@ class Progress:
 
     def just_passed(self, interval: int | None) -> bool:
         """Whether the latest rollout took the steps to or past a multiple of the interval."""
-        return (
-            interval is not None and self.env_steps // interval > self.env_steps_before // interval
-        )
+        return bool(interval and self.env_steps // interval > self.env_steps_before // interval)
 
     def recent_means(self) -> dict[str, float]:
         return means({name: window for name, window in self.recent.items() if window})

@@ -82,9 +82,8 @@ class Acting(nn.Module):
                 node = node.setdefault(parent, {})
             node[key] = rows
         rest = dict(list(zip(self.examples, inputs, strict=True))[len(self.paths) :])
-        episode_start = [rest["episode_start"]] if "memory" in rest else None
-        distribution, rnn_state = self.network.act(
-            self.network.prepare(seen), rest.get("action_mask"), rest.get("memory"), episode_start
-        )
+        memory = (rest["memory"], [rest["episode_start"]]) if "memory" in rest else ()
+        prepared = self.network.prepare(seen)
+        distribution, rnn_state = self.network.act(prepared, rest.get("action_mask"), *memory)
         action = self.network.to_action(distribution.mode())
         return (action,) if rnn_state is None else (action, rnn_state)

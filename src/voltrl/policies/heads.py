@@ -156,9 +156,8 @@ class BoxHead(nn.Module):
         return action.clamp_(self.low, self.high).view(raw.shape[0], *self.shape)
 
     def to_raw(self, action: Tensor) -> Tensor:
-        return (
-            (action.reshape(len(action), len(self.low)) - self.centre) / self.half_width
-        ).float()
+        flat = action.reshape(len(action), len(self.low))
+        return ((flat - self.centre) / self.half_width).float()
 
 
 def _small_linear(features: int, outputs: int) -> nn.Linear:

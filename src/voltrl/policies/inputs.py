@@ -75,10 +75,8 @@ class ImageInput(Input):
         before, height, width, after = self._stacked
         self.shape = (height, width, before * after)
         self._normalize = normalize
-        full_scale = _full_scale(space)
-        self.normalizer = Normalizer(
-            self.shape if normalize else (), min_std * full_scale, full_scale
-        )
+        scale = _full_scale(space)
+        self.normalizer = Normalizer(self.shape if normalize else (), min_std * scale, scale)
 
     def forward(self, raw: Tensor, dtype: torch.dtype) -> Tensor:
         pixels = self._channels_last(raw).to(dtype, copy=True)

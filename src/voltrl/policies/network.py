@@ -10,13 +10,14 @@ import torch
 from gymnasium.spaces import Box, Discrete
 from torch import Generator, Tensor, nn
 
+from voltrl._compat import KeepsReleasedNames
 from voltrl.envs import spaces
 from voltrl.envs.env_spec import GLOBAL_KEYS, AgentGroup, EnvSpec
 from voltrl.objectives.moments import Moments
 from voltrl.policies.encoders import Repeated
 from voltrl.policies.heads import BoxHead, DiscreteHead
 from voltrl.policies.inputs import ImageInput, make_input
-from voltrl.policies.normalizers import Normalizer
+from voltrl.policies.normalizers import Normalizer, ValueHead
 from voltrl.policies.trunk import Trunk
 from voltrl.settings import PolicySettings, SetupError
 
@@ -36,7 +37,7 @@ class Distribution(Protocol):
     def entropy(self) -> Tensor: ...
 
 
-class Network(nn.Module, ABC):
+class Network(nn.Module, KeepsReleasedNames, ABC):
     """From the observations of one group of agents to a distribution over their actions.
 
     This class normalises the observations. A subclass builds its layers, and writes `act`.
@@ -49,6 +50,8 @@ class Network(nn.Module, ABC):
     """The width of `rnn_state`."""
     action_head: DiscreteHead | BoxHead
     """From `make_action_head`. A network that has none writes `to_action` and `to_raw` itself."""
+    value_head: ValueHead
+    """Only in a network that has a critic."""
 
     def __init__(
         self, group: AgentGroup, spec: EnvSpec, settings: PolicySettings, dtype: torch.dtype
@@ -63,9 +66,7 @@ class Network(nn.Module, ABC):
         self._paths = [path for path, _ in arrays]
         self._inputs = [make_input(space, settings) for _, space in arrays]
         self.inputs = nn.ModuleList(self._inputs)
-        self.sees_images = any(
-            isinstance(stage, ImageInput) for stage in self._inputs[: self._actor_arrays]
-        )
+        self.sees_images = ImageInput in map(type, self._inputs[: self._actor_arrays])
         if settings.encoder in ("cnn", "impala") and not self.sees_images:
             raise SetupError(
                 f"policy.encoder={settings.encoder} needs an image, and the observation is "

@@ -93,9 +93,8 @@ class VirtualBatchNorm(nn.Module):
     def forward(self, batch: Tensor) -> Tensor:
         shape = (-1, *[1] * (batch.ndim - 2))
         factor = self.scale * self.weight
-        return torch.addcmul(
-            (self.bias - self.shift * factor).view(shape), batch, factor.view(shape)
-        )
+        offset = self.bias - self.shift * factor
+        return torch.addcmul(offset.view(shape), batch, factor.view(shape))
 
     def set_from(self, reference: Tensor) -> None:
         variance, mean = torch.var_mean(reference.transpose(0, 1).flatten(1), 1, correction=0)

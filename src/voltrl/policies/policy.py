@@ -101,16 +101,13 @@ class Policy(nn.Module, KeepsReleasedNames):
         inputs = network.prepare(seen)
         rows = len(inputs[0])
         mask = None
-        if action_masks is None and self.env_spec.groups[group].masked:
-            action_masks = (
-                observation.get("action_mask") if isinstance(observation, Mapping) else None
-            )
+        if action_masks is None and network.group.masked and isinstance(observation, Mapping):
+            action_masks = observation.get("action_mask")
         if action_masks is not None:
             flags = spaces.read_mask(action_masks, rows, sum(spaces.choice_counts(space)))
             mask = torch.tensor(flags, device=self.device)
-        distribution, rnn_state = network.act(
-            inputs, mask, *self._memory(network, rows, state, episode_start)
-        )
+        memory = self._memory(network, rows, state, episode_start)
+        distribution, rnn_state = network.act(inputs, mask, *memory)
         raw = distribution.mode() if deterministic else distribution.sample(None)
         action = network.to_action(raw).cpu().numpy().astype(space.dtype)
         # `[()]` makes a single Discrete action a scalar, which can index a table or key a dict.

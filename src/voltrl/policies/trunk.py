@@ -56,9 +56,8 @@ class RecurrentCore(nn.Module):
         old = nn.functional.linear(rnn_state[:, : self.features], cell.weight_hh, cell.bias_hh)
         if isinstance(cell, nn.LSTMCell):
             write, keep, content, show = (new + old).chunk(4, 1)
-            state = (
-                keep.sigmoid() * rnn_state[:, self.features :] + write.sigmoid() * content.tanh()
-            )
+            kept = keep.sigmoid() * rnn_state[:, self.features :]
+            state = kept + write.sigmoid() * content.tanh()
             return torch.cat([show.sigmoid() * state.tanh(), state], 1)
         gated = 2 * self.features
         reset, keep = (new + old)[:, :gated].sigmoid().chunk(2, 1)
@@ -80,9 +79,8 @@ class Trunk(nn.Module):
         self.public_encoder = self.core = None
         self._public = public
         if settings.public_hidden:
-            self.public_encoder = Encoder(
-                [(public,)], replace(settings, hidden=settings.public_hidden)
-            )
+            narrower = replace(settings, hidden=settings.public_hidden)
+            self.public_encoder = Encoder([(public,)], narrower)
         remembered = (self.public_encoder or self.encoder).features
         if settings.recurrent != "none":
             self.core = RecurrentCore(settings.recurrent, remembered, settings.memory_size)

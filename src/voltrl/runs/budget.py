@@ -41,7 +41,7 @@ class Budget(Callback):
         self._began -= seconds
 
     def met(self, env_steps: int, episodes: int, seconds: float, score: float | None) -> str | None:
-        """The name of a limit that these figures meet, if there is one."""
+        """The name of a limit that a run which has come this far meets, if there is one."""
         reached = {"stop_at_score": score, "total_steps": env_steps, "total_episodes": episodes}
         for name, figure in (reached | {"max_seconds": seconds}).items():
             limit = getattr(self, name)
@@ -73,11 +73,9 @@ class Budget(Callback):
         self.add_seconds(state_dict["seconds"])
 
     def _check(self, trainer: Trainer, algorithm: Algorithm) -> None:
-        progress, seconds = algorithm.progress, self.seconds
+        done, seconds = algorithm.progress, self.seconds
         if self.max_seconds is not None:
             # The ranks share their counters but not their clocks, and must stop together.
             seconds = trainer.strategy.broadcast(seconds)
-        self.stopped_by = self.met(
-            progress.env_steps, progress.episodes, seconds, progress.eval_score
-        )
+        self.stopped_by = self.met(done.env_steps, done.episodes, seconds, done.eval_score)
         trainer.should_stop |= self.stopped_by is not None

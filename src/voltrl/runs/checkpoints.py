@@ -122,9 +122,9 @@ class LatestCheckpoint(Callback):
         self.saved, self._saved_at = replace(algorithm.progress), time.monotonic()
 
     def _save_side_file(self, trainer: Trainer, algorithm: Algorithm) -> None:
-        if (bulky := algorithm.data.replay_state()) is not None:
+        if (state := algorithm.data.replay_state()) is not None:
             with replacing(self._side_file(algorithm, trainer.global_rank), binary=True) as file:
-                torch.save(bulky, file)
+                torch.save(state, file)
             trainer.strategy.barrier()
         self._side_files_at = algorithm.progress.env_steps
 

@@ -92,9 +92,8 @@ def read_runs(paths: Iterable[Path], metric: str) -> list[Run]:
             _log.warning("Warning: %s has logged no %s, and is left out.", folder, metric)
         finished = read_record(folder / "summary.json").get("status") == "finished"
         settings = flatten(read_record(folder / "config.yaml"))
-        runs.append(
-            Run(folder, settings, finished, dict(zip(("metric", *AXES), rows.T, strict=True)))
-        )
+        logged = dict(zip(("metric", *AXES), rows.T, strict=True))
+        runs.append(Run(folder, settings, finished, logged))
     _fill_in_later_settings(runs)
     if all(run.steps < 0 for run in runs):
         raise SetupError(f"No run has logged {metric}. {suggest(metric, known - {metric})}")
@@ -110,9 +109,7 @@ def group_runs(runs: Sequence[Run], lowest_is_best: bool = False) -> list[Group]
     groups = []
     for environment, own in by_environment.items():
         keys = dict.fromkeys(key for run in own for key in run.settings)
-        varied = [
-            k for k in keys if k.partition(".")[0] not in _NO_DIFFERENCE and _kinds(own, [k]) > 1
-        ]
+        varied = [k for k in keys if k.split(".")[0] not in _NO_DIFFERENCE and _kinds(own, [k]) > 1]
         alike: dict[str, dict[Any, Run]] = defaultdict(dict)
         for run in sorted(own, key=lambda run: (run.finished, run.steps), reverse=True):
             first = alike[_values(run, varied)].setdefault(run.settings.get("seed"), run)

@@ -48,9 +48,8 @@ def defaults_in(folder: Path, command: Command) -> Defaults:
     today = command.defaults
     if not holds_work(folder):
         return today
-    then = recorded_defaults(folder) or _first_release(
-        command, stored_settings(folder).get("env.id")
-    )
+    then = recorded_defaults(folder)
+    then = then or _first_release(command, stored_settings(folder).get("env.id"))
     return replace(then, plain=today.plain | then.plain) if then.classes == today.classes else today
 
 
@@ -77,9 +76,7 @@ def kept_settings(folder: Path, settings: Flat, command: Command, then: Defaults
 
 def _is_harmless(value: Any) -> bool:
     """Numbers and plain words are. A dict could be a class and its arguments."""
-    words = (
-        re.fullmatch(r"[\w-]+", text) and not PathFinder.find_spec(text) for text in texts(value)
-    )
+    words = (re.fullmatch(r"[\w-]+", x) and not PathFinder.find_spec(x) for x in texts(value))
     return all(words) and "{" not in json.dumps(value)
 
 

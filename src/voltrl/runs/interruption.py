@@ -141,9 +141,8 @@ class SaveOnSignal(Callback):
             self._watch.received = self.received or number
             self._latest.save_if_changed(trainer)
             # Lightning kills the first rank as soon as one that it launched ends with an error.
-            launched = isinstance(
-                getattr(trainer.strategy, "cluster_environment", None), LightningEnvironment
-            )
+            cluster = getattr(trainer.strategy, "cluster_environment", None)
+            launched = isinstance(cluster, LightningEnvironment)
             raise Stopped(0 if launched and trainer.local_rank else 128 + self.received)
 
 

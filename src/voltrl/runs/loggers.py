@@ -86,18 +86,12 @@ def make_loggers(
     settings: LoggerSettings, folder: Path, run_id: str, env_steps: int
 ) -> list[Logger]:
     """Those besides `MetricsFile`, for a run that starts from `env_steps`."""
-    loggers: list[Logger] = []
-    if settings.kind == "tensorboard":
-        if find_spec("tensorboard") is None:
-            raise missing_extra("logger=tensorboard", "tensorboard")
-        loggers.append(
-            TensorBoardLogger(
-                folder, "tensorboard", "", default_hp_metric=False, purge_step=env_steps + 1
-            )
-        )
-    if settings.kind == "wandb":
-        loggers.append(_wandb(settings, folder.resolve(), run_id))
-    return loggers
+    if settings.kind != "tensorboard":
+        return [_wandb(settings, folder.resolve(), run_id)] if settings.kind == "wandb" else []
+    if find_spec("tensorboard") is None:
+        raise missing_extra("logger=tensorboard", "tensorboard")
+    options: dict[str, Any] = {"default_hp_metric": False, "purge_step": env_steps + 1}
+    return [TensorBoardLogger(folder, "tensorboard", "", **options)]
 
 
 def _wandb(settings: LoggerSettings, folder: Path, run_id: str) -> WandbLogger:
@@ -133,10 +127,9 @@ class Clips(Callback):
             return
         deterministic, steps = algorithm.data.evaluation.deterministic, algorithm.progress.env_steps
         path = self._folder / f"step-{steps}.gif"
+        gif = self._recorder.gif(algorithm.policy, 1, settings.clip_max_steps, deterministic)
         with replacing(path, binary=True) as file:
-            file.write(
-                self._recorder.gif(algorithm.policy, 1, settings.clip_max_steps, deterministic)
-            )
+            file.write(gif)
         for logger in trainer.loggers:
             _log_clip(logger, path, steps)
 

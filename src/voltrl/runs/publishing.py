@@ -65,10 +65,9 @@ class Publish(Callback):
         if not trainer.is_global_zero or (algorithm.version, final) in self._stored:
             return
         with drafting(self._model) as draft:
+            checkpoint = {"state_dict": algorithm.state_dict(), "voltrl": algorithm.describe()}
             with replacing(draft / MODEL_FILE, binary=True) as file:
-                torch.save(
-                    {"state_dict": algorithm.state_dict(), "voltrl": algorithm.describe()}, file
-                )
+                torch.save(checkpoint, file)
             metadata = self._metadata(algorithm, final)
             with replacing(draft / references.METADATA_FILE) as file:
                 print(json.dumps(metadata, indent=2), file=file)

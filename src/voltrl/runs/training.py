@@ -144,7 +144,7 @@ def _is_finished(folder: RunFolder, budget: Budget) -> bool:
 def _evaluation_command(run: Path, algorithm: Algorithm, env: EnvSettings) -> str:
     module = env.id_module()
     trust = bool(env.for_eval().user_code()) or algorithm.policy_settings.has_own_encoder
-    trust |= not all(is_installed(class_path(cls)) for cls in (algorithm.network, type(env)))
+    trust |= not all(is_installed(class_path(cls)) for cls in (algorithm.network_class, type(env)))
     trust |= module is not None and lies_with(module, run.absolute())
     # `make train` runs in an environment that is not activated, where `voltrl` is not on the path.
     beside_python = Path(sys.executable).with_name("voltrl")

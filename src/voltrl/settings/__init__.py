@@ -1,7 +1,7 @@
 """Every setting and its default. Nothing here imports torch."""
 
 from voltrl._compat import MOVED_SETTINGS, moved_settings
-from voltrl.settings.algorithms import AlgoSettings, GradientSettings
+from voltrl.settings.algorithms import ActorCriticSettings, AlgoSettings, GradientSettings
 from voltrl.settings.checks import SetupError
 from voltrl.settings.data import (
     DataSettings,
@@ -29,6 +29,6 @@ __all__ = ["AlgoSettings", "GradientSettings", "PolicySettings", "Range", "Setup
 __all__ += ["DataSettings", "EvalSettings", "RolloutSettings", "WorkerSettings"]
 __all__ += ["EnvSettings", "GameSettings", "GymSettings", "ReplayDataSettings", "ReplaySettings"]
 __all__ += ["AtariSettings", "EnvPoolSettings", "MujocoSettings", "ProcgenSettings", "VmasSettings"]
-__all__ += ["PettingZooSettings", "PongDuelSettings", "TorchRLSettings"]
+__all__ += ["ActorCriticSettings", "PettingZooSettings", "PongDuelSettings", "TorchRLSettings"]
 __all__ += MOVED_SETTINGS
 __getattr__ = moved_settings

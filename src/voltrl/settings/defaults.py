@@ -1,5 +1,6 @@
 """Settings under the dotted names that users type, and what fills them in if they are not set."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import MISSING, Field, dataclass, field, fields, is_dataclass
@@ -18,7 +19,8 @@ def defaults_of(cls: type, prefix: str = "") -> Flat:
     for setting in fields(cls):
         key, default = prefix + setting.name, default_of(setting)
         flat |= defaults_of(type(default), f"{key}.") if is_dataclass(default) else {key: default}
-    return flat
+    # As a file would hold them: a path as text, and a tuple as a list.
+    return json.loads(json.dumps(flat, default=str))
 
 
 @dataclass

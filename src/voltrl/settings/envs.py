@@ -222,9 +222,7 @@ def unless_an_environment(env_id: str) -> list[str]:
     if isinstance(found, ModuleType):
         harmless = hasattr(found, "parallel_env") or hasattr(found, "raw_env")
     else:
-        bases = (
-            (c.__module__.partition(".")[0], c.__name__) for c in getattr(found, "__mro__", ())
-        )
+        bases = ((c.__module__.split(".")[0], c.__name__) for c in getattr(found, "__mro__", ()))
         harmless = not _ENV_CLASSES.isdisjoint(bases)
     return [] if harmless else [env_id]
 

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Self
 
 from voltrl.settings.checks import SetupError, suggest
@@ -34,14 +35,10 @@ class GameSettings(EnvSettings):
         super().__post_init__()
         if not self.opponents:
             raise SetupError("env.opponents is empty. For self-play, set env.opponents=[self].")
-        self.opponents = [
-            checked_player("env.opponents", name, "self", "pool", *self.scripts)
-            for name in self.opponents
-        ]
-        self.other_rivals = [
-            checked_player("env.other_rivals", name, *self.scripts) for name in self.other_rivals
-        ]
-        self.rival = self.rival and checked_player("env.rival", self.rival, "auto", *self.scripts)
+        player = partial(checked_player, scripts=self.scripts)
+        self.opponents = [player("env.opponents", name, "self", "pool") for name in self.opponents]
+        self.other_rivals = [player("env.other_rivals", name) for name in self.other_rivals]
+        self.rival = self.rival and player("env.rival", self.rival, "auto")
 
     def for_eval(self) -> Self:
         return replace(self, opponents=["self"])
@@ -51,9 +48,9 @@ class GameSettings(EnvSettings):
         return [name for name in names if is_function(name)]
 
 
-def checked_player(key: str, name: str, *special: str) -> str:
+def checked_player(key: str, name: str, *special: str, scripts: tuple[str, ...]) -> str:
     """The name of an opponent or a teacher under a setting, as a checkpoint is to store it."""
-    known = ("random", *special)
+    known = ("random", *special, *scripts)
     if name in known or is_function(name):
         return name
     path = locate(name)

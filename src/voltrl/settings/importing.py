@@ -80,11 +80,12 @@ def read_entries(setting: str, given: Entries) -> list[tuple[str, dict[str, Any]
     return found
 
 
-def factories(setting: str, given: Entries) -> list[Callable[..., Any]]:
+def factories(setting: str, given: Entries, base: type | None = None) -> list[Callable[..., Any]]:
     """For each entry, a function that calls what it names with its arguments after any others."""
 
     def make(path: str, arguments: dict[str, Any], *first: Any) -> Any:
+        found = import_class(path, base) if base else import_object(path, f"{setting}=")
         with checking_arguments(path, f"Write it as {{path:{path},NAME:VALUE}}."):
-            return import_object(path, f"{setting}'s ")(*first, **arguments)
+            return found(*first, **arguments)
 
     return [partial(make, *entry) for entry in read_entries(setting, given)]

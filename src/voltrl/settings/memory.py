@@ -71,10 +71,8 @@ def require_memory(*needs: Need, ranks: int = 1, workers: int = 0, gpu: int | No
     for available, copies, sharing, where in sorted(limits, key=itemgetter(0)):
         sizes = [need.size * copies.get(need.place, 0) for need in needs]
         if sum(sizes) > available:
-            suspects = needs[sizes.index(max(sizes))].blame
-            names = _most_to_blame(
-                suspects | ({f"devices={ranks:,}": ranks} if sharing > 1 else {})
-            )
+            devices = {f"devices={ranks:,}": ranks} if sharing > 1 else {}
+            names = _most_to_blame(needs[sizes.index(max(sizes))].blame | devices)
             raise SetupError(
                 f"{' with '.join(names)} needs at least {_amount(sum(sizes))}, and "
                 f"{_amount(available)} is available{where}. "

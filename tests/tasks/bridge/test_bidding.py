@@ -182,7 +182,7 @@ def test_hidden_cards_reach_the_critic_and_never_the_actor(observation):
         }
         first = [torch.tensor([True]), torch.tensor([False])]
         memory = torch.zeros(1, network.memory_size)
-        distribution, value, memory = network(network.prepare(seen), None, memory, first)
+        distribution, memory, value, _ = network(network.prepare(seen), None, memory, first)
         return distribution.log_probs, value, memory[:, :128]
 
     ours, value, memory = norths_outputs(DEAL)

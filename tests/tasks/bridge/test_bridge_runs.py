@@ -36,7 +36,7 @@ def test_recorded_auctions_are_learned_by_heart_and_are_only_for_cloning(capsys)
         assert policy.predict(seen, action_masks=mask)[0] == decision["action"]
     with pytest.raises(SystemExit):
         train("algo=a2c", *settings, "workers=1")
-    assert "algo=bc" in capsys.readouterr().err
+    assert "only for behaviour cloning" in capsys.readouterr().err
 
 
 def test_any_environment_can_be_cloned_from_a_checkpoint():

@@ -22,7 +22,7 @@ class ActorOnly(voltrl.Network):
 
 
 class Reinforce(voltrl.GradientAlgorithm):
-    network = ActorOnly
+    network_class = ActorOnly
 
     # The annotations are how the command line checks and builds the two arguments.
     def __init__(self, algo: ReinforceSettings, policy: PolicySettings | None = None):
@@ -39,7 +39,7 @@ class Reinforce(voltrl.GradientAlgorithm):
 
     def advantages(self, batch):
         """Standardised returns. They stop where the rollout does, so make that a long one."""
-        reward, terminated = self.rewards(batch), batch.steps["terminated"]
+        reward, terminated = self.compute_rewards(batch), batch.steps["terminated"]
         # With values of 0 and a decay of 1, GAE is the discounted return.
         values = torch.zeros_like(reward)
         returns, _ = voltrl.gae(reward, values, terminated, batch.valid, self.algo.gamma, 1)

@@ -63,9 +63,9 @@ class A2C(ActorCriticAlgorithm):
         self, log_ratio: Tensor, advantage: Tensor, value_loss: Tensor, entropy: Tensor
     ) -> Tensor:
         """For each decision: the policy gradient, the value loss and the entropy bonus."""
-        policy_loss = losses.clipped_policy_loss(log_ratio, advantage, self.clip_range())
+        policy_loss = losses.clipped_policy_loss(log_ratio, advantage, self.scheduled_clip())
         self.record_losses(policy_loss, value_loss, entropy, log_ratio)
-        return policy_loss + self.algo.value_weight * value_loss - self.entropy_bonus(entropy)
+        return policy_loss + self.algo.value_weight * value_loss - self.weighted_entropy(entropy)
 
 
 class A2CPER(A2C):

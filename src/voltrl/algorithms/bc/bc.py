@@ -55,4 +55,4 @@ class DemonstrationDataModule(RolloutDataModule):
         worker: WorkerSettings | None = None,
     ) -> None:
         super().__init__(env, rollout, eval, workers, seed, backend, worker)
-        self.teacher = checked_player("teacher", teacher, "auto", *env.scripts)
+        self.teacher = checked_player("teacher", teacher, "auto", scripts=env.scripts)

@@ -8,6 +8,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from voltrl.algorithms.es.search import distances
+from voltrl.algorithms.es.settings import ESSettings
 from voltrl.algorithms.es.variants import Variants, actor_weights
 from voltrl.policies.heads import Categoricals
 from voltrl.policies.policy import Policy
@@ -19,17 +20,15 @@ Strategies = list[tuple[Tensor, int]]
 
 
 class Archive:
-    """Holds up to `limit` weight vectors, and the states on which policies are compared.
+    """Holds up to `archive_size` weight vectors, and the states on which policies are compared.
 
     A policy's strategy is its action distribution in each of those states, with an empty memory and
     with the statistics that `policy` has at the time. A Gaussian's mean is clipped as an action is,
-    and its deviation counts only if the policy `samples`.
+    and its deviation counts only if the policy samples its actions.
     """
 
-    def __init__(
-        self, policy: Policy, limit: int, states: dict[str, TensorDict], samples: bool
-    ) -> None:
-        self._policy, self._limit, self._samples = policy, limit, samples
+    def __init__(self, policy: Policy, algo: ESSettings, states: dict[str, TensorDict]) -> None:
+        self._policy, self._limit, self._samples = policy, algo.archive_size, algo.sample_actions
         self.states = {name: rows.clone() for name, rows in states.items() if len(rows)}
         self.vectors: list[Tensor] = []
         self._known: Strategies | None = None
@@ -84,10 +83,8 @@ class Archive:
                 else:
                     network = self._policy.networks[name]
                     mean = network.to_raw(network.to_action(distribution.mean))
-                    numbers, power = (
-                        torch.cat([mean, self._samples * distribution.log_std.exp()], 1),
-                        2,
-                    )
+                    spread = self._samples * distribution.log_std.exp()
+                    numbers, power = torch.cat([mean, spread], 1), 2
                 parts.append(numbers.reshape(len(some), len(rows), -1))
             found.append((torch.cat(parts), power))
         return found

@@ -135,7 +135,5 @@ def states_of_random_play(
     collector = make_collector(env, random_player(env, seeds[0]), length)
     steps, random = collector.rollout(), np.random.default_rng(seeds[0])
     collector.shutdown()
-    everywhere = torch.ones(steps.shape, dtype=torch.bool)
-    return {
-        name: pick_states(steps, name, everywhere, count, random) for name in env.env_spec.groups
-    }
+    among = torch.ones(steps.shape, dtype=torch.bool)
+    return {name: pick_states(steps, name, among, count, random) for name in env.env_spec.groups}

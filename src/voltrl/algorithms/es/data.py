@@ -113,9 +113,8 @@ class PopulationDataModule(EnvDataModule[PopulationBatch]):
             raise SetupError("PopulationDataModule is for voltrl.ES. Use RolloutDataModule.")
         each = max(self.workers, 1)
         quota = len(range(self.rank * each + worker, settings.draws, self.ranks * each))
-        return partial(
-            PopulationCollector, settings=settings, quota=quota, clock=rollouts * self.rollout.steps
-        )
+        clock = rollouts * self.rollout.steps
+        return partial(PopulationCollector, settings=settings, quota=quota, clock=clock)
 
     def next_batch(self) -> PopulationBatch:
         own: list[PopulationRollout] = self.collect()
@@ -124,6 +123,4 @@ class PopulationDataModule(EnvDataModule[PopulationBatch]):
         self._queue.add(results, min(report.horizon for report in everyone))
         names = {"return", *(name for report in everyone for name in report.episodes)}
         episodes = {n: np.hstack([report.episodes.get(n, []) for report in own]) for n in names}
-        return PopulationBatch(
-            everyone, self._queue, sum(report.env_steps for report in own), episodes
-        )
+        return PopulationBatch(everyone, self._queue, sum(part.env_steps for part in own), episodes)

@@ -66,14 +66,17 @@ class ES(Algorithm):
     def setup(self, stage: str) -> None:
         if not isinstance(self.data, PopulationDataModule):
             raise SetupError("ES needs a population. Pass a voltrl.PopulationDataModule.")
-        if self.data.env_spec.zero_sum_metrics and getattr(self.data.env, "opponents", 0) == [
-            "self"
-        ]:
+        self_play = getattr(self.data.env, "opponents", None) == ["self"]
+        if self_play and self.data.env_spec.zero_sum_metrics:
             raise SetupError(
                 "A member that plays both sides of this game always scores 0. "
                 "Give ES opponents, as in env.opponents=[random] or [pool]."
             )
         super().setup(stage)
+        if not all(hasattr(network, "action_head") for network in self.policy.networks.values()):
+            raise SetupError(
+                "ES needs voltrl's own action head. Use the network's make_action_head."
+            )
         boxes = all(isinstance(n.action_head, BoxHead) for n in self.policy.networks.values())
         if boxes and self.algo.entropy_weight and not self.algo.sample_actions:
             raise SetupError(
@@ -197,10 +200,8 @@ class ES(Algorithm):
                 "All perturbations have scored alike, so nothing has been learned. Raise "
                 "algo.sigma, or in a zero-sum game set env.opponents=[random]."
             )
-        if (
-            self.version >= _UPDATES_TO_JUDGE
-            and metrics["dropped"] > self.version * self.algo.batch_size / 2
-        ):
+        often = metrics["dropped"] > self.version * self.algo.batch_size / 2
+        if self.version >= _UPDATES_TO_JUDGE and often:
             self.warn_once(
                 "A third of the perturbations have been dropped for their age. "
                 "Raise algo.batch_size or algo.max_delay, or lower env.num_envs."
@@ -257,14 +258,11 @@ class ES(Algorithm):
 
     def _absorb(self, reports: list[PopulationRollout]) -> None:
         random = np.random.default_rng([self.data.seed, self.progress.env_steps])
+        tensor = partial(torch.tensor, device=self.device)
         for report in reports:
             for name, moments in report.moments.items():
-                self.policy.networks[name].add_moments(
-                    {
-                        place: Moments(*(torch.tensor(part, device=self.device) for part in parts))
-                        for place, parts in moments.items()
-                    }
-                )
+                found = {place: Moments(*map(tensor, parts)) for place, parts in moments.items()}
+                self.policy.networks[name].add_moments(found)
             if self.archive:
                 self.archive.renew(report.states, random)
 
@@ -277,9 +275,7 @@ class ES(Algorithm):
                 network.add_moments(network.observation_moments(*rows))
         if self.algo.archive_size:
             states = data.random_states(self.algo.novelty_states)
-            self.archive = Archive(
-                self.policy, self.algo.archive_size, states, self.algo.sample_actions
-            )
+            self.archive = Archive(self.policy, self.algo, states)
         self._publish()
 
     def _continue(self, saved: dict[str, Any]) -> None:
@@ -290,9 +286,7 @@ class ES(Algorithm):
         self.omega, self._running = Omega(**saved["omega"]), dict(saved["running"])
         self._history = {version: v.to(self.device) for version, v in saved["history"].items()}
         if self.algo.archive_size:
-            self.archive = Archive(
-                self.policy, self.algo.archive_size, states, self.algo.sample_actions
-            )
+            self.archive = Archive(self.policy, self.algo, states)
             self.archive.vectors = [vector.to(self.device) for vector in saved["archive"]]
 
     def _own_blocks(self, count: int) -> list[slice]:

@@ -88,9 +88,7 @@ class Population:
     def horizon(self) -> Time:
         """Every perturbed episode that began before this has ended, and no other will."""
         going = [*filter(None, self._members), *(member for member, _ in self._waiting)]
-        return min(
-            (member.began for member in going if member.sign), default=(self.clock + self.idle, 0)
-        )
+        return min((each.began for each in going if each.sign), default=(self.clock + self.idle, 0))
 
     def publish(self, version: int) -> bool:
         """Centre new members on the policy as it is now. Returns whether that ends a rest."""
@@ -191,9 +189,7 @@ class Population:
             self._rnn_states[name] = rnn_state.where(active[..., None], shown["rnn_state"])
         raw = distribution.mode()
         if self._settings.sample_actions:
-            perturbed = (
-                (self._roles == PERTURBED).repeat_interleave(network.group.agents).to(device)
-            )
+            perturbed = self._roles.to(device).repeat_interleave(network.group.agents) == PERTURBED
             raw = distribution.sample(self._generator).where(perturbed[:, None], raw)
         return network.to_action(raw)
 

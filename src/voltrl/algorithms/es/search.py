@@ -66,9 +66,7 @@ def fitness_of(
     results: list[EpisodeResult], novelty: Tensor, omega: float, algo: ESSettings
 ) -> tuple[list[int], Tensor]:
     """The places of the results to learn from, and their fitness. `omega` is novelty's share."""
-    pairs = [
-        (result.reward - algo.alive_bonus * result.length, result.entropy) for result in results
-    ]
+    pairs = [(each.reward - algo.alive_bonus * each.length, each.entropy) for each in results]
     returns, entropy = torch.tensor(pairs, dtype=torch.float64).T.contiguous()
 
     def shaped(scores: Tensor) -> Tensor:

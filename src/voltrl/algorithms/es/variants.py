@@ -118,10 +118,9 @@ class _Acting(nn.Module):
         self.network = network
 
     def forward(self, rows: Mapping[str, Any]) -> dict[str, Tensor]:
-        rnn_state = rows.get("rnn_state")
-        never = None if rnn_state is None else [torch.zeros_like(rnn_state[:, 0], dtype=torch.bool)]
-        inputs = self.network.prepare(rows)
-        found, rnn_state = self.network.act(inputs, rows.get("action_mask"), rnn_state, never)
+        inputs, before = self.network.prepare(rows), rows.get("rnn_state")
+        memory = () if before is None else (before, [torch.zeros_like(before[:, 0]).bool()])
+        found, rnn_state = self.network.act(inputs, rows.get("action_mask"), *memory)
         after = {} if rnn_state is None else {"rnn_state": rnn_state}
         if isinstance(found, Categoricals):
             return {"logits": found.log_probs, **after}

@@ -90,9 +90,7 @@ class WorkerPool:
     def request_rollout(self, version: int) -> None:
         """Publish the policy's present weights, and ask for one rollout made with them."""
         weights = self._share(self.policy)
-        self._requests.append(
-            [worker.send("collect", weights, version) for worker in self._workers]
-        )
+        self._requests.append([each.send("collect", weights, version) for each in self._workers])
 
     def get_rollout(self) -> list[Any]:
         """Wait for the oldest request."""
@@ -188,17 +186,15 @@ class _Supervisor:
                 return answer if isinstance(answer, Failure) else None
             if self._pool.stop_requested.is_set() and waited + 1 >= _SECONDS_WHEN_STOPPING:
                 return Failure("was not waited for.")
-        return Failure(
-            f"gave no answer within worker.timeout={self._pool.settings.timeout:g} seconds."
-        )
+        limit = self._pool.settings.timeout
+        return Failure(f"gave no answer within worker.timeout={limit:g} seconds.")
 
     def _begin(self, handle: WorkerHandle) -> None:
         unfinished = [call for call in self._unanswered if call.method != "start"]
         self.handle = handle
         self._unanswered.clear()
-        self.send(
-            "start", self._pool.setup(self._number, self._rollouts), self._pool.policy.describe()
-        )
+        factory = self._pool.setup(self._number, self._rollouts)
+        self.send("start", factory, self._pool.policy.describe())
         for call in unfinished:
             call.future = handle.call(call.method, call.timeout, *call.arguments)
             self._unanswered.append(call)

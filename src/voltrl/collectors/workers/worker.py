@@ -57,9 +57,8 @@ class RolloutWorker:
             faulthandler.cancel_dump_traceback_later()
 
     def start(self, make: CollectorFactory, policy: dict[str, Any]) -> None:
-        self._collector = self._kept["collector"] = make(
-            blank_cpu_policy(policy).round_for_acting()
-        )
+        acting = blank_cpu_policy(policy).round_for_acting()
+        self._collector = self._kept["collector"] = make(acting)
 
     def collect(self, weights: Weights, version: int) -> Any:
         self._load(weights)

@@ -70,9 +70,8 @@ class BridgeEnv(BatchedEnv):
 
     def step_envs(self, actions: dict[str, Tensor]) -> Tree:
         calls = actions[AGENTS].contiguous().numpy()
-        done, gain = map(
-            torch.from_numpy, table.step(self.boards, self.auctions, calls, self._duplicate)
-        )
+        outcome = table.step(self.boards, self.auctions, calls, self._duplicate)
+        done, gain = map(torch.from_numpy, outcome)
         if self.recorded_script:
             # Records come without tables.
             gain.zero_()

@@ -183,9 +183,7 @@ class DrivingEnv(BatchedEnv):
         cars, counts = self._slots(), self.worlds.counts
         number = driving.sum(1)
         to_goal = np.abs(cars["goal_x"] - cars["x"] + 1j * (cars["goal_y"] - cars["y"]))
-        means = [
-            (each * driving).sum(1) / np.maximum(number, 1) for each in (cars["speed"], to_goal)
-        ]
+        means = [(x * driving).sum(1) / np.maximum(number, 1) for x in (cars["speed"], to_goal)]
         time_left = (SAMPLES - 1 - counts["sample"]) / (SAMPLES - 1 - WARM_UP)
         columns = [time_left, counts["vehicles"] - counts["controlled"], number, *means]
         return torch.from_numpy(np.stack(columns, 1, dtype=np.float32))

@@ -141,7 +141,5 @@ def _bent(layout: RoadLayout, random: Generator, sharpest: float) -> RoadLayout:
 
 
 def _mapped(layout: RoadLayout, move: Callable[[np.ndarray], np.ndarray]) -> RoadLayout:
-    edges, lanes, kerbs = (
-        [*map(move, lines)] for lines in (layout.edges, layout.lanes, layout.kerbs)
-    )
+    edges, lanes, kerbs = ([*map(move, x)] for x in (layout.edges, layout.lanes, layout.kerbs))
     return RoadLayout(edges, lanes, [Route(move(p), speed) for p, speed in layout.routes], kerbs)

@@ -84,9 +84,7 @@ class Camera:
         pen.polygon(self._pixels(complex(car["x"], car["y"]) + outline), _CONE)
         eye, shadows = sight.eye_of(car), np.empty(len(vehicles), sight.SHADOW)
         shadows = shadows[: sight.cast_shadows(eye, vehicles, own, shadows)]
-        rows = [
-            row for row in range(len(shadows)) if sight.sees_vehicle(eye, vehicles, shadows, row)
-        ]
+        rows = [n for n in range(len(shadows)) if sight.sees_vehicle(eye, vehicles, shadows, n)]
         return set(shadows["vehicle"][rows])
 
     def _pixels(self, points: np.ndarray) -> list[tuple[float, float]]:

@@ -104,9 +104,7 @@ class RiceEnv(BatchedEnv):
             }
         self._enter(state | _clock(state, self._steps, period, stage))
 
-        done = torch.full_like(
-            state["reward"][:, 0], period == self.world.periods, dtype=torch.bool
-        )
+        done = torch.full_like(state["reward"][:, 0], period == self.world.periods).bool()
         return {"done": done, "metrics": self._metrics(period), AGENTS: {"reward": state["reward"]}}
 
     def reset_envs(self, which: Tensor) -> None:

@@ -57,19 +57,14 @@ def series_files(series: Series, years: np.ndarray) -> dict[str, bytes]:
             tables["regions"][name] = values
         elif values.shape[1:] == (regions, regions) and regions <= _MOST_REGIONS_IN_PAIRS:
             tables["pairs"][name] = values
-    files = {
-        f"episode-{name}.csv": _csv(columns, years) for name, columns in tables.items() if columns
-    }
+    files = {f"episode-{name}.csv": _csv(table, years) for name, table in tables.items() if table}
     return {"episode.npz": archive.getvalue(), **files}
 
 
 def _csv(columns: Series, years: np.ndarray) -> bytes:
     step, *regions = np.indices(next(iter(columns.values())).shape)
-    keys = {
-        "step": step,
-        "year": years[step],
-        **dict(zip(("region", "partner"), regions, strict=False)),
-    }
+    places = dict(zip(("region", "partner"), regions, strict=False))
+    keys = {"step": step, "year": years[step], **places}
     text = StringIO()
     csv.writer(text, lineterminator="\n").writerow([*keys, *columns])
     cells = np.stack([values.ravel() for values in (keys | columns).values()], 1)

@@ -95,9 +95,8 @@ def synthetic_world(regions: int, seed: int) -> World:
 
     productivity = lognormal(1.67, 0.88).clip(0.993, 29.9)
     labor = lognormal(5.27, 0.98).clip(28.1, 705)
-    capital = (labor / 1000 * lognormal(1.27 * np.log(productivity) - 0.86, 1.39)).clip(
-        0.0436, 17.6
-    )
+    per_head = lognormal(1.27 * np.log(productivity) - 0.86, 1.39)
+    capital = (labor / 1000 * per_head).clip(0.0436, 17.6)
     labor_ratio = lognormal(0.2, 0.4).clip(0.755, 3.64)
     growth = lognormal(-2.3, 0.45).clip(max=0.462)
     intensity = lognormal(-0.16 - 0.3 * np.log(productivity), 0.53).clip(0.17, 1.67)

@@ -78,7 +78,7 @@ def test_a_plain_trainer_learns_to_go_right():
         ("policy.encoder=torch.nn.Linear", "cls(shapes"),
         ("policy.encoder=cnm", "Did you mean cnn"),
         ("env.wrappers=[own.Missing]", "Cannot import env.wrappers=own.Missing"),
-        ("env.wrappers=[{size:3}]", "names no wrapper"),
+        ("env.wrappers=[{size:3}]", "names no class"),
         ("env.wrappers=[gymnasium.wrappers.FrameStackObservation]", "stack_size"),
         ("env.wrappers=[gymnasium.wrappers.NormalizeObservation]", "policy.normalize_vectors"),
         ("env.id=tiny_parts:normalized_gym", "NormalizeReward would keep"),

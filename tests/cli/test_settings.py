@@ -108,7 +108,7 @@ def test_the_default_folder_ignores_budgets_and_nothing_else():
         ("+algo.learning_rate=0.1", "Did you mean algo.lr?"),
         ("algo.batch_size=64", "Stable-Baselines3's batch_size is algo.minibatch_size."),
         ("algo.extensions=[voltrl.RDN]", "Cannot import voltrl.RDN"),
-        ("algo.extensions=[torch.nn.ReLU]", "Derive it from voltrl.Extension."),
+        ("algo.extensions=[torch.nn.ReLU]", "is not a subclass of"),
         ("algo.extensions=[{weight:1}]", "names no class"),
         ("algo.extensions=[{path:voltrl.RND,wait:1}]", "unexpected keyword argument 'wait'"),
         ("algo.extensions=[{path:voltrl.RND,weight:-1}]", "weight=-1 is out of range"),

@@ -26,6 +26,8 @@ def write(
         commands = (f"`{each.replace(str(options.data), 'DATA')}`" for each in trained.commands)
         seeds = ", ".join(map(str, sorted(trained.seeds)))
         method += f" With seeds {seeds}, it trains {'; '.join(commands)}."
+    # Such as a map, which the page describes.
+    method = re.sub(r"\[[^]]{200,}\]", "[...]", method)
     parts = [method, "\n".join([HEADER, *map(row, results)])]
     if trained.folders:
         figure = PAGE.parent / "curves" / f"{name}.png"

@@ -23,7 +23,7 @@ from tensordict import TensorDict
 import voltrl
 from voltrl import Budget, Policy, ReplayDataModule, RolloutDataModule
 from voltrl.cli import main
-from voltrl.envs.contract import make_env
+from voltrl.envs.making import make_env
 from voltrl.settings import (
     EvalSettings,
     GymSettings,
@@ -238,3 +238,9 @@ def assert_all_end(processes):
 
     assert processes
     wait_for(lambda: not any(map(alive, processes)), seconds=40)
+
+
+def learn(env, steps=1536, run_dir="run", settings=(), **options):
+    """`voltrl.train` with settings by which a rollout is 256 steps, and a cue is learned."""
+    quick = {"rollout.steps": 32, "algo.lr": 0.005, "eval.episodes": 16} | dict(settings)
+    return voltrl.train(env, total_steps=steps, run_dir=run_dir, settings=quick, **options)

@@ -20,6 +20,7 @@ pytestmark = pytest.mark.slow
 COMMANDS = re.findall(r"^voltrl (.*)$", (TESTS.parent / "docs/own.md").read_text(), re.MULTILINE)
 # Walking straight to the end takes from 1 to `size` steps.
 LEAST_SCORES = {"gym": -8, "zoo": 1, "torchrl": 0.9, "corridor": -8, "gated": -6, "decay": -6}
+LEAST_SCORES["single"] = -6
 
 
 @pytest.fixture(autouse=True)

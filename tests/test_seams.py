@@ -32,7 +32,7 @@ def test_a_network_acts_in_workers_and_is_loaded_only_with_trust(capsys):
 @pytest.mark.parametrize("network", ["voltrl.__main__.main", "voltrl.cli.main", "os.system"])
 def test_a_checkpoint_cannot_name_just_anything_as_its_network(network):
     checkpoint = read_checkpoint(train(*QUICK, "total_steps=1"))
-    assert checkpoint["voltrl"]["format"] == 1
+    assert "network" not in checkpoint["voltrl"]["policy"]
     checkpoint["voltrl"]["policy"]["network"] = network
     torch.save(checkpoint, "other.ckpt")
     with pytest.raises(SetupError, match=r"--trust|is not a subclass"):

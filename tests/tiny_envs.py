@@ -327,15 +327,12 @@ class LateMask(Endless):
         return {"action_mask": [1, 1]} if self.t else {}
 
 
+class EitherOr(Tiny):
+    observation_space = spaces.OneOf([spaces.Discrete(2)])
+
+
 class Wordy(Tiny):
-    observation_space = spaces.Text(5)
-
-    def observe(self):
-        return "hello"
-
-
-class TwoHanded(Tiny):
-    action_space = spaces.Dict(left=spaces.Discrete(2), right=spaces.Discrete(2))
+    action_space = spaces.Dict(left=spaces.Discrete(2), right=spaces.Text(5))
 
 
 class Slope(Tiny):
@@ -371,6 +368,7 @@ class Flawed(Tiny):
     """Ends by chance or at a time limit, and has the one named fault."""
 
     observation_space = spaces.Box(0, 1, (1,))
+    unseeded = np.random.default_rng(0)
 
     def __init__(self, fault=None):
         self.fault = fault
@@ -387,7 +385,7 @@ class Flawed(Tiny):
     def draw(self):
         if self.fault == "same":
             return 0.5
-        return (np.random.default_rng() if self.fault == "unseeded" else self.np_random).random()
+        return (self.unseeded if self.fault == "unseeded" else self.np_random).random()
 
     def observe(self):
         if self.fault == "rounded" and self.t == 0:

@@ -9,11 +9,14 @@ if TYPE_CHECKING:
     from voltrl.algorithms.es.data import PopulationDataModule as PopulationDataModule
     from voltrl.algorithms.es.es import ES as ES
     from voltrl.algorithms.ppo.appo import APPO as APPO, MAPPO as MAPPO
+    from voltrl.cli.check import check as check
+    from voltrl.cli.python import train as train
     from voltrl.collectors.trajectories import Trajectories as Trajectories
     from voltrl.data.base import RolloutDataModule as RolloutDataModule
     from voltrl.data.replay import ReplayDataModule as ReplayDataModule
     from voltrl.envs.contract import BatchedEnv as BatchedEnv
     from voltrl.envs.env_spec import AgentGroup as AgentGroup, EnvSpec as EnvSpec
+    from voltrl.evaluation.measuring import evaluate as evaluate
     from voltrl.extensions.rnd import RND as RND
     from voltrl.learning.actor_critic import ActorCriticAlgorithm as ActorCriticAlgorithm
     from voltrl.learning.algorithm import Algorithm as Algorithm
@@ -30,6 +33,7 @@ if TYPE_CHECKING:
     from voltrl.replay.buffer import ReplayBuffer as ReplayBuffer, ReplaySample as ReplaySample
     from voltrl.replay.sequences import SequenceBuffer as SequenceBuffer
     from voltrl.runs.budget import Budget as Budget
+    from voltrl.runs.result import Run as Run
 
 # Imported on first use, so that workers, `load` and `--help` do not pay for Lightning.
 _EXPORTS = {
@@ -38,11 +42,14 @@ _EXPORTS = {
     "algorithms.es.data": ["PopulationDataModule"],
     "algorithms.es.es": ["ES"],
     "algorithms.ppo.appo": ["APPO", "MAPPO"],
+    "cli.check": ["check"],
+    "cli.python": ["train"],
     "collectors.trajectories": ["Trajectories"],
     "data.base": ["RolloutDataModule"],
     "data.replay": ["ReplayDataModule"],
     "envs.contract": ["BatchedEnv"],
     "envs.env_spec": ["AgentGroup", "EnvSpec"],
+    "evaluation.measuring": ["evaluate"],
     "extensions.rnd": ["RND"],
     "learning.actor_critic": ["ActorCriticAlgorithm"],
     "learning.algorithm": ["Algorithm"],
@@ -59,6 +66,7 @@ _EXPORTS = {
     "replay.buffer": ["ReplayBuffer", "ReplaySample"],
     "replay.sequences": ["SequenceBuffer"],
     "runs.budget": ["Budget"],
+    "runs.result": ["Run"],
 }
 __all__ = sorted(name for names in _EXPORTS.values() for name in names)
 

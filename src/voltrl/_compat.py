@@ -64,6 +64,9 @@ _STORED_KEYS = {
     "episode_start": "first",
     "state_index": "moment",
 }
+RELEASED_POLICY = {"conv_padding": False, "rescale_inputs": False}
+"""How the weights in a checkpoint that lacks these settings were trained."""
+_IGNORED_OBSERVED_MASKS = ("GymSettings", "MujocoSettings", "EnvPoolSettings", "ProcgenSettings")
 _OBSERVED_KEYS = {"acts": "active_mask", "clear_memory": "reset_rnn"}
 
 
@@ -78,6 +81,14 @@ def stored_path(path: str) -> str:
     name = path.rpartition(".")[2]
     home = "voltrl." if name in MOVED_SETTINGS else "voltrl.settings."
     return f"voltrl.settings.{name}" if path.startswith(home) else path
+
+
+def released_env(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments under which the environment of a checkpoint of format 1 is as it was."""
+    ours = stored["class_path"].startswith("voltrl.") and stored["class_path"].endswith(
+        _IGNORED_OBSERVED_MASKS
+    )
+    return ({"obey_observed_mask": False} if ours else {}) | stored["init_args"]
 
 
 def stored_keys(steps: Mapping[str, Any]) -> dict[str, Any]:

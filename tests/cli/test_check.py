@@ -1,6 +1,8 @@
 import re
+import time
 
 import pytest
+from harness import refusal
 
 from voltrl.cli import main
 
@@ -49,3 +51,48 @@ def test_a_sound_environment_passes_with_a_suggestion(env, capsys):
     status, said = check(capsys, *env)
     assert (status, said.endswith("Nothing is amiss.")) == (0, True)
     assert re.search(r"steps a second on one core\. Try workers=\d+ env\.num_envs=\d+", said)
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("NoSeed", "Write it as reset(self, seed=None, options=None)"),
+        ("NoInfo", "reset must give two values"),
+        ("FourValues", "step gave 4 values"),
+        ("NoReward", "a reward and two flags of None"),
+        ("NoSpace", "needs an action_space"),
+        ("OffByOne", "had the value 2, outside its space Discrete(2)"),
+        ("WrongKey", "has ['bits'], and its space has 'bit'"),
+        ("Growing", "arrays of shape (2,)"),
+        ("Blind", "gave None in place of an observation"),
+    ],
+)
+def test_check_and_train_both_explain_a_broken_rule(name, said, capsys):
+    env = ("env=gym", f"env.id=tiny_users:{name}")
+    assert said in refusal(capsys, "train", "algo=ppo", *env)
+    with pytest.raises(SystemExit) as stop:
+        main(["check", *env])
+    assert stop.value.code in (1, 2)
+    assert said in " ".join("".join(capsys.readouterr()).split())
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "said"),
+    [
+        ("Raising", 1, "It raised RuntimeError: the simulator lost its link, in answer at"),
+        ("Sharing", 1, "Problem: A copy's episodes changed when another copy was stepped"),
+        ("OneBuffer", 0, "Nothing is amiss"),
+        ("OnlyOne", 0, "Warning: A second copy cannot be made, so only one was checked"),
+        ("WithState", 0, "Nothing is amiss"),
+    ],
+)
+def test_copies_and_exceptions(name, status, said, capsys):
+    found = check(capsys, "env=gym", f"env.id=tiny_users:{name}")
+    assert (found[0], said in found[1]) == (status, True), found
+
+
+def test_a_step_that_hangs_is_reported(capsys, monkeypatch):
+    monkeypatch.setattr("voltrl.evaluation.checking._SECONDS_TO_COMPILE", 0)
+    monkeypatch.setattr("tiny_users.Raising.answer", lambda *_: time.sleep(60))
+    status, said = check(capsys, "env=gym", "env.id=tiny_users:Raising", "--seconds", "0.3")
+    assert (status, "a step took over 0.3 seconds" in said) == (1, True)

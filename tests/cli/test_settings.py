@@ -128,7 +128,7 @@ def test_the_default_folder_ignores_budgets_and_nothing_else():
         ("env=pongg", "env=pongg is unknown. Did you mean pong?"),
         ("env=gym", "env.id=CartPole-v1"),
         ("env.id=CartPol-v1", "Did you mean: `CartPole`"),
-        ("env.id=tiny_envs:TwoHanded-v0", "is not supported. Use Discrete"),
+        ("env.id=tiny_envs:Wordy-v0", "is not supported. Use Discrete"),
         ("policy=nature_cnn", "policy.encoder=cnn needs an image"),
         ("precision=bf16-true", "Use one of 32-true, bf16-mixed, 16-mixed"),
         ("trainer.max_epoch=1", "trainer.max_epoch is not an argument of Lightning's Trainer"),

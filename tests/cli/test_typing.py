@@ -105,7 +105,7 @@ def test_a_byte_order_mark_and_windows_line_ends_change_nothing():
 
 def test_a_setting_can_still_ask_for_a_sweep(monkeypatch):
     jobs = []
-    monkeypatch.setattr("voltrl.cli.train._fit_in_new_process", lambda job, _: jobs.append(job))
+    monkeypatch.setattr("voltrl.cli.train._fit_in_new_process", lambda job, *_: jobs.append(job))
     main(["train", "env=cartpole", "hydra.mode=MULTIRUN", "seed=1,2", "algo.lr=${algo.gamma}"])
     assert [(job["seed"], job["model"]["init_args"]["algo"]["lr"]) for job in jobs] == [
         (1, 0.99),

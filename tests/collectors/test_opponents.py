@@ -8,7 +8,7 @@ from voltrl.collectors.opponent_wrapper import OpponentWrapper
 from voltrl.collectors.opponents import OpponentPool
 from voltrl.collectors.rollouts import RolloutCollector
 from voltrl.envs.adapting import sides_of
-from voltrl.envs.contract import make_env
+from voltrl.envs.making import make_env
 from voltrl.evaluation.episodes import Evaluator
 from voltrl.evaluation.metrics import summarize
 from voltrl.settings import EvalSettings, PettingZooSettings, PongDuelSettings, SetupError

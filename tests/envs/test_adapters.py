@@ -9,7 +9,7 @@ from tiny_games import RelaySettings
 from torchrl.envs.utils import check_env_specs
 
 from voltrl.collectors.rollouts import RolloutCollector
-from voltrl.envs.contract import make_env
+from voltrl.envs.making import make_env
 from voltrl.settings import (
     AtariSettings,
     DrivingSettings,
@@ -136,8 +136,8 @@ def test_envpool_records_no_reset_as_a_transition():
 @pytest.mark.parametrize(
     ("settings", "advice"),
     [
-        (tiny("Wordy"), "Text.*TransformObservation"),
-        (tiny("TwoHanded"), "Dict.*TransformAction"),
+        (tiny("EitherOr"), "OneOf.*TransformObservation"),
+        (tiny("Wordy"), "Text.*TransformAction"),
         (tiny("BadMask", mask=[0, 0]), "allows nothing"),
         (tiny("BadMask", mask=[1, 1, 1]), "3 entries. Give 2"),
         (tiny("Counter", size=3), "unexpected keyword argument 'size'"),

@@ -5,7 +5,7 @@ import torch
 from harness import evaluate, logged, needs_qt, play, train
 
 import voltrl
-from voltrl.envs.contract import make_env
+from voltrl.envs.making import make_env
 from voltrl.settings import GymSettings, MujocoSettings, ProcgenSettings, SetupError
 
 

@@ -1,12 +1,14 @@
 import json
 from itertools import pairwise
 
+import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete, MultiBinary
 from tiny_envs import ACTION_SPACES, Mixed
 
 from voltrl.envs.env_spec import AgentGroup, EnvSpec
 from voltrl.envs.seeds import Purpose, env_seeds
+from voltrl.envs.spaces import choice_counts
 from voltrl.settings import SetupError
 
 
@@ -17,9 +19,10 @@ def test_a_layout_survives_as_plain_data(action):
     assert (restored.groups, restored.shared, restored.state) == (spec.groups, None, Discrete(4))
 
 
-def test_integer_boxes_are_sent_to_multi_discrete():
-    with pytest.raises(SetupError, match="MultiDiscrete"):
-        AgentGroup(Discrete(2), Box(0, 5, (2,), int))
+def test_an_integer_box_is_a_choice_unless_it_has_many_values():
+    assert choice_counts(Box(np.array([0, -3]), np.array([5, 124]), dtype=int)) == [6, 128]
+    with pytest.raises(SetupError, match="cannot be masked"):
+        AgentGroup(Discrete(2), Box(0, 128, (2,), int), masked=True)
 
 
 def test_runs_with_nearby_seeds_keep_200_000_environments_apart():

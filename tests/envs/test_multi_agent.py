@@ -5,10 +5,12 @@ import vmas
 from gymnasium.spaces import Discrete
 from harness import fresh_policy, parallel, play
 from mpe2 import simple_spread_v3
+from pettingzoo.classic.tictactoe import tictactoe
 
 from voltrl.collectors.rollouts import RolloutCollector
 from voltrl.envs.adapting import group_by_spaces
-from voltrl.envs.contract import make_env
+from voltrl.envs.detecting import as_env_settings
+from voltrl.envs.making import make_env
 from voltrl.settings import PettingZooSettings, PongDuelSettings, SetupError, VmasSettings
 
 
@@ -117,3 +119,20 @@ def test_a_game_of_pong_gives_each_player_a_trajectory_and_is_scored_by_its_leng
     assert torch.equal(first, -second)
     assert rollout.episodes[policy.env_spec.score][0] == length
     assert max((first > 0).sum(), (second > 0).sum()) >= 21
+
+
+def test_a_turn_game_may_fill_one_array_for_every_agent():
+    class Reusing(tictactoe.raw_env):
+        def observe(self, agent):
+            seen = super().observe(agent)
+            self.kept = getattr(self, "kept", seen)
+            for key, array in seen.items():
+                self.kept[key][:] = array
+            return self.kept
+
+    moves = np.array([0, 3, 1, 4]).repeat(2).reshape(4, 1, 2)
+    reused, copied = (
+        play(make_env(as_env_settings(kind), [0]), moves)["agents", "observation"]
+        for kind in (Reusing, tictactoe.raw_env)
+    )
+    assert (reused == copied).all()

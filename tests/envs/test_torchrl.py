@@ -3,7 +3,7 @@ import torch
 from harness import play
 from torchrl.envs import VmasEnv
 
-from voltrl.envs.contract import make_env
+from voltrl.envs.making import make_env
 from voltrl.settings import GymSettings, TorchRLSettings
 
 

@@ -12,7 +12,7 @@ from hypothesis import given, strategies as st
 from hypothesis.extra.numpy import arrays, scalar_dtypes
 from tiny_envs import Drift
 
-from voltrl.envs.contract import make_env
+from voltrl.envs.making import make_env
 from voltrl.envs.saving import from_stored, to_stored
 from voltrl.policies.stored import read_checkpoint
 from voltrl.settings import GymSettings, SetupError

@@ -224,7 +224,7 @@ def test_an_environment_that_exits_is_a_failure(when, command):
 
 @pytest.mark.parametrize(
     ("fault", "advice"),
-    [("old_api", "gave 4 values"), ("no_info", "None as its info"), ("rewards", "shapes (2,)")],
+    [("old_api", "gave 4 values"), ("no_info", "None as its info"), ("rewards", "shape (2,)")],
 )
 def test_a_step_that_breaks_gymnasiums_rules_is_explained(fault, advice, capsys):
     settings = ("env=gym", "env.id=tiny_envs:Lawless-v0", f"env.kwargs.fault={fault}")

@@ -6,6 +6,8 @@ rollout:
   steps: 32
 policy:
   conv: [[32, 6, 3], [32, 4, 2]]
+  # The three rows and columns that these leave unread lie beyond the wall and the paddle.
+  conv_padding: false
   conv_features: 256
   normalize_pixels: true
   min_pixel_std: 0.016

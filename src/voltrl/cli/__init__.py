@@ -5,10 +5,11 @@ import re
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from voltrl.plugins import offered
 from voltrl.settings.checks import SetupError, suggest
@@ -17,6 +18,8 @@ from voltrl.settings.memory import out_of_memory
 from voltrl.settings.trust import import_from_here, is_run_folder
 
 STARTED_AT = time.monotonic()
+SCORE_VARIABLE = "VOLTRL_SCORE_FILE"
+"""Names the file in which a sweep's job is to leave its score."""
 
 _COMMANDS = {
     "train": "train with settings such as algo=NAME env=NAME",
@@ -56,19 +59,28 @@ def main(arguments: list[str] | None = None) -> None:
         print(import_object("voltrl.cli.help:help_text")(rest))
         return
     try:
-        if command not in commands:
-            raise SetupError(f"{command} is not a voltrl command. {suggest(command, commands)}")
-        # The others wait until they know whose run they have been given.
-        if command in ("train", "fit", "check"):
-            _find_own_modules(rest)
-        subcommand(command)(rest)
+        with explaining_failures():
+            if command not in commands:
+                raise SetupError(f"{command} is not a voltrl command. {suggest(command, commands)}")
+            # The others wait until they know whose run they have been given.
+            if command in ("train", "fit", "check"):
+                _find_own_modules(rest)
+            subcommand(command)(rest)
     except SetupError as error:
-        _refuse(error)
+        print(f"Error: {error}", file=sys.stderr)
+        raise SystemExit(2) from None
+
+
+@contextmanager
+def explaining_failures() -> Iterator[None]:
+    try:
+        yield
     except PermissionError as error:
-        _refuse(f"Cannot use {error.filename}: {error.strerror}. Check its permissions.")
+        text = f"Cannot use {error.filename}: {error.strerror}. Check its permissions."
+        raise SetupError(text) from error
     except (MemoryError, RuntimeError) as error:
         if refusal := out_of_memory(error):
-            _refuse(refusal)
+            raise refusal from error
         raise
     except SystemExit as stop:
         if place := _stray_exit(stop):
@@ -101,8 +113,3 @@ def _stray_exit(stop: SystemExit) -> str | None:
         if package not in ("_sitebuiltins", "argparse"):
             return f"{frame.f_code.co_filename}, line {line},"
     return None
-
-
-def _refuse(cause: object) -> NoReturn:
-    print(f"Error: {cause}", file=sys.stderr)
-    raise SystemExit(2) from None

@@ -3,14 +3,17 @@
 import argparse
 import math
 import textwrap
+from typing import Any
 
+from voltrl.cli import explaining_failures
 from voltrl.cli.printing import wrapped
 from voltrl.cli.stored_run import env_settings
 from voltrl.cli.train import compose_or_sweep
 from voltrl.cli.typed import whole_number
 from voltrl.collectors.machine import one_torch_thread, usable_cores
+from voltrl.envs.detecting import as_env_settings
 from voltrl.evaluation.checking import EnvChecker
-from voltrl.settings import Range, SetupError
+from voltrl.settings import EnvSettings, Range, SetupError
 
 # What a small policy and the collector cost for each step of a whole batch.
 _SECONDS_PER_BATCH_STEP = 4e-4
@@ -33,20 +36,36 @@ def main(arguments: list[str]) -> None:
     folder = ["--config-dir", options.config_dir] if options.config_dir else []
     (config,) = compose_or_sweep([*folder, *options.settings, "tuned=none"])
     env = env_settings(config["data"]["init_args"]["env"] | {"lost": []}, {})
-    with one_torch_thread():
-        checker = EnvChecker(env, options.steps, options.seconds)
+    if _report(env, options.steps, options.seconds):
+        raise SystemExit(1)
 
-    for name, group in checker.env_spec.groups.items():
+
+def check(env: Any, steps: int = 2500, seconds: float = 20) -> list[str]:
+    """Print what `voltrl check` would, and return the problems that are certain.
+
+    Args:
+        env: whatever `voltrl.train` takes.
+        steps, seconds: how long each of a few copies is played, at most.
+    """
+    with explaining_failures():
+        return _report(as_env_settings(env), steps, seconds)
+
+
+def _report(env: EnvSettings, steps: int, seconds: float) -> list[str]:
+    with one_torch_thread():
+        checker = EnvChecker(env, steps, seconds)
+
+    for name, group in checker.env_spec.groups.items() if checker.env_spec else ():
         _say(f"{name} ({group.agents}): sees {group.observation}, and chooses {group.action}.")
     _say(f"Played {checker.steps:,} steps and {len(checker.lengths):,} whole episodes.")
-    if seconds := checker.seconds_per_step:
-        _say(f"It takes {1 / seconds:,.0f} steps a second on one core. Try {_suggestion(seconds)}.")
+    if each := checker.seconds_per_step:
+        advice = "" if checker.single_instance else f" Try {_suggestion(each)}."
+        _say(f"It takes {1 / each:,.0f} steps a second on one core.{advice}")
     for certain, text in checker.findings:
         _say(f"{'Problem' if certain else 'Warning'}: {text}")
     if not checker.findings:
         _say("Nothing is amiss.")
-    if any(finding.certain for finding in checker.findings):
-        raise SystemExit(1)
+    return [text for certain, text in checker.findings if certain]
 
 
 def _suggestion(seconds_per_step: float) -> str:

@@ -6,7 +6,7 @@ from difflib import get_close_matches
 
 from voltrl.plugins import offered
 from voltrl.settings.algorithms import AlgoSettings
-from voltrl.settings.checks import SetupError, suggest
+from voltrl.settings.checks import SetupError, missing_extra, suggest
 from voltrl.settings.defaults import short_name
 from voltrl.settings.run import all_defaults
 
@@ -49,13 +49,15 @@ STABLE_BASELINES = {
 
 def explain_hydra(error: Exception) -> SetupError:
     text = str(error)
+    if "Could not find 'hydra/sweeper/optuna'" in text:
+        return missing_extra("hydra/sweeper=optuna", "optuna")
     if missing := re.search(r"Could not find '(\w+)/(.*)'", text):
         group, choice = missing.groups()
         choices = re.findall(r"^\t([\w.-]+)$", text, re.MULTILINE)
         hint = f" For a Gymnasium id, use env=gym env.id={choice}." if group == "env" else ""
         return SetupError(f"{group}={choice} is unknown. {suggest(choice, choices)}{hint}")
     if unknown := re.search(r"Could not override '([^']*)'", text):
-        return _unknown_setting(unknown[1])
+        return unknown_setting(unknown[1])
     if unreadable := re.search(r"Error parsing override '(.*)'", text):
         return SetupError(
             f"Cannot read {unreadable[1]}. Write each setting as KEY=VALUE, and quote a value "
@@ -69,7 +71,7 @@ def explain_jsonargparse(text: str) -> SetupError:
     *enclosing, innermost = re.split(r'Parser key "([^"]*)":', text)
     path = enclosing[1::2]
     if unknown := re.search(r"(?:Group '(.*)' does not accept option|Option) '([^']*)'", text):
-        return _unknown_setting(_key([*path, *filter(None, unknown.groups())]))
+        return unknown_setting(_key([*path, *filter(None, unknown.groups())]))
     # What follows the first value belongs to the enclosing types.
     value = re.search(r"(?:Got|Given) value: (.*)", innermost)
     complaint = innermost[: value.start()] if value else innermost
@@ -92,7 +94,7 @@ def _key(path: Iterable[str]) -> str:
     return re.sub(r"^(model|data)(\.|$)", "", short_name(".".join(path)))
 
 
-def _unknown_setting(key: str) -> SetupError:
+def unknown_setting(key: str) -> SetupError:
     if key.startswith("trainer."):
         return SetupError(f"{key} is not an argument of Lightning's Trainer. Check its spelling.")
     algos, envs = offered("algos").values(), offered("envs").values()

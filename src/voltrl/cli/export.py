@@ -2,18 +2,20 @@
 
 import re
 from contextlib import closing
-from typing import Any
+from functools import partial
 
 import numpy as np
 from tensordict import TensorDict
 
 from voltrl.cli.stored_run import make_parser, open_run, output_file
 from voltrl.collectors.runner import PolicyRunner, make_collector
-from voltrl.envs.contract import make_env
+from voltrl.envs import spaces
+from voltrl.envs.making import make_env, sharing_if_needed
 from voltrl.envs.seeds import Purpose, env_seeds
 from voltrl.policies.exporting import Acting, in_float32, to_onnx
 from voltrl.policies.policy import Policy
 from voltrl.runs.files import write_output
+from voltrl.settings import EnvSettings
 
 _ENVS, _STEPS = 4, 64
 _TOLERANCE = 1e-3
@@ -26,11 +28,7 @@ def main(arguments: list[str]) -> None:
     options = parser.parse_intermixed_args(arguments)
     output = output_file(options, "policy.onnx")
     policy, settings, seed, _, _ = open_run(options)
-    env = make_env(settings, env_seeds(seed, Purpose.TEST, 0, _ENVS))
-    env.use_global_state(central=False)
-    policy.env_spec.require_compatible(env.env_spec)
-    with closing(env):
-        steps = make_collector(env, PolicyRunner(policy, env, seed, False), _STEPS).rollout()
+    steps = sharing_if_needed(settings, partial(_play, policy, seed))
 
     checked = []
     for group in policy.networks:
@@ -49,6 +47,13 @@ def main(arguments: list[str]) -> None:
             print(f"Against {trained_in}, as trained: {_compare(model, policy, group, rows)[1]}")
 
 
+def _play(policy: Policy, seed: int, settings: EnvSettings) -> TensorDict:
+    with closing(make_env(settings, env_seeds(seed, Purpose.TEST, 0, _ENVS))) as env:
+        env.use_global_state(central=False)
+        policy.env_spec.require_compatible(env.env_spec)
+        return make_collector(env, PolicyRunner(policy, env, seed, False), _STEPS).rollout()
+
+
 def _decisions(steps: TensorDict, group: str) -> TensorDict:
     rows = steps[group].copy()
     rows.update(steps.select("shared", strict=False).unsqueeze(-1).expand(rows.shape))
@@ -62,10 +67,14 @@ def _compare(model: bytes, policy: Policy, group: str, rows: TensorDict) -> tupl
 
     if not len(rows):
         return 1.0, "This group did not act in these episodes, so nothing was compared."
-    session, arrays = InferenceSession(model), rows.flatten_keys(".").contiguous().numpy()
-    found = session.run(None, {each.name: arrays[each.name] for each in session.get_inputs()})
-    given = rows.numpy()
-    wanted: Any = policy.predict(
+    acting, given = Acting(policy, group), rows.contiguous().numpy()
+    paths = [*acting.paths, *((name,) for name in list(acting.examples)[len(acting.paths) :])]
+    inputs = {
+        name: spaces.pick(given, path).astype(example.numpy().dtype)
+        for path, (name, example) in zip(paths, acting.examples.items(), strict=True)
+    }
+    found = InferenceSession(model).run(None, inputs)
+    action, memory = policy.predict(
         given["observation"],
         given.get("memory"),
         given.get("episode_start"),
@@ -73,13 +82,13 @@ def _compare(model: bytes, policy: Policy, group: str, rows: TensorDict) -> tupl
         group=group,
         shared=given.get("shared"),
     )
-    pairs = [(a.astype(float), b) for a, b in zip(found, wanted, strict=False)]
+    parts = [spaces.pick(action, path) for path, _ in spaces.leaves(acting.network.group.action)]
+    pairs = [(a.astype(float), np.array(b)) for a, b in zip(found, [*parts, memory], strict=False)]
     close = [np.isclose(a, b, _TOLERANCE, _TOLERANCE).reshape(len(rows), -1) for a, b in pairs]
     agreement = float(np.hstack(close).all(1).mean())
-    largest = (
-        f"{abs(a - b).max():.2g} in {name}"
-        for (a, b), name in zip(pairs, ("an action", "the memory"), strict=False)
-    )
+    gaps = [abs(a - b).max() for a, b in pairs]
+    largest = [f"{max(gaps[: len(parts)]):.2g} in an action"]
+    largest += [f"{gap:.2g} in the memory" for gap in gaps[len(parts) :]]
     return agreement, (
         f"It agrees on {agreement:.1%} of {len(rows):,} decisions. "
         f"The largest difference is {' and '.join(largest)}."

@@ -6,21 +6,24 @@ import os
 import shlex
 import time
 import warnings
+from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from jsonargparse import Namespace
 from lightning.pytorch import seed_everything
 from lightning.pytorch.utilities import rank_zero_only
 
-from voltrl.cli import STARTED_AT, subcommand
+from voltrl.cli import SCORE_VARIABLE, STARTED_AT, subcommand
 from voltrl.cli.parser import Parser
 from voltrl.cli.printing import wrapped
 from voltrl.cli.settings_files import check_given_files
+from voltrl.collectors.workers.pool import WorkersLost
 from voltrl.learning.algorithm import Algorithm
 from voltrl.policies.stored import user_code
 from voltrl.runs.defaults import defaults_in, find_folder, kept_settings
-from voltrl.runs.folder import RunFolder
+from voltrl.runs.folder import RunFolder, read_record
 from voltrl.runs.training import Training, say, train
 from voltrl.settings import EnvSettings, SetupError
 from voltrl.settings.checks import require_numbers
@@ -31,21 +34,41 @@ from voltrl.settings.run import RunSettings
 
 
 def main(arguments: list[str] | dict[str, Any]) -> None:
-    _quiet_libraries()
     if isinstance(arguments, list):
         check_given_files(arguments)
+    try:
+        fit(arguments, STARTED_AT)
+    except WorkersLost as error:
+        raise SystemExit(f"Error: {error}") from None
+
+
+def fit(
+    arguments: Any, began: float, finish: Callable[[Namespace], None] | None = None
+) -> Training:
+    """A Python program that calls this may `finish` what has been built, with its own objects."""
+    _quiet_libraries()
     parser = Parser(arguments, __doc__)
     folder = _folder_for(parser)
     if (registry := folder.config["registry"]["dir"]) is not None:
         # So that `name@latest` is looked for there too.
         os.environ[REGISTRY_VARIABLE] = registry
     built = parser.build()
+    if finish is not None:
+        finish(built)
     run = RunSettings(**{setting.name: built[setting.name] for setting in fields(RunSettings)})
     seed_everything(run.seed, verbose=False)
-    startup = time.monotonic() - STARTED_AT
     model, data, trainer_arguments = built["model"], built["data"], dict(built["trainer"].items())
-    if train(Training(run, model, data, trainer_arguments, folder), startup):
+    training = Training(run, model, data, trainer_arguments, folder, owns_process=finish is None)
+    if train(training, time.monotonic() - began):
         _close(model, data.env, folder.path)
+    _report_score(folder.path)
+    return training
+
+
+@rank_zero_only
+def _report_score(folder: Path) -> None:
+    if file := os.environ.get(SCORE_VARIABLE):
+        Path(file).write_text(json.dumps(read_record(folder / "summary.json")["eval_score"]))
 
 
 def _folder_for(parser: Parser) -> RunFolder:

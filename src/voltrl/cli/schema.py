@@ -19,7 +19,7 @@ from omegaconf import DictConfig, OmegaConf
 from voltrl.plugins import config_folders, offered
 from voltrl.settings import AlgoSettings, EnvSettings, ReplaySettings
 from voltrl.settings.defaults import Flat, defaults_of, flatten
-from voltrl.settings.importing import class_path, import_class
+from voltrl.settings.importing import class_path, given_object, import_class
 from voltrl.settings.run import all_defaults
 
 UNSET = "${tuned:"
@@ -37,22 +37,41 @@ def register() -> None:
     """Make each plugin's classes choices, and offer them to YAML files as `/schema/<class>`."""
     OmegaConf.register_new_resolver("tuned", _tuned_or_default, replace=True)
     Plugins.instance().register(_PluginFolders)
-    store, common = ConfigStore.instance().store, all_defaults()
-    store("run", {**_node(common), "module": None, "module_kwargs": {}, "trainer": {}}, "schema")
+    store = ConfigStore.instance().store
+    store(
+        "run",
+        {**_node(all_defaults()), "module": None, "module_kwargs": {}, "trainer": {}},
+        "schema",
+    )
     store("ReplaySettings", _node(defaults_of(ReplaySettings), "replay."), "schema")
     taken = set()
     for group, classes in {"algo": offered("algos"), "env": offered("envs")}.items():
         for choice, cls in classes.items():
             name = f"{group}_{choice}" if cls.__name__ in taken else cls.__name__
             taken.add(name)
-            node = {"class_path": class_path(cls), **_node(defaults_of(cls), f"{group}.")}
-            data = defaults_of(cls.data_settings) if group == "algo" else {}
-            if own := {key: data[key] for key in data if common.get(key, ...) != data[key]}:
-                store(f"{name}_data", _node(own), "schema")
-                node["defaults"] = [f"/schema/{name}_data@_global_", "_self_"]
-            store(name, node, "schema")
-            # A file of this name comes first.
-            store(choice, {"defaults": [f"/schema/{name}@_here_"]}, group)
+            _offer(group, choice, name, cls)
+
+
+def choice_for(group: str, cls: type) -> str:
+    """The choice of `algo=` or `env=` that has these settings. One is made if there is none."""
+    register()
+    for choice, known in offered("algos" if group == "algo" else "envs").items():
+        if known is cls:
+            return choice
+    _offer(group, cls.__name__, f"own_{cls.__name__}", cls)
+    return cls.__name__
+
+
+def _offer(group: str, choice: str, name: str, cls: Any) -> None:
+    store, common = ConfigStore.instance().store, all_defaults()
+    node = {"class_path": class_path(cls), **_node(defaults_of(cls), f"{group}.")}
+    data = defaults_of(cls.data_settings) if group == "algo" else {}
+    if own := {key: data[key] for key in data if common.get(key, ...) != data[key]}:
+        store(f"{name}_data", _node(own), "schema")
+        node["defaults"] = [f"/schema/{name}_data@_global_", "_self_"]
+    store(name, node, "schema")
+    # A file of this name comes first.
+    store(choice, {"defaults": [f"/schema/{name}@_here_"]}, group)
 
 
 def classes_in(composed: DictConfig) -> tuple[Any, Any]:
@@ -66,7 +85,10 @@ def classes_in(composed: DictConfig) -> tuple[Any, Any]:
 def tuned_for(composed: DictConfig) -> Flat:
     """Whether or not it is to use them."""
     algo, env = classes_in(composed)
-    return _read_tuned(algo.family, env.family, str(composed.env.get("id", env.id)))
+    env_id = str(composed.env.get("id", env.id))
+    # An environment that Gymnasium has made still knows its id.
+    env_id = getattr(given_object(env_id), "made_as", None) or env_id
+    return _read_tuned(algo.family, env.family, env_id)
 
 
 def resolved(composed: DictConfig) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from voltrl.policies.policy import Policy
 from voltrl.policies.stored import Checkpoint, policy_from, read_checkpoint
 from voltrl.settings import EnvSettings, SetupError, trust
 from voltrl.settings.defaults import texts
-from voltrl.settings.importing import import_class
+from voltrl.settings.importing import GIVEN, import_class, import_object, is_object
 from voltrl.settings.trust import require_trust
 
 
@@ -84,6 +84,9 @@ def open_run(options: argparse.Namespace) -> StoredRun:
     if not is_installed(named := stored["env"]["class_path"]):
         require_trust(named, trusted)
     policy, env = policy_from(checkpoint, trusted), env_settings(stored["env"], changes)
+    if is_object(env.id) and "__main__" in env.id and env.id not in GIVEN:
+        # No trust would help, since this program's `__main__` is another.
+        import_object(f"<{env.id.partition(':')[2]}>", "env.id=")
     # Archives are passed around, so one may not even choose a module that is installed.
     archive = Path(options.run).suffix.lower() == ".zip"
     if (module := env.id_module()) and (archive or trust.lies_with(module, received)):

@@ -1,6 +1,7 @@
 """`voltrl train` and `train.py`: the Hydra front end."""
 
 import json
+import math
 import os
 import re
 import signal
@@ -11,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import PropertyMock, patch
 
@@ -24,7 +26,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from voltrl.cli import schema, subcommand
+from voltrl.cli import SCORE_VARIABLE, schema, subcommand
 from voltrl.cli.compose import command_of, to_fit_config
 from voltrl.cli.errors import explain_hydra
 from voltrl.cli.settings_files import read_settings
@@ -46,20 +48,26 @@ def main(arguments: list[str]) -> None:
 
 def compose_or_sweep(arguments: list[str]) -> list[dict[str, Any]]:
     """Run Hydra. A sweep's jobs are run here; a single job is returned, to be run outside Hydra."""
-    single, failed = [], {}
+    single, failed, results = [], {}, list[Path]()
     trust = [word for word in arguments if word == "--trust"]
 
     @hydra.main(str(CONFIGS), "train", version_base="1.3")
-    def job(composed: DictConfig) -> None:
+    def job(composed: DictConfig) -> float | None:
         chosen = HydraConfig.get().runtime.choices
         config = to_fit_config(composed, name=f"{chosen['algo']}-{chosen['env']}")
         config["command"] = asdict(command_of(composed, chosen, HydraConfig.get().overrides.task))
         if HydraConfig.get().mode != RunMode.MULTIRUN:
             single.append(config)
-            return
+            return None
         _give_own_folder(config, arguments, OmegaConf.is_interpolation(composed, "run_dir"))
-        if status := _fit_in_new_process(config, trust):
-            failed[" ".join(HydraConfig.get().overrides.task)] = status
+        results[:] = [Path(HydraConfig.get().sweep.dir, "optimization_results.yaml")]
+        with TemporaryDirectory() as folder:
+            file = Path(folder, "score")
+            if status := _fit_in_new_process(config, trust, file):
+                failed[" ".join(HydraConfig.get().overrides.task)] = status
+            score = json.loads(file.read_text()) if file.exists() else None
+        # For a sweeper that searches, to which NaN is a trial that failed.
+        return math.nan if score is None else score
 
     schema.register()
     folders = _config_folders(arguments)
@@ -68,6 +76,13 @@ def compose_or_sweep(arguments: list[str]) -> list[dict[str, Any]]:
     free = "trainer|[\\w.]*kwargs" + "|algo|env" * bool(folders)
     arguments = [re.sub(rf"^\+?(?=({free})\.)", "++", word) for word in arguments]
     arguments = [as_override(word) for word in arguments if word not in trust]
+    if searching := "hydra/sweeper=optuna" in arguments:
+        # It would minimise. Of two settings, the user's own comes later and wins.
+        homes = (word.partition("=")[2] for word in arguments if re.match(r"run_dir=[^$,]+$", word))
+        arguments[:0] = [
+            "hydra.sweeper.direction=maximize",
+            *(f"hydra.sweep.dir={x}" for x in homes),
+        ]
     with (
         patch.object(sys, "argv", [sys.argv[0], *arguments]),
         patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
@@ -81,6 +96,8 @@ def compose_or_sweep(arguments: list[str]) -> list[dict[str, Any]]:
             raise
         except (HydraException, OmegaConfBaseException) as error:
             raise explain_hydra(error) from error
+    for file in results if searching else ():
+        print(f"The best trial, as {file} has it:\n{file.read_text(encoding='utf-8')}")
     if failed:
         print("Error: these jobs failed:", *failed, sep="\n  ", file=sys.stderr)
         raise SystemExit(max(failed.values()))
@@ -104,7 +121,7 @@ def _give_own_folder(config: dict[str, Any], arguments: list[str], interpolated:
         config["command"]["names_folder"] = True
 
 
-def _fit_in_new_process(config: dict[str, Any], trust: list[str]) -> int:
+def _fit_in_new_process(config: dict[str, Any], trust: list[str], score_file: Path) -> int:
     """DDP starts its ranks by repeating the command, which must be a job's and not the sweep's."""
     command = [sys.executable, "-m", "voltrl", "fit", "--config", json.dumps(config), *trust]
     received = []
@@ -113,7 +130,7 @@ def _fit_in_new_process(config: dict[str, Any], trust: list[str]) -> int:
         received.append(number)
         child.send_signal(number)
 
-    with subprocess.Popen(command) as child:
+    with subprocess.Popen(command, env=os.environ | {SCORE_VARIABLE: str(score_file)}) as child:
         before = {number: signal.signal(number, pass_on) for number in STOP_SIGNALS}
         status = child.wait()
         for number, handler in before.items():

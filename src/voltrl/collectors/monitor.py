@@ -1,5 +1,6 @@
 """Watching rollouts: for the metrics of finished episodes, and for the first NaN or infinity."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -8,14 +9,15 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from voltrl.envs.env_spec import GLOBAL_KEYS, EnvSpec
+from voltrl.envs.infos import InfoStats
 from voltrl.settings import SetupError
 
 
 class EpisodeStats:
     """Adds up raw rewards across rollouts, until each environment's episode is done."""
 
-    def __init__(self, spec: EnvSpec) -> None:
-        self._spec = spec
+    def __init__(self, spec: EnvSpec, infos: InfoStats | None = None) -> None:
+        self._spec, self._infos = spec, infos
         self._so_far: dict[str, Tensor] = {}
 
     def add(self, rollout: TensorDict) -> tuple[Tensor, TensorDict]:
@@ -23,7 +25,8 @@ class EpisodeStats:
 
         Returns:
             Each one's environment; and its `length`, its `return` averaged over the agents that
-            took part, `return/<group>` if there are several groups, and the spec's metrics.
+            took part, `return/<group>` if there are several groups, the spec's metrics, and
+            `info/<key>`, which is NaN for an episode that lacks it.
         """
         done = rollout["next", "done"]
         step, env = done.T.nonzero(as_tuple=True)
@@ -53,6 +56,9 @@ class EpisodeStats:
         metrics["return"] = sum(rewards.values()) / everyone
         for metric in self._spec.metrics:
             metrics[metric] = rollout["next", "metrics", metric][env, step].double()
+        figures = self._infos.take(len(env)) if self._infos else []
+        for name in {name for each in figures for name in each}:
+            metrics[name] = metrics["return"].new_tensor([x.get(name, math.nan) for x in figures])
         return env, TensorDict(metrics, env.shape)
 
     def state_dict(self) -> dict[str, Any]:
@@ -60,6 +66,20 @@ class EpisodeStats:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._so_far = dict(state)
+
+
+def join_episodes(parts: Sequence[TensorDict]) -> TensorDict:
+    """A metric that some of them lack is NaN there."""
+    columns = {name: column for part in parts for name, column in part.items()}
+    return TensorDict(
+        {
+            name: torch.cat(
+                [part.get(name, like.new_full([len(part)], math.nan)) for part in parts]
+            )
+            for name, like in columns.items()
+        },
+        sum(map(len, parts)),
+    )
 
 
 def require_finite(
@@ -75,8 +95,9 @@ def require_finite(
             faults += [(t, later, env, name) for env, t, *_ in bad.nonzero().tolist()]
     if faults:
         _, _, env, name = min(faults)
+        seed = seeds[env] if env < len(seeds) else seeds[0] + env
         raise SetupError(
-            f"In {during}, the environment with seed {seeds[env]} gave NaN or infinity in its "
+            f"In {during}, the environment with seed {seed} gave NaN or infinity in its "
             f"{name}. Make it give finite numbers; the same command then continues."
         )
 

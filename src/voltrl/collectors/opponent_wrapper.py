@@ -1,6 +1,7 @@
 """A game of two sides, of which opponents play one."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -45,6 +46,8 @@ class OpponentWrapper(BatchedEnv):
         super().__init__(spec, game.num_envs, game.time_limit)
         game.env_spec = replace(game.env_spec, groups=groups)
         self.steps_per_second, self.recorded_script = game.steps_per_second, game.recorded_script
+        self.info_stats, self.applied_calls = game.info_stats, game.applied_calls
+        self.info_stats.counts = lambda env, slot: bool(self._own(slot[0])[env, slot[1]])
         self._game, self._opponents = game, opponents
         self._pool, self._learner = pool, learner
         self._random = np.random.default_rng(seed)
@@ -100,6 +103,9 @@ class OpponentWrapper(BatchedEnv):
     def rewind(self, total_envs: int) -> None:
         self._game.episode_steps = self.episode_steps
         self._game.rewind(total_envs)
+
+    def simulators(self) -> list[Any]:
+        return self._game.simulators()
 
     def scripted_actions(self, script: str) -> dict[str, Tensor]:
         return self._game.scripted_actions(script)

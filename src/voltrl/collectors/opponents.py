@@ -15,7 +15,7 @@ from voltrl.policies.policy import Policy
 from voltrl.policies.stored import blank_cpu_policy, load
 from voltrl.settings import EnvSettings, PolicySettings, SetupError
 from voltrl.settings.games import GameSettings, is_function
-from voltrl.settings.importing import import_object
+from voltrl.settings.importing import DIGEST, import_object
 from voltrl.settings.references import MODEL_FILE
 
 
@@ -52,7 +52,9 @@ def evaluation_opponents(settings: GameSettings, game: BatchedEnv) -> dict[str, 
     opponents = {} if main is None else {"rival": main}
     for number, name in enumerate(settings.other_rivals):
         path = Path(name)
-        label = name.partition(":")[2] if is_function(name) else path.stem
+        label = (
+            DIGEST.sub("", name).rpartition(":")[2].strip("<>") if is_function(name) else path.stem
+        )
         if path.name == MODEL_FILE:
             label = "_".join(path.parts[-3:-1])
         opponents[f"{label}_{number}" if label in opponents else label] = name
@@ -82,7 +84,9 @@ def random_player(game: BatchedEnv, seed: int) -> PolicyRunner:
     spec = game.env_spec.for_critic(central=False).to_plain()
     policy = blank_cpu_policy({"layout": spec, "settings": settings, "dtype": "float32"})
     for network in policy.networks.values():
-        torch.nn.init.zeros_(network.action_head.linear.weight)
+        for layer in network.action_head.modules():
+            if isinstance(layer, torch.nn.Linear):
+                torch.nn.init.zeros_(layer.weight)
     return PolicyRunner(policy, game, seed, deterministic=False)
 
 
@@ -96,19 +100,15 @@ def _asking(name: str, game: BatchedEnv) -> Player:
             active = agents.get("active_mask", torch.ones(agents.shape, dtype=torch.bool))
             for agent in map(tuple, active.nonzero().tolist()):
                 mask = agents["action_mask"][agent].numpy() if group.masked else None
-                action = choose(_raw(group.observation, agents["observation"][agent]), mask)
-                actions[key][agent] = torch.as_tensor(np.asarray(action))
+                action = choose(
+                    spaces.as_raw(group.observation, agents["observation"][agent]), mask
+                )
+                for path, _ in spaces.leaves(group.action):
+                    part = spaces.pick(actions[key], path)
+                    part[agent] = part.new_tensor(np.asarray(spaces.pick(action, path)).tolist())
         return _with_actions(step, actions)
 
     return opponent
-
-
-def _raw(space: Any, observation: Any) -> Any:
-    entries = spaces.children(space)
-    if entries is None:
-        return observation.numpy().astype(space.dtype)[()]
-    raw = {key: _raw(entry, observation[key]) for key, entry in entries.items()}
-    return tuple(raw.values()) if isinstance(space.spaces, tuple) else raw
 
 
 def _with_actions(step: TensorDict, actions: dict[str, Tensor]) -> TensorDict:

@@ -11,15 +11,16 @@ from tensordict import TensorDict
 
 from voltrl.collectors import trajectories
 from voltrl.collectors.machine import one_torch_thread
-from voltrl.collectors.monitor import EpisodeStats, require_finite
+from voltrl.collectors.monitor import EpisodeStats, join_episodes, require_finite
 from voltrl.collectors.opponent_wrapper import OpponentWrapper
 from voltrl.collectors.opponents import make_teacher, pool_for
 from voltrl.collectors.runner import Player, PolicyRunner, make_collector
-from voltrl.envs.contract import make_env
+from voltrl.envs.calls import EnvCall
+from voltrl.envs.making import make_env
 from voltrl.envs.saving import GlobalStreams
 from voltrl.envs.seeds import seed_global_streams
 from voltrl.policies.policy import Policy
-from voltrl.settings import EnvSettings, GameSettings
+from voltrl.settings import EnvSettings, GameSettings, SetupError
 
 
 @dataclass
@@ -49,7 +50,7 @@ def join(parts: list[Rollout]) -> Rollout:
             name: trajectories.join([part.groups[name] for part in parts])
             for name in parts[0].groups
         },
-        torch.cat([part.episodes for part in parts]),
+        join_episodes([part.episodes for part in parts]),
         sum(part.env_steps for part in parts),
         min(part.began_at for part in parts),
         max(part.ended_at for part in parts),
@@ -65,6 +66,7 @@ class Collector(ABC):
         steps: of each environment, per rollout.
         state: from `state_dict`, to go on exactly where that collector was.
         pool: the state of an `OpponentPool` to begin with.
+        calls: those that the run has made on its environments so far.
         options: for `make_player`.
     """
 
@@ -76,17 +78,28 @@ class Collector(ABC):
         policy: Policy,
         state: dict[str, Any] | None = None,
         pool: dict[str, Any] | None = None,
+        calls: Sequence[EnvCall] = (),
         **options: Any,
     ) -> None:
         self.policy, self.seeds, self._steps, self.is_new = policy, seeds, steps, state is None
         seed_global_streams(seeds[0])
         self.env = make_env(env, seeds)
+        if (made := self.env.num_envs) != len(seeds):
+            self.env.close()
+            raise SetupError(
+                f"{env.id} makes {made} environments at once, not {len(seeds)}. "
+                f"Set env.num_envs={made} workers=0, or env.num_envs to {made} for each worker."
+            )
+        # Before any saved state is loaded, which has what they did already.
+        if self.env.applied_calls.apply(self.env, calls) and state is None:
+            self.env.restart_all()
+        self._has_begun = state is not None
         if isinstance(env, GameSettings) and env.opponents != ["self"]:
             if (selves := pool_for(env)) and pool:
                 selves.load_state_dict(pool)
             self.env = OpponentWrapper(self.env, env.opponents, seeds[0], selves, policy)
         self.env.use_global_state(central=policy.env_spec.state is not None)
-        self.stats = EpisodeStats(self.env.env_spec)
+        self.stats = EpisodeStats(self.env.env_spec, self.env.info_stats)
         self._player, own = self.make_player(**options)
         self._parts = {"env": self.env, "tally": self.stats, **own, "streams": GlobalStreams()}
         if state is not None:
@@ -103,13 +116,18 @@ class Collector(ABC):
     def collect(self, version: int) -> Any:
         """What the learner is sent of one rollout. It has the `seconds` that this took."""
 
+    def apply(self, calls: Sequence[EnvCall]) -> None:
+        if self.env.applied_calls.apply(self.env, calls) and not self._has_begun:
+            self.env.restart_all()
+            self.reset()
+
     def offer_to_pool(self, version: int) -> None:
         if isinstance(self.env, OpponentWrapper):
             self.env.offer_to_pool(self.policy, version)
 
     def rollout(self) -> TensorDict:
         """The next steps, [envs, steps]."""
-        steps = self._collector.rollout()
+        steps, self._has_begun = self._collector.rollout(), True
         require_finite(steps, self.policy.networks, self.seeds)
         return steps
 

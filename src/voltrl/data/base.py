@@ -2,15 +2,14 @@
 
 import logging
 import math
-import os
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property, partial
 from statistics import fmean
 from threading import Event
-from typing import Any, Generic, Literal, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, cast
 
 import numpy as np
 import torch
@@ -20,13 +19,18 @@ from tensordict import TensorDict
 
 from voltrl._compat import KeepsReleasedNames
 from voltrl.collectors.machine import usable_cores
-from voltrl.collectors.opponents import check_opponents, pool_for
+from voltrl.collectors.opponents import pool_for
 from voltrl.collectors.rollouts import Collector, Rollout, RolloutCollector, join
 from voltrl.collectors.workers.pool import WorkerPool
 from voltrl.collectors.workers.processes import Processes
+from voltrl.collectors.workers.shipping import Shipped
 from voltrl.collectors.workers.worker import CollectorFactory
-from voltrl.envs.contract import env_blame, env_needs, make_env
+from voltrl.data.probing import Probe, probe
+from voltrl.envs.calls import CallLog, EnvCall
+from voltrl.envs.detecting import as_env_settings
 from voltrl.envs.env_spec import AgentGroup, EnvSpec, rollout_bytes
+from voltrl.envs.instances import SingleInstance, kept_instance
+from voltrl.envs.making import env_blame, env_needs, make_env
 from voltrl.envs.seeds import Purpose, env_seeds
 from voltrl.evaluation.episodes import Evaluator, WorkerEvaluator, env_count
 from voltrl.objectives.ranks import gather
@@ -34,12 +38,12 @@ from voltrl.policies.policy import Policy
 from voltrl.settings import (
     EnvSettings,
     EvalSettings,
-    GameSettings,
     RolloutSettings,
     SetupError,
     WorkerSettings,
 )
-from voltrl.settings.envs import env_to_plain
+from voltrl.settings.defaults import texts
+from voltrl.settings.envs import settings_to_plain
 from voltrl.settings.memory import Blame, Need, Place, blame, require_memory
 
 # With fewer, a worker spends its time on the fixed cost of a step and not on its environments.
@@ -47,6 +51,11 @@ _ENVS_PER_AUTO_WORKER = 8
 # What a worker does not share with the process that it was forked from.
 _BYTES_PER_WORKER = 15 * 10**6
 Batch = TypeVar("Batch")
+if TYPE_CHECKING:
+    Environment = Any
+else:
+    # The command line builds this argument from its annotation.
+    Environment = EnvSettings
 _log = logging.getLogger(__name__)
 
 
@@ -71,7 +80,7 @@ class EnvDataModule(LightningDataModule, KeepsReleasedNames, Generic[Batch]):
     """The base of the DataModules. A Lightning epoch is the rollouts between two evaluations.
 
     Args:
-        env: the environment.
+        env: the environment's settings, or whatever else `voltrl.train` takes.
         rollout: the size of a rollout, and how far workers may run ahead.
         eval: how often and how to evaluate.
         workers: processes per rank that collect while the learner learns. With 0 the learner
@@ -83,7 +92,7 @@ class EnvDataModule(LightningDataModule, KeepsReleasedNames, Generic[Batch]):
 
     def __init__(
         self,
-        env: EnvSettings,
+        env: Environment,
         rollout: RolloutSettings | None = None,
         eval: EvalSettings | None = None,
         workers: int | Literal["auto"] = "auto",
@@ -92,6 +101,7 @@ class EnvDataModule(LightningDataModule, KeepsReleasedNames, Generic[Batch]):
         worker: WorkerSettings | None = None,
     ) -> None:
         super().__init__()
+        env = as_env_settings(env)
         if workers != "auto" and not 0 <= workers <= env.num_envs:
             raise SetupError(
                 f"workers={workers} cannot share env.num_envs={env.num_envs} environments. "
@@ -117,6 +127,10 @@ class EnvDataModule(LightningDataModule, KeepsReleasedNames, Generic[Batch]):
         self._seeds: list[int] = []
         self._started: set[int] = set()
         self._spare_seeds_before = self._replacements = 0
+        self._calls = CallLog()
+        self._unsent: list[EnvCall] = []
+        self._instance: SingleInstance | None = None
+        self._loan = self._rollouts = 0
 
     @abstractmethod
     def collector_factory(self, worker: int, rollouts: int) -> Callable[..., Collector]:
@@ -134,6 +148,20 @@ class EnvDataModule(LightningDataModule, KeepsReleasedNames, Generic[Batch]):
         """The policy that collects, which is always the same object, and its present version."""
         return self.learner.policy, self.learner.version
 
+    def set_attr(self, name: str, value: Any, evaluation: bool = False) -> None:
+        """Set an attribute of every training environment, and if asked, of evaluation's too.
+
+        Workers do so before the next rollout that they are asked for. A new worker and a continued
+        run repeat all that has been set and called, in its order.
+        """
+        self._send(self._calls.add(name, (value,), None, evaluation))
+
+    def call(
+        self, name: str, /, *arguments: Any, evaluation: bool = False, **keywords: Any
+    ) -> None:
+        """Call a method of every training environment, as `set_attr` sets an attribute."""
+        self._send(self._calls.add(name, arguments, keywords, evaluation))
+
     def replay_state(self) -> dict[str, Any] | None:
         """This rank's own state, if it has some that is too large to go into every checkpoint."""
         return None
@@ -145,17 +173,14 @@ class EnvDataModule(LightningDataModule, KeepsReleasedNames, Generic[Batch]):
         """
 
     @cached_property
+    def probed(self) -> Probe:
+        found = probe(self.env, self.seed, self._workers_asked)
+        self._instance = kept_instance(self.env) if found.single_instance else None
+        return found
+
+    @cached_property
     def env_spec(self) -> EnvSpec:
-        # Ranks are not known yet, and nothing depends on this seed.
-        seeds = env_seeds(self.seed, Purpose.PROBE, os.getpid(), 1)
-        if (for_eval := self.env.for_eval()) != self.env:
-            # So that a fault in evaluation's data shows now, and not after an epoch.
-            make_env(for_eval, seeds).close()
-        probe = make_env(self.env, seeds)
-        if isinstance(self.env, GameSettings):
-            check_opponents(self.env, probe)
-        probe.close()
-        return probe.env_spec
+        return self.probed.spec
 
     @property
     def learner(self) -> Any:
@@ -176,8 +201,16 @@ class EnvDataModule(LightningDataModule, KeepsReleasedNames, Generic[Batch]):
 
     @cached_property
     def workers(self) -> int:
+        if (processes := self.probed.processes) == 1 and self.probed.single_instance:
+            if self._workers_asked not in ("auto", 0):
+                _log.warning(
+                    "Warning: workers=0 is used, since there can be only one %s.", self.env.id
+                )
+            return 0
         if self._workers_asked != "auto":
             return self._workers_asked
+        if processes:
+            return processes
         fitting = self.max_auto_workers() if self.cores > 1 or self._backend_name == "ray" else 0
         if self.worker.ray_address is not None:
             fitting = max(1, self._backend.cores // self.ranks)
@@ -197,6 +230,9 @@ class EnvDataModule(LightningDataModule, KeepsReleasedNames, Generic[Batch]):
         return self.env.num_envs // max(self.workers, 1), "worker" if self.workers else "learner"
 
     def setup(self, stage: str) -> None:
+        if self.probed.single_instance and not self._instance:
+            seeds = env_seeds(self.seed, Purpose.PROBE, 0, 1)
+            self._instance = SingleInstance(self.env, make_env(self.env, seeds))
         # So that too many episodes are refused now, and not after an epoch.
         env_count(math.ceil(self.evaluation.episodes / self.ranks), self.env.num_envs)
         if stage == "fit":
@@ -242,6 +278,9 @@ class EnvDataModule(LightningDataModule, KeepsReleasedNames, Generic[Batch]):
     def val_dataloader(self) -> Batches[TensorDict]:
         return Batches(self.evaluate, 1)
 
+    def test_dataloader(self) -> Batches[TensorDict]:
+        return Batches(self.evaluate, 1)
+
     def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
         # The learner moves what it needs. Replay buffers and metrics stay on the CPU.
         return batch
@@ -254,12 +293,16 @@ class EnvDataModule(LightningDataModule, KeepsReleasedNames, Generic[Batch]):
             self._pool.offer(policy, version)
         began = time.perf_counter()
         if not isinstance(self._collector, WorkerPool):
+            if self._instance and self._instance.loans != self._loan:
+                self._start_here(policy)
+            self._rollouts += 1
             part = self._collector.collect(version)
             self.seconds["acting"] = time.perf_counter() - began
             return [part]
         # Requesting before waiting lets a worker go from one rollout straight into the next.
         while self._collector.outstanding <= self.rollout.max_lag:
-            self._collector.request_rollout(version)
+            self._collector.request_rollout(version, self._unsent)
+            self._unsent = []
         parts = self._collector.get_rollout()
         acting = fmean(part.seconds for part in parts)
         self.seconds = {"acting": acting, "waiting": time.perf_counter() - began}
@@ -269,10 +312,11 @@ class EnvDataModule(LightningDataModule, KeepsReleasedNames, Generic[Batch]):
         """The metrics of this rank's evaluation episodes."""
         # Rounded up, so that no rank is left without an episode.
         episodes = math.ceil(self.evaluation.episodes / self.ranks)
-        if self._evaluator is None:
-            seeds = self.new_seeds(Purpose.VALIDATION, env_count(episodes, self.env.num_envs))
+        if self._evaluator is None or self._instance:
+            purpose = Purpose.TEST if self.trainer and self.trainer.testing else Purpose.VALIDATION
+            seeds = self.new_seeds(purpose, env_count(episodes, self.env.num_envs))
             self._evaluator = self._make_evaluator(seeds)
-        return self._evaluator.play(self.learner.policy, episodes)
+        return self._evaluator.play(self.learner.policy, episodes, self._calls.for_evaluation())
 
     def new_seeds(self, purpose: Purpose, count: int) -> list[int]:
         """This rank's next seeds. Every rank asks for as many, so all keep the same count."""
@@ -283,14 +327,23 @@ class EnvDataModule(LightningDataModule, KeepsReleasedNames, Generic[Batch]):
     def describe(self) -> dict[str, Any]:
         """What `voltrl eval` needs in order to make the same test, as plain data."""
         evaluation = asdict(self.evaluation)
-        return {"env": env_to_plain(self.env.for_eval()), "eval": evaluation, "seed": self.seed}
+        env = replace(self.env.for_eval(), single_instance=self.probed.single_instance)
+        return {
+            "env": settings_to_plain(env, "env"),
+            "eval": evaluation,
+            "seed": self.seed,
+        }
 
     def state_dict(self) -> dict[str, Any]:
         evaluator = self._evaluator.state_dict() if isinstance(self._evaluator, Evaluator) else None
         local = self._collector if isinstance(self._collector, Collector) else None
+        if self._instance:
+            # Training and evaluation each have only a part of its history.
+            local = evaluator = None
         own = {
             "source": local and local.state_dict(),
             "seeds": self._seeds,
+            "calls": self._calls.state_dict(),
             "evaluator": evaluator and evaluator | {"settings": asdict(self.evaluation)},
             "spare_seeds": self._spare_seeds_before + self._replacements * self.ranks,
         }
@@ -301,6 +354,7 @@ class EnvDataModule(LightningDataModule, KeepsReleasedNames, Generic[Batch]):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._seeds_used, self._saved = dict(state_dict["seeds_used"]), state_dict["ranks"]
         self._spare_seeds_before = max(own["spare_seeds"] for own in self._saved)
+        self._calls.load_state_dict(self._saved[self.rank % len(self._saved)].get("calls", []))
         if self._pool:
             self._pool.load_state_dict(state_dict["pool"])
 
@@ -325,7 +379,9 @@ class EnvDataModule(LightningDataModule, KeepsReleasedNames, Generic[Batch]):
         for part in filter(None, (self._collector, self._evaluator)):
             if not isinstance(part, WorkerEvaluator):
                 part.close()
-        self._collector = self._evaluator = None
+        if self._instance:
+            self._instance.close()
+        self._collector = self._evaluator = self._instance = None
         vars(self).pop("_backend", None)
 
     @property
@@ -350,16 +406,40 @@ class EnvDataModule(LightningDataModule, KeepsReleasedNames, Generic[Batch]):
             # First, since making environments may draw on the random streams that `state` restores.
             if (saved := own["evaluator"]) and saved["settings"] == asdict(self.evaluation):
                 self._evaluator = self._make_evaluator(saved["seeds"])
-                cast(Evaluator, self._evaluator).load_state_dict(saved)
-        self._saved, self._started = [], set()
+                cast(Evaluator, self._evaluator).load_state_dict(
+                    saved, self._calls.for_evaluation()
+                )
+        self._saved, self._started, self._unsent, self._rollouts = [], set(), [], 0
         policy, _ = self.acting_policy()
         if self.workers:
             limits = (self.worker, self.stop_requested)
-            self._collector = WorkerPool(self._backend, self.workers, policy, self._setup, *limits)
+            self._collector = WorkerPool(
+                self._backend, self.workers, policy, self._shipped, *limits
+            )
         else:
-            self._collector = self._setup(0, 0, state)(policy)
             # So that a state that cannot be stored is refused now, and not at the first checkpoint.
-            self._collector.state_dict()
+            self._start_here(policy, state).state_dict()
+
+    def _start_here(self, policy: Policy, state: Any = None) -> Collector:
+        self._collector = self._setup(0, self._rollouts, state)(policy)
+        self._loan = self._instance.loans if self._instance else 0
+        return self._collector
+
+    def _send(self, call: EnvCall) -> None:
+        lent = self._instance and self._instance.loans != self._loan
+        if isinstance(self._collector, WorkerPool):
+            self._unsent.append(call)
+        elif self._collector is not None and not lent:
+            try:
+                self._collector.apply([call])
+            except BaseException:
+                self._calls.calls.pop()
+                raise
+
+    def _shipped(self, worker: int, rollouts: int) -> Shipped:
+        factory, policy = self._setup(worker, rollouts), self.acting_policy()[0].describe()
+        named = [vars(self.env), self.env.adapter, policy["settings"], policy.get("network")]
+        return Shipped(factory, texts([*named, getattr(self, "teacher", None)]))
 
     def _setup(self, worker: int, rollouts: int, state: Any = None) -> CollectorFactory:
         seeds, count = self._seeds, self.env.num_envs
@@ -372,11 +452,12 @@ class EnvDataModule(LightningDataModule, KeepsReleasedNames, Generic[Batch]):
         share = np.array_split(seeds, max(self.workers, 1))[worker].tolist()
         pool = self._pool and self._pool.state_dict()
         factory = self.collector_factory(worker, rollouts)
-        return partial(factory, self.env, share, self.rollout.steps, state=state, pool=pool)
+        options = {"state": state, "pool": pool, "calls": list(self._calls.calls)}
+        return partial(factory, self.env, share, self.rollout.steps, **options)
 
     def _make_evaluator(self, seeds: list[int]) -> Evaluator | WorkerEvaluator:
         arguments = (self.env, seeds, self.evaluation, len(seeds) * self.ranks)
-        if isinstance(self._collector, WorkerPool):
+        if isinstance(self._collector, WorkerPool) and not self._instance:
             return WorkerEvaluator(self._collector, *arguments)
         return Evaluator(*arguments)
 

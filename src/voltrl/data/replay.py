@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from voltrl.collectors.rollouts import Rollout
-from voltrl.data.base import RolloutDataModule
-from voltrl.envs.contract import env_blame
+from voltrl.data.base import Environment, RolloutDataModule
 from voltrl.envs.env_spec import AgentGroup, decision_bytes, space_bytes
+from voltrl.envs.making import env_blame
 from voltrl.objectives.ranks import gather
 from voltrl.policies.policy import Policy
 from voltrl.replay.buffer import ReplayBuffer
-from voltrl.settings import EnvSettings, EvalSettings, ReplaySettings, RolloutSettings
+from voltrl.settings import EvalSettings, ReplaySettings, RolloutSettings
 from voltrl.settings.data import WorkerSettings
 from voltrl.settings.importing import import_class
 from voltrl.settings.memory import Blame, Need, blame, total_memory
@@ -41,7 +41,7 @@ class ReplayDataModule(RolloutDataModule):
 
     def __init__(
         self,
-        env: EnvSettings,
+        env: Environment,
         rollout: RolloutSettings | None = None,
         replay: ReplaySettings | None = None,
         eval: EvalSettings | None = None,
@@ -99,7 +99,7 @@ class ReplayDataModule(RolloutDataModule):
         for name, buffer in self._buffers.items():
             buffer.load_state_dict(state["buffers"][name], share)
             if share is None:
-                buffer.slicer.load_state_dict(state["cutters"][name])
+                buffer.slicer.load_state_dict(buffer.as_collected(state["cutters"][name]))
         self._synced = deepcopy(self.learner.policy)
         self._synced.load_state_dict(state["synced"])
         self._synced_version = state["synced_version"]

@@ -97,7 +97,7 @@ def refuse_running_statistics(layer: object) -> None:
 
 def checking_kwargs(env: EnvSettings) -> AbstractContextManager[None]:
     """To go around the call that makes an environment."""
-    fix = "Set its arguments as +env.kwargs.NAME=VALUE."
+    fix = "Set its arguments as env.kwargs.NAME=VALUE."
     if env.render:
         fix = "It can be recorded only if it takes render_mode='rgb_array'."
     return checking_arguments(f"env.id={env.id}", fix)

@@ -70,6 +70,7 @@ class AtariEnv(BatchedEnv):
         if self._twin is not None:
             self._screens, *_ = self._twin.step(moves)
         outcome = single_agent_outcome(*results)
+        self.info_stats.record_batch(self._info)
         if self._terminal_on_life_loss:
             outcome[AGENTS]["terminated"] |= torch.from_numpy(self._info["lives"] < lives)[:, None]
         return outcome

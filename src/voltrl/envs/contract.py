@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.spaces import Discrete, MultiDiscrete
 from tensordict import TensorDict
 from torch import Tensor
 from torchrl.envs import EnvBase
 
 from voltrl._compat import KeepsReleasedNames
-from voltrl.envs import torchrl_specs
+from voltrl.envs import spaces, torchrl_specs
+from voltrl.envs.calls import AppliedCalls
 from voltrl.envs.env_spec import EnvSpec
+from voltrl.envs.infos import InfoStats
 from voltrl.envs.joint import joint_state
-from voltrl.settings import EnvSettings, SetupError
-from voltrl.settings.checks import missing_extra
-from voltrl.settings.importing import import_class
-from voltrl.settings.memory import Blame, Need, Place, blame, require_memory
+from voltrl.settings import SetupError
 
 Tree = dict[str, Any]
 """Nested dicts of tensors."""
@@ -56,7 +56,21 @@ class BatchedEnv(EnvBase, KeepsReleasedNames):
         self.episode_steps = torch.zeros(num_envs, dtype=torch.int64)
         self.resting = np.zeros(num_envs, bool)
         """Environments whose steps nobody reads until all are reset. `step_envs` may skip them."""
+        self.info_stats = InfoStats(num_envs)
+        """`step_envs` may record each `info` here."""
+        self.applied_calls = AppliedCalls()
         self._resuming = False
+        self._discrete_arrays = [
+            (name, path, space, *_bounds(space))
+            for name, group in spec.groups.items()
+            for path, space in spaces.leaves(group.observation, ("observation",))
+            if isinstance(space, Discrete | MultiDiscrete)
+        ]
+
+    @classmethod
+    def from_settings(cls, settings: Any, seeds: Sequence[int]) -> "BatchedEnv":
+        """An adapter may choose another class here, by what the settings turn out to make."""
+        return cls(settings, seeds)  # type: ignore[arg-type]
 
     @abstractmethod
     def observe(self) -> Tree:
@@ -74,6 +88,7 @@ class BatchedEnv(EnvBase, KeepsReleasedNames):
     def step_envs(self, actions: dict[str, Tensor]) -> Tree:
         """Take one step with each group's actions, [envs, agents, ...], and restart nothing.
 
+        A Dict or Tuple action is a TensorDict.
         At the root: `done` [envs]; and `metrics`, each [envs], which are read where done.
         Under each group's name, each [envs, agents]:
             reward: float32. It may arrive off turn, and then goes to the agent's last decision.
@@ -117,8 +132,25 @@ class BatchedEnv(EnvBase, KeepsReleasedNames):
         """What one of the settings' `scripts` would do now, as `step_envs` takes it."""
         raise NotImplementedError(f"{type(self).__name__} has no script called {script}.")
 
+    def simulators(self) -> list[Any]:
+        """The objects that a DataModule's `set_attr` and `call` are for."""
+        return [self]
+
+    def reseed(self, seeds: Sequence[int]) -> None:
+        """Begin new episodes everywhere, from these seeds if it can take any."""
+        self.reset_envs(~self._nowhere)
+
     def close_envs(self) -> None:
         """Free whatever the simulation holds."""
+
+    def restart_all(self, seeds: Sequence[int] | None = None) -> None:
+        """Also the episodes that have not begun, which may have been set up by older rules."""
+        if seeds is None:
+            self.reset_envs(~self._nowhere)
+        else:
+            self.reseed(seeds)
+        self.episode_steps.zero_()
+        self.info_stats.start_episodes(~self._nowhere)
 
     def use_global_state(self, central: bool) -> None:
         """Show a state from now on only if the critic is central, and then show one in any case."""
@@ -141,12 +173,14 @@ class BatchedEnv(EnvBase, KeepsReleasedNames):
         simulation = self.save_simulation()
         if simulation is None:
             return None
-        return {"simulation": simulation, "episode_steps": self.episode_steps.clone()}
+        steps, sums = self.episode_steps.clone(), self.info_stats.state_dict()
+        return {"simulation": simulation, "episode_steps": steps, "info_sums": sums}
 
     def load_state_dict(self, state: Tree) -> None:
         """Go back to a saved state. The next `reset` shows that state instead of leaving it."""
         self.load_simulation(state["simulation"])
         self.episode_steps = state["episode_steps"].clone()
+        self.info_stats.load_state_dict(state.get("info_sums", []))
         self._resuming = True
 
     def close(self, *, raise_if_closed: bool = True) -> None:
@@ -179,7 +213,25 @@ class BatchedEnv(EnvBase, KeepsReleasedNames):
         if begun.any():
             self.reset_envs(begun)
             self.episode_steps.masked_fill_(begun, 0)
-        return self._view(starting=self.episode_steps == 0)
+            self.info_stats.start_episodes(begun)
+        return self._require_options(self._view(starting=self.episode_steps == 0), {})
+
+    def _require_options(self, view: Tree, outcome: Tree) -> Tree:
+        """A stray discrete value would be taken for another one, or crash the network."""
+        for name, path, space, low, high in self._discrete_arrays:
+            values = spaces.pick(view[name], path)
+            if values.is_cpu and (stray := (values < low) | (values > high)).any():
+                own = outcome.get(name, {})
+                read = view[name].get("active_mask", torch.tensor(True)) | own.get(
+                    "truncated", False
+                )
+                read = (read & ~own.get("terminated", torch.tensor(False))).expand(values.shape[:2])
+                if len(found := values[read][stray[read]]):
+                    raise SetupError(
+                        f"The {'.'.join(path)} had the value {found[0]}, outside its space "
+                        f"{space}. Widen the space, or correct the value."
+                    )
+        return view
 
     def _view(self, starting: Tensor, just_stopped: dict[str, Tensor] | None = None) -> Tree:
         view = self.observe()
@@ -221,6 +273,7 @@ class BatchedEnv(EnvBase, KeepsReleasedNames):
                     outcome[name]["truncated"] = outcome[name]["truncated"] | cut
         done = outcome["terminated"] = outcome["done"]
         if done.any():
+            self.info_stats.end_episodes(done)
             for name in groups:
                 outcome["terminated"] = outcome["terminated"] & ~_stopped(outcome[name]).any(-1)
         just_stopped = {
@@ -228,7 +281,7 @@ class BatchedEnv(EnvBase, KeepsReleasedNames):
             for name, group in groups.items()
             if group.takes_turns and self.env_spec.joint_state
         }
-        return self._view(self._nowhere, just_stopped), outcome
+        return self._require_options(self._view(self._nowhere, just_stopped), outcome), outcome
 
     def _wrap(self, view: Tree, outcome: Tree | None = None) -> TensorDict:
         outcome = outcome or {"done": self._nowhere, "terminated": self._nowhere}
@@ -239,33 +292,10 @@ class BatchedEnv(EnvBase, KeepsReleasedNames):
         return TensorDict(entries, self.batch_size)
 
 
+def _bounds(space: Discrete | MultiDiscrete) -> tuple[Tensor, Tensor]:
+    low = torch.tensor(spaces.lowest(space).astype(np.int64), device="cpu")
+    return low, low + low.new_tensor(spaces.choice_counts(space)).view_as(low) - 1
+
+
 def _stopped(outcome: Tree) -> Tensor:
     return outcome["truncated"] & ~outcome["terminated"]
-
-
-def make_env(settings: EnvSettings, seeds: Sequence[int]) -> BatchedEnv:
-    """The environments that `settings` describe, one per seed."""
-    require_memory(*env_needs(settings, len(seeds)))
-    return _adapter(settings)(settings, seeds)
-
-
-def env_needs(settings: EnvSettings, count: int, place: Place = "learner") -> list[Need]:
-    kind = _adapter(settings)
-    suspects = env_blame(settings, "num_envs") if count > 1 else env_blame(settings)
-    # Only this process's address space is known.
-    reserved = count * kind.reserved_per_env * (place == "learner")
-    size = count * kind.bytes_per_env(settings)
-    return [Need(size, suspects, place), Need(reserved, suspects, "reserved")]
-
-
-def env_blame(settings: EnvSettings, *others: str) -> Blame:
-    return blame("env.", settings, *_adapter(settings).size_settings, *others)
-
-
-def _adapter(settings: EnvSettings) -> Any:
-    try:
-        return import_class(settings.adapter, BatchedEnv)
-    except SetupError as error:
-        if settings.extra and isinstance(error.__cause__, ModuleNotFoundError):
-            raise missing_extra(f"env={settings.family}", settings.extra) from error
-        raise

@@ -9,7 +9,9 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Dict
 
 from voltrl.envs import spaces
+from voltrl.envs.encoded import PaddedSequence
 from voltrl.envs.joint import joint_space
+from voltrl.envs.stored_spaces import space_from_plain, space_to_plain
 from voltrl.settings import SetupError
 
 # A collector keeps each step as TensorDicts of its own, whatever the number of environments.
@@ -24,6 +26,9 @@ GLOBAL_KEYS = ("shared", "state")
 
 WEIGHT = "/weight"
 """A metric called `<name>/weight` says how much an episode counts in the mean of `<name>`."""
+
+INFO = "info/"
+"""How the name of a metric begins that comes from an environment's `info`."""
 
 ROOT_KEYS = {*GLOBAL_KEYS, "done", "terminated", "metrics", "next"}
 
@@ -47,8 +52,10 @@ class AgentGroup:
     def __post_init__(self) -> None:
         spaces.check_observation_space(self.observation)
         spaces.check_action_space(self.action)
-        if self.masked and isinstance(self.action, Box):
-            raise SetupError("Box actions cannot be masked. Remove the environment's action mask.")
+        if self.masked and not spaces.choice_counts(self.action):
+            raise SetupError(
+                "Continuous actions cannot be masked. Remove the environment's action mask."
+            )
 
 
 @dataclass(frozen=True)
@@ -63,7 +70,7 @@ class EnvSpec:
     metrics: tuple[str, ...] = ()
     """Metrics that the environment reports when an episode ends."""
     score: str = "return"
-    """The metric that ranks policies: `return`, `length` or one of the metrics."""
+    """The metric that ranks policies: `return`, `length`, one of the metrics, or `info/KEY`."""
     zero_sum_metrics: tuple[str, ...] = ()
     """Those metrics that are side 0's, and whose negatives are side 1's."""
     joint_state: bool = False
@@ -78,8 +85,12 @@ class EnvSpec:
             spaces.check_observation_space(space)
         if taken := ROOT_KEYS.intersection(self.groups):
             raise SetupError(f"A group of agents cannot be called {taken.pop()!r}. Rename it.")
-        if self.score not in ("return", "length", *self.metrics):
-            raise SetupError(f"The score {self.score!r} is not reported. Add it to the metrics.")
+        known = ("return", "length", *self.metrics)
+        if self.score not in known and not self.score.startswith(INFO):
+            raise SetupError(
+                f"The score {self.score!r} is not reported. Use one of {', '.join(known)}; or "
+                f"{INFO}{self.score}, if it is in the environment's info."
+            )
 
     @property
     def global_spaces(self) -> dict[str, Space]:
@@ -90,12 +101,15 @@ class EnvSpec:
         shared = () if self.shared is None else spaces.leaves(self.shared, ("shared",))
         return [*spaces.leaves(group.observation, ("observation",)), *shared]
 
+    @property
+    def has_one_agent(self) -> bool:
+        return sum(group.agents for group in self.groups.values()) == 1
+
     def for_critic(self, central: bool) -> "EnvSpec":
         """This spec with a state exactly if a critic has use for one."""
-        alone = sum(group.agents for group in self.groups.values()) == 1
         if not central:
             return replace(self, state=None, joint_state=False)
-        if self.state is not None or alone:
+        if self.state is not None or self.has_one_agent:
             return self
         parts = {name: joint_space(g.observation, g.agents) for name, g in self.groups.items()}
         return replace(self, state=Dict(parts), joint_state=True)
@@ -114,9 +128,7 @@ class EnvSpec:
         if name not in self.groups:
             return {}
         group = self.groups[name]
-        seen = self.actor_arrays(group)
-        # A Box's bounds are never read, so only its shape has to agree.
-        arrays = {".".join(p): s.shape if isinstance(s, Box) else _stored(s) for p, s in seen}
+        arrays = {".".join(path): _needed_of(space) for path, space in self.actor_arrays(group)}
         return {**arrays, "action": _stored(group.action)}
 
     def to_plain(self) -> dict[str, Any]:
@@ -129,18 +141,25 @@ class EnvSpec:
         return cls(groups, **_from_plain({k: v for k, v in plain.items() if k != "groups"}))
 
 
+def _needed_of(observation: Space) -> Any:
+    """A policy has its own statistics of a Box, so only the shape has to agree."""
+    if isinstance(observation, PaddedSequence):
+        return ("any number", *observation.shape[1:])
+    return observation.shape if isinstance(observation, Box) else _stored(observation)
+
+
 def _stored(space: Space) -> Space:
     """As a checkpoint gives it back. Gymnasium takes MultiBinary(3) and ([3]) to differ."""
-    return spaces.space_from_plain(spaces.space_to_plain(space))
+    return space_from_plain(space_to_plain(space))
 
 
 def _to_plain(description: AgentGroup | EnvSpec) -> dict[str, Any]:
     values = {field.name: getattr(description, field.name) for field in fields(description)}
-    return {k: spaces.space_to_plain(v) if isinstance(v, Space) else v for k, v in values.items()}
+    return {k: space_to_plain(v) if isinstance(v, Space) else v for k, v in values.items()}
 
 
 def _from_plain(plain: Mapping[str, Any]) -> dict[str, Any]:
-    makers: dict[type, Any] = {dict: spaces.space_from_plain, list: tuple}
+    makers: dict[type, Any] = {dict: space_from_plain, list: tuple}
     return {k: makers[type(v)](v) if type(v) in makers else v for k, v in plain.items()}
 
 

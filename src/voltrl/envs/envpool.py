@@ -14,7 +14,9 @@ from torch import Tensor
 from voltrl.envs import spaces
 from voltrl.envs.adapting import single_agent_outcome, single_agent_view
 from voltrl.envs.contract import BatchedEnv, Tree
-from voltrl.envs.env_spec import AGENTS, AgentGroup, EnvSpec
+from voltrl.envs.env_spec import AGENTS, EnvSpec
+from voltrl.envs.gym_rules import describe
+from voltrl.envs.masks import read_mask, shows_mask
 from voltrl.settings import EnvPoolSettings, ProcgenSettings, SetupError
 from voltrl.settings.checks import suggest
 
@@ -41,19 +43,30 @@ class EnvPoolEnv(BatchedEnv):
             ) from error
         if pool.config["max_num_players"] > 1:
             raise SetupError(f"env.id={settings.id} has several players. Choose a one-player task.")
-        group = AgentGroup(pool.observation_space, pool.action_space)
+        seen, action, (observations, info) = pool.observation_space, pool.action_space, pool.reset()
+        masked = settings.obey_observed_mask and (
+            shows_mask(seen, action) or "legal_action_mask" in info
+        )
+        group = describe(settings, seen, action, masked)[1].groups[AGENTS]
         # Some tasks, such as Procgen's, take a time limit and ignore it.
         super().__init__(EnvSpec({AGENTS: group}), len(seeds), settings.max_episode_steps)
         self._group = group
         self._pool = pool
-        self._observations, _ = pool.reset()
+        self._observations, self._legal = observations, info.get("legal_action_mask")
 
     def observe(self) -> Tree:
-        return single_agent_view(self._group.observation, self._observations, self.num_envs)
+        view = single_agent_view(self._group.observation, self._observations, self.num_envs)
+        if self._group.masked:
+            given = self._observations["action_mask"] if self._legal is None else self._legal
+            flags = read_mask(given, self.num_envs, self._group.action)
+            view[AGENTS]["action_mask"] = torch.tensor(flags[:, None])
+        return view
 
     def step_envs(self, actions: dict[str, Tensor]) -> Tree:
-        batch = actions[AGENTS].numpy()[:, 0].astype(self._group.action.dtype)
-        self._observations, *results, _ = self._pool.step(batch)
+        batch = spaces.as_raw(self._group.action, actions[AGENTS][:, 0])
+        self._observations, *results, info = self._pool.step(batch)
+        self._legal = info.get("legal_action_mask")
+        self.info_stats.record_batch(info)
         return single_agent_outcome(*results)
 
     def reset_envs(self, which: Tensor) -> None:
@@ -62,6 +75,8 @@ class EnvPoolEnv(BatchedEnv):
         self._observations = deepcopy(self._observations)
         for path, _ in spaces.leaves(self._group.observation):
             spaces.pick(self._observations, path)[info["env_id"]] = spaces.pick(fresh, path)
+        if self._legal is not None:
+            self._legal[info["env_id"]] = info["legal_action_mask"]
 
     def render(self) -> np.ndarray:
         try:

@@ -1,21 +1,21 @@
 """Any Gymnasium environment."""
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
-import gymnasium
 import numpy as np
 import torch
-from gymnasium.envs import registration
-from gymnasium.spaces import Discrete
+from gymnasium import Space
+from gymnasium.vector import VectorEnv
 from torch import Tensor
 
-from voltrl.envs import adapting, saving, spaces
+from voltrl.envs import adapting, gym_rules, masks, saving, spaces
 from voltrl.envs.contract import BatchedEnv, Tree
-from voltrl.envs.env_spec import AGENTS, AgentGroup, EnvSpec
-from voltrl.settings import GymSettings, SetupError
-from voltrl.settings.importing import factories, find_object
-from voltrl.settings.memory import within_memory
+from voltrl.envs.env_spec import AGENTS
+from voltrl.envs.gym_vector import GymVectorEnv
+from voltrl.envs.instances import make_copies
+from voltrl.settings import GymSettings
 
 
 class GymEnv(BatchedEnv):
@@ -24,67 +24,106 @@ class GymEnv(BatchedEnv):
     Gymnasium's own vector environment is slower, as it merges every step's `info` dicts.
     """
 
-    def __init__(self, settings: GymSettings, seeds: Sequence[int]) -> None:
-        envs = [_make(settings) for _ in within_memory(seeds, settings)]
-        starts = [env.reset(seed=seed) for env, seed in zip(envs, seeds, strict=True)]
-        observations, infos = map(list, zip(*starts, strict=True))
-        has_mask_method = envs[0].has_wrapper_attr("action_masks")
-        masked = has_mask_method or infos[0].get("action_mask") is not None
-        group = AgentGroup(envs[0].observation_space, envs[0].action_space, masked=masked)
-        super().__init__(EnvSpec({AGENTS: group}), len(seeds))
+    @classmethod
+    def from_settings(cls, settings: GymSettings, seeds: Sequence[int]) -> BatchedEnv:
+        if cls is not GymEnv:
+            return cls(settings, seeds)
+        first = gym_rules.make_gym(settings, len(seeds))
+        kind = GymVectorEnv if isinstance(first, VectorEnv) else cls
+        return kind(settings, seeds, first)
+
+    def __init__(self, settings: GymSettings, seeds: Sequence[int], first: Any = None) -> None:
+        made, name = [] if first is None else [first], settings.id
+
+        def start(env: Any, seed: int) -> tuple[Any, Mapping]:
+            # The spaces first, since without one nothing else can be judged.
+            for space in ("observation_space", "action_space"):
+                gym_rules.space_of(name, env, space)
+            observation, info = gym_rules.reset(name, env, seed=seed)
+            # Copies may share an array, which the next one writes to.
+            return deepcopy(observation), {"action_mask": deepcopy(info.get("action_mask"))}
+
+        envs, starts = make_copies(
+            settings, seeds, lambda: made.pop() if made else gym_rules.make_gym(settings, 1), start
+        )
+        seen, action = envs[0].observation_space, envs[0].action_space
+        spaces.check_action_space(action)
+        by_method = envs[0].has_wrapper_attr("action_masks")
+        observed = settings.obey_observed_mask and not by_method and masks.shows_mask(seen, action)
+        masked = by_method or observed or starts[0][1].get("action_mask") is not None
+        whole, spec = gym_rules.describe(settings, seen, action, masked, _state_space(envs[0]))
+        super().__init__(spec, len(seeds))
         self.steps_per_second = envs[0].metadata.get("render_fps") or 30
-        self._has_mask_method = has_mask_method
-        self._id = settings.id
-        self._group = group
-        self._envs = envs
-        self._observations = observations
-        options = sum(spaces.choice_counts(group.action)) if masked else 0
+        self._mask_by_method, self._mask_observed = by_method, observed
+        self._id, self._envs, self._group = name, envs, spec.groups[AGENTS]
+        self._copy, self._state_observed = spaces.copier(whole), bool(settings.critic_only)
+        self._observations: list[Any] = [None] * len(envs)
+        options = sum(spaces.choice_counts(action)) if masked else 0
         self._masks = np.ones((len(envs), 1, options), bool)
-        for index, info in enumerate(infos):
-            self._read_mask(index, info)
+        for index, each in enumerate(starts):
+            self._begin(index, *each)
 
     def observe(self) -> Tree:
         batch = spaces.stack(self._group.observation, self._observations, (self.num_envs, 1))
-        view = {AGENTS: {"observation": batch}}
+        view: Tree = {AGENTS: {"observation": batch}}
         if self._group.masked:
             view[AGENTS]["action_mask"] = torch.from_numpy(self._masks.copy())
+        if (space := self.env_spec.state) is not None:
+            states, copy = self._observations, spaces.copier(space)
+            if not self._state_observed:
+                states = [copy(env.get_wrapper_attr("state")()) for env in self._envs]
+            view["state"] = spaces.stack(space, states, (self.num_envs,))
         return view
 
     def step_envs(self, actions: dict[str, Tensor]) -> Tree:
-        space = self._group.action
-        batch = actions[AGENTS].numpy()[:, 0]
-        each = batch.tolist() if isinstance(space, Discrete) else batch.astype(space.dtype)
-        results = []
+        each, results = spaces.one_by_one(self._group.action, actions[AGENTS][:, 0]), []
         for index, (env, action) in enumerate(zip(self._envs, each, strict=True)):
             if self.resting[index]:
                 results.append((0.0, False, False))
                 continue
             step = env.step(action)
             try:
-                self._observations[index], reward, terminated, truncated, info = step
-                results.append((np.asarray(reward).item(), bool(terminated), bool(truncated)))
+                observation, reward, terminated, truncated, info = step
+                results.append(
+                    (float(np.asarray(reward).item()), bool(terminated), bool(truncated))
+                )
+                self.info_stats.record(index, info)
+                masked = self._group.masked or "action_mask" in info
             except (TypeError, ValueError) as error:
-                raise _broken_step(self._id, step) from error
-            if not (terminated or truncated):
-                self._read_mask(index, info)
+                raise gym_rules.broken_step(self._id, step) from error
+            # Nothing is learned from what follows a termination, and some give None there.
+            if not (terminated and observation is None):
+                self._observations[index] = self._copy(observation)
+            if masked and not (terminated or truncated):
+                self._read_mask(index, observation, info)
         return adapting.single_agent_outcome(*zip(*results, strict=True))
 
     def reset_envs(self, which: Tensor) -> None:
         for index in which.nonzero()[:, 0].tolist():
-            self._observations[index], info = self._envs[index].reset()
-            self._read_mask(index, info)
+            self._begin(index, *gym_rules.reset(self._id, self._envs[index]))
+
+    def reseed(self, seeds: Sequence[int]) -> None:
+        for index, (env, seed) in enumerate(zip(self._envs, seeds, strict=True)):
+            self._begin(index, *gym_rules.reset(self._id, env, seed=seed))
+
+    def simulators(self) -> list[Any]:
+        return self._envs
 
     def save_simulation(self) -> Tree | None:
         if not saving.can_save_gym(self._envs[0]):
             return None
-        return saving.to_stored(
-            [list(map(saving.save_gym, self._envs)), self._observations, self._masks]
-        )
+        states = [saving.save_gym(env) for env in self._envs]
+        return saving.to_stored([states, self._observations, self._masks])
 
     def load_simulation(self, saved: Tree) -> None:
-        states, self._observations, self._masks = saving.from_stored(saved)
-        for env, state in zip(self._envs, states, strict=True):
+        states, self._observations, flags = saving.from_stored(saved)
+        for index, (env, state) in enumerate(zip(self._envs, states, strict=True)):
             saving.load_gym(env, state)
+            if flags.shape == self._masks.shape:
+                self._masks[index] = flags[index]
+            else:
+                # The first release did not read a mask from the observation.
+                self._read_mask(index, self._observations[index], {})
 
     def render(self) -> np.ndarray:
         return adapting.checked_frame(self._id, self._envs[0].render)
@@ -93,63 +132,21 @@ class GymEnv(BatchedEnv):
         for env in self._envs:
             env.close()
 
-    def _read_mask(self, index: int, info: dict[str, Any]) -> None:
-        if not isinstance(info, Mapping):
-            raise SetupError(f"{self._id} gave {info!r} as its info. Give a dict, if only {{}}.")
-        given = info.get("action_mask")
-        if given is None and self._has_mask_method:
+    def _begin(self, index: int, observation: Any, info: Mapping) -> None:
+        self._observations[index] = self._copy(observation)
+        self._read_mask(index, observation, info)
+
+    def _read_mask(self, index: int, observation: Any, info: Mapping) -> None:
+        given = gym_rules.mask_of(observation, info, self._mask_observed)
+        if given is None and self._mask_by_method:
             given = self._envs[index].get_wrapper_attr("action_masks")()
-        mask = spaces.checked_mask(self._id, given, self._group.action, self._group.masked)
+        mask = masks.checked_mask(self._id, given, self._group.action, self._group.masked)
         if mask is not None:
             self._masks[index, 0] = mask
 
 
-def _broken_step(env_id: str, step: Any) -> SetupError:
-    if not isinstance(step, tuple | list) or len(step) != 5:
-        given = f"{len(step)} values" if isinstance(step, tuple | list) else type(step).__name__
-        return SetupError(
-            f"{env_id}'s step gave {given}. Gymnasium's gives five: observation, reward, "
-            "terminated, truncated and info. Split old Gym's done into those two flags."
-        )
-    shapes = ", ".join(str(np.shape(part)) for part in step[1:4])
-    return SetupError(
-        f"{env_id}'s step gave a reward and two flags of shapes {shapes}. Give one number and two "
-        "booleans; sum a reward that has several parts."
-    )
-
-
-def _make(settings: GymSettings) -> gymnasium.Env:
-    arguments = {"max_episode_steps": settings.max_episode_steps, **settings.kwargs}
-    if settings.render:
-        arguments["render_mode"] = "rgb_array"
-    try:
-        with adapting.checking_kwargs(settings):
-            env = gymnasium.make(_spec(settings.id), **arguments)
-    except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv) as error:
-        raise SetupError(
-            f"env.id={settings.id}: {error}\n"
-            "For an environment of your own, name its class, or the module that registers it: "
-            "env.id=my_module:MyEnv or env.id=my_module:MyEnv-v0."
-        ) from error
-    except (gymnasium.error.Error, ImportError) as error:
-        raise SetupError(
-            f"env.id={settings.id}: {error}\nCheck the spelling, and install what it needs."
-        ) from error
-    except TypeError as error:
-        if "must inherit" in str(error):
-            raise SetupError(
-                f"env.id={settings.id} is not a gymnasium.Env. Try env=pettingzoo or env=torchrl."
-            ) from error
-        raise
-    for wrapper in factories("env.wrappers", settings.wrappers):
-        env = wrapper(env)
-    layer = env
-    while isinstance(layer, gymnasium.Wrapper):
-        adapting.refuse_running_statistics(layer)
-        layer = layer.env
-    return env
-
-
-def _spec(name: str) -> str | registration.EnvSpec:
-    maker = find_object(name) if ":" in name else None
-    return registration.EnvSpec(name.rpartition(":")[2], maker) if callable(maker) else name
+def _state_space(env: Any) -> Space | None:
+    """As in PettingZoo, `state()` gives what only a critic may see."""
+    names = ("state_space", "state")
+    space, state = (env.get_wrapper_attr(n) if env.has_wrapper_attr(n) else None for n in names)
+    return space if isinstance(space, Space) and callable(state) else None

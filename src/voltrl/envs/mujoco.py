@@ -54,7 +54,8 @@ class MujocoEnv(GymEnv):
             body: Any = self._envs[0].unwrapped
             with suppress(AttributeError, KeyError):
                 body.mujoco_renderer.camera_id = body.model.camera("track").id
-        self._rules = None if settings.kwargs or settings.wrappers else _LOCOMOTION.get(settings.id)
+        plain = not (settings.kwargs or settings.wrappers or settings.info_sums or settings.score)
+        self._rules = _LOCOMOTION.get(settings.id) if plain else None
         if self._rules is not None:
             from mujoco import mj_step
 
@@ -64,6 +65,8 @@ class MujocoEnv(GymEnv):
             self.time_limit = getattr(self._envs[0].spec, "max_episode_steps", None)
 
     def step_envs(self, actions: dict[str, Tensor]) -> Tree:
+        # A call may have changed the rules, or the one model that is used for all.
+        self._rules = None if self.applied_calls else self._rules
         if (rules := self._rules) is None:
             return super().step_envs(actions)
         batch, first = actions[AGENTS].numpy()[:, 0], self._bodies[0]
@@ -87,7 +90,7 @@ class MujocoEnv(GymEnv):
         return single_agent_outcome(reward, fallen, np.zeros_like(fallen))
 
     def save_simulation(self) -> Tree | None:
-        if self._rules is None:
+        if self._rules is None or self.applied_calls:
             return super().save_simulation()
         physics = [[getattr(body.data, name) for name in _SAVED] for body in self._bodies]
         random = [body.np_random.bit_generator.state for body in self._bodies]

@@ -9,31 +9,35 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Box, Discrete
 from torch import Tensor
 
 from voltrl.envs import spaces
 from voltrl.envs.adapting import checked_frame, checking_kwargs, group_by_spaces, sides_of
 from voltrl.envs.contract import BatchedEnv, Tree
+from voltrl.envs.encoded import learnable
 from voltrl.envs.env_spec import AgentGroup, EnvSpec
+from voltrl.envs.gym_rules import broken_step, reset
+from voltrl.envs.instances import make_copies
+from voltrl.envs.masks import checked_mask
 from voltrl.envs.saving import from_stored, offers_state, to_stored
+from voltrl.envs.turns import OneAtATime
 from voltrl.settings import PettingZooSettings, SetupError
 from voltrl.settings.checks import missing_extra, suggest
 from voltrl.settings.importing import factories, find_object, import_object
-from voltrl.settings.memory import within_memory
 
 
 class PettingZooEnv(BatchedEnv):
     """Steps its environments one after another. Each possible agent has a slot of its own."""
 
     def __init__(self, settings: PettingZooSettings, seeds: Sequence[int]) -> None:
-        envs = [_make(settings) for _ in within_memory(seeds, settings)]
-        starts = [env.reset(seed=seed) for env, seed in zip(envs, seeds, strict=True)]
+        envs, starts = make_copies(
+            settings,
+            seeds,
+            lambda: _make(settings),
+            lambda env, seed: deepcopy(reset(settings.id, env, seed=seed)),
+        )
         first = envs[0]
-        own = {
-            agent: (first.observation_space(agent), first.action_space(agent))
-            for agent in first.possible_agents
-        }
+        own = {agent: _spaces(settings, first, agent) for agent in first.possible_agents}
         teams = group_by_spaces(own)
         groups = {
             name: AgentGroup(
@@ -48,6 +52,7 @@ class PettingZooEnv(BatchedEnv):
             for name, team in teams.items()
         }
         state = _state_space(first) if settings.use_state else None
+        state = None if state is None else learnable(state, settings.max_items)
         super().__init__(EnvSpec(groups, state=state), len(seeds), settings.max_episode_steps)
         self.steps_per_second = getattr(first, "metadata", {}).get("render_fps", 30)
         if isinstance(first, OneAtATime) and all(group.sides for group in groups.values()):
@@ -58,6 +63,8 @@ class PettingZooEnv(BatchedEnv):
         self._games = [env if settings.wrappers else getattr(env, "unwrapped", env) for env in envs]
         self._teams = teams
         self._group_of = {agent: groups[name] for name, team in teams.items() for agent in team}
+        self._slots = {a: (name, n) for name, team in teams.items() for n, a in enumerate(team)}
+        self._copy = {agent: spaces.copier(space) for agent, (space, _) in own.items()}
         # An agent that has not appeared yet must still show something that is in its space.
         stand_ins = {agent: _any_member(space) for agent, (space, _) in own.items()}
         self._observations = [dict(stand_ins) for _ in envs]
@@ -83,35 +90,45 @@ class PettingZooEnv(BatchedEnv):
                 view[name]["action_mask"] = torch.from_numpy(np.array(masks))
         if self.shows_own_state:
             assert self.env_spec.state is not None
-            states = [env.state() for env in self._envs]
+            copy = spaces.copier(self.env_spec.state)
+            states = [copy(env.state()) for env in self._envs]
             view["state"] = spaces.stack(self.env_spec.state, states, (self.num_envs,))
         return view
 
     def step_envs(self, actions: dict[str, Tensor]) -> Tree:
         chosen: dict[Any, Any] = {}
         for name, team in self._teams.items():
-            space, batch = self.env_spec.groups[name].action, actions[name].numpy().swapaxes(0, 1)
-            each = batch.tolist() if isinstance(space, Discrete) else batch.astype(space.dtype)
-            chosen.update(zip(team, each, strict=True))
+            each = spaces.one_by_one(self.env_spec.groups[name].action, actions[name].flatten(0, 1))
+            chosen |= {agent: each[slot :: len(team)] for slot, agent in enumerate(team)}
         results = []
         for index, (env, live) in enumerate(zip(self._envs, self._live, strict=True)):
             moves = {agent: chosen[agent][index] for agent in env.agents if agent in live}
-            observations, reward, terminated, truncated, infos = env.step(moves)
-            results.append({"reward": reward, "terminated": terminated, "truncated": truncated})
+            observations, reward, terminated, truncated, infos = self._checked_step(env.step(moves))
+            # Copies, since the environments may share one dict.
+            tables = {"reward": reward, "terminated": terminated, "truncated": truncated}
+            results.append({key: _numbers(self._id, key, table) for key, table in tables.items()})
+            for agent in filter(self._slots.__contains__, infos):
+                self.info_stats.record(index, infos[agent], self._slots[agent], agent in moves)
             ended = {agent for flags in (terminated, truncated) for agent in flags if flags[agent]}
             self._read(index, observations, infos, ended)
         outcome: Tree = {"done": torch.tensor([not live for live in self._live])}
         for name, team in self._teams.items():
             outcome[name] = {}
             for key, dtype in {"reward": "f4", "terminated": "?", "truncated": "?"}.items():
-                table = [[np.asarray(own[key].get(a, 0)).item() for a in team] for own in results]
+                table = [[own[key].get(agent, 0) for agent in team] for own in results]
                 outcome[name][key] = torch.from_numpy(np.array(table, dtype))
         return outcome
 
     def reset_envs(self, which: Tensor) -> None:
         for index in which.nonzero()[:, 0].tolist():
-            observations, infos = self._envs[index].reset()
-            self._read(index, observations, infos, ended=set())
+            self._read(index, *reset(self._id, self._envs[index]), ended=set())
+
+    def reseed(self, seeds: Sequence[int]) -> None:
+        for index, (env, seed) in enumerate(zip(self._envs, seeds, strict=True)):
+            self._read(index, *reset(self._id, env, seed=seed), ended=set())
+
+    def simulators(self) -> list[Any]:
+        return [env.env if isinstance(env, OneAtATime) else env for env in self._envs]
 
     def save_simulation(self) -> Tree | None:
         if not offers_state(self._games[0]):
@@ -131,17 +148,35 @@ class PettingZooEnv(BatchedEnv):
         for env in self._envs:
             env.close()
 
+    def _checked_step(self, step: Any) -> Any:
+        if not isinstance(step, tuple | list) or len(step) != 5:
+            raise broken_step(self._id, step)
+        if not all(isinstance(x, Mapping) for x in step) or not all(
+            isinstance(x, Mapping) for agent, x in step[4].items() if agent in self._slots
+        ):
+            raise SetupError(
+                f"{self._id}'s step must give five dicts by agent, with a dict as each info."
+            )
+        return step
+
     def _read(self, index: int, observations: Mapping, infos: Mapping, ended: set[Any]) -> None:
         live = self._live[index] = set(self._envs[index].agents) - ended
         if strangers := live - self._group_of.keys():
             raise SetupError(f"{self._id} brought in {strangers.pop()}. Add it to possible_agents.")
-        self._observations[index].update(observations)
+        if not isinstance(observations, Mapping):
+            raise SetupError(f"{self._id} must give its observations in a dict by agent.")
+        for agent, seen in observations.items():
+            if agent in self._copy and seen is not None:
+                self._observations[index][agent] = self._copy[agent](seen)
         for agent in live:
-            group, seen = self._group_of[agent], self._observations[index][agent]
+            group, seen = (
+                self._group_of[agent],
+                observations.get(agent, self._observations[index][agent]),
+            )
             given = seen.get("action_mask") if isinstance(seen, Mapping) else None
             given = infos.get(agent, {}).get("action_mask") if given is None else given
             expected = group.masked and (given is not None or agent in self._masks[index])
-            mask = spaces.checked_mask(self._id, given, group.action, expected)
+            mask = checked_mask(self._id, given, group.action, expected)
             if mask is not None:
                 self._masks[index][agent] = mask
 
@@ -169,6 +204,29 @@ def _make(settings: PettingZooSettings) -> Any:
     return OneAtATime(env) if hasattr(env, "agent_iter") else env
 
 
+def _spaces(settings: PettingZooSettings, env: Any, agent: Any) -> tuple[Space, Space]:
+    try:
+        seen, action = env.observation_space(agent), env.action_space(agent)
+    except (AttributeError, KeyError, TypeError) as error:
+        seen = action = error
+    if not (isinstance(seen, Space) and isinstance(action, Space)):
+        raise SetupError(
+            f"{settings.id} has no spaces for {agent}. Give it the methods "
+            "observation_space(agent) and action_space(agent), which return Gymnasium's."
+        )
+    spaces.check_action_space(action)
+    return learnable(seen, settings.max_items), action
+
+
+def _numbers(env_id: str, name: str, table: Mapping) -> dict[Any, float]:
+    try:
+        return {agent: float(np.asarray(number).item()) for agent, number in table.items()}
+    except (TypeError, ValueError) as error:
+        raise SetupError(
+            f"{env_id} gave {table!r:.80} as {name}. Give each agent one number."
+        ) from error
+
+
 def _hint(name: str) -> str:
     """Versions are part of these names, and a library's next release often retires one."""
     package = name.rpartition(".")[0]
@@ -182,7 +240,7 @@ def _hint(name: str) -> str:
 def _is_masked(observation: Space, action: Space, present: list[Any], infos: Mapping) -> bool:
     if not present:
         # There is no telling yet, and a mask that allows everything does no harm.
-        return not isinstance(action, Box)
+        return bool(spaces.choice_counts(action))
     in_info = any(infos.get(agent, {}).get("action_mask") is not None for agent in present)
     return in_info or "action_mask" in (spaces.children(observation) or {})
 
@@ -200,40 +258,3 @@ def _any_member(space: Space) -> Any:
     space = deepcopy(space)
     space.seed(0)
     return space.sample()
-
-
-class OneAtATime:
-    """Makes a turn-based (AEC) game look like a parallel one, whose `agents` are to move now."""
-
-    def __init__(self, game: Any) -> None:
-        self._game = game
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._game, name)
-
-    @property
-    def unwrapped(self) -> Any:
-        return getattr(self._game, "unwrapped", self._game)
-
-    @property
-    def agents(self) -> list[Any]:
-        return [self._game.agent_selection] if self._game.agents else []
-
-    def reset(self, seed: int | None = None) -> tuple[dict, dict]:
-        self._game.reset(seed=seed)
-        return self._observations(), dict(self._game.infos)
-
-    def step(self, moves: dict[Any, Any]) -> tuple[dict, ...]:
-        game = self._game
-        game.step(moves[game.agent_selection])
-        tables = (game.rewards, game.terminations, game.truncations, game.infos)
-        rewards, terminated, truncated, infos = map(dict, tables)
-        observations = self._observations()
-        # An agent that has ended gets one more turn, only to be taken out.
-        while any(game.terminations[agent] or game.truncations[agent] for agent in self.agents):
-            game.step(None)
-        return observations, rewards, terminated, truncated, infos
-
-    def _observations(self) -> dict[Any, Any]:
-        # Also of those who wait: a time limit may make it their last.
-        return {agent: self._game.observe(agent) for agent in self._game.agents}

@@ -1,7 +1,8 @@
-"""Gymnasium spaces: which are supported, how their values become tensors, and how to store them."""
+"""Gymnasium spaces: which are supported, and how their values become tensors and back."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -14,18 +15,37 @@ from voltrl.settings import SetupError
 ArraySpace = Box | Discrete | MultiDiscrete | MultiBinary
 Path = tuple[str, ...]
 
+REFUSES_ROUNDING = ContextVar("REFUSES_ROUNDING", default=False)
+"""Whether a value that a space of integers would round or wrap is an error."""
+# With more values than this, an integer action is learned faster as a number than as a choice.
+_MOST_OPTIONS = 128
+_FIX = "Make its observations, and its state, agree with their spaces."
+
+
+class Encoded(Box):
+    """Stands for a space whose values are not arrays."""
+
+    def encode(self, raw: Any) -> np.ndarray:
+        """One value. A ValueError says why it is none."""
+        raise NotImplementedError
+
+
+def tensor_key(key: Any) -> str:
+    """A Dict's key as text, and as another than the four that TorchRL's specs refuse."""
+    return f"{key}_" if key in ("shape", "device", "dtype", "space") else str(key)
+
 
 def children(space: Space) -> dict[str, Space] | None:
     """The entries of a Dict or Tuple under the keys they have in a TensorDict; else None."""
     if isinstance(space, Dict):
-        return dict(space.spaces)
+        return {tensor_key(key): entry for key, entry in space.spaces.items()}
     if isinstance(space, Tuple):
         return {str(index): entry for index, entry in enumerate(space.spaces)}
     return None
 
 
 def leaves(space: Space, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Each array in an observation, with the keys that lead to it."""
+    """Each array in a value of the space, with the keys that lead to it."""
     entries = children(space)
     if entries is None:
         yield path, space
@@ -34,148 +54,182 @@ def leaves(space: Space, path: Path = ()) -> Iterator[tuple[Path, Any]]:
             yield from leaves(entry, (*path, key))
 
 
-def pick(observation: Any, path: Path) -> Any:
-    """The array at `path`, in a TensorDict or in the dicts and tuples of a raw observation."""
+def pick(value: Any, path: Path) -> Any:
+    """The array at `path`, in a TensorDict or in the dicts and tuples of a raw value."""
     for key in path:
-        observation = observation[int(key) if isinstance(observation, Sequence) else key]
-    return observation
+        try:
+            value = value[int(key) if isinstance(value, tuple | list | np.ndarray) else key]
+        except (LookupError, TypeError, ValueError):
+            by_text = (
+                {tensor_key(k): x for k, x in value.items()} if isinstance(value, dict) else {}
+            )
+            if key not in by_text:
+                given = f"has {list(by_text)}" if by_text else f"is a {type(value).__name__}"
+                raise SetupError(
+                    f"An observation {given}, and its space has {key!r}. {_FIX}"
+                ) from None
+            value = by_text[key]
+    return value
 
 
-def storage_dtype(space: Space) -> np.dtype:
-    """Frames and bits are bytes, which makes them four times cheaper to move than floats."""
-    if isinstance(space, Box):
-        return np.dtype(np.uint8 if space.dtype == np.uint8 else np.float32)
-    return np.dtype(np.uint8 if isinstance(space, MultiBinary) else np.int64)
-
-
-def to_tensors(space: Space, observation: Any, batch_shape: tuple[int, ...]) -> Any:
-    """A batch of raw observations as a tensor, or as nested dicts of tensors."""
-    entries = children(space)
-    if entries is not None:
-        return {
-            key: to_tensors(entry, pick(observation, (key,)), batch_shape)
-            for key, entry in entries.items()
-        }
-    array = np.require(observation, storage_dtype(space), ["C_CONTIGUOUS", "WRITEABLE"])
-    shape = space.shape or ()
-    # Reshaping alone would scramble an array whose axes are in another order.
-    given, wanted = ([size for size in each if size != 1] for each in (array.shape, shape))
-    if given[len(given) - len(wanted) :] == wanted:
-        with suppress(ValueError):
-            return torch.from_numpy(array.reshape(*batch_shape, *shape))
-    raise SetupError(
-        f"The environment gave arrays of shape {array.shape[1:]} for the space {space}. "
-        "Make its observations, and its state, agree with their spaces."
-    )
-
-
-def stack(space: Space, observations: Sequence[Any], batch_shape: tuple[int, ...]) -> Any:
-    """As `to_tensors`, from a flat list of single observations."""
+def mapped(space: Space, function: Callable[..., Any], *values: Any) -> Any:
+    """The function of each array's space and its part of each value, in dicts nested alike."""
     entries = children(space)
     if entries is None:
-        return to_tensors(space, np.array(observations), batch_shape)
+        return function(space, *values)
     return {
-        key: stack(entry, [pick(each, (key,)) for each in observations], batch_shape)
+        key: mapped(entry, function, *(pick(value, (key,)) for value in values))
         for key, entry in entries.items()
     }
 
 
+def storage_dtype(space: Space) -> np.dtype:
+    """Frames and bits are bytes, which makes them four times cheaper to move than floats."""
+    if not isinstance(space, Box):
+        return np.dtype(np.uint8 if isinstance(space, MultiBinary) else np.int64)
+    # A clock or a map's coordinate may differ only in digits that float32 does not have.
+    wide = len(space.shape) < 3 and not np.can_cast(space.dtype, np.float32)
+    return np.dtype(np.uint8 if space.dtype == np.uint8 else np.float64 if wide else np.float32)
+
+
+def copier(space: Space) -> Callable[[Any], Any]:
+    """Copies one raw observation as arrays. The environment may then write to its own again."""
+    if children(space) is None and not isinstance(space, Encoded):
+        return lambda raw: _copy(None, raw)
+    return lambda raw: mapped(space, _copy, raw)
+
+
+def _copy(space: Space | None, raw: Any) -> np.ndarray:
+    if raw is None:
+        raise SetupError(f"The environment gave None in place of an observation. {_FIX}")
+    try:
+        return space.encode(raw) if isinstance(space, Encoded) else np.asarray(raw).copy()
+    except SetupError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise SetupError(
+            f"An observation does not fit {space or 'its space'}: {error}. {_FIX}"
+        ) from error
+
+
+def copy_batch(space: Space, observations: Any) -> Any:
+    """As `copier`, for a vector environment's. They are in the types in which they are stored."""
+
+    def copy(array: Space, batch: Any) -> np.ndarray:
+        if isinstance(array, Encoded):
+            return np.stack([_copy(array, raw) for raw in batch])
+        return _as_stored(array, _copy(array, batch))
+
+    return mapped(space, copy, observations)
+
+
+def to_tensors(space: Space, observation: Any, batch_shape: tuple[int, ...]) -> Any:
+    """A batch of observations as a tensor, or as nested dicts of tensors."""
+    return mapped(space, lambda array, batch: _tensor(array, batch, batch_shape), observation)
+
+
+def stack(space: Space, observations: Sequence[Any], batch_shape: tuple[int, ...]) -> Any:
+    """As `to_tensors`, from a flat list of single observations."""
+
+    def stacked(array: Space, *each: Any) -> torch.Tensor:
+        try:
+            batch = np.array(each)
+        except ValueError:
+            batch = np.array([_tensor(array, np.array([one]), ()).numpy() for one in each])
+        return _tensor(array, batch, batch_shape)
+
+    return mapped(space, stacked, *observations)
+
+
+def _tensor(space: Space, batch: Any, batch_shape: tuple[int, ...]) -> torch.Tensor:
+    array, shape = _as_stored(space, batch), space.shape or ()
+    # Reshaping alone would scramble an array whose axes are in another order.
+    given, wanted = ([size for size in each if size != 1] for each in (array.shape, shape))
+    if given[len(given) - len(wanted) :] == wanted:
+        with suppress(ValueError):
+            return torch.from_numpy(array.reshape((*batch_shape, *shape)))
+    raise SetupError(
+        f"The environment gave arrays of shape {array.shape[1:]} for the space {space}. {_FIX}"
+    )
+
+
+def _as_stored(space: Space, raw: Any) -> np.ndarray:
+    try:
+        array = np.require(raw, storage_dtype(space), ["C_CONTIGUOUS", "WRITEABLE"])
+    except (TypeError, ValueError) as error:
+        raise SetupError(f"An observation does not fit {space}: {error}. {_FIX}") from error
+    if REFUSES_ROUNDING.get() and array.dtype.kind in "iu" and (changed := array != raw).any():
+        raise SetupError(
+            f"An observation had the value {np.asarray(raw)[changed][0]:.6g}, which its space's "
+            f"{array.dtype} cannot hold. Change the space, or the value."
+        )
+    return array
+
+
+def as_raw(space: Space, tensors: Any) -> Any:
+    """One value or a batch as the environment has them: NumPy's, in dicts and tuples."""
+    entries = children(space)
+    if entries is None:
+        # `[()]` makes a single Discrete value a scalar, which can index a table or key a dict.
+        return tensors.cpu().numpy().astype(space.dtype)[()]
+    return _joined(space, [as_raw(entry, tensors[key]) for key, entry in entries.items()])
+
+
+def one_by_one(space: Space, batch: Any) -> Any:
+    """As `as_raw`, but for iterating over the first dimension."""
+    entries = children(space)
+    if entries is None:
+        return batch.tolist() if isinstance(space, Discrete) else batch.numpy().astype(space.dtype)
+    columns = [one_by_one(entry, batch[key]) for key, entry in entries.items()]
+    return [_joined(space, parts) for parts in zip(*columns, strict=True)]
+
+
+def _joined(space: Any, parts: Sequence[Any]) -> Any:
+    return tuple(parts) if isinstance(space, Tuple) else dict(zip(space.spaces, parts, strict=True))
+
+
 def choice_counts(space: Space) -> list[int]:
     """The number of options of each discrete choice that makes up a value of the space."""
+    if (entries := children(space)) is not None:
+        return [count for entry in entries.values() for count in choice_counts(entry)]
     if isinstance(space, Discrete):
         return [int(space.n)]
     if isinstance(space, MultiDiscrete):
         return space.nvec.ravel().tolist()
-    assert isinstance(space, MultiBinary)
-    return [2] * int(np.prod(space.shape))
+    if isinstance(space, MultiBinary):
+        return [2] * int(np.prod(space.shape))
+    assert isinstance(space, Box)
+    if space.dtype.kind == "f":
+        return []
+    counts = np.ravel(space.high.astype(object) - space.low.astype(object) + 1).tolist()
+    return counts if max(counts) <= _MOST_OPTIONS else []
 
 
-def read_mask(given: Any, rows: int, options: int) -> np.ndarray:
-    """Flags [rows, options], from one array or from one array per choice."""
-    if isinstance(given, tuple) or (rows == 1 and isinstance(given, list)):
-        given = np.hstack(given)
-    mask = np.asarray(given, bool)
-    if mask.size != rows * options:
-        raise SetupError(
-            f"An action mask has {mask.size / rows:g} entries. Give {options}: one for each option."
-        )
-    return mask.reshape(rows, options)
-
-
-def checked_mask(env_id: str, given: Any, action: Space, expected: bool) -> np.ndarray | None:
-    """The flags that an environment gave for one agent that is about to act."""
-    if (given is not None) != expected:
-        raise SetupError(
-            f"{env_id} gives info['action_mask'] only at times. "
-            "Give it after every reset and every step."
-        )
-    if given is None:
-        return None
-    counts = choice_counts(action)
-    mask = read_mask(given, 1, sum(counts))[0].copy()
-    if not np.logical_or.reduceat(mask, np.cumsum([0, *counts[:-1]])).all():
-        raise SetupError(
-            f"{env_id} gave an action mask that allows nothing. "
-            "Allow at least one option of each choice until the episode ends."
-        )
-    return mask
+def lowest(space: Space) -> np.ndarray:
+    """Each number's first option, or its lower bound, in the space's shape."""
+    first = space.low if isinstance(space, Box) else getattr(space, "start", 0)
+    return np.broadcast_to(first, space.shape or ())
 
 
 def check_observation_space(space: Space) -> None:
-    entries = children(space)
-    if entries and all(isinstance(key, str) for key in entries):
-        for entry in entries.values():
-            check_observation_space(entry)
-    elif not isinstance(space, ArraySpace):
+    if unsupported := _unsupported(space):
         raise SetupError(
-            f"The observation space {space} is not supported. Use Box, Discrete, MultiDiscrete "
-            "or MultiBinary, or Tuples and string-keyed Dicts of them; "
+            f"The observation space {unsupported[0]} is not supported. Use Box, Discrete, "
+            "MultiDiscrete, MultiBinary, Sequence or Text, or Dicts and Tuples of them; "
             "gymnasium.wrappers.TransformObservation can convert it."
         )
 
 
 def check_action_space(space: Space) -> None:
-    if isinstance(space, Box) and not np.issubdtype(space.dtype, np.floating):
-        raise SetupError(f"The action space {space} holds integers. Declare it as MultiDiscrete.")
-    if not isinstance(space, ArraySpace):
+    if unsupported := _unsupported(space):
         raise SetupError(
-            f"The action space {space} is not supported. Use Discrete, MultiDiscrete, "
-            "MultiBinary or Box; gymnasium.wrappers.TransformAction can convert it."
+            f"The action space {unsupported[0]} is not supported. Use Discrete, MultiDiscrete, "
+            "MultiBinary or Box, or Dicts and Tuples of them, none of them empty; "
+            "gymnasium.wrappers.TransformAction can convert it."
         )
 
 
-def space_to_plain(space: Space) -> dict[str, Any]:
-    """The space as lists and numbers, which a checkpoint can hold without pickled classes."""
-    if isinstance(space, Dict | Tuple):
-        entries = {key: space_to_plain(entry) for key, entry in (children(space) or {}).items()}
-        return {"kind": "Dict" if isinstance(space, Dict) else "Tuple", "entries": entries}
-    if isinstance(space, Discrete):
-        return {"kind": "Discrete", "n": int(space.n), "start": int(space.start)}
-    if isinstance(space, MultiBinary):
-        return {"kind": "MultiBinary", "shape": list(space.shape)}
-    if isinstance(space, MultiDiscrete):
-        counts = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
-        return {"kind": "MultiDiscrete", "dtype": str(space.dtype), **counts}
-    assert isinstance(space, Box)
-    low, high = (
-        (bound.flat[0] if np.all(bound == bound.flat[0]) else bound).tolist()
-        for bound in (space.low, space.high)
-    )
-    shape = list(space.shape)
-    return {"kind": "Box", "dtype": str(space.dtype), "shape": shape, "low": low, "high": high}
-
-
-def space_from_plain(plain: Mapping[str, Any]) -> Space:
-    match plain["kind"]:
-        case "Dict":
-            return Dict([(key, space_from_plain(entry)) for key, entry in plain["entries"].items()])
-        case "Tuple":
-            return Tuple(map(space_from_plain, plain["entries"].values()))
-        case "Discrete":
-            return Discrete(plain["n"], start=plain["start"])
-        case "MultiBinary":
-            return MultiBinary(plain["shape"])
-        case "MultiDiscrete":
-            return MultiDiscrete(plain["nvec"], plain["dtype"], start=plain["start"])
-    low, high = (np.full(plain["shape"], plain[key], plain["dtype"]) for key in ("low", "high"))
-    return Box(low, high, dtype=plain["dtype"])
+def _unsupported(space: Space) -> list[Space]:
+    if entries := children(space):
+        return [found for entry in entries.values() for found in _unsupported(entry)]
+    return [] if isinstance(space, ArraySpace) and 0 not in (space.shape or ()) else [space]

@@ -1,21 +1,33 @@
 """Any TorchRL environment."""
 
-import inspect
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import Space, spaces
+from gymnasium.vector import AutoresetMode, VectorEnv
 from tensordict import TensorDict
 from torch import Tensor
 from torchrl import data as specs
-from torchrl.envs import EnvBase, SerialEnv, Transform, TransformedEnv, step_mdp
+from torchrl.envs import (
+    Compose,
+    EnvBase,
+    SerialEnv,
+    Transform,
+    TransformedEnv,
+    VecGymEnvTransform,
+    step_mdp,
+)
 
 from voltrl.envs.adapting import checking_kwargs, refuse_running_statistics
 from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.envs.env_spec import AGENTS, AgentGroup, EnvSpec
-from voltrl.envs.spaces import to_tensors
+from voltrl.envs.gym_rules import takes_num_envs
+from voltrl.envs.gym_vector import GymVectorEnv
+from voltrl.envs.instances import make_copies
+from voltrl.envs.spaces import Path, tensor_key, to_tensors
 from voltrl.settings import SetupError, TorchRLSettings
 from voltrl.settings.importing import factories, import_object
 
@@ -23,36 +35,58 @@ _NOT_SEEN = ("action_mask", "info", "step_count", "is_init", "episode_reward")
 
 
 class TorchRLEnv(BatchedEnv):
-    """Each action key's parent is a group. An action at the root belongs to a single agent."""
+    """An entry with observations and actions is a group. Those at the root are a single agent's."""
 
-    def __init__(self, settings: TorchRLSettings, seeds: Sequence[int]) -> None:
-        env = _make(settings, len(seeds))
+    @classmethod
+    def from_settings(cls, settings: TorchRLSettings, seeds: Sequence[int]) -> BatchedEnv:
+        env = _make(settings, seeds)
+        vector = vars(env.base_env if isinstance(env, TransformedEnv) else env).get("_env")
+        mode = vector.metadata.get("autoreset_mode") if isinstance(vector, VectorEnv) else None
+        # TorchRL's wrapper cannot reset only some of these.
+        if mode != AutoresetMode.SAME_STEP:
+            return cls(settings, seeds, env)
+        layers = (each for each in env.modules() if isinstance(each, Transform))
+        # The wrapper adds this one by itself.
+        if not all(isinstance(each, Compose | VecGymEnvTransform) for each in layers):
+            raise SetupError(
+                f"{settings.id} wraps a vector environment in SAME_STEP mode. Drop the transforms, "
+                "or give it AutoresetMode.DISABLED."
+            )
+        return GymVectorEnv(settings, seeds, vector)
+
+    def __init__(self, settings: TorchRLSettings, seeds: Sequence[int], env: Any) -> None:
         env.set_seed(seeds[0])
-        keys = [(key,) if isinstance(key, str) else key for key in env.action_keys]
-        actions = {"_".join(key[:-1]) or AGENTS: key for key in keys}
-        if len(actions) < len(keys):
-            raise SetupError(f"{settings.id} has the actions {keys}. Give each group just one.")
+        actions: dict[str, list[Path]] = defaultdict(list)
+        homes: dict[str, Path] = {}
+        for key in ((key,) if isinstance(key, str) else key for key in env.action_keys):
+            home = _home_of(key, env.full_observation_spec)
+            homes[name := "_".join(home) or AGENTS] = home
+            actions[name].append(key)
         groups, single = {}, set()
-        for name, key in actions.items():
-            shown = _under(env.full_observation_spec, key[:-1])
+        for name, keys in actions.items():
+            shown = _under(env.full_observation_spec, homes[name])
+            chosen = {
+                _label(key, homes[name]): _action_space(env.full_action_spec[key], shown.ndim)
+                for key in keys
+            }
             parts = {k: spec for k, spec in shown.items() if k not in _NOT_SEEN}
             seen = {k: _to_space(spec, shown.ndim) for k, spec in parts.items()}
             if list(seen) == ["observation"]:
                 single.add(name)
             groups[name] = AgentGroup(
                 seen["observation"] if name in single else spaces.Dict(seen),
-                _action_space(env.full_action_spec[key], shown.ndim),
+                spaces.Dict(list(chosen.items())) if len(keys) > 1 else chosen.popitem()[1],
                 agents=shown.shape[1:].numel(),
                 masked="action_mask" in shown.keys(),  # noqa: SIM118
             )
-        super().__init__(EnvSpec(groups), len(seeds), settings.max_episode_steps)
-        self._env, self._actions, self._single = env, actions, single
+        super().__init__(EnvSpec(groups), env.batch_size[0], settings.max_episode_steps)
+        self._env, self._actions, self._homes, self._single = env, actions, homes, single
         self._now = env.reset()
 
     def observe(self) -> Tree:
         view = {}
         for name, group in self.env_spec.groups.items():
-            own, slots = _under(self._now, self._actions[name][:-1]), (self.num_envs, group.agents)
+            own, slots = _under(self._now, self._homes[name]), (self.num_envs, group.agents)
             raw = own.cpu().clone().numpy()
             raw = raw["observation"] if name in self._single else raw
             view[name] = {"observation": to_tensors(group.observation, raw, slots)}
@@ -61,16 +95,24 @@ class TorchRLEnv(BatchedEnv):
         return view
 
     def step_envs(self, actions: dict[str, Tensor]) -> Tree:
-        for name, key in self._actions.items():
+        for name, key in ((name, key) for name, keys in self._actions.items() for key in keys):
             spec, action = self._env.full_action_spec[key], actions[name]
+            if isinstance(action, TensorDict):
+                action = action[tensor_key(_label(key, self._homes[name]))]
+            if action.is_floating_point() and not spec.dtype.is_floating_point:
+                action = action.round()
             if isinstance(spec, specs.OneHot):
                 action = torch.nn.functional.one_hot(action, spec.shape[-1])
             self._now[key] = action.reshape(spec.shape).to(self._now.device, spec.dtype)
         step = self._env.step(self._now)
         self._now, after = step_mdp(step), step["next"].cpu()
+        for name, home in self._homes.items():
+            if isinstance(info := _under(after, home).get("info", None), TensorDict):
+                for slot, own in enumerate(info.reshape(self.num_envs, -1).unbind(1)):
+                    self.info_stats.record_batch(own.to_dict(), (name, slot))
 
         def per_agent(name: str, key: str) -> Tensor:
-            own = _under(after, self._actions[name][:-1])
+            own = _under(after, self._homes[name])
             found = (own if key in own else after)[key].reshape(self.num_envs, -1)
             return found.expand(-1, self.env_spec.groups[name].agents).clone()
 
@@ -92,15 +134,35 @@ class TorchRLEnv(BatchedEnv):
             self._now[key] = which.view(-1, *[1] * (len(shape) - 1)).expand(shape).clone()
         self._now = self._env.reset(self._now).exclude(*self._env.reset_keys)
 
+    def reseed(self, seeds: Sequence[int]) -> None:
+        self._env.set_seed(seeds[0])
+        self._now = self._env.reset()
+
+    def simulators(self) -> list[Any]:
+        inner = self._env.base_env if isinstance(self._env, TransformedEnv) else self._env
+        return inner._envs if isinstance(inner, SerialEnv) else [self._env]
+
     def close_envs(self) -> None:
         self._env.close(raise_if_closed=False)
+
+
+def _home_of(action: Path, observed: Any) -> Path:
+    """The nearest entry above an action that has observations too."""
+    home = action[:-1]
+    while home and not isinstance(observed.get(home, None), specs.Composite):
+        home = home[:-1]
+    return home
+
+
+def _label(action: Path, home: Path) -> str:
+    return "/".join(action[len(home) :])
 
 
 def _under(tree: Any, path: tuple[str, ...]) -> TensorDict:
     return tree[path] if path else tree
 
 
-def _make(settings: TorchRLSettings, count: int) -> EnvBase:
+def _make(settings: TorchRLSettings, seeds: Sequence[int]) -> EnvBase:
     maker = import_object(settings.id, "env.id=")
     if not callable(maker):
         raise SetupError(
@@ -110,10 +172,10 @@ def _make(settings: TorchRLSettings, count: int) -> EnvBase:
     def make(**more: Any) -> EnvBase:
         with checking_kwargs(settings):
             env = maker(**settings.kwargs, **more)
-        if not isinstance(env, EnvBase) or list(env.batch_size) != list(more.values()):
+        if not isinstance(env, EnvBase) or len(env.batch_size) not in (1, len(more)):
             raise SetupError(
-                f"env.id={settings.id} must give a TorchRL environment without a batch, or else "
-                "take num_envs and give a batch of that size."
+                f"env.id={settings.id} must give a TorchRL environment whose batch_size is [] or "
+                "[N]. If it takes num_envs, that is N."
             )
         for wrapper in factories("env.wrappers", settings.wrappers):
             transform: Transform = wrapper()
@@ -122,10 +184,13 @@ def _make(settings: TorchRLSettings, count: int) -> EnvBase:
             refuse_running_statistics(layer)
         return env
 
-    # TorchRL's metaclass hides the signature of a class.
-    called = getattr(maker, "__init__") if isinstance(maker, type) else maker  # noqa: B009
-    batched = "num_envs" in inspect.signature(called).parameters
-    return make(num_envs=count) if batched else SerialEnv(count, make)
+    if takes_num_envs(maker):
+        return make(num_envs=len(seeds))
+    made = [make()]
+    if made[0].batch_size:
+        return made[0]
+    envs, _ = make_copies(settings, seeds, lambda: made.pop() if made else make(), lambda *_: None)
+    return SerialEnv(len(envs), [lambda env=env: env for env in envs])
 
 
 def _action_space(spec: Any, batch_dims: int) -> Space:

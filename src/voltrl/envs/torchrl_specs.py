@@ -46,10 +46,14 @@ def _observation(space: Space, *batch: int) -> TensorSpec:
 
 
 def _action(space: Space, *batch: int) -> TensorSpec:
+    if (entries := spaces.children(space)) is not None:
+        return Composite({k: _action(v, *batch) for k, v in entries.items()}, shape=batch)
     shape = (*batch, *(space.shape or ()))
     if isinstance(space, Box):
-        low, high = torch.tensor(space.low), torch.tensor(space.high)
+        dtype = space.dtype if space.dtype.kind == "f" else np.int64
+        most = space.high if space.dtype != np.uint64 else space.high.clip(max=2**63 - 1)
+        low, high = (torch.tensor(np.asarray(bound).astype(dtype)) for bound in (space.low, most))
     else:
-        low = torch.tensor(np.broadcast_to(getattr(space, "start", 0), space.shape or ())).long()
+        low = torch.tensor(spaces.lowest(space).astype(np.int64))
         high = low + torch.tensor(spaces.choice_counts(space)).reshape(low.shape) - 1
     return Bounded(low.expand(shape), high.expand(shape), shape, dtype=low.dtype)

@@ -61,7 +61,10 @@ class VmasEnv(BatchedEnv):
             for agent, action in zip(team, actions[name].unbind(1), strict=True)
         }
         with self._own_random_stream():
-            self._seen, rewards, done, _ = self._world.step(moves)
+            self._seen, rewards, done, infos = self._world.step(moves)
+        for name, team in self._teams.items():
+            for slot, agent in enumerate(team):
+                self.info_stats.record_batch(infos[agent], (name, slot))
         paid = {name: self._stack(rewards, name).view(self.num_envs, -1) for name in self._teams}
         return {"done": done} | {name: {"reward": reward} for name, reward in paid.items()}
 
@@ -73,6 +76,9 @@ class VmasEnv(BatchedEnv):
                 for index in which.nonzero()[:, 0].tolist():
                     self._world.reset_at(index, return_observations=False)
             self._look()
+
+    def simulators(self) -> list[Any]:
+        return [self._world.scenario]
 
     def render(self) -> np.ndarray:
         try:

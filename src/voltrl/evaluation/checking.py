@@ -1,13 +1,16 @@
 """Looking for what would silently spoil training in an environment."""
 
+import signal
 import time
+import traceback
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing
-from dataclasses import replace
+from contextlib import closing, contextmanager
+from functools import wraps
+from pathlib import Path
+from threading import current_thread, main_thread
 from typing import Any, NamedTuple
 
-import gymnasium
 import numpy as np
 import torch
 from gymnasium.spaces import Box, MultiBinary
@@ -16,14 +19,17 @@ from torch import Tensor
 
 from voltrl.collectors.monitor import EpisodeStats, require_finite
 from voltrl.collectors.opponents import random_player
-from voltrl.collectors.runner import make_collector
+from voltrl.collectors.runner import Player, make_collector
 from voltrl.envs import spaces
-from voltrl.envs.contract import BatchedEnv, make_env
+from voltrl.envs.contract import BatchedEnv
 from voltrl.envs.env_spec import EnvSpec
-from voltrl.settings import EnvSettings, GymSettings, SetupError
-from voltrl.settings.importing import class_path
+from voltrl.envs.making import make_env, sharing_if_needed
+from voltrl.envs.saving import GlobalStreams
+from voltrl.settings import EnvSettings, SetupError
 
 _STEPS_AT_ONCE = 50
+_SECONDS_TO_COMPILE = 40
+_PACKAGE = str(Path(__file__).parents[1])
 _SEEDS = (11, 12, 13, 14)
 _WILD_OBSERVATION, _WILD_REWARD = 1e6, 1e3
 
@@ -34,41 +40,36 @@ class Finding(NamedTuple):
     text: str
 
 
-class WholeNumbers(gymnasium.ObservationWrapper):
-    """Sees the raw values, before a space of integers has rounded or wrapped them."""
-
-    def observation(self, observation: Any) -> Any:
-        for path, space in spaces.leaves(self.observation_space):
-            raw, dtype = np.asarray(spaces.pick(observation, path)), spaces.storage_dtype(space)
-            if dtype.kind in "iu" and (changed := raw[raw.astype(dtype) != raw]).size:
-                raise SetupError(
-                    f"The {'.'.join(('observation', *path))} had the value {changed[0]:.6g}, which "
-                    f"its space's {dtype} cannot hold. Change the space, or the value."
-                )
-        return observation
-
-
 class EnvChecker:
     """Random play in a few copies of an environment, for so many `steps` of each or `seconds`."""
 
     def __init__(self, settings: EnvSettings, steps: int, seconds: float) -> None:
-        if type(settings) is GymSettings:
-            settings = replace(settings, wrappers=[*settings.wrappers, class_path(WholeNumbers)])
-        self.steps = 0
+        self.env_spec: EnvSpec | None = None
+        self.single_instance = False
+        self.steps = self._steps_each = 0
         self._seconds, self._untimed_steps = 0.0, 0
+        self._patience = seconds + _SECONDS_TO_COMPILE
         self.lengths: list[int] = []
         self._found: dict[Any, Finding] = {}
         self._terminated_at: Counter[int] = Counter()
         self._rewards: set[float] = set()
+        usual = spaces.REFUSES_ROUNDING.set(True)
         try:
-            self._play(settings, steps, seconds)
-            self._add_findings(_seed_findings(settings))
+            sharing_if_needed(settings, lambda settings: self._examine(settings, steps, seconds))
         except SetupError as error:
-            if not hasattr(self, "env_spec"):
+            # What cannot even be made is a mistake in the command, as it is for training.
+            if self.env_spec is None:
                 raise
             self._found["stopped"] = Finding(
                 True, str(error).partition("; the same command")[0].rstrip(".") + "."
             )
+        except Exception as error:
+            self._found["stopped"] = Finding(True, _describe(error))
+        finally:
+            spaces.REFUSES_ROUNDING.reset(usual)
+        if self.single_instance and settings.num_envs > 1 and not settings.single_instance:
+            text = "A second copy cannot be made, so only one was checked. Set env.num_envs=1."
+            self._found["single"] = Finding(False, text)
         self._add_findings(self._ending_findings())
 
     @property
@@ -81,6 +82,11 @@ class EnvChecker:
         timed = self.steps - self._untimed_steps
         return self._seconds / timed if timed else None
 
+    def _examine(self, settings: EnvSettings, steps: int, seconds: float) -> None:
+        self.single_instance = settings.single_instance
+        self._play(settings, steps, seconds)
+        self._add_findings(_seed_findings(settings))
+
     def _play(self, settings: EnvSettings, steps: int, seconds: float) -> None:
         with closing(make_env(settings, _SEEDS)) as env:
             self.env_spec, stats = env.env_spec, EpisodeStats(env.env_spec)
@@ -89,7 +95,7 @@ class EnvChecker:
             collector = make_collector(env, random_player(env, 0), _STEPS_AT_ONCE)
             # The first steps may compile the simulator.
             until = None
-            while self.steps < steps * len(_SEEDS) and time.monotonic() < (until or np.inf):
+            while self._steps_each < steps and time.monotonic() < (until or np.inf):
                 rollout = collector.rollout()
                 self._add_findings(_value_findings(rollout, env.env_spec))
                 self._count(rollout, stats)
@@ -101,19 +107,21 @@ class EnvChecker:
     def _timed(self, method: Any) -> Any:
         def timed(*arguments: Any) -> Any:
             began = time.perf_counter()
-            result = method(*arguments)
+            with _time_limit(self._patience, method.__name__):
+                result = method(*arguments)
             self._seconds += time.perf_counter() - began
             return result
 
-        return timed
+        return wraps(method)(timed)
 
     def _count(self, rollout: TensorDict, stats: EpisodeStats) -> None:
         self.steps += rollout.numel()
+        self._steps_each += rollout.shape[1]
         lengths = stats.add(rollout)[1]["length"].long()
         self.lengths += lengths.tolist()
         terminated = rollout["next", "terminated"].T[rollout["next", "done"].T]
         self._terminated_at.update(lengths[terminated].tolist())
-        for name in self.env_spec.groups:
+        for name in self.env_spec.groups if self.env_spec else ():
             self._rewards.update(rollout["next", name, "reward"].unique()[:2].tolist())
 
     def _add_findings(self, findings: Iterator[tuple[Any, Finding]]) -> None:
@@ -135,7 +143,7 @@ class EnvChecker:
             yield "limit", Finding(False, text)
         if not self.lengths:
             text = (
-                f"No episode ended in {self.steps // len(_SEEDS):,} steps, so no return would be "
+                f"No episode ended in {self._steps_each:,} steps, so no return would be "
                 "logged. If they never end, set env.max_episode_steps."
             )
             yield "endless", Finding(False, text)
@@ -144,20 +152,47 @@ class EnvChecker:
             yield "unpaid", Finding(False, text)
 
 
+@contextmanager
+def _time_limit(seconds: float, what: str) -> Iterator[None]:
+    def give_up(*_: Any) -> None:
+        raise TimeoutError(
+            f"{'a reset' if 'reset' in what else 'a step'} took over {seconds:g} seconds"
+        )
+
+    if not hasattr(signal, "setitimer") or current_thread() is not main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGALRM, give_up)
+    timer = signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGALRM, before)
+        signal.setitimer(signal.ITIMER_REAL, *timer)
+
+
+def _describe(error: BaseException) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = (frame for frame in reversed(frames) if not frame.filename.startswith(_PACKAGE))
+    place = next(theirs, frames[-1])
+    return (
+        f"It raised {type(error).__name__}: {error}, in {place.name} at {place.filename}, line "
+        f"{place.lineno}. That would end training too."
+    )
+
+
 def _value_findings(rollout: TensorDict, spec: EnvSpec) -> Iterator[tuple[Any, Finding]]:
+    for key, whole in spec.global_spaces.items():
+        for path, space in spaces.leaves(whole, (key,)):
+            yield from _array_findings(f"The {'.'.join(path)}", space, spaces.pick(rollout, path))
     for name, group in spec.groups.items():
         own, whose = rollout[name], f"{name}'s " if len(spec.groups) > 1 else "The "
         active = own.get("active_mask", torch.ones(own.shape, dtype=torch.bool))
         after = rollout["next", name]
         seen = torch.cat([own["observation"][active], after["observation"][after["truncated"]]])
         for path, space in spaces.leaves(group.observation):
-            rows, label = spaces.pick(seen, path), ".".join(("observation", *path))
-            if (stray := _outside(space, rows)) is not None:
-                text = f"{whose}{label} had the value {stray:.6g}, outside its space {space}."
-                yield (name, path), Finding(True, f"{text} Widen the space, or clip the value.")
-            if (size := _largest(rows)) > _WILD_OBSERVATION:
-                text = f"{whose}{label} reached {size:.3g}, where float32 keeps no fractions."
-                yield (name, path, "scale"), Finding(False, f"{text} Scale it, or take its log.")
+            label = whose + ".".join(("observation", *path))
+            yield from _array_findings(label, space, spaces.pick(seen, path))
         if (size := _largest(rollout["next", name, "reward"])) > _WILD_REWARD:
             text = f"{whose}reward reached {size:.3g} in one step. A few such would swamp the rest."
             yield (name, "reward"), Finding(False, f"{text} Scale it, or set algo.reward_clip.")
@@ -168,6 +203,15 @@ def _value_findings(rollout: TensorDict, spec: EnvSpec) -> Iterator[tuple[Any, F
                 yield (name, "mask"), Finding(True, text)
 
 
+def _array_findings(label: str, space: Any, rows: Tensor) -> Iterator[tuple[Any, Finding]]:
+    if (stray := _outside(space, rows)) is not None:
+        text = f"{label} had the value {stray:.6g}, outside its space {space}."
+        yield label, Finding(True, f"{text} Widen the space, or clip the value.")
+    if rows.dtype == torch.float32 and (size := _largest(rows)) > _WILD_OBSERVATION:
+        text = f"{label} reached {size:.3g}, where float32 keeps no fractions."
+        yield (label, "scale"), Finding(False, f"{text} Scale it, or make its space float64.")
+
+
 def _largest(numbers: Tensor) -> float:
     return float(np.abs(numbers.float().nan_to_num(0, 0, 0).numpy()).max(initial=0))
 
@@ -175,7 +219,9 @@ def _largest(numbers: Tensor) -> float:
 def _outside(space: Any, rows: Tensor) -> float | None:
     values = rows.numpy()
     if isinstance(space, Box):
-        low, high = (bound.astype(values.dtype) for bound in (space.low, space.high))
+        # As the space's own type would hold them, which is how its bounds were rounded.
+        values = values.astype(space.dtype) if space.dtype.kind == "f" else values
+        low, high = space.low, space.high
     elif isinstance(space, MultiBinary):
         low, high = np.array(0), np.array(1)
     else:
@@ -186,15 +232,10 @@ def _outside(space: Any, rows: Tensor) -> float | None:
 
 
 def _seed_findings(settings: EnvSettings) -> Iterator[tuple[str, Finding]]:
-    def begin_episodes(env: BatchedEnv) -> list[Tensor]:
-        steps = make_collector(env, random_player(env, 0), _STEPS_AT_ONCE).rollout()
-        parts = (steps["next", n].select("observation", "reward") for n in env.env_spec.groups)
-        return [x.nan_to_num() for part in parts for x in part.values(True, True)]
-
     def play(seeds: list[int]) -> list[list[Tensor]]:
         # Twice, since only the first reset is given the seed.
         with closing(make_env(settings, seeds)) as env:
-            return [begin_episodes(env), begin_episodes(env)]
+            return [_begin_episodes(env, random_player(env, 0)) for _ in range(2)]
 
     def same(one: list[Tensor], another: list[Tensor]) -> bool:
         return all(map(torch.equal, one, another))
@@ -206,9 +247,48 @@ def _seed_findings(settings: EnvSettings) -> Iterator[tuple[str, Finding]]:
             "generator that reset(seed=...) seeds, such as Gymnasium's self.np_random."
         )
         yield "seed", Finding(True, text)
-    elif any(map(same, first, other)):
+        return
+    if not settings.single_instance and not same(
+        first[0], _beside_another(settings, [1, 2], [3, 4])
+    ):
+        text = (
+            "A copy's episodes changed when another copy was stepped, so they share state: a "
+            "global, an attribute of the class, or a simulator's default client. Give each its "
+            "own, or set env.num_envs=1 env.single_instance=true."
+        )
+        yield "shared", Finding(True, text)
+    if any(map(same, first, other)):
         text = (
             "Other seeds gave the same episodes. If it is meant to be random, it ignores its seed, "
             "and evaluation would repeat training's episodes."
         )
         yield "seed", Finding(False, text)
+
+
+def _begin_episodes(env: BatchedEnv, player: Player) -> list[Tensor]:
+    steps = make_collector(env, player, _STEPS_AT_ONCE).rollout()
+    parts = (steps["next", name].select("observation", "reward") for name in env.env_spec.groups)
+    return [x.nan_to_num() for part in parts for x in part.values(True, True)]
+
+
+def _beside_another(settings: EnvSettings, seeds: list[int], others: list[int]) -> list[Tensor]:
+    """As `_begin_episodes`, while a second batch takes a step before each of this one's."""
+    # Drawing on the global random streams does no harm, so they are put back each time.
+    streams = GlobalStreams()
+    with closing(make_env(settings, seeds)) as env:
+        before = streams.state_dict()
+        with closing(make_env(settings, others)) as other:
+            collector, act = (
+                make_collector(other, random_player(other, 1), 1),
+                random_player(env, 0),
+            )
+            streams.load_state_dict(before)
+
+            def player(step: TensorDict) -> TensorDict:
+                before = streams.state_dict()
+                collector.rollout()
+                streams.load_state_dict(before)
+                return act(step)
+
+            player.out_keys = act.out_keys  # type: ignore[attr-defined]
+            return _begin_episodes(env, player)

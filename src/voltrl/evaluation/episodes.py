@@ -5,18 +5,23 @@ import random
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 
 from voltrl.collectors.machine import one_torch_thread
-from voltrl.collectors.monitor import EpisodeStats, require_finite
+from voltrl.collectors.monitor import EpisodeStats, join_episodes, require_finite
 from voltrl.collectors.opponent_wrapper import OUTCOMES, OpponentWrapper
 from voltrl.collectors.opponents import evaluation_opponents
 from voltrl.collectors.runner import PolicyRunner, make_collector
 from voltrl.collectors.workers.pool import WorkerPool
-from voltrl.envs.contract import BatchedEnv, env_blame, make_env
-from voltrl.envs.env_spec import rollout_bytes
-from voltrl.evaluation.metrics import VERSUS
+from voltrl.collectors.workers.shipping import Shipped
+from voltrl.envs.calls import EnvCall
+from voltrl.envs.contract import BatchedEnv
+from voltrl.envs.env_spec import INFO, rollout_bytes
+from voltrl.envs.instances import kept_instance
+from voltrl.envs.making import env_blame, make_env
+from voltrl.evaluation.metrics import VERSUS, require_reported
 from voltrl.policies.policy import Policy
 from voltrl.settings import EnvSettings, EvalSettings, GameSettings
 from voltrl.settings.memory import Need, require_memory
@@ -48,22 +53,30 @@ class Evaluator:
             rollout = rollout_bytes(self.env_spec, len(seeds), _STEPS_BETWEEN_COUNTS)
             require_memory(Need(rollout, env_blame(env, "num_envs")))
         self._settings = settings
+        self._takes_turns = len(self._envs) > 1 and kept_instance(env) is not None
+        """Whether all its opponents are played in one instance."""
         self.seeds = list(seeds)
         self._random = random.Random(seeds[0])
 
     @one_torch_thread()
-    def play(self, policy: Policy, episodes: int) -> TensorDict:
-        """The metrics of that many episodes; see `EpisodeStats.add`."""
-        return next(metrics for metrics in self.playing(policy, episodes) if metrics is not None)
+    def play(self, policy: Policy, episodes: int, calls: Sequence[EnvCall] = ()) -> TensorDict:
+        """The metrics of that many episodes; see `EpisodeStats.add`. Any new `calls` come first."""
+        return next(each for each in self.playing(policy, episodes, calls) if each is not None)
 
-    def playing(self, policy: Policy, episodes: int) -> Iterator[TensorDict | None]:
+    def playing(
+        self, policy: Policy, episodes: int, calls: Sequence[EnvCall] = ()
+    ) -> Iterator[TensorDict | None]:
         """As `play`, but it yields None every few steps on the way."""
         metrics = TensorDict(batch_size=episodes)
         for env, opponent in self._envs:
+            if env.applied_calls.apply(env, calls) or self._takes_turns:
+                env.restart_all()
             played = yield from self._play(env, policy, episodes)
             if opponent is not None:
                 for name in ("return", env.env_spec.score, *OUTCOMES):
-                    metrics[f"{name}{VERSUS}{opponent}"] = played[name]
+                    metrics[f"{name}{VERSUS}{opponent}"] = played[
+                        require_reported(name, played.keys())
+                    ]
                 played = played.exclude(*OUTCOMES)
             metrics.update(played.exclude(*metrics.keys()))
         metrics["cut_short"] = (metrics["length"] >= self._settings.max_episode_steps).double()
@@ -76,9 +89,10 @@ class Evaluator:
             return None
         return {"seeds": self.seeds, "envs": envs, "random": self._random.getstate()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], calls: Sequence[EnvCall] = ()) -> None:
         self._random.setstate(state["random"])
         for (env, _), own in zip(self._envs, state["envs"], strict=True):
+            env.applied_calls.apply(env, calls)
             env.load_state_dict(own)
             # This one only shows that state, and the next evaluation's then leaves it.
             env.reset()
@@ -95,7 +109,7 @@ class Evaluator:
         runner = PolicyRunner(policy, env, seed, self._settings.deterministic)
         env.rewind(self._total_envs)
         collector = make_collector(env, runner, _STEPS_BETWEEN_COUNTS)
-        stats = EpisodeStats(env.env_spec)
+        stats = EpisodeStats(env.env_spec, env.info_stats)
         kept = []
         while any(owed):
             steps = collector.rollout()
@@ -109,7 +123,11 @@ class Evaluator:
                 kept.append(ended[torch.tensor(wanted)])
             yield
         collector.shutdown(close_env=False)
-        return torch.cat(kept)
+        played = join_episodes(kept)
+        # Keys that only the episodes beyond those owed have had.
+        return played.exclude(
+            *(k for k, x in played.items() if k.startswith(INFO) and x.isnan().all())
+        )
 
 
 def _with_opponents(env: EnvSettings, seeds: Sequence[int]) -> list[tuple[BatchedEnv, str | None]]:
@@ -140,15 +158,22 @@ class WorkerEvaluator:
 
     def __init__(self, workers: WorkerPool, env: EnvSettings, seeds: list[int], *more: Any) -> None:
         self._workers, self._envs, count = workers, len(seeds), min(workers.count, len(seeds))
-        self._arguments = [(env, seeds[index::count], *more) for index in range(count)]
+        # In rows, since some environments count up from their first seed.
+        self._rows = [slice(x[0], x[-1] + 1) for x in np.array_split(range(len(seeds)), count)]
+        self._arguments = [Shipped((env, seeds[row], *more)) for row in self._rows]
 
-    def play(self, policy: Policy, episodes: int) -> TensorDict:
-        owed, count = episodes_of_each(episodes, self._envs), len(self._arguments)
-        shares = [(own, sum(owed[index::count])) for index, own in enumerate(self._arguments)]
-        return torch.cat(self._workers.map(_play, policy, shares))
+    def play(self, policy: Policy, episodes: int, calls: Sequence[EnvCall] = ()) -> TensorDict:
+        owed, each = (
+            episodes_of_each(episodes, self._envs),
+            zip(self._arguments, self._rows, strict=True),
+        )
+        shares = [(arguments, sum(owed[row]), Shipped(calls)) for arguments, row in each]
+        return join_episodes(self._workers.map(_play, policy, shares))
 
 
-def _play(policy: Policy, kept: dict[str, Any], arguments: tuple, episodes: int) -> Iterator[Any]:
+def _play(
+    policy: Policy, kept: dict[str, Any], arguments: Shipped, episodes: int, calls: Shipped
+) -> Iterator[Any]:
     if "evaluator" not in kept:
-        kept["evaluator"] = Evaluator(*arguments)
-    return kept["evaluator"].playing(policy, episodes)
+        kept["evaluator"] = Evaluator(*arguments.open())
+    return kept["evaluator"].playing(policy, episodes, calls.open())

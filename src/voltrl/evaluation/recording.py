@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from voltrl.collectors.runner import PolicyRunner
-from voltrl.envs.contract import make_env
+from voltrl.envs.making import make_env
 from voltrl.policies.policy import Policy
 from voltrl.settings import EnvSettings
 from voltrl.settings.checks import missing_extra
@@ -59,6 +59,6 @@ class Recorder:
         for _ in range(episodes):
             step = self._env.reset()
             yield self._env.render()
-            while not step["done"]:
+            while not step["done"][0]:
                 step = self._env.step(runner(step))["next"]
                 yield self._env.render()

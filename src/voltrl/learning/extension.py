@@ -10,7 +10,10 @@ from torch import Tensor, nn
 from voltrl.learning.batch import Minibatch, PolicyOutput, TrainBatch
 from voltrl.policies.policy import Policy
 from voltrl.settings import SetupError
-from voltrl.settings.importing import factories
+from voltrl.settings.importing import factories, given_object
+from voltrl.settings.objects import with_named_paths
+
+_METHODS = ("setup", "reward", "loss", "update")
 
 
 class Extension(nn.Module):
@@ -49,9 +52,13 @@ class Extensions(nn.ModuleList):
         self._named: dict[str, Extension] = {}
 
     def build(self, entries: list[Any], policy: Policy) -> None:
-        for made in entries:
+        for made in map(given_object, entries):
             if not isinstance(made, Extension):
-                made = factories("algo.extensions", [made], Extension)[0]()
+                made = factories("algo.extensions", with_named_paths([made]), Extension)[0]()
+            if all(getattr(type(made), name) is getattr(Extension, name) for name in _METHODS):
+                raise SetupError(
+                    f"{type(made).__name__} does nothing. Give it one of {', '.join(_METHODS)}."
+                )
             made.setup(policy)
             name = type(made).__name__.lower()
             self._named[name + str(len(self) + 1) * (name in self._named)] = made

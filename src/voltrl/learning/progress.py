@@ -1,5 +1,6 @@
 """How far a run has come."""
 
+import math
 from dataclasses import dataclass, field
 
 from voltrl.evaluation.metrics import means
@@ -35,8 +36,8 @@ class Progress:
         self.env_steps += env_steps
         ended = len(episodes["return"])
         self.episodes += ended
-        for name, metrics in episodes.items():
-            window = self.recent.get(name, []) + metrics
+        for name in sorted({*self.recent, *episodes}):
+            window = self.recent.get(name, []) + episodes.get(name, [math.nan] * ended)
             self.recent[name] = window[-max(ended, _RECENT_EPISODES) :]
 
     def just_passed(self, interval: int | None) -> bool:

@@ -18,7 +18,7 @@ class Moments(NamedTuple):
 
 def moments_of(batch: Tensor, pooled: bool = False) -> Moments:
     """The moments along the first dimension, of this batch or `pooled` over all ranks' batches."""
-    batch = batch.float()
+    batch = batch if batch.dtype == torch.float64 else batch.float()
     samples = torch.tensor(len(batch), dtype=torch.float64, device=batch.device)
     mean = batch.sum(0) / samples.clamp(min=1)
     squares = (batch - mean).square_().sum(0).double()

@@ -2,19 +2,20 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from typing import cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch._C._functorch import is_batchedtensor
+from torch.nn.functional import linear, pad
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parameter import is_lazy
 
-from voltrl.policies.inputs import conv_output_size
+from voltrl.policies.inputs import conv_output_size, covered_size
 from voltrl.policies.normalizers import VirtualBatchNorm
 from voltrl.settings import PolicySettings, SetupError
 from voltrl.settings.importing import import_class
@@ -22,6 +23,7 @@ from voltrl.settings.memory import Need, out_of_memory, require_memory
 
 # Enough for dropout to show.
 _PROBE_ROWS = 32
+_ITEM_FEATURES = 16
 _WORTH_CHECKING = 10**7
 _ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "gelu": nn.GELU}
 
@@ -78,6 +80,10 @@ class CNN(nn.Module):
     def __init__(self, shape: tuple[int, ...], settings: PolicySettings) -> None:
         super().__init__()
         *sides, channels = shape
+        padded = [
+            covered_size(side, settings.conv) if settings.conv_padding else side for side in sides
+        ]
+        self._padding = (0, 0, 0, padded[1] - sides[1], 0, padded[0] - sides[0])
         self.convolutions = nn.Sequential()
         for filters, kernel, stride in settings.conv:
             layer = _initialized(nn.Conv2d(channels, filters, kernel, stride))
@@ -85,39 +91,65 @@ class CNN(nn.Module):
             norm = [VirtualBatchNorm(filters)] if settings.batch_norm else []
             self.convolutions.extend([layer, *norm, nn.ReLU(inplace=True)])
             channels = filters
-        flat = channels * math.prod(conv_output_size(side, settings.conv) for side in sides)
+        flat = channels * math.prod(conv_output_size(side, settings.conv) for side in padded)
         self.dense = MLP([flat, settings.conv_features], "relu", settings)
         self.features = self.dense.features
 
     def forward(self, images: Tensor) -> Tensor:
+        images = pad(images, self._padding) if any(self._padding) else images
         # Both permutations only relabel: in memory the channels stay last throughout.
         maps = self.convolutions(images.permute(0, 3, 1, 2))
         return self.dense(maps.permute(0, 2, 3, 1).flatten(1))
 
 
+class SetEncoder(nn.Module):
+    """Deep Sets (arXiv:1703.06114): an MLP on each item, pooled without regard to their order.
+
+    It takes [rows, items, 1 + numbers], where the first number says whether the item is there.
+    """
+
+    def __init__(self, shape: tuple[int, ...], settings: PolicySettings) -> None:
+        super().__init__()
+        widths = [shape[1] - 1, *(settings.hidden[:1] * 2 or [_ITEM_FEATURES])]
+        self.items = MLP(widths, "relu", replace(settings, batch_norm=False))
+        self.features = 2 * self.items.features + 1
+
+    def forward(self, sets: Tensor) -> Tensor:
+        if not (sets.is_meta or torch.compiler.is_exporting() or is_batchedtensor(sets)):
+            # Most of it is often padding.
+            sets = sets[:, : max(1, int(sets[..., 0].any(0).sum()))]
+        present = sets[..., :1]
+        each, count = self.items(sets[..., 1:]) * present, present.sum(1)
+        pooled = [each.amax(1), each.sum(1) / count.clamp(min=1), (1 + count).log()]
+        return torch.cat(pooled, 1).to(sets.dtype)
+
+
 class Encoder(nn.Module):
-    """One CNN per image and one MLP over all the vectors, with their features side by side.
+    """One CNN per image, and one MLP over all the vectors and pooled sets, side by side.
 
     It takes as many inputs as it was given shapes, and ignores any after those.
     """
 
     def __init__(self, shapes: Sequence[tuple[int, ...]], settings: PolicySettings) -> None:
         super().__init__()
-        self._images = [index for index, shape in enumerate(shapes) if len(shape) > 1]
+        self._images = [index for index, shape in enumerate(shapes) if len(shape) > 2]
+        self._sets = [index for index, shape in enumerate(shapes) if len(shape) == 2]
         self._vectors = [index for index, shape in enumerate(shapes) if len(shape) == 1]
         kind = Impala if settings.encoder == "impala" else CNN
         branches: list[CNN | Impala | MLP] = [kind(shapes[i], settings) for i in self._images]
-        if self._vectors:
-            widths = [sum(shapes[index][0] for index in self._vectors), *settings.hidden]
-            branches.append(MLP(widths, settings.activation, settings))
+        pools = [SetEncoder(shapes[index], settings) for index in self._sets]
+        if sizes := [*(shapes[index][0] for index in self._vectors), *(x.features for x in pools)]:
+            branches.append(MLP([sum(sizes), *settings.hidden], settings.activation, settings))
+        self.pools = nn.ModuleList(pools)
         self.branches = nn.ModuleList(branches)
         self.features = sum(branch.features for branch in branches)
 
     def forward(self, inputs: Sequence[Tensor | Repeated]) -> Tensor:
         parts = [_through(self.branches[k], inputs[index]) for k, index in enumerate(self._images)]
-        if self._vectors:
-            mlp = cast(MLP, self.branches[-1])
-            parts.append(mlp.on_parts([inputs[index] for index in self._vectors]))
+        vectors = [inputs[index] for index in self._vectors]
+        vectors += [_through(self.pools[k], inputs[index]) for k, index in enumerate(self._sets)]
+        if vectors:
+            parts.append(cast(MLP, self.branches[-1]).on_parts(vectors))
         return side_by_side(parts)
 
 
@@ -174,7 +206,8 @@ def _convolution(channels: int, width: int) -> nn.Conv2d:
 class OwnEncoder(nn.Module):
     """Makes it as `cls(shapes, **encoder_kwargs)`, and calls it with one tensor for each shape.
 
-    Those are normalised vectors [rows, size], and images [rows, channels, height, width].
+    Those are normalised vectors [rows, size], images [rows, channels, height, width], and padded
+    sequences [rows, 1 + numbers, items].
     """
 
     def __init__(self, shapes: Sequence[tuple[int, ...]], settings: PolicySettings) -> None:

@@ -8,13 +8,19 @@ from importlib.util import find_spec
 from io import StringIO
 from typing import Any
 
+import numpy as np
 import torch
+from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 from voltrl.envs import spaces
+from voltrl.policies.heads import CompositeHead
+from voltrl.policies.normalizers import ScaleFreeNormalizer
 from voltrl.policies.policy import Policy
 from voltrl.policies.stored import blank_cpu_policy
 from voltrl.settings.checks import SetupError, missing_extra
+
+_MOST_DEVIATIONS_IN_FLOAT32 = 1e3
 
 # Before anything imports ONNX Runtime, which otherwise reports its use to Microsoft.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -32,7 +38,7 @@ def to_onnx(policy: Policy, group: str) -> bytes:
             acting,
             (list(acting.examples.values()),),
             input_names=list(acting.examples),
-            output_names=["action", "next_memory"][: 1 + ("memory" in acting.examples)],
+            output_names=acting.outputs,
             dynamic_shapes=([{0: rows}] * len(acting.examples),),
         )
     assert program is not None
@@ -55,7 +61,8 @@ class Acting(nn.Module):
     """From raw observations to actions that the environment accepts.
 
     Its inputs are each array of `observation` and `shared`, by its dotted path; `action_mask` if
-    there is one; and with memory, `memory` and `episode_start`.
+    there is one; and with memory, `memory` and `episode_start`. Its outputs are each array of
+    `action`, and any `next_memory`.
     """
 
     def __init__(self, policy: Policy, group: str) -> None:
@@ -64,15 +71,19 @@ class Acting(nn.Module):
         arrays = policy.env_spec.actor_arrays(own)
         self.paths = [path for path, _ in arrays]
         self.examples: dict[str, Tensor] = {
-            ".".join(path): spaces.stack(space, [space.sample()] * 3, (3,))
-            for path, space in arrays
+            name: _example(space, stage)
+            for name, (_, space), stage in zip(
+                _names(self.paths), arrays, self.network.inputs, strict=False
+            )
         }
+        self.outputs = _names([path for path, _ in spaces.leaves(own.action, ("action",))])
         if own.masked:
             options = sum(spaces.choice_counts(own.action))
             self.examples["action_mask"] = torch.ones(3, options, dtype=torch.bool)
         if self.network.memory_size:
             self.examples["memory"] = torch.zeros(3, self.network.memory_size)
             self.examples["episode_start"] = torch.ones(3, dtype=torch.bool)
+            self.outputs.append("next_memory")
 
     def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
         seen: dict[str, Any] = {}
@@ -85,5 +96,28 @@ class Acting(nn.Module):
         memory = (rest["memory"], [rest["episode_start"]]) if "memory" in rest else ()
         prepared = self.network.prepare(seen)
         distribution, rnn_state = self.network.act(prepared, rest.get("action_mask"), *memory)
-        action = self.network.to_action(distribution.mode())
-        return (action,) if rnn_state is None else (action, rnn_state)
+        head, raw = getattr(self.network, "action_head", None), distribution.mode()
+        parts = (
+            head.parts(raw).values()
+            if isinstance(head, CompositeHead)
+            else [self.network.to_action(raw)]
+        )
+        return (*parts,) if rnn_state is None else (*parts, rnn_state)
+
+
+def _names(paths: list[spaces.Path]) -> list[str]:
+    """Dotted, and numbered where keys that have dots themselves make two alike."""
+    names = [".".join(path) for path in paths]
+    return [f"{name}.{n}" if name in names[:n] else name for n, name in enumerate(names)]
+
+
+def _example(space: Any, stage: nn.Module) -> Tensor:
+    """It is float64 only if float32 could not tell this input's values apart."""
+    rows = np.broadcast_to(0 if isinstance(space, Box) else spaces.lowest(space), (3, *space.shape))
+    example, normalizer = spaces.to_tensors(space, rows, (3,)), getattr(stage, "normalizer", None)
+    if example.dtype != torch.float64:
+        return example
+    if not isinstance(normalizer, ScaleFreeNormalizer):
+        return example.float()
+    offsets = (normalizer.mean * normalizer.scale).abs() * (normalizer.variance > 0)
+    return example if offsets.max() > _MOST_DEVIATIONS_IN_FLOAT32 else example.float()

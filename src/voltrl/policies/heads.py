@@ -6,14 +6,17 @@ unclipped Gaussian sample. `to_action` turns that into a member of the action sp
 
 import math
 from collections.abc import Callable
+from typing import Any, cast
 
 import numpy as np
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+from tensordict import TensorDict
 from torch import Generator, Tensor, nn
 
-from voltrl.envs.spaces import choice_counts
+from voltrl.envs.spaces import Path, choice_counts, leaves, lowest, pick
+from voltrl.settings import PolicySettings
 
 # Finite, so that a forbidden option adds 0 to the entropy and not 0 times infinity.
 _FORBIDDEN = -1e30
@@ -76,6 +79,27 @@ class Gaussians:
         return (self.log_std + _LOG_SQRT_TAU + 0.5).sum(-1).expand(len(self.mean))
 
 
+class Mixed:
+    """Choices and normal variables together. A raw action has the options' numbers first."""
+
+    def __init__(self, choices: Categoricals, numbers: Gaussians) -> None:
+        self.choices, self.numbers = choices, numbers
+
+    def mode(self) -> Tensor:
+        return torch.cat([self.choices.mode().float(), self.numbers.mode()], 1)
+
+    def sample(self, generator: Generator | None) -> Tensor:
+        options = self.choices.sample(generator).float()
+        return torch.cat([options, self.numbers.sample(generator)], 1)
+
+    def log_prob(self, raw: Tensor) -> Tensor:
+        count = self.choices.log_probs.shape[1]
+        return self.choices.log_prob(raw[:, :count].long()) + self.numbers.log_prob(raw[:, count:])
+
+    def entropy(self) -> Tensor:
+        return self.choices.entropy() + self.numbers.entropy()
+
+
 class DiscreteHead(nn.Module):
     """Discrete, MultiDiscrete and MultiBinary actions, all choices in one batched operation."""
 
@@ -121,7 +145,7 @@ class DiscreteHead(nn.Module):
         return Categoricals(logits.mT if self._transposed else logits)
 
     def to_action(self, raw: Tensor) -> Tensor:
-        return (raw + self.start).view(raw.shape[0], *self.shape)
+        return (raw + self.start).view((raw.shape[0], *self.shape))
 
     def to_raw(self, action: Tensor) -> Tensor:
         return action.reshape(len(action), len(self.start)) - self.start
@@ -153,11 +177,84 @@ class BoxHead(nn.Module):
 
     def to_action(self, raw: Tensor) -> Tensor:
         action = torch.addcmul(self.centre, raw.to(self.centre.dtype), self.half_width)
-        return action.clamp_(self.low, self.high).view(raw.shape[0], *self.shape)
+        return action.clamp_(self.low, self.high).view((raw.shape[0], *self.shape))
 
     def to_raw(self, action: Tensor) -> Tensor:
         flat = action.reshape(len(action), len(self.low))
         return ((flat - self.centre) / self.half_width).float()
+
+
+class CompositeHead(nn.Module):
+    """Dict and Tuple actions and Boxes of integers: one head for all their choices, and one for all
+    their other numbers. An action of several parts is a TensorDict.
+    """
+
+    def __init__(self, features: int, space: Space, settings: PolicySettings) -> None:
+        super().__init__()
+        self._space = space
+        self._chosen = [pair for pair in leaves(space) if choice_counts(pair[1])]
+        self._drawn = [pair for pair in leaves(space) if not choice_counts(pair[1])]
+        self.choices = self.numbers = None
+        if self._chosen:
+            start = np.hstack([lowest(part).ravel().astype(np.int64) for _, part in self._chosen])
+            options = MultiDiscrete(choice_counts(space), start=start)
+            self.choices = DiscreteHead(features, options, settings.initial_logits)
+        if self._drawn:
+            low, high = np.hstack([_bounds(part) for _, part in self._drawn])
+            self.numbers = BoxHead(features, Box(low, high, dtype=np.float64), settings.initial_std)
+
+    def forward(self, features: Tensor, mask: Tensor | None) -> Categoricals | Gaussians | Mixed:
+        if self.choices is None or self.numbers is None:
+            return cast(nn.Module, self.choices or self.numbers)(features, mask)
+        return Mixed(self.choices(features, mask), self.numbers(features, None))
+
+    def parts(self, raw: Tensor) -> dict[Path, Tensor]:
+        """Each array of the action, by the keys that lead to it."""
+        count, found = 0 if self.choices is None else self.choices.shape[0], {}
+        shares = [
+            (self.choices, self._chosen, raw[:, :count].long()),
+            (self.numbers, self._drawn, raw[:, count:]),
+        ]
+        for head, arrays, own in (share for share in shares if share[0] is not None):
+            columns = (
+                cast(BoxHead, head).to_action(own).split([math.prod(a.shape) for _, a in arrays], 1)
+            )
+            for (path, array), flat in zip(arrays, columns, strict=True):
+                if array.dtype.kind != "f":
+                    flat = (flat.round() if flat.is_floating_point() else flat).long()
+                elif array.dtype != np.float64:
+                    flat = flat.float()
+                found[path] = flat.reshape((raw.shape[0], *array.shape))
+        return {path: found[path] for path, _ in leaves(self._space)}
+
+    def to_action(self, raw: Tensor) -> Any:
+        parts = self.parts(raw)
+        return parts[()] if () in parts else TensorDict(parts, raw.shape[:1])
+
+    def to_raw(self, action: Any) -> Tensor:
+        found = []
+        for head, arrays in ((self.choices, self._chosen), (self.numbers, self._drawn)):
+            if head is not None:
+                flat = [pick(action, path).reshape(-1, math.prod(a.shape)) for path, a in arrays]
+                found.append(head.to_raw(torch.cat(flat, 1)))
+        return torch.cat(found, 1)
+
+
+ActionHead = DiscreteHead | BoxHead | CompositeHead
+
+
+def make_head(features: int, space: Space, settings: PolicySettings) -> ActionHead:
+    if isinstance(space, Discrete | MultiDiscrete | MultiBinary):
+        return DiscreteHead(features, space, settings.initial_logits)
+    if isinstance(space, Box) and space.dtype in (np.float32, np.float64):
+        return BoxHead(features, space, settings.initial_std)
+    return CompositeHead(features, space, settings)
+
+
+def _bounds(space: Box) -> np.ndarray:
+    """[2, numbers]. Integers are kept to those that float64 holds exactly."""
+    bounds = np.stack([np.ravel(space.low), np.ravel(space.high)]).astype(float)
+    return bounds if space.dtype.kind == "f" else bounds.clip(-(2**53), 2**53)
 
 
 def _small_linear(features: int, outputs: int) -> nn.Linear:

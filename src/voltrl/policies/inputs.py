@@ -8,12 +8,15 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from torch import Tensor, nn
 
-from voltrl.envs.spaces import choice_counts
+from voltrl.envs.encoded import PaddedSequence
+from voltrl.envs.spaces import choice_counts, storage_dtype
 from voltrl.objectives.moments import Moments, moments_of
-from voltrl.policies.normalizers import Normalizer
+from voltrl.policies.normalizers import Normalizer, PeakScaler, ScaleFreeNormalizer
 from voltrl.settings import PolicySettings, SetupError
 
 _MAX_DEVIATIONS = 10.0
+_MIN_STD = 1e-4
+_LARGEST_PIXEL = 2**32
 # A prime, so that the samples do not fall on the same steps of every rollout.
 _FRAMES_PER_SAMPLE = 13
 
@@ -47,49 +50,110 @@ class OneHotInput(Input):
 
 
 class VectorInput(Input):
-    def __init__(self, space: Space, normalize: bool) -> None:
+    def __init__(self, space: Space, settings: PolicySettings) -> None:
         super().__init__()
         self.shape = (math.prod(space.shape or ()),)
-        self.normalizer = None
-        if normalize and isinstance(space, Box):
-            self.normalizer = Normalizer(self.shape, min_std=1e-4, initial_std=_full_scale(space))
+        self.normalizer = _normalizer(space, settings) if isinstance(space, Box) else None
 
     def forward(self, raw: Tensor, dtype: torch.dtype) -> Tensor:
-        flat = raw.reshape(raw.shape[0], *self.shape)
-        if self.normalizer is not None:
-            flat = self.normalizer(flat).clamp(-_MAX_DEVIATIONS, _MAX_DEVIATIONS)
-        return flat.to(dtype)
+        return _standardized(self.normalizer, raw.reshape(raw.shape[0], *self.shape)).to(dtype)
 
     def moments(self, raw: Tensor, rows: Tensor, pooled: bool) -> Moments | None:
-        if self.normalizer is None:
-            return None
-        return moments_of(raw.reshape(raw.shape[0], *self.shape)[rows], pooled)
+        return _moments(self.normalizer, raw.reshape(raw.shape[0], *self.shape)[rows], pooled)
+
+
+class SetInput(Input):
+    """Takes a `PaddedSequence`, and standardises each number over all the items."""
+
+    def __init__(self, space: PaddedSequence, settings: PolicySettings) -> None:
+        super().__init__()
+        self.shape = space.shape
+        self.normalizer = _normalizer(Box(-np.inf, np.inf, (space.shape[1] - 1,)), settings)
+
+    def forward(self, raw: Tensor, dtype: torch.dtype) -> Tensor:
+        present, numbers = raw[..., :1], _standardized(self.normalizer, raw[..., 1:])
+        return torch.cat([present, numbers * present], -1).to(dtype)
+
+    def moments(self, raw: Tensor, rows: Tensor, pooled: bool) -> Moments | None:
+        items = raw[rows]
+        return _moments(self.normalizer, items[items[..., 0] > 0][:, 1:], pooled)
+
+
+def _normalizer(space: Box, settings: PolicySettings) -> Normalizer | None:
+    if not settings.normalize_vectors:
+        return None
+    if not settings.rescale_inputs or space.dtype == np.uint8:
+        return Normalizer((math.prod(space.shape),), _MIN_STD, _full_scale(space))
+    return _scale_free(space, np.ravel(space.low), np.ravel(space.high))
+
+
+def _scale_free(space: Box, low: np.ndarray, high: np.ndarray) -> ScaleFreeNormalizer:
+    precision = 2 * float(np.finfo(storage_dtype(space)).eps)
+    return ScaleFreeNormalizer(low.astype(float), high.astype(float), _MIN_STD, precision)
+
+
+def _standardized(normalizer: Normalizer | None, numbers: Tensor) -> Tensor:
+    if normalizer is None:
+        return numbers
+    exact = isinstance(normalizer, ScaleFreeNormalizer)
+    return (
+        normalizer(numbers if exact else numbers.float())
+        .float()
+        .clamp(-_MAX_DEVIATIONS, _MAX_DEVIATIONS)
+    )
+
+
+def _moments(normalizer: Normalizer | None, samples: Tensor, pooled: bool) -> Moments | None:
+    if normalizer is None:
+        return None
+    exact = isinstance(normalizer, ScaleFreeNormalizer)
+    return moments_of(samples.double() if exact else samples.float(), pooled)
 
 
 class ImageInput(Input):
-    """Gives [rows, height, width, channels], the order in which convolutions run fastest."""
+    """Gives [rows, height, width, channels], the order in which convolutions run fastest.
 
-    def __init__(self, space: Box, normalize: bool, min_std: float) -> None:
+    Bytes are only scaled. Other numbers are standardised channel by channel, since a depth or a
+    temperature often has bounds that say little about its values.
+    """
+
+    def __init__(self, space: Box, settings: PolicySettings) -> None:
         super().__init__()
         self._stacked = _as_stack(space.shape)
         before, height, width, after = self._stacked
         self.shape = (height, width, before * after)
-        self._normalize = normalize
-        scale = _full_scale(space)
-        self.normalizer = Normalizer(self.shape if normalize else (), min_std * scale, scale)
+        self._per_pixel, full = settings.normalize_pixels, _full_scale(space)
+        self.normalizer: Normalizer
+        if self._per_pixel or not settings.rescale_inputs:
+            wide = settings.rescale_inputs and 255 < space.high.max() < _LARGEST_PIXEL
+            full = float(space.high.max()) if wide else full
+            shape = self.shape if self._per_pixel else ()
+            self.normalizer = Normalizer(shape, settings.min_pixel_std * full, full)
+        elif space.dtype == np.uint8:
+            self.normalizer = PeakScaler(full)
+        else:
+            low, high = (x.reshape(self._stacked) for x in (space.low, space.high))
+            self.normalizer = _scale_free(space, low.min((1, 2)).ravel(), high.max((1, 2)).ravel())
 
     def forward(self, raw: Tensor, dtype: torch.dtype) -> Tensor:
+        if isinstance(self.normalizer, ScaleFreeNormalizer):
+            return _standardized(self.normalizer, self._channels_last(raw)).to(dtype)
         pixels = self._channels_last(raw).to(dtype, copy=True)
-        if self._normalize:
+        if self._per_pixel:
             pixels -= self.normalizer.shift.to(dtype)
         return pixels.mul_(self.normalizer.scale.to(dtype))
 
     def moments(self, raw: Tensor, rows: Tensor, pooled: bool) -> Moments | None:
-        if not self._normalize:
+        if type(self.normalizer) is Normalizer and not self._per_pixel:
             return None
         # Neighbouring frames are much alike, and counting them all would slow the learner.
-        frames = self._channels_last(raw.index_select(0, rows[::_FRAMES_PER_SAMPLE]))
-        return moments_of(frames, pooled)
+        frames = raw.index_select(0, rows[::_FRAMES_PER_SAMPLE])
+        if isinstance(self.normalizer, PeakScaler):
+            return moments_of(frames.max()[None] if len(frames) else frames.flatten(), pooled)
+        frames = self._channels_last(frames)
+        return _moments(
+            self.normalizer, frames if self._per_pixel else frames.flatten(0, 2), pooled
+        )
 
     def _channels_last(self, raw: Tensor) -> Tensor:
         frames = raw.reshape(raw.shape[0], *self._stacked)
@@ -99,14 +163,18 @@ class ImageInput(Input):
 def make_input(space: Space, settings: PolicySettings) -> Input:
     if isinstance(space, Discrete | MultiDiscrete):
         return OneHotInput(space)
+    if isinstance(space, PaddedSequence):
+        return SetInput(space, settings)
     if isinstance(space, Box) and is_image(space, settings):
-        return ImageInput(space, settings.normalize_pixels, settings.min_pixel_std)
-    return VectorInput(space, settings.normalize_vectors)
+        return ImageInput(space, settings)
+    return VectorInput(space, settings)
 
 
 def is_image(space: Space, settings: PolicySettings) -> bool:
     """Whether this array is to go through a CNN."""
     if not isinstance(space, Box) or settings.encoder == "mlp" or not 2 <= len(space.shape) <= 5:
+        return False
+    if isinstance(space, PaddedSequence):
         return False
     if settings.encoder == "impala":
         return True
@@ -126,6 +194,15 @@ def conv_output_size(size: int, layers: list[list[int]]) -> int:
     for _, kernel, stride in layers:
         size = (size - kernel) // stride + 1
     return size
+
+
+def covered_size(size: int, layers: list[list[int]]) -> int:
+    """The least side, from this one up, of which the convolutions leave nothing over."""
+    if not layers:
+        return size
+    (_, kernel, stride), *later = layers
+    outputs = math.ceil(max(size - kernel, 0) / stride) + 1
+    return (covered_size(outputs, later) - 1) * stride + kernel
 
 
 def _as_stack(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, Protocol, cast
 
 import torch
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Discrete
 from torch import Generator, Tensor, nn
 
 from voltrl._compat import KeepsReleasedNames
@@ -15,7 +15,7 @@ from voltrl.envs import spaces
 from voltrl.envs.env_spec import GLOBAL_KEYS, AgentGroup, EnvSpec
 from voltrl.objectives.moments import Moments
 from voltrl.policies.encoders import Repeated
-from voltrl.policies.heads import BoxHead, DiscreteHead
+from voltrl.policies.heads import ActionHead, make_head
 from voltrl.policies.inputs import ImageInput, make_input
 from voltrl.policies.normalizers import Normalizer, ValueHead
 from voltrl.policies.trunk import Trunk
@@ -48,7 +48,7 @@ class Network(nn.Module, KeepsReleasedNames, ABC):
 
     memory_size = 0
     """The width of `rnn_state`."""
-    action_head: DiscreteHead | BoxHead
+    action_head: ActionHead
     """From `make_action_head`. A network that has none writes `to_action` and `to_raw` itself."""
     value_head: ValueHead
     """Only in a network that has a critic."""
@@ -83,11 +83,9 @@ class Network(nn.Module, KeepsReleasedNames, ABC):
         changes: dict[str, Any] = {} if recurrent else {"recurrent": "none", "public_hidden": []}
         return Trunk(shapes, self.group.public, replace(self.settings, **changes))
 
-    def make_action_head(self, features: int) -> DiscreteHead | BoxHead:
+    def make_action_head(self, features: int) -> ActionHead:
         """A new layer that takes features and a mask, and gives a `Distribution`."""
-        if isinstance(space := self.group.action, Box):
-            return BoxHead(features, space, self.settings.initial_std)
-        return DiscreteHead(features, space, self.settings.initial_logits)
+        return make_head(features, self.group.action, self.settings)
 
     @abstractmethod
     def act(

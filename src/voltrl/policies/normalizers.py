@@ -4,6 +4,7 @@ They change only when the learner calls `update`, never in a forward pass, so ac
 evaluating cannot move them.
 """
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -37,7 +38,12 @@ class Normalizer(nn.Module):
         if batch.samples == 0:
             return
         seen = Moments(self.samples, self.mean, self.variance)
-        self.samples, self.mean, self.variance = merge(seen, batch)
+        # In place, since a traced pass holds on to these.
+        for old, new in zip(seen, merge(seen, batch), strict=True):
+            old.copy_(new)
+        self._apply_statistics()
+
+    def _apply_statistics(self) -> None:
         self.shift.copy_(self.mean)
         self.scale.copy_(1 / self.variance.sqrt().clamp(min=self.min_std))
 
@@ -46,6 +52,53 @@ class Normalizer(nn.Module):
 
     def restore(self, standardized: Tensor) -> Tensor:
         return standardized / self.scale + self.shift
+
+
+class ScaleFreeNormalizer(Normalizer):
+    """For numbers of any size. `min_std` holds only for one that has never varied.
+
+    Args:
+        low, high: the bounds of one sample. If they are far from -1 and 1, they stand in for the
+            statistics until the first update.
+        precision: the share of a number that is lost when it is stored.
+    """
+
+    def __init__(self, low: np.ndarray, high: np.ndarray, min_std: float, precision: float) -> None:
+        super().__init__(low.shape, min_std)
+        self._precision = max(precision, 1e-13)
+        with np.errstate(all="ignore"):
+            centre, half = low / 2 + high / 2, high / 2 - low / 2
+            far = (half > 100) | (half < 0.01) | (abs(centre) > 10 * half)
+            known = far & (half > 1e-30) & (abs(centre) + half < 1e15)
+            self.shift.copy_(torch.tensor(np.where(known, centre, 0)))
+            self.scale.copy_(torch.tensor(np.where(known, 1 / half, 1)))
+
+    def forward(self, raw: Tensor) -> Tensor:
+        centred = raw - self.shift
+        if raw.dtype == torch.float64:
+            # What float32 has rounded off the mean.
+            centred = centred - (self.mean - self.mean.float())
+        return centred * self.scale
+
+    def _apply_statistics(self) -> None:
+        # So that mere rounding is not blown up.
+        std = self.variance.sqrt().maximum(self._precision * self.mean.abs()).clamp(min=1e-30)
+        self.shift.copy_(self.mean)
+        self.scale.copy_(1 / std.where(self.variance > 0, std.clamp(min=self.min_std)))
+
+
+class PeakScaler(Normalizer):
+    """Divides bytes by their full scale, or by less if they never get near it, as labels do not.
+
+    Its samples are the largest value of each batch.
+    """
+
+    def __init__(self, full_scale: float) -> None:
+        super().__init__((), 1, full_scale)
+        self._full_scale = full_scale
+
+    def _apply_statistics(self) -> None:
+        self.scale.copy_(1 / (2 * self.mean).clamp(1, self._full_scale))
 
 
 class ValueHead(nn.Module):

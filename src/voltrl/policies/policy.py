@@ -1,6 +1,7 @@
 """The policy of a whole environment, and its interface for NumPy observations."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
@@ -8,20 +9,27 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import Space
-from torch import nn
+from gymnasium.spaces import Dict
+from torch import Tensor, nn
 
 from voltrl._compat import KeepsReleasedNames
 from voltrl.envs import spaces
 from voltrl.envs.env_spec import EnvSpec
 from voltrl.envs.joint import joint_state
+from voltrl.envs.masks import read_mask
 from voltrl.policies.actor_critic import ActorCritic
 from voltrl.policies.encoders import Encoder
+from voltrl.policies.heads import Categoricals
 from voltrl.policies.inputs import is_image
-from voltrl.policies.network import Network
+from voltrl.policies.network import Distribution, Network
 from voltrl.settings import PolicySettings, SetupError
 from voltrl.settings.importing import class_path
 
 _WIDE_LAYER = 256
+_NO_MASK = (
+    "This policy was trained with action masks and was given none, so it may choose a forbidden "
+    "action. Pass action_masks=info['action_mask'] or env.action_masks(), or use voltrl.evaluate."
+)
 
 
 class Policy(nn.Module, KeepsReleasedNames):
@@ -48,6 +56,8 @@ class Policy(nn.Module, KeepsReleasedNames):
         # A list, because a group's name need not be a legal name for a submodule.
         self.groups = nn.ModuleList(self.networks.values())
         self.is_large = is_large(spec, settings)
+        self.run_settings: dict[str, Any] = {}
+        """If it was loaded, its run's `env`, `eval` and `seed` as plain data."""
 
     @property
     def device(self) -> torch.device:
@@ -80,7 +90,7 @@ class Policy(nn.Module, KeepsReleasedNames):
         action_masks: Any = None,
         group: str | None = None,
         shared: Any = None,
-    ) -> tuple[np.ndarray, np.ndarray | None]:
+    ) -> tuple[Any, np.ndarray | None]:
         """Choose actions for one raw observation or a batch, as Stable-Baselines3's policies do.
 
         Args:
@@ -95,24 +105,62 @@ class Policy(nn.Module, KeepsReleasedNames):
         Returns:
             Actions that the environment accepts, and the memory for the next call.
         """
-        group = self._group_name(group)
-        network, space = self.networks[group], self.env_spec.groups[group].action
-        batch, seen = self._read(group, observation, shared)
-        inputs = network.prepare(seen)
-        rows = len(inputs[0])
-        mask = None
-        if action_masks is None and network.group.masked and isinstance(observation, Mapping):
-            action_masks = observation.get("action_mask")
-        if action_masks is not None:
-            flags = spaces.read_mask(action_masks, rows, sum(spaces.choice_counts(space)))
-            mask = torch.tensor(flags, device=self.device)
-        memory = self._memory(network, rows, state, episode_start)
-        distribution, rnn_state = network.act(inputs, mask, *memory)
+        given = (observation, state, episode_start, action_masks, group, shared)
+        network, batch, distribution, rnn_state = self._act(*given)
         raw = distribution.mode() if deterministic else distribution.sample(None)
-        action = network.to_action(raw).cpu().numpy().astype(space.dtype)
-        # `[()]` makes a single Discrete action a scalar, which can index a table or key a dict.
-        action = action.reshape((*batch, *action.shape[1:]))[()]
-        return action, None if rnn_state is None else rnn_state.cpu().numpy()
+        space = network.group.action
+        shaped = spaces.mapped(
+            space, lambda a, x: x.reshape((*batch, *a.shape)), network.to_action(raw)
+        )
+        return spaces.as_raw(space, shaped), None if rnn_state is None else rnn_state.cpu().numpy()
+
+    @torch.no_grad()
+    def action_probabilities(
+        self,
+        observation: Any,
+        state: np.ndarray | None = None,
+        episode_start: Any = None,
+        action_masks: Any = None,
+        group: str | None = None,
+        shared: Any = None,
+    ) -> np.ndarray:
+        """The chance of each option, laid out as a mask is: choice after choice.
+
+        The arguments are `predict`'s. Continuous parts of an action are left out; see `log_prob`.
+        """
+        given = (observation, state, episode_start, action_masks, group, shared)
+        network, batch, distribution, _ = self._act(*given)
+        choices = getattr(distribution, "choices", distribution)
+        if not isinstance(choices, Categoricals):
+            raise SetupError("These actions are continuous. Use log_prob(observation, action).")
+        counts, grid = spaces.choice_counts(network.group.action), choices.log_probs.exp().cpu()
+        each = [grid[:, choice, :count] for choice, count in enumerate(counts)]
+        return torch.cat(each, 1).numpy().reshape(*batch, -1)
+
+    @torch.no_grad()
+    def log_prob(
+        self,
+        observation: Any,
+        action: Any,
+        state: np.ndarray | None = None,
+        episode_start: Any = None,
+        action_masks: Any = None,
+        group: str | None = None,
+        shared: Any = None,
+    ) -> np.ndarray:
+        """The log of the chance of sampling the action. The other arguments are `predict`'s.
+
+        For continuous parts it is the density before clipping, with the bounds at -1 and 1.
+        """
+        given = (observation, state, episode_start, action_masks, group, shared)
+        network, batch, distribution, _ = self._act(*given)
+
+        def rows(array: Any, part: Any) -> Tensor:
+            flat = np.broadcast_to(part, (*batch, *array.shape)).reshape((-1, *array.shape))
+            return torch.tensor(flat.astype(float if array.dtype.kind == "f" else np.int64))
+
+        taken = spaces.mapped(network.group.action, lambda *x: rows(*x).to(self.device), action)
+        return distribution.log_prob(network.to_raw(taken)).cpu().numpy().reshape(batch)[()]
 
     @torch.no_grad()
     def value(
@@ -139,6 +187,22 @@ class Policy(nn.Module, KeepsReleasedNames):
         value = network.value(inputs, *self._memory(network, len(inputs[0]), state, episode_start))
         return value.cpu().numpy().reshape(batch)[()]
 
+    def _act(
+        self, observation: Any, state: Any, starts: Any, masks: Any, group: str | None, shared: Any
+    ) -> tuple[Network, tuple[int, ...], Distribution, Tensor | None]:
+        group = self._group_name(group)
+        network, (batch, seen) = self.networks[group], self._read(group, observation, shared)
+        rows, mask = math.prod(batch), None
+        if masks is None and network.group.masked:
+            masks = observation.get("action_mask") if isinstance(observation, Mapping) else None
+            if masks is None:
+                # The caller is behind the public method and its decorator.
+                warnings.warn(_NO_MASK, stacklevel=4)
+        if masks is not None and spaces.choice_counts(network.group.action):
+            mask = torch.tensor(read_mask(masks, rows, network.group.action), device=self.device)
+        memory = self._memory(network, rows, state, starts)
+        return network, batch, *network.act(network.prepare(seen), mask, *memory)
+
     def _group_name(self, group: str | None) -> str:
         if group is None and len(self.networks) == 1:
             return next(iter(self.networks))
@@ -151,6 +215,12 @@ class Policy(nn.Module, KeepsReleasedNames):
     ) -> tuple[tuple[int, ...], dict[str, Any]]:
         """The shape of the batch as it was given, and what the actor sees as flat rows."""
         space = self.env_spec.groups[group].observation
+        if isinstance(observation, tuple | Mapping) and not _fits(space, observation):
+            raise SetupError(
+                f"The observation is a {type(observation).__name__} that does not fit {space}. "
+                "Pass one agent's observation or a batch of them, without the info beside it."
+            )
+        observation = spaces.mapped(space, _encoded, observation)
         batch = _batch_shape(space, observation)
         seen = {"observation": self._rows(space, observation, batch)}
         if self.env_spec.shared is not None:
@@ -174,17 +244,22 @@ class Policy(nn.Module, KeepsReleasedNames):
                     raise SetupError(f"This critic is central. Pass world={{{name!r}: ...}} too.")
                 rows = spaces.to_tensors(own.observation, everyone[name], (1, own.agents))
                 world[name] = joint_state(own.observation, rows, torch.ones(1, own.agents) > 0)
-        elif world is None:
-            raise SetupError("This critic is central. Pass the environment's state as world=.")
+        else:
+            # Under `env.critic_only`, the observation has the state's keys.
+            if world is None and isinstance(spec.state, Dict) and _fits(spec.state, observation):
+                world = observation
+            if world is None:
+                raise SetupError("This critic is central. Pass the environment's state as world=.")
+            world = spaces.mapped(spec.state, _encoded, world)
         agent = torch.arange(math.prod(batch), device=self.device) % agents
         return {"state": self._rows(spec.state, world, (len(agent),)), "agent": agent}
 
     def _rows(self, space: Space, raw: Any, batch: tuple[int, ...]) -> Any:
-        entries = spaces.children(space)
-        if entries is not None:
-            return {k: self._rows(v, spaces.pick(raw, (k,)), batch) for k, v in entries.items()}
-        spread = np.broadcast_to(raw, (*batch, *(space.shape or ())))
-        return spaces.to_tensors(space, spread, (-1,)).to(self.device)
+        def rows(array: Any, part: Any) -> Tensor:
+            spread = np.broadcast_to(part, (*batch, *array.shape))
+            return spaces.to_tensors(array, spread, (-1,)).to(self.device)
+
+        return spaces.mapped(space, rows, raw)
 
     def _memory(
         self, network: Network, rows: int, state: np.ndarray | None, episode_start: Any
@@ -207,6 +282,33 @@ def is_large(spec: EnvSpec, settings: PolicySettings) -> bool:
     arrays = [array for space in seen for _, array in spaces.leaves(space)]
     wide = max(settings.hidden, default=0) >= _WIDE_LAYER
     return wide or any(is_image(array, settings) for array in arrays)
+
+
+def _fits(space: Space, observation: Any) -> bool:
+    try:
+        parts = [(array, spaces.pick(observation, path)) for path, array in spaces.leaves(space)]
+    except SetupError:
+        return False
+    plain = (part for array, part in parts if not isinstance(array, spaces.Encoded))
+    return not any(
+        isinstance(x, Mapping)
+        for part in plain
+        for x in (part if isinstance(part, tuple) else [part])
+    )
+
+
+def _encoded(space: Space, raw: Any) -> Any:
+    """One value or a batch. An array in the encoded form is taken as it is."""
+    if not isinstance(space, spaces.Encoded):
+        return raw
+    if isinstance(raw, np.ndarray) and raw.shape[-len(space.shape) :] == space.shape:
+        return raw
+    try:
+        return space.encode(raw)
+    except (TypeError, ValueError):
+        if not isinstance(raw, list | tuple | np.ndarray):
+            raise
+        return np.stack([spaces.copier(space)(each) for each in raw])
 
 
 def _batch_shape(space: Space, observation: Any) -> tuple[int, ...]:

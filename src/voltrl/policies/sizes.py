@@ -10,7 +10,6 @@ from torch import nn
 from voltrl.envs import spaces
 from voltrl.envs.env_spec import EnvSpec, decision_bytes
 from voltrl.policies.actor_critic import ActorCritic
-from voltrl.policies.heads import DiscreteHead
 from voltrl.policies.inputs import Input
 from voltrl.policies.policy import Policy
 from voltrl.policies.trunk import Trunk
@@ -48,13 +47,12 @@ def policy_size(
                 group, memory = spec.groups[name], 4 * network.memory_size
                 # An image that agents share is convolved once for them all.
                 outputs = _outputs(network, group.agents if policy.env_spec.global_spaces else 1)
-                head = network.action_head.linear
-                actor = (*network.trunks[0].modules(), head)
+                actor = (*network.trunks[0].modules(), *network.action_head.modules())
                 widest = max(widest, *(outputs.get(layer, 0) for layer in actor))
                 seen = sum(math.prod(array.shape) for _, array in spaces.leaves(group.observation))
                 inputs[name] = decision_bytes(group) + seen * dtype.itemsize + memory
                 # The entropy makes two more float32 arrays of the size of the head's output.
-                entropy = 8 * head.out_features * isinstance(network.action_head, DiscreteHead)
+                entropy = 8 * sum(spaces.choice_counts(group.action))
                 activations[name] = sum(outputs.values()) + memory + entropy
         weights = sum(weight.nbytes for weight in policy.parameters())
     except (RuntimeError, TypeError) as error:

@@ -10,6 +10,7 @@ from typing import IO, Any
 
 import torch
 
+from voltrl._compat import RELEASED_POLICY, released_env
 from voltrl.envs.env_spec import EnvSpec
 from voltrl.plugins import is_installed
 from voltrl.policies.actor_critic import ActorCritic
@@ -23,7 +24,7 @@ from voltrl.settings.references import locate
 from voltrl.settings.trust import Trust, require_trust
 
 CHECKPOINT_FORMAT = 2
-"""The latest, which names a network. A checkpoint that need not is written in format 1."""
+"""Format 1 has no network's name, no algorithm's settings, and fewer of the policy's."""
 LAST_CHECKPOINT = Path("checkpoints", "last.ckpt")
 CHECKPOINT_IN_ARCHIVE = "policy.ckpt"
 THIS_ARCHIVE = "<archive>"
@@ -61,6 +62,8 @@ def read_checkpoint(run: str | os.PathLike[str]) -> Checkpoint:
             f"{path} has format {found}, and this voltrl reads up to {CHECKPOINT_FORMAT}. "
             "Upgrade voltrl."
         )
+    if found == 1:
+        checkpoint["voltrl"]["env"]["init_args"] = released_env(checkpoint["voltrl"]["env"])
     settings = checkpoint["voltrl"]["env"]["init_args"]
     for name, value in settings.items():
         if packed and isinstance(value, str):
@@ -113,9 +116,24 @@ def policy_weights(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
     return {k.removeprefix("policy."): v for k, v in weights if k.startswith("policy.")}
 
 
+def load_weights(policy: Policy, weights: dict[str, torch.Tensor], source: str) -> None:
+    try:
+        policy.load_state_dict(weights)
+    except RuntimeError as error:
+        cause = str(error).splitlines()[1].strip()[:200]
+        raise SetupError(
+            f"{source} has a network of another shape: {cause}\n"
+            "Use its policy settings, and an environment with the same spaces."
+        ) from error
+
+
+def stored_policy_settings(description: dict[str, Any]) -> PolicySettings:
+    return PolicySettings(**RELEASED_POLICY | description["settings"])
+
+
 def user_code(description: dict[str, Any]) -> list[str]:
     """What building this policy would import, besides voltrl and its installed plugins."""
-    settings, network = PolicySettings(**description["settings"]), description.get("network")
+    settings, network = stored_policy_settings(description), description.get("network")
     own_network = [network] if network and not is_installed(network) else []
     return [settings.encoder] * settings.has_own_encoder + own_network
 
@@ -125,6 +143,7 @@ def policy_from(checkpoint: Checkpoint, trust: Trust = False) -> Policy:
         require_trust(path, trust)
     policy = blank_cpu_policy(checkpoint["voltrl"]["policy"])
     policy.load_state_dict(policy_weights(checkpoint))
+    policy.run_settings = {key: checkpoint["voltrl"][key] for key in ("env", "eval", "seed")}
     return policy.eval()
 
 
@@ -136,7 +155,7 @@ def blank_cpu_policy(description: dict[str, Any]) -> Policy:
     with torch.random.fork_rng(devices=[]):
         return Policy(
             EnvSpec.from_plain(description["layout"]),
-            PolicySettings(**description["settings"]),
+            stored_policy_settings(description),
             torch.bfloat16 if low_precision else torch.float32,
             import_class(path, Network) if (path := description.get("network")) else ActorCritic,
             description.get("network_args"),

@@ -10,6 +10,7 @@ from torch import Tensor
 from voltrl._compat import current_keys, stored_keys
 from voltrl.collectors.trajectories import Trajectories, take_rows
 from voltrl.envs.env_spec import AgentGroup
+from voltrl.envs.spaces import mapped, storage_dtype
 from voltrl.settings import ReplaySettings
 
 
@@ -36,6 +37,13 @@ class ReplayBuffer(ABC):
         self.slicer.forget(restarted.repeat_interleave(self.group.agents))
         return self.slicer(trajectories)
 
+    def as_collected(self, steps: dict[str, Any]) -> dict[str, Any]:
+        """Stored steps, made like new ones. The first release had no float64."""
+        steps = current_keys(steps)
+        if "observation" in steps:
+            steps["observation"] = mapped(self.group.observation, _as_stored, steps["observation"])
+        return steps
+
     @abstractmethod
     def add(self, items: Trajectories, priorities: Tensor) -> None:
         """Store what `split` gave, which may be nothing."""
@@ -57,6 +65,10 @@ class ReplayBuffer(ABC):
     @abstractmethod
     def load_state_dict(self, state: dict[str, Any], share: slice | None = None) -> None:
         """If the number of ranks has changed, it is to add a `share` of each earlier rank's."""
+
+
+def _as_stored(space: Any, rows: Tensor) -> Tensor:
+    return rows.double() if storage_dtype(space) == "float64" else rows
 
 
 class SequenceSlicer:

@@ -7,7 +7,7 @@ from tensordict import TensorDict
 from torch import Tensor
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 
-from voltrl._compat import current_keys, stored_keys
+from voltrl._compat import stored_keys
 from voltrl.collectors.trajectories import Trajectories
 from voltrl.envs.env_spec import AgentGroup
 from voltrl.replay.buffer import ReplayBuffer, ReplaySample
@@ -87,7 +87,7 @@ class SequenceBuffer(ReplayBuffer):
         if share is None:
             self._generator.set_state(state["random"])
         if "rows" in state:
-            steps = TensorDict(current_keys(state["rows"]), state["rows"]["valid"].shape)
+            steps = TensorDict(self.as_collected(state["rows"]), state["rows"]["valid"].shape)
             # Writing those before the oldest again puts the writer back where it was.
             for part in [share] if share else [slice(None), slice(state["added"] % len(steps))]:
                 self.add(Trajectories(steps[part]), state["priorities"][part])

@@ -4,6 +4,7 @@ import time
 from typing import Any, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_warn
 
 from voltrl.learning.algorithm import Algorithm
 
@@ -54,6 +55,17 @@ class Budget(Callback):
         algorithm.total_steps, algorithm.wall_clock = self.total_steps, lambda: self.seconds
         algorithm.stop_at_score = self.stop_at_score
 
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        done = cast(Algorithm, pl_module).progress
+        spent = self.met(done.env_steps, done.episodes, self.seconds, done.eval_score)
+        if spent and (done.evaluated or self.stopped_by):
+            rank_zero_warn(
+                f"The Budget is already spent: {spent}={getattr(self, spent)} has been met, after "
+                f"{done.env_steps:,} steps. To train on, raise it; it counts from the first fit."
+            )
+        # An earlier fit of this Trainer has left it set.
+        trainer.should_stop = False
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A run may have been stopped after it met a limit, and before it had finished.
         if cast(Algorithm, pl_module).progress.env_steps:
@@ -63,7 +75,7 @@ class Budget(Callback):
         self._check(trainer, cast(Algorithm, pl_module))
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not trainer.sanity_checking:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
             self._check(trainer, cast(Algorithm, pl_module))
 
     def state_dict(self) -> dict[str, Any]:

@@ -88,8 +88,6 @@ def read_runs(paths: Iterable[Path], metric: str) -> list[Run]:
     for folder in folders.values():
         columns, rows = _read_metrics(folder / "metrics.csv", metric)
         known.update(columns)
-        if not len(rows):
-            _log.warning("Warning: %s has logged no %s, and is left out.", folder, metric)
         finished = read_record(folder / "summary.json").get("status") == "finished"
         settings = flatten(read_record(folder / "config.yaml"))
         logged = dict(zip(("metric", *AXES), rows.T, strict=True))
@@ -97,6 +95,8 @@ def read_runs(paths: Iterable[Path], metric: str) -> list[Run]:
     _fill_in_later_settings(runs)
     if all(run.steps < 0 for run in runs):
         raise SetupError(f"No run has logged {metric}. {suggest(metric, known - {metric})}")
+    for run in (run for run in runs if run.steps < 0):
+        _log.warning("Warning: %s has logged no %s, and is left out.", run.folder, metric)
     return runs
 
 
@@ -168,9 +168,13 @@ def _read_metrics(path: Path, metric: str) -> tuple[Sequence[str], np.ndarray]:
         with path.open(encoding="utf-8-sig", newline="") as file:
             reader = csv.DictReader(file)
             # A line that is still being written has cells missing.
-            whole = (row for row in reader if row.get(metric) and None not in row.values())
-            rows = np.array([[float(row[name]) for name in (metric, *AXES)] for row in whole])
-            columns = reader.fieldnames or []
+            found, axes = [], dict.fromkeys(AXES, "0")
+            for row in (row for row in reader if None not in row.values()):
+                # The first release wrote a callback's own metrics without the axes.
+                axes = {name: row[name] or before for name, before in axes.items()}
+                if row.get(metric):
+                    found.append([*map(float, (row[metric], *axes.values()))])
+            rows, columns = np.array(found), reader.fieldnames or []
     except OSError as error:
         raise unreadable(path, error) from error
     except (KeyError, ValueError, csv.Error) as error:

@@ -6,13 +6,14 @@ from io import BytesIO
 
 from voltrl.runs.comparing import AXES, Group
 from voltrl.settings.checks import missing_extra
+from voltrl.settings.importing import DIGEST
 
 try:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter, MaxNLocator
 except ModuleNotFoundError as error:
-    raise missing_extra("voltrl report", "plots") from error
+    raise missing_extra("Plotting", "plots") from error
 
 # Okabe and Ito's, which the colour-blind can tell apart.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -39,16 +40,23 @@ def draw(groups: Sequence[Group], metric: str) -> dict[str, bytes]:
     """By their suffixes. Each environment has a row, with its best `MOST_CURVES` groups."""
     environments = list(dict.fromkeys(group.environment for group in groups))
     rows = [[g for g in groups if g.environment == name][:MOST_CURVES] for name in environments]
-    heights = [2.6 + 0.17 * -(-len(row) // _columns(row)) for row in rows]
+    figure = figure_of([(metric, row) for row in rows])
+    files = {suffix: BytesIO() for suffix in ("pdf", "png")}
     with rc_context(_STYLE):  # type: ignore[arg-type]
-        figure = Figure((6.75, sum(heights)), layout="constrained")
-        parts = figure.subfigures(len(rows), squeeze=False, height_ratios=heights)[:, 0]
-        for part, row in zip(parts, rows, strict=True):
-            _draw_row(part, row, _NAMES.get(metric, metric))
-        files = {suffix: BytesIO() for suffix in ("pdf", "png")}
         for suffix, file in files.items():
             figure.savefig(file, format=suffix, dpi=200)
     return {suffix: file.getvalue() for suffix, file in files.items()}
+
+
+def figure_of(rows: Sequence[tuple[str, Sequence[Group]]]) -> Figure:
+    """Each row has one metric of some groups, against steps and against time."""
+    heights = [2.6 + 0.17 * -(-len(groups) // _columns(groups)) for _, groups in rows]
+    with rc_context(_STYLE):  # type: ignore[arg-type]
+        figure = Figure((6.75, sum(heights)), layout="constrained")
+        parts = figure.subfigures(len(rows), squeeze=False, height_ratios=heights)[:, 0]
+        for part, (metric, groups) in zip(parts, rows, strict=True):
+            _draw_row(part, groups, _NAMES.get(metric, metric))
+    return figure
 
 
 def _draw_row(figure: Figure, groups: Sequence[Group], name: str) -> None:
@@ -64,7 +72,11 @@ def _draw_row(figure: Figure, groups: Sequence[Group], name: str) -> None:
             panel.plot(x / scale, middle, ls=_DASHES[dashes], lw=1.4, **style)
             panel.fill_between(x / scale, low, high, color=_COLOURS[colour], alpha=0.15, lw=0)
     panels[0].set(xlabel="Environment steps", ylabel=name)
-    panels[0].set_title(groups[0].environment, loc="left", fontweight="bold")
+    panels[0].set_title(
+        DIGEST.sub("", groups[0].environment).removeprefix("__main__:"),
+        loc="left",
+        fontweight="bold",
+    )
     panels[0].xaxis.set_major_formatter(EngFormatter(sep=""))
     panels[1].set(xlabel=f"Wall time ({unit})")
     for panel in panels:

@@ -1,6 +1,7 @@
 """The folder that holds a run."""
 
 import json
+import logging
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,7 +18,8 @@ from voltrl.evaluation.metrics import without_nan
 from voltrl.policies.stored import LAST_CHECKPOINT
 from voltrl.runs.files import replacing
 from voltrl.settings.checks import SetupError, unreadable
-from voltrl.settings.defaults import Defaults, Flat, flatten
+from voltrl.settings.defaults import Defaults, Flat, flatten, scalars
+from voltrl.settings.importing import DIGEST
 from voltrl.settings.run import BUDGETS
 
 FOLDER_FORMAT = 1
@@ -33,6 +35,8 @@ _LIBRARIES = ("voltrl", "torch", "torchrl", "tensordict", "lightning", "gymnasiu
 # Ten times as fast as the plain one, and a command reads the settings of all its neighbours.
 _YAML = yaml.CSafeLoader
 
+_log = logging.getLogger(__name__)
+
 
 class RunFolder:
     """Where a run lives. `config` is for its `config.yaml`, and it began with these `defaults`."""
@@ -45,6 +49,8 @@ class RunFolder:
         self.summary: dict[str, Any] = {}
         """As it was when it was opened; empty for a new run."""
         self.settings_before: Flat = {}
+        self.origins: dict[str, str] = {}
+        """Digests of what shapes the run and is in no setting, by the words for it."""
         self.run_id = uuid.uuid4().hex[:12]
 
     def open(self) -> None:
@@ -64,16 +70,39 @@ class RunFolder:
             return
         self.settings_before = stored_settings(self.path)
         found = changes(self.settings_before, flatten(self.config), self._defaults.plain).items()
+        # An environment that has been mended is to go on, as it does when it is in a file.
+        mended = [key for key, (a, b) in found if _without_digests(a) == _without_digests(b)]
+        for key in mended:
+            if self.summary.get("status") == "finished":
+                raise SetupError(
+                    f"{self.path} is finished, and the code or state of its {key} has changed "
+                    "since. Choose another run_dir, with init_from to keep the weights."
+                )
+            _log.warning("Warning: the code or state of %s has changed since this run began.", key)
         changed = [
             f"{key}={now} (it was {was})"
             for key, (was, now) in found
             # The optimiser's state is of a kind that suits the precision.
             if key.partition(".")[0] not in _MAY_CHANGE or key == "trainer.precision"
+            if key not in mended
         ]
         if changed:
             raise SetupError(
                 f"{self.path} holds a run with other settings: {', '.join(changed[:5])}.\n"
                 "Choose another run_dir, or go back to those settings to continue it."
+            )
+
+    def warn_of_changes(self, origins: dict[str, str]) -> None:
+        """Or a user who has edited some code would take the old run for a new experiment."""
+        self.origins, before = origins, self.summary.get("origins", {})
+        if holds_work(self.path) and (
+            changed := [k for k in origins if before.get(k, origins[k]) != origins[k]]
+        ):
+            _log.warning(
+                "Warning: %s is not trained anew, although its %s changed. For a new experiment, "
+                "give another name, seed or run_dir.",
+                self.path,
+                " and its ".join(changed),
             )
 
     def require_nothing_lost(self) -> None:
@@ -97,6 +126,7 @@ class RunFolder:
             "run_id": self.run_id,
             "status": status,
             **without_nan(metrics),
+            "origins": self.origins,
             "versions": library_versions(),
         }
         with replacing(self._summary_file) as file:
@@ -106,6 +136,10 @@ class RunFolder:
         """Those that a killed command left."""
         for draft in self.last_checkpoint.parent.glob(".*.partial"):
             draft.unlink()
+
+
+def _without_digests(value: Any) -> list[Any]:
+    return [DIGEST.sub("", x) if isinstance(x, str) else x for x in scalars(value)]
 
 
 def holds_work(path: Path) -> bool:

@@ -31,10 +31,12 @@ class SignalWatch:
 
     It listens in a thread, since Python's handlers wait for as long as a collective does.
     While `saving` is held, only a second Ctrl-C ends the process.
+    In a process that it does not own, such as a notebook's, Ctrl-C raises KeyboardInterrupt.
     """
 
-    def __init__(self, saving: Lock) -> None:
+    def __init__(self, saving: Lock, owns_process: bool = True) -> None:
         self.received = 0
+        self._owns_process, self._given_up = owns_process, False
         self._saving = saving
 
     @contextmanager
@@ -70,6 +72,8 @@ class SignalWatch:
 
     def _receive(self, number: int, _: Any = None) -> None:
         self.received = self.received or number
+        if self._given_up:
+            raise KeyboardInterrupt
 
     def _watch(self, on_signal: Callable[[int], None], before_exit: Callable[[], None]) -> None:
         while (number := self._next(None)) not in STOP_SIGNALS:
@@ -84,6 +88,15 @@ class SignalWatch:
                 return
             if number == signal.SIGINT and time.monotonic() - began > _ECHO_SECONDS:
                 break
+        if self.received == signal.SIGINT and not self._owns_process:
+            self._given_up = True
+            before_exit()
+            # A real signal, since only that breaks off a call that is waiting.
+            if POSIX_SIGNALS:
+                signal.pthread_kill(main_thread().ident or 0, signal.SIGINT)
+            else:
+                signal.raise_signal(signal.SIGINT)
+            return
         text = "\nStopped. The same command continues the run from its last checkpoint."
         try:
             before_exit()
@@ -107,9 +120,9 @@ class SaveOnSignal(Callback):
     It must come after `latest` among the callbacks.
     """
 
-    def __init__(self, latest: LatestCheckpoint) -> None:
+    def __init__(self, latest: LatestCheckpoint, owns_process: bool = True) -> None:
         self._latest = latest
-        self._watch = SignalWatch(latest.saving)
+        self._watch = SignalWatch(latest.saving, owns_process)
 
     @property
     def received(self) -> int:

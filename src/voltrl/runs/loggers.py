@@ -2,7 +2,7 @@
 
 import csv
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
@@ -16,7 +16,7 @@ from voltrl.envs.seeds import Purpose, env_seeds
 from voltrl.evaluation.recording import Recorder
 from voltrl.learning.algorithm import Algorithm
 from voltrl.runs.files import replacing
-from voltrl.settings.checks import missing_extra
+from voltrl.settings.checks import SetupError, missing_extra
 from voltrl.settings.run import LoggerSettings
 
 _CLIP_KEY = "eval/clip"
@@ -27,8 +27,9 @@ class MetricsFile(Logger):
 
     name, version = "metrics", ""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, axes: Callable[[], dict[str, float]] = dict) -> None:
         super().__init__()
+        self._axes = axes
         self.rows = 0
         """How many count. Any more in the file are from updates that were not saved."""
         self._path = folder / "metrics.csv"
@@ -43,6 +44,10 @@ class MetricsFile(Logger):
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        # Some of Lightning's callbacks write straight to the loggers.
+        metrics = self._axes() | {
+            name: x.item() if hasattr(x, "item") else x for name, x in metrics.items()
+        }
         if not metrics.keys() <= set(self._columns):
             self.rewrite(list(metrics))
         with self._path.open("a", encoding="utf-8", newline="") as file:
@@ -117,6 +122,8 @@ class Clips(Callback):
         self._recorder: Recorder | None = None
 
     def on_fit_start(self, trainer: Trainer, algorithm: Algorithm) -> None:
+        if algorithm.data.probed.single_instance:
+            raise SetupError("Clips need an instance of their own. Drop logger.clip_every_steps.")
         if trainer.is_global_zero:
             data = algorithm.data
             self._recorder = Recorder(data.env, *env_seeds(data.seed, Purpose.PROBE, 0, 1))

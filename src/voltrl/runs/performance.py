@@ -1,25 +1,20 @@
-"""How a run is going: its progress bar, where its time and memory go, and its CPU threads."""
+"""How a run is going: where its time and memory go, and its CPU threads."""
 
-import sys
 import time
 from collections import defaultdict
 from contextlib import suppress
-from threading import RLock
 from typing import Any, Literal
 
 import psutil
 import torch
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import ProgressBar
-from tqdm.auto import tqdm
 
 from voltrl.collectors.machine import reuse_freed_memory
 from voltrl.learning.algorithm import Algorithm
+from voltrl.learning.progress_bar import PARTS
 
-_FORMAT = "{n_fmt}/{total_fmt} steps |{bar}| {elapsed}, {rate_noinv_fmt}{postfix}"
 # Past this, a minibatch is too little work per thread.
 _MOST_THREADS = 8
-PARTS = ("acting", "waiting", "learning", "evaluating")
 
 
 class PerfMonitor(Callback):
@@ -28,7 +23,6 @@ class PerfMonitor(Callback):
     state_key = "Usage"
 
     def __init__(self) -> None:
-        self.latest: dict[str, float] = {}
         self._seconds: dict[str, float] = defaultdict(float)
         self._began = 0.0
 
@@ -47,10 +41,9 @@ class PerfMonitor(Callback):
         self._seconds["evaluating"] += time.perf_counter() - self._began
 
     def on_train_epoch_end(self, trainer: Trainer, algorithm: Algorithm) -> None:
-        self.latest = {}
         if self._seconds and trainer.is_global_zero:
-            self.latest = {f"{name}_seconds": self._seconds[name] for name in PARTS} | _memory()
-            algorithm.log_metrics({f"perf/{k}": v for k, v in self.latest.items()})
+            used = {f"{name}_seconds": self._seconds[name] for name in PARTS} | _memory()
+            algorithm.log_metrics({f"perf/{k}": v for k, v in used.items()})
         self._seconds.clear()
 
     def state_dict(self) -> dict[str, Any]:
@@ -95,59 +88,3 @@ class LearnerThreads(Callback):
             threads = 1
         if threads != torch.get_num_threads():
             torch.set_num_threads(threads)
-
-
-class StepsBar(ProgressBar):
-    """Shows steps, steps per second and the recent return, and a line for each epoch."""
-
-    def __init__(self, usage: PerfMonitor) -> None:
-        super().__init__()
-        self._usage = usage
-        self._enabled = True
-        self._bar: Any = None
-
-    def enable(self) -> None:
-        self._enabled = True
-
-    def disable(self) -> None:
-        self._enabled = False
-
-    def on_train_start(self, trainer: Trainer, algorithm: Algorithm) -> None:
-        # Its own lock would start a helper process, which complains if the run is killed.
-        tqdm.set_lock(RLock())
-        self._bar = tqdm(
-            total=algorithm.total_steps,
-            initial=algorithm.progress.env_steps,
-            unit=" steps",
-            unit_scale=True,
-            bar_format=_FORMAT,
-            # Seldom when the output is a log file, where each refresh is a new line.
-            mininterval=0.5 if sys.stderr.isatty() else 30,
-            maxinterval=60,
-            dynamic_ncols=True,
-            disable=not self._enabled,
-        )
-
-    def on_train_batch_end(self, trainer: Trainer, algorithm: Algorithm, *_: Any) -> None:
-        progress = algorithm.progress
-        if (recent := progress.recent_means().get("return")) is not None:
-            self._bar.set_postfix_str(f"return {recent:.4g}", refresh=False)
-        if self._bar.total is not None:
-            # The last rollout may run past the budget.
-            self._bar.total = max(self._bar.total, progress.env_steps)
-        self._bar.update(progress.env_steps - self._bar.n)
-
-    def on_train_epoch_end(self, trainer: Trainer, algorithm: Algorithm) -> None:
-        progress, used = algorithm.progress, self._usage.latest
-        if self._enabled and used:
-            score = f"score {progress.eval_score:.4g}; " if progress.evaluated else ""
-            times = ", ".join(f"{name} {used[f'{name}_seconds']:.1f} s" for name in PARTS)
-            memory = f"{used['total_memory_mb'] / 1000:.1f} GB"
-            tqdm.write(f"{progress.env_steps:,} steps: {score}{times}; {memory}")
-
-    def on_train_end(self, *_: Any) -> None:
-        if self._bar is not None:
-            self._bar.close()
-
-    def on_exception(self, *_: Any) -> None:
-        self.on_train_end()

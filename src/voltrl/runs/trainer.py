@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from voltrl.learning.progress_bar import StepsBar
 from voltrl.policies.policy import has_bfloat16
 from voltrl.runs.checkpoints import AtomicCheckpointIO
-from voltrl.runs.performance import PerfMonitor, StepsBar
+from voltrl.runs.performance import PerfMonitor
 from voltrl.settings import SetupError
 
 TRAINER_DEFAULTS = {
@@ -47,13 +49,15 @@ def make_trainer(
         on_gpu = arguments["accelerator"] in ("cuda", "gpu") and torch.cuda.is_available()
         pays = large_policy and has_bfloat16("cuda" if on_gpu else "cpu")
         arguments["precision"] = "bf16-mixed" if pays else "32-true"
-    usage = PerfMonitor()
-    callbacks = [usage, *callbacks]
-    if arguments["enable_progress_bar"] is not False:
-        callbacks.append(StepsBar(usage))
-    arguments["callbacks"] = [*callbacks, *_listed(arguments["callbacks"])]
-    arguments["logger"] = [*loggers, *_listed(arguments["logger"])]
-    arguments["plugins"] = _listed(arguments["plugins"])
+    own = listed(arguments["callbacks"])
+    # After the budget and before the saving, so that a checkpoint has what they have just done.
+    arguments["callbacks"] = [PerfMonitor(), *callbacks[:1], *own, *callbacks[1:]]
+    if arguments["enable_progress_bar"] is not False and not any(
+        isinstance(x, ProgressBar) for x in own
+    ):
+        arguments["callbacks"].append(StepsBar())
+    arguments["logger"] = [*loggers, *listed(arguments["logger"])]
+    arguments["plugins"] = listed(arguments["plugins"])
     if not any(isinstance(plugin, CheckpointIO) for plugin in arguments["plugins"]):
         arguments["plugins"].append(AtomicCheckpointIO())
     _set_process_variables(arguments)
@@ -80,7 +84,7 @@ def _set_process_variables(arguments: dict[str, Any]) -> None:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 
-def _listed(given: Any) -> list[Any]:
+def listed(given: Any) -> list[Any]:
     if given is None or isinstance(given, bool):
         return []
-    return list(given) if isinstance(given, list) else [given]
+    return list(given) if isinstance(given, list | tuple) else [given]

@@ -14,6 +14,7 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from voltrl.collectors.workers.pool import WorkersLost
 from voltrl.data.base import EnvDataModule
+from voltrl.envs.env_spec import EnvSpec
 from voltrl.learning.algorithm import Algorithm
 from voltrl.plugins import is_installed
 from voltrl.policies.policy import is_large
@@ -24,6 +25,7 @@ from voltrl.runs.files import lack_of_space
 from voltrl.runs.folder import RunFolder, claiming
 from voltrl.runs.interruption import SaveOnSignal, Stopped
 from voltrl.runs.loggers import Clips, MetricsFile, make_loggers
+from voltrl.runs.origins import origins
 from voltrl.runs.performance import LearnerThreads
 from voltrl.runs.publishing import Publish
 from voltrl.runs.records import RunSummary, WarmStart, device_name
@@ -45,20 +47,32 @@ class Training(NamedTuple):
     data: EnvDataModule
     trainer_arguments: dict[str, Any]
     folder: RunFolder
+    owns_process: bool = True
+    """If not, a Python program has called for it, and goes on afterwards."""
 
 
 def train(training: Training, startup_seconds: float) -> bool:
     """Start the folder's run or continue it; or say that it is finished, and return False."""
-    run, algorithm, data, _, folder = training
-    with rank_zero_only(claiming)(folder.path) or nullcontext():
+    run, algorithm, data, _, folder, owns_process = training
+    with rank_zero_only(claiming)(folder.path) or nullcontext(), closing(data):
         folder.open()
         budget = Budget(**{name: getattr(run, name) for name in BUDGETS})
         budget.add_seconds(startup_seconds)
         if folder.last_checkpoint.exists():
             checkpoint = read_checkpoint(folder.path)
             _require_same_label(folder, checkpoint, data.env_spec.label)
+            EnvSpec.from_plain(checkpoint["voltrl"]["policy"]["layout"]).require_compatible(
+                data.env_spec
+            )
             algorithm.on_load_checkpoint(checkpoint)
-        advice = f"To evaluate it: {_evaluation_command(folder.path, algorithm, data.env)}"
+        rank_zero_only(folder.warn_of_changes)(
+            origins(run, algorithm, data, training.trainer_arguments)
+        )
+        advice = "To evaluate it: " + (
+            _evaluation_command(folder.path, algorithm, data.env)
+            if owns_process
+            else "voltrl.evaluate(run)"
+        )
         if _is_finished(folder, budget):
             if folder.last_checkpoint.exists():
                 say(advice)
@@ -68,20 +82,21 @@ def train(training: Training, startup_seconds: float) -> bool:
         _fit(training, budget)
 
     limit = f" ({budget.stopped_by}={getattr(run, budget.stopped_by)})" if budget.stopped_by else ""
+    limit = limit or ", stopped by a callback or a limit of the Trainer's"
     say(f"Finished after {algorithm.progress.env_steps:,} steps and {budget.seconds:.0f} s{limit}.")
     say(advice)
     return True
 
 
 def _fit(training: Training, budget: Budget) -> None:
-    run, algorithm, data, trainer_arguments, folder = training
+    run, algorithm, data, trainer_arguments, folder, owns_process = training
     continuing, start = folder.last_checkpoint.exists(), algorithm.progress.env_steps
     large = algorithm.mixes_precision and is_large(data.env_spec, algorithm.policy_settings)
     latest = LatestCheckpoint(folder.last_checkpoint, run.checkpoint)
-    signals, metrics = SaveOnSignal(latest), MetricsFile(folder.path)
+    signals, metrics = SaveOnSignal(latest, owns_process), MetricsFile(folder.path, algorithm.axes)
     callbacks: list[Callback] = [budget, LearnerThreads(run.threads)]
     if run.init_from is not None and not continuing:
-        callbacks.append(WarmStart(run.init_from))
+        callbacks.append(WarmStart(run.init_from, algorithm))
     if run.logger.clip_every_steps is not None:
         callbacks.append(Clips(folder.path / "clips", run.logger))
     if run.registry.name is not None:
@@ -104,7 +119,8 @@ def _fit(training: Training, budget: Budget) -> None:
             trainer.fit(algorithm, data, ckpt_path=path, weights_only=True)
     except BaseException as error:
         saved = latest.saved.env_steps if latest.saved else 0
-        sequel = f"The same command continues the run from {saved:,} steps."
+        same = "command" if owns_process else "call"
+        sequel = f"The same {same} continues the run from {saved:,} steps."
         # After a signal, whatever else goes wrong is only the other processes going down.
         if signals.received:
             say(f"Interrupted. {sequel}")
@@ -112,7 +128,7 @@ def _fit(training: Training, budget: Budget) -> None:
                 error.code if isinstance(error, Stopped) else 128 + signals.received
             ) from None
         if isinstance(error, WorkersLost):
-            raise SystemExit(f"Error: {error}\n{sequel}") from None
+            raise WorkersLost(f"{error}\n{sequel}") from None
         if full := lack_of_space(error):
             raise SetupError(f"Cannot save: {full.strerror}. Free some space. {sequel}") from error
         raise

@@ -8,7 +8,7 @@ import numpy as np
 
 from voltrl.settings.checks import SetupError
 from voltrl.settings.data import DataSettings
-from voltrl.settings.importing import Entries
+from voltrl.settings.importing import Entries, read_entries
 from voltrl.settings.ranges import Fraction, NonNegative, Positive, Settings
 
 Schedule = Literal["constant", "linear"] | list[list[float]]
@@ -73,6 +73,10 @@ class AlgoSettings(Settings, prefix="algo."):
         names = (each.name for each in fields(self) if each.name.endswith("_schedule"))
         return {f"algo.{name}": getattr(self, name) for name in names}
 
+    def user_code(self) -> list[str]:
+        """What these settings import."""
+        return []
+
     def __post_init__(self) -> None:
         super().__post_init__()
         for name, schedule in self.schedules().items():
@@ -91,6 +95,9 @@ class GradientSettings(AlgoSettings):
     """Longer gradients are scaled down to this length."""
     extensions: Entries = field(default_factory=list, kw_only=True)
     """Extra losses and rewards. Each is an import path, or {path: IMPORT_PATH, ARGUMENT: VALUE}."""
+
+    def user_code(self) -> list[str]:
+        return [path for path, _ in read_entries("algo.extensions", self.extensions)]
 
 
 @dataclass

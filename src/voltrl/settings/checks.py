@@ -14,7 +14,7 @@ class SetupError(ValueError):
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else all of them."""
     known = sorted(known)
-    nearest = get_close_matches(name, known, n=1)
+    nearest = get_close_matches(name, known, n=1) or get_close_matches(name.lower(), known, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(known)}."
 
 

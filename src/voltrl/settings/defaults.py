@@ -99,3 +99,9 @@ def scalars(value: Any) -> list[Any]:
 
 def texts(value: Any) -> list[str]:
     return [scalar for scalar in scalars(value) if isinstance(scalar, str)]
+
+
+def kwargs_in(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The environment's arguments among dotted settings."""
+    each = ((key.partition("env.kwargs."), value) for key, value in settings.items())
+    return settings.get("env.kwargs", {}) | {name: x for (_, _, name), x in each if name}

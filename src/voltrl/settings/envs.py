@@ -24,7 +24,7 @@ class EnvSettings(Settings, KeepsReleasedNames, prefix="env."):
 
     adapter: ClassVar[str]
     """Import path of the `BatchedEnv` that these settings make."""
-    family: ClassVar[str]
+    family: ClassVar[str] = "own"
     """The name under which tuned settings for this kind of environment are kept."""
     example_id: ClassVar[str] = ""
     """If it needs an `id`, one to suggest."""
@@ -43,6 +43,14 @@ class EnvSettings(Settings, KeepsReleasedNames, prefix="env."):
     """Truncate episodes after this many steps; null keeps the environment's own limit."""
     render: bool = False
     """Make the environment ready to draw itself. Recording sets this for its own copy."""
+    score: str | None = field(default=None, kw_only=True)
+    """The metric that ranks policies, such as info/is_success; null keeps the environment's own."""
+    info_sums: list[str] = field(default_factory=list, kw_only=True)
+    """Keys of `info` to add up over an episode. Of the others, the last step's value is logged."""
+    max_items: PositiveInt = field(default=128, kw_only=True)
+    """The most items that a Sequence in an observation may have."""
+    single_instance: bool = field(default=False, kw_only=True)
+    """A process may have only one, which training and evaluation then take turns in."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -72,7 +80,7 @@ class GymSettings(EnvSettings):
     """Any Gymnasium environment, named by env.id.
 
     An id such as `my_module:MyEnv-v0` imports the module first. `my_module:MyEnv` is a class or a
-    function that makes one, and needs no registering.
+    function that makes one or a vector environment, and needs no registering.
     """
 
     adapter = "voltrl.envs.gym.GymEnv"
@@ -83,6 +91,10 @@ class GymSettings(EnvSettings):
     """Arguments for `gymnasium.make`."""
     wrappers: Entries = field(default_factory=list)
     """Innermost first. Each is an import path, or {path: IMPORT_PATH, ARGUMENT: VALUE, ...}."""
+    critic_only: list[str] = field(default_factory=list, kw_only=True)
+    """Keys of a Dict observation that the critic sees and the actor does not."""
+    obey_observed_mask: bool = field(default=True, kw_only=True)
+    """Take the `action_mask` of a Dict observation for the mask, if it has a flag per option."""
 
     def user_code(self) -> list[str]:
         maker = unless_an_environment(self.id) if self.id_module() else []
@@ -142,6 +154,8 @@ class EnvPoolSettings(EnvSettings):
 
     kwargs: Arguments = field(default_factory=dict)
     """Arguments for `envpool.make`."""
+    obey_observed_mask: bool = field(default=True, kw_only=True)
+    """Take the observation's `action_mask`, or the info's `legal_action_mask`, for the mask."""
 
 
 @dataclass
@@ -227,13 +241,13 @@ def unless_an_environment(env_id: str) -> list[str]:
     return [] if harmless else [env_id]
 
 
-def env_to_plain(env: EnvSettings) -> dict[str, Any]:
-    """The settings as a checkpoint stores them.
+def settings_to_plain(settings: Any, section: str) -> dict[str, Any]:
+    """An environment's or an algorithm's settings, as a checkpoint stores them.
 
     Arguments that are not plain data would make the whole file unsafe to load. They are stored
     as null, and named under `lost`.
     """
-    values = {setting.name: getattr(env, setting.name) for setting in fields(env)}
+    values = {setting.name: getattr(settings, setting.name) for setting in fields(settings)}
     lost: list[str] = []
 
     def plain(value: Any, name: str) -> Any:
@@ -248,4 +262,5 @@ def env_to_plain(env: EnvSettings) -> dict[str, Any]:
         lost.append(name)
         return None
 
-    return {"class_path": class_path(type(env)), "init_args": plain(values, "env"), "lost": lost}
+    path = class_path(type(settings))
+    return {"class_path": path, "init_args": plain(values, section), "lost": lost}

@@ -7,7 +7,7 @@ from typing import Self
 
 from voltrl.settings.checks import SetupError, suggest
 from voltrl.settings.envs import Arguments, EnvSettings, unless_an_environment, wrapper_paths
-from voltrl.settings.importing import Entries
+from voltrl.settings.importing import Entries, is_object
 from voltrl.settings.ranges import PositiveInt
 from voltrl.settings.references import locate
 
@@ -63,7 +63,7 @@ def checked_player(key: str, name: str, *special: str, scripts: tuple[str, ...])
 
 
 def is_function(name: str) -> bool:
-    return re.fullmatch(r"[\w.]+:[\w.]+", name) is not None
+    return is_object(name) or re.fullmatch(r"[\w.]+:[\w.]+", name) is not None
 
 
 @dataclass

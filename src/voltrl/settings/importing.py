@@ -1,6 +1,8 @@
 """Classes and functions that are named by import path."""
 
 import pkgutil
+import re
+import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -13,6 +15,10 @@ from voltrl.settings.checks import SetupError
 Entries = list
 """Each is an import path, or {path: IMPORT_PATH, ARGUMENT: VALUE, ...}."""
 
+GIVEN: dict[str, Any] = {}
+"""The program's own objects, under the names that `objects.name_of` has given them."""
+DIGEST = re.compile(r"#[0-9a-f]{8}(?=>?$)")
+
 _FIX = "Write it as module.Name, and run from a folder where that module can be imported."
 
 
@@ -22,6 +28,17 @@ def class_path(cls: type) -> str:
 
 def import_object(path: str, what: str = "", fix: Callable[[], str] = lambda: _FIX) -> Any:
     """What lies at `my_module.Name` or `my_module:Name`. An error puts `what` before the path."""
+    if path in GIVEN:
+        return GIVEN[path]
+    if is_object(path):
+        # A notebook that has been restarted may have defined it again.
+        module, _, name = DIGEST.sub("", path).partition(":")
+        if module == "__main__" and hasattr(sys.modules[module], name):
+            return getattr(sys.modules[module], name)
+        raise SetupError(
+            f"{what}{path} was an object in the Python program that trained this run. Give an "
+            "import path in its place, or pass it to voltrl.evaluate in Python."
+        )
     try:
         return pkgutil.resolve_name(path)
     except SetupError:
@@ -30,10 +47,19 @@ def import_object(path: str, what: str = "", fix: Callable[[], str] = lambda: _F
         raise SetupError(f"Cannot import {what}{path}: {error}. {fix()}") from error
 
 
+def is_object(path: str) -> bool:
+    """Whether it is the name of a program's object, which another program cannot import."""
+    return DIGEST.search(path) is not None
+
+
 def find_object(path: str) -> Any:
     """As `import_object`, but None if there is nothing."""
     with suppress(SetupError):
         return import_object(path)
+
+
+def given_object(value: Any) -> Any:
+    return GIVEN.get(value, value) if isinstance(value, str) and is_object(value) else value
 
 
 def import_class(path: str, base: type) -> Any:

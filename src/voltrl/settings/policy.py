@@ -45,7 +45,8 @@ class PolicySettings(Settings, prefix="policy."):
     """
     critic: Literal["auto", "shared", "separate", "central"] = "auto"
     """A `separate` critic has its own encoder and memory. A `central` one also sees the state, or
-    else all agents' observations. `auto` shares only a CNN, unless the algorithm has a choice.
+    else all agents' observations. `auto` shares only a CNN, unless the algorithm has a choice
+    or a lone agent has a state.
     """
     initial_std: Positive = 1.0
     """Starting noise of Box actions, in half-widths of the bounds where there are bounds."""
@@ -61,6 +62,12 @@ class PolicySettings(Settings, prefix="policy."):
     """Let the critic predict standardised returns."""
     normalizer_warmup_steps: NonNegativeInt = 0
     """Environment steps spent on observation statistics alone, before the first update."""
+    conv_padding: bool = field(default=True, kw_only=True)
+    """Pad an image's bottom and right, where the CNN's strides would leave pixels unread."""
+    rescale_inputs: bool = field(default=True, kw_only=True)
+    """Follow the scale of any observation, however large or small. Otherwise only bytes are scaled
+    in an image, and a vector's number is divided by at least 1e-4.
+    """
 
     @property
     def has_own_encoder(self) -> bool:
@@ -68,7 +75,7 @@ class PolicySettings(Settings, prefix="policy."):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.has_own_encoder and not re.search("[.:]", self.encoder):
+        if self.has_own_encoder and not re.search("[.:#]", self.encoder):
             raise SetupError(
                 f"policy.encoder={self.encoder} is unknown. {suggest(self.encoder, _ENCODERS)} "
                 "Write your own as my_module.MyEncoder."

@@ -1,13 +1,19 @@
 """The numbers that a setting takes, declared on its field."""
 
 import math
+import weakref
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cache
 from inspect import get_annotations
-from typing import Annotated, Any, ClassVar, cast, get_args
+from itertools import islice
+from typing import Annotated, Any, ClassVar, Self, cast, get_args
 
 from voltrl.settings.checks import SetupError
+from voltrl.settings.defaults import default_of
+
+# Not on the object itself, whose `vars` are to be its fields alone.
+_PASSED: dict[int, set[str]] = {}
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,22 @@ class Settings:
     def __init_subclass__(cls, prefix: str = "", **options: Any) -> None:
         super().__init_subclass__(**options)
         cls._prefix = prefix or getattr(cls, "_prefix", "")
+
+    def __new__(cls, *values: Any, **named: Any) -> Self:
+        new = super().__new__(cls)
+        in_order = (each.name for each in fields(cls) if not each.kw_only)
+        _PASSED[id(new)] = {*islice(in_order, len(values)), *named}
+        weakref.finalize(new, _PASSED.pop, id(new), None)
+        return new
+
+    def given_fields(self) -> list[str]:
+        """Those that were passed or differ from their defaults, and so are not to be tuned."""
+        passed = _PASSED.get(id(self), ())
+        return [
+            each.name
+            for each in fields(self)
+            if each.name in passed or repr(getattr(self, each.name)) != repr(default_of(each))
+        ]
 
     def __post_init__(self) -> None:
         for name, limits in _ranges(cast(Any, type(self))).items():

@@ -16,11 +16,12 @@ Trust = bool | Collection[str]
 _FILES_OF_A_RUN = ("summary.json", "config.yaml", "metrics.csv")
 
 
-def require_trust(path: str, trust: Trust) -> None:
+def require_trust(
+    path: str, trust: Trust, fix: str = "pass --trust (in Python, trust=True)"
+) -> None:
     if not (trust if isinstance(trust, bool) else path in trust):
         raise SetupError(
-            f"This run needs {path}, and importing that runs its code. "
-            "If you trust the run, pass --trust (in Python, trust=True)."
+            f"This run needs {path}, and importing that runs its code. If you trust the run, {fix}."
         )
 
 

@@ -5,6 +5,8 @@ env:
   frame_size: 42
 policy:
   conv: [[32, 6, 3], [32, 4, 2]]
+  # The three rows and columns that these leave unread lie beyond the wall and the paddle.
+  conv_padding: false
   min_pixel_std: 0.016
 algo:
   lr_schedule: [[0, 1], [450000, 0.3]]

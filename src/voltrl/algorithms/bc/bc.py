@@ -5,12 +5,13 @@ from typing import Literal
 from torch import Tensor
 
 from voltrl.algorithms.bc.settings import BCSettings
-from voltrl.data.base import RolloutDataModule
+from voltrl.data.base import Environment, RolloutDataModule
 from voltrl.learning.batch import PolicyOutput, TrainBatch
 from voltrl.learning.gradient import GradientAlgorithm
-from voltrl.settings import EnvSettings, EvalSettings, PolicySettings, RolloutSettings
+from voltrl.settings import EvalSettings, PolicySettings, RolloutSettings
 from voltrl.settings.data import WorkerSettings
 from voltrl.settings.games import checked_player
+from voltrl.settings.objects import as_plain
 
 
 class BC(GradientAlgorithm):
@@ -45,7 +46,7 @@ class DemonstrationDataModule(RolloutDataModule):
 
     def __init__(
         self,
-        env: EnvSettings,
+        env: Environment,
         rollout: RolloutSettings | None = None,
         teacher: str = "auto",
         eval: EvalSettings | None = None,
@@ -55,4 +56,6 @@ class DemonstrationDataModule(RolloutDataModule):
         worker: WorkerSettings | None = None,
     ) -> None:
         super().__init__(env, rollout, eval, workers, seed, backend, worker)
-        self.teacher = checked_player("teacher", teacher, "auto", scripts=env.scripts)
+        self.teacher = checked_player(
+            "teacher", as_plain(teacher), "auto", scripts=self.env.scripts
+        )

@@ -10,7 +10,7 @@ from torch import Tensor
 from voltrl.algorithms.es.search import distances
 from voltrl.algorithms.es.settings import ESSettings
 from voltrl.algorithms.es.variants import Variants, actor_weights
-from voltrl.policies.heads import Categoricals
+from voltrl.policies.heads import Categoricals, Mixed
 from voltrl.policies.policy import Policy
 
 _AT_ONCE = 32
@@ -78,16 +78,23 @@ class Archive:
             for some in vectors.split(_AT_ONCE):
                 variants = Variants(self._policy, actor_weights(self._policy), some)
                 distribution, _ = variants.act(name, rows.expand(len(some), len(rows)).to_dict())
-                if isinstance(distribution, Categoricals):
-                    numbers, power = distribution.log_probs.exp(), 1
-                else:
-                    network = self._policy.networks[name]
-                    mean = network.to_raw(network.to_action(distribution.mean))
-                    spread = self._samples * distribution.log_std.exp()
-                    numbers, power = torch.cat([mean, spread], 1), 2
+                numbers, power = self._numbers(name, distribution)
                 parts.append(numbers.reshape(len(some), len(rows), -1))
             found.append((torch.cat(parts), power))
         return found
+
+    def _numbers(self, group: str, distribution: Any) -> tuple[Tensor, int]:
+        if isinstance(distribution, Categoricals):
+            return distribution.log_probs.exp(), 1
+        network, gaussians = (
+            self._policy.networks[group],
+            getattr(distribution, "numbers", distribution),
+        )
+        mean = network.to_raw(network.to_action(distribution.mode()))[:, -gaussians.mean.shape[1] :]
+        parts = [mean, self._samples * gaussians.log_std.exp()]
+        if isinstance(distribution, Mixed):
+            parts.append(distribution.choices.log_probs.exp().flatten(1))
+        return torch.cat(parts, 1), 2
 
 
 def _distances(ours: Strategies, theirs: Strategies) -> Tensor:

@@ -17,7 +17,7 @@ from voltrl.collectors.machine import one_torch_thread
 from voltrl.collectors.opponents import random_player
 from voltrl.collectors.rollouts import Collector
 from voltrl.collectors.runner import Player, make_collector
-from voltrl.envs.contract import make_env
+from voltrl.envs.making import make_env
 from voltrl.settings import EnvSettings
 
 _STEPS_PER_STATE = 4

@@ -21,10 +21,10 @@ from voltrl.algorithms.es.settings import ESSettings
 from voltrl.algorithms.es.variants import actor_weights, as_vector, noise, set_batch_norms
 from voltrl.data.base import EnvDataModule
 from voltrl.envs.env_spec import rollout_bytes
+from voltrl.envs.spaces import choice_counts
 from voltrl.learning.algorithm import Algorithm
 from voltrl.objectives.moments import Moments
 from voltrl.objectives.ranks import sum_over_ranks
-from voltrl.policies.heads import BoxHead
 from voltrl.policies.sizes import PolicySize
 from voltrl.settings import PolicySettings, SetupError
 from voltrl.settings.importing import import_class
@@ -77,13 +77,12 @@ class ES(Algorithm):
             raise SetupError(
                 "ES needs voltrl's own action head. Use the network's make_action_head."
             )
-        boxes = all(isinstance(n.action_head, BoxHead) for n in self.policy.networks.values())
+        boxes = not any(choice_counts(group.action) for group in self.data.env_spec.groups.values())
         if boxes and self.algo.entropy_weight and not self.algo.sample_actions:
             raise SetupError(
                 "A Gaussian's entropy has no effect on greedy play. "
                 "Set algo.sample_actions=true, or algo.entropy_weight=0."
             )
-        self._weights = list(actor_weights(self.policy).values())
 
     def update_needs(self, data: EnvDataModule, size: PolicySize) -> list[Need]:
         algo, of = self.algo, partial(blame, "algo.", self.algo)
@@ -107,6 +106,7 @@ class ES(Algorithm):
         ]
 
     def configure_optimizers(self) -> Optimizer:
+        self._weights = list(actor_weights(self.policy).values())
         name, arguments = self.algo.optimizer, self.algo.optimizer_kwargs
         kind: Any = DSGD if name == "dsgd" else import_class(name, Optimizer)
         if kind in (torch.optim.LBFGS, torch.optim.SparseAdam):

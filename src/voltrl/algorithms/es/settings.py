@@ -1,5 +1,6 @@
 """Settings of evolution strategies."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
@@ -84,6 +85,11 @@ class ESSettings(AlgoSettings):
                 "Omega would stay at 0, so novelty would never count. "
                 "Raise algo.evaluation_share or algo.omega_min."
             )
+
+    def user_code(self) -> list[str]:
+        return (
+            [] if re.fullmatch(r"dsgd|torch\.optim\.[A-Z]\w+", self.optimizer) else [self.optimizer]
+        )
 
     @property
     def draws(self) -> int:

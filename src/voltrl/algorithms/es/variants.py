@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.func import functional_call, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from voltrl.policies.heads import Categoricals, Gaussians
+from voltrl.policies.heads import Categoricals, Gaussians, Mixed
 from voltrl.policies.network import Network
 from voltrl.policies.normalizers import VirtualBatchNorm
 from voltrl.policies.policy import Policy
@@ -87,7 +87,7 @@ class Variants:
 
     def act(
         self, group: str, rows: Mapping[str, Any]
-    ) -> tuple[Categoricals | Gaussians, Tensor | None]:
+    ) -> tuple[Categoricals | Gaussians | Mixed, Tensor | None]:
         """The action distributions of all rows, variant after variant, and the memory afterwards.
 
         Args:
@@ -100,8 +100,11 @@ class Variants:
             self._passes[group] = make_fx(lambda each: whole(each))(rows) if self._traced else whole
         found = self._passes[group](rows)
         rnn_state = found.pop("rnn_state", None)
-        kind: Any = Categoricals if "logits" in found else Gaussians
-        return kind(**{name: part.flatten(0, 1) for name, part in found.items()}), rnn_state
+        flat = {name: part.flatten(0, 1) for name, part in found.items()}
+        if "logits" not in flat:
+            return Gaussians(**flat), rnn_state
+        choices = Categoricals(flat.pop("logits"))
+        return Mixed(choices, Gaussians(**flat)) if flat else choices, rnn_state
 
     def _pass(self, group: str, rows: Mapping[str, Any]) -> dict[str, Tensor]:
         def one(tensors: dict[str, Tensor], own: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -121,8 +124,11 @@ class _Acting(nn.Module):
         inputs, before = self.network.prepare(rows), rows.get("rnn_state")
         memory = () if before is None else (before, [torch.zeros_like(before[:, 0]).bool()])
         found, rnn_state = self.network.act(inputs, rows.get("action_mask"), *memory)
-        after = {} if rnn_state is None else {"rnn_state": rnn_state}
-        if isinstance(found, Categoricals):
-            return {"logits": found.log_probs, **after}
-        assert isinstance(found, Gaussians)
-        return {"mean": found.mean, "log_std": found.log_std.expand_as(found.mean), **after}
+        plain = {} if rnn_state is None else {"rnn_state": rnn_state}
+        for part in (found.choices, found.numbers) if isinstance(found, Mixed) else [found]:
+            if isinstance(part, Categoricals):
+                plain["logits"] = part.log_probs
+            else:
+                assert isinstance(part, Gaussians)
+                plain |= {"mean": part.mean, "log_std": part.log_std.expand_as(part.mean)}
+        return plain

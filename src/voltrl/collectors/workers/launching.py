@@ -1,8 +1,10 @@
 """How worker processes begin, and how they end with their learner. Nothing here imports torch."""
 
 import ctypes
+import linecache
 import multiprocessing
 import os
+import re
 import signal
 import sys
 from collections.abc import Iterator
@@ -10,6 +12,7 @@ from contextlib import contextmanager
 from multiprocessing import resource_tracker
 from multiprocessing.process import BaseProcess
 from threading import Thread
+from types import ModuleType
 from typing import Any
 
 from voltrl.settings.run import POSIX_SIGNALS, STOP_SIGNALS
@@ -49,6 +52,19 @@ def blocking_stop_signals() -> Iterator[None]:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
     else:
         yield
+
+
+@contextmanager
+def hiding_an_unguarded_script() -> Iterator[None]:
+    """A new process imports the script, and would train too unless that tests `__name__`."""
+    main = sys.modules["__main__"]
+    source = "".join(linecache.getlines(getattr(main, "__file__", None) or ""))
+    guarded = re.search(r"(?<!\.)__name__\s*(==|!=|in\b)|==\s*__name__", source)
+    sys.modules["__main__"] = main if guarded else ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
 
 
 def leave_signals_to(learner: BaseProcess) -> None:

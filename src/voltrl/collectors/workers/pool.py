@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from threading import Event
 from typing import Any, Protocol
 
-from voltrl.collectors.workers.worker import CollectorFactory, Failure, Job, Weights
+from voltrl.collectors.workers.shipping import Shipped
+from voltrl.collectors.workers.worker import Failure, Job, Weights
 from voltrl.policies.policy import Policy
 from voltrl.settings import SetupError, WorkerSettings
 
@@ -52,7 +53,7 @@ class WorkersLost(RuntimeError):
     """No rollout will come. Nothing of the learner's has changed since it began to wait."""
 
 
-WorkerSetup = Callable[[int, int], CollectorFactory]
+WorkerSetup = Callable[[int, int], Shipped]
 """Takes a worker's number and how many rollouts have been made in its place, at each (re)start."""
 
 
@@ -87,10 +88,10 @@ class WorkerPool:
         """Workers that are collecting at this moment."""
         return sum(not call.future.done() for call in self._requests[-1]) if self._requests else 0
 
-    def request_rollout(self, version: int) -> None:
-        """Publish the policy's present weights, and ask for one rollout made with them."""
-        weights = self._share(self.policy)
-        self._requests.append([each.send("collect", weights, version) for each in self._workers])
+    def request_rollout(self, version: int, calls: Sequence[Any] = ()) -> None:
+        """Ask for one rollout with the policy's present weights, after these calls on the envs."""
+        arguments = (self._share(self.policy), version, Shipped(calls) if calls else None)
+        self._requests.append([each.send("collect", *arguments) for each in self._workers])
 
     def get_rollout(self) -> list[Any]:
         """Wait for the oldest request."""
@@ -170,7 +171,7 @@ class _Supervisor:
         if self._pool.stop_requested.is_set() or self._failures > allowed:
             raise WorkersLost(
                 f"{what}\nIt has used up worker.restarts={allowed}. With workers=0 the cause shows "
-                'in this process. A script with workers needs an `if __name__ == "__main__":`.'
+                "in this process."
             )
         _log.warning("Warning: %s\nIt is replaced (%d of %d).", what, self._failures, allowed)
         self.handle.kill()

@@ -27,7 +27,7 @@ class WorkerProcess(WorkerHandle):
         context = launching.worker_context()
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(theirs,))
-        with launching.blocking_stop_signals():
+        with launching.blocking_stop_signals(), launching.hiding_an_unguarded_script():
             self._process.start()
         theirs.close()
         self._sending, self._receiving = ThreadPoolExecutor(1), ThreadPoolExecutor(1)

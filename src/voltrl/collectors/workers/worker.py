@@ -12,6 +12,7 @@ import torch
 
 from voltrl.collectors.machine import reuse_freed_memory
 from voltrl.collectors.rollouts import Collector
+from voltrl.collectors.workers.shipping import Shipped
 from voltrl.policies.policy import Policy
 from voltrl.policies.stored import blank_cpu_policy
 from voltrl.settings import SetupError
@@ -56,12 +57,15 @@ class RolloutWorker:
         finally:
             faulthandler.cancel_dump_traceback_later()
 
-    def start(self, make: CollectorFactory, policy: dict[str, Any]) -> None:
+    def start(self, factory: Shipped, policy: dict[str, Any]) -> None:
+        make: CollectorFactory = factory.open()
         acting = blank_cpu_policy(policy).round_for_acting()
         self._collector = self._kept["collector"] = make(acting)
 
-    def collect(self, weights: Weights, version: int) -> Any:
+    def collect(self, weights: Weights, version: int, calls: Shipped | None) -> Any:
         self._load(weights)
+        if calls is not None:
+            self._collector.apply(calls.open())
         return self._collector.collect(version)
 
     def work_on(self, weights: Weights, job: Job, share: tuple) -> Any:

@@ -19,7 +19,7 @@ from voltrl.evaluation.metrics import without_nan
 from voltrl.policies import stored
 from voltrl.runs.files import write_output
 from voltrl.settings import SetupError
-from voltrl.settings.envs import env_to_plain
+from voltrl.settings.envs import settings_to_plain
 from voltrl.tasks.rice import files, loading
 from voltrl.tasks.rice.env import RiceEnv
 from voltrl.tasks.rice.scores import hypervolume
@@ -96,7 +96,7 @@ def _submit(arguments: list[str]) -> None:
     played = _play(options.run, run)
 
     protocol = loading.load_protocol(played.settings.chosen_protocol)
-    env, checkpoint = env_to_plain(played.settings), run.checkpoint
+    env, checkpoint = settings_to_plain(played.settings, "env"), run.checkpoint
     del env["init_args"]["num_regions"], env["init_args"]["world_seed"]
     env["init_args"]["regions"] = stored.THIS_ARCHIVE
     for name in played.settings.user_code():

@@ -1,0 +1,204 @@
+"""`voltrl.train`: the command's twin, for a script or a notebook."""
+
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, fields
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import create_config_search_path
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from jsonargparse import Namespace
+from lightning.pytorch import Callback
+from omegaconf import OmegaConf
+
+from voltrl.cli import explaining_failures, fit, schema
+from voltrl.cli.compose import command_of, to_fit_config
+from voltrl.cli.errors import ALIASES, explain_hydra, unknown_setting
+from voltrl.cli.train import mended_hydra
+from voltrl.envs.detecting import as_env_settings, is_choice
+from voltrl.plugins import CONFIGS
+from voltrl.policies.policy import Policy
+from voltrl.policies.stored import policy_from, read_checkpoint, stored_policy_settings
+from voltrl.runs.folder import read_record
+from voltrl.runs.result import Run
+from voltrl.runs.trainer import listed
+from voltrl.settings import AlgoSettings, EnvSettings, PolicySettings, SetupError
+from voltrl.settings.defaults import Flat, flatten, kwargs_in, scalars, texts
+from voltrl.settings.importing import class_path
+from voltrl.settings.objects import as_plain, keeping_names, with_named_paths
+from voltrl.settings.ranges import Settings
+from voltrl.settings.trust import require_trust
+
+_GROUPS = ("algo", "env", "policy", "logger", "tuned")
+_DEFAULT: Any = ...
+
+
+def train(
+    env: Any,
+    algo: str | AlgoSettings = _DEFAULT,
+    total_steps: int | None = _DEFAULT,
+    seed: int = _DEFAULT,
+    run_dir: str | os.PathLike[str] | None = _DEFAULT,
+    callbacks: Sequence[Callback] | Callback | None = (),
+    settings: Mapping[str, Any] | None = None,
+    **top_level: Any,
+) -> Run:
+    """Train as `voltrl train` does, with the same tuned settings, run folder and resuming.
+
+    Args:
+        env: a Gymnasium id or a choice of `env=`; a Gymnasium, PettingZoo or TorchRL environment,
+            its class, or a function that makes one; or an `EnvSettings`.
+        algo: a choice of `algo=`, or its settings. `configs/python.yaml` has the default.
+        total_steps, seed, run_dir: as on the command line, and with its defaults.
+        callbacks: Lightning's.
+        settings: any keys of the command line, such as `{"algo.lr": 1e-3, "policy": "lstm"}`. A
+            class or a function may stand where the command takes an import path.
+        top_level: more of them, such as `workers=2` or `init_from=run`.
+    """
+    began, threads = time.monotonic(), torch.get_num_threads()
+    if "callback" in top_level:
+        raise SetupError("callback is not a setting. Did you mean callbacks?")
+    named = {"total_steps": total_steps, "seed": seed, "run_dir": run_dir, **top_level}
+    choices, values = _sorted_out(env, settings or {}, {"algo": algo} | named)
+    own_callbacks = _checked(callbacks)
+    # The Trainer's objects say how to watch a run, and not what it is.
+    objects = {k: v for k, v in values.items() if k.startswith("trainer.") and _holds_objects(v)}
+    config = _compose(choices, {k: as_plain(v) for k, v in values.items() if k not in objects})
+    finish = partial(_put_in, values, objects, own_callbacks)
+    try:
+        with keeping_names(texts(config)), explaining_failures(), patch.dict(os.environ):
+            training = fit.fit(config, began, finish)
+    except SystemExit as stop:
+        if stop.code == 128 + signal.SIGINT:
+            raise KeyboardInterrupt from None
+        raise
+    finally:
+        torch.set_num_threads(threads)
+    algorithm, folder = training.algorithm, training.folder.path
+    named_here = [algorithm.policy_settings.encoder, class_path(algorithm.network_class)]
+    policy, summary = (
+        policy_from(read_checkpoint(folder), named_here),
+        read_record(folder / "summary.json"),
+    )
+    return Run(folder.absolute(), summary["eval_score"], policy, training.data.env)
+
+
+def _sorted_out(env: Any, settings: Mapping[str, Any], named: Flat) -> tuple[dict[str, str], Flat]:
+    """The choice for each group, and the other settings under their dotted keys."""
+    given = [*settings.items(), *(pair for pair in named.items() if pair[1] is not _DEFAULT)]
+    pairs = [pair for key, value in given for pair in _spread(key, value)]
+    if "env" in dict(pairs):
+        raise SetupError("The environment is train's first argument. Take env out of settings.")
+    if isinstance(env, str) and is_choice(env):
+        pairs.insert(0, ("env", env))
+    else:
+        pairs[:0] = _spread("env", as_env_settings(env, kwargs_in(dict(pairs))))
+    values = dict(pairs)
+    choices = {group: values.pop(group) for group in _GROUPS if group in values}
+    if isinstance(module := values.get("module"), type):
+        values["module"] = f"{module.__module__}.{module.__qualname__}"
+    if (source := values.get("init_from")) is not None and "policy" not in choices:
+        values = _network_of(source, values) | values
+    return choices, values
+
+
+def _spread(key: Any, value: Any) -> Iterator[tuple[str, Any]]:
+    key = ALIASES.get(key := str(key).lstrip("+"), key)
+    if isinstance(value, AlgoSettings | EnvSettings):
+        yield key, schema.choice_for(key, type(value))
+    if isinstance(value, Settings):
+        value = {name: getattr(value, name) for name in value.given_fields()}
+    if isinstance(value, Mapping) and "kwargs." not in key and not key.startswith("trainer."):
+        yield from (pair for name, x in value.items() for pair in _spread(f"{key}.{name}", x))
+    elif key in _GROUPS and not isinstance(value, str | None):
+        instead = {"algo": "module", "logger": "trainer.logger", "policy": "init_from"}.get(key)
+        other = f", or pass this as {instead}" if instead else ""
+        raise SetupError(f"{key} cannot take {value!r:.60}. Give the name of a choice{other}.")
+    else:
+        yield key, value
+
+
+def _network_of(source: Any, values: Flat) -> Flat:
+    """The settings that its weights need, so that fine-tuning need not repeat them."""
+    policy = getattr(source, "policy", source)
+    if isinstance(policy, Policy):
+        settings = policy.settings
+    elif isinstance(source, str | os.PathLike):
+        settings = stored_policy_settings(read_checkpoint(source)["voltrl"]["policy"])
+        if settings.has_own_encoder and "policy.encoder" not in values:
+            require_trust(settings.encoder, False, "name it as policy.encoder")
+    else:
+        raise SetupError(f"init_from cannot take {source!r:.60}. Give a run, a policy or a path.")
+    names = (each.name for each in fields(PolicySettings) if each.name != "normalizer_warmup_steps")
+    return flatten({"policy": {name: getattr(settings, name) for name in names}})
+
+
+def _checked(callbacks: Any) -> list[Callback]:
+    for each in listed(callbacks):
+        if not isinstance(each, Callback):
+            raise SetupError(
+                f"callbacks has a {type(each).__name__}. Give instances of lightning.Callback."
+            )
+    return listed(callbacks)
+
+
+def _holds_objects(value: Any) -> bool:
+    return not all(isinstance(x, str | int | float | None) for x in scalars(value))
+
+
+def _compose(choices: dict[str, str], values: Flat) -> dict[str, Any]:
+    """With a loader of its own, since the caller may be a Hydra application too."""
+    schema.register()
+    if not isinstance(version.getbase(), version.Version):
+        version.setbase("1.3")
+    loader = ConfigLoaderImpl(create_config_search_path(str(CONFIGS)))
+    words = [f"{group}={'null' if name is None else name}" for group, name in choices.items()]
+    try:
+        with mended_hydra(may_set_mode=False):
+            composed = loader.load_configuration("python", words, RunMode.RUN, from_shell=False)
+    except HydraException as error:
+        raise explain_hydra(error) from error
+    OmegaConf.set_struct(composed, False)
+    chosen = dict(composed.pop("hydra").runtime.choices)
+    known = flatten(OmegaConf.to_container(composed))
+    for key, value in values.items():
+        head, free, name = key.partition("kwargs.")
+        opened = OmegaConf.select(composed, f"{head}kwargs") is not None if free else False
+        if not (key in known or opened or key.startswith("trainer.")):
+            raise unknown_setting(key)
+        if free:
+            OmegaConf.select(composed, f"{head}kwargs")[name] = value
+        else:
+            OmegaConf.update(composed, key, value, merge=False)
+    config = to_fit_config(composed, name=f"{chosen['algo']}-{chosen['env']}")
+    return config | {"command": asdict(command_of(composed, chosen, values))}
+
+
+def _put_in(values: Flat, trainer: Flat, callbacks: list[Callback], built: Namespace) -> None:
+    """What the settings could hold only by name, or not at all."""
+    if kwargs := kwargs_in(values):
+        built["data"].env.kwargs = built["data"].env.kwargs | kwargs
+    if "env.wrappers" in values:
+        built["data"].env.wrappers = with_named_paths(values["env.wrappers"])
+    if "algo.extensions" in values:
+        built["model"].algo.extensions = with_named_paths(values["algo.extensions"])
+    for key, value in trainer.items():
+        if key not in built:
+            raise unknown_setting(key)
+        built[key] = value
+    built["trainer.callbacks"] = [*listed(built["trainer.callbacks"]), *callbacks]
+    devices = built["trainer.devices"]
+    several = len(devices) > 1 if isinstance(devices, list) else str(devices) not in ("1", "auto")
+    if several and not hasattr(sys.modules["__main__"], "__file__"):
+        raise SetupError(
+            "Each device runs the program again, which a notebook cannot. Use a script."
+        )

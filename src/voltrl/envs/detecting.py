@@ -1,0 +1,161 @@
+"""Settings for an environment, from whatever a Python program gives for one."""
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from types import ModuleType
+from typing import Any
+
+import gymnasium
+import yaml
+from gymnasium.vector import VectorEnv
+from torchrl.envs import EnvBase
+
+from voltrl.envs.contract import BatchedEnv
+from voltrl.envs.copying import Borrowed, Copies
+from voltrl.envs.gym_rules import takes_num_envs
+from voltrl.envs.instances import close
+from voltrl.plugins import config_folders, offered
+from voltrl.settings import (
+    EnvSettings,
+    GymSettings,
+    MujocoSettings,
+    PettingZooSettings,
+    SetupError,
+    TorchRLSettings,
+)
+from voltrl.settings.importing import checking_arguments, find_object
+from voltrl.settings.objects import innermost, name_of, with_named_paths
+
+_KINDS = (
+    "Give a Gymnasium id; a Gymnasium, PettingZoo or TorchRL environment, its class, or a function "
+    "that makes one; or an EnvSettings."
+)
+
+
+def as_env_settings(env: Any, kwargs: dict[str, Any] | None = None) -> EnvSettings:
+    """A function is called with `kwargs`, to see what it makes."""
+    if isinstance(env, EnvSettings):
+        return _with_names(env, kwargs or {})
+    if isinstance(env, str):
+        return _from_id(env, kwargs or {})
+    if isinstance(env, ModuleType) and _is_pettingzoos(env):
+        return PettingZooSettings(env.__name__)
+    if kind := _kind_of(type(env)):
+        if kwargs:
+            raise SetupError(
+                "env.kwargs are for making an environment. Give its class, not an instance."
+            )
+        return _from_instance(kind, env)
+    if (
+        isinstance(env, type)
+        and (kind := _kind_of(env))
+        and not issubclass(env, VectorEnv | EnvBase)
+    ):
+        return kind(name_of(env))
+    if not callable(env):
+        raise _unknown(env)
+    return _from_function(env, kwargs or {})
+
+
+def _with_names(env: EnvSettings, kwargs: dict[str, Any]) -> EnvSettings:
+    changes: dict[str, Any] = {}
+    if not isinstance(env.id, str):
+        found = as_env_settings(env.id, getattr(env, "kwargs", {}) | kwargs)
+        changes = {name: getattr(found, name) for name in found.given_fields()}
+    if not all(isinstance(each, str) for each in getattr(env, "wrappers", ())):
+        changes["wrappers"] = with_named_paths(vars(env)["wrappers"])
+    return replace(env, **changes) if changes else env
+
+
+def _from_id(name: str, kwargs: dict[str, Any]) -> EnvSettings:
+    if (spec := gymnasium.registry.get(name)) is not None:
+        mujoco = str(spec.entry_point).startswith("gymnasium.envs.mujoco")
+        return (MujocoSettings if mujoco else GymSettings)(name)
+    if chosen := _choice(name):
+        return chosen()
+    found = find_object(name) if {".", ":"} & set(name) else None
+    if callable(found) or _is_pettingzoos(found):
+        return as_env_settings(found, kwargs)
+    return GymSettings(name)
+
+
+def is_choice(name: str) -> bool:
+    """Whether `env=` takes it."""
+    return _choice(name) is not None
+
+
+def _choice(name: str) -> Callable[..., EnvSettings] | None:
+    files = (file for folder in config_folders() for file in folder.glob("env/*.yaml"))
+    if name in offered("envs") or not (file := next((f for f in files if f.stem == name), None)):
+        return offered("envs").get(name)
+
+    def from_preset(**changes: Any) -> EnvSettings:
+        values = yaml.safe_load(file.read_bytes())
+        parents = (_choice(each) for each in values.pop("defaults", []) if isinstance(each, str))
+        if (parent := next(filter(None, parents), None)) is None:
+            raise SetupError(f"Only train can compose env={name}. Give its settings object.")
+        return parent(**values | changes)
+
+    return from_preset
+
+
+def _from_instance(kind: Any, env: Any) -> EnvSettings:
+    maker: Copies | Borrowed
+    try:
+        maker, options = Copies(env), _size_of(env)
+    except Exception:  # Each library has its own error for a socket, a lock or a handle.
+        maker, options = Borrowed(env), {"num_envs": 1, "single_instance": True} | _size_of(env)
+    return kind(name_of(env, maker), **options)
+
+
+def _from_function(make: Any, kwargs: dict[str, Any]) -> EnvSettings:
+    any_size = takes_num_envs(make) and "num_envs" not in kwargs
+    arguments = kwargs | ({"num_envs": 1} if any_size else {})
+    label = getattr(make, "__name__", "The function")
+    with checking_arguments(label, 'Give its arguments as settings={"env.kwargs.NAME": VALUE}.'):
+        first = make(**arguments)
+    if (kind := _kind_of(type(first))) is None:
+        raise _unknown(first)
+    # Some simulators allow no second.
+    with suppress(Exception):
+        if innermost(second := make(**arguments)) is innermost(first):
+            return _from_instance(kind, first)
+        close(second)
+    options = {} if any_size else _size_of(first)
+    close(first)
+    return kind(name_of(make), **options)
+
+
+def _kind_of(cls: type) -> Any:
+    zoo = sys.modules.get("pettingzoo")
+    if issubclass(cls, gymnasium.Env | VectorEnv):
+        return GymSettings
+    if issubclass(cls, EnvBase):
+        return None if issubclass(cls, BatchedEnv) else TorchRLSettings
+    return PettingZooSettings if zoo and issubclass(cls, zoo.ParallelEnv | zoo.AECEnv) else None
+
+
+def _size_of(env: Any) -> dict[str, Any]:
+    if isinstance(env, VectorEnv):
+        return {"num_envs": env.num_envs}
+    return {"num_envs": env.batch_size[0]} if isinstance(env, EnvBase) and env.batch_size else {}
+
+
+def _is_pettingzoos(module: Any) -> bool:
+    return hasattr(module, "parallel_env") or hasattr(module, "raw_env")
+
+
+def _unknown(env: Any) -> SetupError:
+    name = f"{type(env).__module__}.{type(env).__qualname__}".removeprefix("builtins.")
+    if hasattr(env, "step_async"):
+        return SetupError(
+            f"{name} is Stable-Baselines3's. Give the id, class or function that it was made "
+            "from, and set env.num_envs."
+        )
+    if hasattr(env, "reset") and hasattr(env, "step"):
+        return SetupError(
+            f"{name} is not a gymnasium.Env. Derive it from that, and not from old Gym's. {_KINDS}"
+        )
+    return SetupError(f"A {name} is not an environment. {_KINDS}")

@@ -1,0 +1,197 @@
+"""Making a Gymnasium environment, and holding it to Gymnasium's rules."""
+
+import inspect
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import Space
+from gymnasium.envs import registration
+from gymnasium.spaces import Dict
+from gymnasium.vector import VectorEnv, VectorWrapper
+
+from voltrl.envs import adapting, spaces
+from voltrl.envs.copying import Copies
+from voltrl.envs.encoded import learnable
+from voltrl.envs.env_spec import AGENTS, AgentGroup, EnvSpec
+from voltrl.settings import GymSettings, SetupError
+from voltrl.settings.checks import suggest
+from voltrl.settings.importing import GIVEN, factories, find_object, import_object, is_object
+
+# Packages that register ids as they are imported, by how those ids begin.
+_REGISTERING = {"MiniGrid-": "minigrid", "BabyAI-": "minigrid", "ALE/": "ale_py"}
+
+_log = logging.getLogger(__name__)
+
+
+def make_gym(settings: GymSettings, count: int) -> Any:
+    """One environment; or a vector environment, of `count` if it can be told how many."""
+    arguments = {"max_episode_steps": settings.max_episode_steps, **settings.kwargs}
+    if settings.render:
+        arguments["render_mode"] = "rgb_array"
+    maker = _maker(settings.id)
+    try:
+        with adapting.checking_kwargs(settings):
+            if callable(maker):
+                env = _call(settings, maker, arguments, count)
+            else:
+                # Its checker's assertions would come before our own messages.
+                env = gymnasium.make(maker, **{"disable_env_checker": True} | arguments)
+    except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv) as error:
+        raise SetupError(
+            f"env.id={settings.id}: {error}\n"
+            "For an environment of your own, name its class, or the module that registers it: "
+            "env.id=my_module:MyEnv or env.id=my_module:MyEnv-v0."
+        ) from error
+    except (gymnasium.error.Error, ImportError) as error:
+        raise SetupError(
+            f"env.id={settings.id}: {error}\nCheck the spelling, and install what it needs."
+        ) from error
+    except TypeError as error:
+        if "must inherit" in str(error) or "Gym is incompatible" in str(error):
+            raise _not_gymnasiums(settings.id) from error
+        raise
+    for wrapper in factories("env.wrappers", settings.wrappers):
+        env = wrapper(env)
+    refuse_running_statistics(env)
+    return env
+
+
+def refuse_running_statistics(env: Any) -> None:
+    while isinstance(env, gymnasium.Wrapper | VectorWrapper):
+        adapting.refuse_running_statistics(env)
+        env = env.env
+
+
+def takes_num_envs(maker: Any) -> bool:
+    if isinstance(maker, type) and issubclass(maker, gymnasium.Env):
+        return False
+    # TorchRL's metaclass hides the signature of a class.
+    called = getattr(maker, "__init__") if isinstance(maker, type) else maker  # noqa: B009
+    with suppress(ValueError):
+        return "num_envs" in inspect.signature(called).parameters
+    return False
+
+
+def _maker(name: str) -> Any:
+    if name in GIVEN or is_object(name):
+        return import_object(name, "env.id=")
+    for start, package in _REGISTERING.items():
+        if name.startswith(start):
+            with suppress(ImportError):
+                import_module(package)
+    maker = find_object(name) if ":" in name else None
+    return maker if callable(maker) else name
+
+
+def _call(settings: GymSettings, maker: Any, arguments: dict[str, Any], count: int) -> Any:
+    """`gymnasium.make` would refuse a vector environment."""
+    limit = arguments.pop("max_episode_steps")
+    arguments.pop("disable_env_checker", None)
+    env = maker(**({"num_envs": count} if takes_num_envs(maker) else {}) | arguments)
+    if isinstance(env, VectorEnv):
+        return env
+    if not isinstance(env, gymnasium.Env):
+        raise _not_gymnasiums(settings.id)
+    layer: Any = env
+    while limit and isinstance(maker, Copies) and isinstance(layer, gymnasium.Wrapper):
+        if isinstance(layer, gymnasium.wrappers.TimeLimit):
+            # As under `gymnasium.make`, the setting may also raise the limit.
+            layer._max_episode_steps = limit
+        layer = layer.env
+    if env.unwrapped.spec is None:
+        with suppress(gymnasium.error.Error):
+            env.unwrapped.spec = registration.EnvSpec(settings.id.rpartition(":")[2], maker)
+    return env if limit in (None, -1) else gymnasium.wrappers.TimeLimit(env, limit)
+
+
+def _not_gymnasiums(env_id: str) -> SetupError:
+    return SetupError(
+        f"env.id={env_id} is not a gymnasium.Env. Derive it from that, and not from old Gym's; "
+        "or try env=pettingzoo or env=torchrl."
+    )
+
+
+def space_of(env_id: str, env: Any, name: str) -> Space:
+    if not isinstance(space := getattr(env, name, None), Space):
+        given = "none" if space is None else f"a {type(space).__module__}.{type(space).__name__}"
+        raise SetupError(
+            f"{env_id} needs an {name} from gymnasium.spaces, and has {given}. Set one."
+        )
+    return space
+
+
+def describe(
+    settings: Any, observation: Space, action: Space, masked: bool, state: Space | None = None
+) -> tuple[Space, EnvSpec]:
+    """The space of whole observations, and a spec that keeps the critic's part from the actor."""
+    spaces.check_action_space(action)
+    whole = seen = learnable(observation, settings.max_items)
+    entries = spaces.children(whole) or {}
+    if "action_mask" in entries and not masked and getattr(settings, "obey_observed_mask", False):
+        _warn_of_unused_mask(settings.id, sum(spaces.choice_counts(action)))
+    state = None if state is None else learnable(state, settings.max_items)
+    if hidden := [*map(spaces.tensor_key, getattr(settings, "critic_only", ()))]:
+        if unknown := sorted({*hidden} - entries.keys()):
+            hint = suggest(unknown[0], entries) if entries else "Make the observation a Dict."
+            raise SetupError(f"env.critic_only has {unknown[0]}, which is not observed. {hint}")
+        if not entries.keys() - {*hidden}:
+            raise SetupError("env.critic_only leaves the actor nothing to see. Drop a key from it.")
+        seen = Dict([pair for pair in entries.items() if pair[0] not in hidden])
+        state = Dict([pair for pair in entries.items() if pair[0] in hidden])
+    return whole, EnvSpec({AGENTS: AgentGroup(seen, action, masked=masked)}, state=state)
+
+
+@cache
+def _warn_of_unused_mask(env_id: str, options: int) -> None:
+    text = "Warning: the action_mask of %s is only observed. To be obeyed, it needs %d flags."
+    _log.warning(text, env_id, options)
+
+
+def reset(env_id: str, env: Any, **options: Any) -> tuple[Any, Mapping]:
+    """Also of a parallel PettingZoo environment, whose rules are the same."""
+    try:
+        start = env.reset(**options)
+    except TypeError as error:
+        if "reset() got an unexpected keyword argument" not in str(error):
+            raise
+        raise SetupError(
+            f"{env_id}: {error}. Write it as reset(self, seed=None, options=None), and seed the "
+            "random numbers there."
+        ) from error
+    if not (isinstance(start, tuple | list) and len(start) == 2 and isinstance(start[1], Mapping)):
+        raise SetupError(
+            f"{env_id}'s reset must give two values, the observation and a dict of info, where old "
+            "Gym's gave one. End it with: return observation, {}"
+        )
+    return start[0], start[1]
+
+
+def broken_step(env_id: str, step: Any) -> SetupError:
+    if not isinstance(step, tuple | list) or len(step) != 5:
+        given = f"{len(step)} values" if isinstance(step, tuple | list) else type(step).__name__
+        return SetupError(
+            f"{env_id}'s step gave {given}. It must give five: observation, reward, "
+            "terminated, truncated and info. Split old Gym's done into those two flags."
+        )
+    if not isinstance(step[4], Mapping):
+        return SetupError(f"{env_id} gave {step[4]!r:.40} as its info. Give a dict, if only {{}}.")
+    given = ", ".join(
+        f"shape {part.shape}" if isinstance(part, np.ndarray) else f"{part!r:.40}"
+        for part in step[1:4]
+    )
+    return SetupError(
+        f"{env_id}'s step gave a reward and two flags of {given}. Give one number and two "
+        "booleans; sum a reward that has several parts."
+    )
+
+
+def mask_of(observation: Any, info: Mapping, observed: bool) -> Any:
+    """From the info, or else from the observation if that is known to have one."""
+    given = info.get("action_mask")
+    return spaces.pick(observation, ("action_mask",)) if given is None and observed else given

@@ -1,0 +1,133 @@
+"""The numbers in an environment's `info`, as metrics of its episodes."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from difflib import get_close_matches
+from itertools import islice
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+
+from voltrl.envs.env_spec import INFO
+
+MOST_FIGURES = 100
+"""Each is a column of `metrics.csv`, and some environments make up a key for every object."""
+_BOOKKEEPING = ("action_mask", "legal_action_mask", "env_id", "players", "final_obs", "final_info")
+
+_log = logging.getLogger(__name__)
+
+Figures = dict[str, float]
+
+
+class InfoStats:
+    """An adapter records each step's `info`. With several agents, a figure is their mean."""
+
+    def __init__(self, num_envs: int) -> None:
+        self.summed: set[str] = set()
+        """The keys to add up over an episode. Of the others, the last step's value counts."""
+        self.counts: Callable[[int, Any], bool] = lambda env, agent: True
+        """Whether an agent's figures are the learner's."""
+        self._last: list[dict[Hashable, Mapping]] = [{} for _ in range(num_envs)]
+        self._batches: dict[Hashable, Mapping] = {}
+        self._sums: list[dict[Hashable, Counter]] = [defaultdict(Counter) for _ in self._last]
+        self._ended: list[Figures] = []
+        self._names: set[str] = set()
+        self._met: set[str] = set()
+
+    def record(self, env: int, info: Mapping, agent: Hashable = None, stepped: bool = True) -> None:
+        """Unless the agent has `stepped`, its `info` may be one that has been added up already."""
+        self._last[env][agent] = dict(info)
+        if self.summed and stepped:
+            self._add(env, agent, info)
+
+    def record_batch(self, infos: Mapping, agent: Hashable = None) -> None:
+        """As a vector environment gives them: with an array over the environments in each entry."""
+        self._batches[agent] = infos
+        for env in range(len(self._last)) if self.summed else ():
+            self._add(env, agent, last_info(infos, env))
+
+    def end_episodes(self, done: torch.Tensor) -> None:
+        for env in done.nonzero()[:, 0].tolist() if self._batches or any(self._last) else ():
+            lasts = {agent: last_info(infos, env) for agent, infos in self._batches.items()}
+            found = defaultdict(list)
+            for agent, info in (self._last[env] | lasts).items():
+                own = (
+                    dict(_numbers(info)) | dict.fromkeys(self.summed, 0.0) | self._sums[env][agent]
+                )
+                for key, number in own.items() if self.counts(env, agent) else ():
+                    found[key].append(number)
+            new = (key for key in found if key not in self._names)
+            self._names.update(list(islice(new, max(0, MOST_FIGURES - len(self._names)))))
+            self._warn_of_misspellings()
+            self._ended.append({INFO + k: fmean(x) for k, x in found.items() if k in self._names})
+
+    def start_episodes(self, which: torch.Tensor) -> None:
+        for env in which.nonzero()[:, 0].tolist() if self.summed or any(self._last) else ():
+            self._last[env].clear()
+            self._sums[env].clear()
+
+    def take(self, count: int) -> list[Figures]:
+        """Of the latest episodes, in the order in which they ended; or none, without info."""
+        ended, self._ended = self._ended, []
+        return ended[len(ended) - count :]
+
+    def keep(self, keys: Iterable[str]) -> None:
+        """Make these figures count first towards the limit."""
+        self._names.update(keys)
+
+    def state_dict(self) -> list[dict[Hashable, Figures]]:
+        return [{agent: dict(sums) for agent, sums in each.items()} for each in self._sums]
+
+    def load_state_dict(self, state: list[dict[Hashable, Figures]]) -> None:
+        for own, saved in zip(self._sums, state, strict=False):
+            own.clear()
+            own.update({agent: Counter(sums) for agent, sums in saved.items()})
+
+    def _add(self, env: int, agent: Hashable, info: Mapping) -> None:
+        numbers = dict(_numbers(info))
+        self._met.update(numbers if len(self._met) < MOST_FIGURES else ())
+        self._sums[env][agent].update({key: numbers[key] for key in self.summed & numbers.keys()})
+
+    def _warn_of_misspellings(self) -> None:
+        """A key may be given only when something happens, so its absence alone proves nothing."""
+        for key in self.summed - self._met:
+            if near := get_close_matches(key, self._met - self.summed, n=1, cutoff=0.8):
+                _log.warning(
+                    "Warning: env.info_sums has %s, and the info has only %s.", key, near[0]
+                )
+                self._met.add(key)
+
+
+def row_of(infos: Mapping, env: int) -> dict[Any, Any]:
+    """One environment's part of a vector environment's `info`. `_key` flags who has `key`."""
+    row: dict[Any, Any] = {}
+    for key, column in infos.items():
+        flags = infos.get(f"_{key}")
+        if (flags is None or flags[env]) and not (str(key)[:1] == "_" and str(key)[1:] in infos):
+            if isinstance(column, Mapping):
+                row[key] = row_of(column, env)
+            elif isinstance(column, list | tuple) or getattr(column, "ndim", 0) > 0:
+                row[key] = column[env] if env < len(column) else None
+    return row
+
+
+def last_info(infos: Mapping, env: int) -> Mapping:
+    """That of the step, also if the environment has been reset within it."""
+    row = row_of(infos, env)
+    return row.get("final_info") or {} if "final_obs" in row else row
+
+
+def _numbers(info: Mapping, prefix: str = "") -> Iterator[tuple[str, float]]:
+    for key, value in info.items():
+        if key in _BOOKKEEPING:
+            continue
+        if isinstance(value, Mapping):
+            yield from _numbers(value, f"{prefix}{key}/")
+            continue
+        if isinstance(value, np.generic | np.ndarray | torch.Tensor) and np.prod(value.shape) == 1:
+            value = value.item()
+        if isinstance(value, int | float) and abs(value) < 1e300:
+            yield f"{prefix}{key}", float(value)

@@ -1,0 +1,88 @@
+"""From settings to environments."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from voltrl.envs.contract import BatchedEnv
+from voltrl.envs.copying import Borrowed
+from voltrl.envs.env_spec import INFO
+from voltrl.envs.instances import OneInstanceOnly, SingleInstance, kept_instance
+from voltrl.envs.seeds import Purpose, env_seeds
+from voltrl.settings import EnvSettings, SetupError
+from voltrl.settings.checks import missing_extra
+from voltrl.settings.importing import GIVEN, import_class
+from voltrl.settings.memory import Blame, Need, Place, blame, require_memory
+from voltrl.settings.objects import innermost
+
+Result = TypeVar("Result")
+
+
+def make_env(settings: EnvSettings, seeds: Sequence[int]) -> BatchedEnv:
+    """The environments that `settings` describe: one per seed, unless their number is fixed."""
+    if kept := kept_instance(settings):
+        return kept.lend(seeds)
+    require_memory(*env_needs(settings, len(seeds)))
+    env = _adapter(settings).from_settings(settings, seeds)
+    if isinstance(GIVEN.get(settings.id), Borrowed):
+        env.close_envs = lambda: None
+    if settings.score is not None:
+        env.env_spec = replace(env.env_spec, score=settings.score)
+    env.info_stats.summed = {key.removeprefix(INFO) for key in settings.info_sums}
+    env.info_stats.keep([*env.info_stats.summed, env.env_spec.score.removeprefix(INFO)])
+    return env
+
+
+def allows_another(settings: EnvSettings, env: BatchedEnv) -> bool:
+    """Whether a second can be made while this one is open."""
+    try:
+        another = make_env(settings, env_seeds(0, Purpose.PROBE, 0, 1))
+    except Exception:  # Each simulator has an error of its own for this.
+        return False
+    if innermost(another.simulators()[0]) is innermost(env.simulators()[0]):
+        return False
+    another.close()
+    return True
+
+
+def sharing_if_needed(settings: EnvSettings, work: Callable[[EnvSettings], Result]) -> Result:
+    """Do work that makes environments, in just one if it turns out that there can be no second."""
+    if not settings.single_instance:
+        try:
+            return work(settings)
+        except OneInstanceOnly:
+            settings = replace(settings, single_instance=True, num_envs=1)
+    with _keeping(settings):
+        return work(settings)
+
+
+@contextmanager
+def _keeping(settings: EnvSettings) -> Iterator[None]:
+    if kept_instance(settings):
+        yield
+        return
+    with closing(SingleInstance(settings, make_env(settings, env_seeds(0, Purpose.PROBE, 0, 1)))):
+        yield
+
+
+def env_needs(settings: EnvSettings, count: int, place: Place = "learner") -> list[Need]:
+    kind = _adapter(settings)
+    suspects = env_blame(settings, "num_envs") if count > 1 else env_blame(settings)
+    # Only this process's address space is known.
+    reserved = count * kind.reserved_per_env * (place == "learner")
+    size = count * kind.bytes_per_env(settings)
+    return [Need(size, suspects, place), Need(reserved, suspects, "reserved")]
+
+
+def env_blame(settings: EnvSettings, *others: str) -> Blame:
+    return blame("env.", settings, *_adapter(settings).size_settings, *others)
+
+
+def _adapter(settings: EnvSettings) -> Any:
+    try:
+        return import_class(settings.adapter, BatchedEnv)
+    except SetupError as error:
+        if settings.extra and isinstance(error.__cause__, ModuleNotFoundError):
+            raise missing_extra(f"env={settings.family}", settings.extra) from error
+        raise

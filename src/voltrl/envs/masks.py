@@ -1,0 +1,70 @@
+"""Action masks, from the forms in which environments give them."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+
+from voltrl.envs.spaces import children, choice_counts, leaves, tensor_key
+from voltrl.settings import SetupError
+from voltrl.settings.checks import suggest
+
+
+def shows_mask(observation: Space, action: Space) -> bool:
+    """Whether the observation has an `action_mask` with a flag for each option."""
+    if (mask := (children(observation) or {}).get("action_mask")) is None:
+        return False
+    flags = sum(math.prod(array.shape or ()) for _, array in leaves(mask))
+    part_by_part = children(mask) is not None and children(action) is not None
+    return flags == sum(choice_counts(action)) or (part_by_part and bool(choice_counts(action)))
+
+
+def read_mask(given: Any, rows: int, action: Space) -> np.ndarray:
+    """Flags [rows, options], from one array, one per choice, or one per part of the action."""
+    options, parts = sum(choice_counts(action)), children(action)
+    if given is None or (parts is None and not options):
+        return np.ones((rows, options), bool)
+    if isinstance(given, tuple) or (rows == 1 and isinstance(given, list)):
+        if parts and len(given) == len(parts) and not any(map(np.isscalar, given)):
+            given = dict(zip(parts, given, strict=True))
+        else:
+            given = _side_by_side(given, rows)
+    if parts and isinstance(given, Mapping):
+        named = {tensor_key(key): part for key, part in given.items()}
+        if unknown := sorted(named.keys() - parts.keys()):
+            raise SetupError(
+                f"An action mask has the part {unknown[0]}. {suggest(unknown[0], parts)}"
+            )
+        return np.hstack([read_mask(named.get(key), rows, part) for key, part in parts.items()])
+    mask = np.asarray(given, bool)
+    if mask.size != rows * options:
+        raise SetupError(
+            f"An action mask has {mask.size / rows:g} entries. Give {options}: one for each option."
+        )
+    return mask.reshape(rows, options)
+
+
+def _side_by_side(given: Any, rows: int) -> np.ndarray:
+    if isinstance(given, tuple) or (rows == 1 and isinstance(given, list)):
+        return np.hstack([_side_by_side(part, rows) for part in given] or [np.empty(0)])
+    return np.atleast_1d(given).ravel() if rows == 1 else np.asarray(given)
+
+
+def checked_mask(env_id: str, given: Any, action: Space, expected: bool) -> np.ndarray | None:
+    """The flags that an environment gave for one agent that is about to act."""
+    if (given is not None) != expected:
+        raise SetupError(
+            f"{env_id} gives info['action_mask'] only at times. "
+            "Give it after every reset and every step."
+        )
+    if given is None:
+        return None
+    mask = read_mask(given, 1, action)[0].copy()
+    if not np.logical_or.reduceat(mask, np.cumsum([0, *choice_counts(action)[:-1]])).all():
+        raise SetupError(
+            f"{env_id} gave an action mask that allows nothing. "
+            "Allow at least one option of each choice until the episode ends."
+        )
+    return mask

@@ -1,0 +1,79 @@
+"""A progress bar that counts environment steps."""
+
+import sys
+from threading import RLock
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ProgressBar, RichProgressBar, TQDMProgressBar
+from tqdm.auto import tqdm
+
+PARTS = ("acting", "waiting", "learning", "evaluating")
+"""Where a run's time goes."""
+_FORMAT = "{n_fmt}/{total_fmt} steps |{bar}| {elapsed}, {rate_noinv_fmt}{postfix}"
+
+
+class StepsBar(ProgressBar):
+    """Shows steps, steps per second and the recent return, and a line for each epoch."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._enabled = True
+        self._bar: Any = None
+
+    def enable(self) -> None:
+        self._enabled = True
+
+    def disable(self) -> None:
+        self._enabled = False
+
+    def on_train_start(self, trainer: Trainer, algorithm: Any) -> None:
+        # Its own lock would start a helper process, which complains if the run is killed.
+        tqdm.set_lock(RLock())
+        self._bar = tqdm(
+            total=algorithm.total_steps,
+            initial=algorithm.progress.env_steps,
+            unit=" steps",
+            unit_scale=True,
+            bar_format=_FORMAT,
+            # Seldom when the output is a log file, where each refresh is a new line.
+            mininterval=0.5 if sys.stderr.isatty() or "ipykernel" in sys.modules else 30,
+            maxinterval=60,
+            dynamic_ncols=True,
+            disable=not self._enabled,
+        )
+
+    def on_train_batch_end(self, trainer: Trainer, algorithm: Any, *_: Any) -> None:
+        progress, shown = algorithm.progress, dict(trainer.progress_bar_metrics)
+        if "train/return" in trainer.callback_metrics:
+            shown = {"return": float(trainer.callback_metrics["train/return"]), **shown}
+        text = ", ".join(f"{name} {float(number):.4g}" for name, number in shown.items())
+        self._bar.set_postfix_str(text, refresh=False)
+        if self._bar.total is not None:
+            # The last rollout may run past the budget.
+            self._bar.total = max(self._bar.total, progress.env_steps)
+        self._bar.update(progress.env_steps - self._bar.n)
+
+    def on_train_epoch_end(self, trainer: Trainer, algorithm: Any) -> None:
+        progress, logged = algorithm.progress, trainer.callback_metrics
+        said = [f"score {progress.eval_score:.4g}"] if progress.evaluated else []
+        if "perf/total_memory_mb" in logged:
+            said.append(", ".join(f"{n} {logged[f'perf/{n}_seconds']:.1f} s" for n in PARTS))
+            said.append(f"{logged['perf/total_memory_mb'] / 1000:.1f} GB")
+        if self._enabled and said:
+            tqdm.write(f"{progress.env_steps:,} steps: {'; '.join(said)}")
+
+    def on_train_end(self, *_: Any) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def on_exception(self, *_: Any) -> None:
+        self.on_train_end()
+
+
+def count_steps_in_the_bar(trainer: Any) -> None:
+    """In place of Lightning's own, which would count rollouts. A subclass of that is left."""
+    for place, callback in enumerate(trainer.callbacks):
+        if type(callback) in (TQDMProgressBar, RichProgressBar) and callback.is_enabled:
+            trainer.callbacks[place] = bar = StepsBar()
+            bar.setup(trainer, trainer.lightning_module, "fit")

@@ -1,6 +1,6 @@
 """Measure voltrl against its targets. Run it on a quiet machine.
 
-    python scripts/benchmark.py [NAME ...] [--seeds 0 1 2] [--repeats 3] [--data DIR]
+    python scripts/benchmark.py [NAME ...] [--seeds 1000 1001] [--repeats 3] [--data DIR]
     python scripts/benchmark.py gpu [--minutes 7] [--rehearse]
 
 It prints a table, writes it into docs/benchmarks.md, and exits with status 1 on a miss.
@@ -11,12 +11,13 @@ from pathlib import Path
 
 import psutil
 import torch
-from benchmarks import a2c, appo, es, faults, gpu, mappo, page, rice, scaling
+from benchmarks import a2c, appo, es, faults, gpu, mappo, page, rice, scaling, untuned
 from benchmarks.measuring import ROOT, TRAINED
 
 BENCHMARKS = {
     measure.__name__: measure
     for measure in (
+        *(untuned.defaults, untuned.time_to_mark, untuned.start_up),
         *(appo.pong, appo.breakout, appo.boxing, appo.nature, appo.cartpole, appo.rnd),
         *(mappo.simulator, mappo.generated_driving, mappo.real_driving),
         *(mappo.navigation, mappo.simple_spread),
@@ -27,6 +28,7 @@ BENCHMARKS = {
         gpu.gpu,
     )
 }
+SEED_COUNTS = {"defaults": 5, "pong": 10}
 
 
 def main() -> None:
@@ -38,7 +40,11 @@ def main() -> None:
         nargs="*",
         help=f"of {', '.join(BENCHMARKS)} (default: all, but gpu only where there is one)",
     )
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="for learning")
+    parser.add_argument(
+        "--seeds", type=int, nargs="+", help="for learning (default: three or more, from 1000)"
+    )
+    parser.add_argument("--tasks", nargs="+", help="only these, of defaults and time_to_mark")
+    parser.add_argument("--sbx", type=Path, help="a Python that has sbx-rl, for cartpole to race")
     parser.add_argument("--repeats", type=int, default=3, help="of each speed comparison")
     parser.add_argument(
         "--data",
@@ -71,18 +77,19 @@ def main() -> None:
     cores = process.cpu_affinity() if hasattr(process, "cpu_affinity") else None
 
     print(page.HEADER)
+    seeds = options.seeds
     all_met = True
     for name in names:
         if cores:
             # The other targets are for two cores, and every child inherits this.
             process.cpu_affinity(cores if name == "gpu" else cores[:2])
-        results = []
+        results, options.seeds = [], seeds or list(range(1000, 1000 + SEED_COUNTS.get(name, 3)))
         try:
             for result in BENCHMARKS[name](options):
                 print(page.row(result), flush=True)
                 results.append(result)
                 all_met &= result.met
-            if options.write and not options.rehearse:
+            if options.write and not (options.rehearse or options.tasks):
                 machine = gpu.machine() if name == "gpu" else page.two_cores()
                 page.write(name, results, options, TRAINED, machine)
         finally:

@@ -2,17 +2,19 @@
 
 import csv
 import json
+import os
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
+from unittest.mock import patch
 
 import psutil
 
@@ -108,12 +110,26 @@ def watch(command: list[str], every: float = 0.5) -> tuple[float, int]:
     return time.monotonic() - began, peak
 
 
-def output(*arguments: object) -> str:
-    return subprocess.check_output([sys.executable, *map(str, arguments)], text=True)
+@contextmanager
+def one_core() -> Iterator[None]:
+    """For this process and all that it starts meanwhile."""
+    process = psutil.Process()
+    cores = process.cpu_affinity()
+    process.cpu_affinity(cores[:1])
+    try:
+        with patch.dict(os.environ, OMP_NUM_THREADS="1"):
+            yield
+    finally:
+        process.cpu_affinity(cores)
+
+
+def output(*arguments: object, python: object = sys.executable) -> str:
+    return subprocess.check_output([str(python), *map(str, arguments)], text=True)
 
 
 def spread(figures: Sequence[float], style: str) -> str:
-    return f"{median(figures):{style}} ({'; '.join(format(each, style) for each in figures)})"
+    each = "; ".join(format(figure, style) for figure in figures)
+    return f"{median(figures):{style}} ({each})" if len(figures) > 1 else each
 
 
 def note(*parts: str) -> None:

@@ -22,9 +22,11 @@ def write(
 ) -> None:
     """The page has `<!-- name -->` and `<!-- end -->` around whatever this replaces."""
     method = f"`python scripts/benchmark.py {name}`, on {machine}."
+    seeds = ", ".join(map(str, sorted(trained.seeds)))
+    if seeds and not trained.commands:
+        method += f" The seeds are {seeds}."
     if trained.commands:
         commands = (f"`{each.replace(str(options.data), 'DATA')}`" for each in trained.commands)
-        seeds = ", ".join(map(str, sorted(trained.seeds)))
         method += f" With seeds {seeds}, it trains {'; '.join(commands)}."
     # Such as a map, which the page describes.
     method = re.sub(r"\[[^]]{200,}\]", "[...]", method)
@@ -62,3 +64,8 @@ def two_cores() -> str:
     model = re.search(r"model name\s*: (.*)", info)
     has = "with" if "avx512_bf16" in info else "without"
     return f"two cores of {model[1] if model else platform.processor()} {has} AVX-512 bf16"
+
+
+def is_fastest() -> bool:
+    """Whether this is the kind of machine that targets in seconds are set for."""
+    return "AMD EPYC" in two_cores() and "with AVX-512 bf16" in two_cores()

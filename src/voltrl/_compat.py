@@ -4,6 +4,7 @@ import inspect
 import sys
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import fields, replace
 from functools import partial, wraps
 from importlib import import_module
 from types import ModuleType
@@ -66,6 +67,16 @@ _STORED_KEYS = {
 }
 RELEASED_POLICY = {"conv_padding": False, "rescale_inputs": False}
 """How the weights in a checkpoint that lacks these settings were trained."""
+_RELEASED_WITH_ADAM = {
+    "optimizer": "adam",
+    "lr": 3e-4,
+    "lr_schedule": "constant",
+    "critic_lr_factor": 1.0,
+    "noise_correlation": 0.0,
+    "gamma": 0.99,
+    "gae_lambda": 0.95,
+    "entropy_weight": 0.0,
+}
 _IGNORED_OBSERVED_MASKS = ("GymSettings", "MujocoSettings", "EnvPoolSettings", "ProcgenSettings")
 _OBSERVED_KEYS = {"acts": "active_mask", "clear_memory": "reset_rnn"}
 
@@ -89,6 +100,16 @@ def released_env(stored: Mapping[str, Any]) -> dict[str, Any]:
         _IGNORED_OBSERVED_MASKS
     )
     return ({"obey_observed_mask": False} if ours else {}) | stored["init_args"]
+
+
+def with_stored_optimizer(algo: Any, stored: Mapping[str, Any]) -> Any:
+    """Settings that can go on from a checkpoint which was made when Adam was their default."""
+    then = _RELEASED_WITH_ADAM | stored.get("algo", {}).get("init_args", {})
+    unset = {each.name for each in fields(algo) if getattr(algo, each.name) == each.default}
+    if algo.optimizer == then["optimizer"]:
+        return algo
+    names = (unset | {"optimizer"}) & _RELEASED_WITH_ADAM.keys()
+    return replace(algo, **{name: then[name] for name in names})
 
 
 def stored_keys(steps: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,3 +1,4 @@
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -7,7 +8,9 @@ from lightning.pytorch.plugins import MixedPrecision
 from tiny_envs import ACTION_SPACES, BEST_ACTIONS
 from tiny_games import ChaosSettings, RelaySettings
 
+import voltrl
 from voltrl.settings import GymSettings, SetupError
+from voltrl.settings.algorithms import schedule_factor
 
 FAST = {"lr": 3e-3}
 SMALL_CNN = {"conv": [[8, 4, 2]], "conv_features": 16}
@@ -135,7 +138,8 @@ def test_schedules_run_in_environment_steps():
 
 
 def test_the_entropy_bonus_holds_a_policy_open_until_its_schedule_ends():
-    algo = {**FAST, "gamma": 0, "entropy_weight": 50, "entropy_schedule": [[1280, 1], [1281, 0]]}
+    algo = {"gamma": 0, "entropy_weight": 50, "entropy_schedule": [[1280, 1], [1281, 0]]}
+    algo |= {**FAST, "optimizer": "adam", "lr_schedule": "constant"}
     entropy = fit(tiny("Aim", space="discrete"), 25, algo=algo).column("learn/entropy")
     assert entropy[10] == pytest.approx(np.log(3), abs=0.01)
     assert entropy[-1] < 0.5
@@ -176,7 +180,7 @@ def test_late_samples_with_memory_start_each_update_at_a_ratio_of_one():
 
 
 def test_the_floor_on_the_advantages_spread_keeps_small_ones_small():
-    algo = {"gamma": 0, "value_weight": 0, "epochs": 1}
+    algo = {"gamma": 0, "value_weight": 0, "entropy_weight": 0, "epochs": 1}
     lengths = [
         fit(tiny("Aim", space="discrete"), 1, algo={**algo, "min_advantage_std": floor}).column(
             "learn/grad_norm"
@@ -201,3 +205,49 @@ def test_weights_that_blow_up_stop_the_run():
 def test_true_half_precision_is_refused():
     with pytest.raises(SetupError, match="bf16-mixed"):
         fit(tiny("Counter"), 1, precision="bf16-true")
+
+
+def test_by_default_the_rate_falls_to_zero_only_if_the_run_has_an_end():
+    assert fit(tiny("Counter"), 2).column("learn/lr") == pytest.approx([4e-3, 2e-3])
+    assert schedule_factor("auto", 10**9, None) == 1
+
+
+class Still(gymnasium.Env):
+    observation_space = action_space = gymnasium.spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        return np.ones(1, np.float32), {}
+
+    def step(self, action):
+        return np.ones(1, np.float32), -abs(float(action[0]) - 0.6), True, False, {}
+
+
+class Greed(Still):
+    """Pays more for more. The second part of its action has no bounds."""
+
+    action_space = gymnasium.spaces.Box(np.float32([0, -np.inf]), np.float32([4, np.inf]))
+
+    def step(self, action):
+        return np.ones(1, np.float32), float(action.sum()), True, False, {}
+
+
+def test_a_mean_is_held_near_its_bound_only_if_it_has_one():
+    def means(weight):
+        run = fit(GymSettings(f"{__name__}:Greed"), 20, algo={"lr": 0.02, "bounds_weight": weight})
+        network = run.policy.networks["agents"]
+        return network.act(network.prepare({"observation": torch.ones(1, 1)}))[0].mode()[0]
+
+    held, free = means(1), means(0)
+    assert 0.8 < held[0] < 1.3 < 2 < free[0]
+    assert held[1] > 2
+
+
+@pytest.mark.slow
+def test_the_defaults_find_the_best_action_when_there_is_nothing_to_see():
+    run = voltrl.train(Still, total_steps=100_000)
+    assert run.policy.predict([1.0])[0] == pytest.approx([0.6], abs=0.02)
+
+
+@pytest.mark.slow
+def test_the_defaults_explore_far_enough_to_get_the_car_up_the_hill():
+    assert voltrl.train("MountainCarContinuous-v0", total_steps=30_000).score > 85

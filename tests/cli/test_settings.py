@@ -34,7 +34,7 @@ def test_the_tasks_tuning_beats_its_familys_which_beats_the_defaults():
     for arguments in (["env=pong"], ["env=atari", "env.id=pong"], ["algo=ppo", "env=pong"]):
         assert composed(*arguments).items() >= expected.items()
     assert announced("env=pong") == expected
-    assert composed("env=pong", "tuned=none")["algo.lr"] == 3e-4 != expected["algo.lr"]
+    assert composed("env=pong", "tuned=none")["algo.lr"] == 4e-3 != expected["algo.lr"]
     assert announced("env=pong", "tuned=none") == {}
 
 

@@ -108,8 +108,8 @@ def test_a_setting_can_still_ask_for_a_sweep(monkeypatch):
     monkeypatch.setattr("voltrl.cli.train._fit_in_new_process", lambda job, *_: jobs.append(job))
     main(["train", "env=cartpole", "hydra.mode=MULTIRUN", "seed=1,2", "algo.lr=${algo.gamma}"])
     assert [(job["seed"], job["model"]["init_args"]["algo"]["lr"]) for job in jobs] == [
-        (1, 0.99),
-        (2, 0.99),
+        (1, 0.995),
+        (2, 0.995),
     ]
 
 

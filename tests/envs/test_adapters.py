@@ -101,6 +101,14 @@ def test_atari_shows_the_last_frame_and_the_games_own_points():
     assert first_game["next", "agents", "terminated"].sum() == 3
 
 
+def test_a_point_can_end_the_return_without_ending_the_game():
+    env = make_env(AtariSettings("pong", terminal_on_reward=True), [3])
+    after = play(env, np.zeros((200, 1, 1), int))["next"]
+    assert after["agents", "terminated"].sum() > 2
+    assert after["agents", "terminated"].equal(after["agents", "reward"] != 0)
+    assert not after["done"].any()
+
+
 def test_sticky_actions_change_the_game():
     actions = np.random.default_rng(0).integers(6, size=(60, 1, 1))
     plain, again, sticky = (

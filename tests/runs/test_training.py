@@ -44,7 +44,7 @@ def test_a_run_leaves_its_folder_complete(capsys):
     assert others == {"last": 2304, "step-1024": 1024, "step-2048": 2048}
     printed = capsys.readouterr()
     assert "voltrl eval run" in printed.out
-    assert "Tuned settings (tuned=none turns them off): algo.lr=0.001" in printed.out
+    assert "Tuned settings" not in printed.out
     assert f"Device: {summary(run)['device']}, in 32-true" in printed.out
     assert summary(run)["device"].startswith("cuda (" if torch.cuda.is_available() else "cpu")
     assert "steps/s, return" in printed.err

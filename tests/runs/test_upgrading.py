@@ -17,16 +17,20 @@ pytestmark = pytest.mark.slow
 
 EDITS = {
     "settings/algorithms.py": [("gamma: Fraction = 0.99", "gamma: Fraction = 0.5")],
-    "algorithms/ppo/settings.py": [("Int = 4\n", "Int = 4\n    kl_target: float = 0.0\n")],
+    "algorithms/ppo/settings.py": [
+        ("Int = 4\n", "Int = 4\n    kl_target: float = 0.0\n"),
+        ("gamma: float = 0.995", "gamma: float = 0.5"),
+    ],
     "settings/policy.py": [('"gelu"] = "tanh"', '"gelu"] = "relu"')],
     "settings/data.py": [("steps: PositiveInt = 128", "steps: PositiveInt = 8")],
     "runs/trainer.py": [('"log_every_n_steps": 1', '"log_every_n_steps": 2')],
     "configs/policy/lstm.yaml": [("recurrent: lstm", "recurrent: lstm\nlayer_norm: true")],
-    "configs/tuned/ppo/gym/CartPole-v1.yaml": [
-        ("lr: 0.001", "lr: 0.002\n  kl_target: 0.25\n  clip: 0.1"),
+    "configs/tuned/a2c/gym/CartPole-v1.yaml": [
+        ("lr: 0.01", "lr: 0.02\n  clip: 0.1"),
         ("total_steps: 100000", "total_steps: 7"),
     ],
 }
+NEWLY_TUNED = "{total_steps: 7, algo: {lr: 0.002, kl_target: 0.25, clip: 0.1}}"
 SMALL = ("algo=ppo", "env=cartpole", "env.num_envs=2", "rollout.steps=16", "eval.episodes=1")
 ALL_OF_THEM = """
 import json, sys
@@ -47,6 +51,8 @@ def upgraded(tmp_path_factory):
         for old, new in edits:
             assert old in file.read_text()
             file.write_text(file.read_text().replace(old, new))
+    (home / "voltrl/configs/tuned/ppo/gym").mkdir(exist_ok=True)
+    (home / "voltrl/configs/tuned/ppo/gym/CartPole-v1.yaml").write_text(NEWLY_TUNED)
     return lambda *commands: python("-c", ALL_OF_THEM, json.dumps(commands), PYTHONPATH=str(home))
 
 
@@ -82,12 +88,13 @@ def test_todays_runs_do_too_and_new_ones_get_the_new_defaults(upgraded):
         ["train", *SMALL, "policy=lstm"],
         ["train", *SMALL, "policy=lstm", "algo.gamma=0.5"],
         ["train", *SMALL, "tuned=none"],
+        ["train", *SMALL, "algo=a2c"],
         ["train", *SMALL, "run_dir=named"],
     ]
     for command in commands:
         main([*command, "total_episodes=1"])
     before = {folder: settings_in(folder) for folder in folders()}
-    assert len(before) == 4
+    assert len(before) == 5
     longer = [[*command, "total_episodes=8"] for command in commands]
     longer[-1] += ["logger=csv", "eval.episodes=2"]
     upgraded(*longer, ["train", *SMALL, "seed=1"])
@@ -106,8 +113,8 @@ def test_todays_runs_do_too_and_new_ones_get_the_new_defaults(upgraded):
 @pytest.mark.parametrize(
     ("first", "then", "difference"),
     [
-        (["algo.gamma=0.5"], [], "algo.gamma=0.99 (it was 0.5)"),
-        ([], ["tuned=none"], "algo.lr=0.0003 (it was 0.001)"),
+        (["algo.gamma=0.5"], [], "algo.gamma=0.995 (it was 0.5)"),
+        (["algo=a2c"], ["algo=a2c", "tuned=none"], "algo.lr=0.001 (it was 0.01)"),
         (["policy=gru"], [], "policy.recurrent=none (it was gru)"),
         (["algo=es"], ["algo=openai_es"], "algo.synchronous=True (it was False)"),
     ],

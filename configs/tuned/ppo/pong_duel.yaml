@@ -14,9 +14,11 @@ policy:
   normalize_values: false
   normalizer_warmup_steps: 2048
 algo:
+  optimizer: adam
   lr: 0.001
   lr_schedule: linear
   epochs: 3
+  gamma: 0.99
   gae_lambda: 0.9
   entropy_weight: 0.01
   value_weight: 1.0

@@ -8,7 +8,8 @@ import numpy as np
 from tensordict import TensorDict
 
 from voltrl.cli.stored_run import make_parser, open_run, output_file
-from voltrl.collectors.runner import PolicyRunner, make_collector
+from voltrl.collectors.runner import PolicyRunner
+from voltrl.collectors.stepping import make_collector
 from voltrl.envs import spaces
 from voltrl.envs.making import make_env, sharing_if_needed
 from voltrl.envs.seeds import Purpose, env_seeds

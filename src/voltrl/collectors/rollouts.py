@@ -12,9 +12,11 @@ from tensordict import TensorDict
 from voltrl.collectors import trajectories
 from voltrl.collectors.machine import one_torch_thread
 from voltrl.collectors.monitor import EpisodeStats, join_episodes, require_finite
+from voltrl.collectors.noise import NoiseCorrelation
 from voltrl.collectors.opponent_wrapper import OpponentWrapper
 from voltrl.collectors.opponents import make_teacher, pool_for
-from voltrl.collectors.runner import Player, PolicyRunner, make_collector
+from voltrl.collectors.runner import Player, PolicyRunner
+from voltrl.collectors.stepping import make_collector
 from voltrl.envs.calls import EnvCall
 from voltrl.envs.making import make_env
 from voltrl.envs.saving import GlobalStreams
@@ -148,17 +150,21 @@ class Collector(ABC):
 class RolloutCollector(Collector):
     """Gives trajectories. A `teacher` makes every decision in the policy's place."""
 
-    def make_player(self, teacher: str | None = None) -> tuple[Player, dict[str, Any]]:
+    def make_player(
+        self, teacher: str | None = None, noise_correlation: NoiseCorrelation | None = None
+    ) -> tuple[Player, dict[str, Any]]:
         spec, overruling = self.env.env_spec, make_teacher(teacher, self.env, self.seeds[0])
-        runner = PolicyRunner(self.policy, self.env, self.seeds[0], False, overruling)
+        self._runner = PolicyRunner(self.policy, self.env, self.seeds[0], False, overruling)
+        self._correlation = noise_correlation or NoiseCorrelation()
         self._builders = {name: trajectories.TrajectoryBuilder(spec, name) for name in spec.groups}
         parts: dict[str, Any] = {f"packer/{name}": each for name, each in self._builders.items()}
         parts |= {"teacher": overruling} if isinstance(overruling, PolicyRunner) else {}
-        return runner, parts | {"actor": runner}
+        return self._runner, parts | {"actor": self._runner}
 
     @one_torch_thread()
     def collect(self, version: int) -> Rollout:
         self.offer_to_pool(version)
+        self._runner.noise_correlation = self._correlation.after(version)
         began_at, steps = time.time(), self.rollout()
         groups = {name: build(steps, version) for name, build in self._builders.items()}
         _, episodes = self.stats.add(steps)

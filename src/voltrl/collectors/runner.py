@@ -1,19 +1,23 @@
-"""A policy, as TorchRL's collector calls it."""
+"""A policy, as a collector calls it."""
 
 import zlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor
-from torchrl.collectors import Collector
 
-from voltrl.envs.contract import BatchedEnv
+from voltrl.collectors.noise import correlated_normal, gumbel
+from voltrl.collectors.small_mlp import SmallMLP, is_small_mlp
+from voltrl.envs.contract import BatchedEnv, Tree
+from voltrl.policies.heads import BoxHead, Gaussians
+from voltrl.policies.network import Distribution
 from voltrl.policies.policy import Policy
 
 Player = Callable[[TensorDict], TensorDict]
 """Writes each group's `action` into a step. It need only mean those of the agents that act."""
+Step = TypeVar("Step", TensorDict, Tree)
 
 
 class PolicyRunner:
@@ -33,7 +37,11 @@ class PolicyRunner:
         deterministic: bool,
         teacher: Player | None = None,
     ) -> None:
-        self._teacher = teacher
+        self.teacher = teacher
+        self.noise_correlation = 0.0
+        """Between an agent's Gaussian noise and that of its previous decision."""
+        self._num_envs = env.num_envs
+        self._noise: dict[str, Tensor] = {}
         self._policy = policy
         self._spec = env.env_spec
         self._deterministic = deterministic
@@ -49,54 +57,75 @@ class PolicyRunner:
         # Without this, the collector would take a trial step to find out what is written.
         self.out_keys = [(name, "action") for name in policy.networks]
 
-    def __call__(self, step: TensorDict) -> TensorDict:
-        for name in self._policy.networks:
-            agents = step.get(name)
-            shape, home = agents.shape, agents.get("reset_rnn").device
+    def __call__(self, step: Step) -> Step:
+        for name, group in self._spec.groups.items():
+            agents = step[name]
+            shape, home = (self._num_envs, group.agents), agents["reset_rnn"].device
             for key, rows in self._decide(name, agents, step).items():
-                agents.set(key, rows.unflatten(0, shape).to(home))
-        if self._teacher is not None:
-            taught = self._teacher(step.exclude("state").copy())
+                agents[key] = rows.view(*shape, *rows.shape[1:]).to(home)
+        if self.teacher is not None:
+            assert isinstance(step, TensorDict)
+            taught = self.teacher(step.exclude("state").copy())
             for name, network in self._policy.networks.items():
                 action = step[name, "action"] = taught[name, "action"]
                 raw = network.to_raw(action.flatten(0, 1).to(self._device))
                 step[name, "raw_action"] = raw.unflatten(0, action.shape[:2]).to(action.device)
         return step
 
+    def small_mlps(self, steps: int) -> dict[str, SmallMLP]:
+        """What may act in its place for so many steps; or nothing, unless every group has one."""
+        networks, found = self._policy.networks, {}
+        if self._spec.shared is None and all(
+            is_small_mlp(network, self._rows(name)) for name, network in networks.items()
+        ):
+            for name, network in networks.items():
+                head: Any = network.action_head
+                shape = (steps, self._rows(name), head.linear.out_features)
+                if self._deterministic:
+                    noise = torch.zeros(shape)
+                elif isinstance(head, BoxHead):
+                    noise = self._normal_noise(name, shape[2], steps, slice(None))
+                else:
+                    noise = gumbel(shape, self._generator)
+                found[name] = SmallMLP(network, noise)
+        return found
+
     def state_dict(self) -> dict[str, Any]:
         random = self._generator.get_state()
-        return {"random": random, "memory": dict(self._rnn_states), "blank": dict(self._blank)}
+        memories = {"memory": dict(self._rnn_states), "blank": dict(self._blank)}
+        return {"random": random, **memories, "noise": dict(self._noise)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         restore_generator(self._generator, state["random"])
         self._rnn_states = {name: rows.to(self._device) for name, rows in state["memory"].items()}
         self._blank = {name: rows.to(self._device) for name, rows in state["blank"].items()}
+        self._noise = {name: x.to(self._device) for name, x in state.get("noise", {}).items()}
 
-    def _decide(self, name: str, agents: TensorDict, step: TensorDict) -> dict[str, Tensor]:
+    def _decide(self, name: str, agents: Any, step: Any) -> dict[str, Tensor]:
         """The record of every agent. Only those that act go through the network."""
         network, group = self._policy.networks[name], self._spec.groups[name]
-        count = agents.numel()
-        active = agents.get("active_mask").flatten().nonzero()[:, 0] if group.takes_turns else None
+        count = self._rows(name)
+        active = agents["active_mask"].flatten().nonzero()[:, 0] if group.takes_turns else None
         if active is not None and len(active) == count:
             active = None
 
-        def rows(key: str) -> Any:
-            flat = agents.get(key).flatten(0, 1)
-            return (flat if active is None else flat[active]).to(self._device)
+        def rows(batch: Any) -> Any:
+            flat = batch.flatten(0, 1)
+            return flat if active is None else flat[active]
 
-        shown = {"observation": rows("observation")}
+        shown = {"observation": self._on_device(agents["observation"], rows)}
         # A central critic runs here only if it has a memory to keep up to date.
         with_state = network.memory_size and "state" in step
         if keys := [key for key in self._spec.global_spaces if key == "shared" or with_state]:
             numbers = (torch.arange(count) if active is None else active).to(self._device)
-            shown |= {key: step.get(key).to(self._device) for key in keys}
+            shown |= {key: self._on_device(step[key]) for key in keys}
             shown |= {"state_index": numbers // group.agents, "agent": numbers % group.agents}
         inputs = network.prepare(shown)
-        mask = rows("action_mask") if group.masked else None
+        mask = self._on_device(agents["action_mask"], rows) if group.masked else None
         which = slice(None) if active is None else active.to(self._device)
         record = {}
         if network.memory_size:
-            clear = agents.get("reset_rnn").flatten().to(self._device)
+            clear = agents["reset_rnn"].flatten().to(self._device)
             before = record["rnn_state"] = self._rnn_states[name].masked_fill(clear[:, None], 0)
             starts = record["episode_start"] = self._blank[name] | clear
             distribution, after = network.act(inputs, mask, before[which], [starts[which]])
@@ -105,7 +134,9 @@ class PolicyRunner:
             self._rnn_states[name][which], self._blank[name][which] = after, False
         else:
             distribution, _ = network.act(inputs, mask)
-        raw = distribution.mode() if self._deterministic else distribution.sample(self._generator)
+        raw = (
+            distribution.mode() if self._deterministic else self._sample(name, distribution, which)
+        )
         for key, part in {"raw_action": raw, "log_prob": distribution.log_prob(raw)}.items():
             record[key] = part
             if active is not None:
@@ -113,20 +144,31 @@ class PolicyRunner:
                 record[key][which] = part
         return {**record, "action": network.to_action(record["raw_action"])}
 
+    def _sample(self, name: str, distribution: Distribution, which: slice | Tensor) -> Tensor:
+        if not (self.noise_correlation and isinstance(distribution, Gaussians)):
+            return distribution.sample(self._generator)
+        noise = self._normal_noise(name, distribution.mean.shape[1], 1, which)[0]
+        return torch.addcmul(distribution.mean, noise, distribution.log_std.exp())
 
-def make_collector(env: BatchedEnv, player: Player, steps: int) -> Collector:
-    """A collector whose every batch is [envs, steps]. Making it resets the environments."""
-    return Collector(
-        env,
-        player,
-        frames_per_batch=env.num_envs * steps,
-        trust_policy=True,
-        auto_register_policy_transforms=False,
-        # Each of these three spares a copy of the batch or some work at every step.
-        track_traj_ids=False,
-        use_buffers=False,
-        return_same_td=True,
-    )
+    def _normal_noise(self, name: str, size: int, steps: int, which: slice | Tensor) -> Tensor:
+        """[steps, these agents, size], going on from their last decisions."""
+        if name not in self._noise:
+            last = torch.empty(self._rows(name), size, device=self._device)
+            self._noise[name] = last.normal_(generator=self._generator)
+        last = self._noise[name] = self._noise[name].clone()
+        noise = correlated_normal(last[which], steps, self.noise_correlation, self._generator)
+        last[which] = noise[-1]
+        return noise
+
+    def _rows(self, name: str) -> int:
+        return self._num_envs * self._spec.groups[name].agents
+
+    def _on_device(self, batch: Any, pick: Callable[[Any], Any] = lambda whole: whole) -> Any:
+        if isinstance(batch, Tensor | TensorDict):
+            return pick(batch).to(self._device)
+        if isinstance(batch, dict):
+            return {key: self._on_device(part, pick) for key, part in batch.items()}
+        return self._on_device(torch.as_tensor(batch), pick)
 
 
 def restore_generator(generator: torch.Generator, state: Tensor) -> None:

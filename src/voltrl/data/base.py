@@ -468,7 +468,8 @@ class RolloutDataModule(EnvDataModule[Rollout]):
     teacher: str | None = None
 
     def collector_factory(self, worker: int, rollouts: int) -> Callable[..., Collector]:
-        return partial(RolloutCollector, teacher=self.teacher)
+        options = {"teacher": self.teacher, "noise_correlation": self.learner.noise_correlation}
+        return partial(RolloutCollector, **options)
 
     def next_batch(self) -> Rollout:
         return join(self.collect())

@@ -47,6 +47,7 @@ class AtariEnv(BatchedEnv):
         group = AgentGroup(frames, emulators.single_action_space)
         super().__init__(EnvSpec({AGENTS: group}), len(seeds), settings.max_episode_steps)
         self._terminal_on_life_loss = settings.terminal_on_life_loss
+        self._terminal_on_reward = settings.terminal_on_reward
         self._emulators, self._space, self._kept = emulators, frames, slice(above, above + size)
         self._frames, self._info = emulators.reset(seed=np.array(seeds))
         self.steps_per_second = 60 / settings.frame_skip
@@ -73,6 +74,8 @@ class AtariEnv(BatchedEnv):
         self.info_stats.record_batch(self._info)
         if self._terminal_on_life_loss:
             outcome[AGENTS]["terminated"] |= torch.from_numpy(self._info["lives"] < lives)[:, None]
+        if self._terminal_on_reward:
+            outcome[AGENTS]["terminated"] |= outcome[AGENTS]["reward"] != 0
         return outcome
 
     def reset_envs(self, which: Tensor) -> None:

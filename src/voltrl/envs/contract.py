@@ -19,6 +19,7 @@ from voltrl.envs.infos import InfoStats
 from voltrl.envs.joint import joint_state
 from voltrl.settings import SetupError
 
+_FEW_FLAGS = 256
 Tree = dict[str, Any]
 """Nested dicts of tensors."""
 
@@ -52,7 +53,7 @@ class BatchedEnv(EnvBase, KeepsReleasedNames):
         super().__init__(batch_size=[num_envs])
         self.env_spec, self.num_envs, self.time_limit = spec, num_envs, time_limit
         torchrl_specs.describe(self, spec)
-        self._nowhere = torch.zeros(num_envs, dtype=torch.bool)
+        self._keep_flags_on(torch.device("cpu"))
         self.episode_steps = torch.zeros(num_envs, dtype=torch.int64)
         self.resting = np.zeros(num_envs, bool)
         """Environments whose steps nobody reads until all are reset. `step_envs` may skip them."""
@@ -160,7 +161,7 @@ class BatchedEnv(EnvBase, KeepsReleasedNames):
     def run_on(self, device: torch.device) -> None:
         """Spare a policy on that device the copying at each step, where the simulation allows."""
         if device != self._nowhere.device and self.move_simulation(device):
-            self._nowhere = self._nowhere.to(device)
+            self._keep_flags_on(device)
             self.episode_steps = self.episode_steps.to(device)
 
     @property
@@ -187,30 +188,57 @@ class BatchedEnv(EnvBase, KeepsReleasedNames):
         self.close_envs()
         super().close(raise_if_closed=raise_if_closed)
 
+    @property
+    def takes_dicts(self) -> bool:
+        """Whether `step_and_restart` does all that a step through TorchRL's methods would."""
+        names = ("step_and_maybe_reset", "_take_step")
+        return all(getattr(type(self), name) is getattr(BatchedEnv, name) for name in names)
+
+    def step_and_restart(self, step: Tree | TensorDict) -> tuple[Tree, Tree]:
+        """What the step's actions lead to, and what is shown once ended episodes have restarted."""
+        view, outcome = self._take_step(step)
+        after = self._merged(view, outcome)
+        if _any(outcome["done"]):
+            view = self._start_episodes(outcome["done"])
+        return after, self._merged(view)
+
     def step_and_maybe_reset(self, tensordict: TensorDict) -> tuple[TensorDict, TensorDict]:
         # TorchRL's general version costs more than a step of a fast simulator.
-        view, outcome = self._take_step(tensordict)
-        tensordict.set("next", self._wrap(view, outcome))
-        if outcome["done"].any():
-            view = self._start_episodes(outcome["done"])
-        return tensordict, self._wrap(view)
+        after, view = map(self.as_tensordict, self.step_and_restart(tensordict))
+        return tensordict.set("next", after), view
+
+    def as_tensordict(self, step: Tree, *steps: int) -> TensorDict:
+        """Of one step [envs], or of a rollout [envs, steps]."""
+        entries, shape = dict(step), [self.num_envs, *steps]
+        for name, group in self.env_spec.groups.items():
+            entries[name] = TensorDict(step[name], [*shape, group.agents])
+        if "next" in step:
+            entries["next"] = self.as_tensordict(step["next"], *steps)
+        return TensorDict(entries, shape)
 
     def _step(self, tensordict: TensorDict) -> TensorDict:
-        return self._wrap(*self._take_step(tensordict))
+        return self.as_tensordict(self._merged(*self._take_step(tensordict)))
 
     def _reset(self, tensordict: TensorDict | None = None, **_: Any) -> TensorDict:
         which = ~self._nowhere if tensordict is None else tensordict.get("_reset", ~self._nowhere)
         if self._resuming:
             which, self._resuming = self._nowhere, False
-        return self._wrap(self._start_episodes(which))
+        return self.as_tensordict(self._merged(self._start_episodes(which)))
 
     def _set_seed(self, seed: int | None) -> None:
         raise RuntimeError("A BatchedEnv takes its seeds when it is made.")
 
+    def _keep_flags_on(self, device: torch.device) -> None:
+        self._nowhere = torch.zeros(self.num_envs, dtype=torch.bool, device=device)
+        self._nobody = {
+            name: self._nowhere[:, None].expand(-1, group.agents)
+            for name, group in self.env_spec.groups.items()
+        }
+
     def _start_episodes(self, which: Tensor) -> Tree:
         # An episode that has not begun is as good as a new one, and restarts can be slow.
         begun = which & (self.episode_steps > 0)
-        if begun.any():
+        if _any(begun):
             self.reset_envs(begun)
             self.episode_steps.masked_fill_(begun, 0)
             self.info_stats.start_episodes(begun)
@@ -220,13 +248,13 @@ class BatchedEnv(EnvBase, KeepsReleasedNames):
         """A stray discrete value would be taken for another one, or crash the network."""
         for name, path, space, low, high in self._discrete_arrays:
             values = spaces.pick(view[name], path)
-            if values.is_cpu and (stray := (values < low) | (values > high)).any():
+            if values.is_cpu and (stray := ((x := values.numpy()) < low) | (x > high)).any():
                 own = outcome.get(name, {})
                 read = view[name].get("active_mask", torch.tensor(True)) | own.get(
                     "truncated", False
                 )
                 read = (read & ~own.get("terminated", torch.tensor(False))).expand(values.shape[:2])
-                if len(found := values[read][stray[read]]):
+                if len(found := values[read][torch.from_numpy(stray)[read]]):
                     raise SetupError(
                         f"The {'.'.join(path)} had the value {found[0]}, outside its space "
                         f"{space}. Widen the space, or correct the value."
@@ -240,7 +268,10 @@ class BatchedEnv(EnvBase, KeepsReleasedNames):
         elif self.env_spec.state is None:
             view.pop("state", None)
         for name, group in self.env_spec.groups.items():
-            clear = starting[:, None].expand(-1, group.agents)
+            if starting is self._nowhere:
+                clear = self._nobody[name]
+            else:
+                clear = starting[:, None].expand(-1, group.agents)
             asked = view[name].get("reset_rnn")
             view[name]["reset_rnn"] = clear if asked is None else clear | asked
         return view
@@ -255,9 +286,9 @@ class BatchedEnv(EnvBase, KeepsReleasedNames):
             state[name] = joint_state(group.observation, view[name]["observation"], present)
         return state
 
-    def _take_step(self, tensordict: TensorDict) -> tuple[Tree, Tree]:
+    def _take_step(self, step: Any) -> tuple[Tree, Tree]:
         groups = self.env_spec.groups
-        outcome = self.step_envs({name: tensordict.get((name, "action")) for name in groups})
+        outcome = self.step_envs({name: step[name]["action"] for name in groups})
         for own in (outcome[name] for name in groups):
             if "truncated" not in own:
                 own["truncated"] = torch.zeros_like(own["reward"], dtype=torch.bool)
@@ -266,35 +297,37 @@ class BatchedEnv(EnvBase, KeepsReleasedNames):
         self.episode_steps.add_(1)
         if self.time_limit is not None:
             late = self.episode_steps >= self.time_limit
-            if late.any():
+            if _any(late):
                 cut = (late & ~outcome["done"])[:, None]
                 outcome["done"] = outcome["done"] | late
                 for name in groups:
                     outcome[name]["truncated"] = outcome[name]["truncated"] | cut
         done = outcome["terminated"] = outcome["done"]
-        if done.any():
+        if _any(done):
             self.info_stats.end_episodes(done)
             for name in groups:
                 outcome["terminated"] = outcome["terminated"] & ~_stopped(outcome[name]).any(-1)
         just_stopped = {
-            name: _stopped(outcome[name]) & tensordict.get((name, "active_mask"))
+            name: _stopped(outcome[name]) & step[name]["active_mask"]
             for name, group in groups.items()
             if group.takes_turns and self.env_spec.joint_state
         }
         return self._require_options(self._view(self._nowhere, just_stopped), outcome), outcome
 
-    def _wrap(self, view: Tree, outcome: Tree | None = None) -> TensorDict:
+    def _merged(self, view: Tree, outcome: Tree | None = None) -> Tree:
         outcome = outcome or {"done": self._nowhere, "terminated": self._nowhere}
-        entries = {**view, **outcome}
-        for name, group in self.env_spec.groups.items():
-            own = {**view[name], **outcome.get(name, {})}
-            entries[name] = TensorDict(own, [self.num_envs, group.agents])
-        return TensorDict(entries, self.batch_size)
+        groups = {name: {**view[name], **outcome.get(name, {})} for name in self.env_spec.groups}
+        return {**view, **outcome, **groups}
 
 
-def _bounds(space: Discrete | MultiDiscrete) -> tuple[Tensor, Tensor]:
-    low = torch.tensor(spaces.lowest(space).astype(np.int64), device="cpu")
-    return low, low + low.new_tensor(spaces.choice_counts(space)).view_as(low) - 1
+def _bounds(space: Discrete | MultiDiscrete) -> tuple[np.ndarray, np.ndarray]:
+    low = spaces.lowest(space).astype(np.int64)
+    return low, low + np.reshape(spaces.choice_counts(space), low.shape) - 1
+
+
+def _any(flags: Tensor) -> bool:
+    # For a few flags, a fifth of the time that `Tensor.any` takes.
+    return any(flags.tolist()) if flags.numel() <= _FEW_FLAGS else bool(flags.any())
 
 
 def _stopped(outcome: Tree) -> Tensor:

@@ -84,9 +84,8 @@ class GymEnv(BatchedEnv):
             step = env.step(action)
             try:
                 observation, reward, terminated, truncated, info = step
-                results.append(
-                    (float(np.asarray(reward).item()), bool(terminated), bool(truncated))
-                )
+                reward = reward if isinstance(reward, float) else float(np.asarray(reward).item())
+                results.append((reward, bool(terminated), bool(truncated)))
                 self.info_stats.record(index, info)
                 masked = self._group.masked or "action_mask" in info
             except (TypeError, ValueError) as error:

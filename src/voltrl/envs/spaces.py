@@ -131,6 +131,14 @@ def to_tensors(space: Space, observation: Any, batch_shape: tuple[int, ...]) -> 
 def stack(space: Space, observations: Sequence[Any], batch_shape: tuple[int, ...]) -> Any:
     """As `to_tensors`, from a flat list of single observations."""
 
+    first = observations[0]
+    if type(space) is Box and type(first) is np.ndarray and first.shape == space.shape:
+        # The usual case, in which none of the checks below can fail.
+        with suppress(ValueError):
+            batch = np.array(observations)
+            if batch.dtype == space.dtype == np.float32:
+                return torch.from_numpy(batch.reshape(*batch_shape, *space.shape))
+
     def stacked(array: Space, *each: Any) -> torch.Tensor:
         try:
             batch = np.array(each)

@@ -19,7 +19,8 @@ from torch import Tensor
 
 from voltrl.collectors.monitor import EpisodeStats, require_finite
 from voltrl.collectors.opponents import random_player
-from voltrl.collectors.runner import Player, make_collector
+from voltrl.collectors.runner import Player
+from voltrl.collectors.stepping import make_collector
 from voltrl.envs import spaces
 from voltrl.envs.contract import BatchedEnv
 from voltrl.envs.env_spec import EnvSpec

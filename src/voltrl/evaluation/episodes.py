@@ -13,7 +13,8 @@ from voltrl.collectors.machine import one_torch_thread
 from voltrl.collectors.monitor import EpisodeStats, join_episodes, require_finite
 from voltrl.collectors.opponent_wrapper import OUTCOMES, OpponentWrapper
 from voltrl.collectors.opponents import evaluation_opponents
-from voltrl.collectors.runner import PolicyRunner, make_collector
+from voltrl.collectors.runner import PolicyRunner
+from voltrl.collectors.stepping import make_collector
 from voltrl.collectors.workers.pool import WorkerPool
 from voltrl.collectors.workers.shipping import Shipped
 from voltrl.envs.calls import EnvCall

@@ -28,6 +28,11 @@ class ActorCriticAlgorithm(GradientAlgorithm):
                 raise SetupError(f"{type(network).__name__} has no critic. Subclass ActorCritic.")
             network.value_head.reward_scale.fill_(self.algo.reward_scale)
 
+    def lr_factors(self) -> dict[Tensor, float]:
+        parts = (network.parameter_groups() for network in self.policy.networks.values())
+        critics = (weight for groups in parts for critic in groups[1:] for weight in critic)
+        return dict.fromkeys(critics, self.algo.critic_lr_factor)
+
     @torch.no_grad()
     def compute_advantages(
         self, batch: TrainBatch, output: PolicyOutput

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from voltrl._compat import RELEASED_POLICY, KeepsReleasedNames
 from voltrl.collectors.monitor import join_episodes
+from voltrl.collectors.noise import NoiseCorrelation
 from voltrl.data.base import EnvDataModule
 from voltrl.envs.env_spec import INFO
 from voltrl.envs.making import env_blame
@@ -110,6 +111,10 @@ class Algorithm(LightningModule, KeepsReleasedNames):
     @property
     def version(self) -> int:
         return self.progress.updates
+
+    @property
+    def noise_correlation(self) -> NoiseCorrelation:
+        return NoiseCorrelation()
 
     @property
     def warmed_up(self) -> bool:

@@ -21,6 +21,8 @@ class PolicyOutput(NamedTuple):
     """In the units that the critic predicts."""
     features: Tensor
     """What the action head was given. It has one more dimension."""
+    out_of_bounds: Tensor
+    """The squared distance of a Box action's mean from its bounds, where it lies beyond them."""
 
     def select(self, mask: Tensor) -> "PolicyOutput":
         return PolicyOutput(*(part[mask] for part in self))
@@ -72,7 +74,7 @@ class TrainBatch(KeepsReleasedNames):
 
     @torch.no_grad()
     def evaluate_actions(self, batch_size: int) -> PolicyOutput:
-        """The same in batches, without gradients or features. Padding's output means nothing.
+        """The same in batches, without gradients, up to `value`. Padding's output means nothing.
 
         The memory runs unbroken through each trajectory, and replaces the recorded one at the start
         of each later chunk, so that minibatches begin from this very output.
@@ -88,7 +90,8 @@ class TrainBatch(KeepsReleasedNames):
                 if rnn_state is not None and block is not blocks[-1]:
                     self._flat["rnn_state"][chunks[:, -1] + 1] = rnn_state
         log_prob, entropy, value = whole.unflatten(1, self.valid.shape)
-        return PolicyOutput(log_prob, entropy, value, value.new_zeros(*value.shape, 0))
+        features = value.new_zeros(*value.shape, 0)
+        return PolicyOutput(log_prob, entropy, value, features, torch.zeros_like(value))
 
     def minibatches(
         self, count: int, generator: Generator
@@ -133,7 +136,10 @@ class TrainBatch(KeepsReleasedNames):
         log_prob = distribution.log_prob(flat["raw_action"].index_select(0, indices))
         value = torch.zeros_like(log_prob) if value is None else value
         features = log_prob.new_zeros(len(indices), 0) if features is None else features
-        return indices, PolicyOutput(log_prob, distribution.entropy(), value, features), rnn_state
+        bounded = hasattr(distribution, "out_of_bounds")
+        beyond = distribution.out_of_bounds() if bounded else torch.zeros_like(log_prob)
+        output = PolicyOutput(log_prob, distribution.entropy(), value, features, beyond)
+        return indices, output, rnn_state
 
 
 class Minibatch(NamedTuple):

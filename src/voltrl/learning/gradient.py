@@ -4,26 +4,29 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils import clip_grad_norm_
 from torch.optim import Optimizer
 
+from voltrl._compat import with_stored_optimizer
 from voltrl.collectors.rollouts import Rollout
 from voltrl.collectors.trajectories import Trajectories
 from voltrl.data.base import EnvDataModule
+from voltrl.learning import soap
 from voltrl.learning.algorithm import Algorithm
 from voltrl.learning.batch import Minibatch, TrainBatch
 from voltrl.learning.extension import Extensions
-from voltrl.objectives.ranks import sum_over_ranks
+from voltrl.objectives.ranks import copy_from_first_rank, sum_over_ranks
 from voltrl.policies.sizes import PolicySize
 from voltrl.settings import GradientSettings, PolicySettings, SetupError
 from voltrl.settings.memory import Need, blame
 
 
 class GradientAlgorithm(Algorithm):
-    """A subclass writes `learn`. It is given Adam, schedules, clipping, DDP and the extensions."""
+    """A subclass writes `learn`. It is given an optimiser, schedules, DDP and the extensions."""
 
     def __init__(self, algo: GradientSettings, policy: PolicySettings | None = None) -> None:
         super().__init__(algo, policy)
@@ -51,6 +54,9 @@ class GradientAlgorithm(Algorithm):
                 self.learn(batches)
                 metrics |= self.pop_metrics()
             self.update_normalizers(batches)
+        if self.algo.optimizer == "soap":
+            # Its matrix products round differently on ranks that use other numbers of threads.
+            copy_from_first_rank(list(self.parameters()))
         self.progress.updates += 1
         self.finish_step(rollout.env_steps, rollout.episodes, metrics)
 
@@ -71,22 +77,26 @@ class GradientAlgorithm(Algorithm):
         reward = batch.steps["reward"]
         return self.extensions.add_rewards(reward.clamp(-clip, clip) if clip else reward, batch)
 
-    def minibatches(self, batches: list[TrainBatch], size: int) -> Iterator[Minibatch]:
-        """One epoch, in a random order. The network runs on each minibatch when it is asked for."""
+    def sampling_generator(self) -> torch.Generator:
+        """Seeded anew for each update, so that a continued run draws the same samples."""
         if self._shuffled_at != self.version:
             self._shuffling.manual_seed(hash((self.data.seed, self.global_rank, self.version)))
             self._shuffled_at = self.version
+        return self._shuffling
+
+    def minibatches(self, batches: list[TrainBatch], size: int) -> Iterator[Minibatch]:
+        """One epoch, in a random order. The network runs on each minibatch when it is asked for."""
         # Counted over all ranks, so that they take equal numbers of steps.
         per_rank = self.decisions_per_rank(batches)
         if count := math.ceil(per_rank / size):
-            passes = (batch.minibatches(count, self._shuffling) for batch in batches)
+            passes = (batch.minibatches(count, self.sampling_generator()) for batch in batches)
             for shares in zip(*passes, strict=True):
                 yield Minibatch(list(shares), count / per_rank)
 
     def mean_loss(self, minibatch: Minibatch, losses: Sequence[Tensor]) -> Tensor:
         """From each group's loss per decision. The extensions' losses are added to those."""
         every = [*losses, *self.extensions.losses(minibatch)]
-        return torch.stack([loss.sum() for loss in every]).sum() * minibatch.weight
+        return reduce(torch.add, (loss.sum() for loss in every)) * minibatch.weight
 
     def optimize(self, loss: Tensor) -> None:
         """Take one gradient step. Every rank must take as many."""
@@ -110,10 +120,30 @@ class GradientAlgorithm(Algorithm):
             network, given = batch.network, batch.observations
             network.add_moments(network.observation_moments(given, batch.decisions, pooled=True))
 
+    def lr_factors(self) -> dict[Tensor, float]:
+        """The weights that learn at some multiple of `algo.lr`."""
+        return {}
+
     def configure_optimizers(self) -> Optimizer:
+        lr, factors = self.algo.lr, self.lr_factors()
+        if self.algo.optimizer == "soap":
+            layers = [
+                {"params": layer, "lr": lr * factors.get(layer[0], 1) * soap.rate_factor(layer[0])}
+                for layer in soap.layers(self)
+            ]
+            return soap.SOAP(layers, lr, self.algo.max_precondition_dim)
+        by_factor = defaultdict(list)
+        for weight in self.parameters():
+            by_factor[factors.get(weight, 1)].append(weight)
+        groups = [{"params": part, "lr": lr * factor} for factor, part in by_factor.items()]
         scales_loss = getattr(self.trainer.precision_plugin, "scaler", None) is not None
         # A fused step would unscale float16 gradients by itself, after they had been clipped.
-        return torch.optim.Adam(self.parameters(), self.algo.lr, eps=1e-5, fused=not scales_loss)
+        return torch.optim.Adam(groups, lr, eps=1e-5, fused=not scales_loss)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self.algo = self._algo_settings = with_stored_optimizer(self.algo, checkpoint["voltrl"])
+        self.schedules = self.algo.schedules()
 
     def on_train_start(self) -> None:
         super().on_train_start()
@@ -127,8 +157,10 @@ class GradientAlgorithm(Algorithm):
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         limit = self.algo.max_grad_norm or math.inf
-        norms = [clip_grad_norm_(part, limit, foreach=True) for part in self._clip_groups]
-        self.record(grad_norm=torch.stack([norm.to(self.device) for norm in norms]).norm())
+        each = ([w.grad for w in part if w.grad is not None] for part in self._clip_groups)
+        norms = [_clip(grads, limit) for grads in each if grads]
+        if norms:
+            self.record(grad_norm=norms[0] if len(norms) == 1 else torch.stack(norms).norm())
 
     def grad_clip_groups(self) -> list[list[Tensor]]:
         """The sets of weights whose gradients `max_grad_norm` limits, each set by itself."""
@@ -137,14 +169,16 @@ class GradientAlgorithm(Algorithm):
     def record(self, **metrics: Tensor) -> None:
         """Log each as `learn/NAME`: the mean of all that is recorded for it in this update."""
         for name, values in metrics.items():
-            self._recorded[name].append(values.detach().flatten())
+            self._recorded[name].append(values.detach())
 
     def pop_metrics(self) -> dict[str, float]:
         """The means of what was recorded since the last call."""
         recorded, self._recorded = self._recorded, defaultdict(list)
-        means = {"learn/lr": self.scheduled(self._rates[0], self.algo.lr_schedule)}
+        optimizer = self.trainer.optimizers[0]
+        rate = optimizer.defaults["lr"] if isinstance(optimizer, soap.SOAP) else self._rates[0]
+        means = {"learn/lr": self.scheduled(rate, self.algo.lr_schedule)}
         for name, parts in recorded.items():
-            whole = torch.cat(parts).float()
+            whole = torch.cat([part.flatten() for part in parts]).float()
             means[f"learn/{name}"] = float(whole.mean())
             if name.endswith(("loss", "entropy")) and len(whole):
                 self.require_finite(name.replace("_", " "), whole.abs().max())
@@ -168,7 +202,7 @@ class GradientAlgorithm(Algorithm):
         batches = {name: data.batch_decisions(each) for name, each in data.env_spec.groups.items()}
         total = sum(count for count, _ in batches.values())
         minibatches = -(-total // getattr(self.algo, "minibatch_size", total or 1)) or 1
-        # The gradients, and Adam's two moments.
+        # The gradients, and the optimiser's two moments.
         needs = [Need(3 * size.weights, size.blame, "device")]
         for name, (count, batch) in batches.items():
             needs.append(Need(count * size.inputs[name], batch, "device"))
@@ -177,3 +211,10 @@ class GradientAlgorithm(Algorithm):
             activations = count // minibatches * size.activations[name]
             needs.append(Need(activations, size.blame | batch, "device"))
         return needs
+
+
+def _clip(grads: list[Tensor], limit: float) -> Tensor:
+    """As torch's `clip_grad_norm_`, which spends most of its time sorting them by device."""
+    norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
+    torch._foreach_mul_(grads, (limit / (norm + 1e-6)).clamp_(max=1))
+    return norm

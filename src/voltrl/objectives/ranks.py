@@ -15,6 +15,11 @@ def sum_over_ranks(part: Tensor, pooled: bool = True) -> Tensor:
     return part
 
 
+def copy_from_first_rank(tensors: list[Tensor]) -> None:
+    for tensor in tensors if _distributed() else ():
+        dist.broadcast(tensor.data, 0)
+
+
 def gather(part: T) -> list[T]:
     """Every rank's object, in rank order."""
     if not _distributed():

@@ -19,7 +19,7 @@ from voltrl.envs.spaces import Path, choice_counts, leaves, lowest, pick
 from voltrl.settings import PolicySettings
 
 # Finite, so that a forbidden option adds 0 to the entropy and not 0 times infinity.
-_FORBIDDEN = -1e30
+FORBIDDEN = -1e30
 # Environments often write the largest float where they mean "no bound".
 _LARGEST_REAL_BOUND = 1e15
 _LOG_SQRT_TAU = math.log(math.tau) / 2
@@ -60,9 +60,8 @@ def _along_options(operation: Callable[[Tensor, int], Tensor], grid: Tensor) -> 
 class Gaussians:
     """Independent normal variables, from means [rows, size] and logs of their deviations."""
 
-    def __init__(self, mean: Tensor, log_std: Tensor) -> None:
-        self.mean = mean
-        self.log_std = log_std
+    def __init__(self, mean: Tensor, log_std: Tensor, limit: Tensor | float = math.inf) -> None:
+        self.mean, self.log_std, self._limit = mean, log_std, limit
 
     def mode(self) -> Tensor:
         return self.mean
@@ -77,6 +76,9 @@ class Gaussians:
 
     def entropy(self) -> Tensor:
         return (self.log_std + _LOG_SQRT_TAU + 0.5).sum(-1).expand(len(self.mean))
+
+    def out_of_bounds(self) -> Tensor:
+        return (self.mean.abs() - self._limit).relu().square().sum(-1)
 
 
 class Mixed:
@@ -98,6 +100,9 @@ class Mixed:
 
     def entropy(self) -> Tensor:
         return self.choices.entropy() + self.numbers.entropy()
+
+    def out_of_bounds(self) -> Tensor:
+        return self.numbers.out_of_bounds()
 
 
 class DiscreteHead(nn.Module):
@@ -134,13 +139,13 @@ class DiscreteHead(nn.Module):
         bias: Tensor = self.linear.bias
         if self._rearranged:
             # Lower still, so that even a mask that allows nothing cannot leave the space.
-            weight, bias = weight[self.source], bias[self.source].where(self.exists, 2 * _FORBIDDEN)
+            weight, bias = weight[self.source], bias[self.source].where(self.exists, 2 * FORBIDDEN)
             if mask is not None:
                 # `index_select` takes three times as long on booleans.
                 mask = mask.gather(1, self.source.expand(mask.shape[0], -1)) | ~self.exists
         logits = nn.functional.linear(features, weight, bias)
         if mask is not None:
-            logits = torch.where(mask, logits, _FORBIDDEN)
+            logits = torch.where(mask, logits, FORBIDDEN)
         logits = logits.view(logits.shape[0], *self._grid)
         return Categoricals(logits.mT if self._transposed else logits)
 
@@ -158,6 +163,7 @@ class BoxHead(nn.Module):
     high: Tensor
     centre: Tensor
     half_width: Tensor
+    limit: Tensor
 
     def __init__(self, features: int, space: Box, initial_std: float) -> None:
         super().__init__()
@@ -169,11 +175,12 @@ class BoxHead(nn.Module):
         centre = torch.where(bounded, low / 2 + high / 2, torch.zeros_like(low).clamp(low, high))
         half_width = torch.where(bounded, high / 2 - low / 2, 1)
         constants = {"low": low, "high": high, "centre": centre, "half_width": half_width}
+        constants["limit"] = torch.where(bounded, 1, math.inf)
         for name, constant in constants.items():
             self.register_buffer(name, constant, persistent=False)
 
     def forward(self, features: Tensor, mask: None) -> Gaussians:
-        return Gaussians(self.linear(features), self.log_std)
+        return Gaussians(self.linear(features), self.log_std, self.limit)
 
     def to_action(self, raw: Tensor) -> Tensor:
         action = torch.addcmul(self.centre, raw.to(self.centre.dtype), self.half_width)

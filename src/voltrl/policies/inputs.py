@@ -14,7 +14,7 @@ from voltrl.objectives.moments import Moments, moments_of
 from voltrl.policies.normalizers import Normalizer, PeakScaler, ScaleFreeNormalizer
 from voltrl.settings import PolicySettings, SetupError
 
-_MAX_DEVIATIONS = 10.0
+MAX_DEVIATIONS = 10.0
 _MIN_STD = 1e-4
 _LARGEST_PIXEL = 2**32
 # A prime, so that the samples do not fall on the same steps of every rollout.
@@ -99,7 +99,7 @@ def _standardized(normalizer: Normalizer | None, numbers: Tensor) -> Tensor:
     return (
         normalizer(numbers if exact else numbers.float())
         .float()
-        .clamp(-_MAX_DEVIATIONS, _MAX_DEVIATIONS)
+        .clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)
     )
 
 

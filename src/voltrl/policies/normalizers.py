@@ -112,7 +112,8 @@ class ValueHead(nn.Module):
     def __init__(self, features: int) -> None:
         super().__init__()
         self.linear = nn.Linear(features, 1)
-        nn.init.orthogonal_(self.linear.weight)
+        # A random critic's advantages are noise, which a policy follows until the first reward.
+        nn.init.zeros_(self.linear.weight)
         nn.init.zeros_(self.linear.bias)
         self.normalizer = Normalizer((), min_std=1e-2)
         # What the learner multiplied rewards by, so that values can be given in the raw units.
@@ -123,6 +124,10 @@ class ValueHead(nn.Module):
 
     @torch.no_grad()
     def update(self, returns: Moments) -> None:
+        if not self.normalizer.samples and not self.linear.weight.any():
+            # It has learned nothing, and the mean return is a better guess than 0.
+            self.normalizer.update(returns)
+            return
         old_bias = self.normalizer.restore(self.linear.bias)
         old_weight = self.linear.weight / self.normalizer.scale
         self.normalizer.update(returns)

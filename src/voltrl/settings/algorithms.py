@@ -9,14 +9,16 @@ import numpy as np
 from voltrl.settings.checks import SetupError
 from voltrl.settings.data import DataSettings
 from voltrl.settings.importing import Entries, read_entries
-from voltrl.settings.ranges import Fraction, NonNegative, Positive, Settings
+from voltrl.settings.ranges import Fraction, NonNegative, Positive, PositiveInt, Settings
 
-Schedule = Literal["constant", "linear"] | list[list[float]]
-"""`linear` falls from 1 to 0 at `total_steps`; a list holds [env_steps, factor] points."""
+Schedule = Literal["constant", "linear", "auto"] | list[list[float]]
+"""`linear` falls from 1 to 0 at `total_steps`, and so does `auto` if there is such a limit. A list
+holds [env_steps, factor] points.
+"""
 
 
 def check_schedule(name: str, schedule: Schedule) -> None:
-    if schedule in ("constant", "linear"):
+    if schedule in ("constant", "linear", "auto"):
         return
     if (
         isinstance(schedule, str)
@@ -25,16 +27,16 @@ def check_schedule(name: str, schedule: Schedule) -> None:
         or any(earlier[0] >= later[0] for earlier, later in pairwise(schedule))
     ):
         raise SetupError(
-            f"{name}={schedule} is not a schedule. Use constant, linear, or [env_steps, factor] "
-            "points with rising steps and no negative factor, as in [[0,1],[1000000,0.1]]."
+            f"{name}={schedule} is not a schedule. Use constant, linear, auto, or [env_steps, "
+            "factor] points with rising steps and no negative factor, as in [[0,1],[1000000,0.1]]."
         )
 
 
 def schedule_factor(schedule: Schedule, env_steps: int, total_steps: int | None) -> float:
     """The factor now: linear between points, and level before the first and after the last."""
-    if schedule == "constant":
+    if schedule == "constant" or (schedule == "auto" and total_steps is None):
         return 1.0
-    if schedule == "linear":
+    if schedule == "linear" or schedule == "auto":
         assert total_steps is not None
         return max(0.0, 1 - env_steps / total_steps)
     steps, factors = zip(*schedule, strict=True)
@@ -45,7 +47,7 @@ def describe_new_budget(
     schedules: dict[str, Schedule], env_steps: int, before: int | None, now: int | None
 ) -> str:
     """What a change of `total_steps` does to the schedules of a run that has come so far."""
-    linear = [name for name, schedule in schedules.items() if schedule == "linear"]
+    linear = [name for name, schedule in schedules.items() if schedule in ("linear", "auto")]
     effect = "No schedule depends on it"
     if linear and before and now:
         was, becomes = (schedule_factor("linear", env_steps, total) for total in (before, now))
@@ -88,13 +90,19 @@ class GradientSettings(AlgoSettings):
     """What the algorithms that follow a loss's gradient share."""
 
     lr: NonNegative = 3e-4
-    """Adam's learning rate."""
+    """The optimiser's learning rate."""
     lr_schedule: Schedule = "constant"
-    """Factor on `lr`: constant, linear (to 0 at `total_steps`), or [[env_steps, factor], ...]."""
+    """Factor on `lr`: constant, linear (to 0 at `total_steps`), auto (linear if that is set), or
+    [[env_steps, factor], ...].
+    """
     max_grad_norm: Positive | None = 0.5
     """Longer gradients are scaled down to this length."""
     extensions: Entries = field(default_factory=list, kw_only=True)
     """Extra losses and rewards. Each is an import path, or {path: IMPORT_PATH, ARGUMENT: VALUE}."""
+    optimizer: Literal["adam", "soap"] = field(default="adam", kw_only=True)
+    """SOAP is Adam along each layer's own axes. A step costs more, and gains much more."""
+    max_precondition_dim: PositiveInt = field(default=400, kw_only=True)
+    """SOAP treats a layer's inputs as Adam does if they are more than this, and its outputs too."""
 
     def user_code(self) -> list[str]:
         return [path for path, _ in read_entries("algo.extensions", self.extensions)]
@@ -136,3 +144,5 @@ class ActorCriticSettings(GradientSettings):
     """The learner sees rewards cut to this size. Reported returns stay raw."""
     reward_scale: Positive = 1.0
     """The learner sees rewards multiplied by this, after any clipping."""
+    critic_lr_factor: Positive = field(default=1.0, kw_only=True)
+    """A critic that shares no layer with its actor learns at this many times `lr`."""

@@ -141,6 +141,8 @@ class AtariSettings(EnvSettings):
     """Offer all 18 actions, not only those that the game uses."""
     terminal_on_life_loss: bool = False
     """Let the learner treat a lost life as an ending. Returns still cover the whole game."""
+    terminal_on_reward: bool = field(default=False, kw_only=True)
+    """Likewise each point, for games such as Pong in which every rally starts afresh."""
 
 
 @dataclass

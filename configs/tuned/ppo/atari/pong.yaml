@@ -3,14 +3,24 @@ total_steps: 1000000
 stop_at_score: 18.5
 env:
   frame_size: 42
+  crop_top: 34
+  crop_bottom: 16
+  terminal_on_reward: true
 policy:
-  conv: [[32, 6, 3], [32, 4, 2]]
-  # The three rows and columns that these leave unread lie beyond the wall and the paddle.
+  conv: [[16, 6, 3], [32, 4, 2]]
+  conv_features: 128
   conv_padding: false
+  layer_norm: true
   min_pixel_std: 0.016
 algo:
+  optimizer: soap
+  max_precondition_dim: 1024
+  lr: 0.003
   lr_schedule: [[0, 1], [450000, 0.3]]
-  entropy_schedule: [[100000, 1], [300000, 0.3]]
+  gae_lambda: 0.7
+  clip: 0.3
+  value_weight: 4.0
+  sil_weight: 0.3
 eval:
   # The greedy policy often wins by 18 while the sampled one has only just drawn level.
   deterministic: true

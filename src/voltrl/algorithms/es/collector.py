@@ -16,7 +16,8 @@ from voltrl.algorithms.es.settings import ESSettings
 from voltrl.collectors.machine import one_torch_thread
 from voltrl.collectors.opponents import random_player
 from voltrl.collectors.rollouts import Collector
-from voltrl.collectors.runner import Player, make_collector
+from voltrl.collectors.runner import Player
+from voltrl.collectors.stepping import make_collector
 from voltrl.envs.making import make_env
 from voltrl.settings import EnvSettings
 

@@ -1,15 +1,23 @@
 """Asynchronous proximal policy optimisation, and its form for several agents."""
 
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from voltrl import PolicyOutput, TrainBatch
+from voltrl.algorithms.ppo.self_imitation import SelfImitation
 from voltrl.algorithms.ppo.settings import APPOSettings, MAPPOSettings
+from voltrl.collectors.noise import NoiseCorrelation
+from voltrl.data.base import EnvDataModule
+from voltrl.envs.env_spec import decision_bytes
 from voltrl.learning.actor_critic import ActorCriticAlgorithm
 from voltrl.objectives import losses
-from voltrl.settings import PolicySettings
+from voltrl.objectives.ranks import gather
+from voltrl.policies.sizes import PolicySize
+from voltrl.settings import PolicySettings, SetupError
+from voltrl.settings.memory import Need, blame
 
 
 class Targets(NamedTuple):
@@ -35,6 +43,17 @@ class APPO(ActorCriticAlgorithm):
         self, algo: APPOSettings | None = None, policy: PolicySettings | None = None
     ) -> None:
         super().__init__(algo or APPOSettings(), policy)
+        if self.algo.sil_weight and self.policy_settings.recurrent != "none":
+            raise SetupError(
+                "Self-imitation replays single decisions, without the memory that led to them. "
+                "Set algo.sil_weight=0, or policy.recurrent=none."
+            )
+        self.sil: dict[str, SelfImitation] = {}
+        """Each group's buffer, if self-imitation is on."""
+
+    @property
+    def noise_correlation(self) -> NoiseCorrelation:
+        return NoiseCorrelation(self.algo.noise_correlation, self.algo.correlated_rollouts)
 
     def learn(self, batches: list[TrainBatch]) -> None:
         targets = {batch.group: self._targets(batch) for batch in batches}
@@ -44,7 +63,8 @@ class APPO(ActorCriticAlgorithm):
                     self._loss(targets[batch.group], indices, output)
                     for batch, indices, output in minibatch.groups
                 ]
-                self.optimize(self.mean_loss(minibatch, group_losses))
+                loss = self.mean_loss(minibatch, group_losses)
+                self.optimize(sum(self._self_imitation_losses(batches), loss))
 
     def _targets(self, batch: TrainBatch) -> Targets:
         algo, valid = self.algo, batch.valid
@@ -54,6 +74,9 @@ class APPO(ActorCriticAlgorithm):
         weight = ratio.clamp(max=1 if algo.advantage == "vtrace" else algo.max_importance_weight)
         # The weight is positive, so it can be folded into the advantage before the clipping.
         advantage = weight * self.normalize_advantages(advantage, batch)
+        if algo.sil_weight:
+            reward = self.compute_rewards(batch, algo.reward_clip) * algo.reward_scale
+            self.sil.setdefault(batch.group, SelfImitation(algo)).add(batch, reward, value)
         self.update_value_norm(batch, target)
         self.record(
             explained_variance=losses.explained_variance(value[valid], target[valid]),
@@ -68,7 +91,10 @@ class APPO(ActorCriticAlgorithm):
             new.value, old.value, old.value_target, self.algo.value_clip, self.algo.huber_delta
         )
         log_ratio = new.log_prob - old.log_prob
-        return self.compute_loss(log_ratio, old.advantage, value_loss, new.entropy)
+        loss = self.compute_loss(log_ratio, old.advantage, value_loss, new.entropy)
+        if self.algo.bounds_weight and new.out_of_bounds.requires_grad:
+            loss = loss + self.algo.bounds_weight * new.out_of_bounds
+        return loss
 
     def compute_loss(
         self, log_ratio: Tensor, advantage: Tensor, value_loss: Tensor, entropy: Tensor
@@ -77,6 +103,35 @@ class APPO(ActorCriticAlgorithm):
         policy_loss = losses.clipped_policy_loss(log_ratio, advantage, self.scheduled_clip())
         self.record_losses(policy_loss, value_loss, entropy, log_ratio)
         return policy_loss + self.algo.value_weight * value_loss - self.weighted_entropy(entropy)
+
+    def _self_imitation_losses(self, batches: list[TrainBatch]) -> Iterator[Tensor]:
+        for batch in batches:
+            if buffer := self.sil.get(batch.group):
+                loss = buffer.loss(batch.network, self.sampling_generator())
+                self.record(sil_loss=loss)
+                yield self.algo.sil_weight * loss
+
+    def update_needs(self, data: EnvDataModule, size: PolicySize) -> list[Need]:
+        needs = super().update_needs(data, size)
+        if self.algo.sil_weight:
+            kept = sum(map(decision_bytes, data.env_spec.groups.values()))
+            counts = {"sil_capacity": kept, "sil_batch_size": sum(size.activations.values())}
+            for name, each in counts.items():
+                bytes_ = getattr(self.algo, name) * each
+                needs.append(Need(bytes_, blame("algo.", self.algo, name), "device"))
+        return needs
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        if self.algo.sil_weight:
+            checkpoint["sil"] = gather({name: own.state_dict() for name, own in self.sil.items()})
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        if self.algo.sil_weight and (ranks := checkpoint.get("sil")):
+            for name, state in ranks[self.global_rank % len(ranks)].items():
+                self.sil[name] = SelfImitation(self.algo)
+                self.sil[name].load_state_dict(state)
 
 
 class MAPPO(APPO):

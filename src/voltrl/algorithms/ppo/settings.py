@@ -1,10 +1,10 @@
 """Settings of APPO and MAPPO."""
 
-from dataclasses import dataclass
-from typing import Annotated
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
 
-from voltrl.settings.algorithms import ActorCriticSettings
-from voltrl.settings.ranges import Positive, PositiveInt, Range
+from voltrl.settings.algorithms import ActorCriticSettings, Schedule
+from voltrl.settings.ranges import NonNegative, Positive, PositiveInt, Range
 
 
 @dataclass
@@ -14,6 +14,13 @@ class APPOSettings(ActorCriticSettings):
     module = "voltrl.APPO"
     family = "ppo"
 
+    optimizer: Literal["adam", "soap"] = field(default="soap", kw_only=True)
+    lr: NonNegative = 4e-3
+    lr_schedule: Schedule = "auto"
+    critic_lr_factor: Positive = field(default=3.0, kw_only=True)
+    gamma: float = 0.995
+    gae_lambda: float = 0.9
+    entropy_weight: float = 0.005
     epochs: PositiveInt = 4
     """Passes over each rollout."""
     minibatch_size: PositiveInt = 256
@@ -24,6 +31,26 @@ class APPOSettings(ActorCriticSettings):
     """Cap on the weight that makes up for a sample's age under `gae`. V-trace's cap is 1."""
     value_clip: Positive | None = None
     """How far a value may move in one update, in the units that the critic predicts."""
+    noise_correlation: Annotated[float, Range(at_least=0, at_most=0.99)] = field(
+        default=0.8, kw_only=True
+    )
+    """Of a Box action's noise from one decision to the next, in the first rollout. Noise that
+    lasts explores further, but it biases the gradient.
+    """
+    correlated_rollouts: PositiveInt = field(default=30, kw_only=True)
+    """That correlation falls to 0 over this many rollouts."""
+    bounds_weight: NonNegative = field(default=1.0, kw_only=True)
+    """Of the loss that holds a Box action's mean within its bounds. Beyond them every sample is
+    clipped to the same action, and nothing else would bring it back.
+    """
+    sil_weight: NonNegative = field(default=0.0, kw_only=True)
+    """Of self-imitation, which replays decisions that turned out better than the critic expected.
+    It makes the most of rare successes, but it also imitates luck. 0 turns it off.
+    """
+    sil_capacity: PositiveInt = field(default=8192, kw_only=True)
+    """The decisions that it keeps for each group of agents."""
+    sil_batch_size: PositiveInt = field(default=64, kw_only=True)
+    """How many of those it adds to each gradient step."""
 
 
 @dataclass
@@ -36,7 +63,14 @@ class MAPPOSettings(APPOSettings):
     module = "voltrl.MAPPO"
     family = "mappo"
 
+    optimizer: Literal["adam", "soap"] = field(default="adam", kw_only=True)
     lr: float = 5e-4
+    lr_schedule: Schedule = "constant"
+    critic_lr_factor: float = field(default=1.0, kw_only=True)
+    noise_correlation: float = field(default=0.0, kw_only=True)
+    bounds_weight: float = field(default=0.0, kw_only=True)
+    gamma: float = 0.99
+    gae_lambda: float = 0.95
     epochs: int = 5
     minibatch_size: int = 512
     chunk_length: int = 10

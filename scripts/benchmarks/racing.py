@@ -1,0 +1,113 @@
+"""The seconds of training that voltrl and Stable-Baselines3 take to reach a task's mark."""
+
+import io
+import math
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import SyncVectorEnv
+from lightning.pytorch import Callback, Trainer
+
+import voltrl
+from benchmarks.marks import STEPS, TASKS, ZOO
+
+NEVER = math.inf
+UNTUNED = {"tuned": "none", "accelerator": "cpu", "trainer.enable_progress_bar": False}
+_EPISODES, _FIRST_SEED = 20, 10**6
+_LEAST_GAP, _GROWTH = 2048, 1.15
+
+
+class Referee:
+    """Tests either library's greedy policy on the same episodes, with the clock stopped."""
+
+    def __init__(self, name: str, make: Callable[[], gymnasium.Env], limit: float = NEVER) -> None:
+        self.reached_at = NEVER
+        self._mark, self._limit = TASKS[name].mark, limit
+        self._envs, self._due = SyncVectorEnv([make] * _EPISODES), _LEAST_GAP
+
+    def start(self) -> None:
+        self._began = time.perf_counter()
+
+    def is_over(self, steps: int, act: Callable[[Any], np.ndarray]) -> bool:
+        seconds = time.perf_counter() - self._began
+        if steps >= self._due:
+            self._due = max(steps + _LEAST_GAP, int(steps * _GROWTH))
+            if self._score(act) >= self._mark:
+                self.reached_at = seconds
+            self._began = time.perf_counter() - seconds
+        return self.reached_at < NEVER or seconds > self._limit
+
+    def _score(self, act: Callable[[Any], np.ndarray]) -> float:
+        observation, _ = self._envs.reset(seed=_FIRST_SEED)
+        playing, returns = np.ones(_EPISODES, bool), np.zeros(_EPISODES)
+        while playing.any():
+            observation, reward, terminated, truncated, _ = self._envs.step(act(observation))
+            returns += reward * playing
+            playing &= ~(terminated | truncated)
+        return returns.mean()
+
+
+def with_voltrl(name: str, seed: int) -> float:
+    env_id = TASKS[name].module + name
+    referee = Referee(name, lambda: gymnasium.make(env_id))
+
+    class Race(Callback):
+        def on_train_start(self, *_: Any) -> None:
+            referee.start()
+
+        def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+            steps, policy = module.progress.env_steps, module.policy
+            trainer.should_stop |= referee.is_over(steps, lambda seen: policy.predict(seen)[0])
+
+    settings = UNTUNED | {"eval.every_steps": STEPS, "eval.episodes": 1}
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
+        options: dict[str, Any] = {"run_dir": folder, "callbacks": [Race()], "settings": settings}
+        voltrl.train(env_id, "ppo", total_steps=STEPS, seed=seed, **options)
+    return referee.reached_at
+
+
+def with_sb3(name: str, seed: int, limit: float) -> float:
+    # Only here, since `gpu` runs without these.
+    from minigrid.wrappers import FlatObsWrapper
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.callbacks import BaseCallback
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.utils import LinearSchedule
+    from stable_baselines3.common.vec_env import VecNormalize
+
+    def make() -> gymnasium.Env:
+        env = gymnasium.make(name)
+        return FlatObsWrapper(env) if name.startswith("MiniGrid") else env
+
+    settings, referee = dict(ZOO[name]), Referee(name, make, limit)
+    env: Any = make_vec_env(make, settings.pop("n_envs"), seed)
+    if normalized := settings.pop("normalize"):
+        env = VecNormalize(env, gamma=settings["gamma"])
+    steps = settings.pop("linear_until", None)
+    if steps:
+        settings["learning_rate"] = LinearSchedule(settings["learning_rate"], 0, 1)
+        settings["clip_range"] = LinearSchedule(0.2, 0, 1)
+    model = PPO("MlpPolicy", env, seed=seed, device="cpu", **settings)
+
+    def act(seen: np.ndarray) -> np.ndarray:
+        return model.predict(env.normalize_obs(seen) if normalized else seen, deterministic=True)[0]
+
+    class Race(BaseCallback):
+        over = False
+
+        def _on_training_start(self) -> None:
+            referee.start()
+
+        def _on_rollout_start(self) -> None:
+            self.over = referee.is_over(self.num_timesteps, act)
+
+        def _on_step(self) -> bool:
+            return not self.over
+
+    model.learn(steps or STEPS, Race())
+    return referee.reached_at

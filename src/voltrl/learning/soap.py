@@ -1,0 +1,114 @@
+"""SOAP, an optimiser that learns several times as much as Adam from each rollout."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# A layer with more inputs gets a lower rate, or each step would move its outputs further.
+_FULL_RATE_INPUTS = 64
+# At the full rate, a Gaussian policy's noise shrinks before it has explored.
+_VECTOR_RATE = 0.5
+_STEPS_BETWEEN_REFRESHES = 20
+_BETAS = (0.9, 0.99)
+_EPS = 1e-8
+
+State = dict[str, Any]
+
+
+class SOAP(torch.optim.Optimizer):
+    """Adam along the eigenvectors of the covariance of each layer's gradients (arXiv:2409.11321).
+
+    Each parameter group is one layer, as `layers` gives them. Its weight and bias make up one
+    matrix, so that the rotation also centres the layer's inputs.
+
+    Args:
+        max_dim: a longer side of a matrix is not rotated, since that costs its length squared.
+    """
+
+    def __init__(self, groups: list[dict[str, Any]], lr: float, max_dim: int) -> None:
+        super().__init__(groups, {"lr": lr, "max_dim": max_dim})
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = closure and closure()
+        with torch.no_grad():
+            for group in self.param_groups:
+                if any(weight.grad is not None for weight in group["params"]):
+                    self._step_layer(group["params"], group["lr"], group["max_dim"])
+        return loss
+
+    def _step_layer(self, weights: list[Tensor], lr: float, max_dim: int) -> None:
+        rows = len(weights[0]) if weights[0].ndim > 1 else 1
+        grads = (torch.zeros_like(x) if x.grad is None else x.grad for x in weights)
+        grad = torch.cat([part.reshape(rows, -1) for part in grads], 1)
+        state = self.state[weights[0]]
+        if not state:
+            state.update(_initial_state(grad, max_dim if weights[0].ndim > 1 else 0))
+        count = state["count"] = state["count"] + 1
+        left, right = state.get("left_basis"), state.get("right_basis")
+
+        rotated = grad if left is None else left.T @ grad
+        rotated = rotated if right is None else rotated @ right
+        mean = state["mean"].lerp_(rotated, 1 - _BETAS[0])
+        square = state["square"].lerp_(rotated * rotated, 1 - _BETAS[1])
+        update = mean / square.sqrt().add_(_EPS)
+        update = update if left is None else left @ update
+        update = update if right is None else update @ right.T
+
+        rate = lr * math.sqrt(1 - _BETAS[1] ** count) / (1 - _BETAS[0] ** count)
+        parts = update.split_with_sizes([weight.numel() // rows for weight in weights], 1)
+        for weight, part in zip(weights, parts, strict=True):
+            weight.sub_(part.view_as(weight), alpha=rate)
+
+        if left is not None:
+            state["left"].addmm_(grad, grad.T, beta=_BETAS[1])
+        if right is not None:
+            state["right"].addmm_(grad.T, grad, beta=_BETAS[1])
+        # More often at first, while each gradient still changes the covariance much.
+        early = count < _STEPS_BETWEEN_REFRESHES and count.bit_count() == 1
+        if early or count % _STEPS_BETWEEN_REFRESHES == 0:
+            _refresh(state)
+
+
+def layers(module: nn.Module) -> Iterator[list[nn.Parameter]]:
+    """Its trained weights: each matrix or kernel with its bias, and all others one by one."""
+    left = dict.fromkeys(x for x in module.parameters() if x.requires_grad and x.numel())
+    for part in module.modules():
+        own = [x for x in part.parameters(recurse=False) if x in left]
+        for weight in own:
+            del left[weight]
+        if isinstance(part, nn.Linear | nn.Conv2d) and len(own) == 2 and own[0].ndim > 1:
+            yield own
+        else:
+            yield from ([weight] for weight in own)
+
+
+def rate_factor(weight: Tensor) -> float:
+    """The share of the learning rate that suits the layer which begins with this weight."""
+    if weight.ndim < 2:
+        return _VECTOR_RATE
+    return min(1, math.sqrt(_FULL_RATE_INPUTS / math.prod(weight.shape[1:])))
+
+
+def _initial_state(grad: Tensor, max_dim: int) -> State:
+    state: State = {"count": 0, "mean": torch.zeros_like(grad), "square": torch.zeros_like(grad)}
+    for side, size in zip(("left", "right"), grad.shape, strict=True):
+        if 1 < size <= max_dim:
+            state[side] = grad.new_zeros(size, size)
+            state[f"{side}_basis"] = torch.eye(size, dtype=grad.dtype, device=grad.device)
+    return state
+
+
+def _refresh(state: State) -> None:
+    """One step of orthogonal iteration on each side, with Adam's moments carried over."""
+    for side in (side for side in ("left", "right") if side in state):
+        covariance, old = state[side], state[f"{side}_basis"]
+        # With some of the old basis, so that directions without any gradient stay as they are.
+        image = torch.addmm(old, covariance / (covariance.trace() + 1e-30), old, beta=1e-7)
+        largest_first = (image * old).sum(0).argsort(descending=True, stable=True)
+        new = state[f"{side}_basis"] = torch.linalg.qr(image[:, largest_first]).Q.contiguous()
+        change = old.T @ new
+        for name, weights in {"mean": change, "square": change.square()}.items():
+            state[name] = weights.T @ state[name] if side == "left" else state[name] @ weights

@@ -1,0 +1,93 @@
+import numpy as np
+import pytest
+import torch
+from harness import fresh_policy, tiny
+from tiny_games import ChaosSettings
+
+from voltrl.collectors.noise import NoiseCorrelation
+from voltrl.collectors.runner import PolicyRunner
+from voltrl.collectors.stepping import DictCollector, make_collector
+from voltrl.envs.making import make_env
+from voltrl.settings import GymSettings
+
+SMALL = [
+    (GymSettings("CartPole-v1", max_episode_steps=7), {}),
+    (GymSettings("Pendulum-v1"), {"activation": "relu", "hidden": [5], "initial_std": 2}),
+    (GymSettings("Pendulum-v1"), {"normalize_vectors": False, "hidden": []}),
+    (GymSettings("Taxi-v4"), {}),
+    (tiny("Aim", space="box"), {}),
+    (tiny("Aim", space="discrete"), {"critic": "shared"}),
+]
+OTHERS = [
+    (GymSettings("CartPole-v1"), {"layer_norm": True}),
+    (GymSettings("CartPole-v1"), {"hidden": [512, 512]}),
+    (tiny("Mixed"), {"recurrent": "gru", "conv": [[8, 4, 2]]}),
+    (ChaosSettings(), {}),
+]
+
+
+def policy_for(settings, options):
+    """Far from how a new one starts, which is the same everywhere."""
+    torch.manual_seed(0)
+    policy = fresh_policy(settings, **options)
+    for name, tensor in policy.state_dict().items():
+        if name.endswith(("weight", "bias", "shift")):
+            tensor.add_(torch.randn_like(tensor) / 4)
+        elif name.endswith("scale"):
+            tensor.mul_(3)
+    return policy
+
+
+def rollout(settings, policy, steps, deterministic, by_torchrl=False, correlation=0.0):
+    env = make_env(settings, range(4))
+    env.use_global_state(central=False)
+    runner = PolicyRunner(policy, env, 0, deterministic)
+    runner.noise_correlation = correlation
+
+    def player(step):
+        return runner(step)
+
+    player.out_keys = runner.out_keys
+    collector = make_collector(env, player if by_torchrl else runner, steps)
+    assert isinstance(collector, DictCollector) != by_torchrl
+    return collector.rollout(), runner
+
+
+@pytest.mark.parametrize(("settings", "options"), SMALL + OTHERS)
+def test_a_rollout_is_what_torchrls_collector_gives(settings, options):
+    policy = policy_for(settings, options)
+    ours, runner = rollout(settings, policy, 12, True)
+    theirs, _ = rollout(settings, policy, 12, True, by_torchrl=True)
+    torch.testing.assert_close(ours.to_dict(), theirs.to_dict(), atol=2e-4, rtol=1e-4)
+    with torch.no_grad():
+        assert bool(runner.small_mlps(1)) == ((settings, options) in SMALL)
+
+
+def test_actions_are_drawn_as_often_as_the_policy_says():
+    settings = tiny("Aim", space="discrete")
+    policy = fresh_policy(settings)
+    head, chances = policy.groups[0].action_head.linear, torch.tensor([0.1, 0.3, 0.6])
+    head.weight.data.zero_(), head.bias.data.copy_(chances.log())
+    steps = rollout(settings, policy, 1000, False)[0]["agents"]
+    raw = steps["raw_action"].flatten()
+    torch.testing.assert_close(raw.bincount() / 4000, chances, atol=0.02, rtol=0)
+    torch.testing.assert_close(steps["log_prob"].flatten(), chances.log()[raw])
+
+
+@pytest.mark.parametrize("layer_norm", [False, True])
+@pytest.mark.parametrize("correlation", [0, 0.8])
+def test_correlated_noise_keeps_its_spread(layer_norm, correlation):
+    settings = GymSettings("Pendulum-v1")
+    policy = fresh_policy(settings, initial_std=0.5, layer_norm=layer_norm)
+    policy.groups[0].action_head.linear.weight.data.zero_()
+    steps, _ = rollout(settings, policy, 800, False, correlation=correlation)
+    noise = steps["agents", "raw_action"].view(4, 800).numpy()
+    assert noise.std() == pytest.approx(0.5, abs=0.04)
+    found = np.corrcoef(noise[:, 1:].ravel(), noise[:, :-1].ravel())[0, 1]
+    assert found == pytest.approx(correlation, abs=0.05)
+    expected = torch.distributions.Normal(0, 0.5).log_prob(torch.from_numpy(noise))
+    torch.testing.assert_close(steps["agents", "log_prob"].view(4, 800), expected)
+
+
+def test_the_correlation_falls_to_zero_and_stays_there():
+    assert [NoiseCorrelation(0.8, 4).after(n) for n in (0, 2, 4, 9)] == [0.8, 0.4, 0, 0]

@@ -44,7 +44,7 @@ def test_each_example_learns(name, capsys):
         "eval.max_episode_steps=50",
         "rollout.steps=32",
         "algo.lr=0.003",
-        "total_steps=4000",
+        "total_steps=8000",
     )
     assert summary(Path(name))["eval_score"] >= LEAST_SCORES[name]
     if name in ("gated", "corridor"):

@@ -73,6 +73,7 @@ _RELEASED_WITH_ADAM = {
     "lr_schedule": "constant",
     "critic_lr_factor": 1.0,
     "noise_correlation": 0.0,
+    "bounds_weight": 0.0,
     "gamma": 0.99,
     "gae_lambda": 0.95,
     "entropy_weight": 0.0,

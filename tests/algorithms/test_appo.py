@@ -84,7 +84,7 @@ def test_every_kind_of_action_stays_in_its_space(space):
 @pytest.mark.slow
 @pytest.mark.parametrize("space", BEST_ACTIONS)
 def test_every_kind_of_action_is_learned(space):
-    algo = {"gamma": 0, "lr": 1e-2, "lr_schedule": "linear"}
+    algo = {"gamma": 0, "lr": 1e-2, "epochs": 10}
     run = fit(tiny("Aim", space=space), 40, algo=algo)
     np.testing.assert_allclose(run.policy.predict([5.0])[0], BEST_ACTIONS[space], rtol=0.06)
 
@@ -109,7 +109,7 @@ def test_without_memory_the_cue_is_lost():
 
 @pytest.mark.slow
 def test_masks_memory_images_and_dicts_work_together():
-    algo = {**FAST, "gamma": 0}
+    algo = {"gamma": 0, "epochs": 10}
     assert fit(tiny("Mixed"), 15, algo=algo, policy={"recurrent": "gru", **SMALL_CNN}).score == 4
 
 

@@ -63,9 +63,14 @@ def test_what_turned_out_no_better_than_expected_is_not_kept():
     assert not run.column("learn/sil_loss")
 
 
-def test_the_loss_is_the_papers():
+def test_the_loss_is_the_advantage_times_minus_the_log_probability():
     run = fit(countdown(pay=3), 3, steps=6, algo=FROZEN | {"gamma": 1}, policy=RAW_VALUES)
-    assert run.column("learn/sil_loss")[-1] == pytest.approx(3 * 0.693 + 3**2 / 2, rel=0.01)
+    assert run.column("learn/sil_loss")[-1] == pytest.approx(3 * 0.693, rel=0.01)
+
+
+def test_a_least_return_takes_the_place_of_the_value():
+    run = fit(countdown(), 2, steps=6, algo=FROZEN | {"sil_min_return": 5}, policy=RAW_VALUES)
+    assert kept(run)["return"].tolist() == [8, 16, 32]
 
 
 def test_a_full_buffer_keeps_the_latest():

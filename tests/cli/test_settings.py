@@ -124,7 +124,10 @@ def test_the_default_folder_ignores_budgets_and_nothing_else():
         ("algo.lr_schedule=[[nan,1]]", "algo.lr_schedule=[[nan, 1.0]] is not a number"),
         ("total_steps=1.5e0", "total_steps cannot take 1.5. Give it a whole number"),
         ("algo.lr_schedule=[[5,1],[2,0]]", "is not a schedule"),
-        ("total_steps=null", "algo.lr_schedule=linear falls to 0 at total_steps, which is not set"),
+        (
+            "total_steps=null",
+            "algo.lr_schedule=linear falls to 0 at total_steps, which is not set",
+        ),
         ("env=pongg", "env=pongg is unknown. Did you mean pong?"),
         ("env=gym", "env.id=CartPole-v1"),
         ("env.id=CartPol-v1", "Did you mean: `CartPole`"),
@@ -140,7 +143,7 @@ def test_the_default_folder_ignores_budgets_and_nothing_else():
 )
 def test_a_mistake_gets_a_few_lines_and_leaves_nothing_behind(mistake, advice, capsys):
     with pytest.raises(SystemExit) as stopped:
-        train(*QUICK, mistake)
+        train(*QUICK, "algo.lr_schedule=linear", mistake)
     error = capsys.readouterr().err
     assert stopped.value.code == 2
     assert advice in error

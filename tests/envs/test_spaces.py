@@ -41,7 +41,8 @@ def trained(env, updates=5, lr=0.005, **options):
         as_env_settings(env),
         updates,
         steps=32,
-        algo={"lr": lr, **options.pop("algo", {})},
+        # In its first few steps on a handful of distinct inputs, Adam goes further than SOAP.
+        algo={"optimizer": "adam", "lr": lr, "lr_schedule": "constant", **options.pop("algo", {})},
         **options,
     )
 
@@ -250,7 +251,7 @@ def test_the_critic_alone_sees_what_is_for_it(env, hidden):
 
 @slow
 def test_minigrid_trains_as_it_comes():
-    run = learn("MiniGrid-Empty-5x5-v0", 4096, settings={"eval.deterministic": False})
+    run = learn("MiniGrid-Empty-5x5-v0", 8192, settings={"eval.deterministic": False})
     assert run.score > 0.8
     observation, _ = gymnasium.make("MiniGrid-Empty-5x5-v0").reset(seed=0)
     value = run.policy.value(observation)
@@ -342,6 +343,7 @@ def test_a_checkpoint_of_format_1_keeps_its_way_of_reading_observations():
     space = Dict(action_mask=MultiBinary(2), depth=Box(0, 9, (40, 40, 1)))
     views = ({"action_mask": [0, 0], "depth": np.full((40, 40, 1), n)} for n in (1, 8))
     old = {"policy.conv_padding": False, "policy.rescale_inputs": False, "precision": "32-true"}
+    old |= {"algo.optimizer": "adam", "algo.critic_lr_factor": 1}
     run = learn(
         env := Shown(space, *views),
         1,

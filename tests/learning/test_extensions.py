@@ -40,7 +40,7 @@ def test_rnd_is_under_sixty_lines():
 @pytest.mark.parametrize("env", [tiny("Mixed"), RelaySettings()], ids=["images", "groups"])
 def test_rnd_learns_beside_a_second_extension(kind, env):
     algo = {"extensions": ["voltrl.RND", "tiny_seams.PredictAction"], "lr": 3e-3}
-    run = fit(env, 8, kind=kind, algo=algo, replay=REPLAY, policy={"recurrent": "gru"})
+    run = fit(env, 12, kind=kind, algo=algo, replay=REPLAY, policy={"recurrent": "gru"})
     for name in ("learn/rnd_loss", "learn/predictaction_loss"):
         assert run.column(name)[-1] < run.column(name)[0]
     # Each of the relay's agents decides once, so no decision leads to another observation.
@@ -66,7 +66,7 @@ def test_bonuses_add_up_after_the_clip_and_stay_out_of_the_return(kind):
     algo = {key: x for key, x in algo.items() if key != "value_clip" or kind == "mappo"}
     env = GymSettings("tiny_envs:Endless-v0", 8, max_episode_steps=4)
     extensions = [Bonus(1.0), {"path": "tiny_seams.Bonus", "amount": 2.0}]
-    run = fit(env, 60, kind=kind, algo=algo | {"extensions": extensions}, replay=REPLAY)
+    run = fit(env, 100, kind=kind, algo=algo | {"extensions": extensions}, replay=REPLAY)
     # Each step pays 0.5 + 1 + 2, for ever.
     assert run.policy.value([0.0]) == pytest.approx(7, rel=0.05)
     assert run.column("train/return")[-1] == run.score == 4

@@ -48,8 +48,15 @@ def test_gaussians_agree_with_torchs():
     torch.testing.assert_close(ours.entropy(), theirs.entropy().sum(1))
 
 
+def test_a_critic_that_has_learned_nothing_predicts_the_mean_return():
+    head = ValueHead(4)
+    head.update(moments_of(torch.tensor([10.0, 30.0])))
+    assert head.normalizer.restore(head(torch.randn(2, 4))).tolist() == [20, 20]
+
+
 def test_new_return_statistics_leave_the_predicted_values_alone():
     head, features = ValueHead(4), torch.randn(5, 4)
+    torch.nn.init.normal_(head.linear.weight)
     before = head(features)
     head.update(moments_of(torch.tensor([10.0, 30.0])))
     assert head.normalizer(torch.tensor(40.0)) == pytest.approx(2)

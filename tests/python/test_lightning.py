@@ -69,12 +69,14 @@ def test_loading_imports_the_runs_code_only_with_trust(setting):
 )
 def test_early_stopping_watches_any_metric(metric):
     callbacks = [Own(), EarlyStopping(metric, patience=1)]
-    run = learn(Reporting, 5000, settings={"eval.every_steps": 256}, callbacks=callbacks)
+    settings = {"eval.every_steps": 256, "algo.lr_schedule": "constant"}
+    run = learn(Reporting, 5000, settings=settings, callbacks=callbacks)
     assert (summary(run.dir)["env_steps"], summary(run.dir)["status"]) == (512, "finished")
 
 
 def test_a_callbacks_own_metrics_are_on_the_axis_of_steps(capsys):
-    run = learn(Cue, 512, callbacks=[Own(), LearningRateMonitor("step")])
+    adam = {"algo.optimizer": "adam", "algo.critic_lr_factor": 1, "algo.lr_schedule": "constant"}
+    run = learn(Cue, 512, settings=adam, callbacks=[Own(), LearningRateMonitor("step")])
     assert logged(run.dir, "own/updates") == [(256, 1), (512, 2)]
     assert logged(run.dir, "own/evaluated") == [(512, 1)]
     assert logged(run.dir, "lr-Adam") == [(0, 0.005), (256, 0.005)]

@@ -86,7 +86,7 @@ def test_a_finished_run_is_left_alone_until_its_budget_is_raised(first, capsys):
     train(*QUICK, "total_steps=2048")
     assert steps_logged(run) == list(range(256, 2049, 256))
     optimizer = read_checkpoint(run)["optimizer_states"][0]
-    assert optimizer["state"][0]["step"] == 8
+    assert optimizer["state"][0]["count"] == 8
     assert len(list(run.glob("checkpoints/best-*"))) == 3
 
 
@@ -100,7 +100,7 @@ def test_rows_that_no_checkpoint_holds_are_not_doubled():
 
 
 @pytest.mark.parametrize(
-    ("change", "before"), [("algo.gamma=0.5", 0.99), ("env.kwargs.sutton_barto_reward=True", None)]
+    ("change", "before"), [("algo.gamma=0.5", 0.995), ("env.kwargs.sutton_barto_reward=True", None)]
 )
 def test_other_settings_in_the_same_folder_are_refused_by_name(change, before, capsys):
     run = train(*QUICK, "total_steps=256")

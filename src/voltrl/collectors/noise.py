@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple
 
-import torch
 from torch import Generator, Tensor
 
 
@@ -25,11 +24,6 @@ def correlated_normal(last: Tensor, steps: int, correlation: float, generator: G
     """
     fresh = math.sqrt(1 - correlation**2)
     noise = last.new_empty(steps, *last.shape).normal_(0, fresh, generator=generator)
-    for step in noise if correlation else ():
+    for step in noise:
         last = step.add_(last, alpha=correlation)
     return noise
-
-
-def gumbel(shape: tuple[int, ...], generator: Generator) -> Tensor:
-    """Added to logits, it makes the largest of them a sample of their softmax."""
-    return -torch.empty(shape).exponential_(generator=generator).clamp_(min=1e-30).log_()

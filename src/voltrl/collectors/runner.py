@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from voltrl.collectors.noise import correlated_normal, gumbel
+from voltrl.collectors.noise import correlated_normal
 from voltrl.collectors.small_mlp import SmallMLP, is_small_mlp
 from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.policies.heads import BoxHead, Gaussians
@@ -79,15 +79,7 @@ class PolicyRunner:
             is_small_mlp(network, self._rows(name)) for name, network in networks.items()
         ):
             for name, network in networks.items():
-                head: Any = network.action_head
-                shape = (steps, self._rows(name), head.linear.out_features)
-                if self._deterministic:
-                    noise = torch.zeros(shape)
-                elif isinstance(head, BoxHead):
-                    noise = self._normal_noise(name, shape[2], steps, slice(None))
-                else:
-                    noise = gumbel(shape, self._generator)
-                found[name] = SmallMLP(network, noise)
+                found[name] = SmallMLP(network, self._draws(name, network.action_head, steps))
         return found
 
     def state_dict(self) -> dict[str, Any]:
@@ -149,6 +141,18 @@ class PolicyRunner:
             return distribution.sample(self._generator)
         noise = self._normal_noise(name, distribution.mean.shape[1], 1, which)[0]
         return torch.addcmul(distribution.mean, noise, distribution.log_std.exp())
+
+    def _draws(self, name: str, head: Any, steps: int) -> Tensor | None:
+        """The random numbers that the head's distribution would draw in so many steps."""
+        if self._deterministic:
+            return None
+        if not isinstance(head, BoxHead):
+            return 1 - torch.empty(steps, self._rows(name), 1).uniform_(generator=self._generator)
+        size = head.linear.out_features
+        if self.noise_correlation:
+            return self._normal_noise(name, size, steps, slice(None))
+        noise = torch.empty(steps, self._rows(name), size)
+        return torch.stack([step.normal_(generator=self._generator) for step in noise])
 
     def _normal_noise(self, name: str, size: int, steps: int, which: slice | Tensor) -> Tensor:
         """[steps, these agents, size], going on from their last decisions."""

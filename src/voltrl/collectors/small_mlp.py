@@ -49,17 +49,23 @@ class SmallMLP:
     """Acts for one group through one rollout, with the weights that its network has now.
 
     Args:
-        noise: [steps, rows, the head's outputs]. It is Gumbel noise for logits, standard normal
-            noise for means, and zeros to act greedily.
+        noise: [steps, rows, parts]. It is standard normal for a Box, and in (0, 1] for a choice.
+            Without it, actions are greedy.
     """
 
-    def __init__(self, network: Any, noise: Tensor) -> None:
+    def __init__(self, network: Any, noise: Tensor | None) -> None:
         self._head, self._input = network.action_head, network.inputs[0]
-        self._group, self._outputs = network.group, list[np.ndarray]()
+        self._group, self._outputs, self._raw = (
+            network.group,
+            list[np.ndarray](),
+            list[np.ndarray](),
+        )
         self._layers = [_in_numpy(x) for x in network.trunks[0].encoder.branches[0]]
         self._layers.append(_in_numpy(self._head.linear))
         self._continuous = isinstance(self._head, BoxHead)
-        self._noise = (noise * self._head.log_std.exp() if self._continuous else noise).numpy()
+        if noise is not None and self._continuous:
+            noise = noise * self._head.log_std.exp()
+        self._noise = None if noise is None else noise.numpy()
         self._constants = {name: x.numpy() for name, x in self._head.named_buffers()}
         self._statistics = None
         if (normalizer := getattr(self._input, "normalizer", None)) is not None:
@@ -69,32 +75,40 @@ class SmallMLP:
     def __call__(self, agents: Tree) -> Tensor:
         """The actions [envs, agents, ...] for what the group is shown."""
         shown = np.asarray(agents["observation"])
-        features = self._prepare(shown.reshape(self._noise.shape[1], -1))
+        features = self._prepare(shown.reshape(shown.shape[0] * shown.shape[1], -1))
         for layer in self._layers:
             features = layer(features)
         if self._group.masked:
             allowed = np.asarray(agents["action_mask"]).reshape(features.shape)
             features = np.where(allowed, features, np.float32(FORBIDDEN))
-        drawn, head = features + self._noise[len(self._outputs)], self._constants
+        raw, head = self._draw(features), self._constants
         self._outputs.append(features)
+        self._raw.append(raw)
         if self._continuous:
-            action = (head["centre"] + drawn * head["half_width"]).clip(head["low"], head["high"])
+            action = (head["centre"] + raw * head["half_width"]).clip(head["low"], head["high"])
         else:
-            action = drawn.argmax(1) + head["start"]
+            action = raw + head["start"]
         return torch.from_numpy(action.reshape(*shown.shape[:2], *self._head.shape))
 
     def record(self) -> dict[str, Tensor]:
         """The `raw_action` and `log_prob` of all those steps, each [envs, steps, agents, ...]."""
-        outputs = torch.from_numpy(np.concatenate(self._outputs))
-        raw = outputs + torch.from_numpy(self._noise).flatten(0, 1)
+        outputs, raw = (torch.from_numpy(np.concatenate(x)) for x in (self._outputs, self._raw))
         if self._continuous:
             log_prob = Gaussians(outputs, self._head.log_std).log_prob(raw)
         else:
-            raw = raw.argmax(1, keepdim=True)
-            log_prob = Categoricals(outputs[:, None]).log_prob(raw)
-        shape = (len(self._noise), -1, self._group.agents)
+            log_prob = Categoricals(outputs[:, None]).log_prob(raw := raw[:, None])
+        shape = (len(self._raw), -1, self._group.agents)
         found = {"raw_action": raw, "log_prob": log_prob}
         return {key: x.unflatten(0, shape).transpose(0, 1).contiguous() for key, x in found.items()}
+
+    def _draw(self, outputs: np.ndarray) -> np.ndarray:
+        if self._noise is None:
+            return outputs if self._continuous else outputs.argmax(1)
+        noise = self._noise[len(self._raw)]
+        if self._continuous:
+            return outputs + noise
+        total = np.exp(outputs - outputs.max(1, keepdims=True)).cumsum(1)
+        return (total >= noise * total[:, -1:]).argmax(1)
 
     def _prepare(self, raw: np.ndarray) -> np.ndarray:
         if isinstance(self._input, OneHotInput):

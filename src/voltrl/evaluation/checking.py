@@ -4,7 +4,7 @@ import signal
 import time
 import traceback
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import wraps
 from pathlib import Path
@@ -19,7 +19,6 @@ from torch import Tensor
 
 from voltrl.collectors.monitor import EpisodeStats, require_finite
 from voltrl.collectors.opponents import random_player
-from voltrl.collectors.runner import Player
 from voltrl.collectors.stepping import make_collector
 from voltrl.envs import spaces
 from voltrl.envs.contract import BatchedEnv
@@ -236,7 +235,7 @@ def _seed_findings(settings: EnvSettings) -> Iterator[tuple[str, Finding]]:
     def play(seeds: list[int]) -> list[list[Tensor]]:
         # Twice, since only the first reset is given the seed.
         with closing(make_env(settings, seeds)) as env:
-            return [_begin_episodes(env, random_player(env, 0)) for _ in range(2)]
+            return [_begin_episodes(env) for _ in range(2)]
 
     def same(one: list[Tensor], another: list[Tensor]) -> bool:
         return all(map(torch.equal, one, another))
@@ -266,7 +265,16 @@ def _seed_findings(settings: EnvSettings) -> Iterator[tuple[str, Finding]]:
         yield "seed", Finding(False, text)
 
 
-def _begin_episodes(env: BatchedEnv, player: Player) -> list[Tensor]:
+def _begin_episodes(
+    env: BatchedEnv, before_step: Callable[[], None] = lambda: None
+) -> list[Tensor]:
+    act = random_player(env, 0)
+
+    def player(step: TensorDict) -> TensorDict:
+        before_step()
+        return act(step)
+
+    player.out_keys = act.out_keys  # type: ignore[attr-defined]
     steps = make_collector(env, player, _STEPS_AT_ONCE).rollout()
     parts = (steps["next", name].select("observation", "reward") for name in env.env_spec.groups)
     return [x.nan_to_num() for part in parts for x in part.values(True, True)]
@@ -279,17 +287,12 @@ def _beside_another(settings: EnvSettings, seeds: list[int], others: list[int]) 
     with closing(make_env(settings, seeds)) as env:
         before = streams.state_dict()
         with closing(make_env(settings, others)) as other:
-            collector, act = (
-                make_collector(other, random_player(other, 1), 1),
-                random_player(env, 0),
-            )
+            collector = make_collector(other, random_player(other, 1), 1)
             streams.load_state_dict(before)
 
-            def player(step: TensorDict) -> TensorDict:
+            def step_the_other() -> None:
                 before = streams.state_dict()
                 collector.rollout()
                 streams.load_state_dict(before)
-                return act(step)
 
-            player.out_keys = act.out_keys  # type: ignore[attr-defined]
-            return _begin_episodes(env, player)
+            return _begin_episodes(env, step_the_other)

@@ -172,6 +172,7 @@ def test_hidden_cards_reach_the_critic_and_never_the_actor(observation):
     env = BridgeSettings(observation=observation)
     settings = {"public_hidden": [16], "recurrent": "lstm", "critic": "central"}
     network = fresh_policy(env, **settings).groups[0]
+    torch.nn.init.normal_(network.value_head.linear.weight)
 
     def norths_outputs(deal):
         steps = bid("1C 1D 1H 1S 2C", deal, observation=observation)[[0, 4]]

@@ -20,7 +20,7 @@ SMALL = ("algo=a2c", "env=rice", "env.num_regions=3")
 
 
 def test_training_learns_and_leaves_figures_and_an_archive_that_gives_its_scores(capsys):
-    run = train(*SMALL, "env.negotiation=true", "total_steps=3600")
+    run = train(*SMALL, "env.negotiation=true", "total_steps=4800")
     assert "Environment: synthetic world of 3 regions" in capsys.readouterr().out
     returns = [value for _, value in logged(run, "train/return")]
     assert returns[-1] > 1.15 * returns[0]

@@ -12,7 +12,6 @@ from voltrl.collectors.trajectories import take_rows
 from voltrl.envs.env_spec import GLOBAL_KEYS
 from voltrl.objectives.advantages import gae
 
-_VALUE_WEIGHT = 1.0
 # So that a decision is tried again after the critic has once caught up with it.
 _MIN_PRIORITY = 0.01
 _DECISION = ("observation", *GLOBAL_KEYS, "agent", "action_mask", "raw_action")
@@ -46,21 +45,26 @@ class SelfImitation:
             correction = (heads["return"] - tails["value"]) * goes_on
             earlier["return"] = earlier["return"] + earlier["bootstrap"] * correction[:, None]
         earlier["priority"] = earlier["return"] - earlier["value"]
-        keep = earlier["valid"] & self._worth_keeping(earlier)
+        least = self._algo.sil_min_return
+        keep = earlier["valid"] & (
+            earlier["return"] > (earlier["value"] if least is None else least)
+        )
         self._store(earlier.select(*_DECISION, "return", "priority", strict=False)[keep])
 
     def loss(self, network: Network, generator: Generator) -> Tensor:
-        """The paper's equations 1 to 3 on a prioritized sample, whose priorities it renews."""
+        """The paper's policy loss on a prioritized sample, whose priorities it renews.
+
+        Its value loss is left out, since PPO's advantages need a critic that is not optimistic.
+        """
         priority = self.rows["priority"]
         chances = priority[: len(self)].clamp(min=0).cpu() + _MIN_PRIORITY
         drawn = chances.multinomial(self._algo.sil_batch_size, True, generator=generator)
         rows = take_rows(self.rows, drawn := drawn.to(priority.device))
         distribution, _, value, _ = network(network.prepare(rows), rows.get("action_mask", None))
         normalizer = network.value_head.normalizer
-        advantage = (normalizer(rows["return"]) - value).relu()
-        priority[drawn] = advantage.detach() / normalizer.scale
-        policy_loss = -distribution.log_prob(rows["raw_action"]) * advantage.detach()
-        return (policy_loss + _VALUE_WEIGHT * advantage.square() / 2).mean()
+        advantage = (normalizer(rows["return"]) - value.detach()).relu()
+        priority[drawn] = advantage / normalizer.scale
+        return -(distribution.log_prob(rows["raw_action"]) * advantage).mean()
 
     def state_dict(self) -> dict[str, Any]:
         waiting = None if self._waiting is None else self._waiting.to_dict()
@@ -86,9 +90,6 @@ class SelfImitation:
         # How much of each return is the value of the observation at which the rollout stopped.
         steps["bootstrap"] = gae(torch.zeros_like(reward), steps["last"].float(), *ends)[1]
         return steps
-
-    def _worth_keeping(self, steps: TensorDict) -> Tensor:
-        return steps["priority"] > 0
 
     def _store(self, new: TensorDict) -> None:
         if not len(self.rows):

@@ -51,6 +51,8 @@ class APPOSettings(ActorCriticSettings):
     """The decisions that it keeps for each group of agents."""
     sil_batch_size: PositiveInt = field(default=64, kw_only=True)
     """How many of those it adds to each gradient step."""
+    sil_min_return: float | None = field(default=None, kw_only=True)
+    """It keeps the decisions whose discounted return is above this, or else above their value."""
 
 
 @dataclass

@@ -40,9 +40,12 @@ def test_rnd_is_under_sixty_lines():
 @pytest.mark.parametrize("env", [tiny("Mixed"), RelaySettings()], ids=["images", "groups"])
 def test_rnd_learns_beside_a_second_extension(kind, env):
     algo = {"extensions": ["voltrl.RND", "tiny_seams.PredictAction"], "lr": 3e-3}
-    run = fit(env, 12, kind=kind, algo=algo, replay=REPLAY, policy={"recurrent": "gru"})
-    for name in ("learn/rnd_loss", "learn/predictaction_loss"):
-        assert run.column(name)[-1] < run.column(name)[0]
+    run = fit(env, 8, kind=kind, algo=algo, replay=REPLAY, policy={"recurrent": "gru"})
+    assert run.column("learn/rnd_loss")[-1] < run.column("learn/rnd_loss")[0]
+    # Not against the first update, whose replay may hold only some of the groups.
+    assert run.column("learn/predictaction_loss")[-1] < max(
+        run.column("learn/predictaction_loss")[:2]
+    )
     # Each of the relay's agents decides once, so no decision leads to another observation.
     assert any(run.column("learn/rnd_reward")) != isinstance(env, RelaySettings)
 

@@ -34,6 +34,8 @@ from voltrl.policies.stored import read_checkpoint
 from voltrl.settings import EnvPoolSettings, PolicySettings, SetupError
 
 slow = pytest.mark.slow
+# In its first few steps on a handful of distinct inputs, Adam goes further than SOAP.
+ADAM = {"optimizer": "adam", "lr_schedule": "constant"}
 
 
 def trained(env, updates=5, lr=0.005, **options):
@@ -41,8 +43,7 @@ def trained(env, updates=5, lr=0.005, **options):
         as_env_settings(env),
         updates,
         steps=32,
-        # In its first few steps on a handful of distinct inputs, Adam goes further than SOAP.
-        algo={"optimizer": "adam", "lr": lr, "lr_schedule": "constant", **options.pop("algo", {})},
+        algo={"lr": lr, **options.pop("algo", {})},
         **options,
     )
 
@@ -93,7 +94,7 @@ PICTURES = {
 @slow
 @pytest.mark.parametrize("name", TWINS)
 def test_an_untidy_observation_is_learned(name):
-    run, env = trained(TWINS[name]), TWINS[name]
+    run, env = trained(TWINS[name], algo=ADAM), TWINS[name]
     assert run.score == 4
     views = getattr(env, "views", ([0], [1]))
     assert [run.policy.predict(view)[0] for view in views] == [0, 1]
@@ -335,7 +336,10 @@ def test_a_dict_action_is_learned_through_torchrl():
         def answer(self, action):
             return float(action["tool"] == self.bit)
 
-    assert trained(lambda: GymWrapper(Both(), categorical_action_encoding=True), 10).score == 4
+    assert (
+        trained(lambda: GymWrapper(Both(), categorical_action_encoding=True), 10, algo=ADAM).score
+        == 4
+    )
 
 
 @slow

@@ -7,7 +7,8 @@ policy:
   # Larger networks learn to balance, and then to run off the track.
   hidden: [16]
 algo:
-  lr: 0.01
+  optimizer: soap
+  lr: 0.03
   lr_schedule: linear
   gae_lambda: 1.0
 eval:

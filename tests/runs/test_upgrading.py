@@ -26,7 +26,7 @@ EDITS = {
     "runs/trainer.py": [('"log_every_n_steps": 1', '"log_every_n_steps": 2')],
     "configs/policy/lstm.yaml": [("recurrent: lstm", "recurrent: lstm\nlayer_norm: true")],
     "configs/tuned/a2c/gym/CartPole-v1.yaml": [
-        ("lr: 0.01", "lr: 0.02\n  clip: 0.1"),
+        ("lr: 0.03", "lr: 0.02\n  clip: 0.1"),
         ("total_steps: 100000", "total_steps: 7"),
     ],
 }
@@ -114,7 +114,7 @@ def test_todays_runs_do_too_and_new_ones_get_the_new_defaults(upgraded):
     ("first", "then", "difference"),
     [
         (["algo.gamma=0.5"], [], "algo.gamma=0.995 (it was 0.5)"),
-        (["algo=a2c"], ["algo=a2c", "tuned=none"], "algo.lr=0.001 (it was 0.01)"),
+        (["algo=a2c"], ["algo=a2c", "tuned=none"], "algo.lr=0.001 (it was 0.03)"),
         (["policy=gru"], [], "policy.recurrent=none (it was gru)"),
         (["algo=es"], ["algo=openai_es"], "algo.synchronous=True (it was False)"),
     ],

@@ -30,7 +30,7 @@ PONG_SECONDS, PONG_SB3_STEPS = 110, 34_000
 SAME_WORK = (
     *("algo=appo", "tuned=none", "accelerator=cpu", "env.num_envs=8", "rollout.steps=128"),
     *("algo.epochs=4", "algo.minibatch_size=256", "algo.optimizer=adam", "algo.lr=0.0003"),
-    *("algo.critic_lr_factor=1", "algo.entropy_weight=0"),
+    *("algo.critic_lr_factor=1", "algo.entropy_weight=0", "algo.bounds_weight=0"),
     *("eval.every_steps=1000000", "eval.episodes=1", "eval.max_episode_steps=10"),
 )
 

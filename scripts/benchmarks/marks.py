@@ -22,7 +22,7 @@ TASKS = {
     "FrozenLake-v1": Task(0.7, 2000),
     "Taxi-v4": Task(7, 1000),
     "LunarLander-v3": Task(200, 50),
-    "InvertedDoublePendulum-v5": Task(9100, 30),
+    "InvertedDoublePendulum-v5": Task(9100),
     "Reacher-v5": Task(-6),
     "Hopper-v5": Task(2500, 20),
     "MiniGrid-DoorKey-5x5-v0": Task(0.9, module="minigrid:"),

@@ -13,7 +13,9 @@ from typing import Any, ClassVar
 MOVED_SETTINGS = {
     **dict.fromkeys(("APPOSettings", "MAPPOSettings"), "algorithms.ppo"),
     **dict.fromkeys(("A2CSettings", "A2CPERSettings"), "algorithms.a2c"),
-    **dict.fromkeys(("ESSettings", "OpenAIESSettings", "ARSSettings"), "algorithms.es"),
+    **dict.fromkeys(
+        ("ESSettings", "OpenAIESSettings", "ARSSettings", "DFDSettings"), "algorithms.es"
+    ),
     "BCSettings": "algorithms.bc",
     **{f"{t}Settings": f"tasks.{t.lower()}" for t in ("Bridge", "Driving", "Maze", "Rice")},
 }
@@ -74,6 +76,7 @@ _RELEASED_WITH_ADAM = {
     "critic_lr_factor": 1.0,
     "noise_correlation": 0.0,
     "bounds_weight": 0.0,
+    "min_relative_advantage_std": 0.0,
     "gamma": 0.99,
     "gae_lambda": 0.95,
     "entropy_weight": 0.0,

@@ -222,6 +222,47 @@ class Still(gymnasium.Env):
         return np.ones(1, np.float32), -abs(float(action[0]) - 0.6), True, False, {}
 
 
+class Vice(Still):
+    """Pays for its first option, and forbids its last."""
+
+    action_space = gymnasium.spaces.Discrete(4)
+
+    def action_masks(self):
+        return np.array([True, True, True, False])
+
+    def step(self, action):
+        return np.ones(1, np.float32), float(action == 0), True, False, {}
+
+
+def test_an_allowed_option_keeps_some_chance():
+    def chances(weight):
+        algo = {"lr": 0.02, "bounds_weight": weight, "entropy_weight": 0}
+        network = fit(GymSettings(f"{__name__}:Vice"), 40, algo=algo).policy.networks["agents"]
+        seen, mask = {"observation": torch.ones(1, 1)}, torch.tensor(Vice().action_masks())[None]
+        return network.act(network.prepare(seen), mask)[0].log_probs.exp()[0, 0]
+
+    held, free = chances(1), chances(0)
+    assert held[0] > 0.95
+    assert held[3] == 0
+    assert free[1:3].max() < 0.003 < held[1:3].min()
+
+
+def test_advantages_that_are_small_beside_the_returns_stay_small():
+    algo = {"gamma": 0, "value_weight": 0, "entropy_weight": 0, "epochs": 1, "lr": 0}
+    first, second = zip(
+        *(
+            fit(
+                tiny("Aim", space="discrete"), 2, algo={**algo, "min_relative_advantage_std": share}
+            ).column("learn/grad_norm")
+            for share in (0, 0.5, 10, 100)
+        ),
+        strict=True,
+    )
+    assert len(set(first)) == 1
+    assert second[0] == second[1] > 5 * second[2]
+    assert second[2] == pytest.approx(10 * second[3])
+
+
 class Greed(Still):
     """Pays more for more. The second part of its action has no bounds."""
 

@@ -105,3 +105,9 @@ def test_rounding_for_acting_changes_nothing_where_rows_are_shared():
     parts = [torch.randn(3, 3).bfloat16(), table]
     with torch.autocast("cpu", torch.bfloat16):
         assert torch.equal(mlp.on_parts(parts), deepcopy(mlp).bfloat16().on_parts(parts))
+
+
+def test_a_standardised_number_is_cut_to_the_clip():
+    space = Box(-np.inf, np.inf, (3,))
+    prepare = make_input(space, PolicySettings(observation_clip=2))
+    assert prepare(torch.tensor([[-9.0, 1, 9]]), torch.float32).tolist() == [[-2, 1, 2]]

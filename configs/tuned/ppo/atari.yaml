@@ -11,6 +11,7 @@ policy:
   normalizer_warmup_steps: 4096
 algo:
   optimizer: adam
+  bounds_weight: 0.0
   lr: 0.001
   lr_schedule: linear
   epochs: 3

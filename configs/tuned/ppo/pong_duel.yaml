@@ -15,6 +15,7 @@ policy:
   normalizer_warmup_steps: 2048
 algo:
   optimizer: adam
+  bounds_weight: 0.0
   lr: 0.001
   lr_schedule: linear
   epochs: 3

@@ -10,6 +10,8 @@ policy:
   normalize_vectors: false
 algo:
   optimizer: adam
+  bounds_weight: 0.0
+  min_relative_advantage_std: 0.0
   lr: 0.003
   epochs: 1
   minibatch_size: 2048

@@ -12,7 +12,7 @@ from voltrl.envs.contract import Tree
 from voltrl.policies.actor_critic import ActorCritic
 from voltrl.policies.encoders import MLP, Encoder
 from voltrl.policies.heads import FORBIDDEN, BoxHead, Categoricals, DiscreteHead, Gaussians
-from voltrl.policies.inputs import MAX_DEVIATIONS, OneHotInput, VectorInput
+from voltrl.policies.inputs import OneHotInput, VectorInput
 from voltrl.policies.network import Network
 
 # Multiplications in one layer. Past this they are what counts, and NumPy starts threads of its own.
@@ -117,7 +117,8 @@ class SmallMLP:
             return rows
         if self._statistics is not None:
             shift, scale = self._statistics
-            raw = np.minimum(np.maximum((raw - shift) * scale, -MAX_DEVIATIONS), MAX_DEVIATIONS)
+            clip = self._input.clip
+            raw = np.minimum(np.maximum((raw - shift) * scale, -clip), clip)
         return raw.astype(np.float32)
 
 

@@ -33,6 +33,13 @@ class ActorCriticAlgorithm(GradientAlgorithm):
         critics = (weight for groups in parts for critic in groups[1:] for weight in critic)
         return dict.fromkeys(critics, self.algo.critic_lr_factor)
 
+    def scaled_rewards(self, batch: TrainBatch) -> Tensor:
+        """Those that it learns from. They are kept, so that an extension meets each batch once."""
+        if "scaled_reward" not in batch.steps:
+            reward = self.compute_rewards(batch, self.algo.reward_clip)
+            batch.steps["scaled_reward"] = reward * self.algo.reward_scale
+        return batch.steps["scaled_reward"]
+
     @torch.no_grad()
     def compute_advantages(
         self, batch: TrainBatch, output: PolicyOutput
@@ -40,8 +47,7 @@ class ActorCriticAlgorithm(GradientAlgorithm):
         """Values, advantages and value targets, all in the units of the scaled rewards."""
         algo = self.algo
         value = batch.network.value_head.normalizer.restore(output.value)
-        reward = self.compute_rewards(batch, algo.reward_clip) * algo.reward_scale
-        outcome = (reward, value, batch.steps["terminated"], batch.valid)
+        outcome = (self.scaled_rewards(batch), value, batch.steps["terminated"], batch.valid)
         if algo.advantage == "vtrace":
             ratio = (output.log_prob - batch.steps["log_prob"]).exp()
             return value, *advantages.vtrace(*outcome, ratio, algo.gamma, algo.gae_lambda)
@@ -61,7 +67,10 @@ class ActorCriticAlgorithm(GradientAlgorithm):
             mean, variance = mean[agent].float(), variance[agent].float()
         else:
             _, mean, variance = moments_of(advantage[valid], pooled=True)
-        return (advantage - mean) / variance.sqrt().clamp(min=self.algo.min_advantage_std)
+        std = variance.sqrt().clamp(min=self.algo.min_advantage_std)
+        returns = batch.network.value_head.normalizer
+        least = self.algo.min_relative_advantage_std * returns.variance.sqrt()
+        return (advantage - mean) / std.maximum(least.to(std.dtype))
 
     def update_value_norm(self, batch: TrainBatch, target: Tensor) -> None:
         if self.policy_settings.normalize_values:

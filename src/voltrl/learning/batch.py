@@ -22,7 +22,9 @@ class PolicyOutput(NamedTuple):
     features: Tensor
     """What the action head was given. It has one more dimension."""
     out_of_bounds: Tensor
-    """The squared distance of a Box action's mean from its bounds, where it lies beyond them."""
+    """The squared excess of a Box action's mean over its bounds, and the squared shortfall of the
+    options that are all but ruled out. It is 0 unless the batch `measures_bounds`.
+    """
 
     def select(self, mask: Tensor) -> "PolicyOutput":
         return PolicyOutput(*(part[mask] for part in self))
@@ -46,6 +48,8 @@ class TrainBatch(KeepsReleasedNames):
         """Which steps are decisions. The others are padding, or a last observation."""
         self.decisions = self.valid.flatten().nonzero()[:, 0]
         """The indices of those."""
+        self.measures_bounds = False
+        """Whether outputs have `out_of_bounds`, which takes time."""
         self._chunk_length = min(chunk_length, self.valid.shape[1])
         self._grid = torch.arange(self.valid.numel(), device=self.valid.device).view_as(self.valid)
         self._flat = {
@@ -136,7 +140,7 @@ class TrainBatch(KeepsReleasedNames):
         log_prob = distribution.log_prob(flat["raw_action"].index_select(0, indices))
         value = torch.zeros_like(log_prob) if value is None else value
         features = log_prob.new_zeros(len(indices), 0) if features is None else features
-        bounded = hasattr(distribution, "out_of_bounds")
+        bounded = self.measures_bounds and hasattr(distribution, "out_of_bounds")
         beyond = distribution.out_of_bounds() if bounded else torch.zeros_like(log_prob)
         output = PolicyOutput(log_prob, distribution.entropy(), value, features, beyond)
         return indices, output, rnn_state

@@ -23,6 +23,9 @@ FORBIDDEN = -1e30
 # Environments often write the largest float where they mean "no bound".
 _LARGEST_REAL_BOUND = 1e15
 _LOG_SQRT_TAU = math.log(math.tau) / 2
+# A choice's options are out of bounds below this share of an even chance. The weight is small,
+# so that an option which is clearly worse can still be pushed somewhat further down.
+_LEAST_SHARE, _SHORTFALL_WEIGHT = 0.04, 0.1
 
 
 class Categoricals:
@@ -46,6 +49,12 @@ class Categoricals:
 
     def entropy(self) -> Tensor:
         return -(self._probs() * self.log_probs).sum((-2, -1))
+
+    def out_of_bounds(self) -> Tensor:
+        options = self.log_probs.shape[-1]
+        shortfall = (math.log(_LEAST_SHARE / options) - self.log_probs).relu()
+        shortfall = shortfall.where(self.log_probs > FORBIDDEN / 2, 0)
+        return shortfall.square().sum((-2, -1)) * (_SHORTFALL_WEIGHT / options)
 
     def _probs(self) -> Tensor:
         # `exp` is ten times slower on the huge negative numbers of forbidden options.
@@ -102,7 +111,7 @@ class Mixed:
         return self.choices.entropy() + self.numbers.entropy()
 
     def out_of_bounds(self) -> Tensor:
-        return self.numbers.out_of_bounds()
+        return self.choices.out_of_bounds() + self.numbers.out_of_bounds()
 
 
 class DiscreteHead(nn.Module):

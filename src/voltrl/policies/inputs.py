@@ -14,7 +14,6 @@ from voltrl.objectives.moments import Moments, moments_of
 from voltrl.policies.normalizers import Normalizer, PeakScaler, ScaleFreeNormalizer
 from voltrl.settings import PolicySettings, SetupError
 
-MAX_DEVIATIONS = 10.0
 _MIN_STD = 1e-4
 _LARGEST_PIXEL = 2**32
 # A prime, so that the samples do not fall on the same steps of every rollout.
@@ -29,9 +28,20 @@ class Input(nn.Module):
 
     shape: tuple[int, ...]
 
+    def __init__(self, clip: float = math.inf) -> None:
+        super().__init__()
+        self.clip = clip
+
     def moments(self, raw: Tensor, rows: Tensor, pooled: bool) -> Moments | None:
         """What these rows of a batch add to its `normalizer`, if it keeps statistics."""
         return None
+
+    def _standardized(self, normalizer: Normalizer | None, numbers: Tensor) -> Tensor:
+        if normalizer is None:
+            return numbers
+        exact = isinstance(normalizer, ScaleFreeNormalizer)
+        standardized = normalizer(numbers if exact else numbers.float())
+        return standardized.float().clamp(-self.clip, self.clip)
 
 
 class OneHotInput(Input):
@@ -51,12 +61,12 @@ class OneHotInput(Input):
 
 class VectorInput(Input):
     def __init__(self, space: Space, settings: PolicySettings) -> None:
-        super().__init__()
+        super().__init__(settings.observation_clip)
         self.shape = (math.prod(space.shape or ()),)
         self.normalizer = _normalizer(space, settings) if isinstance(space, Box) else None
 
     def forward(self, raw: Tensor, dtype: torch.dtype) -> Tensor:
-        return _standardized(self.normalizer, raw.reshape(raw.shape[0], *self.shape)).to(dtype)
+        return self._standardized(self.normalizer, raw.reshape(raw.shape[0], *self.shape)).to(dtype)
 
     def moments(self, raw: Tensor, rows: Tensor, pooled: bool) -> Moments | None:
         return _moments(self.normalizer, raw.reshape(raw.shape[0], *self.shape)[rows], pooled)
@@ -66,12 +76,12 @@ class SetInput(Input):
     """Takes a `PaddedSequence`, and standardises each number over all the items."""
 
     def __init__(self, space: PaddedSequence, settings: PolicySettings) -> None:
-        super().__init__()
+        super().__init__(settings.observation_clip)
         self.shape = space.shape
         self.normalizer = _normalizer(Box(-np.inf, np.inf, (space.shape[1] - 1,)), settings)
 
     def forward(self, raw: Tensor, dtype: torch.dtype) -> Tensor:
-        present, numbers = raw[..., :1], _standardized(self.normalizer, raw[..., 1:])
+        present, numbers = raw[..., :1], self._standardized(self.normalizer, raw[..., 1:])
         return torch.cat([present, numbers * present], -1).to(dtype)
 
     def moments(self, raw: Tensor, rows: Tensor, pooled: bool) -> Moments | None:
@@ -92,17 +102,6 @@ def _scale_free(space: Box, low: np.ndarray, high: np.ndarray) -> ScaleFreeNorma
     return ScaleFreeNormalizer(low.astype(float), high.astype(float), _MIN_STD, precision)
 
 
-def _standardized(normalizer: Normalizer | None, numbers: Tensor) -> Tensor:
-    if normalizer is None:
-        return numbers
-    exact = isinstance(normalizer, ScaleFreeNormalizer)
-    return (
-        normalizer(numbers if exact else numbers.float())
-        .float()
-        .clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)
-    )
-
-
 def _moments(normalizer: Normalizer | None, samples: Tensor, pooled: bool) -> Moments | None:
     if normalizer is None:
         return None
@@ -118,7 +117,7 @@ class ImageInput(Input):
     """
 
     def __init__(self, space: Box, settings: PolicySettings) -> None:
-        super().__init__()
+        super().__init__(settings.observation_clip)
         self._stacked = _as_stack(space.shape)
         before, height, width, after = self._stacked
         self.shape = (height, width, before * after)
@@ -137,7 +136,7 @@ class ImageInput(Input):
 
     def forward(self, raw: Tensor, dtype: torch.dtype) -> Tensor:
         if isinstance(self.normalizer, ScaleFreeNormalizer):
-            return _standardized(self.normalizer, self._channels_last(raw)).to(dtype)
+            return self._standardized(self.normalizer, self._channels_last(raw)).to(dtype)
         pixels = self._channels_last(raw).to(dtype, copy=True)
         if self._per_pixel:
             pixels -= self.normalizer.shift.to(dtype)

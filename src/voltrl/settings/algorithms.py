@@ -144,5 +144,9 @@ class ActorCriticSettings(GradientSettings):
     """The learner sees rewards cut to this size. Reported returns stay raw."""
     reward_scale: Positive = 1.0
     """The learner sees rewards multiplied by this, after any clipping."""
+    min_relative_advantage_std: NonNegative = field(default=0.0, kw_only=True)
+    """Divide advantages by at least this share of the deviation of all returns so far. Once a task
+    is mastered, they are only the critic's errors, and at full size they would undo the policy.
+    """
     critic_lr_factor: Positive = field(default=1.0, kw_only=True)
     """A critic that shares no layer with its actor learns at this many times `lr`."""

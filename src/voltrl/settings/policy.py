@@ -68,6 +68,8 @@ class PolicySettings(Settings, prefix="policy."):
     """Follow the scale of any observation, however large or small. Otherwise only bytes are scaled
     in an image, and a vector's number is divided by at least 1e-4.
     """
+    observation_clip: Positive = field(default=10.0, kw_only=True)
+    """A standardised number is cut to this many deviations."""
 
     @property
     def has_own_encoder(self) -> bool:

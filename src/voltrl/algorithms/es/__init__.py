@@ -1,6 +1,8 @@
 """Evolution strategies."""
 
-from voltrl.algorithms.es.settings import ARSSettings, ESSettings, OpenAIESSettings
+from voltrl.algorithms.es.settings import ARSSettings, DFDSettings, ESSettings, OpenAIESSettings
 from voltrl.plugins import Plugin
 
-PLUGIN = Plugin(algos={"es": ESSettings, "openai_es": OpenAIESSettings, "ars": ARSSettings})
+PLUGIN = Plugin(
+    algos={"es": ESSettings, "dfd": DFDSettings, "openai_es": OpenAIESSettings, "ars": ARSSettings}
+)

@@ -50,7 +50,7 @@ class ESSettings(AlgoSettings):
     optimizer_kwargs: Arguments = field(default_factory=dict)
     """Its other arguments."""
     lr: NonNegative = 0.01
-    """The learning rate. Under DSGD a weight moves by 0.23 to 1 times this, as omega rises."""
+    """The learning rate. Under DSGD a weight moves by up to this, and less while omega is low."""
     lr_schedule: Schedule = "constant"
     """Factor on `lr`: constant, linear (to 0 at `total_steps`), or [[env_steps, factor], ...]."""
     evaluation_share: Annotated[float, Range(at_least=0, at_most=0.9)] = 0.05
@@ -69,6 +69,18 @@ class ESSettings(AlgoSettings):
     """Weight of the perturbations' standardised entropy in the objective."""
     reference_states: Annotated[int, Range(at_least=2)] = 128
     """How many states of random play `policy.batch_norm` takes its statistics from."""
+    sample_evaluations: bool = field(default=False, kw_only=True)
+    """Sample actions in the episodes without noise too."""
+    omega_window: PositiveInt = field(default=20, kw_only=True)
+    """The moving average of their return is compared with its mean over this many updates."""
+    omega_improvement: Annotated[float, Range(at_least=1)] = field(default=1.035, kw_only=True)
+    """It has improved if it is this many times that mean."""
+    omega_fall: Fraction = field(default=1 / 25, kw_only=True)
+    """What omega then loses."""
+    omega_rise: Fraction = field(default=1 / 75, kw_only=True)
+    """What it gains otherwise."""
+    shortest_step: Fraction = field(default=0.23, kw_only=True)
+    """Under DSGD, the factor on `lr` at `omega_min`. At `omega_max` it is 1."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -95,6 +107,18 @@ class ESSettings(AlgoSettings):
     def draws(self) -> int:
         """Noise vectors per update."""
         return self.batch_size // (1 + self.mirrored)
+
+
+@dataclass
+class DFDSettings(ESSettings):
+    """Delayed finite differences as their authors ran them: unpaired, and with sampled actions."""
+
+    family = "dfd"
+
+    mirrored: bool = False
+    sample_actions: bool = True
+    sample_evaluations: bool = field(default=True, kw_only=True)
+    evaluation_decay: Fraction = 0.99
 
 
 @dataclass

@@ -1,7 +1,9 @@
 """Asynchronous proximal policy optimisation, and its form for several agents."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -48,7 +50,7 @@ class APPO(ActorCriticAlgorithm):
                 "Self-imitation replays single decisions, without the memory that led to them. "
                 "Set algo.sil_weight=0, or policy.recurrent=none."
             )
-        self.sil: dict[str, SelfImitation] = {}
+        self.sil: dict[str, SelfImitation] = defaultdict(partial(SelfImitation, self.algo))
         """Each group's buffer, if self-imitation is on."""
 
     @property
@@ -69,14 +71,14 @@ class APPO(ActorCriticAlgorithm):
     def _targets(self, batch: TrainBatch) -> Targets:
         algo, valid = self.algo, batch.valid
         old = batch.evaluate_actions(algo.minibatch_size)
+        batch.measures_bounds = bool(algo.bounds_weight)
         value, advantage, target = self.compute_advantages(batch, old)
         ratio = (old.log_prob - batch.steps["log_prob"]).exp()
         weight = ratio.clamp(max=1 if algo.advantage == "vtrace" else algo.max_importance_weight)
         # The weight is positive, so it can be folded into the advantage before the clipping.
         advantage = weight * self.normalize_advantages(advantage, batch)
         if algo.sil_weight:
-            reward = self.compute_rewards(batch, algo.reward_clip) * algo.reward_scale
-            self.sil.setdefault(batch.group, SelfImitation(algo)).add(batch, reward, value)
+            self.sil[batch.group].add(batch, self.scaled_rewards(batch), value)
         self.update_value_norm(batch, target)
         self.record(
             explained_variance=losses.explained_variance(value[valid], target[valid]),
@@ -130,7 +132,6 @@ class APPO(ActorCriticAlgorithm):
         super().on_load_checkpoint(checkpoint)
         if self.algo.sil_weight and (ranks := checkpoint.get("sil")):
             for name, state in ranks[self.global_rank % len(ranks)].items():
-                self.sil[name] = SelfImitation(self.algo)
                 self.sil[name].load_state_dict(state)
 
 

@@ -18,6 +18,7 @@ class APPOSettings(ActorCriticSettings):
     lr: NonNegative = 4e-3
     lr_schedule: Schedule = "auto"
     critic_lr_factor: Positive = field(default=3.0, kw_only=True)
+    min_relative_advantage_std: NonNegative = field(default=0.35, kw_only=True)
     gamma: float = 0.995
     gae_lambda: float = 0.9
     entropy_weight: float = 0.005
@@ -40,8 +41,8 @@ class APPOSettings(ActorCriticSettings):
     correlated_rollouts: PositiveInt = field(default=30, kw_only=True)
     """That correlation falls to 0 over this many rollouts."""
     bounds_weight: NonNegative = field(default=1.0, kw_only=True)
-    """Of the loss that holds a Box action's mean within its bounds. Beyond them every sample is
-    clipped to the same action, and nothing else would bring it back.
+    """Of the loss that holds a Box action's mean within its bounds, and each option's chance off 0.
+    Beyond those every sample is the same action, so no reward could bring the policy back.
     """
     sil_weight: NonNegative = field(default=0.0, kw_only=True)
     """Of self-imitation, which replays decisions that turned out better than the critic expected.
@@ -69,6 +70,7 @@ class MAPPOSettings(APPOSettings):
     lr: float = 5e-4
     lr_schedule: Schedule = "constant"
     critic_lr_factor: float = field(default=1.0, kw_only=True)
+    min_relative_advantage_std: float = field(default=0.0, kw_only=True)
     noise_correlation: float = field(default=0.0, kw_only=True)
     bounds_weight: float = field(default=0.0, kw_only=True)
     gamma: float = 0.99

@@ -5,6 +5,8 @@ import multiprocessing
 import os
 import signal
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import gymnasium
@@ -425,3 +427,18 @@ class Lawless(Endless):
             "no_info": (seen, reward, *flags, None),
             "rewards": (seen, np.ones(2), *flags, info),
         }.get(self.fault if self.t > 2 else None, (seen, reward, *flags, info))
+
+
+class SlowSlope(Slope):
+    """Slow in whichever worker first takes the file `slow`."""
+
+    delay = None
+
+    def play(self, action):
+        if SlowSlope.delay is None:
+            SlowSlope.delay = 0
+            with suppress(FileNotFoundError):
+                Path("slow").unlink()
+                SlowSlope.delay = 0.05
+        time.sleep(SlowSlope.delay)
+        return super().play(action)

@@ -1,19 +1,30 @@
 from dataclasses import asdict
+from pathlib import Path
 from statistics import fmean
 
 import numpy as np
 import pytest
 import torch
 from harness import fit, tiny
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import LambdaCallback
 from tiny_games import ChaosSettings, RelaySettings
 from torch.overrides import TorchFunctionMode
 
+import voltrl
 from voltrl.algorithms.es.collector import EpisodeResult
 from voltrl.algorithms.es.data import ResultQueue
 from voltrl.algorithms.es.variants import actor_weights, as_vector, noise
-from voltrl.settings import ARSSettings, BridgeSettings, MazeSettings, OpenAIESSettings, SetupError
+from voltrl.settings import (
+    ARSSettings,
+    BridgeSettings,
+    DFDSettings,
+    EvalSettings,
+    MazeSettings,
+    OpenAIESSettings,
+    SetupError,
+    WorkerSettings,
+)
 
 LINEAR = {"hidden": [], "normalize_vectors": False}
 SLOPE = 5 * torch.tensor([0, 0, 0, 0, 0, 0, 3.0, -4, 0])
@@ -53,6 +64,41 @@ def test_late_results_from_workers_are_of_the_weights_that_the_learner_rebuilds(
     assert fmean(run.column("es/delayed_share")) > 0.5
     assert torch.cosine_similarity(run.moved, SLOPE, 0) > 0.8
     assert run.column("es/step_length")[0] == pytest.approx(0.23 * 0.01 * 3, rel=0.1)
+
+
+def test_a_slow_worker_holds_up_no_other():
+    Path("slow").touch()
+    run = search(tiny("SlowSlope"), 40, workers=2, batch_size=16)
+    reports = [report for batch in run.rollouts for report in batch.of_all_ranks]
+    slow = [report for report in reports if report.seconds >= 5 * 4 * 0.05]
+    assert not Path("slow").exists()
+    assert len(slow) < len(reports) / 4
+    assert torch.cosine_similarity(run.moved, SLOPE, 0) > 0.8
+
+
+@pytest.mark.slow
+def test_a_free_worker_that_hangs_is_replaced(caplog):
+    Path("accident").touch()
+    stop = LambdaCallback(
+        on_train_batch_end=lambda trainer, *_: setattr(
+            trainer, "should_stop", "replaced" in caplog.text
+        )
+    )
+    data = {"worker": WorkerSettings(timeout=2), "eval": EvalSettings(every_steps=10**9)}
+    quiet = {"logger": False, "limit_val_batches": 0, "enable_checkpointing": False}
+    trainer = Trainer(accelerator="cpu", callbacks=[stop], max_time={"minutes": 1}, **quiet)
+    env = tiny("Accident", how="hang")
+    with caplog.at_level("WARNING"):
+        trainer.fit(voltrl.ES(), voltrl.PopulationDataModule(env, workers=2, **data))
+    assert "gave no answer within worker.timeout=2" in caplog.text
+
+
+@pytest.mark.parametrize("sampled", [False, True])
+def test_the_original_recipe_is_unpaired_and_samples_in_its_evaluations_too(sampled):
+    algo = asdict(DFDSettings(evaluation_share=0.5, sample_evaluations=sampled, lr=0))
+    results = search(tiny("Slope"), 4, **algo).results
+    assert {result.sign for result in results} == {0, 1}
+    assert (len({result.reward for result in results if not result.sign}) > 1) == sampled
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,16 @@ def test_omega_rises_on_a_plateau_and_falls_with_progress(stalled, better):
     assert omega.value == 1
 
 
+def test_omega_follows_its_settings():
+    constants = {"omega_window": 2, "omega_improvement": 1.2, "omega_rise": 0.4, "omega_fall": 0.1}
+    omega, values = Omega(0, 1, 0, algo=ESSettings(shortest_step=0.5, **constants)), []
+    for running_return in (10, 14, 22, 30):
+        omega.adapt(running_return)
+        values.append(omega.value)
+    assert values == pytest.approx([0.4, 0.8, 0.7, 1])
+    assert Omega(0, 1, 0.5, algo=omega.algo).step_factor == 0.75
+
+
 def archive_of(limit, means):
     """Of policies that differ only in the mean of their first action."""
     policy = fresh_policy(tiny("Slope"), hidden=[], critic="shared")

@@ -128,7 +128,6 @@ class EnvDataModule(LightningDataModule, KeepsReleasedNames, Generic[Batch]):
         self._started: set[int] = set()
         self._spare_seeds_before = self._replacements = 0
         self._calls = CallLog()
-        self._unsent: list[EnvCall] = []
         self._instance: SingleInstance | None = None
         self._loan = self._rollouts = 0
 
@@ -287,6 +286,10 @@ class EnvDataModule(LightningDataModule, KeepsReleasedNames, Generic[Batch]):
 
     def collect(self) -> list[Any]:
         """What one rollout gives, worker by worker."""
+        return [part for _, part in self.collect_by_worker()]
+
+    def collect_by_worker(self, freely: bool = False) -> list[tuple[int, Any]]:
+        """With each worker's number. `freely`, fast workers give the parts of slow ones too."""
         assert self._collector is not None
         policy, version = self.acting_policy()
         if self._pool:
@@ -298,13 +301,9 @@ class EnvDataModule(LightningDataModule, KeepsReleasedNames, Generic[Batch]):
             self._rollouts += 1
             part = self._collector.collect(version)
             self.seconds["acting"] = time.perf_counter() - began
-            return [part]
-        # Requesting before waiting lets a worker go from one rollout straight into the next.
-        while self._collector.outstanding <= self.rollout.max_lag:
-            self._collector.request_rollout(version, self._unsent)
-            self._unsent = []
-        parts = self._collector.get_rollout()
-        acting = fmean(part.seconds for part in parts)
+            return [(0, part)]
+        parts = self._collector.collect(version, self.rollout.max_lag, freely)
+        acting = fmean(part.seconds for _, part in parts)
         self.seconds = {"acting": acting, "waiting": time.perf_counter() - began}
         return parts
 
@@ -409,7 +408,7 @@ class EnvDataModule(LightningDataModule, KeepsReleasedNames, Generic[Batch]):
                 cast(Evaluator, self._evaluator).load_state_dict(
                     saved, self._calls.for_evaluation()
                 )
-        self._saved, self._started, self._unsent, self._rollouts = [], set(), [], 0
+        self._saved, self._started, self._rollouts = [], set(), 0
         policy, _ = self.acting_policy()
         if self.workers:
             limits = (self.worker, self.stop_requested)
@@ -428,7 +427,7 @@ class EnvDataModule(LightningDataModule, KeepsReleasedNames, Generic[Batch]):
     def _send(self, call: EnvCall) -> None:
         lent = self._instance and self._instance.loans != self._loan
         if isinstance(self._collector, WorkerPool):
-            self._unsent.append(call)
+            self._collector.apply(call)
         elif self._collector is not None and not lent:
             try:
                 self._collector.apply([call])

@@ -1,8 +1,8 @@
 """The episodes of a population, for evolution strategies."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -70,7 +70,7 @@ class ResultQueue:
 
 @dataclass
 class PopulationBatch:
-    """One rollout of every worker."""
+    """As many rollouts as there are workers."""
 
     of_all_ranks: list[PopulationRollout]
     queue: ResultQueue
@@ -83,12 +83,16 @@ class PopulationBatch:
 class PopulationDataModule(EnvDataModule[PopulationBatch]):
     """Each batch is what one rollout came to, which may be several updates or none.
 
+    Unless the search is synchronous, no worker waits for another on its rank.
+
     It takes the arguments of `RolloutDataModule`, but here `workers="auto"` may take every core.
     """
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        self._queue = ResultQueue()
+        self._queue, self._batches = ResultQueue(), 0
+        self._held: dict[int, list[EpisodeResult]] = defaultdict(list)
+        """Each free worker's results that wait for an episode which it began earlier."""
 
     def random_states(self, count: int) -> dict[str, TensorDict]:
         """Up to that many for each group, the same on all ranks."""
@@ -117,10 +121,23 @@ class PopulationDataModule(EnvDataModule[PopulationBatch]):
         return partial(PopulationCollector, settings=settings, quota=quota, clock=clock)
 
     def next_batch(self) -> PopulationBatch:
-        own: list[PopulationRollout] = self.collect()
+        self._batches += 1
+        # One worker has nobody to wait for.
+        if self.workers > 1 and not self.learner.algo.synchronous:
+            own = [self._released(*each) for each in self.collect_by_worker(freely=True)]
+        else:
+            own = self.collect()
         everyone = [report for reports in gather(own) for report in reports]
         results = (result for report in everyone for result in report.results)
         self._queue.add(results, min(report.horizon for report in everyone))
         names = {"return", *(name for report in everyone for name in report.episodes)}
         episodes = {n: np.hstack([report.episodes.get(n, []) for report in own]) for n in names}
         return PopulationBatch(everyone, self._queue, sum(part.env_steps for part in own), episodes)
+
+    def _released(self, worker: int, report: PopulationRollout) -> PopulationRollout:
+        """Free workers share no clock, so each one's results queue from when it lets them go."""
+        results = [*self._held[worker], *report.results]
+        self._held[worker] = [each for each in results if each.began >= report.horizon]
+        ready = (each for each in results if each.began < report.horizon)
+        stamped = [each._replace(began=(self._batches, each.version)) for each in ready]
+        return replace(report, results=stamped, horizon=(self._batches + 1, 0))

@@ -1,7 +1,7 @@
 """Evolution strategies."""
 
 import time
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from statistics import fmean
 from typing import Any, cast
@@ -53,7 +53,7 @@ class ES(Algorithm):
         if policy.critic not in ("auto", "shared"):
             raise SetupError(f"ES trains no critic. Drop policy.critic={policy.critic}.")
         super().__init__(algo, replace(policy, critic="shared"))
-        self.omega = Omega(algo.omega_min, algo.omega_max, algo.omega_min)
+        self.omega = Omega(algo.omega_min, algo.omega_max, algo.omega_min, algo=algo)
         self.archive: Archive | None = None
         self._reference: dict[str, TensorDict] = {}
         self._history: dict[int, Tensor] = {}
@@ -146,7 +146,7 @@ class ES(Algorithm):
         super().on_save_checkpoint(checkpoint)
         states, vectors = (self.archive.states, self.archive.vectors) if self.archive else ({}, [])
         checkpoint["voltrl"]["es"] = {
-            "omega": asdict(self.omega),
+            "omega": self.omega.state_dict(),
             "running": dict(self._running),
             "history": dict(self._history),
             "archive": list(vectors),
@@ -283,7 +283,7 @@ class ES(Algorithm):
             {name: TensorDict(rows).auto_batch_size_(1) for name, rows in saved[key].items()}
             for key in ("states", "reference")
         )
-        self.omega, self._running = Omega(**saved["omega"]), dict(saved["running"])
+        self.omega, self._running = replace(self.omega, **saved["omega"]), dict(saved["running"])
         self._history = {version: v.to(self.device) for version, v in saved["history"].items()}
         if self.algo.archive_size:
             self.archive = Archive(self.policy, self.algo, states)

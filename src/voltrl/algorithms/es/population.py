@@ -188,9 +188,14 @@ class Population:
         if rnn_state is not None:
             self._rnn_states[name] = rnn_state.where(active[..., None], shown["rnn_state"])
         raw = distribution.mode()
-        if self._settings.sample_actions:
-            perturbed = self._roles.to(device).repeat_interleave(network.group.agents) == PERTURBED
-            raw = distribution.sample(self._generator).where(perturbed[:, None], raw)
+        sampled = {
+            PERTURBED: self._settings.sample_actions,
+            EVALUATING: self._settings.sample_evaluations,
+        }
+        if roles := [role for role, samples in sampled.items() if samples]:
+            rows = torch.isin(self._roles, torch.tensor(roles)).to(device)
+            rows = rows.repeat_interleave(network.group.agents)
+            raw = distribution.sample(self._generator).where(rows[:, None], raw)
         return network.to_action(raw)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from copy import copy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,12 +12,8 @@ from torch import Tensor
 from voltrl.algorithms.es.collector import EpisodeResult
 from voltrl.algorithms.es.settings import ESSettings
 
-_WINDOW = 20
-_IMPROVEMENT = 1.035
 # Sums of the same float32 rewards in another order can differ by this share.
 _ROUNDING = 1e-7
-_FALL, _RISE = 1 / 25, 1 / 75
-_SHORTEST_STEP = 0.23
 
 
 def standardized(scores: Tensor) -> Tensor:
@@ -112,15 +109,20 @@ class Omega:
     highest: float
     value: float
     recent: list[float] = field(default_factory=list)
+    algo: ESSettings = field(default_factory=ESSettings)
 
     @property
     def step_factor(self) -> float:
-        span = self.highest - self.lowest
-        return _SHORTEST_STEP + (1 - _SHORTEST_STEP) * (self.value - self.lowest) / (span or 1)
+        span, shortest = self.highest - self.lowest, self.algo.shortest_step
+        return shortest + (1 - shortest) * (self.value - self.lowest) / (span or 1)
 
     def adapt(self, running_return: float) -> None:
-        self.recent = [*self.recent, running_return][-_WINDOW:]
+        algo = self.algo
+        self.recent = [*self.recent, running_return][-algo.omega_window :]
         mean = sum(self.recent) / len(self.recent)
-        bar = mean * _IMPROVEMENT if mean >= 0 else mean / _IMPROVEMENT
-        moved = self.value + (-_FALL if running_return > bar else _RISE)
+        bar = mean * algo.omega_improvement if mean >= 0 else mean / algo.omega_improvement
+        moved = self.value + (-algo.omega_fall if running_return > bar else algo.omega_rise)
         self.value = min(max(moved, self.lowest), self.highest)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: copy(x) for name, x in vars(self).items() if name != "algo"}

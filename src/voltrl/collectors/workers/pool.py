@@ -6,10 +6,12 @@ change the weights in mid-rollout, and cannot replace a worker.
 
 import logging
 import math
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
+from itertools import takewhile
 from threading import Event
 from typing import Any, Protocol
 
@@ -75,28 +77,31 @@ class WorkerPool:
     """Once it is set, nobody is replaced or waited long for."""
 
     def __post_init__(self) -> None:
-        self._requests: deque[list[_Call]] = deque()
         self._workers = [_Supervisor(number, self) for number in range(self.count)]
-
-    @property
-    def outstanding(self) -> int:
-        """Rollouts that have been requested and not yet received."""
-        return len(self._requests)
 
     @property
     def busy(self) -> int:
         """Workers that are collecting at this moment."""
-        return sum(not call.future.done() for call in self._requests[-1]) if self._requests else 0
+        return sum(not each.requests[-1].future.done() for each in self._workers if each.requests)
 
-    def request_rollout(self, version: int, calls: Sequence[Any] = ()) -> None:
-        """Ask for one rollout with the policy's present weights, after these calls on the envs."""
-        arguments = (self._share(self.policy), version, Shipped(calls) if calls else None)
-        self._requests.append([each.send("collect", *arguments) for each in self._workers])
+    def apply(self, call: Any) -> None:
+        """Have each worker make this call on its environments, before its next request."""
+        for worker in self._workers:
+            worker.env_calls.append(call)
 
-    def get_rollout(self) -> list[Any]:
-        """Wait for the oldest request."""
-        calls = zip(self._workers, self._requests.popleft(), strict=True)
-        parts = [worker.result(call) for worker, call in calls]
+    def collect(self, version: int, max_lag: int, freely: bool = False) -> list[tuple[int, Any]]:
+        """As many rollouts as there are workers, each with its worker's number.
+
+        That is one from each; or `freely`, the first to come, so that a slow one delays no other.
+        """
+        weights, parts = self._share(self.policy), list[tuple[int, Any]]()
+        while len(parts) < self.count:
+            # Requesting before waiting lets a worker go from one rollout straight into the next.
+            for worker in self._workers:
+                worker.request_rollouts(max_lag + 1, weights, version)
+            for worker in self._first_to_answer() if freely else self._workers:
+                if len(parts) < self.count:
+                    parts.append((worker.number, worker.result(worker.requests.popleft())))
         for worker in self._workers:
             worker.move_if_better()
         return parts
@@ -120,6 +125,19 @@ class WorkerPool:
             worker.handle.kill()
         self.backend.close()
 
+    def _first_to_answer(self) -> list["_Supervisor"]:
+        """Or to run out of time. Those who have given the fewest rollouts come first."""
+        while not (due := [worker for worker in self._workers if worker.is_due]):
+            awaited = [worker.awaited for worker in self._workers]
+            began = time.monotonic()
+            wait([call.future for call in awaited], 1, FIRST_COMPLETED)
+            for call in awaited:
+                # At most a second, so that time in which the job was suspended does not count.
+                call.waited += min(time.monotonic() - began, 1)
+            if self.stop_requested.is_set() and not any(each.is_due for each in self._workers):
+                return self._workers[:1]
+        return sorted(due, key=lambda worker: worker.rollouts)
+
     def _share(self, policy: Policy) -> Any:
         weights = {name: each.cpu().numpy().copy() for name, each in policy.state_dict().items()}
         return self.backend.share(weights)
@@ -131,16 +149,36 @@ class _Call:
     timeout: float
     arguments: tuple
     future: Future[Any]
+    waited: float = 0
+    """Seconds, while any worker would have done."""
 
 
 class _Supervisor:
     """Watches over one worker, and puts another in its place if it fails."""
 
     def __init__(self, number: int, pool: WorkerPool) -> None:
-        self._number, self._pool = number, pool
+        self.number, self._pool = number, pool
         self._unanswered: deque[_Call] = deque()
-        self._rollouts = self._failures = 0
+        self.rollouts = self._failures = 0
+        self.requests: deque[_Call] = deque()
+        """For rollouts that the learner has not yet taken."""
+        self.env_calls: list[Any] = []
         self._begin(pool.backend.launch())
+
+    @property
+    def awaited(self) -> _Call:
+        """What it is working on, up to its oldest request."""
+        calls = takewhile(lambda call: call is not self.requests[0], self._unanswered)
+        return next((call for call in calls if not call.future.done()), self.requests[0])
+
+    @property
+    def is_due(self) -> bool:
+        return self.requests[0].future.done() or self.awaited.waited >= self.awaited.timeout
+
+    def request_rollouts(self, up_to: int, weights: Any, version: int) -> None:
+        while len(self.requests) < up_to:
+            calls, self.env_calls = Shipped(self.env_calls) if self.env_calls else None, []
+            self.requests.append(self.send("collect", weights, version, calls))
 
     def send(self, method: str, *arguments: Any) -> _Call:
         timeout = self._pool.settings.timeout + _SECONDS_TO_START * (method == "start")
@@ -155,19 +193,19 @@ class _Supervisor:
 
     def move_if_better(self) -> None:
         if (handle := self.handle.moved()) is not None:
-            _log.warning("Worker %d moves to a core that has come free.", self._number)
+            _log.warning("Worker %d moves to a core that has come free.", self.number)
             self.handle.kill()
             self._begin(handle)
 
     def _settle_oldest(self) -> None:
         failure = self._wait(self._unanswered[0])
         if failure is None:
-            self._rollouts += self._unanswered.popleft().method == "collect"
+            self.rollouts += self._unanswered.popleft().method == "collect"
             return
         if failure.is_setup_error:
             raise SetupError(failure.text)
         self._failures += 1
-        what, allowed = f"Worker {self._number} {failure.text}", self._pool.settings.restarts
+        what, allowed = f"Worker {self.number} {failure.text}", self._pool.settings.restarts
         if self._pool.stop_requested.is_set() or self._failures > allowed:
             raise WorkersLost(
                 f"{what}\nIt has used up worker.restarts={allowed}. With workers=0 the cause shows "
@@ -179,7 +217,7 @@ class _Supervisor:
 
     def _wait(self, call: _Call) -> Failure | None:
         # Second by second, so that time in which the whole job was suspended does not count.
-        for waited in range(math.ceil(call.timeout)):
+        for waited in range(max(1, math.ceil(call.timeout - call.waited))):
             if wait([call.future], 1).done:
                 if error := call.future.exception():
                     return Failure(f"was lost: {error}")
@@ -194,8 +232,9 @@ class _Supervisor:
         unfinished = [call for call in self._unanswered if call.method != "start"]
         self.handle = handle
         self._unanswered.clear()
-        factory = self._pool.setup(self._number, self._rollouts)
+        factory = self._pool.setup(self.number, self.rollouts)
         self.send("start", factory, self._pool.policy.describe())
         for call in unfinished:
+            call.waited = 0
             call.future = handle.call(call.method, call.timeout, *call.arguments)
             self._unanswered.append(call)

@@ -29,6 +29,9 @@ def make_opponent(name: str, game: BatchedEnv, seed: int) -> Player:
         policy = load(name)
         policy.env_spec.require_compatible(game.env_spec)
         return PolicyRunner(policy, game, seed, deterministic=True)
+    if ":" in name:
+        # So that a script's file is refused now, and not in mid-rollout.
+        game.scripted_actions(name)
     return lambda step: _with_actions(step, game.scripted_actions(name))
 
 

@@ -31,7 +31,9 @@ class EnvSettings(Settings, KeepsReleasedNames, prefix="env."):
     extra: ClassVar[str | None] = None
     """The extra of voltrl that installs the libraries which the adapter imports."""
     scripts: ClassVar[tuple[str, ...]] = ()
-    """The names of the scripted players that come with it."""
+    """The names of the scripted players that come with it. One that reads a file is listed as
+    `name:FILE.suffix`, and is asked for with the file's path in that place.
+    """
     closing_commands: ClassVar[tuple[tuple[str, ...], ...]] = ()
     """voltrl commands that the command line runs on the folder of a run that has just finished."""
 

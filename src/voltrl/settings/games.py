@@ -3,13 +3,14 @@
 import re
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Self
 
 from voltrl.settings.checks import SetupError, suggest
 from voltrl.settings.envs import Arguments, EnvSettings, unless_an_environment, wrapper_paths
 from voltrl.settings.importing import Entries, is_object
 from voltrl.settings.ranges import PositiveInt
-from voltrl.settings.references import locate
+from voltrl.settings.references import absolute, locate
 
 
 @dataclass
@@ -51,6 +52,9 @@ class GameSettings(EnvSettings):
 def checked_player(key: str, name: str, *special: str, scripts: tuple[str, ...]) -> str:
     """The name of an opponent or a teacher under a setting, as a checkpoint is to store it."""
     known = ("random", *special, *scripts)
+    script, _, file = name.partition(":")
+    if f"{script}:FILE{Path(file).suffix.lower()}" in scripts:
+        return f"{script}:{absolute(file)}"
     if name in known or is_function(name):
         return name
     path = locate(name)

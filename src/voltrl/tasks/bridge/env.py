@@ -13,6 +13,7 @@ from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.envs.env_spec import AGENTS, AgentGroup, EnvSpec, space_bytes
 from voltrl.tasks.bridge import bit_views, compact_view, table
 from voltrl.tasks.bridge.auction import AUCTION, CALL_COUNT
+from voltrl.tasks.bridge.ben import ben_calls
 from voltrl.tasks.bridge.bidder import natural_calls
 from voltrl.tasks.bridge.notation import PASS
 from voltrl.tasks.bridge.settings import BridgeSettings
@@ -93,6 +94,8 @@ class BridgeEnv(BatchedEnv):
         calls = np.full(self.num_envs, PASS)
         if script == "rules":
             calls = natural_calls(self.boards, self.auctions)
+        elif script.startswith("ben:"):
+            calls = ben_calls(script.removeprefix("ben:"), self.boards, self.auctions)
         elif script == "records":
             records = (self._supply.records[number] for number in self._supply.numbers)
             turns = self.auctions["length"]

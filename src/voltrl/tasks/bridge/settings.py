@@ -15,7 +15,7 @@ class BridgeSettings(GameSettings):
     adapter = "voltrl.tasks.bridge.env.BridgeEnv"
     family = "bridge"
     extra = "bridge"
-    scripts = ("rules", "pass")
+    scripts = ("rules", "pass", "ben:FILE.onnx")
 
     num_envs: int = 512
     other_rivals: list[str] = field(default_factory=lambda: ["pass"])

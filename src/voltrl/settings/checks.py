@@ -1,7 +1,10 @@
 """The error that users see, and the checks that most settings share."""
 
+import logging
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
+from functools import cache
+from multiprocessing import parent_process
 from typing import Any
 
 from voltrl.settings.defaults import scalars
@@ -27,6 +30,13 @@ def missing_extra(what: str, extra: str) -> SetupError:
 def unreadable(path: object, error: OSError) -> SetupError:
     fix = "Check its permissions." if isinstance(error, PermissionError) else "Check the disk."
     return SetupError(f"Cannot read {path}: {error.strerror}. {fix}")
+
+
+@cache
+def warn_about_input(text: str) -> None:
+    """Once, for a file that is read whole. The learner reads it before any worker does."""
+    if parent_process() is None:
+        logging.getLogger(__name__).warning("Warning: %s", text)
 
 
 def require_numbers(settings: Mapping[str, Any]) -> None:

@@ -12,6 +12,7 @@ from voltrl.settings import SetupError
 from voltrl.tasks.bridge import files
 from voltrl.tasks.bridge.files import read_auctions, read_deals
 from voltrl.tasks.bridge.notation import CALLS, Deals, format_deal, pack, parse_deal, unpack
+from voltrl.tasks.bridge.pbn import _lists_only_contracts
 from voltrl.tasks.bridge.supply import SHIPPED
 
 pytestmark = pytest.mark.slow
@@ -123,6 +124,81 @@ def test_a_real_tournaments_file():
     assert (read_deals(path).shape[1], len(read_auctions(path))) == (10, 279)
 
 
+OTHER = "N:K4.Q5.9853.QJ842 QT9.KT9842.A6.97 AJ32.J.QJT72.T63 8765.A763.K4.AK5"
+
+
+@pytest.mark.parametrize("bad", [{"digits": "", "auction": "1H 1C AP"}, {"deal": "N:AK"}])
+def test_bad_boards_are_skipped_and_counted_in_one_warning(bad, caplog):
+    flawed = {"deal": OTHER, "auction": "1H AP", "board": 2} | bad
+    path = write(pbn(**flawed) + pbn(auction="1S=1 AP") + pbn(**flawed))
+    assert_is_the_deal(path)
+    assert [*map(named, read_auctions(path))] == ["1S Pass Pass Pass"]
+    deals, auctions = caplog.messages
+    assert "1 of its 2 deals cannot be used" in deals
+    assert "2 of its 3 auctions cannot be used" in auctions
+    assert "The first is board 2 at line 1" in auctions
+
+
+def test_a_bad_line_of_openspiels_text_is_skipped(caplog):
+    line = " ".join(map(str, [*CARDS[0], 52, 52, 52, 52]))
+    assert len(read_auctions(write(f"{line}\n{line[:-9]}\n{line}", "train.txt"))) == 2
+    assert "1 of its 3 auctions" in caplog.text
+
+
+@pytest.mark.parametrize("mark", "01")
+def test_a_table_that_only_marks_who_makes_no_contract_is_not_taken_for_tricks(mark):
+    digits = "1117811178a9a11a9a11".replace("1", mark)
+    with pytest.raises(SetupError, match=f"have {mark} for whoever makes no contract"):
+        read_deals(write(pbn(OTHER, digits)))
+
+
+def test_such_tables_are_told_from_solved_ones():
+    tables = unpack(read_deals(SHIPPED / "train.npy")).tricks
+    assert np.mean([*map(_lists_only_contracts, tables)]) < 0.002
+    marked = np.where(tables < 7, 1, tables)
+    missed = [not _lists_only_contracts(table) for table in marked]
+    assert np.abs(marked - tables)[missed, :4].max(initial=0) <= 2
+
+
+@pytest.mark.parametrize("second", ["", '[Board "1"]\n', '[Room "Closed"]\n', f'[Deal "{DEAL}"]\n'])
+@pytest.mark.parametrize("line_end", ["\n", "\n\n"])
+def test_a_second_table_takes_what_it_leaves_out_from_the_first(second, line_end, caplog):
+    text = pbn(auction="1S AP", dealer="W", vulnerable="EW") + f'{second}[Auction "W"]\n2S AP\n\n'
+    path = write((text + pbn(OTHER, auction="3S AP", board=2, dealer="E")).replace("\n", line_end))
+    found = [(format_deal(r.owners), *r[1:3], named(r)[:2]) for r in read_auctions(path)]
+    assert found == [(DEAL, 3, 2, "1S"), (DEAL, 3, 2, "2S"), (OTHER, 1, 0, "3S")]
+    assert read_deals(path).shape[1] == 2
+    assert not caplog.messages
+
+
+def test_another_board_does_not_take_the_cards_of_the_one_before(caplog):
+    path = write(pbn(auction="1S AP") + '[Board "2"]\n[Auction "N"]\n2S AP\n')
+    assert len(read_auctions(path)) == 1
+    assert "board 2 at line 9: it has no Deal tag" in caplog.text
+
+
+@pytest.mark.parametrize("later", ["{closed}\n", ""])
+def test_an_open_comment_ends_at_the_next_tag(later):
+    first = pbn(auction="1S AP").replace("[Auction", "{ a spade ]\n[Auction")
+    second = pbn(OTHER, auction="1H AP", board=2).replace("[Auction", f"{later}[Auction")
+    found = [(format_deal(r.owners), named(r)[:2]) for r in read_auctions(write(first + second))]
+    assert found == [(DEAL, "1S"), (OTHER, "1H")]
+
+
+def test_an_open_comment_does_not_swallow_calls():
+    with pytest.raises(SetupError, match="is not closed"):
+        read_auctions(write(pbn(auction="1S {five Pass 2S {three} AP")))
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-32"])
+@pytest.mark.parametrize(
+    ("read", "name"), [(read_deals, "a.pbn"), (read_auctions, "a.pbn"), (read_auctions, "a.txt")]
+)
+def test_a_file_that_is_not_utf8_is_told_so(encoding, read, name):
+    with pytest.raises(SetupError, match="Save it as UTF-8"):
+        read(write(pbn(auction="1S AP").encode(encoding), name))
+
+
 def npy(array):
     np.save("made.npy", array, allow_pickle=True)
     return Path("made.npy").read_bytes()
@@ -133,7 +209,7 @@ def npy(array):
     [
         (
             "a.pbn",
-            lambda: pbn() + pbn(DEAL.replace("... .A", "... A."), board=7),
+            lambda: "\n" * 7 + pbn(DEAL.replace("... .A", "... A."), board=7),
             "board 7 at line 8: the SA is dealt twice",
         ),
         ("a.pbn", lambda: pbn(DEAL.replace("2...", "...")), "board 1 .*N has 12 cards"),

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from harness import shared_file
 from hypothesis import HealthCheck, given, settings, strategies as st
 from tiny_scenes import car, road, scene, write
 
@@ -29,13 +30,29 @@ def changed(**entries):
     return json.dumps(scene([{**CARS[0], **entries}])).encode()
 
 
-def test_the_dialect_is_told_by_its_keys_and_not_by_the_size_of_the_headings():
+def test_where_both_units_fit_the_motion_the_keys_decide():
     nocturne = scene(CARS, dialect="nocturne")
     nocturne["objects"][0]["heading"][20] += 720
     found = tracks(write(nocturne))
     np.testing.assert_allclose(found, tracks(write(scene(CARS))), atol=1e-9)
     np.testing.assert_allclose(found[:, 10, 2:], [[0.03, 5], [0.05, 3]])
     assert np.abs(found[0]).max() < 100
+
+
+@given(st.floats(0.3, 3), st.sampled_from([-1, 1]), st.booleans(), st.booleans())
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=20)
+def test_the_unit_of_headings_follows_from_the_motion(size, sign, degrees, gpudrive):
+    cars = [car(0, 0, sign * size, 5), car(0, 90, 1.5)]
+    tree = scene(cars, dialect="nocturne" if degrees else "gpudrive")
+    tree.pop("scenario_id", None)
+    found = tracks(write(tree | ({"scenario_id": "a"} if gpudrive else {})))
+    np.testing.assert_allclose(found[:, 10, 2], [sign * size, 1.5])
+
+
+def test_one_real_recording_in_both_units():
+    files = (f"../cases/files/headings_in_{unit}.json.gz" for unit in ("degrees", "radians"))
+    first, second = (tracks(shared_file(name)) for name in files)
+    assert np.cos(first[..., 2] - second[..., 2]).min() > 0.999
 
 
 @pytest.mark.parametrize(
@@ -61,7 +78,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(name, content):
         ("a.json", b"", "cut short"),
         ("a.json.gz", gzip.compress(TEXT.encode())[:300], "cut short"),
         ("a.json.gz", TEXT.encode(), "not gzip"),
-        ("a.json", b"\x89PNG\r\n", "not JSON"),
+        ("a.json", TEXT.replace("tiny", "Köln").encode("latin1"), "not UTF-8"),
         ("a.json", b"[" * 100_000, "not JSON"),
         ("a.json", b'{"name": "a package"}', "lacks the `objects`"),
         ("a.json", changed(position={"x": [0] * 91, "y": [0] * 91}), "old layout"),

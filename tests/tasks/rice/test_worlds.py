@@ -75,3 +75,25 @@ def test_an_empty_or_missing_folder_is_named(tmp_path):
         read_world(tmp_path)
     with pytest.raises(SetupError, match=r"Cannot read env.regions=.*nowhere"):
         read_world(tmp_path / "nowhere")
+
+
+def test_the_defaults_may_lie_elsewhere_and_an_unknown_key_is_warned_of_once(caplog):
+    folder = write_world()
+    defaults = (folder / "default.yml").rename("elsewhere.yml")
+    for file in folder.iterdir():
+        change(file, "  xK_0", "  xtax: 0.1\n  xK_0")
+    with pytest.raises(SetupError, match=r"env\.region_defaults"):
+        read_world(folder)
+    np.testing.assert_equal(read_world(folder, defaults).values, synthetic_world(3, 0).values)
+    settings = RiceSettings(regions=str(folder), region_defaults=str(defaults))
+    assert RiceEnv(settings, [0]).env_spec.groups["agents"].agents == 3
+    caplog.clear()
+    read_world(folder.rename("again"), defaults)
+    assert ["0000.yml sets xtax" in message for message in caplog.messages] == [True]
+
+
+def test_a_region_that_is_not_utf8_is_told_so():
+    file = write_world() / "0001.yml"
+    file.write_bytes("# Türkiye\n".encode("latin1") + file.read_bytes())
+    with pytest.raises(SetupError, match=r"0001\.yml is not UTF-8"):
+        read_world(file.parent)

@@ -1,14 +1,15 @@
 """Reading deals and auctions from users' files."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import lru_cache
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from voltrl.settings import SetupError
+from voltrl.settings.checks import warn_about_input
 from voltrl.tasks.bridge import pbn
 from voltrl.tasks.bridge.auction import first_fault
 from voltrl.tasks.bridge.notation import CALLS, SEATS, Deals, Flaw, owners_of, pack, unpack
@@ -17,6 +18,10 @@ from voltrl.tasks.bridge.pickles import read_arrays
 LARGEST_FILE_MB = 512
 _CHECKED_AT_ONCE = 2**16
 _CALL_OFFSET = 52
+
+Item = TypeVar("Item")
+Readings = Iterator[tuple[str, Callable[[], Item]]]
+"""Each board's place in a file, and what reads it."""
 
 
 class Record(NamedTuple):
@@ -47,11 +52,28 @@ def read_deals(path: Path) -> np.ndarray:
 def read_auctions(path: Path) -> list[Record]:
     """From PBN, whose boards without an auction are passed over, or from OpenSpiel's text."""
     with _reading(path):
-        text = path.read_text(encoding="utf-8-sig", errors="replace")
-        records = list((_pbn_records if path.suffix.lower() == ".pbn" else _text_records)(text))
-        if not records:
-            raise Flaw("it has no auctions")
-    return records
+        readings = _pbn_records if path.suffix.lower() == ".pbn" else _text_records
+        return _usable(path, readings, "auctions")
+
+
+def _usable(path: Path, readings: Callable[[str], Readings[Item]], what: str) -> list[Item]:
+    """Those of a text file's boards that can be read. The others are counted in one warning."""
+    # Players' names are often in Latin-1, and nothing that is needed has such letters.
+    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    items, skipped, first = [], 0, ""
+    for place, read in readings(text):
+        try:
+            items.append(read())
+        except Flaw as flaw:
+            skipped, first = skipped + 1, first or f"{place}: {flaw}"
+    if not items:
+        if "\0" in text or ("\ufffd" in text and not first):
+            raise SetupError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+        raise Flaw(first or f"it has no {what}")
+    if skipped:
+        counts = f"{skipped:,} of its {skipped + len(items):,} {what}"
+        warn_about_input(f"{path}: {counts} cannot be used, and are skipped. The first is {first}.")
+    return items
 
 
 @contextmanager
@@ -64,14 +86,6 @@ def _reading(path: Path) -> Iterator[None]:
         raise SetupError(f"Cannot read {path}: {error.strerror}. Check the name.") from error
     except Flaw as flaw:
         raise SetupError(f"{path}: {flaw}. Mend the file, or name another.") from flaw
-
-
-@contextmanager
-def _at(place: str) -> Iterator[None]:
-    try:
-        yield
-    except Flaw as flaw:
-        raise Flaw(f"{place}: {flaw}") from flaw
 
 
 def _check(deals: Deals, start: int) -> None:
@@ -102,39 +116,59 @@ def _pickled_deals(path: Path) -> np.ndarray:
     if len(cards) != len(tricks):
         raise Flaw(f"it has {len(cards)} deals and {len(tricks)} tables")
     for board in np.flatnonzero((np.sort(cards) != np.arange(52)).any(1))[:1]:
-        with _at(f"board {board + 1}"):
+        try:
             owners_of([cards[board, seat::4].tolist() for seat in range(4)])
+        except Flaw as flaw:
+            raise Flaw(f"board {board + 1}: {flaw}") from flaw
     _check_tables(tricks)
     return pack(Deals(cards.argsort() % 4, tricks.reshape(-1, 5, 4)))
 
 
 def _pbn_deals(path: Path) -> np.ndarray:
-    """A deal that was played at many tables counts once."""
-    tables = {}
-    for board in pbn.boards(path.read_text(encoding="utf-8-sig", errors="replace")):
-        with _at(board.place):
-            tables[board.owners().tobytes()] = board.tricks()
-    owners = np.frombuffer(b"".join(tables), np.int8)
-    return pack(Deals(owners, np.array([*tables.values()]).reshape(-1, 5, 4)))
+    owners, tricks = zip(*dict(_usable(path, _pbn_tables, "deals")).items(), strict=True)
+    return pack(Deals(np.frombuffer(b"".join(owners), np.int8), np.array(tricks)))
 
 
-def _pbn_records(text: str) -> Iterator[Record]:
+def _pbn_tables(text: str) -> Readings[tuple[bytes, np.ndarray]]:
+    """A deal that was played at many tables counts once, if any of them has its tricks."""
+    deals: dict[str, list[pbn.Board]] = {}
     for board in pbn.boards(text):
-        with _at(board.place):
-            if calls := board.calls():
-                yield _record(board.owners(), board.dealer(), board.vulnerable(), calls)
+        deals.setdefault(board.tags.get("deal", board.place), []).append(board)
+    for played in deals.values():
+        yield played[0].place, partial(_first_table, played)
 
 
-def _text_records(text: str) -> Iterator[Record]:
-    """Each line: the cards as dealt, the calls plus 52, and perhaps the cards as played."""
+def _first_table(played: list[pbn.Board]) -> tuple[bytes, np.ndarray]:
+    owners = played[0].owners().tobytes()
+    for board in played[1:]:
+        with suppress(Flaw):
+            return owners, board.tricks()
+    return owners, played[0].tricks()
+
+
+def _pbn_records(text: str) -> Readings[Record]:
+    for board in pbn.boards(text):
+        if board.has_calls:
+            yield board.place, partial(_pbn_record, board)
+
+
+def _pbn_record(board: pbn.Board) -> Record:
+    return _record(board.owners(), board.dealer(), board.vulnerable(), board.calls())
+
+
+def _text_records(text: str) -> Readings[Record]:
     for number, line in enumerate(text.splitlines(), 1):
-        with _at(f"line {number}"):
-            if not all(word.isdecimal() and len(word) < 9 for word in line.split()):
-                raise Flaw("it is not whole numbers separated by spaces")
-            if numbers := [int(word) for word in line.split()]:
-                owners = owners_of([numbers[seat:52:4] for seat in range(4)])
-                calls = [each - _CALL_OFFSET for each in numbers[52:] if each >= _CALL_OFFSET]
-                yield _record(owners, 0, 0, calls)
+        if words := line.split():
+            yield f"line {number}", partial(_text_record, words)
+
+
+def _text_record(words: list[str]) -> Record:
+    """The cards as dealt, the calls plus 52, and perhaps the cards as played."""
+    if not all(word.isdecimal() and len(word) < 9 for word in words):
+        raise Flaw("it is not whole numbers separated by spaces")
+    numbers = [int(word) for word in words]
+    calls = [each - _CALL_OFFSET for each in numbers[52:] if each >= _CALL_OFFSET]
+    return _record(owners_of([numbers[seat:52:4] for seat in range(4)]), 0, 0, calls)
 
 
 def _record(owners: np.ndarray, dealer: int, vulnerable: int, calls: list[int]) -> Record:

@@ -13,11 +13,16 @@ from voltrl.tasks.bridge.notation import PASS, Flaw
 # Tags and comments are found in one pass, since each may hold the other's marks.
 _TOKEN = re.compile(
     r'\[[ \t]*(?P<tag>\w+)[ \t]*"(?P<value>(?:[^"\\\n]|\\.)*)"[ \t]*\]'
-    r"|\{[^}]*\}?|;.*|^%.*|(?P<blank>\n[ \t]*(?=\n))|(?P<word>[^\s\[{;]+)",
+    r"|\{[^{}]*\}"
+    # A comment that was left open must not run on into the next board.
+    r'|(?P<open>\{(?:(?!\n\s{0,99}\[[ \t]*\w+[ \t]*")[^}])*+\}?)'
+    r"|;.*|^%.*|(?P<blank>\n[ \t]*(?=\n))|(?P<word>[^\s\[{;]+)",
     re.MULTILINE,
 )
-_ANNOTATION = re.compile(r"=\d+=|\$\d+|[!?*+]|^-$")
+_ANNOTATION = re.compile(r"=\d+=?|\$\d+|[!?*+]|^-$")
 _VULNERABLE = {"none": 0, "love": 0, "-": 0, "ns": 1, "ew": 2, "all": 3, "both": 3}
+_SAME_AT_EVERY_TABLE = ("board", "dealer", "vulnerable", "deal")
+_FEWEST_FOR_A_CONTRACT = 7
 _TABLE_ORDER = [(strain, seat) for seat, strain in product((0, 2, 1, 3), (4, 3, 2, 1, 0))]
 
 
@@ -33,8 +38,14 @@ class Board:
     def place(self) -> str:
         return f"board {self.tags.get('board', '?')[:20]} at line {self.line}"
 
+    @property
+    def has_calls(self) -> bool:
+        return any(_ANNOTATION.sub("", word) for word in self.sections.get("auction", []))
+
     def owners(self) -> np.ndarray:
-        return notation.parse_deal(self.tags.get("deal", ""))
+        if "deal" not in self.tags:
+            raise Flaw("it has no Deal tag")
+        return notation.parse_deal(self.tags["deal"])
 
     def dealer(self) -> int:
         first = notation.seat_number(self.tags.get("auction") or self.tags.get("dealer", ""))
@@ -62,12 +73,16 @@ class Board:
                 tricks["CDHSN".index(strain[0]), notation.seat_number(seat)] = int(taken)
         if tricks.min() < 0 or not 0 < tricks.max() <= 13:
             raise Flaw("it has no table: no whole DoubleDummyTricks or OptimumResultTable")
+        if _lists_only_contracts(tricks):
+            raise Flaw(f"its table seems to have {tricks.min()} for whoever makes no contract")
         return tricks
 
     def calls(self) -> list[int]:
         calls: list[int] = []
         words = (_ANNOTATION.sub("", word) for word in self.sections.get("auction", []))
         for word in filter(None, words):
+            if word == "{":
+                raise Flaw("a comment in its auction opens with { and is not closed")
             if word.upper() == "AP":
                 calls.append(PASS)
                 while len(calls) < 4 or any(calls[-3:]):
@@ -78,32 +93,63 @@ class Board:
 
 
 def boards(text: str) -> Iterator[Board]:
-    """Those with a deal or an auction.
+    """Those with a deal or an auction. A second table may leave out what the first has given."""
+    first: dict[str, str] = {}
+    for board in _as_written(text):
+        tags = board.tags
+        if tags.get("deal") or board.sections.get("auction"):
+            name = "deal" if "deal" in tags else "board"
+            if tags.get(name) in (None, first.get(name)) and "deal" in first:
+                same = tags.get("board") in (None, first.get("board"))
+                board.tags = (first if same else {}) | tags
+            first = {tag: board.tags[tag] for tag in _SAME_AT_EVERY_TABLE if tag in board.tags}
+            yield board
+        else:
+            first = {}
 
-    One begins where a tag comes again after a blank line or after the deal, so that neither extra
-    blank lines nor missing ones matter.
+
+def _as_written(text: str) -> Iterator[Board]:
+    """One begins where a tag comes again after a blank line or after the deal, so that neither
+    extra blank lines nor missing ones matter.
     """
     board, words = Board(1), []
     before: dict[str, str] = {}
+    heading: set[str] = set()
     line, counted, after_blank = 1, 0, False
     for token in _TOKEN.finditer(text):
         after_blank |= token["blank"] is not None
         if token["word"]:
             words.append(token["word"])
+        elif token["open"] and token["open"].endswith("}"):
+            # It has been closed by a later comment's brace, with any calls between them.
+            words.append("{")
         if not token["tag"]:
             continue
         tag, value = token["tag"].lower(), token["value"].strip()
-        if tag in board.tags and tag != "note" and (after_blank or "deal" in board.tags):
-            yield from _if_any(board)
+        again = tag in board.tags and (
+            after_blank or not {"deal", "auction"}.isdisjoint(board.tags)
+        )
+        # A second table may lack the very tag with which the next board begins.
+        lacked = "auction" in board.tags and tag in heading and (after_blank or tag == "board")
+        if tag != "note" and (again or lacked):
+            yield board
             before, board = before | board.tags, Board(line)
         line, counted = line + text.count("\n", counted, token.start()), token.start()
         board.line = board.line if board.tags else line
+        if tag == "auction":
+            heading.update(board.tags)
         board.tags[tag] = before.get(tag, "") if value == "#" else value
         board.sections[tag] = words = []
         after_blank = False
-    yield from _if_any(board)
+    yield board
 
 
-def _if_any(board: Board) -> Iterator[Board]:
-    if board.tags.get("deal") or board.sections.get("auction"):
-        yield board
+def _lists_only_contracts(tricks: np.ndarray) -> bool:
+    """Some hand records write 0 or 1 for any number of tricks that is too few for a contract.
+
+    A true table is mistaken for one of those only if it is a freak, which costs less than the
+    other mistake.
+    """
+    too_few = tricks[tricks < _FEWEST_FOR_A_CONTRACT]
+    both_sides = tricks[:4, ::2].max(1) + tricks[:4, 1::2].max(1)
+    return len(too_few) > 0 and too_few.max() <= 1 and both_sides.min() < 13

@@ -15,6 +15,9 @@ from voltrl.tasks.driving.scene import SAMPLES, Recording, Scene, set_up
 LARGEST_FILE_MB = 64
 MOST_VEHICLES = 1024
 _LARGEST_NUMBER = 1e7
+# In metres a second. The direction of a slower velocity is mostly noise.
+_SPEED_WITH_A_COURSE = 1.0
+_CLEAR_LEAD, _MOST_RADIANS = 0.02, 4 * np.pi
 _ROAD_USERS = ("vehicle", "pedestrian", "cyclist", "other", "unset")
 
 
@@ -51,6 +54,10 @@ def _parse(path: Path) -> Any:
         raise _Flaw(f"it is cut short or is not gzip ({error})") from error
     except OSError as error:
         raise _Flaw(f"it cannot be read ({error.strerror})") from error
+    except UnicodeDecodeError as error:
+        raise _Flaw(
+            "it is not UTF-8 text; save it as UTF-8, or end a gzip's name in .gz"
+        ) from error
     except (ValueError, RecursionError) as error:
         raise _Flaw(f"it is cut short or is not JSON ({error})") from error
 
@@ -67,10 +74,12 @@ def _to_recording(tree: Any) -> Recording:
         raise _Flaw("it has no controllable vehicle: there is none at its first sample")
     if len(spawned) > MOST_VEHICLES:
         raise _Flaw(f"it has {len(spawned)} vehicles, and the limit is {MOST_VEHICLES}")
-    # Nothing states the unit, and the headings' size does not give it away.
-    in_radians = "scenario_id" in tree or any("mark_as_expert" in user for user in objects)
-    vehicles = [_vehicle(user, f"object {index}", in_radians) for index, user in spawned.items()]
-    tracks, valid, sizes, goals = map(np.array, zip(*vehicles, strict=True))
+    vehicles = [_vehicle(user, f"object {index}") for index, user in spawned.items()]
+    tracks, courses, valid, sizes, goals = map(np.array, zip(*vehicles, strict=True))
+    from_gpudrive = "scenario_id" in tree or any("mark_as_expert" in user for user in objects)
+    if not _in_radians(tracks, courses, usually=from_gpudrive):
+        tracks[..., 2] = np.radians(tracks[..., 2])
+    tracks[..., 2] = (tracks[..., 2] + np.pi) % (2 * np.pi) - np.pi
 
     # Scenes lie kilometres from the origin, where float32 is coarse.
     origin = tracks[:, 0, :2].mean(0)
@@ -85,6 +94,16 @@ def _to_recording(tree: Any) -> Recording:
     return Recording(tracks, valid, sizes, goals - origin, numbers, index_roads(polylines), origin)
 
 
+def _in_radians(tracks: np.ndarray, courses: np.ndarray, usually: bool) -> bool:
+    """Whether moving vehicles then point the way that they go. GPUDrive has written both units."""
+    heading, moving = tracks[..., 2], tracks[..., 3] > _SPEED_WITH_A_COURSE
+    agreement = np.cos(heading - courses) - np.cos(np.radians(heading) - courses)
+    if moving.any() and abs(lead := agreement[moving].mean()) > _CLEAR_LEAD:
+        return lead > 0
+    # All that moves goes along the x axis, where the two units agree.
+    return usually and np.abs(heading).max() < _MOST_RADIANS
+
+
 def _is_vehicle(user: Any, name: str) -> bool:
     kind = _entry(user, "type", str, name).strip().lower()
     if kind not in _ROAD_USERS:
@@ -92,7 +111,7 @@ def _is_vehicle(user: Any, name: str) -> bool:
     return kind == "vehicle"
 
 
-def _vehicle(user: dict[str, Any], name: str, in_radians: bool) -> tuple[np.ndarray, ...]:
+def _vehicle(user: dict[str, Any], name: str) -> tuple[np.ndarray, ...]:
     if isinstance(user.get("position"), dict):
         raise _Flaw(
             f"{name} has an old layout, with a list per axis and not an {{x, y}} per sample"
@@ -112,9 +131,7 @@ def _vehicle(user: dict[str, Any], name: str, in_radians: bool) -> tuple[np.ndar
     _require_sane(np.hstack([track.ravel(), size, goal]), name)
     if size.min() < 0 or size[0] == 0:
         raise _Flaw(f"{name} measures {size[0]:g} by {size[1]:g}")
-    heading = track[:, 2] if in_radians else np.radians(track[:, 2])
-    track[:, 2] = (heading + np.pi) % (2 * np.pi) - np.pi
-    return track, valid, size, goal
+    return track, np.arctan2(velocity[:, 1], velocity[:, 0]), valid, size, goal
 
 
 def _entry(node: Any, key: str, kind: type, name: str) -> Any:

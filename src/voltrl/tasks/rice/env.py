@@ -44,7 +44,8 @@ class RiceEnv(BatchedEnv):
         if settings.regions is None:
             world = synthetic_world(settings.num_regions, settings.world_seed)
         else:
-            world = read_world(Path(settings.regions))
+            defaults = settings.region_defaults
+            world = read_world(Path(settings.regions), Path(defaults) if defaults else None)
         kind, source = load_protocol(settings.chosen_protocol)
         protocol, label = kind(world.regions, settings.levels), world.label
         if settings.user_code():

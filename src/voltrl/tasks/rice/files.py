@@ -1,13 +1,12 @@
 """Worlds as the competition's region files."""
 
-import logging
 import math
 import reprlib
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from functools import cache
+from functools import partial
 from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ import numpy as np
 import yaml
 
 from voltrl.settings import SetupError
+from voltrl.settings.checks import warn_about_input
 from voltrl.tasks.rice.settings import MOST_REGIONS
 from voltrl.tasks.rice.world import GLOBAL, REGIONAL, Parameter, World
 
@@ -25,17 +25,17 @@ FOLDER_IN_ARCHIVE = "world/"
 _GLOBAL_MAP, _REGIONAL_MAP = "_DICE_CONSTANT", "_RICE_CONSTANT"
 _WITHOUT_EFFECT = ("xeta", "xe_0", "xq_0", "xmu_0", "xT_2x", "xscale_1", "xscale_2")
 
-_log = logging.getLogger(__name__)
 
-
-def read_world(path: Path) -> World:
-    """From a folder, or from a submission archive."""
+def read_world(path: Path, defaults: Path | None = None) -> World:
+    """From a folder, or from a submission archive. `defaults` stands in for its default.yml."""
+    if defaults is not None and not defaults.is_file():
+        raise SetupError(f"env.region_defaults={defaults} is not a file. Name a default.yml.")
     try:
         with ExitStack() as stack:
             folder: Traversable = path
             if path.suffix.lower() == ".zip":
                 folder = zipfile.Path(stack.enter_context(zipfile.ZipFile(path)), FOLDER_IN_ARCHIVE)
-            return _read_folder(folder)
+            return _read_folder(folder, defaults)
     except (OSError, zipfile.BadZipFile, zlib.error) as error:
         raise SetupError(
             f"Cannot read env.regions={path}: {error}. Name a folder of region files."
@@ -52,23 +52,29 @@ def world_files(world: World) -> dict[str, str]:
     return {name: yaml.safe_dump(content) for name, content in files.items()}
 
 
-def _read_folder(folder: Traversable) -> World:
+def _read_folder(folder: Traversable, named: Path | None) -> World:
     files = sorted(filter(_is_yaml, folder.iterdir()), key=lambda file: file.name)
-    defaults = [file for file in files if Path(file.name).stem.lower() == "default"]
-    regions = [file for file in files if file not in defaults]
+    own = [file for file in files if Path(file.name).stem.lower() == "default"]
+    regions = [file for file in files if file not in own and str(file) != str(named)]
+    defaults = [named] if named else own
     if len(defaults) != 1 or not 2 <= len(regions) <= MOST_REGIONS:
         raise SetupError(
-            f"{folder} has {len(defaults)} default.yml and {len(regions)} other .yml files. Name a "
-            f"folder with one of the former, and a file for each of 2 to {MOST_REGIONS:,} regions."
+            f"{folder} has {len(own)} default.yml and {len(regions)} other .yml files. Name a "
+            f"folder with one of the former, and a file for each of 2 to {MOST_REGIONS:,} regions. "
+            "If default.yml lies elsewhere, name it in env.region_defaults."
         )
     (default,) = defaults
     common = _load(default)
-    values = dict(_numbers(default, common, _GLOBAL_MAP, GLOBAL))
+    unknown: dict[str, Traversable] = {}
+    numbers = partial(_numbers, unknown=unknown)
+    values = dict(numbers(default, common, _GLOBAL_MAP, GLOBAL))
     _require_all(default, values, GLOBAL, f"its {_GLOBAL_MAP}")
     if values["periods"] % 1 or values["periods"] > MOST_PERIODS:
         raise SetupError(f"{default}: xN needs a whole number of periods, up to {MOST_PERIODS:,}.")
-    usual = dict(_numbers(default, {_REGIONAL_MAP.lower(): {}} | common, _REGIONAL_MAP, REGIONAL))
-    rows = [usual | dict(_numbers(file, _load(file), _REGIONAL_MAP, REGIONAL)) for file in regions]
+    usual = dict(numbers(default, {_REGIONAL_MAP.lower(): {}} | common, _REGIONAL_MAP, REGIONAL))
+    rows = [usual | dict(numbers(file, _load(file), _REGIONAL_MAP, REGIONAL)) for file in regions]
+    for key, file in unknown.items():
+        warn_about_input(f"{file} sets {key}, which RICE-N does not have. Any file's is ignored.")
     for file, row in zip(regions, rows, strict=True):
         _require_all(file, row, REGIONAL, f"its {_REGIONAL_MAP}, or to that of {default.name}")
     values |= {name: np.array([row[name] for row in rows]) for name in REGIONAL}
@@ -86,6 +92,8 @@ def _load(file: Traversable) -> dict[str, Any]:
         raise SetupError(f"{file} is larger than {LARGEST_FILE_KB} kB, so it is no region file.")
     try:
         content = yaml.safe_load(data)
+    except yaml.reader.ReaderError as error:
+        raise SetupError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         cause = " ".join(str(error).split())[:200]
         raise SetupError(f"{file} is not plain YAML: {cause}. Correct it.") from error
@@ -93,9 +101,13 @@ def _load(file: Traversable) -> dict[str, Any]:
 
 
 def _numbers(
-    file: Traversable, content: dict[str, Any], section: str, parameters: dict[str, Parameter]
+    file: Traversable,
+    content: dict[str, Any],
+    section: str,
+    parameters: dict[str, Parameter],
+    unknown: dict[str, Traversable],
 ) -> Iterator[tuple[str, np.ndarray]]:
-    """The parameters that one of a file's maps sets."""
+    """The parameters that one of a file's maps sets. Other keys are added to `unknown`."""
     entries = content.get(section.lower())
     if not isinstance(entries, dict):
         raise SetupError(f"{file} has no map {section}. Add it, or move the file elsewhere.")
@@ -103,7 +115,7 @@ def _numbers(
     for key, written in entries.items():
         if (name := names.get(str(key).lower())) is None:
             if str(key).lower() not in map(str.lower, _WITHOUT_EFFECT):
-                _warn_once(f"Warning: {file} sets {key}, which RICE-N does not have.")
+                unknown.setdefault(str(key), file)
             continue
         shape, positive = np.shape(parameters[name].usual or 0), parameters[name].positive
         value = np.array(_as_floats(written, shape))
@@ -130,8 +142,3 @@ def _require_all(
 ) -> None:
     if missing := [each.key for name, each in parameters.items() if name not in found]:
         raise SetupError(f"{file} lacks {missing[0]}. Add it to {where}.")
-
-
-@cache
-def _warn_once(text: str) -> None:
-    _log.warning(text)

@@ -33,6 +33,8 @@ def load_protocol(name: str) -> LoadedProtocol:
         return LoadedProtocol(cls, inspect.getsource(sys.modules[place or cls.__module__]))
     try:
         source = decode_source(_read(Path(place)))
+    except (UnicodeDecodeError, SyntaxError) as error:
+        raise SetupError(f"{place} is not UTF-8 text. Save it as UTF-8.") from error
     except (OSError, KeyError, zipfile.BadZipFile, zlib.error) as error:
         raise SetupError(f"Cannot read the protocol in {place}: {error}. Name another.") from error
     return LoadedProtocol(run_source(source, place, class_name), source)

@@ -1,6 +1,6 @@
 """Settings of RICE-N."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated
 
 from voltrl.settings.checks import SetupError, suggest
@@ -32,6 +32,8 @@ class RiceSettings(EnvSettings):
     """Negotiate before each period, by the bilateral protocol unless another is named."""
     protocol: str | None = None
     """none, bilateral, club, or your own as `my_module:MyProtocol` or `file.py:MyProtocol`."""
+    region_defaults: str | None = field(default=None, kw_only=True)
+    """The default.yml that goes with `regions`, if it lies in another folder."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -44,7 +46,9 @@ class RiceSettings(EnvSettings):
             )
         if self.negotiation and self.protocol == "none":
             raise SetupError("env.negotiation=true contradicts env.protocol=none. Drop one.")
-        self.regions = absolute(self.regions)
+        if self.region_defaults and not self.regions:
+            raise SetupError("env.region_defaults is for region files. Name them in env.regions.")
+        self.regions, self.region_defaults = absolute(self.regions), absolute(self.region_defaults)
         if self.protocol is not None and self.protocol not in _PROTOCOLS:
             place, _, name = self.protocol.rpartition(":")
             if not place:

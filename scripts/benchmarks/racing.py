@@ -26,21 +26,22 @@ class Referee:
     """Tests either library's greedy policy on the same episodes, with the clock stopped."""
 
     def __init__(self, name: str, make: Callable[[], gymnasium.Env], limit: float = NEVER) -> None:
-        self.reached_at = NEVER
+        self.reached_at, self.seconds = NEVER, 0.0
         self._mark, self._limit = TASKS[name].mark, limit
         self._envs, self._due = SyncVectorEnv([make] * _EPISODES), _LEAST_GAP
 
     def start(self) -> None:
         self._began = time.perf_counter()
 
-    def is_over(self, steps: int, act: Callable[[Any], np.ndarray]) -> bool:
-        seconds = time.perf_counter() - self._began
-        if steps >= self._due:
+    def is_over(self, steps: int, act: Callable[[Any], np.ndarray], last: bool = False) -> bool:
+        self.seconds = time.perf_counter() - self._began
+        last |= self.seconds > self._limit
+        if steps >= self._due or last:
             self._due = max(steps + _LEAST_GAP, int(steps * _GROWTH))
             if self._score(act) >= self._mark:
-                self.reached_at = seconds
-            self._began = time.perf_counter() - seconds
-        return self.reached_at < NEVER or seconds > self._limit
+                self.reached_at = self.seconds
+            self._began = time.perf_counter() - self.seconds
+        return self.reached_at < NEVER or last
 
     def _score(self, act: Callable[[Any], np.ndarray]) -> float:
         observation, _ = self._envs.reset(seed=_FIRST_SEED)
@@ -62,7 +63,9 @@ def with_voltrl(name: str, seed: int) -> float:
 
         def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
             steps, policy = module.progress.env_steps, module.policy
-            trainer.should_stop |= referee.is_over(steps, lambda seen: policy.predict(seen)[0])
+            trainer.should_stop |= referee.is_over(
+                steps, lambda seen: policy.predict(seen)[0], steps >= STEPS
+            )
 
     settings = UNTUNED | {"eval.every_steps": STEPS, "eval.episodes": 1}
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
@@ -71,7 +74,8 @@ def with_voltrl(name: str, seed: int) -> float:
     return referee.reached_at
 
 
-def with_sb3(name: str, seed: int, limit: float) -> float:
+def with_sb3(name: str, seed: int, limit: float) -> tuple[float, bool]:
+    """Its seconds, and whether it reached the mark in them."""
     # Only here, since `gpu` runs without these.
     from minigrid.wrappers import FlatObsWrapper
     from stable_baselines3 import PPO
@@ -106,8 +110,11 @@ def with_sb3(name: str, seed: int, limit: float) -> float:
         def _on_rollout_start(self) -> None:
             self.over = referee.is_over(self.num_timesteps, act)
 
+        def _on_training_end(self) -> None:
+            self.over = self.over or referee.is_over(self.num_timesteps, act, last=True)
+
         def _on_step(self) -> bool:
             return not self.over
 
     model.learn(steps or STEPS, Race())
-    return referee.reached_at
+    return referee.seconds, referee.reached_at < NEVER

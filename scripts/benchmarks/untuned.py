@@ -35,13 +35,12 @@ def defaults(options: argparse.Namespace) -> Iterator[Result]:
 def time_to_mark(options: argparse.Namespace) -> Iterator[Result]:
     gains = []
     for name, pairs in _for_each(both_times, options.tasks or ZOO, options.seeds):
-        ours, theirs = zip(*pairs, strict=True)
-        each = [
-            min(peer / mine, _LONGEST_WAIT) if mine < racing.NEVER else 0 for mine, peer in pairs
-        ]
+        ours, theirs, reached = zip(*pairs, strict=True)
+        each = [min(peer / mine, _LONGEST_WAIT) for mine, peer, _ in pairs]
         gains.append(median(each))
-        yield Result(f"{name}: voltrl, seconds", spread(ours, ".1f"))
-        yield Result(f"{name}: SB3, seconds", spread(theirs, ".1f").replace("inf", "stopped"))
+        stopped = "" if all(reached) else f", {reached.count(False)} stopped short"
+        yield Result(f"{name}: voltrl, seconds", spread(ours, ".1f").replace("inf", "never"))
+        yield Result(f"{name}: SB3, seconds", spread(theirs, ".1f") + stopped)
         yield Result(f"{name}: times sooner", spread(each, ".1f"), "at least 1", gains[-1] >= 1)
     overall = geometric_mean(gains) if all(gains) else 0
     yield Result("Geometric mean: times sooner", f"{overall:.1f}", "at least 4", overall >= 4)
@@ -88,11 +87,11 @@ def final_score(name: str, seed: int) -> float:
     return score
 
 
-def both_times(name: str, seed: int) -> tuple[float, float]:
+def both_times(name: str, seed: int) -> tuple[float, float, bool]:
     ours = racing.with_voltrl(name, seed)
-    theirs = racing.with_sb3(name, seed, _LONGEST_WAIT * ours) if ours < racing.NEVER else ours
-    note(name, f"seed {seed}: {ours:.1f} s", f"SB3 {theirs:.1f} s")
-    return ours, theirs
+    theirs, reached = racing.with_sb3(name, seed, _LONGEST_WAIT * ours)
+    note(name, f"seed {seed}: {ours:.1f} s", f"SB3 {theirs:.1f} s", f"at the mark: {reached}")
+    return ours, theirs, reached
 
 
 def _for_each(

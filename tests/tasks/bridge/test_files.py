@@ -185,6 +185,28 @@ def test_an_open_comment_ends_at_the_next_tag(later):
     assert found == [(DEAL, "1S"), (OTHER, "1H")]
 
 
+@pytest.mark.parametrize(
+    "second",
+    [
+        '[Deal "N:K4.Q5.9853.QJ842\nQT9.KT9842.A6.97"]\n[Auction "N"]\n1H AP',
+        '[Dealer "E"]\n[Auction "E"]\n1H AP',
+        f'{{ open\n[Deal "{OTHER}"]\n( closed }}\n[Auction "N"]\n1H AP',
+    ],
+)
+def test_an_auction_is_never_given_the_cards_of_another_board(second, caplog):
+    assert [*map(named, read_auctions(write(pbn(auction="1S AP") + second)))] == [
+        "1S Pass Pass Pass"
+    ]
+    assert "1 of its 2 auctions" in caplog.text
+
+
+def test_a_board_may_begin_with_a_tag_that_the_one_before_lacks():
+    text = f'[Deal "{DEAL}"]\n[Auction "N"]\n1S Dbl AP\n[Note "1:a "quote""]\n\n'
+    text += f'[Vulnerable "N-S"]\n[Deal "{OTHER}"]\n[Auction "N"]\nAP\n-----\n\x1a'
+    found = [(record.vulnerable, len(record.calls)) for record in read_auctions(write(text))]
+    assert found == [(0, 5), (1, 4)]
+
+
 def test_an_open_comment_does_not_swallow_calls():
     with pytest.raises(SetupError, match="is not closed"):
         read_auctions(write(pbn(auction="1S {five Pass 2S {three} AP")))

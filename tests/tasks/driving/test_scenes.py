@@ -49,6 +49,11 @@ def test_the_unit_of_headings_follows_from_the_motion(size, sign, degrees, gpudr
     np.testing.assert_allclose(found[:, 10, 2], [sign * size, 1.5])
 
 
+def test_reversing_is_not_taken_for_another_unit():
+    found = tracks(write(scene([car(0, 0, 3.0, -2), car(0, 90, 1.57)])))
+    np.testing.assert_allclose(found[:, 10, 2], [3.0, 1.57])
+
+
 def test_one_real_recording_in_both_units():
     files = (f"../cases/files/headings_in_{unit}.json.gz" for unit in ("degrees", "radians"))
     first, second = (tracks(shared_file(name)) for name in files)

@@ -78,6 +78,7 @@ class WorkerPool:
 
     def __post_init__(self) -> None:
         self._workers = [_Supervisor(number, self) for number in range(self.count)]
+        self._looked_at = time.monotonic()
 
     @property
     def busy(self) -> int:
@@ -127,16 +128,16 @@ class WorkerPool:
 
     def _first_to_answer(self) -> list["_Supervisor"]:
         """Or to run out of time. Those who have given the fewest rollouts come first."""
-        while not (due := [worker for worker in self._workers if worker.is_due]):
-            awaited = [worker.awaited for worker in self._workers]
-            began = time.monotonic()
-            wait([call.future for call in awaited], 1, FIRST_COMPLETED)
-            for call in awaited:
-                # At most a second, so that time in which the job was suspended does not count.
-                call.waited += min(time.monotonic() - began, 1)
-            if self.stop_requested.is_set() and not any(each.is_due for each in self._workers):
+        while True:
+            # At most a second, so that time in which the job was suspended does not count.
+            passed, self._looked_at = min(time.monotonic() - self._looked_at, 1), time.monotonic()
+            for worker in self._workers:
+                worker.awaited.waited += passed
+            if due := [worker for worker in self._workers if worker.is_due]:
+                return sorted(due, key=lambda worker: worker.rollouts)
+            if self.stop_requested.is_set():
                 return self._workers[:1]
-        return sorted(due, key=lambda worker: worker.rollouts)
+            wait([worker.awaited.future for worker in self._workers], 1, FIRST_COMPLETED)
 
     def _share(self, policy: Policy) -> Any:
         weights = {name: each.cpu().numpy().copy() for name, each in policy.state_dict().items()}
@@ -150,7 +151,7 @@ class _Call:
     arguments: tuple
     future: Future[Any]
     waited: float = 0
-    """Seconds, while any worker would have done."""
+    """Seconds that it has taken so far, if its worker runs freely."""
 
 
 class _Supervisor:

@@ -20,7 +20,7 @@ _CALL_NUMBERS = {
     spelling: number
     for number, name in enumerate(CALLS)
     for spelling in (name.upper(), name.removesuffix("T"))
-} | {"P": PASS}
+} | {"P": PASS, "DBL": DOUBLE, "RDBL": REDOUBLE}
 
 
 class Flaw(ValueError):

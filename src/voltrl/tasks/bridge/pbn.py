@@ -13,14 +13,15 @@ from voltrl.tasks.bridge.notation import PASS, Flaw
 # Tags and comments are found in one pass, since each may hold the other's marks.
 _TOKEN = re.compile(
     r'\[[ \t]*(?P<tag>\w+)[ \t]*"(?P<value>(?:[^"\\\n]|\\.)*)"[ \t]*\]'
-    r"|\{[^{}]*\}"
+    r"|\[[ \t]*(?P<malformed>\w+).*|(?P<comment>\{[^{}]*\})"
     # A comment that was left open must not run on into the next board.
-    r'|(?P<open>\{(?:(?!\n\s{0,99}\[[ \t]*\w+[ \t]*")[^}])*+\}?)'
+    r'|(?P<open>\{(?:(?!\[[ \t]*\w+[ \t]*")[^}])*+\}?)'
     r"|;.*|^%.*|(?P<blank>\n[ \t]*(?=\n))|(?P<word>[^\s\[{;]+)",
     re.MULTILINE,
 )
-_ANNOTATION = re.compile(r"=\d+=?|\$\d+|[!?*+]|^-$")
-_VULNERABLE = {"none": 0, "love": 0, "-": 0, "ns": 1, "ew": 2, "all": 3, "both": 3}
+_ANNOTATION = re.compile(r"=\d+=?|\$\d+|[!?*+\x1a]|^-+$")
+_DEAL_TAG = re.compile(r'\[[ \t]*deal[ \t]*"', re.IGNORECASE)
+_VULNERABLE = {"none": 0, "love": 0, "ns": 1, "ew": 2, "all": 3, "both": 3}
 _SAME_AT_EVERY_TABLE = ("board", "dealer", "vulnerable", "deal")
 _FEWEST_FOR_A_CONTRACT = 7
 _TABLE_ORDER = [(strain, seat) for seat, strain in product((0, 2, 1, 3), (4, 3, 2, 1, 0))]
@@ -33,6 +34,7 @@ class Board:
     line: int
     tags: dict[str, str] = field(default_factory=dict)
     sections: dict[str, list[str]] = field(default_factory=dict)
+    may_inherit: bool = True
 
     @property
     def place(self) -> str:
@@ -57,7 +59,7 @@ class Board:
         return dealer
 
     def vulnerable(self) -> int:
-        name = self.tags.get("vulnerable") or "none"
+        name = self.tags.get("vulnerable", "").replace("-", "") or "none"
         if name.lower() not in _VULNERABLE:
             raise Flaw(f"{name[:20]!r} is not a vulnerability")
         return _VULNERABLE[name.lower()]
@@ -98,10 +100,8 @@ def boards(text: str) -> Iterator[Board]:
     for board in _as_written(text):
         tags = board.tags
         if tags.get("deal") or board.sections.get("auction"):
-            name = "deal" if "deal" in tags else "board"
-            if tags.get(name) in (None, first.get(name)) and "deal" in first:
-                same = tags.get("board") in (None, first.get("board"))
-                board.tags = (first if same else {}) | tags
+            same = all(tags.get(tag) in (None, first.get(tag)) for tag in _SAME_AT_EVERY_TABLE)
+            board.tags = (first if same and board.may_inherit else {}) | tags
             first = {tag: board.tags[tag] for tag in _SAME_AT_EVERY_TABLE if tag in board.tags}
             yield board
         else:
@@ -114,7 +114,7 @@ def _as_written(text: str) -> Iterator[Board]:
     """
     board, words = Board(1), []
     before: dict[str, str] = {}
-    heading: set[str] = set()
+    heading = {"board", "dealer", "vulnerable"}
     line, counted, after_blank = 1, 0, False
     for token in _TOKEN.finditer(text):
         after_blank |= token["blank"] is not None
@@ -123,9 +123,13 @@ def _as_written(text: str) -> Iterator[Board]:
         elif token["open"] and token["open"].endswith("}"):
             # It has been closed by a later comment's brace, with any calls between them.
             words.append("{")
-        if not token["tag"]:
+        elif token["comment"] and "deal" in board.tags and _DEAL_TAG.search(token["comment"]):
+            # It may be an open one that a stray brace has closed, in the midst of another board.
+            yield board
+            board, words = Board(line, may_inherit=False), []
+        if not (tag := (token["tag"] or token["malformed"] or "").lower()):
             continue
-        tag, value = token["tag"].lower(), token["value"].strip()
+        value = token["value"].strip() if token["tag"] else token[0]
         again = tag in board.tags and (
             after_blank or not {"deal", "auction"}.isdisjoint(board.tags)
         )

@@ -97,11 +97,14 @@ def _to_recording(tree: Any) -> Recording:
 def _in_radians(tracks: np.ndarray, courses: np.ndarray, usually: bool) -> bool:
     """Whether moving vehicles then point the way that they go. GPUDrive has written both units."""
     heading, moving = tracks[..., 2], tracks[..., 3] > _SPEED_WITH_A_COURSE
-    agreement = np.cos(heading - courses) - np.cos(np.radians(heading) - courses)
-    if moving.any() and abs(lead := agreement[moving].mean()) > _CLEAR_LEAD:
-        return lead > 0
-    # All that moves goes along the x axis, where the two units agree.
-    return usually and np.abs(heading).max() < _MOST_RADIANS
+    usually = usually and np.abs(heading).max() < _MOST_RADIANS
+    if not moving.any():
+        return usually
+    readings = (heading, np.radians(heading))
+    as_radians, as_degrees = (np.cos(each - courses)[moving] for each in readings)
+    # Vehicles also reverse; and along the x axis, both units fit.
+    lead = (np.abs(as_radians) if usually else as_radians).mean() - as_degrees.mean()
+    return lead > 0 if abs(lead) > _CLEAR_LEAD else usually
 
 
 def _is_vehicle(user: Any, name: str) -> bool:

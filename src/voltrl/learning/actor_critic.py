@@ -68,9 +68,10 @@ class ActorCriticAlgorithm(GradientAlgorithm):
         else:
             _, mean, variance = moments_of(advantage[valid], pooled=True)
         std = variance.sqrt().clamp(min=self.algo.min_advantage_std)
-        returns = batch.network.value_head.normalizer
-        least = self.algo.min_relative_advantage_std * returns.variance.sqrt()
-        return (advantage - mean) / std.maximum(least.to(std.dtype))
+        if share := self.algo.min_relative_advantage_std:
+            returns = batch.network.value_head.normalizer
+            std = std.maximum(share * returns.variance.sqrt().to(std.dtype))
+        return (advantage - mean) / std
 
     def update_value_norm(self, batch: TrainBatch, target: Tensor) -> None:
         if self.policy_settings.normalize_values:

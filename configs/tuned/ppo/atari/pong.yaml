@@ -2,21 +2,40 @@ total_steps: 1000000
 # Above the usual mark of 18, since even a confirmed evaluation leans to the lucky side.
 stop_at_score: 18.5
 env:
+  num_envs: 16
   frame_size: 42
+  frame_stack: 3
+  crop_top: 34
+  crop_bottom: 16
+  terminal_on_reward: true
 policy:
-  conv: [[32, 6, 3], [32, 4, 2]]
-  # The three rows and columns that these leave unread lie beyond the wall and the paddle.
+  conv: [[16, 6, 3], [32, 4, 2]]
+  conv_features: 128
+  # The three rows and columns that these leave unread lie at the edge of the court.
   conv_padding: false
+  layer_norm: true
   min_pixel_std: 0.016
 algo:
+  optimizer: soap
+  max_precondition_dim: 1024
+  lr: 0.003
   lr_schedule: [[0, 1], [450000, 0.3]]
-  entropy_schedule: [[100000, 1], [300000, 0.3]]
+  epochs: 2
+  minibatch_size: 128
+  gae_lambda: 0.5
+  clip: 0.3
+  value_weight: 4.0
+  # Won points are rare at first, and PPO alone would learn from each only once.
+  sil_weight: 0.5
+  sil_batch_size: 32
+  sil_min_return: 0.5
 eval:
   # The greedy policy often wins by 18 while the sampled one has only just drawn level.
   deterministic: true
-  min_train_return: -2
+  # The mean of recent games lags far behind the policy.
+  min_train_return: -9
   every_steps: 20480
-  episodes: 4
+  episodes: 3
   # A policy that averages +15 can win four games in a row by 20.
-  confirm_episodes: 16
+  confirm_episodes: 18
   max_episode_steps: 2500

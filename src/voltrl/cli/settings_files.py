@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from voltrl.settings.checks import SetupError, unreadable
+from voltrl.settings.checks import SetupError, not_utf8, unreadable
 from voltrl.settings.defaults import texts
 from voltrl.settings.trust import is_inside, is_run_folder, lies_with, require_trust
 
@@ -31,7 +31,7 @@ def read_settings(file: Path) -> Any:
     except OSError as error:
         raise unreadable(file, error) from error
     except (UnicodeDecodeError, yaml.reader.ReaderError) as error:
-        raise SetupError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
+        raise not_utf8(file) from error
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
         where = f"{file}, line {line + 1}"

@@ -32,6 +32,10 @@ def unreadable(path: object, error: OSError) -> SetupError:
     return SetupError(f"Cannot read {path}: {error.strerror}. {fix}")
 
 
+def not_utf8(path: object) -> SetupError:
+    return SetupError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+
+
 @cache
 def warn_about_input(text: str) -> None:
     """Once, for a file that is read whole. The learner reads it before any worker does."""

@@ -84,6 +84,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(name, content):
         ("a.json.gz", gzip.compress(TEXT.encode())[:300], "cut short"),
         ("a.json.gz", TEXT.encode(), "not gzip"),
         ("a.json", TEXT.replace("tiny", "Köln").encode("latin1"), "not UTF-8"),
+        ("a.json", b"\x89PNG\r\n", "not UTF-8"),
         ("a.json", b"[" * 100_000, "not JSON"),
         ("a.json", b'{"name": "a package"}', "lacks the `objects`"),
         ("a.json", changed(position={"x": [0] * 91, "y": [0] * 91}), "old layout"),
@@ -94,7 +95,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(name, content):
         ("a.json", changed(type="pedestrian"), "no controllable vehicle"),
         ("a.json", json.dumps(scene([car(0, 0)])).encode(), "no controllable vehicle"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_a_bad_file_is_named_with_its_cause(name, content, cause):
     Path(name).write_bytes(content)

@@ -169,6 +169,9 @@ class Population:
             [PERTURBED if m and m.sign else EVALUATING if m else RESTING for m in self._members]
         )
         self._roles, self._env.resting = torch.from_numpy(roles), roles == RESTING
+        perturbed = (roles == PERTURBED) & self._settings.sample_actions
+        evaluating = (roles == EVALUATING) & self._settings.sample_evaluations
+        self._sampling = torch.from_numpy(perturbed | evaluating)
 
     def _decide(self, name: str, slots: TensorDict, step: TensorDict) -> Tensor:
         network, device = self._policy.networks[name], self._table.device
@@ -188,13 +191,8 @@ class Population:
         if rnn_state is not None:
             self._rnn_states[name] = rnn_state.where(active[..., None], shown["rnn_state"])
         raw = distribution.mode()
-        sampled = {
-            PERTURBED: self._settings.sample_actions,
-            EVALUATING: self._settings.sample_evaluations,
-        }
-        if roles := [role for role, samples in sampled.items() if samples]:
-            rows = torch.isin(self._roles, torch.tensor(roles)).to(device)
-            rows = rows.repeat_interleave(network.group.agents)
+        if self._settings.sample_actions or self._settings.sample_evaluations:
+            rows = self._sampling.to(device).repeat_interleave(network.group.agents)
             raw = distribution.sample(self._generator).where(rows[:, None], raw)
         return network.to_action(raw)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from voltrl.settings import SetupError
-from voltrl.settings.checks import warn_about_input
+from voltrl.settings.checks import not_utf8, warn_about_input
 from voltrl.tasks.bridge import pbn
 from voltrl.tasks.bridge.auction import first_fault
 from voltrl.tasks.bridge.notation import CALLS, SEATS, Deals, Flaw, owners_of, pack, unpack
@@ -68,7 +68,7 @@ def _usable(path: Path, readings: Callable[[str], Readings[Item]], what: str) ->
             skipped, first = skipped + 1, first or f"{place}: {flaw}"
     if not items:
         if "\0" in text or ("\ufffd" in text and not first):
-            raise SetupError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+            raise not_utf8(path)
         raise Flaw(first or f"it has no {what}")
     if skipped:
         counts = f"{skipped:,} of its {skipped + len(items):,} {what}"
@@ -135,10 +135,10 @@ def _pbn_tables(text: str) -> Readings[tuple[bytes, np.ndarray]]:
     for board in pbn.boards(text):
         deals.setdefault(board.tags.get("deal", board.place), []).append(board)
     for played in deals.values():
-        yield played[0].place, partial(_first_table, played)
+        yield played[0].place, partial(_any_table, played)
 
 
-def _first_table(played: list[pbn.Board]) -> tuple[bytes, np.ndarray]:
+def _any_table(played: list[pbn.Board]) -> tuple[bytes, np.ndarray]:
     owners = played[0].owners().tobytes()
     for board in played[1:]:
         with suppress(Flaw):
@@ -148,7 +148,7 @@ def _first_table(played: list[pbn.Board]) -> tuple[bytes, np.ndarray]:
 
 def _pbn_records(text: str) -> Readings[Record]:
     for board in pbn.boards(text):
-        if board.has_calls:
+        if board.auction_words():
             yield board.place, partial(_pbn_record, board)
 
 

@@ -40,9 +40,10 @@ class Board:
     def place(self) -> str:
         return f"board {self.tags.get('board', '?')[:20]} at line {self.line}"
 
-    @property
-    def has_calls(self) -> bool:
-        return any(_ANNOTATION.sub("", word) for word in self.sections.get("auction", []))
+    def auction_words(self) -> list[str]:
+        """Without their annotations."""
+        words = (_ANNOTATION.sub("", word) for word in self.sections.get("auction", []))
+        return [word for word in words if word]
 
     def owners(self) -> np.ndarray:
         if "deal" not in self.tags:
@@ -81,8 +82,7 @@ class Board:
 
     def calls(self) -> list[int]:
         calls: list[int] = []
-        words = (_ANNOTATION.sub("", word) for word in self.sections.get("auction", []))
-        for word in filter(None, words):
+        for word in self.auction_words():
             if word == "{":
                 raise Flaw("a comment in its auction opens with { and is not closed")
             if word.upper() == "AP":

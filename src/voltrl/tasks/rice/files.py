@@ -15,7 +15,7 @@ import numpy as np
 import yaml
 
 from voltrl.settings import SetupError
-from voltrl.settings.checks import warn_about_input
+from voltrl.settings.checks import not_utf8, warn_about_input
 from voltrl.tasks.rice.settings import MOST_REGIONS
 from voltrl.tasks.rice.world import GLOBAL, REGIONAL, Parameter, World
 
@@ -93,7 +93,7 @@ def _load(file: Traversable) -> dict[str, Any]:
     try:
         content = yaml.safe_load(data)
     except yaml.reader.ReaderError as error:
-        raise SetupError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
+        raise not_utf8(file) from error
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         cause = " ".join(str(error).split())[:200]
         raise SetupError(f"{file} is not plain YAML: {cause}. Correct it.") from error

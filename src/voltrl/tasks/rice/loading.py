@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from voltrl.settings import SetupError
+from voltrl.settings.checks import not_utf8
 from voltrl.settings.importing import import_class
 from voltrl.tasks.rice.bilateral import Bilateral
 from voltrl.tasks.rice.club import Club
@@ -34,7 +35,7 @@ def load_protocol(name: str) -> LoadedProtocol:
     try:
         source = decode_source(_read(Path(place)))
     except (UnicodeDecodeError, SyntaxError) as error:
-        raise SetupError(f"{place} is not UTF-8 text. Save it as UTF-8.") from error
+        raise not_utf8(place) from error
     except (OSError, KeyError, zipfile.BadZipFile, zlib.error) as error:
         raise SetupError(f"Cannot read the protocol in {place}: {error}. Name another.") from error
     return LoadedProtocol(run_source(source, place, class_name), source)

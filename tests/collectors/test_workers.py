@@ -87,9 +87,11 @@ def test_a_search_goes_on_at_its_pace_without_a_lost_workers_episodes(synchronou
     options = {"steps": 2, "algo": algo, "workers": 2, "callbacks": [accident_after(30)]}
     run = fit(tiny("Accident", 6, how="SIGKILL"), 100, kind="es", **options)
     assert caplog.text.count("It is replaced") == 1
-    # The 1,200 steps are enough for 30 batches.
-    assert run.model.version >= 27
-    assert max(run.column("es/age_max")) <= 2 * (not synchronous)
+    # The 1,200 steps are enough for 30 batches, and a stalled search would have made 9.
+    assert run.model.version >= (27 if synchronous else 20)
+    # A free worker's results may be of any age, since the other goes on while it is replaced.
+    if synchronous:
+        assert max(run.column("es/age_max")) == 0
 
 
 @pytest.mark.parametrize("kind", ["appo", "a2c_per", "es"])

@@ -4,10 +4,11 @@ import logging
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from functools import cache
-from multiprocessing import parent_process
 from typing import Any
 
 from voltrl.settings.defaults import scalars
+
+_log = logging.getLogger(__name__)
 
 
 class SetupError(ValueError):
@@ -39,8 +40,11 @@ def not_utf8(path: object) -> SetupError:
 @cache
 def warn_about_input(text: str) -> None:
     """Once, for a file that is read whole. The learner reads it before any worker does."""
-    if parent_process() is None:
-        logging.getLogger(__name__).warning("Warning: %s", text)
+    _log.warning("Warning: %s", text)
+
+
+def leave_warnings_to_the_learner() -> None:
+    _log.disabled = True
 
 
 def require_numbers(settings: Mapping[str, Any]) -> None:

@@ -102,6 +102,23 @@ def test_each_pong_player_sees_its_own_paddle_on_the_right():
     assert moved(0) == moved(1) == [False, True]
 
 
+def test_a_point_can_end_both_players_episodes_and_the_score_can_be_cropped_off():
+    moves = np.random.default_rng(0).integers(6, size=(150, 1, 2))
+    plain, changed = (
+        play(make_env(PongDuelSettings(crop=on, terminal_on_reward=on), [0]), moves)[0]["next"]
+        for on in (False, True)
+    )
+    points = plain["agents", "reward"].any(1)
+    assert points.sum() >= 2
+    assert not plain["agents", "terminated"].any()
+    assert changed["agents", "terminated"].equal(points[:, None].expand(-1, 2))
+    assert not changed["done"].any()
+    # The middle of a row is blank but for the ball, unless a digit or a wall lies there.
+    for steps, blank in ((plain, False), (changed, True)):
+        court = steps["agents", "observation"][30:, 0, -1, :, 15:-15].median(0).values
+        assert (len(court.unique()) == 1) == blank
+
+
 def test_refusing_to_serve_makes_a_long_game_but_no_score():
     last = play(make_env(PongDuelSettings(), [0]), np.zeros((300, 1, 2), int))[0, -1]
     assert not last["next", "done"]

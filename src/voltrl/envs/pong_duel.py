@@ -18,6 +18,7 @@ _CLASSIC_FOR_TWO = 4
 _MOST_IDLE_FRAMES = 30
 # A player loses a point, which nobody wins, each time that it has held the ball for this long.
 _FRAMES_PER_FINE = 120
+_COURT = slice(34, 194)
 
 
 class PongDuelEnv(BatchedEnv):
@@ -82,7 +83,10 @@ class PongDuelEnv(BatchedEnv):
         fines = -torch.from_numpy(reward.sum(1))
         self._in_play += 1 - fines * _FRAMES_PER_FINE / self._settings.frame_skip
         metrics = {"length_in_play": self._in_play.clone()}
-        return {"done": done, "metrics": metrics, AGENTS: {"reward": torch.from_numpy(reward)}}
+        own = {"reward": torch.from_numpy(reward)}
+        if self._settings.terminal_on_reward:
+            own["terminated"] = (own["reward"].any(1) | done)[:, None].repeat(1, 2)
+        return {"done": done, "metrics": metrics, AGENTS: own}
 
     def reset_envs(self, which: Tensor) -> None:
         for index in which.nonzero()[:, 0].tolist():
@@ -98,5 +102,6 @@ class PongDuelEnv(BatchedEnv):
 
     def _screens(self, games: list[ParallelAtariEnv]) -> Tensor:
         """[games, 1, size, size]. Pong does not flicker, so the latest frame shows everything."""
-        screens = np.stack([game.ale.getScreenGrayscale()[None, ..., 0] for game in games])
+        lines = _COURT if self._settings.crop else slice(None)
+        screens = np.stack([game.ale.getScreenGrayscale()[None, lines, :, 0] for game in games])
         return adaptive_avg_pool2d(torch.tensor(screens).float(), self._settings.frame_size).byte()

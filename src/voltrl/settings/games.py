@@ -113,3 +113,7 @@ class PongDuelSettings(GameSettings):
     """Latest frames that make one observation."""
     frame_size: PositiveInt = 84
     """Height and width of a frame, in pixels."""
+    terminal_on_reward: bool = field(default=False, kw_only=True)
+    """Tell the learner that an episode ends at each point or fine. The game goes on."""
+    crop: bool = field(default=False, kw_only=True)
+    """Show only the court, without the score and the walls."""

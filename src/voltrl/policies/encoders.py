@@ -110,7 +110,8 @@ class SetEncoder(nn.Module):
 
     def __init__(self, shape: tuple[int, ...], settings: PolicySettings) -> None:
         super().__init__()
-        widths = [shape[1] - 1, *(settings.hidden[:1] * 2 or [_ITEM_FEATURES])]
+        hidden = settings.set_hidden or settings.hidden[:1] * 2 or [_ITEM_FEATURES]
+        widths = [shape[1] - 1, *hidden]
         self.items = MLP(widths, "relu", replace(settings, batch_norm=False))
         self.features = 2 * self.items.features + 1
 

@@ -81,7 +81,8 @@ class SetInput(Input):
         self.normalizer = _normalizer(Box(-np.inf, np.inf, (space.shape[1] - 1,)), settings)
 
     def forward(self, raw: Tensor, dtype: torch.dtype) -> Tensor:
-        present, numbers = raw[..., :1], self._standardized(self.normalizer, raw[..., 1:])
+        present = (raw[..., :1] > 0).to(raw.dtype)
+        numbers = self._standardized(self.normalizer, raw[..., 1:])
         return torch.cat([present, numbers * present], -1).to(dtype)
 
     def moments(self, raw: Tensor, rows: Tensor, pooled: bool) -> Moments | None:

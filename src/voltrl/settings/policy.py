@@ -70,6 +70,8 @@ class PolicySettings(Settings, prefix="policy."):
     """
     observation_clip: Positive = field(default=10.0, kw_only=True)
     """A standardised number is cut to this many deviations."""
+    set_hidden: list[int] = field(default_factory=list, kw_only=True)
+    """Widths of the MLP that each item of a sequence goes through; or two of the first `hidden`."""
 
     @property
     def has_own_encoder(self) -> bool:
@@ -84,7 +86,7 @@ class PolicySettings(Settings, prefix="policy."):
             )
         if self.encoder_kwargs and not self.has_own_encoder:
             raise SetupError("policy.encoder_kwargs are for your own. Name it in policy.encoder.")
-        for name in ("hidden", "public_hidden", "impala_channels"):
+        for name in ("hidden", "public_hidden", "set_hidden", "impala_channels"):
             if min(widths := getattr(self, name), default=1) < 1:
                 raise SetupError(f"policy.{name}={widths} needs positive widths, as in [64,64].")
         points = self.initial_logits

@@ -6,6 +6,7 @@ import torch
 from harness import evaluate, fit, logged, parity_failures, shared_file, train
 from tiny_scenes import car, scene, write
 
+from voltrl.policies.encoders import SetEncoder
 from voltrl.policies.stored import policy_weights, read_checkpoint
 from voltrl.settings import DrivingSettings
 
@@ -46,6 +47,15 @@ def test_it_learns_to_drive_where_doing_nothing_does_badly():
     assert found["eval/score"] == found["eval/goal_rate"] > 0.3
 
 
+def test_sets_train_through_a_narrow_encoder_with_slots_that_are_empty():
+    env = DrivingSettings(num_envs=2, max_vehicles=6, observation="sets")
+    run = fit(env, 2, kind="mappo", steps=4, policy={"set_hidden": [5], "recurrent": "gru"})
+    pools = run.model.policy.networks["agents"].modules()
+    widths = {each.items.features for each in pools if isinstance(each, SetEncoder)}
+    assert widths == {5}
+    assert all(weight.isfinite().all() for weight in run.model.parameters())
+
+
 def test_evaluation_has_its_own_scenes_wherever_it_is_run(capsys, monkeypatch):
     write(scene([car(0, 0, speed=5)]), "training/a.json")
     write(scene([car(0, y, speed=5) for y in (0, 9, 18)]), "testing.json")
@@ -68,10 +78,11 @@ def test_a_fault_in_evaluations_scenes_shows_before_training(capsys):
     assert not Path("run").exists()
 
 
-def test_a_continued_run_equals_the_unbroken_one():
+@pytest.mark.parametrize("pool", [0, 3])
+def test_a_continued_run_equals_the_unbroken_one(pool):
     write(scene([car(0, y, speed=5) for y in (0, 9, 18)]), "a.json")
     settings = ("algo=rmappo", *SMALL, "env.scenes=a.json", "algo.lr_schedule=constant")
-    settings += ("env.episodes_per_scene=1",)
+    settings += (f"env.episodes_per_scene={1 + pool}", f"env.scene_pool={pool}")
     train(*settings, "total_steps=640").rename("unbroken")
     train(*settings, "total_steps=240")
     train(*settings, "total_steps=640")

@@ -143,3 +143,15 @@ def test_the_options_of_the_reward():
     )
     torch.testing.assert_close(penalty, plain - 0.06)
     torch.testing.assert_close(team, plain.sum(1, keepdim=True).expand(-1, 2))
+
+
+def test_the_pay_for_following_the_log_halves_at_two_metres_and_ends_with_the_log():
+    cars, rushing = [car(0, 0, speed=5, valid=range(31))], [(5, 10, 2)] * 80
+    plain, pulled = (
+        episode(simulator(cars, log_reward=pay), *rushing)["next", "agents", "reward"][:, 0]
+        for pay in (0, 0.3)
+    )
+    # At 2 m/s² it is t² ahead of a log that lasts two seconds.
+    ahead = (torch.arange(1, 21) / 10) ** 2
+    torch.testing.assert_close((pulled - plain)[:20], 0.3 / (1 + ahead / 2))
+    assert pulled[20:].equal(plain[20:])

@@ -164,8 +164,29 @@ def test_ten_thousand_scenes_are_read_only_as_they_come_and_few_are_kept():
         os.link(original, f"scenes/{number}.json")
     source = supply.SceneSupply(DrivingSettings(scenes="scenes"), np.random.default_rng(0))
     assert len({source.draw()[0] for _ in range(100)}) == 100
-    cache = source._read.cache_info()
-    assert (cache.misses, cache.currsize) == (100, 32)
+    cache = source.load.cache_info()
+    assert (cache.misses, cache.currsize) == (100, 64)
+
+    settings = DrivingSettings(scenes="scenes", scene_pool=40, episodes_per_scene=16)
+    source = supply.SceneSupply(settings, np.random.default_rng(0))
+    drawn = [source.draw()[0] for _ in range(32 + 1600)]
+    cache = source.load.cache_info()
+    assert len(set(drawn)) == cache.misses == 32 + 1600 / 16
+    assert cache.currsize == 40 + 64
+    # Without the pool, these would be of two scenes.
+    assert len(set(drawn[-32:])) > 16
+    assert set(drawn[-16:]) <= set(list(dict.fromkeys(drawn))[-40:])
+
+
+def test_a_pool_forgets_the_files_that_have_gone_when_a_run_continues():
+    settings = DrivingSettings(scenes="scenes", scene_pool=8)
+    gone, _ = (write(GOOD, f"scenes/{name}.json") for name in "ab")
+    source = supply.SceneSupply(settings, np.random.default_rng(0))
+    assert {Path(source.draw()[0]).name for _ in range(40)} == {"a.json", "b.json"}
+    gone.unlink()
+    later = supply.SceneSupply(settings, np.random.default_rng(0))
+    later.load_state_dict(source.state_dict())
+    assert {Path(later.draw()[0]).name for _ in range(40)} == {"b.json"}
 
 
 @pytest.mark.parametrize("seed", range(12))

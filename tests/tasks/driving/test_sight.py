@@ -115,6 +115,22 @@ def test_the_full_view_by_hand():
     np.testing.assert_allclose(filled(view, 13_458, 4, 3), [[1, 30, 0]], atol=1e-5)
 
 
+def test_the_sets_are_the_blocks_of_the_full_view():
+    cars = [car(0, 0, speed=2), car(10, 3), car(20, -9)]
+    roads = [road("lane", (4, -1), (5, -1), (6, -1)), road("stop_sign", (30, 0))]
+    view, sets = first_view(cars, roads), first_view(cars, roads, "sets")
+    blocks = {
+        "vehicles": filled(view, 10, 16),
+        "road_points": filled(view, 218, 1000),
+        "stop_signs": filled(view, 13_458, 4, 3),
+    }
+    assert [len(rows) for rows in blocks.values()] == [2, 3, 1]
+    np.testing.assert_array_equal(sets["own"], view[:10])
+    for name, rows in blocks.items():
+        np.testing.assert_array_equal(sets[name][: len(rows)], rows)
+        assert not sets[name][len(rows) :].any()
+
+
 def test_the_nearest_thousand_road_points_come_in_order():
     points = np.random.default_rng(0).uniform(-60, 60, (9000, 2))
     view = first_view([car(0, 0, speed=2)], [road("lane", *points)])

@@ -19,6 +19,7 @@ from voltrl.tasks.driving.supply import SceneKey, SceneSupply
 from voltrl.tasks.driving.world import Worlds
 
 IDLE = "idle_"
+"""Marks a metric of the baseline that does nothing."""
 _STATE_SIZE = 5
 
 
@@ -42,14 +43,15 @@ class DrivingEnv(BatchedEnv):
 
     @staticmethod
     def bytes_per_env(settings: DrivingSettings) -> int:
-        view = full_view if settings.observation == "full" else compact_view
+        view = compact_view if settings.observation == "compact" else full_view
         # Each step writes its float32 observations beside the last ones.
         return settings.max_vehicles * 2 * 4 * view.SIZE
 
     def __init__(self, settings: DrivingSettings, seeds: Sequence[int]) -> None:
-        view = full_view if settings.observation == "full" else compact_view
+        view = compact_view if settings.observation == "compact" else full_view
         slots = settings.max_vehicles
-        observation = Box(-np.inf, np.inf, (view.SIZE,))
+        self._as_sets = settings.observation == "sets"
+        observation = full_view.sets_space() if self._as_sets else Box(-np.inf, np.inf, [view.SIZE])
         accelerations, steering_angles, head_angles = motion.ACTION_GRID
         action = MultiDiscrete(
             [accelerations, steering_angles, head_angles if settings.turn_head else 1]
@@ -69,6 +71,7 @@ class DrivingEnv(BatchedEnv):
             float(settings.collision_penalty),
             settings.shaping == "bonus",
             settings.turn_head,
+            float(settings.log_reward),
         )
         self._look, self._shape = view.observe, (len(seeds), slots, view.SIZE)
         self._random = np.random.default_rng(list(seeds))
@@ -81,8 +84,9 @@ class DrivingEnv(BatchedEnv):
     def observe(self) -> Tree:
         cars = self._slots()
         active = self._in_use() & cars["present"] & ~cars["leaving"]
+        seen = torch.from_numpy(self._observations)
         own = {
-            "observation": torch.from_numpy(self._observations),
+            "observation": full_view.as_sets(seen) if self._as_sets else seen,
             "active_mask": torch.from_numpy(active),
         }
         return {AGENTS: own, **({"state": self._state(active)} if self.shows_own_state else {})}
@@ -108,7 +112,8 @@ class DrivingEnv(BatchedEnv):
         scenes = np.flatnonzero(which.numpy())
         for index in scenes.tolist():
             last = self.episodes.get(index)
-            if last is None or last.number >= self._settings.episodes_per_scene:
+            in_a_row = 1 if self._settings.scene_pool else self._settings.episodes_per_scene
+            if last is None or last.number >= in_a_row:
                 (key, scene), number = self._supply.draw(), 1
             else:
                 key, scene, number = last.key, last.scene, last.number + 1
@@ -199,9 +204,6 @@ class DrivingEnv(BatchedEnv):
             found = episode_metrics(cars) | episode.baseline
             table[:, index] = [found[name] for name in names]
         return dict(zip(names, torch.from_numpy(table), strict=True))
-
-
-"""Marks a metric of the baseline that does nothing."""
 
 
 def metric_names(settings: DrivingSettings) -> tuple[str, ...]:

@@ -3,8 +3,11 @@
 import math
 
 import numpy as np
+from gymnasium.spaces import Box, Dict
+from torch import Tensor
 
 from voltrl.envs.compiling import Record, compiled, inner
+from voltrl.envs.encoded import PaddedSequence
 from voltrl.tasks.driving import sight
 from voltrl.tasks.driving.geometry import norm, turned_back, wrap
 from voltrl.tasks.driving.world import Worlds
@@ -21,6 +24,29 @@ _FOUND = np.dtype([("distance", "f4"), ("slope", "f4"), ("point", "i4"), ("kind"
 # Real maps have 1,000 points in the nearest of these rings, and then the rest is never looked at.
 _RINGS = (20.0, 28.0, 40.0, 56.0, sight.RADIUS)
 _BUCKETS = 2048
+_SETS = {
+    "vehicles": (VEHICLES, MOST_VEHICLES, ROW),
+    "road_points": (POINTS, MOST_POINTS, ROW),
+    "stop_signs": (SIGNS, MOST_SIGNS, SIGN_ROW),
+}
+
+
+def sets_space() -> Dict:
+    """Each of Nocturne's rows begins with a 1, as an item of a padded sequence does."""
+    sets = {
+        name: PaddedSequence(Box(-np.inf, np.inf, (width - 1,)), True, rows)
+        for name, (_, rows, width) in _SETS.items()
+    }
+    return Dict({"own": Box(-np.inf, np.inf, (VEHICLES,)), **sets})
+
+
+def as_sets(observations: Tensor) -> dict[str, Tensor]:
+    """[..., SIZE], as views of its blocks."""
+    sets = {
+        name: observations[..., first : first + rows * width].unflatten(-1, (rows, width))
+        for name, (first, rows, width) in _SETS.items()
+    }
+    return {"own": observations[..., :VEHICLES], **sets}
 
 
 @compiled

@@ -18,6 +18,7 @@ DO_NOTHING = (3, 10, 2)
 HIT_VEHICLE, HIT_EDGE = 1, 2
 _GOAL_BONUS = 8.0
 _SHAPING = 0.02
+_METRES_TO_HALF_PAY = 2.0
 
 
 class Rules(NamedTuple):
@@ -26,6 +27,7 @@ class Rules(NamedTuple):
     collision_penalty: float
     shaping_is_bonus: bool
     turn_head: bool
+    log_reward: float
 
 
 @compiled
@@ -95,6 +97,8 @@ def _step_scene(worlds: Worlds, scene: int, actions: np.ndarray, rules: Rules) -
             car.last_strayed = norm(car.x - tracks[index, now, 0], car.y - tracks[index, now, 1])
             car.strayed += car.last_strayed
             car.compared += 1
+            # A bonus, since a charge for straying would pay a vehicle to leave early.
+            car.reward += rules.log_reward / (1 + car.last_strayed / _METRES_TO_HALF_PAY)
         anyone_left |= not car.leaving
     return now == SAMPLES - 1 or not anyone_left
 

@@ -1,11 +1,11 @@
 """Settings of driving."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
 from voltrl.settings.checks import SetupError
 from voltrl.settings.envs import EnvSettings
-from voltrl.settings.ranges import Fraction, NonNegative, PositiveInt
+from voltrl.settings.ranges import Fraction, NonNegative, NonNegativeInt, PositiveInt
 from voltrl.settings.references import absolute
 
 
@@ -24,11 +24,11 @@ class DrivingSettings(EnvSettings):
     generated_share: Fraction = 0.0
     """The share of training's scenes that are generated although `scenes` is given."""
     episodes_per_scene: PositiveInt = 8
-    """Training plays a scene this many times in a row, since reading or making one is slow."""
+    """Training plays this many episodes for each scene that it reads or makes, which is slow."""
     max_vehicles: PositiveInt = 20
     """At most this many are controlled, drawn anew for each episode. The rest replay their log."""
-    observation: Literal["compact", "full"] = "compact"
-    """`full` is Nocturne's, of 13,470 numbers."""
+    observation: Literal["compact", "full", "sets"] = "compact"
+    """`full` is Nocturne's, of 13,470 numbers. `sets` is the same, split up for the set encoder."""
     turn_head: bool = True
     """Otherwise the only head angle on offer is straight ahead."""
     remove_at_goal: bool = True
@@ -43,6 +43,10 @@ class DrivingSettings(EnvSettings):
     """Pay each vehicle in the scene the sum of all their rewards."""
     baseline: bool = False
     """Also report what doing nothing achieves. Evaluation sets this for itself."""
+    scene_pool: NonNegativeInt = field(default=0, kw_only=True)
+    """Draw each episode from this many of the latest scenes. With 0, a scene's come in a row."""
+    log_reward: NonNegative = field(default=0.0, kw_only=True)
+    """Paid for each step at the logged position, and half of it at 2 m from there."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -52,9 +56,8 @@ class DrivingSettings(EnvSettings):
 
     def for_eval(self) -> Self:
         scenes = self.eval_scenes or self.scenes
-        return replace(
-            self, scenes=scenes, eval_scenes=None, generated_share=0.0, episodes_per_scene=1
-        )
+        each_once = replace(self, generated_share=0.0, episodes_per_scene=1, scene_pool=0)
+        return replace(each_once, scenes=scenes, eval_scenes=None)
 
     def evaluations(self) -> list[Self]:
         rates = replace(self.for_eval(), baseline=True)

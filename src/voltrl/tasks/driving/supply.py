@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import deque
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,8 @@ SceneKey = int | str
 
 _SUFFIXES = (".json", ".json.gz")
 _NOCTURNES_INDEX = "valid_files.json"
-_SCENES_KEPT = 32
+_SCENES_KEPT = 64
+_FIRST_IN_POOL = 32
 
 _log = logging.getLogger(__name__)
 
@@ -27,7 +29,7 @@ _log = logging.getLogger(__name__)
 class SceneSupply:
     """Deals files like cards, so that each comes once before any comes again.
 
-    A file is read when it is dealt, and only the latest few are kept.
+    A file is read when it is dealt, and only the pool's and the latest few are kept.
     """
 
     def __init__(self, settings: DrivingSettings, random: Generator) -> None:
@@ -37,12 +39,38 @@ class SceneSupply:
         self._files = scene_files(Path(settings.scenes)) if settings.scenes else []
         self._deck: list[int] = []
         self._unusable: set[int] = set()
-        self._read = lru_cache(_SCENES_KEPT)(read_scene)
+        self._pool: deque[SceneKey] = deque(maxlen=settings.scene_pool)
+        self._episodes_per_scene, self._episodes = settings.episodes_per_scene, 0
+        self.load = lru_cache(settings.scene_pool + _SCENES_KEPT)(_load)
 
     def draw(self) -> tuple[SceneKey, Scene]:
+        """A new scene; or with a pool, any of its scenes."""
+        if not self._pool.maxlen:
+            return self._deal()
+        # The first ones come at once, so that no update sees only a few.
+        if self._episodes < _FIRST_IN_POOL or self._episodes % self._episodes_per_scene == 0:
+            self._pool.append(self._deal()[0])
+            key = self._pool[-1]
+        else:
+            key = self._pool[self._random.integers(len(self._pool))]
+        self._episodes += 1
+        return key, self.load(key)
+
+    def state_dict(self) -> dict[str, Any]:
+        dealing = {"deck": list(self._deck), "files": len(self._files)}
+        return dealing | {"pool": list(self._pool), "episodes": self._episodes}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._deck = list(state["deck"]) if state["files"] == len(self._files) else []
+        files = set(self._files)
+        self._pool.clear()
+        self._pool.extend(x for x in state.get("pool", ()) if isinstance(x, int) or x in files)
+        self._episodes = state["episodes"] if self._pool else 0
+
+    def _deal(self) -> tuple[SceneKey, Scene]:
         if self._random.random() < self._generated_share:
             seed = int(self._random.integers(2**62))
-            return seed, generate_scene(seed)
+            return seed, self.load(seed)
         while True:
             self._deck = self._deck or self._random.permutation(len(self._files)).tolist()
             number = self._deck.pop()
@@ -51,15 +79,6 @@ class SceneSupply:
                     return self._files[number], self.load(self._files[number])
                 except BadScene as error:
                     self._set_aside(number, error)
-
-    def load(self, key: SceneKey) -> Scene:
-        return generate_scene(key) if isinstance(key, int) else self._read(Path(key))
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"deck": list(self._deck), "files": len(self._files)}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._deck = list(state["deck"]) if state["files"] == len(self._files) else []
 
     def _set_aside(self, number: int, error: BadScene) -> None:
         self._unusable.add(number)
@@ -70,6 +89,10 @@ class SceneSupply:
                 f"No scene in {self._path} can be used. Name another. {error}"
             ) from error
         _log.warning("Warning: %s It is skipped.", error)
+
+
+def _load(key: SceneKey) -> Scene:
+    return generate_scene(key) if isinstance(key, int) else read_scene(Path(key))
 
 
 def scene_files(path: Path) -> list[str]:

@@ -137,10 +137,11 @@ def test_the_baseline_gets_no_more_steps_than_the_policy():
 
 def test_the_options_of_the_reward():
     cars = [car(0, 0, speed=4, valid=range(31)), car(0, 9, speed=1.5)]
-    plain, penalty, team = (
+    plain, penalty, bare, team = (
         episode(simulator(cars, **options))["next", "agents", "reward"][:18, :2]
-        for options in ({}, {"shaping": "penalty"}, {"team_reward": True})
+        for options in ({}, {"shaping": "penalty"}, {"shaping": "none"}, {"team_reward": True})
     )
+    assert bare.tolist() == [[0, 0]] * 17 + [[8, 0]]
     torch.testing.assert_close(penalty, plain - 0.06)
     torch.testing.assert_close(team, plain.sum(1, keepdim=True).expand(-1, 2))
 

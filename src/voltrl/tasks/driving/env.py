@@ -69,6 +69,7 @@ class DrivingEnv(BatchedEnv):
             settings.remove_at_goal,
             settings.remove_on_collision,
             float(settings.collision_penalty),
+            settings.shaping != "none",
             settings.shaping == "bonus",
             settings.turn_head,
             float(settings.log_reward),

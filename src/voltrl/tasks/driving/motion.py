@@ -25,6 +25,7 @@ class Rules(NamedTuple):
     remove_at_goal: bool
     remove_on_collision: bool
     collision_penalty: float
+    shaped: bool
     shaping_is_bonus: bool
     turn_head: bool
     log_reward: float
@@ -121,7 +122,7 @@ def _judge(car: Record, rules: Rules) -> None:
     gaps = distance / car.first_distance + speed_gap / 40 + heading_gap / math.tau
     car.reward = (
         _GOAL_BONUS * car.at_goal
-        + _SHAPING * (3 * rules.shaping_is_bonus - gaps)
+        + _SHAPING * rules.shaped * (3 * rules.shaping_is_bonus - gaps)
         - rules.collision_penalty * hit
     )
     car.arrived |= car.at_goal

@@ -37,8 +37,8 @@ class DrivingSettings(EnvSettings):
     """A vehicle leaves the scene when it hits another or a road edge."""
     collision_penalty: NonNegative = 0.0
     """Taken from the reward of each step that ends in a collision. A goal pays 8."""
-    shaping: Literal["bonus", "penalty"] = "bonus"
-    """Pay for being close to the goal's place, speed and heading, or charge for being far."""
+    shaping: Literal["bonus", "penalty", "none"] = "bonus"
+    """Pay for being close to the goal's place, speed and heading; charge for being far; or not."""
     team_reward: bool = False
     """Pay each vehicle in the scene the sum of all their rewards."""
     baseline: bool = False

@@ -30,6 +30,17 @@ def test_rnd_visits_more_of_a_lake_than_plain_ppo():
     assert cells("voltrl.RND") > 1.3 * cells()
 
 
+@pytest.mark.parametrize("optimizer", ["adam", "soap"])
+def test_an_extension_with_a_rate_of_its_own_learns_alike_at_any_rate_of_the_policy(optimizer):
+    def predictor(policy_lr, own_lr):
+        rnd = voltrl.RND(lr=own_lr)
+        fit(lake(5), 1, algo={"extensions": [rnd], "lr": policy_lr, "optimizer": optimizer})
+        return rnd.errors["agents"].head.bias.detach()
+
+    torch.testing.assert_close(predictor(1e-4, 1e-3), predictor(1e-2, 1e-3))
+    assert not predictor(1e-4, 1e-3).allclose(predictor(1e-4, 2e-3), atol=1e-5)
+
+
 def test_rnd_is_under_sixty_lines():
     source = (TESTS.parent / "src/voltrl/extensions/rnd.py").read_text()
     assert len(source.splitlines()) < 60
@@ -39,7 +50,8 @@ def test_rnd_is_under_sixty_lines():
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("env", [tiny("Mixed"), RelaySettings()], ids=["images", "groups"])
 def test_rnd_learns_beside_a_second_extension(kind, env):
-    algo = {"extensions": ["voltrl.RND", "tiny_seams.PredictAction"], "lr": 3e-3}
+    rnd = {"path": "voltrl.RND", "lr": 3e-3}
+    algo = {"extensions": [rnd, "tiny_seams.PredictAction"], "lr": 3e-3}
     run = fit(env, 8, kind=kind, algo=algo, replay=REPLAY, policy={"recurrent": "gru"})
     assert run.column("learn/rnd_loss")[-1] < run.column("learn/rnd_loss")[0]
     # Not against the first update, whose replay may hold only some of the groups.
@@ -51,7 +63,7 @@ def test_rnd_learns_beside_a_second_extension(kind, env):
 
 
 def test_rnd_pays_more_for_what_is_new_and_leaves_its_target_alone():
-    rnd = voltrl.RND(weight=1)
+    rnd = voltrl.RND(weight=1, lr=3e-3)
     run = fit(lake(20), 3, algo={"extensions": [rnd], "lr": 3e-3, "epochs": 20})
     (batch,) = run.model.make_batches(run.rollouts[-1].groups)
     familiar = rnd.reward("agents", batch)

@@ -12,12 +12,14 @@ class RND(Extension):
 
     The bonus is `weight` times that error, over the root mean square of all the errors so far. The
     latest batch's mean is taken off, or an agent would earn most by never ending its episode.
+    A predictor with a much higher `lr` learns each observation at once, and the bonus vanishes.
     """
 
-    def __init__(self, weight: float = 0.01) -> None:
+    def __init__(self, weight: float = 0.01, lr: float = 6e-4) -> None:
         super().__init__()
         Range(at_least=0).require("RND's weight", weight)
-        self.weight = weight
+        Range(at_least=0).require("RND's lr", lr)
+        self.weight, self.lr = weight, lr
 
     def setup(self, policy: Policy) -> None:
         self.errors = {name: _Error(network) for name, network in policy.networks.items()}

@@ -23,6 +23,9 @@ class Extension(nn.Module):
     run. It lives in the learner alone. `group` is the name of the batch's group of agents.
     """
 
+    lr: float | None = None
+    """The learning rate of its weights, in place of `algo.lr`. The schedule still applies."""
+
     def setup(self, policy: Policy) -> None:
         """Build any layers. Keep no part of the policy: each batch has its `network`."""
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 import torch
-from benchmarks import a2c, appo, es, faults, gpu, mappo, page, rice, scaling, untuned
+from benchmarks import a2c, appo, duel, es, faults, gpu, mappo, page, rice, scaling, untuned
 from benchmarks.measuring import ROOT, TRAINED
 
 BENCHMARKS = {
@@ -19,6 +19,7 @@ BENCHMARKS = {
     for measure in (
         *(untuned.defaults, untuned.time_to_mark, untuned.start_up),
         *(appo.pong, appo.breakout, appo.boxing, appo.nature, appo.cartpole, appo.rnd),
+        duel.pong_duel,
         *(mappo.simulator, mappo.generated_driving, mappo.real_driving),
         *(mappo.navigation, mappo.simple_spread),
         *(a2c.bridge_simulator, a2c.bridge, a2c.replay),

@@ -62,7 +62,6 @@ class PongDuelEnv(BatchedEnv):
         self.steps_per_second = 60 / settings.frame_skip
         self._settings = settings
         self._games = games
-        self._players = players
         self._randoms = [np.random.default_rng(seed) for seed in seeds]
         self._frames = torch.zeros(len(seeds), *shape, dtype=torch.uint8)
         self._in_play = torch.zeros(len(seeds))
@@ -73,13 +72,14 @@ class PongDuelEnv(BatchedEnv):
 
     def step_envs(self, actions: dict[str, Tensor]) -> Tree:
         reward = np.zeros((self.num_envs, 2), np.float32)
-        for game, moves, earned in zip(self._games, actions[AGENTS].tolist(), reward, strict=True):
+        for game, moves, earned in zip(self._games, actions[AGENTS].numpy(), reward, strict=True):
+            # PettingZoo's own step would also read the memory and the lives after every frame.
+            joysticks = game.action_mapping[moves]
             for _ in range(self._settings.frame_skip):
-                if game.agents:
-                    points = game.step(dict(zip(self._players, moves, strict=True)))[1]
-                    earned += [points.get(player, 0) for player in self._players]
+                if not game.ale.game_over():
+                    earned += game.ale.act(joysticks)
         self._frames = torch.cat([self._frames[:, 1:], self._screens(self._games)], 1)
-        done = torch.tensor([not game.agents for game in self._games])
+        done = torch.tensor([game.ale.game_over() for game in self._games])
         fines = -torch.from_numpy(reward.sum(1))
         self._in_play += 1 - fines * _FRAMES_PER_FINE / self._settings.frame_skip
         metrics = {"length_in_play": self._in_play.clone()}

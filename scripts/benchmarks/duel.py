@@ -12,6 +12,7 @@ from benchmarks.measuring import Result, at_least, at_most, output, runs, spread
 from voltrl.collectors.machine import one_torch_thread
 from voltrl.envs.env_spec import AGENTS
 from voltrl.envs.making import make_env
+from voltrl.envs.spaces import choice_counts
 from voltrl.policies.stored import read_checkpoint
 from voltrl.settings import PongDuelSettings
 
@@ -41,10 +42,11 @@ def points_against_random(folder: Path) -> list[float]:
     env = make_env(PongDuelSettings(**stored), range(2 * _GAMES_A_SIDE))
     games, sides = torch.arange(env.num_envs), torch.arange(env.num_envs) % 2
     won, lost = torch.zeros(2, env.num_envs)
+    (options,) = choice_counts(env.env_spec.groups[AGENTS].action)
     torch.manual_seed(0)
     step = env.reset()
     for _ in range(_STEPS):
-        moves = torch.randint(env.env_spec.groups[AGENTS].action.n, (env.num_envs, 2))
+        moves = torch.randint(options, (env.num_envs, 2))
         seen = step[AGENTS, "observation"][games, sides].numpy()
         moves[games, sides] = torch.as_tensor(policy.predict(seen, deterministic=False)[0])
         taken, step = env.step_and_maybe_reset(step.set((AGENTS, "action"), moves))

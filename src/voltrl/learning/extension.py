@@ -67,6 +67,11 @@ class Extensions(nn.ModuleList):
             self._named[name + str(len(self) + 1) * (name in self._named)] = made
             self.append(made)
 
+    def own_rates(self) -> dict[Tensor, float]:
+        """The learning rate of each weight whose extension has one."""
+        each = self._named.values()
+        return {weight: x.lr for x in each if x.lr is not None for weight in x.parameters()}
+
     @torch.no_grad()
     def add_rewards(self, reward: Tensor, batch: TrainBatch) -> Tensor:
         for bonus in self._ask("reward", batch.valid, batch):

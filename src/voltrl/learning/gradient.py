@@ -126,9 +126,7 @@ class GradientAlgorithm(Algorithm):
 
     def configure_optimizers(self) -> Optimizer:
         lr, factors = self.algo.lr, self.lr_factors()
-        for extension in self.extensions:
-            if lr and extension.lr is not None:
-                factors = factors | dict.fromkeys(extension.parameters(), extension.lr / lr)
+        factors = factors | {w: own / lr for w, own in self.extensions.own_rates().items() if lr}
         if self.algo.optimizer == "soap":
             layers = [
                 {"params": layer, "lr": lr * factors.get(layer[0], 1) * soap.rate_factor(layer[0])}

@@ -132,7 +132,7 @@ def test_the_slurm_script_requeues_only_after_the_warning_signal(status, requeue
 @pytest.mark.parametrize("algo", ["appo", "a2c_per", "bc"])
 def test_ranks_train_two_extensions_alike(algo):
     own = {"a2c_per": ("replay.warmup=8", "replay.batch_size=8"), "bc": ("teacher=random",)}
-    extensions = "algo.extensions=[voltrl.RND,tiny_seams.PredictAction]"
+    extensions = "algo.extensions=[{path:voltrl.RND,lr:0.004},tiny_seams.PredictAction]"
     settings = (f"algo={algo}", extensions, *own.get(algo, ()), "workers=0", "total_steps=512")
     python(TRAIN_PY, *DDP, *SEED_LOG, *settings, "run_dir=run")
     first, second = (torch.load(f"run/module{rank}.pt") for rank in (0, 1))

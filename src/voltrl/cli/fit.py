@@ -7,7 +7,7 @@ import shlex
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +22,8 @@ from voltrl.cli.settings_files import check_given_files
 from voltrl.collectors.workers.pool import WorkersLost
 from voltrl.learning.algorithm import Algorithm
 from voltrl.policies.stored import user_code
-from voltrl.runs.defaults import defaults_in, find_folder, kept_settings
-from voltrl.runs.folder import RunFolder, read_record
+from voltrl.runs.defaults import defaults_in, find_folder, inherited_settings, kept_settings
+from voltrl.runs.folder import RunFolder, holds_work, read_record
 from voltrl.runs.training import Training, say, train
 from voltrl.settings import EnvSettings, SetupError
 from voltrl.settings.checks import require_numbers
@@ -48,10 +48,10 @@ def fit(
     """A Python program that calls this may `finish` what has been built, with its own objects."""
     _quiet_libraries()
     parser = Parser(arguments, __doc__)
-    folder = _folder_for(parser)
-    if (registry := folder.config["registry"]["dir"]) is not None:
+    if (registry := parser.dumped["registry"]["dir"]) is not None:
         # So that `name@latest` is looked for there too.
         os.environ[REGISTRY_VARIABLE] = registry
+    folder = _folder_for(parser)
     built = parser.build()
     if finish is not None:
         finish(built)
@@ -77,9 +77,14 @@ def _folder_for(parser: Parser) -> RunFolder:
     require_numbers(today)
     path = find_folder(parser.dumped, command)
     defaults = defaults_in(path, command)
-    if kept := kept_settings(path, today, command, defaults):
-        parser.change(kept)
-    _announce("Tuned settings (tuned=none turns them off)", command.tuned_in(today | kept))
+    kept = kept_settings(path, today, command, defaults)
+    inherited = {} if holds_work(path) else inherited_settings(parser.dumped, command)
+    # As the run's own defaults, so that it continues even once its source has gone.
+    defaults = replace(defaults, tuned=defaults.tuned | inherited)
+    if changed := kept | inherited:
+        parser.change(changed)
+    _announce("Tuned settings (tuned=none turns them off)", command.tuned_in(today | changed))
+    _announce("To fit the weights of init_from, it has", inherited)
     _announce("Defaults have changed since this run began. It keeps", kept)
     return RunFolder(path, parser.dumped, defaults)
 

@@ -36,6 +36,8 @@ class EnvSettings(Settings, KeepsReleasedNames, prefix="env."):
     """
     closing_commands: ClassVar[tuple[tuple[str, ...], ...]] = ()
     """voltrl commands that the command line runs on the folder of a run that has just finished."""
+    space_settings: ClassVar[tuple[str, ...]] = ()
+    """Those that change what a network is shown or may do, which its weights then depend on."""
 
     id: str = ""
     """The environment's name in its library."""
@@ -121,6 +123,7 @@ class AtariSettings(EnvSettings):
 
     adapter = "voltrl.envs.atari.AtariEnv"
     family = "atari"
+    space_settings = ("frame_stack", "frame_size", "crop_top", "crop_bottom")
     example_id = "breakout"
 
     frame_skip: PositiveInt = 4

@@ -104,6 +104,7 @@ class PongDuelSettings(GameSettings):
     adapter = "voltrl.envs.pong_duel.PongDuelEnv"
     family = "pong_duel"
     extra = "pong-duel"
+    space_settings = ("frame_stack", "frame_size", "crop")
 
     max_episode_steps: int | None = 10_000
     """Truncate a game after this many steps, since good players never end one."""

@@ -56,6 +56,24 @@ def test_sets_train_through_a_narrow_encoder_with_slots_that_are_empty():
     assert all(weight.isfinite().all() for weight in run.model.parameters())
 
 
+def test_a_start_from_other_weights_takes_their_shapes_in_place_of_the_tuned_ones(capsys):
+    shapes = ("env.observation=compact", "env.turn_head=true", "policy.hidden=[24]")
+    source = train("algo=mappo", *SMALL, *shapes, "total_steps=1").rename("source")
+    settings = ("algo=mappo", *SMALL, "init_from=source", "algo.lr=0")
+    ours, theirs = (
+        policy_weights(read_checkpoint(x)) for x in (train(*settings, "total_steps=1"), source)
+    )
+    layers = [name for name in theirs if "trunks" in name]
+    assert layers
+    assert all(ours[name].equal(theirs[name]) for name in layers)
+    source.rename("moved")
+    assert logged(train(*settings, "total_steps=128"), "eval/score")[-1][0] == 128
+    Path("run").rename("done")
+    with pytest.raises(SystemExit):
+        train("algo=mappo", *SMALL, "init_from=moved", "policy.hidden=[8]")
+    assert "another shape" in capsys.readouterr().err
+
+
 def test_evaluation_has_its_own_scenes_wherever_it_is_run(capsys, monkeypatch):
     write(scene([car(0, 0, speed=5)]), "training/a.json")
     write(scene([car(0, y, speed=5) for y in (0, 9, 18)]), "testing.json")
@@ -83,6 +101,7 @@ def test_a_continued_run_equals_the_unbroken_one(pool):
     write(scene([car(0, y, speed=5) for y in (0, 9, 18)]), "a.json")
     settings = ("algo=rmappo", *SMALL, "env.scenes=a.json", "algo.lr_schedule=constant")
     settings += (f"env.episodes_per_scene={1 + pool}", f"env.scene_pool={pool}")
+    settings += ("algo.entropy_schedule=constant",)
     train(*settings, "total_steps=640").rename("unbroken")
     train(*settings, "total_steps=240")
     train(*settings, "total_steps=640")

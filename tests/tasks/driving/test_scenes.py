@@ -169,9 +169,9 @@ def test_ten_thousand_scenes_are_read_only_as_they_come_and_few_are_kept():
 
     settings = DrivingSettings(scenes="scenes", scene_pool=40, episodes_per_scene=16)
     source = supply.SceneSupply(settings, np.random.default_rng(0))
-    drawn = [source.draw()[0] for _ in range(32 + 1600)]
+    drawn = [source.draw()[0] for _ in range(40 + 1600)]
     cache = source.load.cache_info()
-    assert len(set(drawn)) == cache.misses == 32 + 1600 / 16
+    assert len(set(drawn)) == cache.misses == 40 + 1600 / 16
     assert cache.currsize == 40 + 64
     # Without the pool, these would be of two scenes.
     assert len(set(drawn[-32:])) > 16

@@ -16,7 +16,7 @@ from voltrl.tasks.driving.world import Worlds
 
 _TO_THE_LEFT = np.array([4, 11, 20, 32, 48, 68, 90, 115])
 RAY_ANGLES = np.radians([0, 180, *_TO_THE_LEFT, *-_TO_THE_LEFT, 150, -150])
-_RAY_COS, _RAY_SIN = np.cos(RAY_ANGLES).astype("f4"), np.sin(RAY_ANGLES).astype("f4")
+RAY_COS, RAY_SIN = np.cos(RAY_ANGLES).astype("f4"), np.sin(RAY_ANGLES).astype("f4")
 RAYS, RAY_RANGE = len(RAY_ANGLES), 30.0
 
 MOST_VEHICLES, ROW = 5, 7
@@ -42,9 +42,9 @@ def observe(worlds: Worlds, scenes: np.ndarray, out: np.ndarray) -> None:
             car = vehicles[slot]
             eye = sight.eye_of(car)
             shadows = all_shadows[: sight.cast_shadows(eye, vehicles, slot, all_shadows)]
-            _write_own(car, DT * (SAMPLES - 1 - counts.sample), row)
+            write_own(car, DT * (SAMPLES - 1 - counts.sample), row)
             _write_vehicles(car, eye, vehicles, shadows, row)
-            _write_edges(car, edges, row[EDGE_RAYS:])
+            write_edges(car, edges, row[EDGE_RAYS:])
             for ray in range(RAYS):
                 for at in (VEHICLE_RAYS + ray, EDGE_RAYS + ray):
                     row[at] = _closeness(row[at])
@@ -58,26 +58,26 @@ def _closeness(inverse_distance: float) -> float:
 
 
 @inner
-def _squashed(metres: float, scale: float) -> float:
+def squashed(metres: float, scale: float) -> float:
     """Between -1 and 1, and finest near 0, where a metre matters most."""
     return metres / (abs(metres) + scale)
 
 
 @inner
-def _write_own(car: Record, seconds_left: float, out: np.ndarray) -> None:
+def write_own(car: Record, seconds_left: float, out: np.ndarray) -> None:
     ahead, left = seen_from(car, car.goal_x, car.goal_y)
     distance = norm(ahead, left)
     turn = wrap(car.goal_heading - car.heading)
     _, off_goal_line = turned_back(ahead, left, math.cos(turn), math.sin(turn))
     features = (
         *(car.length, car.width, car.speed, car.acceleration, car.steering, car.head, seconds_left),
-        *(distance, _squashed(ahead, 3.0), _squashed(left, 1.0), math.atan2(left, abs(ahead) + 1)),
-        *(turn, _squashed(turn, 0.3), _squashed(off_goal_line, 2.0)),
-        *(car.goal_speed, _squashed(car.goal_speed - car.speed, 2.0), _squashed(car.speed, 1.0)),
+        *(distance, squashed(ahead, 3.0), squashed(left, 1.0), math.atan2(left, abs(ahead) + 1)),
+        *(turn, squashed(turn, 0.3), squashed(off_goal_line, 2.0)),
+        *(car.goal_speed, squashed(car.goal_speed - car.speed, 2.0), squashed(car.speed, 1.0)),
         # What it would take to get there: by one arc, with the right speed, and in time.
-        _squashed(2 * left / (distance**2 + 1), 0.05),
-        _squashed((car.goal_speed**2 - car.speed * abs(car.speed)) / (2 * distance + 1), 2.0),
-        _squashed(distance / (seconds_left + DT) - car.speed, 4.0),
+        squashed(2 * left / (distance**2 + 1), 0.05),
+        squashed((car.goal_speed**2 - car.speed * abs(car.speed)) / (2 * distance + 1), 2.0),
+        squashed(distance / (seconds_left + DT) - car.speed, 4.0),
     )
     for at, feature in enumerate(features):
         out[at] = feature
@@ -97,20 +97,26 @@ def _write_vehicles(
         ahead, left = seen_from(car, other.x, other.y)
         cos, sin = turned_back(other.cos, other.sin, car.cos, car.sin)
         out[at] = 8 / (8 + shadow.distance)
-        out[at + 1], out[at + 2] = _squashed(ahead, 15.0), _squashed(left, 4.0)
-        out[at + 3] = _squashed(other.speed * cos - car.speed, 6.0)
-        out[at + 4], out[at + 5], out[at + 6] = _squashed(other.speed * sin, 4.0), cos, sin
+        out[at + 1], out[at + 2] = squashed(ahead, 15.0), squashed(left, 4.0)
+        out[at + 3] = squashed(other.speed * cos - car.speed, 6.0)
+        out[at + 4], out[at + 5], out[at + 6] = squashed(other.speed * sin, 4.0), cos, sin
         at += ROW
-        for ray in range(RAYS if shadow.near < RAY_RANGE else 0):
-            along, across = turned_back(ahead, left, _RAY_COS[ray], _RAY_SIN[ray])
-            if abs(across) <= reach(other) and along >= -reach(other):
-                dx, dy = turned_back(_RAY_COS[ray], _RAY_SIN[ray], car.cos, -car.sin)
-                inverse = 1 / max(ray_to_box(other, car.x, car.y, dx, dy), 1e-3)
-                out[VEHICLE_RAYS + ray] = max(out[VEHICLE_RAYS + ray], inverse)
+        cast_rays(car, other, out[VEHICLE_RAYS:])
 
 
 @inner
-def _write_edges(car: Record, edges: np.ndarray, out: np.ndarray) -> None:
+def cast_rays(car: Record, other: Record, out: np.ndarray) -> None:
+    """Raise each ray's entry to one over the distance at which it meets the other vehicle."""
+    ahead, left = seen_from(car, other.x, other.y)
+    for ray in range(RAYS if norm(ahead, left) - reach(other) < RAY_RANGE else 0):
+        along, across = turned_back(ahead, left, RAY_COS[ray], RAY_SIN[ray])
+        if abs(across) <= reach(other) and along >= -reach(other):
+            dx, dy = turned_back(RAY_COS[ray], RAY_SIN[ray], car.cos, -car.sin)
+            out[ray] = max(out[ray], 1 / max(ray_to_box(other, car.x, car.y, dx, dy), 1e-3))
+
+
+@inner
+def write_edges(car: Record, edges: np.ndarray, out: np.ndarray) -> None:
     """One over the distance along each ray, which needs no division per ray."""
     for edge in edges:
         if (edge.x - car.x) ** 2 + (edge.y - car.y) ** 2 > (RAY_RANGE + edge.radius) ** 2:
@@ -123,8 +129,8 @@ def _write_edges(car: Record, edges: np.ndarray, out: np.ndarray) -> None:
         x1, y1 = np.float32(end[0]), np.float32(end[1])
         per_area = np.float32(1 / max(abs(area), 1e-6))
         for ray in range(RAYS):
-            past_start = x0 * _RAY_SIN[ray] - y0 * _RAY_COS[ray]
-            before_end = y1 * _RAY_COS[ray] - x1 * _RAY_SIN[ray]
+            past_start = x0 * RAY_SIN[ray] - y0 * RAY_COS[ray]
+            before_end = y1 * RAY_COS[ray] - x1 * RAY_SIN[ray]
             inverse = (past_start + before_end) * per_area
             hits = (past_start >= 0) & (before_end >= 0) & (inverse > out[ray])
             out[ray] = inverse if hits else out[ray]

@@ -10,10 +10,9 @@ from torch import Tensor
 
 from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.envs.env_spec import AGENTS, WEIGHT, AgentGroup, EnvSpec
-from voltrl.tasks.driving import compact_view, full_view, motion
-from voltrl.tasks.driving.geometry import VEHICLE
+from voltrl.tasks.driving import compact_view, full_view, motion, tracked_view
 from voltrl.tasks.driving.picture import Camera
-from voltrl.tasks.driving.scene import DT, SAMPLES, WARM_UP, Scene
+from voltrl.tasks.driving.scene import DT, SAMPLES, WARM_UP, Scene, mirrored
 from voltrl.tasks.driving.settings import DrivingSettings
 from voltrl.tasks.driving.supply import SceneKey, SceneSupply
 from voltrl.tasks.driving.world import Worlds
@@ -21,6 +20,7 @@ from voltrl.tasks.driving.world import Worlds
 IDLE = "idle_"
 """Marks a metric of the baseline that does nothing."""
 _STATE_SIZE = 5
+_VIEWS = {"compact": compact_view, "tracked": tracked_view, "full": full_view, "sets": full_view}
 
 
 @dataclass
@@ -31,6 +31,7 @@ class Episode:
     """How many have been played in a row in this scene, this one included."""
     controlled: np.ndarray
     """The scene's vehicle in each slot that is in use."""
+    mirrored: bool
     baseline: dict[str, float] = field(default_factory=dict)
     camera: Camera | None = None
 
@@ -43,12 +44,12 @@ class DrivingEnv(BatchedEnv):
 
     @staticmethod
     def bytes_per_env(settings: DrivingSettings) -> int:
-        view = compact_view if settings.observation == "compact" else full_view
+        view = _VIEWS[settings.observation]
         # Each step writes its float32 observations beside the last ones.
         return settings.max_vehicles * 2 * 4 * view.SIZE
 
     def __init__(self, settings: DrivingSettings, seeds: Sequence[int]) -> None:
-        view = compact_view if settings.observation == "compact" else full_view
+        view = _VIEWS[settings.observation]
         slots = settings.max_vehicles
         self._as_sets = settings.observation == "sets"
         observation = full_view.sets_space() if self._as_sets else Box(-np.inf, np.inf, [view.SIZE])
@@ -65,6 +66,7 @@ class DrivingEnv(BatchedEnv):
         )
         super().__init__(spec, len(seeds), settings.max_episode_steps)
         self._settings = settings
+        tracked = settings.observation == "tracked"
         self._rules = motion.Rules(
             settings.remove_at_goal,
             settings.remove_on_collision,
@@ -72,12 +74,13 @@ class DrivingEnv(BatchedEnv):
             settings.shaping != "none",
             settings.shaping == "bonus",
             settings.turn_head,
+            tracked and not settings.turn_head,
             float(settings.log_reward),
         )
         self._look, self._shape = view.observe, (len(seeds), slots, view.SIZE)
         self._random = np.random.default_rng(list(seeds))
         self._supply = SceneSupply(settings, self._random)
-        self.worlds = Worlds.empty(len(seeds), slots)
+        self.worlds = Worlds.empty(len(seeds), slots, remembering=tracked)
         self.episodes: dict[int, Episode] = {}
         self._observations = np.empty(self._shape, np.float32)
         self.reset_envs(torch.ones(len(seeds), dtype=torch.bool))
@@ -116,10 +119,12 @@ class DrivingEnv(BatchedEnv):
             in_a_row = 1 if self._settings.scene_pool else self._settings.episodes_per_scene
             if last is None or last.number >= in_a_row:
                 (key, scene), number = self._supply.draw(), 1
+                mirror = self._settings.mirror and self._random.random() < 0.5
+                scene = mirrored(scene) if mirror else scene
             else:
-                key, scene, number = last.key, last.scene, last.number + 1
+                key, scene, number, mirror = last.key, last.scene, last.number + 1, last.mirrored
             chosen = self._random.permutation(scene.controllable)[: self._settings.max_vehicles]
-            self._begin(index, Episode(key, scene, number, np.sort(chosen)))
+            self._begin(index, Episode(key, scene, number, np.sort(chosen), mirror))
         self._look_again(scenes)
 
     def render(self) -> np.ndarray:
@@ -133,15 +138,16 @@ class DrivingEnv(BatchedEnv):
             {
                 "key": episode.key,
                 "number": episode.number,
+                "mirrored": episode.mirrored,
                 "controlled": episode.controlled.tolist(),
                 "sample": int(counts["sample"]),
-                "vehicles": {
-                    name: torch.from_numpy(vehicles[name][: counts["vehicles"]].copy())
-                    for name in VEHICLE.names or ()
-                },
+                "vehicles": _columns(self.worlds.vehicles[index, : counts["vehicles"]]),
+                "sightings": _columns(
+                    self.worlds.sightings[index, : counts["vehicles"], : counts["controlled"]]
+                ),
             }
-            for episode, counts, vehicles in zip(
-                self.episodes.values(), self.worlds.counts, self.worlds.vehicles, strict=True
+            for (index, episode), counts in zip(
+                self.episodes.items(), self.worlds.counts, strict=True
             )
         ]
         random = self._random.bit_generator.state
@@ -151,19 +157,20 @@ class DrivingEnv(BatchedEnv):
         self._random.bit_generator.state = saved["random"]
         self._supply.load_state_dict(saved["supply"])
         for index, own in enumerate(saved["episodes"]):
-            scene = self._supply.load(own["key"])
-            self._begin(
-                index, Episode(own["key"], scene, own["number"], np.array(own["controlled"]))
-            )
+            scene, mirror = self._supply.load(own["key"]), own.get("mirrored", False)
+            scene, controlled = mirrored(scene) if mirror else scene, np.array(own["controlled"])
+            self._begin(index, Episode(own["key"], scene, own["number"], controlled, mirror))
             self.worlds.counts[index]["sample"] = own["sample"]
             for name, column in own["vehicles"].items():
                 self.worlds.vehicles[name][index, : len(column)] = column.numpy()
+            for name, grid in own.get("sightings", {}).items():
+                self.worlds.sightings[name][index, : len(grid), : grid.shape[1]] = grid.numpy()
         self._look_again(np.arange(self.num_envs))
 
     def _begin(self, index: int, episode: Episode) -> None:
         last, self.episodes[index] = self.episodes.get(index), episode
         if last is None or last.scene is not episode.scene:
-            edges_only = self._settings.observation == "compact"
+            edges_only = _VIEWS[self._settings.observation] is not full_view
             self.worlds = self.worlds.with_roads(index, episode.scene, edges_only)
         self.worlds = self.worlds.with_traffic(index, episode.scene, episode.controlled)
         if self._settings.baseline:
@@ -205,6 +212,10 @@ class DrivingEnv(BatchedEnv):
             found = episode_metrics(cars) | episode.baseline
             table[:, index] = [found[name] for name in names]
         return dict(zip(names, torch.from_numpy(table), strict=True))
+
+
+def _columns(records: np.ndarray) -> dict[str, Tensor]:
+    return {name: torch.from_numpy(records[name].copy()) for name in records.dtype.names or ()}
 
 
 def metric_names(settings: DrivingSettings) -> tuple[str, ...]:

@@ -8,7 +8,8 @@ import numpy as np
 from voltrl.envs.compiling import Record, compiled, inner
 from voltrl.tasks.driving.geometry import boxes_touch, norm, place, wrap
 from voltrl.tasks.driving.roads import touches_edge
-from voltrl.tasks.driving.scene import DT, SAMPLES
+from voltrl.tasks.driving.scene import DT, SAMPLES, WARM_UP
+from voltrl.tasks.driving.tracking import SWEEP
 from voltrl.tasks.driving.world import Worlds
 
 ACTION_GRID = (6, 21, 5)
@@ -28,6 +29,7 @@ class Rules(NamedTuple):
     shaped: bool
     shaping_is_bonus: bool
     turn_head: bool
+    sweep_head: bool
     log_reward: float
 
 
@@ -85,6 +87,8 @@ def _step_scene(worlds: Worlds, scene: int, actions: np.ndarray, rules: Rules) -
         elif car.present and not car.leaving:
             drive(car, actions[index, 0] - 3.0, 0.07 * (actions[index, 1] - 10))
             car.head = 0.8 * (actions[index, 2] - 2) if rules.turn_head else 0.0
+            if rules.sweep_head:
+                car.head = SWEEP[(now - WARM_UP) % len(SWEEP)]
         else:
             car.present, car.leaving, car.reward = False, False, 0.0
 

@@ -54,6 +54,14 @@ def index_roads(polylines: Sequence[tuple[int, np.ndarray]]) -> Roads:
     return Roads(points, stretches, int(edges["count"].sum()), len(edges), signs.reshape(-1, 2))
 
 
+def mirrored_roads(roads: Roads) -> Roads:
+    # As bytes, since NumPy copies records field by field.
+    points, stretches = (x.view("u1").copy().view(x.dtype) for x in (roads.points, roads.stretches))
+    for column in (points["y"], points["direction"], *(stretches[n] for n in ("y", "y0", "y1"))):
+        column *= -1
+    return roads._replace(points=points, stretches=stretches, stop_signs=roads.stop_signs * [1, -1])
+
+
 @inner
 def touches_edge(box: Record, edges: np.ndarray, points: np.ndarray) -> bool:
     for edge in edges:

@@ -6,7 +6,7 @@ import numpy as np
 
 from voltrl.envs.compiling import compiled
 from voltrl.tasks.driving.geometry import VEHICLE, boxes_touch, place
-from voltrl.tasks.driving.roads import Roads, touches_edge
+from voltrl.tasks.driving.roads import Roads, mirrored_roads, touches_edge
 
 DT = 0.1
 SAMPLES = 91
@@ -62,6 +62,17 @@ def set_up(recording: Recording) -> Scene:
         tracks[kept], valid[kept], sizes[kept], goal_positions[kept], objects[kept], roads, origin
     )
     return Scene(survivors, goals[kept], np.flatnonzero((moving & ~infeasible)[kept]))
+
+
+def mirrored(scene: Scene) -> Scene:
+    """With left and right swapped."""
+    recording, flip = scene.recording, np.array([1, -1, -1, 1])
+    recording = recording._replace(
+        tracks=recording.tracks * flip,
+        goal_positions=recording.goal_positions * flip[:2],
+        roads=mirrored_roads(recording.roads),
+    )
+    return Scene(recording, scene.goals * flip, scene.controllable)
 
 
 def meets_edge(tracks: np.ndarray, when: np.ndarray, sizes: np.ndarray, roads: Roads) -> np.ndarray:

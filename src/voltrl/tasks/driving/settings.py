@@ -16,6 +16,7 @@ class DrivingSettings(EnvSettings):
     adapter = "voltrl.tasks.driving.DrivingEnv"
     family = "driving"
     extra = "driving"
+    space_settings = ("observation", "turn_head")
 
     scenes: str | None = None
     """A Nocturne or GPUDrive scene file, or a folder of them; null generates scenes."""
@@ -27,10 +28,12 @@ class DrivingSettings(EnvSettings):
     """Training plays this many episodes for each scene that it reads or makes, which is slow."""
     max_vehicles: PositiveInt = 20
     """At most this many are controlled, drawn anew for each episode. The rest replay their log."""
-    observation: Literal["compact", "full", "sets"] = "compact"
-    """`full` is Nocturne's, of 13,470 numbers. `sets` is the same, split up for the set encoder."""
+    observation: Literal["compact", "tracked", "full", "sets"] = "compact"
+    """`tracked` also remembers vehicles that have left the view cone. `full` is Nocturne's, of
+    13,470 numbers, and `sets` is the same, split up for the set encoder.
+    """
     turn_head: bool = True
-    """Otherwise the only head angle on offer is straight ahead."""
+    """The policy turns the head. Otherwise it looks ahead, or under `tracked` sweeps round."""
     remove_at_goal: bool = True
     """A vehicle leaves the scene when it reaches its goal."""
     remove_on_collision: bool = True
@@ -47,6 +50,8 @@ class DrivingSettings(EnvSettings):
     """Draw each episode from this many of the latest scenes. With 0, a scene's come in a row."""
     log_reward: NonNegative = field(default=0.0, kw_only=True)
     """Paid for each step at the logged position, and half of it at 2 m from there."""
+    mirror: bool = field(default=False, kw_only=True)
+    """Play half of training's episodes with left and right swapped."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -57,7 +62,7 @@ class DrivingSettings(EnvSettings):
     def for_eval(self) -> Self:
         scenes = self.eval_scenes or self.scenes
         each_once = replace(self, generated_share=0.0, episodes_per_scene=1, scene_pool=0)
-        return replace(each_once, scenes=scenes, eval_scenes=None)
+        return replace(each_once, scenes=scenes, eval_scenes=None, mirror=False)
 
     def evaluations(self) -> list[Self]:
         rates = replace(self.for_eval(), baseline=True)

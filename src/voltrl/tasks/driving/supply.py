@@ -21,7 +21,6 @@ SceneKey = int | str
 _SUFFIXES = (".json", ".json.gz")
 _NOCTURNES_INDEX = "valid_files.json"
 _SCENES_KEPT = 64
-_FIRST_IN_POOL = 32
 
 _log = logging.getLogger(__name__)
 
@@ -47,8 +46,8 @@ class SceneSupply:
         """A new scene; or with a pool, any of its scenes."""
         if not self._pool.maxlen:
             return self._deal()
-        # The first ones come at once, so that no update sees only a few.
-        if self._episodes < _FIRST_IN_POOL or self._episodes % self._episodes_per_scene == 0:
+        # It is filled at once, or the first few scenes would be learned by heart.
+        if len(self._pool) < self._pool.maxlen or self._episodes % self._episodes_per_scene == 0:
             self._pool.append(self._deal()[0])
             key = self._pool[-1]
         else:

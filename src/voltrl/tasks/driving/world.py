@@ -7,6 +7,7 @@ import numpy as np
 from voltrl.tasks.driving.geometry import GOAL, VEHICLE
 from voltrl.tasks.driving.roads import POINT, STRETCH
 from voltrl.tasks.driving.scene import SAMPLES, WARM_UP, Scene
+from voltrl.tasks.driving.tracking import SIGHTING
 
 _COUNTED = ("controlled", "vehicles", "edges", "stretches", "stop_signs")
 COUNTS = np.dtype([(name, "i8") for name in ("sample", *_COUNTED)])
@@ -23,9 +24,11 @@ class Worlds(NamedTuple):
     stretches: np.ndarray
     points: np.ndarray
     stop_signs: np.ndarray
+    sightings: np.ndarray
+    """[scenes, vehicles, the controlled ones that remember them]"""
 
     @classmethod
-    def empty(cls, scenes: int, slots: int) -> "Worlds":
+    def empty(cls, scenes: int, slots: int, remembering: bool = False) -> "Worlds":
         return cls(
             np.zeros(scenes, COUNTS),
             np.zeros((scenes, slots), VEHICLE),
@@ -34,6 +37,7 @@ class Worlds(NamedTuple):
             np.zeros((scenes, 1), STRETCH),
             np.zeros((scenes, 1), POINT),
             np.zeros((scenes, 1, 2)),
+            np.zeros((scenes, slots, slots * remembering), SIGHTING),
         )
 
     def with_roads(self, index: int, scene: Scene, edges_only: bool) -> "Worlds":
@@ -65,7 +69,9 @@ class Worlds(NamedTuple):
             vehicles[name] = column
         counts["sample"], counts["controlled"] = WARM_UP, len(controlled)
         counts["vehicles"] = len(order)
-        return self._with(index, vehicles=vehicles, tracks=tracks, valid=recording.valid[order])
+        unseen = np.zeros((len(order), self.sightings.shape[2]), SIGHTING)
+        valid = recording.valid[order]
+        return self._with(index, vehicles=vehicles, tracks=tracks, valid=valid, sightings=unseen)
 
     def _with(self, index: int, **contents: np.ndarray) -> "Worlds":
         """Fill in one scene's rows, widening a table that is too narrow for them."""

@@ -363,3 +363,13 @@ def test_a_checkpoint_of_format_1_keeps_its_way_of_reading_observations():
     assert voltrl.evaluate("old.ckpt", env, 2) == voltrl.evaluate(run, episodes=2)
     continued = fit(run.env, 2, steps=2, resume="old.ckpt").policy
     assert (continued.settings.conv_padding, continued.settings.rescale_inputs) == (False, False)
+
+
+def test_a_long_set_can_be_read_at_every_nth_item():
+    items = list(np.float32([[1, 2], [3, 4], [5, 6]]))
+    env = as_env_settings(Shown(Sequence(Box(0, 9, (2,))), items, items[:2]))
+    env.max_items = 5
+    policy = fit(env, 1, policy={"set_items": 3}).policy
+    first, skipped, third = items
+    assert policy.value(items) == policy.value([first, skipped + 1, third])
+    assert policy.value(items) != policy.value([first, skipped, third + 1])

@@ -77,16 +77,18 @@ class SetInput(Input):
 
     def __init__(self, space: PaddedSequence, settings: PolicySettings) -> None:
         super().__init__(settings.observation_clip)
-        self.shape = space.shape
+        self._stride = math.ceil(space.shape[0] / (settings.set_items or space.shape[0]))
+        self.shape = (math.ceil(space.shape[0] / self._stride), space.shape[1])
         self.normalizer = _normalizer(Box(-np.inf, np.inf, (space.shape[1] - 1,)), settings)
 
     def forward(self, raw: Tensor, dtype: torch.dtype) -> Tensor:
+        raw = raw[:, :: self._stride]
         present = (raw[..., :1] > 0).to(raw.dtype)
         numbers = self._standardized(self.normalizer, raw[..., 1:])
         return torch.cat([present, numbers * present], -1).to(dtype)
 
     def moments(self, raw: Tensor, rows: Tensor, pooled: bool) -> Moments | None:
-        items = raw[rows]
+        items = raw[:, :: self._stride][rows]
         return _moments(self.normalizer, items[items[..., 0] > 0][:, 1:], pooled)
 
 

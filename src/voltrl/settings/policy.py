@@ -72,6 +72,8 @@ class PolicySettings(Settings, prefix="policy."):
     """A standardised number is cut to this many deviations."""
     set_hidden: list[int] = field(default_factory=list, kw_only=True)
     """Widths of the MLP that each item of a sequence goes through; or two of the first `hidden`."""
+    set_items: PositiveInt | None = field(default=None, kw_only=True)
+    """Read only every n-th item of a sequence that has room for more than this many."""
 
     @property
     def has_own_encoder(self) -> bool:

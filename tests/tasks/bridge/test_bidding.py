@@ -9,7 +9,7 @@ from voltrl.collectors.rollouts import RolloutCollector
 from voltrl.envs.seeds import Purpose, env_seeds
 from voltrl.evaluation.episodes import Evaluator
 from voltrl.settings import BridgeSettings, EvalSettings
-from voltrl.tasks.bridge import auction as rules, compact_view
+from voltrl.tasks.bridge import auction as rules, compact_view, critic_view
 from voltrl.tasks.bridge.env import BridgeEnv
 from voltrl.tasks.bridge.notation import CALLS, DOUBLE, PASS, call_number
 from voltrl.tasks.bridge.solving import solve
@@ -249,3 +249,20 @@ def test_against_a_rival_the_learner_is_paid_its_own_teams_imps():
     episodes = RolloutCollector(env, range(200), 40, policy).collect(0).episodes
     torch.testing.assert_close(episodes["return"] * 24, episodes["imps"], atol=1e-5, rtol=0)
     assert episodes["imps"].mean() < -3
+
+
+def test_the_critic_is_told_what_each_contract_would_score():
+    # North has the spades and East the hearts, so par is 7S by North, for 1510.
+    steps = bid("1NT Pass Pass Pass 4S Pass", state="tricks")
+    seen = steps["state"].numpy().view(critic_view.VIEW)[:, 0]
+    east, second = seen[1], seen[5]
+    # 1NT takes no trick: East gains 350, or 1700 if doubled, beside a par of -1510.
+    assert (east["second_table"], east["par"]) == (0, 0)
+    assert 6 * np.hstack([east["if_all_pass"], east["if_doubled"]]) == pytest.approx([18, 22])
+    assert 3 * east["tricks"][0] + 6.5 == pytest.approx([13, 0, 13, 0, 0])
+    assert 1.5 * east["lengths"][:2] + 3.25 == pytest.approx(13 * np.eye(4)[[2, 1]], abs=1e-4)
+    # Now the other team has East's cards. It stands to lose 510, where East gained 350 before.
+    assert (second["second_table"], 6 * second["if_all_pass"]) == (1, pytest.approx(-13))
+    assert 6 * second["best_in_strain"][:, [2, 3]].diagonal() == pytest.approx([15, -18])
+    # Whatever it bids, 7S follows.
+    assert 6 * second["par_from_here"] == pytest.approx(-18)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.envs.env_spec import AGENTS, AgentGroup, EnvSpec, space_bytes
-from voltrl.tasks.bridge import bit_views, compact_view, table
+from voltrl.tasks.bridge import bit_views, compact_view, critic_view, table
 from voltrl.tasks.bridge.auction import AUCTION, CALL_COUNT
 from voltrl.tasks.bridge.ben import ben_calls
 from voltrl.tasks.bridge.bidder import natural_calls
@@ -45,9 +45,11 @@ class BridgeEnv(BatchedEnv):
             sides=_TEAMS,
             public=public,
         )
+        self._shows_tricks = settings.state == "tricks"
+        hands = Dict(hands=MultiBinary(3 * 52), first_table=Box(-np.inf, np.inf, (2,)))
         spec = EnvSpec(
             {AGENTS: players},
-            state=Dict(hands=MultiBinary(3 * 52), first_table=Box(-np.inf, np.inf, (2,))),
+            state=Box(-np.inf, np.inf, (critic_view.SIZE,)) if self._shows_tricks else hands,
             metrics=("imps",),
             score="imps",
             zero_sum_metrics=("imps",),
@@ -63,8 +65,10 @@ class BridgeEnv(BatchedEnv):
     def observe(self) -> Tree:
         keys = ("observation", "action_mask", "active_mask", "reset_rnn")
         arrays = self._observe(self.boards, self.auctions), *table.turns(self.boards, self.auctions)
-        view = {AGENTS: dict(zip(keys, map(torch.from_numpy, arrays), strict=True))}
-        if self.shows_own_state:
+        view: Tree = {AGENTS: dict(zip(keys, map(torch.from_numpy, arrays), strict=True))}
+        if self.shows_own_state and self._shows_tricks:
+            view["state"] = torch.from_numpy(critic_view.observe(self.boards, self.auctions))
+        elif self.shows_own_state:
             hands, first_table = map(torch.from_numpy, bit_views.hidden(self.boards, self.auctions))
             view["state"] = {"hands": hands, "first_table": first_table}
         return view

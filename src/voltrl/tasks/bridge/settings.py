@@ -15,6 +15,7 @@ class BridgeSettings(GameSettings):
     adapter = "voltrl.tasks.bridge.env.BridgeEnv"
     family = "bridge"
     extra = "bridge"
+    space_settings = ("observation", "state")
     scripts = ("rules", "pass", "ben:FILE.onnx")
 
     num_envs: int = 512
@@ -35,6 +36,8 @@ class BridgeSettings(GameSettings):
     """Train on each deal with its suits and seats changed round, which makes 96 boards of it."""
     evaluating: bool = False
     """Go through `eval_deals` in order. Evaluation sets this for itself."""
+    state: Literal["hands", "tricks"] = field(default="hands", kw_only=True)
+    """What a central critic sees besides: the other hands, or what each contract would score."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

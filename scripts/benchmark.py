@@ -11,7 +11,20 @@ from pathlib import Path
 
 import psutil
 import torch
-from benchmarks import a2c, appo, duel, es, faults, gpu, mappo, page, rice, scaling, untuned
+from benchmarks import (
+    a2c,
+    appo,
+    driving,
+    duel,
+    es,
+    faults,
+    gpu,
+    mappo,
+    page,
+    rice,
+    scaling,
+    untuned,
+)
 from benchmarks.measuring import ROOT, TRAINED
 
 BENCHMARKS = {
@@ -20,16 +33,17 @@ BENCHMARKS = {
         *(untuned.defaults, untuned.time_to_mark, untuned.start_up),
         *(appo.pong, appo.breakout, appo.boxing, appo.nature, appo.cartpole, appo.rnd),
         duel.pong_duel,
-        *(mappo.simulator, mappo.generated_driving, mappo.real_driving),
+        *(driving.simulator, driving.generated_driving, driving.real_driving, driving.waymo),
         *(mappo.navigation, mappo.simple_spread),
-        *(a2c.bridge_simulator, a2c.bridge, a2c.replay),
+        *(a2c.bridge_simulator, a2c.bridge, a2c.replay, a2c.ben, a2c.ben_from_nothing),
         *(rice.rice_simulator, rice.rice),
         *(es.hopper, es.hopper_peers, es.swimmer, es.walker2d, es.es_speed, es.delay, es.maze),
+        *(es.slow_worker, es.dfd),
         *(faults.kills, faults.endurance, scaling.scaling, scaling.compiling),
         gpu.gpu,
     )
 }
-SEED_COUNTS = {"defaults": 5, "pong": 10}
+SEED_COUNTS = {"defaults": 5, "pong": 10, "hopper": 5, "swimmer": 5}
 
 
 def main() -> None:
@@ -91,7 +105,7 @@ def main() -> None:
                 results.append(result)
                 all_met &= result.met
             if options.write and not (options.rehearse or options.tasks):
-                machine = gpu.machine() if name == "gpu" else page.two_cores()
+                machine = gpu.machine() if name == "gpu" else page.machine()
                 page.write(name, results, options, TRAINED, machine)
         finally:
             TRAINED.clear()

@@ -2,11 +2,14 @@
 
 import argparse
 from collections.abc import Iterator
+from pathlib import Path
 
-from benchmarks.measuring import HERE, Result, at_least, output, runs, spread
+from benchmarks.measuring import HERE, Result, Run, at_least, at_most, output, runs, spread
 
 OPENSPIELS_CALLS_PER_SECOND = 349_000
 """On solved deals, on the kind of machine that the targets were set for."""
+_BOARDS = 5000
+_ROTATING = ("env.dealer=random", "env.vulnerable=random")
 
 
 def bridge_simulator(options: argparse.Namespace) -> Iterator[Result]:
@@ -38,11 +41,55 @@ def replay(options: argparse.Namespace) -> Iterator[Result]:
             yield Result(f"Bridge, 2M steps, {kind}: IMPs against {rival}", imps)
 
 
+def ben(options: argparse.Namespace) -> Iterator[Result]:
+    """The paper's pipeline. BEN teaches the clone and judges, and no training plays against it."""
+    teacher = f"teacher='ben:{_bens_bidder(options)}'"
+    clones = list(runs(options.seeds, "algo=bc", *_task(options), *_ROTATING, teacher))
+    found = []
+    for seed, clone in zip(options.seeds, clones, strict=True):
+        (run,) = runs([seed], "algo=a2c_per", *_task(options), *_ROTATING, init_from=clone)
+        found.append(_against_ben(options, run, clone.folder))
+        found[-1]["seconds"] += clone.seconds
+    cloned = [_against_ben(options, clone)["imps_vs_rival"] for clone in clones]
+    yield Result("The clone: IMPs against BEN", spread(cloned, "+.2f"))
+    each = {
+        key: [one[key] for one in found] for key in ("imps_vs_rival", "imps_vs_rules", "seconds")
+    }
+    gains = [one[f"imps_vs_{clone.folder.name}"] for one, clone in zip(found, clones, strict=True)]
+    yield Result("After self-play: IMPs against the clone", spread(gains, "+.2f"))
+    yield at_least("After self-play: IMPs against BEN", each["imps_vs_rival"], "+.2f", 0.87)
+    yield at_least("After self-play: IMPs against the rules", each["imps_vs_rules"], "+.2f", 2.17)
+    yield at_most("Seconds of both commands", each["seconds"], ",.0f", 1200)
+
+
+def ben_from_nothing(options: argparse.Namespace) -> Iterator[Result]:
+    trained = runs(options.seeds, "algo=a2c_per", *_task(options), *_ROTATING)
+    found = [_against_ben(options, run) for run in trained]
+    errors = [each["imps_vs_rival"] / each["imps_vs_rival_sem"] for each in found]
+    imps = [each["imps_vs_rival"] for each in found]
+    yield Result("From nothing: IMPs against BEN", spread(imps, "+.2f"))
+    yield at_least("From nothing: that, in standard errors", errors, "+.1f", 2)
+    yield Result("From nothing: seconds", spread([each["seconds"] for each in found], ",.0f"))
+
+
+def _against_ben(options: argparse.Namespace, run: Run, *others: Path) -> dict[str, float]:
+    rivals = ",".join(f"'{name}'" for name in ("rules", *others))
+    changes = (f"env.rival=ben:{_bens_bidder(options)}", f"env.other_rivals=[{rivals}]")
+    return run.evaluate(_BOARDS, *changes) | {"seconds": run.seconds}
+
+
+def _bens_bidder(options: argparse.Namespace) -> Path:
+    return options.data / "bridge" / "ben" / "bidder.onnx"
+
+
 def _played(options: argparse.Namespace, *settings: str) -> list[dict[str, float]]:
+    trained = runs(options.seeds, *_task(options), *settings)
+    return [run.evaluate(_BOARDS) | {"seconds": run.seconds, "steps": run.steps} for run in trained]
+
+
+def _task(options: argparse.Namespace) -> list[str]:
     folder = options.data / "bridge"
     files = {"deals": folder / "dds_train_80k.npy", "eval_deals": folder / "dds_eval_10k.npy"}
     if not all(file.exists() for file in files.values()):
         raise SystemExit(f"The bridge benchmarks need {' and '.join(map(str, files.values()))}.")
-    deals = [f"env.{key}='{file}'" for key, file in files.items()]
-    trained = runs(options.seeds, "env=bridge", *deals, *settings)
-    return [run.evaluate(5000) | {"seconds": run.seconds, "steps": run.steps} for run in trained]
+    return ["env=bridge", *(f"env.{key}='{file}'" for key, file in files.items())]

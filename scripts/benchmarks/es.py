@@ -1,17 +1,27 @@
 """Evolution strategies on MuJoCo and in the maze."""
 
 import argparse
+import threading
+import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from math import inf
 from statistics import fmean, median
+
+import psutil
 
 from benchmarks.measuring import HERE, Result, at_least, at_most, output, runs, spread
 
 _EPISODES = 30
 _TRAPPED = 203
+# With a margin, since the episodes that then judge it are other ones.
+_UNTIL_PAST_3000 = ("stop_at_score=3050", "eval.every_steps=100000", "eval.episodes=8")
+_SLOWER = 4
 
 
 def hopper(options: argparse.Namespace) -> Iterator[Result]:
-    yield from _reached(options, "hopper", 3000, "max_seconds=600")
+    yield from _reached(options, "hopper", 3000, *_UNTIL_PAST_3000, every_seed=True)
 
 
 def hopper_peers(options: argparse.Namespace) -> Iterator[Result]:
@@ -22,7 +32,7 @@ def hopper_peers(options: argparse.Namespace) -> Iterator[Result]:
 
 
 def swimmer(options: argparse.Namespace) -> Iterator[Result]:
-    yield from _reached(options, "swimmer", 340, "max_seconds=300")
+    yield from _reached(options, "swimmer", 340, every_seed=True)
 
 
 def walker2d(options: argparse.Namespace) -> Iterator[Result]:
@@ -62,6 +72,54 @@ def delay(options: argparse.Namespace) -> Iterator[Result]:
     yield Result("Swimmer: their mean age in updates", spread(ages, ".1f"))
 
 
+def slow_worker(options: argparse.Namespace) -> Iterator[Result]:
+    same = ("algo=es", "env=hopper", "workers=2", *_UNTIL_PAST_3000)
+    with _one_worker_slowed():
+        free = list(runs(options.seeds, *same))
+        # A run that is cut off would have taken longer still, so the ratio errs low.
+        limit = f"max_seconds={2 * median(run.seconds for run in free):.0f}"
+        waiting = list(runs(options.seeds, *same, "algo.synchronous=true", limit))
+    for name, trained in {"free workers": free, "whole generations": waiting}.items():
+        yield Result(f"Slow worker, {name}: seconds", spread([x.seconds for x in trained], ",.0f"))
+        last = [run.logged("eval/score")[-1] for run in trained]
+        yield Result(f"Slow worker, {name}: last evaluation", spread(last, ",.0f"))
+    ours = median(run.seconds if run.logged("eval/score")[-1] >= 3000 else inf for run in free)
+    ratio = median(run.seconds for run in waiting) / ours
+    yield at_least("Slow worker: times sooner at 3,000", [ratio], ".2f", 1.5)
+
+
+@contextmanager
+def _one_worker_slowed() -> Iterator[None]:
+    """Pause one worker of whatever training this process starts, for most of each 40 ms."""
+    over = threading.Event()
+
+    def throttle() -> None:
+        while not over.wait(0.2):
+            # Workers are forked from a server, and so are the learner's only grandchildren.
+            with suppress(psutil.NoSuchProcess):
+                servers = (x for learner in psutil.Process().children() for x in learner.children())
+                for worker in [x for server in servers for x in server.children()][:1]:
+                    while not over.wait(0.04 / _SLOWER):
+                        worker.suspend()
+                        time.sleep(0.04 * (1 - 1 / _SLOWER))
+                        worker.resume()
+
+    with ThreadPoolExecutor(1) as pool:
+        throttling = pool.submit(throttle)
+        try:
+            yield
+        finally:
+            over.set()
+            throttling.result()
+
+
+def dfd(options: argparse.Namespace) -> Iterator[Result]:
+    for algo in ("es", "dfd"):
+        trained = runs(options.seeds, f"algo={algo}", "env=hopper", "total_steps=1000000")
+        returns = [run.evaluate(_EPISODES)["return_mean"] for run in trained]
+        yield Result(f"Hopper after 1M steps, {algo}", spread(returns, ",.0f"))
+
+
 def maze(options: argparse.Namespace) -> Iterator[Result]:
     def best(*settings: str) -> list[float]:
         trained = runs(options.seeds, "algo=es", "env=maze", *settings)
@@ -71,10 +129,14 @@ def maze(options: argparse.Namespace) -> Iterator[Result]:
     yield at_most("Maze, without: best evaluation", best("algo.archive_size=0"), ".0f", _TRAPPED)
 
 
-def _reached(options: argparse.Namespace, env: str, target: int, *budget: str) -> Iterator[Result]:
+def _reached(
+    options: argparse.Namespace, env: str, target: int, *budget: str, every_seed: bool = False
+) -> Iterator[Result]:
     trained = runs(options.seeds, "algo=es", f"env={env}", *budget)
     found = [(run.evaluate(_EPISODES)["return_mean"], run.seconds, run.steps) for run in trained]
     returns, seconds, steps = zip(*found, strict=True)
     yield at_least(f"{env.capitalize()}, es", returns, ",.0f", target)
+    if every_seed:
+        yield at_least(f"{env.capitalize()}, es: the worst seed", [min(returns)], ",.0f", target)
     yield Result(f"{env.capitalize()}, es: seconds", spread(seconds, ",.0f"))
     yield Result(f"{env.capitalize()}, es: steps", spread(steps, ",.0f"))

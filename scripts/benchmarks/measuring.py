@@ -68,9 +68,14 @@ class Trained:
 TRAINED = Trained()
 
 
-def runs(seeds: Sequence[int], *settings: str) -> Iterator[Run]:
+def runs(seeds: Sequence[int], *settings: str, init_from: Run | None = None) -> Iterator[Run]:
     """One training per seed."""
-    TRAINED.commands.append(" ".join(settings))
+    if (
+        command := " ".join(settings) + " init_from=THAT" * bool(init_from)
+    ) not in TRAINED.commands:
+        TRAINED.commands.append(command)
+    if init_from:
+        settings = (*settings, f"init_from='{init_from.folder}'")
     for seed in seeds:
         folder = Path(tempfile.mkdtemp())
         TRAINED.folders.append(folder)

@@ -5,6 +5,8 @@ import platform
 import re
 from pathlib import Path
 
+import psutil
+
 from benchmarks.measuring import ROOT, Result, Trained
 from voltrl.runs.comparing import group_runs, read_runs
 
@@ -59,13 +61,14 @@ def _curves(folders: list[Path]) -> bytes:
     return draw(group_runs(runs), metric)["png"]
 
 
-def two_cores() -> str:
+def machine() -> str:
     info = Path("/proc/cpuinfo").read_text() if platform.system() == "Linux" else ""
     model = re.search(r"model name\s*: (.*)", info)
     has = "with" if "avx512_bf16" in info else "without"
-    return f"two cores of {model[1] if model else platform.processor()} {has} AVX-512 bf16"
+    cores = "one core" if info and len(psutil.Process().cpu_affinity()) == 1 else "two cores"
+    return f"{cores} of {model[1] if model else platform.processor()} {has} AVX-512 bf16"
 
 
 def is_fastest() -> bool:
     """Whether this is the kind of machine that targets in seconds are set for."""
-    return "AMD EPYC" in two_cores() and "with AVX-512 bf16" in two_cores()
+    return "AMD EPYC" in machine() and "with AVX-512 bf16" in machine()

@@ -1,0 +1,117 @@
+"""The driving simulator's speed, and MAPPO on driving."""
+
+import argparse
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import cycle
+from pathlib import Path
+from statistics import fmean, median
+
+import psutil
+import yaml
+from numpy.random import default_rng
+
+from benchmarks.measuring import HERE, Result, Run, at_least, at_most, output, runs, spread
+from voltrl.settings import DrivingSettings
+from voltrl.tasks.driving.supply import SceneSupply, scene_files
+
+REAL_SCENES = ("nocturne_280", "gpudrive_402")
+
+
+def simulator(options: argparse.Namespace) -> Iterator[Result]:
+    files = [options.data / "driving" / f"{name}.json.gz" for name in REAL_SCENES]
+    for observation, target in {"compact": 150_000, "full": 10_000}.items():
+        for scenes in [[], *([file] for file in files if file.exists())]:
+            command = (HERE / "driving_speed.py", observation, *scenes)
+            rates = [float(output(*command)) for _ in range(options.repeats)]
+            name = scenes[0].name.partition(".")[0] if scenes else "generated"
+            yield at_least(f"Simulator: {observation}, {name}", rates, ",.0f", target)
+
+
+def generated_driving(options: argparse.Namespace) -> Iterator[Result]:
+    settings = ("algo=mappo", "env=driving", "total_steps=250000")
+    found = [{"seconds": r.seconds, **r.evaluate(256)} for r in runs(options.seeds, *settings)]
+    yield Result("Generated scenes: seconds", spread([each["seconds"] for each in found], ".0f"))
+    yield from _rates("Generated scenes", found)
+
+
+def real_driving(options: argparse.Namespace) -> Iterator[Result]:
+    folder = options.data / "driving"
+    if not folder.is_dir():
+        yield Result("Real scenes", f"not run: {folder} is missing")
+        return
+    settings = ("algo=rmappo", "env=driving", f"env.scenes='{folder}'", "max_seconds=600")
+    each = [
+        (
+            run.steps,
+            run.evaluate(64),
+            run.evaluate(1, f"env.scenes='{folder / 'unseen'}'"),
+            run.evaluate(64, "env.scenes=null"),
+        )
+        for run in runs(options.seeds, *settings)
+    ]
+    steps, trained_on, unseen, generated = zip(*each, strict=True)
+    yield Result("Real scenes: steps", spread(steps, ",.0f"))
+    yield from _rates("Real scenes trained on", trained_on, goals=0.9, collisions=0.08)
+    yield from _rates("Unseen real scene", unseen, goals=0.75)
+    yield from _rates("Unseen generated scenes", generated)
+
+
+def waymo(options: argparse.Namespace) -> Iterator[Result]:
+    training, validation = (options.data / "driving_many" / x for x in ("training", "validation"))
+    scenes = (f"env.scenes='{training}'", f"env.eval_scenes='{validation}'")
+    trained = list(runs(options.seeds, "algo=mappo", "env=driving", *scenes))
+    # Which 20 vehicles of a dense scene are controlled is drawn anew each time.
+    found = [run.evaluate(4 * len(scene_files(validation))) for run in trained]
+    yield from _rates("Validation", found, goals=0.95, collisions=0.04, ade=3.0)
+    seen = [run.evaluate(len(scene_files(training)), scenes[0]) for run in trained]
+    yield from _rates("Training's scenes", seen)
+    yield at_most("Seconds", [run.seconds for run in trained], ",.0f", 1200)
+    share, growth = _reading(trained[0], scene_files(training))
+    yield at_most(
+        "With 10,000 files: share of that time to read and make scenes", [share], ".1%", 0.1
+    )
+    yield at_most("With 10,000 files: memory at the end over half-way", [growth], ".2f", 1.05)
+
+
+def _reading(run: Run, files: list[str]) -> tuple[float, float]:
+    """Draw as many scenes as the run did, from a folder too large for any to be read twice."""
+    config = yaml.safe_load((run.folder / "config.yaml").read_text("utf-8"))
+    stored = DrivingSettings(**config["data"]["init_args"]["env"]["init_args"])
+    episodes, memory = int(run.steps / fmean(run.logged("train/length"))), []
+    with tempfile.TemporaryDirectory() as folder:
+        for number, file in zip(range(10_000), cycle(files)):
+            Path(folder, f"{number}_{Path(file).name}").symlink_to(file)
+        began = time.monotonic()
+        supply = SceneSupply(replace(stored, scenes=folder), default_rng(0))
+        for _ in range(2):
+            for _ in range(episodes // 2):
+                supply.draw()
+            memory.append(psutil.Process().memory_info().rss)
+        return (time.monotonic() - began) / run.seconds, memory[1] / memory[0]
+
+
+def _rates(
+    title: str,
+    evaluations: Sequence[dict[str, float]],
+    goals: float | None = None,
+    collisions: float | None = None,
+    ade: float | None = None,
+) -> Iterator[Result]:
+    measures = {
+        "goal_rate": ("goals", ".1%", at_least, goals),
+        "collision_rate": ("collisions", ".1%", at_most, collisions),
+        "ade": ("ADE", ".1f", at_most, ade),
+        "fde": ("FDE", ".1f", at_most, None),
+    }
+    for key, (word, style, judge, target) in measures.items():
+        figures = [each[key] for each in evaluations]
+        idle = median(each[f"idle_{key}"] for each in evaluations)
+        name = f"{title}: {word} (doing nothing: {idle:{style}})"
+        yield (
+            Result(name, spread(figures, style))
+            if target is None
+            else judge(name, figures, style, target)
+        )

@@ -21,7 +21,9 @@ _SLOWER = 4
 
 
 def hopper(options: argparse.Namespace) -> Iterator[Result]:
-    yield from _reached(options, "hopper", 3000, *_UNTIL_PAST_3000, every_seed=True)
+    yield from _reached(
+        options, "hopper", 3000, "max_seconds=600", *_UNTIL_PAST_3000, every_seed=True
+    )
 
 
 def hopper_peers(options: argparse.Namespace) -> Iterator[Result]:
@@ -32,7 +34,7 @@ def hopper_peers(options: argparse.Namespace) -> Iterator[Result]:
 
 
 def swimmer(options: argparse.Namespace) -> Iterator[Result]:
-    yield from _reached(options, "swimmer", 340, every_seed=True)
+    yield from _reached(options, "swimmer", 340, "max_seconds=300", every_seed=True)
 
 
 def walker2d(options: argparse.Namespace) -> Iterator[Result]:

@@ -70,9 +70,8 @@ TRAINED = Trained()
 
 def runs(seeds: Sequence[int], *settings: str, init_from: Run | None = None) -> Iterator[Run]:
     """One training per seed."""
-    if (
-        command := " ".join(settings) + " init_from=THAT" * bool(init_from)
-    ) not in TRAINED.commands:
+    command = " ".join(settings) + (" init_from=THAT" if init_from else "")
+    if command not in TRAINED.commands:
         TRAINED.commands.append(command)
     if init_from:
         settings = (*settings, f"init_from='{init_from.folder}'")

@@ -8,7 +8,7 @@ import numpy as np
 from voltrl.envs.compiling import Record, compiled, inner
 from voltrl.tasks.bridge import auction as rules
 from voltrl.tasks.bridge.notation import FIRST_BID
-from voltrl.tasks.bridge.table import contract_score, imps, north_south_score
+from voltrl.tasks.bridge.table import WORST_SCORE, contract_score, imps, north_south_score
 
 # Seats and sides count from the caller. Scores are the caller's side's, in IMPs against the other
 # table: against its result if it has one, and otherwise against par.
@@ -56,7 +56,7 @@ def _write(boards: np.ndarray, auctions: np.ndarray, views: np.ndarray) -> None:
         view.par_from_here[0] = _scaled(pars[own, first] - other)
         for side in range(2):
             for strain in range(5):
-                best = -7600
+                best = -WORST_SCORE
                 for bid in range(first + (strain - first) % 5, _BIDS, 5):
                     best = max(best, scores[own ^ side, bid])
                 view.best_in_strain[side, strain] = _scaled((1 - 2 * side) * best - other)
@@ -81,7 +81,7 @@ def _tricks(board: Record, side: int, strain: int) -> int:
 @inner
 def _solve(board: Record, scores: np.ndarray, pars: np.ndarray) -> None:
     """Each side's score in each contract, and the best it can force by that bid or a higher one."""
-    pars[0, _BIDS] = pars[1, _BIDS] = -7600
+    pars[0, _BIDS] = pars[1, _BIDS] = -WORST_SCORE
     for bid in range(_BIDS - 1, -1, -1):
         level, strain = rules.level_and_strain(FIRST_BID + bid)
         for side in range(2):

@@ -171,6 +171,15 @@ def test_gradients_are_clipped_at_their_true_size(scaled):
     assert 0.1 < run.column("learn/grad_norm")[-1] < 30
 
 
+def test_steps_that_overflow_float16_are_counted_and_left_out_of_the_gradients_norm():
+    # The scale halves at each such step, and one update has too few to bring it within range.
+    plugins = [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 2.0**44))]
+    run = fit(tiny("Counter"), 4, algo={"epochs": 16, "minibatch_size": 9999}, plugins=plugins)
+    first, second, *_ = run.column("learn/skipped_steps")
+    assert first == 16 and 0 < second < 16
+    assert [0 < norm < 30 for norm in run.column("learn/grad_norm")] == [True] * 3
+
+
 @pytest.mark.slow
 def test_late_samples_with_memory_start_each_update_at_a_ratio_of_one():
     algo = {"lr": 0.01, "epochs": 1, "minibatch_size": 1000, "chunk_length": 3}

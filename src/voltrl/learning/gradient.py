@@ -137,9 +137,12 @@ class GradientAlgorithm(Algorithm):
         for weight in self.parameters():
             by_factor[factors.get(weight, 1)].append(weight)
         groups = [{"params": part, "lr": lr * factor} for factor, part in by_factor.items()]
-        scales_loss = getattr(self.trainer.precision_plugin, "scaler", None) is not None
         # A fused step would unscale float16 gradients by itself, after they had been clipped.
-        return torch.optim.Adam(groups, lr, eps=1e-5, fused=not scales_loss)
+        return torch.optim.Adam(groups, lr, eps=1e-5, fused=not self._scales_loss)
+
+    @property
+    def _scales_loss(self) -> bool:
+        return getattr(self.trainer.precision_plugin, "scaler", None) is not None
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
@@ -180,6 +183,12 @@ class GradientAlgorithm(Algorithm):
         means = {"learn/lr": self.scheduled(rate, self.algo.lr_schedule)}
         for name, parts in recorded.items():
             whole = torch.cat([part.flatten() for part in parts]).float()
+            if name == "grad_norm" and self._scales_loss:
+                # The scaler skips a step whose gradients overflow, which is how it finds its scale.
+                taken = whole.isfinite()
+                means["learn/skipped_steps"], whole = float((~taken).sum()), whole[taken]
+                if not len(whole):
+                    continue
             means[f"learn/{name}"] = float(whole.mean())
             if name.endswith(("loss", "entropy")) and len(whole):
                 self.require_finite(name.replace("_", " "), whole.abs().max())

@@ -60,6 +60,17 @@ def main() -> None:
     )
     parser.add_argument("--tasks", nargs="+", help="only these, of defaults and time_to_mark")
     parser.add_argument("--sbx", type=Path, help="a Python that has sbx-rl, for cartpole to race")
+    parser.add_argument(
+        "--slower",
+        type=float,
+        default=1,
+        help="multiply the time limits of ES, bridge and the duel, on a slower machine",
+    )
+    parser.add_argument(
+        "--at-once",
+        action="store_true",
+        help="use every core, and train a command's seeds side by side on shares of them (Linux)",
+    )
     parser.add_argument("--repeats", type=int, default=3, help="of each speed comparison")
     parser.add_argument(
         "--data",
@@ -92,12 +103,12 @@ def main() -> None:
     cores = process.cpu_affinity() if hasattr(process, "cpu_affinity") else None
 
     print(page.HEADER)
-    seeds = options.seeds
+    seeds, TRAINED.at_once = options.seeds, options.at_once
     all_met = True
     for name in names:
         if cores:
             # The other targets are for two cores, and every child inherits this.
-            process.cpu_affinity(cores if name == "gpu" else cores[:2])
+            process.cpu_affinity(cores if name == "gpu" or options.at_once else cores[:2])
         results, options.seeds = [], seeds or list(range(1000, 1000 + SEED_COUNTS.get(name, 3)))
         try:
             for result in BENCHMARKS[name](options):
@@ -105,7 +116,7 @@ def main() -> None:
                 results.append(result)
                 all_met &= result.met
             if options.write and not (options.rehearse or options.tasks):
-                machine = gpu.machine() if name == "gpu" else page.machine()
+                machine = gpu.machine() if has_gpu else page.machine()
                 page.write(name, results, options, TRAINED, machine)
         finally:
             TRAINED.clear()

@@ -59,7 +59,7 @@ def ben(options: argparse.Namespace) -> Iterator[Result]:
     yield Result("After self-play: IMPs against the clone", spread(gains, "+.2f"))
     yield at_least("After self-play: IMPs against BEN", each["imps_vs_rival"], "+.2f", 0.87)
     yield at_least("After self-play: IMPs against the rules", each["imps_vs_rules"], "+.2f", 2.17)
-    yield at_most("Seconds of both commands", each["seconds"], ",.0f", 1200)
+    yield at_most("Seconds of both commands", each["seconds"], ",.0f", 1200 * options.slower)
 
 
 def ben_from_nothing(options: argparse.Namespace) -> Iterator[Result]:

@@ -29,7 +29,7 @@ def pong_duel(options: argparse.Namespace) -> Iterator[Result]:
     yield Result("Duel: at the end", spread(last, ",.0f"))
     ratios = [end / start for start, end in zip(first, last, strict=True)]
     yield at_least("Duel: times as long", ratios, ".1f", 3)
-    yield at_most("Duel: seconds", [run.seconds for run in trained], ",.0f", 1800)
+    yield at_most("Duel: seconds", [run.seconds for run in trained], ",.0f", 1800 * options.slower)
     if options.write:
         clip = ("--max-steps", 500, "--output", page.PAGE.with_name("pong_duel.gif"))
         output("-m", "voltrl", "record", trained[0].folder, *clip)

@@ -21,9 +21,7 @@ _SLOWER = 4
 
 
 def hopper(options: argparse.Namespace) -> Iterator[Result]:
-    yield from _reached(
-        options, "hopper", 3000, "max_seconds=600", *_UNTIL_PAST_3000, every_seed=True
-    )
+    yield from _reached(options, "hopper", 3000, 600, *_UNTIL_PAST_3000, every_seed=True)
 
 
 def hopper_peers(options: argparse.Namespace) -> Iterator[Result]:
@@ -34,11 +32,11 @@ def hopper_peers(options: argparse.Namespace) -> Iterator[Result]:
 
 
 def swimmer(options: argparse.Namespace) -> Iterator[Result]:
-    yield from _reached(options, "swimmer", 340, "max_seconds=300", every_seed=True)
+    yield from _reached(options, "swimmer", 340, 300, every_seed=True)
 
 
 def walker2d(options: argparse.Namespace) -> Iterator[Result]:
-    yield from _reached(options, "walker2d", 2500, "max_seconds=1800", "stop_at_score=2800")
+    yield from _reached(options, "walker2d", 2500, 1800, "stop_at_score=2800")
 
 
 def es_speed(options: argparse.Namespace) -> Iterator[Result]:
@@ -132,9 +130,15 @@ def maze(options: argparse.Namespace) -> Iterator[Result]:
 
 
 def _reached(
-    options: argparse.Namespace, env: str, target: int, *budget: str, every_seed: bool = False
+    options: argparse.Namespace,
+    env: str,
+    target: int,
+    most_seconds: int,
+    *settings: str,
+    every_seed: bool = False,
 ) -> Iterator[Result]:
-    trained = runs(options.seeds, "algo=es", f"env={env}", *budget)
+    limit = f"max_seconds={most_seconds * options.slower:.0f}"
+    trained = runs(options.seeds, "algo=es", f"env={env}", limit, *settings)
     found = [(run.evaluate(_EPISODES)["return_mean"], run.seconds, run.steps) for run in trained]
     returns, seconds, steps = zip(*found, strict=True)
     yield at_least(f"{env.capitalize()}, es", returns, ",.0f", target)

@@ -32,7 +32,7 @@ class Workload(NamedTuple):
 
 # Without workers the policy acts on the GPU too. With them, it acts on the CPU.
 WORKLOADS = (
-    Workload("APPO, CartPole", "algo=appo env=cartpole workers=0", 1024, 8192, moves=True),
+    Workload("APPO, CartPole", "algo=appo env=cartpole workers=0", 4096, 16_384, moves=True),
     Workload("A2C, CartPole", "algo=a2c env=cartpole workers=0", 4096, 32_768),
     Workload("ES, maze", "algo=es env=maze workers=0", 17_600, 88_000, False, moves=True),
     Workload("A2C-PER, bridge", "algo=a2c_per env=bridge workers=0", 16_384, 65_536),

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -58,6 +59,8 @@ class Trained:
     commands: list[str] = field(default_factory=list)
     seeds: set[int] = field(default_factory=set)
     folders: list[Path] = field(default_factory=list)
+    at_once: bool = False
+    """Whether a command's seeds train at the same time, each on its share of the cores."""
 
     def clear(self) -> None:
         for folder in self.folders:
@@ -75,13 +78,27 @@ def runs(seeds: Sequence[int], *settings: str, init_from: Run | None = None) -> 
         TRAINED.commands.append(command)
     if init_from:
         settings = (*settings, f"init_from='{init_from.folder}'")
-    for seed in seeds:
+
+    def train(seed: int, cores: list[int] | None = None) -> Run:
         folder = Path(tempfile.mkdtemp())
         TRAINED.folders.append(folder)
         TRAINED.seeds.add(seed)
+        if cores:
+            # Of this thread alone, whose children inherit it.
+            os.sched_setaffinity(0, cores)
         run = Run(folder, *watch(train_command(str(folder), *settings, f"seed={seed}")))
         note(" ".join(settings), f"seed {seed}: {run.seconds:.0f} s", f"{run.steps:,} steps")
-        yield run
+        return run
+
+    if not TRAINED.at_once:
+        yield from map(train, seeds)
+        return
+    cores = sorted(os.sched_getaffinity(0))
+    count = min(len(seeds), len(cores))
+    shares = [cores[first::count] for first in range(count)]
+    for first in range(0, len(seeds), count):
+        with ThreadPoolExecutor(count) as pool:
+            yield from pool.map(train, seeds[first:], shares)
 
 
 def at_least(name: str, figures: Sequence[float], style: str, target: float) -> Result:

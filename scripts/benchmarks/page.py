@@ -23,7 +23,8 @@ def write(
     name: str, results: list[Result], options: argparse.Namespace, trained: Trained, machine: str
 ) -> None:
     """The page has `<!-- name -->` and `<!-- end -->` around whatever this replaces."""
-    method = f"`python scripts/benchmark.py {name}`, on {machine}."
+    flags = f" --slower {options.slower:g}" * (options.slower != 1) + " --at-once" * trained.at_once
+    method = f"`python scripts/benchmark.py {name}{flags}`, on {machine}."
     seeds = ", ".join(map(str, sorted(trained.seeds)))
     if seeds and not trained.commands:
         method += f" The seeds are {seeds}."
@@ -65,7 +66,8 @@ def machine() -> str:
     info = Path("/proc/cpuinfo").read_text() if platform.system() == "Linux" else ""
     model = re.search(r"model name\s*: (.*)", info)
     has = "with" if "avx512_bf16" in info else "without"
-    cores = "one core" if info and len(psutil.Process().cpu_affinity()) == 1 else "two cores"
+    count = len(psutil.Process().cpu_affinity()) if info else 2
+    cores = {1: "one core", 2: "two cores"}.get(count, f"{count} cores")
     return f"{cores} of {model[1] if model else platform.processor()} {has} AVX-512 bf16"
 
 

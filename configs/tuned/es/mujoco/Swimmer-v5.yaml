@@ -1,4 +1,4 @@
-total_steps: 600000
+total_steps: 1000000
 env:
   num_envs: 32
 policy:

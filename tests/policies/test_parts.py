@@ -9,10 +9,10 @@ from torch.distributions import Categorical, Normal
 
 from voltrl.objectives.moments import moments_of
 from voltrl.policies.encoders import MLP, Repeated
-from voltrl.policies.heads import DiscreteHead, Gaussians
+from voltrl.policies.heads import DiscreteHead, Gaussians, make_head
 from voltrl.policies.inputs import make_input
 from voltrl.policies.normalizers import ValueHead
-from voltrl.settings import PolicySettings
+from voltrl.settings import PolicySettings, SetupError
 
 
 @given(st.lists(st.integers(1, 4), min_size=1, max_size=7), st.integers(0, 999))
@@ -111,3 +111,24 @@ def test_a_standardised_number_is_cut_to_the_clip():
     space = Box(-np.inf, np.inf, (3,))
     prepare = make_input(space, PolicySettings(observation_clip=2))
     assert prepare(torch.tensor([[-9.0, 1, 9]]), torch.float32).tolist() == [[-2, 1, 2]]
+
+
+def test_softsign_copies_follow_the_standardised_vector_and_are_not_centred():
+    prepare = make_input(Box(-np.inf, np.inf, (1,)), PolicySettings(softsign_gains=[1, 3]))
+    seen = torch.tensor([[4.0], [8.0]])
+    prepare.normalizer.update(prepare.moments(seen, torch.arange(2), pooled=False))
+    # The mean is 6 and the deviation 2.
+    found = prepare(torch.tensor([[0.0], [2.0], [-3e38]]), torch.float32)
+    assert prepare.shape == (3,)
+    expected = [[-3, 0, 0], [-2, 1, 1.5], [-10, -20 / 11, -60 / 31]]
+    torch.testing.assert_close(found, torch.tensor(expected))
+
+
+def test_each_dimension_of_an_action_can_start_with_logits_of_its_own():
+    settings = PolicySettings(initial_logits=[[0, 0, 2], [0, 2, 0], [2, 1, -1]])
+    head = make_head(4, MultiDiscrete([3, 2, 2]), settings)
+    assert head.linear.bias.tolist() == [2, 1, 0, 0, 0, -1, -1]
+    with pytest.raises(SetupError, match="from 0 to 1"):
+        make_head(4, MultiDiscrete([3, 2]), settings)
+    with pytest.raises(SetupError, match="rising"):
+        PolicySettings(initial_logits=[[0, 1], [0, 1, 1]])

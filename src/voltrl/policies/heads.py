@@ -16,7 +16,7 @@ from tensordict import TensorDict
 from torch import Generator, Tensor, nn
 
 from voltrl.envs.spaces import Path, choice_counts, leaves, lowest, pick
-from voltrl.settings import PolicySettings
+from voltrl.settings import PolicySettings, SetupError
 
 # Finite, so that a forbidden option adds 0 to the entropy and not 0 times infinity.
 FORBIDDEN = -1e30
@@ -129,7 +129,7 @@ class DiscreteHead(nn.Module):
         self.shape = space.shape or ()
         self.linear = _small_linear(features, int(counts.sum()))
         if initial_logits:
-            logits = np.interp(exists.nonzero()[:, 1], *np.transpose(initial_logits))
+            logits = _interpolated(initial_logits, counts.tolist())
             self.linear.bias.data.copy_(torch.from_numpy(logits))
         # The longer axis goes last in memory, where it is vectorised. That halves the time.
         self._transposed = exists.shape[0] > exists.shape[1]
@@ -163,6 +163,20 @@ class DiscreteHead(nn.Module):
 
     def to_raw(self, action: Tensor) -> Tensor:
         return action.reshape(len(action), len(self.start)) - self.start
+
+
+def _interpolated(points: list[list[float]], counts: list[int]) -> np.ndarray:
+    """The logits of all dimensions in a row, from `PolicySettings.initial_logits`."""
+    if any(point[0] not in range(len(counts)) for point in points if len(point) == 3):
+        raise SetupError(
+            f"policy.initial_logits={points} names a dimension that the action lacks. "
+            f"Number them from 0 to {len(counts) - 1}."
+        )
+    logits = []
+    for dimension, count in enumerate(counts):
+        own = [point[-2:] for point in points if point[:-2] in ([], [dimension])]
+        logits.append(np.interp(np.arange(count), *np.transpose(own or [[0, 0]])))
+    return np.concatenate(logits)
 
 
 class BoxHead(nn.Module):

@@ -7,6 +7,7 @@ import torch
 from gymnasium import Space
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from torch import Tensor, nn
+from torch.nn.functional import softsign
 
 from voltrl.envs.encoded import PaddedSequence
 from voltrl.envs.spaces import choice_counts, storage_dtype
@@ -62,14 +63,36 @@ class OneHotInput(Input):
 class VectorInput(Input):
     def __init__(self, space: Space, settings: PolicySettings) -> None:
         super().__init__(settings.observation_clip)
-        self.shape = (math.prod(space.shape or ()),)
+        self._size = math.prod(space.shape or ())
+        self.shape = (self._size,)
         self.normalizer = _normalizer(space, settings) if isinstance(space, Box) else None
 
     def forward(self, raw: Tensor, dtype: torch.dtype) -> Tensor:
-        return self._standardized(self.normalizer, raw.reshape(raw.shape[0], *self.shape)).to(dtype)
+        return self._standardized(self.normalizer, raw.reshape(raw.shape[0], self._size)).to(dtype)
 
     def moments(self, raw: Tensor, rows: Tensor, pooled: bool) -> Moments | None:
-        return _moments(self.normalizer, raw.reshape(raw.shape[0], *self.shape)[rows], pooled)
+        return _moments(self.normalizer, raw.reshape(raw.shape[0], self._size)[rows], pooled)
+
+
+class SoftsignInput(VectorInput):
+    """Gives the vector, and then a copy for each gain that resolves small numbers more finely.
+
+    A distance that ranges over 100 m may have to be brought within 1 m. Standardised, that is too
+    small a difference for a network to find soon.
+    """
+
+    def __init__(self, space: Box, settings: PolicySettings) -> None:
+        super().__init__(space, settings)
+        self._gains = settings.softsign_gains
+        self.shape = (self._size * (1 + len(self._gains)),)
+
+    def forward(self, raw: Tensor, dtype: torch.dtype) -> Tensor:
+        numbers = raw.reshape(raw.shape[0], self._size)
+        # Not centred, since it is 0 that means "there" or "straight ahead".
+        scaled = numbers if self.normalizer is None else numbers * self.normalizer.scale
+        scaled = scaled.clamp(-self.clip, self.clip).float()
+        copies = (2 * softsign(gain * scaled).to(dtype) for gain in self._gains)
+        return torch.cat([super().forward(raw, dtype), *copies], 1)
 
 
 class SetInput(Input):
@@ -169,6 +192,8 @@ def make_input(space: Space, settings: PolicySettings) -> Input:
         return SetInput(space, settings)
     if isinstance(space, Box) and is_image(space, settings):
         return ImageInput(space, settings)
+    if isinstance(space, Box) and settings.softsign_gains:
+        return SoftsignInput(space, settings)
     return VectorInput(space, settings)
 
 

@@ -1,5 +1,6 @@
 """Settings of the networks."""
 
+import math
 import re
 from dataclasses import dataclass, field
 from typing import Literal
@@ -51,7 +52,9 @@ class PolicySettings(Settings, prefix="policy."):
     initial_std: Positive = 1.0
     """Starting noise of Box actions, in half-widths of the bounds where there are bounds."""
     initial_logits: list[list[float]] = field(default_factory=list)
-    """Where discrete actions start, as [option, logit] points with straight lines between."""
+    """Where discrete actions start, as [option, logit] points with straight lines between. With
+    [dimension, option, logit] points, each dimension of the action has its own.
+    """
     normalize_vectors: bool = True
     """Standardise each number of an observation, images aside, by its running statistics."""
     normalize_pixels: bool = False
@@ -74,6 +77,10 @@ class PolicySettings(Settings, prefix="policy."):
     """Widths of the MLP that each item of a sequence goes through; or two of the first `hidden`."""
     set_items: PositiveInt | None = field(default=None, kw_only=True)
     """Read only every n-th item of a sequence that has room for more than this many."""
+    softsign_gains: list[float] = field(default_factory=list, kw_only=True)
+    """For each gain, also show each number of a vector as softsign(gain * number / its deviation).
+    [3,15] helps where an error must be brought close to 0.
+    """
 
     @property
     def has_own_encoder(self) -> bool:
@@ -91,11 +98,15 @@ class PolicySettings(Settings, prefix="policy."):
         for name in ("hidden", "public_hidden", "set_hidden", "impala_channels"):
             if min(widths := getattr(self, name), default=1) < 1:
                 raise SetupError(f"policy.{name}={widths} needs positive widths, as in [64,64].")
+        if not all(0 < gain < math.inf for gain in self.softsign_gains):
+            raise SetupError(
+                f"policy.softsign_gains={self.softsign_gains} needs positive numbers, as in [3,15]."
+            )
         points = self.initial_logits
-        if any(len(point) != 2 for point in points) or points != sorted(points):
+        if set(map(len, points)) not in (set(), {2}, {3}) or points != sorted(points):
             raise SetupError(
                 f"policy.initial_logits={points} needs [option, logit] points with rising "
-                "options, as in [[0,2],[1,0]]."
+                "options, as in [[0,2],[1,0]], or rising [dimension, option, logit] points."
             )
         if not self.conv or any(len(layer) != 3 or min(layer) < 1 for layer in self.conv):
             raise SetupError(

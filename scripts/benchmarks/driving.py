@@ -60,8 +60,7 @@ def real_driving(options: argparse.Namespace) -> Iterator[Result]:
 
 
 def waymo(options: argparse.Namespace) -> Iterator[Result]:
-    training, validation = (options.data / "driving_many" / x for x in ("training", "validation"))
-    scenes = (f"env.scenes='{training}'", f"env.eval_scenes='{validation}'")
+    training, validation, scenes = _real_scenes(options)
     trained = list(runs(options.seeds, "algo=mappo", "env=driving", *scenes))
     # Which 20 vehicles of a dense scene are controlled is drawn anew each time.
     found = [run.evaluate(4 * len(scene_files(validation))) for run in trained]
@@ -74,6 +73,20 @@ def waymo(options: argparse.Namespace) -> Iterator[Result]:
         "With 10,000 files: share of that time to read and make scenes", [share], ".1%", 0.1
     )
     yield at_most("With 10,000 files: memory at the end over half-way", [growth], ".2f", 1.05)
+
+
+def nocturne(options: argparse.Namespace) -> Iterator[Result]:
+    _, validation, scenes = _real_scenes(options)
+    trained = list(runs(options.seeds, "algo=mappo", "env=nocturne", *scenes))
+    found = [run.evaluate(4 * len(scene_files(validation))) for run in trained]
+    yield from _rates("Nocturne's task", found, goals=0.717)
+    yield at_most("Nocturne's task: seconds", [run.seconds for run in trained], ",.0f", 3600)
+
+
+def _real_scenes(options: argparse.Namespace) -> tuple[Path, Path, tuple[str, str]]:
+    """The folders to train and to validate on, and the settings that name them."""
+    training, validation = (options.data / "driving_many" / x for x in ("training", "validation"))
+    return training, validation, (f"env.scenes='{training}'", f"env.eval_scenes='{validation}'")
 
 
 def _reading(run: Run, files: list[str]) -> tuple[float, float]:

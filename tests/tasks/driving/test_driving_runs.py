@@ -89,6 +89,16 @@ def test_evaluation_has_its_own_scenes_wherever_it_is_run(capsys, monkeypatch):
         assert evaluate(capsys, run, "--episodes", 1, f"env.{key}=a.json")["vehicles"] == 1
 
 
+def test_nocturnes_task_trains_on_few_vehicles_of_a_scene_and_evaluates_on_all():
+    write(scene([car(0, y, speed=5) for y in range(0, 45, 9)]), "a.json")
+    scenes = ("env.scenes=a.json", "env.generated_share=0", "env.max_episode_steps=4")
+    run = train("algo=mappo", "env=nocturne", *SMALL[1:], *scenes, "total_steps=64")
+    assert logged(run, "train/vehicles")[-1][1] == 3
+    assert logged(run, "eval/vehicles")[-1][1] == 5
+    env = read_checkpoint(run)["voltrl"]["env"]["init_args"]
+    assert (env["observation"], env["turn_head"]) == ("sets", True)
+
+
 def test_a_fault_in_evaluations_scenes_shows_before_training(capsys):
     with pytest.raises(SystemExit):
         train("algo=mappo", *SMALL, "env.eval_scenes=missing")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from voltrl.plugins import Plugin
 from voltrl.settings.importing import lazy_attributes
-from voltrl.tasks.driving.settings import DrivingSettings
+from voltrl.tasks.driving.settings import DrivingSettings, NocturneSettings
 
 if TYPE_CHECKING:
     from voltrl.tasks.driving.env import DrivingEnv
@@ -15,4 +15,4 @@ if TYPE_CHECKING:
 __all__ = ["DrivingEnv"]
 __getattr__ = lazy_attributes(f"{__name__}.env", __all__)
 
-PLUGIN = Plugin(envs={"driving": DrivingSettings})
+PLUGIN = Plugin(envs={"driving": DrivingSettings, "nocturne": NocturneSettings})

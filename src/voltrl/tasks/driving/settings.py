@@ -52,6 +52,8 @@ class DrivingSettings(EnvSettings):
     """Paid for each step at the logged position, and half of it at 2 m from there."""
     mirror: bool = field(default=False, kw_only=True)
     """Play half of training's episodes with left and right swapped."""
+    eval_vehicles: PositiveInt | None = field(default=None, kw_only=True)
+    """Evaluation's `max_vehicles`; null takes training's."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -62,7 +64,9 @@ class DrivingSettings(EnvSettings):
     def for_eval(self) -> Self:
         scenes = self.eval_scenes or self.scenes
         each_once = replace(self, generated_share=0.0, episodes_per_scene=1, scene_pool=0)
-        return replace(each_once, scenes=scenes, eval_scenes=None, mirror=False)
+        each_once = replace(each_once, scenes=scenes, eval_scenes=None, mirror=False)
+        vehicles = self.eval_vehicles or self.max_vehicles
+        return replace(each_once, max_vehicles=vehicles, eval_vehicles=None)
 
     def evaluations(self) -> list[Self]:
         rates = replace(self.for_eval(), baseline=True)
@@ -70,3 +74,12 @@ class DrivingSettings(EnvSettings):
             return [rates]
         # The distance from the log is defined with nobody removed.
         return [rates, replace(rates, remove_at_goal=False, remove_on_collision=False)]
+
+
+@dataclass
+class NocturneSettings(DrivingSettings):
+    """Driving as in Nocturne's paper, with its whole observation and the turning head."""
+
+    family = "nocturne"
+
+    observation: Literal["compact", "tracked", "full", "sets"] = "sets"

@@ -92,6 +92,25 @@ def test_the_defaults_may_lie_elsewhere_and_an_unknown_key_is_warned_of_once(cap
     assert ["0000.yml sets xtax" in message for message in caplog.messages] == [True]
 
 
+def test_named_defaults_in_the_folder_are_no_region_however_their_path_is_spelt():
+    folder = write_world()
+    change(folder / "default.yml", "^", (folder / "0000.yml").read_text())
+    defaults = (folder / "default.yml").rename(folder / "base.yml")
+    assert read_world(folder, folder / ".." / folder.name / defaults.name).regions == 3
+
+
+def test_what_a_region_has_outside_its_map_is_warned_of_once(caplog):
+    folder = write_world()
+    for name in ("0001.yml", "0002.yml"):
+        change(folder / name, "^", "xK_0: 3\n")
+    copy = (folder / "default.yml").read_text() + (folder / "0000.yml").read_text()
+    (folder / "default - Copy.yml").write_text(copy.replace("synthetic: true", ""))
+    read_world(folder)
+    first, second = sorted(caplog.messages)
+    assert "0001.yml counts as a region, so its xk_0 is ignored" in first
+    assert "Copy.yml counts as a region, so its _dice_constant is ignored" in second
+
+
 def test_a_region_that_is_not_utf8_is_told_so():
     file = write_world() / "0001.yml"
     file.write_bytes("# Türkiye\n".encode("latin1") + file.read_bytes())

@@ -55,7 +55,7 @@ def world_files(world: World) -> dict[str, str]:
 def _read_folder(folder: Traversable, named: Path | None) -> World:
     files = sorted(filter(_is_yaml, folder.iterdir()), key=lambda file: file.name)
     own = [file for file in files if Path(file.name).stem.lower() == "default"]
-    regions = [file for file in files if file not in own and str(file) != str(named)]
+    regions = [file for file in files if file not in own and not _is_same(file, named)]
     defaults = [named] if named else own
     if len(defaults) != 1 or not 2 <= len(regions) <= MOST_REGIONS:
         raise SetupError(
@@ -72,7 +72,9 @@ def _read_folder(folder: Traversable, named: Path | None) -> World:
     if values["periods"] % 1 or values["periods"] > MOST_PERIODS:
         raise SetupError(f"{default}: xN needs a whole number of periods, up to {MOST_PERIODS:,}.")
     usual = dict(numbers(default, {_REGIONAL_MAP.lower(): {}} | common, _REGIONAL_MAP, REGIONAL))
-    rows = [usual | dict(numbers(file, _load(file), _REGIONAL_MAP, REGIONAL)) for file in regions]
+    loaded = [(file, _load(file)) for file in regions]
+    rows = [usual | dict(numbers(*each, _REGIONAL_MAP, REGIONAL)) for each in loaded]
+    _warn_of_strays(loaded)
     for key, file in unknown.items():
         warn_about_input(f"{file} sets {key}, which RICE-N does not have. Any file's is ignored.")
     for file, row in zip(regions, rows, strict=True):
@@ -83,6 +85,21 @@ def _read_folder(folder: Traversable, named: Path | None) -> World:
 
 def _is_yaml(file: Traversable) -> bool:
     return file.name.lower().endswith((".yml", ".yaml")) and not file.name.startswith(".")
+
+
+def _is_same(file: Traversable, other: Path | None) -> bool:
+    return other is not None and isinstance(file, Path) and file.samefile(other)
+
+
+def _warn_of_strays(regions: list[tuple[Traversable, dict[str, Any]]]) -> None:
+    """A copy of default.yml has such a key, and so has a line that has lost its indentation."""
+    strays = {key: file for file, content in reversed(regions) for key in content}
+    for key, file in strays.items():
+        if key != _REGIONAL_MAP.lower():
+            warn_about_input(
+                f"{file} counts as a region, so its {key} is ignored, as is all that a region "
+                f"has outside {_REGIONAL_MAP}."
+            )
 
 
 def _load(file: Traversable) -> dict[str, Any]:

@@ -212,6 +212,13 @@ def test_an_open_comment_does_not_swallow_calls():
         read_auctions(write(pbn(auction="1S {five Pass 2S {three} AP")))
 
 
+def test_an_auction_that_an_open_comment_swallows_whole_is_counted(caplog):
+    text = pbn(auction="{ a spade 1S AP") + pbn(OTHER, auction="1H AP { the end", board=2)
+    assert [*map(named, read_auctions(write(text)))] == ["1H Pass Pass Pass"]
+    assert "1 of its 2 auctions" in caplog.text
+    assert "is not closed" in caplog.text
+
+
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-32"])
 @pytest.mark.parametrize(
     ("read", "name"), [(read_deals, "a.pbn"), (read_auctions, "a.pbn"), (read_auctions, "a.txt")]

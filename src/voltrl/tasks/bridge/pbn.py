@@ -120,8 +120,8 @@ def _as_written(text: str) -> Iterator[Board]:
         after_blank |= token["blank"] is not None
         if token["word"]:
             words.append(token["word"])
-        elif token["open"] and token["open"].endswith("}"):
-            # It has been closed by a later comment's brace, with any calls between them.
+        elif token["open"] and (token["open"].endswith("}") or not words):
+            # It may have swallowed calls: those up to a later comment's brace, or all of them.
             words.append("{")
         elif token["comment"] and "deal" in board.tags and _DEAL_TAG.search(token["comment"]):
             # It may be an open one that a stray brace has closed, in the midst of another board.

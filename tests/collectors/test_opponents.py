@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,7 @@ from voltrl.envs.adapting import sides_of
 from voltrl.envs.making import make_env
 from voltrl.evaluation.episodes import Evaluator
 from voltrl.evaluation.metrics import summarize
+from voltrl.policies.stored import policy_weights, read_checkpoint
 from voltrl.settings import EvalSettings, PettingZooSettings, PongDuelSettings, SetupError
 
 pytestmark = pytest.mark.slow
@@ -101,6 +104,27 @@ def test_the_pool_keeps_the_latest_selves_frozen():
         step = play(match, np.zeros((1, 40, 2), int))[:, 0]
     boards = step["next", "agents", "observation", "observation"][:, 0].flatten(1, 2).sum(-1)
     assert set(boards.argmax(1)[~step["agents", "active_mask"].any(1)].tolist()) == {2, 4}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_policy_that_a_run_started_from_stays_its_opponent_when_its_file_has_gone(workers):
+    settings = (*COMMAND, "tuned=none", "eval.episodes=2", "env.opponents=[init_from]")
+    source = train(*settings, "total_steps=256", "workers=0").rename("source")
+    # Only games against an opponent have a winner.
+    assert "train/win_rate" not in (source / "metrics.csv").read_text()
+    # From either side, it takes the squares in their order.
+    stored = torch.load(source / "checkpoints" / "last.ckpt")
+    (bias,) = (x for key, x in stored["state_dict"].items() if "action_head.linear.bias" in key)
+    bias.copy_(-0.3 * torch.arange(9.0))
+    torch.save(stored, "start.ckpt")
+
+    settings += ("init_from=start.ckpt", f"workers={workers}", "algo.lr=0.01")
+    train(*settings, "total_steps=2000")
+    Path("start.ckpt").unlink()
+    run = train(*settings, "total_steps=12000")
+    assert logged(run, "train/win_rate")[-1][1] > 0.9
+    initial = read_checkpoint(run)["RolloutDataModule"]["pool"]["initial"]
+    torch.testing.assert_close(initial, policy_weights(stored), rtol=0, atol=0)
 
 
 def test_self_play_stops_losing_to_a_random_player(capsys):

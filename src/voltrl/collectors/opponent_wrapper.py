@@ -13,6 +13,7 @@ from voltrl.collectors.runner import Player, PolicyRunner
 from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.policies.policy import Policy
 from voltrl.policies.stored import blank_cpu_policy
+from voltrl.settings.games import SELVES
 
 OUTCOMES = ("win_rate", "loss_rate")
 """Whether the learner's side earned more than the other, and whether less."""
@@ -25,8 +26,8 @@ class OpponentWrapper(BatchedEnv):
 
     Args:
         game: it is stepped only from here.
-        opponents: their names; `self`, for an episode in which the learner has both sides; and
-            `pool`, for one of the `pool`.
+        opponents: their names; `self`, for an episode in which the learner has both sides;
+            `pool`, for one of the `pool`; and `init_from`, for its `initial` weights.
         seed: of the draws, and of the opponents' actions.
         pool: of earlier selves, which `offer_to_pool` adds to.
         learner: a policy of the shape that they have.
@@ -52,10 +53,13 @@ class OpponentWrapper(BatchedEnv):
         self._pool, self._learner = pool, learner
         self._random = np.random.default_rng(seed)
         self._players: dict[str, Player] = {
-            name: make_opponent(name, game, seed + 1)
-            for name in opponents
-            if name not in ("self", "pool")
+            name: make_opponent(name, game, seed + 1) for name in opponents if name not in SELVES
         }
+        if "init_from" in opponents:
+            assert pool and pool.initial and learner
+            initial = blank_cpu_policy(learner.describe())
+            initial.load_state_dict(pool.initial)
+            self._players["init_from"] = PolicyRunner(initial, game, seed + 1, deterministic=True)
         self._selves: dict[int, Policy] = {}
         for place in pool.members if pool else ():
             self._seat(place)

@@ -14,7 +14,7 @@ from voltrl.envs.contract import BatchedEnv
 from voltrl.policies.policy import Policy
 from voltrl.policies.stored import blank_cpu_policy, load
 from voltrl.settings import EnvSettings, PolicySettings, SetupError
-from voltrl.settings.games import GameSettings, is_function
+from voltrl.settings.games import SELVES, GameSettings, is_function
 from voltrl.settings.importing import DIGEST, import_object
 from voltrl.settings.references import MODEL_FILE
 
@@ -69,7 +69,7 @@ def check_opponents(settings: GameSettings, game: BatchedEnv) -> None:
     names = {*settings.opponents, *evaluation_opponents(settings, game).values()} - {"self"}
     if names:
         require_two_sides(game)
-    for name in names - {"pool"}:
+    for name in names - set(SELVES):
         make_opponent(name, game, 0)
 
 
@@ -129,24 +129,40 @@ class OpponentPool:
         self._joined = self._next_version = 0
         self.members: dict[int, dict[str, Tensor]] = {}
         """By their places."""
+        self.initial: dict[str, Tensor] | None = None
+        """Those that `init_from` gave the run. They have no place, and never leave."""
 
     def offer(self, policy: Policy, version: int) -> int | None:
         """The place that it takes, if it joins."""
-        if version < self._next_version:
+        if version < self._next_version or not self._size:
             return None
         place = self._joined % self._size
-        self.members[place] = {k: v.to("cpu", copy=True) for k, v in policy.state_dict().items()}
+        self.members[place] = snapshot(policy)
         self._joined, self._next_version = self._joined + 1, version + self._every
         return place
 
     def state_dict(self) -> dict[str, Any]:
-        return {"members": dict(self.members), "counts": (self._joined, self._next_version)}
+        counts = (self._joined, self._next_version)
+        return {"members": dict(self.members), "counts": counts, "initial": self.initial}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.members, (self._joined, self._next_version) = dict(state["members"]), state["counts"]
+        self.initial = state.get("initial")
+
+
+def snapshot(policy: Policy) -> dict[str, Tensor]:
+    return {name: value.to("cpu", copy=True) for name, value in policy.state_dict().items()}
 
 
 def pool_for(env: EnvSettings) -> OpponentPool | None:
-    if isinstance(env, GameSettings) and "pool" in env.opponents:
-        return OpponentPool(env.pool_size, env.pool_every)
+    if isinstance(env, GameSettings) and {"pool", "init_from"} & set(env.opponents):
+        return OpponentPool(env.pool_size if "pool" in env.opponents else 0, env.pool_every)
     return None
+
+
+def training_opponents(env: GameSettings, pool: OpponentPool | None) -> list[str]:
+    """A run from nothing plays itself in place of `init_from`."""
+    if "init_from" not in env.opponents or (pool and pool.initial):
+        return env.opponents
+    names = ["self" if name == "init_from" else name for name in env.opponents]
+    return ["self"] if set(names) == {"self"} else names

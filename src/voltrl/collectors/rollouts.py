@@ -14,7 +14,7 @@ from voltrl.collectors.machine import one_torch_thread
 from voltrl.collectors.monitor import EpisodeStats, join_episodes, require_finite
 from voltrl.collectors.noise import NoiseCorrelation
 from voltrl.collectors.opponent_wrapper import OpponentWrapper
-from voltrl.collectors.opponents import make_teacher, pool_for
+from voltrl.collectors.opponents import make_teacher, pool_for, training_opponents
 from voltrl.collectors.runner import Player, PolicyRunner
 from voltrl.collectors.stepping import make_collector
 from voltrl.envs.calls import EnvCall
@@ -96,10 +96,11 @@ class Collector(ABC):
         if self.env.applied_calls.apply(self.env, calls) and state is None:
             self.env.restart_all()
         self._has_begun = state is not None
-        if isinstance(env, GameSettings) and env.opponents != ["self"]:
+        if isinstance(env, GameSettings):
             if (selves := pool_for(env)) and pool:
                 selves.load_state_dict(pool)
-            self.env = OpponentWrapper(self.env, env.opponents, seeds[0], selves, policy)
+            if (opponents := training_opponents(env, selves)) != ["self"]:
+                self.env = OpponentWrapper(self.env, opponents, seeds[0], selves, policy)
         self.env.use_global_state(central=policy.env_spec.state is not None)
         self.stats = EpisodeStats(self.env.env_spec, self.env.info_stats)
         self._player, own = self.make_player(**options)

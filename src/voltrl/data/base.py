@@ -19,7 +19,7 @@ from tensordict import TensorDict
 
 from voltrl._compat import KeepsReleasedNames
 from voltrl.collectors.machine import usable_cores
-from voltrl.collectors.opponents import pool_for
+from voltrl.collectors.opponents import pool_for, snapshot
 from voltrl.collectors.rollouts import Collector, Rollout, RolloutCollector, join
 from voltrl.collectors.workers.pool import WorkerPool
 from voltrl.collectors.workers.processes import Processes
@@ -44,6 +44,7 @@ from voltrl.settings import (
 )
 from voltrl.settings.defaults import texts
 from voltrl.settings.envs import settings_to_plain
+from voltrl.settings.games import GameSettings
 from voltrl.settings.memory import Blame, Need, Place, blame, require_memory
 
 # With fewer, a worker spends its time on the fixed cost of a step and not on its environments.
@@ -146,6 +147,11 @@ class EnvDataModule(LightningDataModule, KeepsReleasedNames, Generic[Batch]):
     def acting_policy(self) -> tuple[Policy, int]:
         """The policy that collects, which is always the same object, and its present version."""
         return self.learner.policy, self.learner.version
+
+    def keep_initial(self, policy: Policy) -> None:
+        """Freeze the policy that `init_from` gave, if it is to be an opponent."""
+        if self._pool and "init_from" in cast(GameSettings, self.env).opponents:
+            self._pool.initial = snapshot(policy)
 
     def set_attr(self, name: str, value: Any, evaluation: bool = False) -> None:
         """Set an attribute of every training environment, and if asked, of evaluation's too.

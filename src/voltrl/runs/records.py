@@ -113,6 +113,7 @@ class WarmStart(Callback):
             # If the spaces differ, that says more than the names of weights do.
             self._spec.require_compatible(algorithm.policy.env_spec)
             raise
+        algorithm.data.keep_initial(algorithm.policy)
 
 
 def device_name(trainer: Trainer) -> str:

@@ -12,6 +12,9 @@ from voltrl.settings.importing import Entries, is_object
 from voltrl.settings.ranges import PositiveInt
 from voltrl.settings.references import absolute, locate
 
+SELVES = ("self", "pool", "init_from")
+"""The opponents that are the learner's own policy, now or earlier."""
+
 
 @dataclass
 class GameSettings(EnvSettings):
@@ -22,7 +25,9 @@ class GameSettings(EnvSettings):
     """
 
     opponents: list[str] = field(default_factory=lambda: ["self"])
-    """Whom training plays, drawn per episode: `self`, a `pool` of earlier selves, or others."""
+    """Whom training plays, drawn per episode: `self`; a `pool` of earlier selves; `init_from`, the
+    policy that the run started from, which is `self` in a run from nothing; or others.
+    """
     pool_size: PositiveInt = 8
     """The pool holds this many of the latest selves that joined it."""
     pool_every: PositiveInt = 50
@@ -37,7 +42,7 @@ class GameSettings(EnvSettings):
         if not self.opponents:
             raise SetupError("env.opponents is empty. For self-play, set env.opponents=[self].")
         player = partial(checked_player, scripts=self.scripts)
-        self.opponents = [player("env.opponents", name, "self", "pool") for name in self.opponents]
+        self.opponents = [player("env.opponents", name, *SELVES) for name in self.opponents]
         self.other_rivals = [player("env.other_rivals", name) for name in self.other_rivals]
         self.rival = self.rival and player("env.rival", self.rival, "auto")
 

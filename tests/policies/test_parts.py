@@ -132,3 +132,5 @@ def test_each_dimension_of_an_action_can_start_with_logits_of_its_own():
         make_head(4, MultiDiscrete([3, 2]), settings)
     with pytest.raises(SetupError, match="rising"):
         PolicySettings(initial_logits=[[0, 1], [0, 1, 1]])
+    with pytest.raises(SetupError, match="finite"):
+        PolicySettings(initial_logits=[[0, -np.inf], [1, 0]])

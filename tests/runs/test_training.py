@@ -131,11 +131,13 @@ def test_a_runs_config_repeats_it_under_fit():
 
 
 def test_init_from_takes_the_weights_and_not_the_counters(capsys):
-    source = train(*QUICK, "total_steps=512").rename("source")
+    source = train(*QUICK, "total_steps=512", "policy.softsign_gains=[3]").rename("source")
     run = train(*QUICK, "total_steps=256", "init_from=source", "algo.lr=0", "seed=1")
     assert summary(run)["env_steps"] == 256
     weights = [voltrl.load(folder).groups[0].trunks.state_dict() for folder in (source, run)]
     torch.testing.assert_close(*weights)
+    train(*QUICK, "total_steps=512", "init_from=source", "algo.lr=0", "seed=1")
+    assert voltrl.load(run).settings.softsign_gains == [3]
     with pytest.raises(SystemExit):
         train(*QUICK, "run_dir=wider", "init_from=source", "policy.hidden=[8]")
     assert "a network of another shape" in capsys.readouterr().err

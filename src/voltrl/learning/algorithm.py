@@ -162,8 +162,9 @@ class Algorithm(LightningModule, KeepsReleasedNames):
         vars(self.trainer._logger_connector).pop("log_metrics", None)
 
     def inherit(self, trained_with: PolicySettings) -> None:
-        """Shape the policy for weights that are about to be loaded, where a default has changed."""
+        """Shape the policy for weights that are about to be loaded, where nothing was chosen."""
         names = [*RELEASED_POLICY, *["critic"] * (self.policy_settings.critic == "auto")]
+        names += ["softsign_gains"] * (not self.policy_settings.softsign_gains)
         self._inherited = {name: getattr(trained_with, name) for name in names}
 
     def network_args(self) -> dict[str, Any]:

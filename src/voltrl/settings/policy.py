@@ -103,6 +103,8 @@ class PolicySettings(Settings, prefix="policy."):
                 f"policy.softsign_gains={self.softsign_gains} needs positive numbers, as in [3,15]."
             )
         points = self.initial_logits
+        if not all(math.isfinite(number) for point in points for number in point):
+            raise SetupError(f"policy.initial_logits={points} needs finite numbers, such as -10.")
         if set(map(len, points)) not in (set(), {2}, {3}) or points != sorted(points):
             raise SetupError(
                 f"policy.initial_logits={points} needs [option, logit] points with rising "

@@ -36,7 +36,8 @@ BENCHMARKS = {
         *(driving.simulator, driving.generated_driving, driving.real_driving),
         *(driving.waymo, driving.nocturne),
         *(mappo.navigation, mappo.simple_spread),
-        *(a2c.bridge_simulator, a2c.bridge, a2c.replay, a2c.ben, a2c.ben_from_nothing),
+        *(a2c.bridge_simulator, a2c.bridge, a2c.replay),
+        *(a2c.ben, a2c.ben_choices, a2c.ben_from_nothing),
         *(rice.rice_simulator, rice.rice),
         *(es.hopper, es.hopper_peers, es.swimmer, es.walker2d, es.es_speed, es.delay, es.maze),
         *(es.slow_worker, es.dfd),
@@ -44,7 +45,7 @@ BENCHMARKS = {
         gpu.gpu,
     )
 }
-SEED_COUNTS = {"defaults": 5, "pong": 10, "hopper": 5, "swimmer": 5}
+SEED_COUNTS = {"defaults": 5, "pong": 10, "hopper": 5, "swimmer": 5, "ben_choices": 1}
 
 
 def main() -> None:

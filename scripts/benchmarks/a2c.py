@@ -62,6 +62,33 @@ def ben(options: argparse.Namespace) -> Iterator[Result]:
     yield at_most("Seconds of both commands", each["seconds"], ",.0f", 1200 * options.slower)
 
 
+def ben_choices(options: argparse.Namespace) -> Iterator[Result]:
+    """A short form of `ben`, with other opponents and another network."""
+    task, teacher = (*_task(options), *_ROTATING), f"teacher='ben:{_bens_bidder(options)}'"
+    by_network = {
+        "": {
+            "as tuned": (),
+            "pure self-play": ("env.opponents=[self]",),
+            "a pool": ("env.opponents=[self,pool,pool]", "env.pool_every=250"),
+        },
+        "policy=public_lstm": {"the public LSTM": ()},
+    }
+    for network, choices in by_network.items():
+        same = (*task, *network.split())
+        clones = list(runs(options.seeds, "algo=bc", *same, teacher, "total_steps=1000000"))
+        for choice, settings in choices.items():
+            command = ("algo=a2c_per", *same, *settings, "total_steps=4000000")
+            found = [
+                _against_ben(options, run)
+                for seed, clone in zip(options.seeds, clones, strict=True)
+                for run in runs([seed], *command, init_from=clone)
+            ]
+            for key, rival in {"imps_vs_rival": "BEN", "imps_vs_rules": "the rules"}.items():
+                imps = spread([each[key] for each in found], "+.2f")
+                yield Result(f"Short, {choice}: IMPs against {rival}", imps)
+            yield Result(f"Short, {choice}: seconds", spread([x["seconds"] for x in found], ".0f"))
+
+
 def ben_from_nothing(options: argparse.Namespace) -> Iterator[Result]:
     trained = runs(options.seeds, "algo=a2c_per", *_task(options), *_ROTATING)
     found = [_against_ben(options, run) for run in trained]
@@ -69,6 +96,8 @@ def ben_from_nothing(options: argparse.Namespace) -> Iterator[Result]:
     imps = [each["imps_vs_rival"] for each in found]
     yield Result("From nothing: IMPs against BEN", spread(imps, "+.2f"))
     yield at_least("From nothing: that, in standard errors", errors, "+.1f", 2)
+    against_rules = [each["imps_vs_rules"] for each in found]
+    yield Result("From nothing: IMPs against the rules", spread(against_rules, "+.2f"))
     yield Result("From nothing: seconds", spread([each["seconds"] for each in found], ",.0f"))
 
 

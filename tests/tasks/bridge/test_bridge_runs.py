@@ -12,11 +12,12 @@ from voltrl.settings import SetupError
 
 pytestmark = pytest.mark.slow
 
-SMALL = ("env=bridge", "workers=0", "env.num_envs=64", "eval.episodes=64")
+NARROW = "policy.hidden=[64,64]"
+SMALL = ("env=bridge", "workers=0", "env.num_envs=64", "eval.episodes=64", NARROW)
 
 
 def test_a_clone_of_the_natural_bidder_is_a_start_and_a_rival(capsys):
-    clone = train("algo=bc", "env=bridge", "workers=0", "total_steps=200000").rename("clone")
+    clone = train("algo=bc", *SMALL, "env.num_envs=512", "total_steps=150000").rename("clone")
     cloned = evaluate(capsys, clone, "--episodes", 500)
     assert cloned["imps_vs_pass"] > 2
     assert cloned["imps_vs_pass_sem"] == pytest.approx(0.2, abs=0.1)
@@ -76,6 +77,7 @@ def test_show_prints_hands_and_both_auctions(capsys):
 def test_a_continued_run_with_replay_and_a_pool_equals_the_unbroken_one(capsys):
     settings = ("algo=a2c_per", *SMALL, "policy=public_lstm", "algo.lr_schedule=constant")
     settings += ("algo.entropy_schedule=constant", "env.opponents=[pool,self,rules]")
+    settings += ("policy.memory_size=64",)
     settings += ("env.pool_every=1", "env.pool_size=2", "replay.warmup=50", "replay.batch_size=64")
     train(*settings, "total_steps=6144").rename("unbroken")
     train(*settings, "total_steps=4096")

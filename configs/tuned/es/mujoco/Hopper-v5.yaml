@@ -1,4 +1,4 @@
-total_steps: 2500000
+total_steps: 4000000
 algo:
   # Otherwise standing still is a good way to earn 1,000.
   alive_bonus: 1.0

@@ -1,4 +1,4 @@
-total_steps: 3000000
+total_steps: 1200000
 env:
   num_envs: 64
   # An empty slot costs as much memory as a full one, and most real scenes fill three.
@@ -10,14 +10,15 @@ env:
   episodes_per_scene: 32
   shaping: none
   collision_penalty: 5.0
-  log_reward: 0.1
+  log_reward: 0.05
 rollout:
   steps: 16
 policy:
   hidden: [128, 128]
   activation: relu
   layer_norm: true
-  critic: shared
+  # The observation has no clock. Unless the critic does, nothing tells a late vehicle to hurry.
+  critic: central
   set_hidden: [32, 32]
   set_items: 32
   # The goal is 1 m wide, and its distance is given in plain metres.
@@ -35,5 +36,5 @@ algo:
   entropy_weight: 0.005
   entropy_schedule: linear
 eval:
-  every_steps: 1000000
+  every_steps: 300000
   episodes: 40

@@ -77,6 +77,7 @@ def test_a_pickle_runs_nothing():
         '% PBN 2.1\n{a\n\n[Deal "no"]}\n[West "Jörg; {x"]\n'.encode("latin1") + pbn().encode(),
         pbn().strip() + "\n" + pbn(deal="#", digits="#"),
         pbn("E:-.AKQJ1098765432.-.- ..AKQJT98765432. ...AKQJT98765432 AKQJT98765432..."),
+        pbn(DEAL.replace(" .AKQJT98765432.. ", " - ")),
         pbn(digits="").strip()
         + '\n[OptimumResultTable "Declarer;Denomination\\2R;EpisodeResult\\2R"]\n'
         + "".join(
@@ -85,7 +86,7 @@ def test_a_pickle_runs_nothing():
             for column, seat in enumerate("NESW")
         ),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_pbn_as_people_save_it(text):
     assert_is_the_deal(write(text, "Deals.PBN"))
@@ -101,6 +102,11 @@ def test_auctions_in_pbn():
     assert (first.dealer, first.vulnerable) == (2, 3)
     assert named(first) == "1NT X XX Pass 2C Pass Pass Pass"
     assert (named(second), second.vulnerable) == ("Pass Pass Pass Pass", 0)
+
+
+def test_all_pass_may_follow_the_last_pass():
+    (record,) = read_auctions(write(pbn(auction="1H Pass Pass Pass AP")))
+    assert named(record) == "1H Pass Pass Pass"
 
 
 def test_hyphens_stand_for_the_seats_before_the_dealer():

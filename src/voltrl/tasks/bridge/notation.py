@@ -55,9 +55,14 @@ def owners_of(hands: list[list[int]]) -> np.ndarray:
 
 
 def parse_deal(text: str) -> np.ndarray:
-    """Owners from PBN's notation: a seat, and four hands from there clockwise, each S.H.D.C."""
+    """Owners from PBN's notation: a seat, and four hands from there clockwise, each S.H.D.C.
+
+    One hand may be `-`, and then has the cards that are left.
+    """
     first, _, rest = text.upper().partition(":")
-    hands = [hand.replace("10", "T").split(".") for hand in rest.split()]
+    written = rest.replace("10", "T").split()
+    left_out = written.index("-") if written.count("-") == 1 else None
+    hands = [("..." if at == left_out else hand).split(".") for at, hand in enumerate(written)]
     if len(hands) != 4 or any(len(suits) != 4 for suits in hands):
         raise Flaw("the deal does not have four hands of four suits")
     if strangers := set(rest.replace("10", "T")) - set(f"{RANKS}.- \t"):
@@ -71,6 +76,8 @@ def parse_deal(text: str) -> np.ndarray:
         ]
         for hand in hands
     ]
+    if left_out is not None:
+        cards[left_out] = [*set(range(52)).difference(*cards)]
     start = seat_number(first.strip())
     return owners_of([cards[(seat - start) % 4] for seat in range(4)])
 

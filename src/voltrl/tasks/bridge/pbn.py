@@ -86,7 +86,6 @@ class Board:
             if word == "{":
                 raise Flaw("a comment in its auction opens with { and is not closed")
             if word.upper() == "AP":
-                calls.append(PASS)
                 while len(calls) < 4 or any(calls[-3:]):
                     calls.append(PASS)
             else:

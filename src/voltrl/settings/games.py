@@ -62,6 +62,9 @@ def checked_player(key: str, name: str, *special: str, scripts: tuple[str, ...])
         return f"{script}:{absolute(file)}"
     if name in known or is_function(name):
         return name
+    for form in scripts:
+        if form.endswith(f":FILE{Path(name).suffix.lower()}"):
+            raise SetupError(f"{key}: {name} is no checkpoint. Name such a file as {form}.")
     path = locate(name)
     if not path.exists():
         raise SetupError(

@@ -72,6 +72,14 @@ def test_a_file_that_is_no_bidder_is_refused(content, cause, capsys):
     assert cause in refusal(capsys, "train", "algo=a2c", "env=bridge", "env.rival=ben:a.onnx")
 
 
+@pytest.mark.parametrize("key", ["env.rival", "teacher"])
+def test_a_bidder_named_without_its_prefix_is_told_so(capsys, key):
+    linear_bidder(["Pass"], "Bidder.ONNX")
+    assert "as ben:FILE.onnx" in refusal(
+        capsys, "train", "algo=bc", "env=bridge", f"{key}=Bidder.ONNX"
+    )
+
+
 def test_the_published_bidder_beats_the_rules_by_as_much_as_an_independent_encoding_did():
     script = f"ben:{shared_file('bridge/ben/bidder.onnx')}"
     settings = BridgeSettings(dealer="random", vulnerable="random", evaluating=True)

@@ -107,8 +107,8 @@ def test_what_a_region_has_outside_its_map_is_warned_of_once(caplog):
     (folder / "default - Copy.yml").write_text(copy.replace("synthetic: true", ""))
     read_world(folder)
     first, second = sorted(caplog.messages)
-    assert "0001.yml counts as a region, so its xk_0 is ignored" in first
-    assert "Copy.yml counts as a region, so its _dice_constant is ignored" in second
+    assert "0001.yml counts as a region, so its xK_0 is ignored" in first
+    assert "Copy.yml counts as a region, so its _DICE_CONSTANT is ignored" in second
 
 
 def test_a_region_that_is_not_utf8_is_told_so():

@@ -64,7 +64,7 @@ def _read_folder(folder: Traversable, named: Path | None) -> World:
             "If default.yml lies elsewhere, name it in env.region_defaults."
         )
     (default,) = defaults
-    common = _load(default)
+    common = _in_lower_case(_load(default))
     unknown: dict[str, Traversable] = {}
     numbers = partial(_numbers, unknown=unknown)
     values = dict(numbers(default, common, _GLOBAL_MAP, GLOBAL))
@@ -73,10 +73,13 @@ def _read_folder(folder: Traversable, named: Path | None) -> World:
         raise SetupError(f"{default}: xN needs a whole number of periods, up to {MOST_PERIODS:,}.")
     usual = dict(numbers(default, {_REGIONAL_MAP.lower(): {}} | common, _REGIONAL_MAP, REGIONAL))
     loaded = [(file, _load(file)) for file in regions]
-    rows = [usual | dict(numbers(*each, _REGIONAL_MAP, REGIONAL)) for each in loaded]
+    rows = [
+        usual | dict(numbers(file, _in_lower_case(content), _REGIONAL_MAP, REGIONAL))
+        for file, content in loaded
+    ]
     _warn_of_strays(loaded)
     for key, file in unknown.items():
-        warn_about_input(f"{file} sets {key}, which RICE-N does not have. Any file's is ignored.")
+        warn_about_input(f"{file} sets {key}, which RICE-N lacks. It is ignored in every file.")
     for file, row in zip(regions, rows, strict=True):
         _require_all(file, row, REGIONAL, f"its {_REGIONAL_MAP}, or to that of {default.name}")
     values |= {name: np.array([row[name] for row in rows]) for name in REGIONAL}
@@ -93,9 +96,9 @@ def _is_same(file: Traversable, other: Path | None) -> bool:
 
 def _warn_of_strays(regions: list[tuple[Traversable, dict[str, Any]]]) -> None:
     """A copy of default.yml has such a key, and so has a line that has lost its indentation."""
-    strays = {key: file for file, content in reversed(regions) for key in content}
-    for key, file in strays.items():
-        if key != _REGIONAL_MAP.lower():
+    strays = {key.lower(): (key, file) for file, content in reversed(regions) for key in content}
+    for key, file in strays.values():
+        if key.lower() != _REGIONAL_MAP.lower():
             warn_about_input(
                 f"{file} counts as a region, so its {key} is ignored, as is all that a region "
                 f"has outside {_REGIONAL_MAP}."
@@ -114,7 +117,11 @@ def _load(file: Traversable) -> dict[str, Any]:
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         cause = " ".join(str(error).split())[:200]
         raise SetupError(f"{file} is not plain YAML: {cause}. Correct it.") from error
-    return {str(k).lower(): v for k, v in content.items()} if isinstance(content, dict) else {}
+    return {str(k): v for k, v in content.items()} if isinstance(content, dict) else {}
+
+
+def _in_lower_case(content: dict[str, Any]) -> dict[str, Any]:
+    return {key.lower(): value for key, value in content.items()}
 
 
 def _numbers(

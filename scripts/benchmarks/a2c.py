@@ -77,7 +77,7 @@ def ben_choices(options: argparse.Namespace) -> Iterator[Result]:
         same = (*task, *network.split())
         clones = list(runs(options.seeds, "algo=bc", *same, teacher, "total_steps=1000000"))
         for choice, settings in choices.items():
-            command = ("algo=a2c_per", *same, *settings, "total_steps=4000000")
+            command = ("algo=a2c_per", *same, *settings, "total_steps=3000000")
             found = [
                 _against_ben(options, run)
                 for seed, clone in zip(options.seeds, clones, strict=True)

@@ -1,4 +1,4 @@
-total_steps: 900000
+total_steps: 1600000
 env:
   num_envs: 16
   frame_size: 42
@@ -33,7 +33,7 @@ algo:
   min_advantage_std: 0.4
 eval:
   at_start: true
-  every_steps: 450000
+  every_steps: 800000
   episodes: 8
   # Two greedy copies of one policy can repeat one rally for ever.
   deterministic: false

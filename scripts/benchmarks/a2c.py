@@ -65,7 +65,7 @@ def ben(options: argparse.Namespace) -> Iterator[Result]:
 def ben_choices(options: argparse.Namespace) -> Iterator[Result]:
     """A short form of `ben`, with other opponents and another network."""
     task, teacher = (*_task(options), *_ROTATING), f"teacher='ben:{_bens_bidder(options)}'"
-    by_network = {
+    by_network: dict[str, dict[str, tuple[str, ...]]] = {
         "": {
             "as tuned": (),
             "pure self-play": ("env.opponents=[self]",),

@@ -12,6 +12,8 @@ from voltrl.runs.comparing import group_runs, read_runs
 
 PAGE = ROOT / "docs" / "benchmarks.md"
 HEADER = "| Measure | Median (each run) | Target |\n|---|---|---|"
+# The duel's points cancel, and leave only the fines in its return.
+_TRAINING_METRICS = {"pong_duel": "train/length_in_play"}
 
 
 def row(result: Result) -> str:
@@ -36,7 +38,7 @@ def write(
     parts = [method, "\n".join([HEADER, *map(row, results)])]
     if trained.folders:
         figure = PAGE.parent / "curves" / f"{name}.png"
-        figure.write_bytes(_curves(trained.folders))
+        figure.write_bytes(_curves(trained.folders, _TRAINING_METRICS.get(name, "train/return")))
         parts.append(f"![Learning curves](curves/{figure.name})")
     block = "\n\n".join([f"<!-- {name} -->", *parts, "<!-- end -->"])
     page, found = re.subn(
@@ -45,7 +47,7 @@ def write(
     PAGE.write_text(page if found else f"{page}\n{block}\n", "utf-8")
 
 
-def _curves(folders: list[Path]) -> bytes:
+def _curves(folders: list[Path], of_training: str) -> bytes:
     """Of the evaluations, or of training's episodes where those would miss the learning."""
     # Only here, since `gpu` runs without matplotlib.
     from voltrl.runs.curves import draw
@@ -55,10 +57,10 @@ def _curves(folders: list[Path]) -> bytes:
     late = any(run.settings["eval.min_train_return"] is not None for run in runs)
     metric = "eval/score"
     if few or late:
-        training = read_runs(folders, "train/return")
+        training = read_runs(folders, of_training)
         # Self-play of a zero-sum game returns nothing, however well it is played.
         if any(run.logged["metric"].any() for run in training):
-            runs, metric = training, "train/return"
+            runs, metric = training, of_training
     return draw(group_runs(runs), metric)["png"]
 
 

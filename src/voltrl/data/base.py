@@ -1,4 +1,4 @@
-"""What every DataModule shares: its environments, their seeds, its workers and its evaluation."""
+"""What every DataModule shares: starting, running, saving and closing its collectors."""
 
 import logging
 import math
@@ -6,33 +6,30 @@ import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
-from functools import cached_property, partial
+from functools import partial
 from statistics import fmean
 from threading import Event
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, cast
 
 import numpy as np
-import torch
-from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_only
 from tensordict import TensorDict
 
 from voltrl._compat import KeepsReleasedNames
-from voltrl.collectors.machine import usable_cores
 from voltrl.collectors.opponents import pool_for, snapshot
 from voltrl.collectors.rollouts import Collector, Rollout, RolloutCollector, join
 from voltrl.collectors.workers.pool import WorkerPool
-from voltrl.collectors.workers.processes import Processes
 from voltrl.collectors.workers.shipping import Shipped
 from voltrl.collectors.workers.worker import CollectorFactory
-from voltrl.data.probing import Probe, probe
+from voltrl.data.evaluating import Evaluations
+from voltrl.data.resources import Resources
+from voltrl.data.seeds import SeedSupply
 from voltrl.envs.calls import CallLog, EnvCall
 from voltrl.envs.detecting import as_env_settings
-from voltrl.envs.env_spec import AgentGroup, EnvSpec, rollout_bytes
-from voltrl.envs.instances import SingleInstance, kept_instance
-from voltrl.envs.making import env_blame, env_needs, make_env
+from voltrl.envs.instances import SingleInstance
+from voltrl.envs.making import make_env
 from voltrl.envs.seeds import Purpose, env_seeds
-from voltrl.evaluation.episodes import Evaluator, WorkerEvaluator, env_count
 from voltrl.objectives.ranks import gather
 from voltrl.policies.policy import Policy
 from voltrl.settings import (
@@ -45,12 +42,7 @@ from voltrl.settings import (
 from voltrl.settings.defaults import texts
 from voltrl.settings.envs import settings_to_plain
 from voltrl.settings.games import GameSettings
-from voltrl.settings.memory import Blame, Need, Place, blame, require_memory
 
-# With fewer, a worker spends its time on the fixed cost of a step and not on its environments.
-_ENVS_PER_AUTO_WORKER = 8
-# What a worker does not share with the process that it was forked from.
-_BYTES_PER_WORKER = 15 * 10**6
 Batch = TypeVar("Batch")
 if TYPE_CHECKING:
     Environment = Any
@@ -77,7 +69,7 @@ class Batches(Generic[Batch]):
         return (self._make() for _ in range(self._length))
 
 
-class EnvDataModule(LightningDataModule, KeepsReleasedNames, Generic[Batch]):
+class EnvDataModule(Resources, KeepsReleasedNames, Generic[Batch]):
     """The base of the DataModules. A Lightning epoch is the rollouts between two evaluations.
 
     Args:
@@ -118,8 +110,7 @@ class EnvDataModule(LightningDataModule, KeepsReleasedNames, Generic[Batch]):
         """Of the latest batch: how long it took to collect, and the learner stood idle for it."""
         self.stop_requested = Event()
         """Set it when the run is about to be stopped, and workers are no longer waited long for."""
-        self._seeds_used = {purpose.name: 0 for purpose in Purpose}
-        self._evaluator: Evaluator | WorkerEvaluator | None = None
+        self._supply, self._evaluations = SeedSupply(self), Evaluations(self)
         self._workers_asked, self._backend_name = workers, backend
         self._collector: Collector | WorkerPool | None = None
         self._pool = pool_for(env)
@@ -127,7 +118,6 @@ class EnvDataModule(LightningDataModule, KeepsReleasedNames, Generic[Batch]):
         """Each rank's own state, from a checkpoint."""
         self._seeds: list[int] = []
         self._started: set[int] = set()
-        self._spare_seeds_before = self._replacements = 0
         self._calls = CallLog()
         self._instance: SingleInstance | None = None
         self._loan = self._rollouts = 0
@@ -139,10 +129,6 @@ class EnvDataModule(LightningDataModule, KeepsReleasedNames, Generic[Batch]):
     @abstractmethod
     def next_batch(self) -> Batch:
         """What `training_step` is given, made from what `collect` gives."""
-
-    def max_auto_workers(self) -> int:
-        # One more than half, so that a core is not left idle whenever the learner is waiting.
-        return self.cores // 2 + 1
 
     def acting_policy(self) -> tuple[Policy, int]:
         """The policy that collects, which is always the same object, and its present version."""
@@ -177,49 +163,9 @@ class EnvDataModule(LightningDataModule, KeepsReleasedNames, Generic[Batch]):
         If the number of ranks has changed, each rank is given a `share` of each earlier one's.
         """
 
-    @cached_property
-    def probed(self) -> Probe:
-        found = probe(self.env, self.seed, self._workers_asked)
-        self._instance = kept_instance(self.env) if found.single_instance else None
-        return found
-
-    @cached_property
-    def env_spec(self) -> EnvSpec:
-        return self.probed.spec
-
     @property
     def learner(self) -> Any:
         return cast(Trainer, self.trainer).lightning_module
-
-    @property
-    def rank(self) -> int:
-        return self.trainer.global_rank if self.trainer else 0
-
-    @property
-    def ranks(self) -> int:
-        return self.trainer.world_size if self.trainer else 1
-
-    @property
-    def cores(self) -> int:
-        """This rank's share of the machine."""
-        return max(1, usable_cores() // self.trainer.num_devices) if self.trainer else 1
-
-    @cached_property
-    def workers(self) -> int:
-        if (processes := self.probed.processes) == 1 and self.probed.single_instance:
-            if self._workers_asked not in ("auto", 0):
-                _log.warning(
-                    "Warning: workers=0 is used, since there can be only one %s.", self.env.id
-                )
-            return 0
-        if self._workers_asked != "auto":
-            return self._workers_asked
-        if processes:
-            return processes
-        fitting = self.max_auto_workers() if self.cores > 1 or self._backend_name == "ray" else 0
-        if self.worker.ray_address is not None:
-            fitting = max(1, self._backend.cores // self.ranks)
-        return min(fitting, math.ceil(self.env.num_envs / _ENVS_PER_AUTO_WORKER))
 
     @property
     def busy_cores(self) -> int:
@@ -227,51 +173,14 @@ class EnvDataModule(LightningDataModule, KeepsReleasedNames, Generic[Batch]):
         here = isinstance(self._collector, WorkerPool) and self.worker.ray_address is None
         return cast(WorkerPool, self._collector).busy if here else 0
 
-    @property
-    def collectors(self) -> tuple[int, Place]:
-        """The least environments of each process that collects on this machine, and its kind."""
-        if self.worker.ray_address is not None:
-            return 0, "worker"
-        return self.env.num_envs // max(self.workers, 1), "worker" if self.workers else "learner"
-
     def setup(self, stage: str) -> None:
         if self.probed.single_instance and not self._instance:
             seeds = env_seeds(self.seed, Purpose.PROBE, 0, 1)
             self._instance = SingleInstance(self.env, make_env(self.env, seeds))
         # So that too many episodes are refused now, and not after an epoch.
-        env_count(math.ceil(self.evaluation.episodes / self.ranks), self.env.num_envs)
+        self._evaluations.env_count()
         if stage == "fit":
             self.require_memory(self.rollout_need())
-
-    def rollout_need(self) -> Need:
-        envs, place = self.collectors
-        size = rollout_bytes(self.env_spec, envs, self.rollout.steps)
-        return Need(size, self._rollout_blame, place)
-
-    def acting_need(self, per_env: int, suspects: Blame) -> Need:
-        envs, place = self.collectors
-        suspects = suspects | blame("env.", self.env, "num_envs")
-        return Need(envs * per_env, suspects, "device" if place == "learner" else place)
-
-    def batch_decisions(self, group: AgentGroup) -> tuple[int, Blame]:
-        """The fewest of a group's that the learner takes at a time, and the settings behind it."""
-        everyone_acts = not (group.takes_turns or group.sides)
-        each = group.agents if everyone_acts else int(len(self.env_spec.groups) == 1)
-        return each * self.env.num_envs * self.rollout.steps, self._rollout_blame
-
-    def require_memory(self, *needs: Need) -> None:
-        """Refuse these needs unless they fit beside the environments and the workers."""
-        trainer = cast(Trainer, self.trainer)
-        device = trainer.strategy.root_device
-        workers = self.workers if self.worker.ray_address is None else 0
-        require_memory(
-            *needs,
-            *env_needs(self.env, *self.collectors),
-            Need(_BYTES_PER_WORKER, {f"workers={workers:,}": workers}, "worker"),
-            ranks=trainer.num_devices,
-            workers=workers,
-            gpu=_free_on_gpu(device) if device.type == "cuda" else None,
-        )
 
     def train_dataloader(self) -> Batches[Batch]:
         # Not in `setup`: a checkpoint is loaded between that and this.
@@ -315,19 +224,17 @@ class EnvDataModule(LightningDataModule, KeepsReleasedNames, Generic[Batch]):
 
     def evaluate(self) -> TensorDict:
         """The metrics of this rank's evaluation episodes."""
-        # Rounded up, so that no rank is left without an episode.
-        episodes = math.ceil(self.evaluation.episodes / self.ranks)
-        if self._evaluator is None or self._instance:
-            purpose = Purpose.TEST if self.trainer and self.trainer.testing else Purpose.VALIDATION
-            seeds = self.new_seeds(purpose, env_count(episodes, self.env.num_envs))
-            self._evaluator = self._make_evaluator(seeds)
-        return self._evaluator.play(self.learner.policy, episodes, self._calls.for_evaluation())
+        # An environment that can have only one instance has been training meanwhile.
+        if self._instance:
+            self._evaluations.forget()
+        workers = self._collector if isinstance(self._collector, WorkerPool) else None
+        return self._evaluations.play(
+            self._calls.for_evaluation(), None if self._instance else workers
+        )
 
     def new_seeds(self, purpose: Purpose, count: int) -> list[int]:
-        """This rank's next seeds. Every rank asks for as many, so all keep the same count."""
-        first = self._seeds_used[purpose.name] + self.rank * count
-        self._seeds_used[purpose.name] += self.ranks * count
-        return env_seeds(self.seed, purpose, first, count)
+        """This rank's next seeds. Every rank must ask for as many."""
+        return self._supply.take(purpose, count)
 
     def describe(self) -> dict[str, Any]:
         """What `voltrl eval` needs in order to make the same test, as plain data."""
@@ -340,7 +247,7 @@ class EnvDataModule(LightningDataModule, KeepsReleasedNames, Generic[Batch]):
         }
 
     def state_dict(self) -> dict[str, Any]:
-        evaluator = self._evaluator.state_dict() if isinstance(self._evaluator, Evaluator) else None
+        evaluator = self._evaluations.state_dict()
         local = self._collector if isinstance(self._collector, Collector) else None
         if self._instance:
             # Training and evaluation each have only a part of its history.
@@ -349,16 +256,18 @@ class EnvDataModule(LightningDataModule, KeepsReleasedNames, Generic[Batch]):
             "source": local and local.state_dict(),
             "seeds": self._seeds,
             "calls": self._calls.state_dict(),
-            "evaluator": evaluator and evaluator | {"settings": asdict(self.evaluation)},
-            "spare_seeds": self._spare_seeds_before + self._replacements * self.ranks,
+            "evaluator": evaluator,
+            "spare_seeds": self._supply.spare_blocks,
         }
         # Lightning keeps only the first rank's state, so that one carries everyone's.
         pool = self._pool and self._pool.state_dict()
-        return {"seeds_used": dict(self._seeds_used), "ranks": gather(own), "pool": pool}
+        return {"seeds_used": dict(self._supply.used), "ranks": gather(own), "pool": pool}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._seeds_used, self._saved = dict(state_dict["seeds_used"]), state_dict["ranks"]
-        self._spare_seeds_before = max(own["spare_seeds"] for own in self._saved)
+        self._saved = state_dict["ranks"]
+        self._supply.restore(
+            state_dict["seeds_used"], max(own["spare_seeds"] for own in self._saved)
+        )
         self._calls.load_state_dict(self._saved[self.rank % len(self._saved)].get("calls", []))
         if self._pool:
             self._pool.load_state_dict(state_dict["pool"])
@@ -381,25 +290,13 @@ class EnvDataModule(LightningDataModule, KeepsReleasedNames, Generic[Batch]):
         self.close()
 
     def close(self) -> None:
-        for part in filter(None, (self._collector, self._evaluator)):
-            if not isinstance(part, WorkerEvaluator):
-                part.close()
+        if self._collector is not None:
+            self._collector.close()
+        self._evaluations.close()
         if self._instance:
             self._instance.close()
-        self._collector = self._evaluator = self._instance = None
+        self._collector = self._instance = None
         vars(self).pop("_backend", None)
-
-    @property
-    def _rollout_blame(self) -> Blame:
-        return env_blame(self.env, "num_envs") | blame("rollout.", self.rollout, "steps")
-
-    @cached_property
-    def _backend(self) -> Any:
-        if self._backend_name == "process":
-            return Processes()
-        from voltrl.collectors.workers.cluster import Cluster
-
-        return Cluster(self.worker.ray_address, self.cores)
 
     def _start(self) -> None:
         state, self._seeds = None, self.new_seeds(Purpose.TRAINING, self.env.num_envs)
@@ -409,11 +306,7 @@ class EnvDataModule(LightningDataModule, KeepsReleasedNames, Generic[Batch]):
             own = self._saved[self.rank]
             state, self._seeds = own["source"], own["seeds"]
             # First, since making environments may draw on the random streams that `state` restores.
-            if (saved := own["evaluator"]) and saved["settings"] == asdict(self.evaluation):
-                self._evaluator = self._make_evaluator(saved["seeds"])
-                cast(Evaluator, self._evaluator).load_state_dict(
-                    saved, self._calls.for_evaluation()
-                )
+            self._evaluations.load_state_dict(own["evaluator"], self._calls.for_evaluation())
         self._saved, self._started, self._rollouts = [], set(), 0
         policy, _ = self.acting_policy()
         if self.workers:
@@ -447,24 +340,13 @@ class EnvDataModule(LightningDataModule, KeepsReleasedNames, Generic[Batch]):
         return Shipped(factory, texts([*named, getattr(self, "teacher", None)]))
 
     def _setup(self, worker: int, rollouts: int, state: Any = None) -> CollectorFactory:
-        seeds, count = self._seeds, self.env.num_envs
-        if worker in self._started:
-            # Counted down from 0, since the other ranks keep no count of this.
-            block = self._spare_seeds_before + self._replacements * self.ranks + self.rank
-            seeds = env_seeds(self.seed, Purpose.TRAINING, -(block + 1) * count, count)
-            self._replacements += 1
+        seeds = self._supply.spare(self.env.num_envs) if worker in self._started else self._seeds
         self._started.add(worker)
         share = np.array_split(seeds, max(self.workers, 1))[worker].tolist()
         pool = self._pool and self._pool.state_dict()
         factory = self.collector_factory(worker, rollouts)
         options = {"state": state, "pool": pool, "calls": list(self._calls.calls)}
         return partial(factory, self.env, share, self.rollout.steps, **options)
-
-    def _make_evaluator(self, seeds: list[int]) -> Evaluator | WorkerEvaluator:
-        arguments = (self.env, seeds, self.evaluation, len(seeds) * self.ranks)
-        if isinstance(self._collector, WorkerPool) and not self._instance:
-            return WorkerEvaluator(self._collector, *arguments)
-        return Evaluator(*arguments)
 
 
 class RolloutDataModule(EnvDataModule[Rollout]):
@@ -478,8 +360,3 @@ class RolloutDataModule(EnvDataModule[Rollout]):
 
     def next_batch(self) -> Rollout:
         return join(self.collect())
-
-
-def _free_on_gpu(device: torch.device) -> int:
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached

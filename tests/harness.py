@@ -244,3 +244,14 @@ def learn(env, steps=1536, run_dir="run", settings=(), **options):
     """`voltrl.train` with settings by which a rollout is 256 steps, and a cue is learned."""
     quick = {"rollout.steps": 32, "algo.lr": 0.005, "eval.episodes": 16} | dict(settings)
     return voltrl.train(env, total_steps=steps, run_dir=run_dir, settings=quick, **options)
+
+
+def replaying(env, algo, updates, settings=()):
+    """`voltrl.train` for a small SAC or DQN, whose learning rate has run out at the end."""
+    small = {"replay.warmup": 64, "replay.batch_size": 32, "replay.updates_per_step": 0.25}
+    small |= {"policy.hidden": [16], "algo.lr": 0.01, "algo.lr_schedule": "linear", "workers": 0}
+    small |= {"threads": 1, "eval.episodes": 16, "trainer.enable_progress_bar": False} | dict(
+        settings
+    )
+    steps = round(updates / small["replay.updates_per_step"])
+    return voltrl.train(env, algo, total_steps=steps, run_dir="run", settings=small)

@@ -9,6 +9,7 @@ from voltrl.policies.stored import read_checkpoint
 
 pytestmark = pytest.mark.slow
 
+TRANSITIONS = ("replay.warmup=1", "replay.batch_size=4", "replay.updates_per_step=0.1")
 ALGORITHMS = {
     "appo": ("algo.epochs=1",),
     "mappo": ("algo.epochs=1",),
@@ -16,6 +17,8 @@ ALGORITHMS = {
     "a2c_per": ("replay.warmup=1", "replay.batch_size=2", "replay.sequence_length=2"),
     "es": ("algo.batch_size=2", "algo.evaluation_share=0"),
     "bc": ("teacher=random",),
+    "sac": TRANSITIONS,
+    "dqn": TRANSITIONS,
 }
 SHORT = "env.max_episode_steps=4"
 KINDS = {
@@ -40,6 +43,7 @@ KINDS = {
     "bridge": ("env=bridge",),
     "rice": ("env=rice", "env.num_regions=2", "env.negotiation=true", SHORT),
 }
+CONTINUOUS = ("continuous", "envpool", "vmas")
 TINY = ("tuned=none", "workers=0", "env.num_envs=2", "rollout.steps=12", "total_steps=48")
 TINY += ("eval.episodes=1", "policy.hidden=[8]", "trainer.enable_progress_bar=false")
 
@@ -53,6 +57,10 @@ def test_it_trains_saves_loads_and_evaluates_or_says_why_not(algo, kind, capsys,
     monkeypatch.setattr("voltrl.settings.RiceSettings.closing_commands", ())
     settings = (f"algo={algo}", *ALGORITHMS[algo], *KINDS[kind], *TINY)
     refusal = {("es", "bridge"): "Give ES opponents"}.get((algo, kind))
+    if algo in ("sac", "dqn") and (algo == "sac") != (kind in CONTINUOUS):
+        refusal = "Use algo="
+    if algo in ("sac", "dqn") and "memory" in kind:
+        refusal = "cannot train a memory"
     if refusal:
         with pytest.raises(SystemExit):
             train(*settings)

@@ -228,6 +228,45 @@ class Endless(Tiny):
         return 1.0, False, False
 
 
+class Constant(Endless):
+    def __init__(self, continuous=False):
+        self.action_space = spaces.Box(-1, 1, (1,)) if continuous else spaces.Discrete(2)
+
+    def observe(self):
+        return vector(1)
+
+
+class Alternating(Tiny):
+    """Allows action 0 at even steps and action 1 at odd ones, and charges 1 for either."""
+
+    def info(self):
+        return {"action_mask": np.arange(2) == self.t % 2}
+
+    def play(self, action):
+        assert action == (self.t - 1) % 2
+        return -1.0, False, False
+
+
+class Steer(Tiny):
+    """Pays up to 1 for pushing towards the bright half of a picture, and 1 for following a sign."""
+
+    observation_space = spaces.Dict(
+        picture=spaces.Box(0, 255, (8, 8, 3), np.uint8), sign=spaces.Box(-1, 1, (1,))
+    )
+    action_space = spaces.Dict(push=spaces.Box(-1, 1, (1,)), follow=spaces.Box(-2, 2, (1,)))
+
+    def begin(self):
+        self.side, self.sign = self.np_random.choice([-1, 1], 2)
+
+    def observe(self):
+        picture = np.zeros((8, 8, 3), np.uint8)
+        picture[:, 2 + 2 * self.side : 6 + 2 * self.side] = 200
+        return {"picture": picture, "sign": vector(self.sign)}
+
+    def play(self, action):
+        return action["push"][0] * self.side + action["follow"][0] * self.sign / 2, True, False
+
+
 class SeedLog(Tiny):
     """Writes each seed that it is given into a folder, and shows noise that depends on it."""
 
@@ -296,6 +335,9 @@ class Accident(Tiny):
 
 class Drift(Tiny):
     """Saves its state. It draws from its own random stream and from NumPy's global one."""
+
+    def __init__(self, continuous=False):
+        self.action_space = spaces.Box(0, 1, (1,)) if continuous else spaces.Discrete(2)
 
     def begin(self):
         self.place = vector(self.np_random.normal())

@@ -141,3 +141,27 @@ class Chaos(BatchedEnv):
     def reset_envs(self, which):
         self.gone = self.gone & ~which[:, None]
         self.move_on(which)
+
+
+def decisions_by_hand(diary, env, agent):
+    """(observation, first, reward, successor or None) of each decision whose outcome is known."""
+    decisions, pending, blank = [], None, True
+    for step in diary:
+        before, after = (
+            step[when]["observation"][env, agent].item() for when in ("before", "after")
+        )
+        blank |= bool(step["before"]["reset_rnn"][env, agent])
+        if step["before"]["active_mask"][env, agent]:
+            if pending:
+                decisions.append((*pending, before))
+            pending, blank = [before, blank, 0], False
+        if pending:
+            pending[2] += step["reward"][env, agent].item()
+            if step["terminated"][env, agent] or step["truncated"][env, agent] or step["done"][env]:
+                bootstraps = step["truncated"][env, agent] and not step["terminated"][env, agent]
+                decisions.append((*pending, after if bootstraps else None))
+                pending = None
+        blank |= bool(step["done"][env])
+    if pending and step["after"]["active_mask"][env, agent]:
+        decisions.append((*pending, after))
+    return decisions

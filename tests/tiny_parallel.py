@@ -74,6 +74,21 @@ class MaskedLatecomer(Latecomer):
         return {"action_mask": [0, 0, 1]} if agent == "b" else {}
 
 
+class Alternating(Tiny):
+    """Allows action 0 at even steps and action 1 at odd ones, until time is up after 5."""
+
+    possible_agents = ("a",)
+
+    def observe(self, agent):
+        return vector(self.t)
+
+    def info(self, agent):
+        return {"action_mask": np.arange(2) == self.t % 2}
+
+    def play(self, actions):
+        return {"a": (0, False, self.t == 5)}
+
+
 class Misshapen(Leaver):
     def observe(self, agent):
         return vector(1, 2, 3)
@@ -99,6 +114,11 @@ class Secret(Swap):
 
     def state(self):
         return vector(*self.bits)
+
+
+class SecretPush(Secret):
+    def action_space(self, agent):
+        return spaces.Box(-1, 1, (1,))
 
 
 class Unlike(Tiny):

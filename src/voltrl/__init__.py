@@ -6,14 +6,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from voltrl.algorithms.a2c.a2c import A2C as A2C, A2CPER as A2CPER
     from voltrl.algorithms.bc.bc import BC as BC, DemonstrationDataModule as DemonstrationDataModule
+    from voltrl.algorithms.dqn.dqn import DQN as DQN
     from voltrl.algorithms.es.data import PopulationDataModule as PopulationDataModule
     from voltrl.algorithms.es.es import ES as ES
     from voltrl.algorithms.ppo.appo import APPO as APPO, MAPPO as MAPPO
+    from voltrl.algorithms.sac.sac import SAC as SAC
     from voltrl.cli.check import check as check
     from voltrl.cli.python import train as train
     from voltrl.collectors.trajectories import Trajectories as Trajectories
     from voltrl.data.base import RolloutDataModule as RolloutDataModule
     from voltrl.data.replay import ReplayDataModule as ReplayDataModule
+    from voltrl.data.transitions import TransitionDataModule as TransitionDataModule
     from voltrl.envs.contract import BatchedEnv as BatchedEnv
     from voltrl.envs.env_spec import AgentGroup as AgentGroup, EnvSpec as EnvSpec
     from voltrl.evaluation.measuring import evaluate as evaluate
@@ -32,6 +35,7 @@ if TYPE_CHECKING:
     from voltrl.policies.stored import load as load
     from voltrl.replay.buffer import ReplayBuffer as ReplayBuffer, ReplaySample as ReplaySample
     from voltrl.replay.sequences import SequenceBuffer as SequenceBuffer
+    from voltrl.replay.transitions import TransitionBuffer as TransitionBuffer
     from voltrl.runs.budget import Budget as Budget
     from voltrl.runs.result import Run as Run
 
@@ -39,14 +43,17 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "algorithms.a2c.a2c": ["A2C", "A2CPER"],
     "algorithms.bc.bc": ["BC", "DemonstrationDataModule"],
+    "algorithms.dqn.dqn": ["DQN"],
     "algorithms.es.data": ["PopulationDataModule"],
     "algorithms.es.es": ["ES"],
     "algorithms.ppo.appo": ["APPO", "MAPPO"],
+    "algorithms.sac.sac": ["SAC"],
     "cli.check": ["check"],
     "cli.python": ["train"],
     "collectors.trajectories": ["Trajectories"],
     "data.base": ["RolloutDataModule"],
     "data.replay": ["ReplayDataModule"],
+    "data.transitions": ["TransitionDataModule"],
     "envs.contract": ["BatchedEnv"],
     "envs.env_spec": ["AgentGroup", "EnvSpec"],
     "evaluation.measuring": ["evaluate"],
@@ -65,6 +72,7 @@ _EXPORTS = {
     "policies.stored": ["load"],
     "replay.buffer": ["ReplayBuffer", "ReplaySample"],
     "replay.sequences": ["SequenceBuffer"],
+    "replay.transitions": ["TransitionBuffer"],
     "runs.budget": ["Budget"],
     "runs.result": ["Run"],
 }

@@ -24,7 +24,7 @@ MOVED_SETTINGS = {
 # For each class, the released names of its members. A method's are followed by brackets, which
 # hold its released parameters if those have been renamed too.
 _RENAMED = {
-    "Algorithm": {"report()": "log_metrics"},
+    "Reporting": {"report()": "log_metrics"},
     "GradientAlgorithm": {
         "experience()": "make_batches",
         "descend()": "optimize",

@@ -2,36 +2,12 @@ import pytest
 import torch
 from harness import fresh_policy, parallel, tiny
 from hypothesis import given, strategies as st
-from tiny_games import Chaos, ChaosSettings
+from tiny_games import Chaos, ChaosSettings, decisions_by_hand
 
 from voltrl.collectors.rollouts import RolloutCollector, join
 from voltrl.collectors.trajectories import TrajectoryBuilder
 from voltrl.replay.buffer import SequenceSlicer
 from voltrl.settings import RiceSettings
-
-
-def decisions_by_hand(diary, env, agent):
-    """(observation, first, reward, successor or None) of each decision whose outcome is known."""
-    decisions, pending, blank = [], None, True
-    for step in diary:
-        before, after = (
-            step[when]["observation"][env, agent].item() for when in ("before", "after")
-        )
-        blank |= bool(step["before"]["reset_rnn"][env, agent])
-        if step["before"]["active_mask"][env, agent]:
-            if pending:
-                decisions.append((*pending, before))
-            pending, blank = [before, blank, 0], False
-        if pending:
-            pending[2] += step["reward"][env, agent].item()
-            if step["terminated"][env, agent] or step["truncated"][env, agent] or step["done"][env]:
-                bootstraps = step["truncated"][env, agent] and not step["terminated"][env, agent]
-                decisions.append((*pending, after if bootstraps else None))
-                pending = None
-        blank |= bool(step["done"][env])
-    if pending and step["after"]["active_mask"][env, agent]:
-        decisions.append((*pending, after))
-    return decisions
 
 
 def decisions_packed(rollouts, slot):

@@ -23,12 +23,20 @@ SHORT = ("workers=0", "env.num_envs=4", "rollout.steps=8", "eval.episodes=2")
 SHORT += ("eval.every_steps=96", "total_steps=352", "trainer.enable_progress_bar=false")
 DRIFT = ("env=gym", "env.id=tiny_envs:Drift-v0")
 REPLAY = ("algo=a2c_per", "replay.warmup=8", "replay.batch_size=8", "replay.capacity=20")
+TRANSITIONS = (
+    "replay.warmup=40",
+    "replay.batch_size=8",
+    "replay.capacity=150",
+    "policy.hidden=[8]",
+)
 ALGORITHMS = {
     "appo": ("algo=appo", *DRIFT, "policy=lstm", "algo.lr_schedule=linear", "algo.epochs=1"),
     "mappo": ("algo=mappo", "env=pettingzoo", "env.id=tiny_parallel:Savable", "algo.epochs=1"),
     "a2c": ("algo=a2c", "env=cartpole", "eval.at_start=true"),
     "a2c_per": (*REPLAY, *DRIFT),
     "es": ("algo=es", *DRIFT, "algo.batch_size=4", "algo.archive_size=3", "algo.omega_min=0.5"),
+    "dqn": ("algo=dqn", *DRIFT, *TRANSITIONS, "env.max_episode_steps=5"),
+    "sac": ("algo=sac", *DRIFT, *TRANSITIONS, "env.kwargs.continuous=true"),
     "bc": ("algo=bc", *DRIFT, "teacher=random"),
 }
 

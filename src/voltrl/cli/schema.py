@@ -65,7 +65,9 @@ def choice_for(group: str, cls: type) -> str:
 def _offer(group: str, choice: str, name: str, cls: Any) -> None:
     store, common = ConfigStore.instance().store, all_defaults()
     node = {"class_path": class_path(cls), **_node(defaults_of(cls), f"{group}.")}
-    data = defaults_of(cls.data_settings) if group == "algo" else {}
+    data = {}
+    if group == "algo":
+        data = defaults_of(cls.data_settings) | defaults_of(cls.policy_settings, "policy.")
     if own := {key: data[key] for key in data if common.get(key, ...) != data[key]}:
         store(f"{name}_data", _node(own), "schema")
         node["defaults"] = [f"/schema/{name}_data@_global_", "_self_"]

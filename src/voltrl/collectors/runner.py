@@ -140,7 +140,7 @@ class PolicyRunner:
         if not (self.noise_correlation and isinstance(distribution, Gaussians)):
             return distribution.sample(self._generator)
         noise = self._normal_noise(name, distribution.mean.shape[1], 1, which)[0]
-        return torch.addcmul(distribution.mean, noise, distribution.log_std.exp())
+        return distribution.from_noise(noise)
 
     def _draws(self, name: str, head: Any, steps: int) -> Tensor | None:
         """The random numbers that the head's distribution would draw in so many steps."""

@@ -15,7 +15,8 @@ from voltrl._compat import KeepsReleasedNames, current_keys, stored_keys
 from voltrl.envs.env_spec import GLOBAL_KEYS, EnvSpec
 
 _MEMORY_KEYS = ("rnn_state", "episode_start")
-_DECISION_KEYS = ("observation", "action_mask", "raw_action", "log_prob", *_MEMORY_KEYS)
+_SHOWN_KEYS = ("observation", "action_mask")
+_DECISION_KEYS = (*_SHOWN_KEYS, "raw_action", "log_prob", *_MEMORY_KEYS)
 
 
 @dataclass
@@ -167,7 +168,8 @@ class TrajectoryBuilder:
             last = last.where(goes_on.view(envs, agents, *[1] * (last.ndim - 2)), steps[:, -1])
             return torch.cat([steps.transpose(1, 2), *[last[:, :, None]] * extra], 2).flatten(0, 1)
 
-        shown = {"observation": after["observation"], "episode_start": after["reset_rnn"]}
+        shown = {key: after[key] for key in _SHOWN_KEYS if key in before}
+        shown["episode_start"] = after["reset_rnn"]
         steps = {
             key: joined(before[key], shown.get(key, before[key])[:, -1])
             for key in _DECISION_KEYS
@@ -227,7 +229,8 @@ class TrajectoryBuilder:
         # A closing row copies the step before it, so that its unused entries are still sane.
         origin = decided_at[closes]
         closing = take_rows(decisions, origin)
-        closing["observation"] = take_rows(after["observation"].flatten(0, 2), origin)
+        for key in (key for key in _SHOWN_KEYS if key in before):
+            closing[key] = take_rows(after[key].flatten(0, 2), origin)
         if "episode_start" in closing:
             still_blank = self._takes_turns and before["episode_start"] & ~before["active_mask"]
             closing["episode_start"] = (after["reset_rnn"] | still_blank).flatten()[origin]

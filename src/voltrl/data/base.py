@@ -157,6 +157,14 @@ class EnvDataModule(Resources, KeepsReleasedNames, Generic[Batch]):
         """This rank's own state, if it has some that is too large to go into every checkpoint."""
         return None
 
+    def replay_parts(self) -> dict[str, Callable[[], dict[str, Any]]]:
+        """What makes each piece of that state which never changes, by a name that no other has.
+
+        A piece is written once, and deleted when it is no longer listed. `load_replay_state` finds
+        what reads each under `state["parts"]`.
+        """
+        return {}
+
     def load_replay_state(self, state: dict[str, Any], share: slice | None = None) -> None:
         """Called after `load_state_dict`, if there is such state.
 

@@ -95,6 +95,9 @@ class GymEnv(BatchedEnv):
                 self._observations[index] = self._copy(observation)
             if masked and not (terminated or truncated):
                 self._read_mask(index, observation, info)
+            elif self._group.masked and not terminated:
+                given = self._given_mask(index, observation, info)
+                self._masks[index, 0] = masks.last_mask(given, self._group.action)
         return adapting.single_agent_outcome(*zip(*results, strict=True))
 
     def reset_envs(self, which: Tensor) -> None:
@@ -135,10 +138,14 @@ class GymEnv(BatchedEnv):
         self._observations[index] = self._copy(observation)
         self._read_mask(index, observation, info)
 
-    def _read_mask(self, index: int, observation: Any, info: Mapping) -> None:
+    def _given_mask(self, index: int, observation: Any, info: Mapping) -> Any:
         given = gym_rules.mask_of(observation, info, self._mask_observed)
         if given is None and self._mask_by_method:
-            given = self._envs[index].get_wrapper_attr("action_masks")()
+            return self._envs[index].get_wrapper_attr("action_masks")()
+        return given
+
+    def _read_mask(self, index: int, observation: Any, info: Mapping) -> None:
+        given = self._given_mask(index, observation, info)
         mask = masks.checked_mask(self._id, given, self._group.action, self._group.masked)
         if mask is not None:
             self._masks[index, 0] = mask

@@ -71,6 +71,8 @@ class GymVectorEnv(BatchedEnv):
         """The observations as the vector environment last gave them."""
         self._shown = self._latest
         """Those, but with an episode's last one in place of the next episode's first."""
+        self._last_masks: dict[int, np.ndarray] = {}
+        """Of the episodes that a time limit has just ended."""
         self._read_masks(~self._ended, *start)
         if settings.max_episode_steps is not None and not self._resets_some:
             raise self._cannot_cut()
@@ -78,7 +80,10 @@ class GymVectorEnv(BatchedEnv):
     def observe(self) -> Tree:
         view = adapting.single_agent_view(self._group.observation, self._shown, self.num_envs)
         if self._group.masked:
-            view[AGENTS]["action_mask"] = torch.from_numpy(self._masks.copy())
+            flags = self._masks.copy()
+            for index, last in self._last_masks.items():
+                flags[index, 0] = last
+            view[AGENTS]["action_mask"] = torch.from_numpy(flags)
         if self._waits:
             view[AGENTS]["active_mask"] = torch.from_numpy(~self._waiting[:, None])
         if self.env_spec.state is not None:
@@ -101,11 +106,20 @@ class GymVectorEnv(BatchedEnv):
         self._read_masks(~self._ended | resets_itself, observations, infos)
         if resets_itself and self._ended.any():
             self._show_last_observations(infos)
+        self._last_masks = {}
+        if self._group.masked and (cut := np.flatnonzero(truncated).tolist()):
+            if resets_itself:
+                given = gym_rules.mask_of(
+                    self._shown, infos.get("final_info", {}), self._mask_observed
+                )
+            else:
+                given = self._given_masks(observations, infos)
+            self._last_masks = {n: masks.last_mask(_row(given, n), self._group.action) for n in cut}
         lengths = {"metrics": {"length": torch.from_numpy(self._lengths)}} if self._waits else {}
         return outcome | lengths
 
     def reset_envs(self, which: Tensor) -> None:
-        asked = which.numpy()
+        asked, self._last_masks = which.numpy(), {}
         self._shown, self._lengths = self._latest, self._lengths * ~asked
         if self._waits:
             self._waiting = self._waiting | asked & self._ended
@@ -142,7 +156,7 @@ class GymVectorEnv(BatchedEnv):
             return new
 
         self._shown = self._latest = spaces.mapped(self._whole, merged, fresh, self._latest)
-        self._waiting = self._waiting & ~which
+        self._waiting, self._last_masks = self._waiting & ~which, {}
         self._read_masks(which, observations, infos)
 
     def _show_last_observations(self, infos: Mapping) -> None:
@@ -161,12 +175,16 @@ class GymVectorEnv(BatchedEnv):
         if not self._group.masked:
             masks.checked_mask(self._id, infos.get("action_mask"), self._group.action, False)
             return
-        given = gym_rules.mask_of(observations, infos, self._mask_observed)
-        if given is None and self._mask_by_method:
-            given = list(self._vector.unwrapped.call("action_masks"))
+        given = self._given_masks(observations, infos)
         for index in np.flatnonzero(which).tolist():
             own = _row(given, index)
             self._masks[index, 0] = masks.checked_mask(self._id, own, self._group.action, True)
+
+    def _given_masks(self, observations: Any, infos: Mapping) -> Any:
+        given = gym_rules.mask_of(observations, infos, self._mask_observed)
+        if given is None and self._mask_by_method:
+            return list(self._vector.unwrapped.call("action_masks"))
+        return given
 
     def _cannot_cut(self) -> SetupError:
         return SetupError(

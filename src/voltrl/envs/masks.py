@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from contextlib import suppress
+from typing import Any, cast
 
 import numpy as np
 from gymnasium import Space
@@ -68,3 +69,13 @@ def checked_mask(env_id: str, given: Any, action: Space, expected: bool) -> np.n
             "Allow at least one option of each choice until the episode ends."
         )
     return mask
+
+
+def last_mask(given: Any, action: Space) -> np.ndarray:
+    """The flags that come with a time limit, which a value is bootstrapped under.
+
+    Nobody acts on them, so an environment may leave them out or empty. All is then allowed.
+    """
+    with suppress(SetupError):
+        return cast(np.ndarray, checked_mask("", given, action, expected=True))
+    return read_mask(None, 1, action)[0]

@@ -18,7 +18,7 @@ from voltrl.envs.encoded import learnable
 from voltrl.envs.env_spec import AgentGroup, EnvSpec
 from voltrl.envs.gym_rules import broken_step, reset
 from voltrl.envs.instances import make_copies
-from voltrl.envs.masks import checked_mask
+from voltrl.envs.masks import checked_mask, last_mask
 from voltrl.envs.saving import from_stored, offers_state, to_stored
 from voltrl.envs.turns import OneAtATime
 from voltrl.settings import PettingZooSettings, SetupError
@@ -168,13 +168,16 @@ class PettingZooEnv(BatchedEnv):
         for agent, seen in observations.items():
             if agent in self._copy and seen is not None:
                 self._observations[index][agent] = self._copy[agent](seen)
-        for agent in live:
+        for agent in live | (ended & self._masks[index].keys()):
             group, seen = (
                 self._group_of[agent],
                 observations.get(agent, self._observations[index][agent]),
             )
             given = seen.get("action_mask") if isinstance(seen, Mapping) else None
             given = infos.get(agent, {}).get("action_mask") if given is None else given
+            if agent in ended:
+                self._masks[index][agent] = last_mask(given, group.action)
+                continue
             expected = group.masked and (given is not None or agent in self._masks[index])
             mask = checked_mask(self._id, given, group.action, expected)
             if mask is not None:

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch.optim import Optimizer
 
-from voltrl._compat import RELEASED_POLICY, KeepsReleasedNames
+from voltrl._compat import RELEASED_POLICY
 from voltrl.collectors.noise import NoiseCorrelation
 from voltrl.data.base import EnvDataModule
 from voltrl.envs.making import env_blame
@@ -36,7 +36,7 @@ _COMPUTE_DTYPES = {
 }
 
 
-class Algorithm(Reporting, KeepsReleasedNames):
+class Algorithm(Reporting):
     """One `training_step` is one batch of experience and all the gradient steps made on it."""
 
     network_class: type[Network] = ActorCritic
@@ -46,7 +46,9 @@ class Algorithm(Reporting, KeepsReleasedNames):
     def __init__(self, algo: AlgoSettings, policy: PolicySettings | None = None) -> None:
         super().__init__()
         self.automatic_optimization = False
-        self.policy_settings = policy or PolicySettings()
+        given = {name: getattr(policy, name) for name in policy.given_fields()} if policy else {}
+        own = isinstance(policy, algo.policy_settings)
+        self.policy_settings = policy if policy and own else algo.policy_settings(**given)
         self.total_steps: int | None = None
         """Where linear schedules reach 0. The `Budget` callback sets it."""
         self.schedules = algo.schedules()
@@ -196,7 +198,11 @@ class Algorithm(Reporting, KeepsReleasedNames):
             _COMPUTE_DTYPES[self.trainer.precision],
         )
         own_network = self.network_class is not ActorCritic
-        self._require_memory(stage, size := policy_size(*arguments, own_network), size.weights)
+        if own_network and self.network_class.has_trunk:
+            size = policy_size(spec, replace(arguments[1], critic="shared"), arguments[2])
+        else:
+            size = policy_size(*arguments, own_network)
+        self._require_memory(stage, size, size.weights)
         self.policy = Policy(*arguments, self.network_class, self.network_args())
         self.policy.run_settings = self.data.describe()
         if settings.has_own_encoder or own_network:

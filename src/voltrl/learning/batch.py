@@ -76,6 +76,10 @@ class TrainBatch(KeepsReleasedNames):
         whole = (x.new_zeros(size, *x.shape[1:]).index_copy(0, indices, x) for x in output)
         return PolicyOutput(*(part.unflatten(0, shape) for part in whole))
 
+    def evaluate_at(self, indices: Tensor) -> PolicyOutput:
+        """The output of a network without memory, for these steps alone."""
+        return self._evaluate(indices[:, None])[1]
+
     @torch.no_grad()
     def evaluate_actions(self, batch_size: int) -> PolicyOutput:
         """The same in batches, without gradients, up to `value`. Padding's output means nothing.

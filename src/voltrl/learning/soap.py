@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -34,18 +34,45 @@ class SOAP(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure and closure()
         with torch.no_grad():
+            vectors = []
             for group in self.param_groups:
-                if any(weight.grad is not None for weight in group["params"]):
-                    self._step_layer(group["params"], group["lr"], group["max_dim"])
+                weights = group["params"]
+                if all(weight.grad is None for weight in weights):
+                    continue
+                if weights[0].ndim > 1:
+                    self._step_layer(weights, group["lr"], group["max_dim"])
+                else:
+                    vectors.append((weights[0], group["lr"]))
+            if vectors:
+                self._step_vectors(vectors)
         return loss
 
+    def _step_vectors(self, vectors: list[tuple[Tensor, float]]) -> None:
+        """They are not rotated, and so small that it pays to take them all in each call."""
+        grads, means, squares, rates = [], [], [], []
+        for weight, lr in vectors:
+            grads.append(cast(Tensor, weight.grad).reshape(1, -1))
+            if not (state := self.state[weight]):
+                state.update(_initial_state(grads[-1], 0))
+            state["count"] += 1
+            means.append(state["mean"])
+            squares.append(state["square"])
+            rates.append(_unbiased(lr, state["count"]))
+        torch._foreach_lerp_(means, grads, 1 - _BETAS[0])
+        torch._foreach_lerp_(squares, torch._foreach_mul(grads, grads), 1 - _BETAS[1])
+        sizes = torch._foreach_sqrt(squares)
+        torch._foreach_add_(sizes, _EPS)
+        updates = torch._foreach_div(means, sizes)
+        for (weight, _), update, rate in zip(vectors, updates, rates, strict=True):
+            weight.sub_(update.view_as(weight), alpha=rate)
+
     def _step_layer(self, weights: list[Tensor], lr: float, max_dim: int) -> None:
-        rows = len(weights[0]) if weights[0].ndim > 1 else 1
+        rows = len(weights[0])
         grads = (torch.zeros_like(x) if x.grad is None else x.grad for x in weights)
         grad = torch.cat([part.reshape(rows, -1) for part in grads], 1)
         state = self.state[weights[0]]
         if not state:
-            state.update(_initial_state(grad, max_dim if weights[0].ndim > 1 else 0))
+            state.update(_initial_state(grad, max_dim))
         count = state["count"] = state["count"] + 1
         left, right = state.get("left_basis"), state.get("right_basis")
 
@@ -57,7 +84,7 @@ class SOAP(torch.optim.Optimizer):
         update = update if left is None else left @ update
         update = update if right is None else update @ right.T
 
-        rate = lr * math.sqrt(1 - _BETAS[1] ** count) / (1 - _BETAS[0] ** count)
+        rate = _unbiased(lr, count)
         parts = update.split_with_sizes([weight.numel() // rows for weight in weights], 1)
         for weight, part in zip(weights, parts, strict=True):
             weight.sub_(part.view_as(weight), alpha=rate)
@@ -90,6 +117,11 @@ def rate_factor(weight: Tensor) -> float:
     if weight.ndim < 2:
         return _VECTOR_RATE
     return min(1, math.sqrt(_FULL_RATE_INPUTS / math.prod(weight.shape[1:])))
+
+
+def _unbiased(lr: float, count: int) -> float:
+    """The rate that makes up for the moments having started at 0."""
+    return lr * math.sqrt(1 - _BETAS[1] ** count) / (1 - _BETAS[0] ** count)
 
 
 def _initial_state(grad: Tensor, max_dim: int) -> State:

@@ -44,6 +44,22 @@ def vtrace(
     return error + discount * decay * successor(correction), value + correction
 
 
+def n_step_target(
+    reward: Tensor, valid: Tensor, terminated: Tensor, value: Tensor, gamma: float
+) -> Tensor:
+    """The discounted sum of up to n rewards, and of the value after the last of them.
+
+    Args:
+        reward, valid: [batch, n]. The valid ones come first.
+        terminated: [batch], whether the last valid one ended in a termination.
+        value: [batch], of the step that it led to.
+    """
+    assert reward.shape == valid.shape and terminated.shape == value.shape == reward.shape[:1]
+    discounts = gamma ** torch.arange(reward.shape[1] + 1, device=reward.device)
+    later = value.masked_fill(terminated, 0) * discounts[valid.sum(1)]
+    return torch.addmv(later, reward.where(valid, 0), discounts[:-1].to(reward.dtype))
+
+
 def _td_errors(
     reward: Tensor, value: Tensor, terminated: Tensor, valid: Tensor, gamma: float
 ) -> tuple[Tensor, Tensor]:

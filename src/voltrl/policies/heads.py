@@ -21,7 +21,7 @@ from voltrl.settings import PolicySettings, SetupError
 # Finite, so that a forbidden option adds 0 to the entropy and not 0 times infinity.
 FORBIDDEN = -1e30
 # Environments often write the largest float where they mean "no bound".
-_LARGEST_REAL_BOUND = 1e15
+LARGEST_REAL_BOUND = 1e15
 _LOG_SQRT_TAU = math.log(math.tau) / 2
 # A choice's options are out of bounds below this share of an even chance. The weight is small,
 # so that an option which is clearly worse can still be pushed somewhat further down.
@@ -76,7 +76,10 @@ class Gaussians:
         return self.mean
 
     def sample(self, generator: Generator | None) -> Tensor:
-        noise = torch.empty_like(self.mean).normal_(generator=generator)
+        return self.from_noise(torch.empty_like(self.mean).normal_(generator=generator))
+
+    def from_noise(self, noise: Tensor) -> Tensor:
+        """The sample that standard normal draws lead to."""
         return torch.addcmul(self.mean, noise, self.log_std.exp())
 
     def log_prob(self, raw: Tensor) -> Tensor:
@@ -144,6 +147,10 @@ class DiscreteHead(nn.Module):
             self.register_buffer(name, constant, persistent=False)
 
     def forward(self, features: Tensor, mask: Tensor | None) -> Categoricals:
+        return Categoricals(self.logits(features, mask))
+
+    def logits(self, features: Tensor, mask: Tensor | None) -> Tensor:
+        """[rows, choices, options]. One that is masked or does not exist is `FORBIDDEN` or less."""
         weight: Tensor = self.linear.weight
         bias: Tensor = self.linear.bias
         if self._rearranged:
@@ -156,7 +163,7 @@ class DiscreteHead(nn.Module):
         if mask is not None:
             logits = torch.where(mask, logits, FORBIDDEN)
         logits = logits.view(logits.shape[0], *self._grid)
-        return Categoricals(logits.mT if self._transposed else logits)
+        return logits.mT if self._transposed else logits
 
     def to_action(self, raw: Tensor) -> Tensor:
         return (raw + self.start).view((raw.shape[0], *self.shape))
@@ -194,7 +201,7 @@ class BoxHead(nn.Module):
         low, high = torch.tensor(space.low).flatten(), torch.tensor(space.high).flatten()
         self.linear = _small_linear(features, len(low))
         self.log_std = nn.Parameter(torch.full((len(low),), math.log(initial_std)))
-        bounded = torch.maximum(low.abs(), high.abs()) < _LARGEST_REAL_BOUND
+        bounded = torch.maximum(low.abs(), high.abs()) < LARGEST_REAL_BOUND
         centre = torch.where(bounded, low / 2 + high / 2, torch.zeros_like(low).clamp(low, high))
         half_width = torch.where(bounded, high / 2 - low / 2, 1)
         constants = {"low": low, "high": high, "centre": centre, "half_width": half_width}

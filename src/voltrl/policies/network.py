@@ -48,6 +48,8 @@ class Network(nn.Module, KeepsReleasedNames, ABC):
 
     memory_size = 0
     """The width of `rnn_state`."""
+    has_trunk = False
+    """It is sure to call `make_trunk`, so settings that cannot fit in memory are refused first."""
     action_head: ActionHead
     """From `make_action_head`. A network that has none writes `to_action` and `to_raw` itself."""
     value_head: ValueHead
@@ -77,10 +79,10 @@ class Network(nn.Module, KeepsReleasedNames, ABC):
                 "This environment's observation has no public part. Set policy.public_hidden=[]."
             )
 
-    def make_trunk(self, critic: bool = False, recurrent: bool = True) -> Trunk:
-        """A new encoder and memory, as the settings describe them. A `critic`'s sees the state."""
+    def make_trunk(self, critic: bool = False, recurrent: bool = True, **changes: Any) -> Trunk:
+        """A new encoder and memory, by the settings and `changes`. A `critic`'s sees the state."""
         shapes = [stage.shape for stage in self._inputs[: None if critic else self._actor_arrays]]
-        changes: dict[str, Any] = {} if recurrent else {"recurrent": "none", "public_hidden": []}
+        changes |= {} if recurrent else {"recurrent": "none", "public_hidden": []}
         return Trunk(shapes, self.group.public, replace(self.settings, **changes))
 
     def make_action_head(self, features: int) -> ActionHead:

@@ -135,6 +135,20 @@ class ValueHead(nn.Module):
         self.linear.weight.copy_(old_weight * self.normalizer.scale)
 
 
+class RewardNormalizer(Normalizer):
+    """Its `scale` brings the rewards so far to a fixed root mean square. It shifts nothing."""
+
+    # Where every step pays alike, values then come to about 10, which a new network soon reaches.
+    _SIZE = 0.1
+
+    def __init__(self) -> None:
+        super().__init__((), min_std=0)
+
+    def _apply_statistics(self) -> None:
+        size = (self.variance + self.mean.square()).sqrt()
+        self.scale.copy_((self._SIZE / size).where(size > 1e-30, 1))
+
+
 class VirtualBatchNorm(nn.Module):
     """Batch norm over [rows, features, ...], by the statistics of a reference batch."""
 

@@ -15,8 +15,8 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from voltrl.collectors.workers.pool import WorkersLost
 from voltrl.learning.algorithm import Algorithm
 from voltrl.learning.progress import Progress
-from voltrl.policies.stored import read_safely
 from voltrl.runs.files import replacing
+from voltrl.runs.replay_files import ReplayFiles
 from voltrl.settings.run import CheckpointSettings
 
 GRACE_SECONDS = 10.0
@@ -50,7 +50,7 @@ class LatestCheckpoint(Callback):
         """How far the run is in `last.ckpt`."""
         self._path = path
         self._settings = settings
-        self._side_files_at: int | None = None
+        self._replay_files = ReplayFiles(path)
         self._saved_at = self._updated_at = time.monotonic()
 
     def save_if_changed(self, trainer: Trainer) -> None:
@@ -62,17 +62,7 @@ class LatestCheckpoint(Callback):
         if trainer.ckpt_path is None:
             return
         self.saved = replace(algorithm.progress)
-        if algorithm.data.replay_state() is None:
-            return
-        rank, ranks = trainer.global_rank, trainer.world_size
-        files = sorted(self._path.parent.glob(self._side_file(algorithm, "*").name))
-        share: slice | None = slice(rank, None, ranks)
-        if len(files) == ranks and self._side_file(algorithm, rank) in files:
-            files, share = [self._side_file(algorithm, rank)], None
-        for path in files:
-            algorithm.data.load_replay_state(read_safely(path, "Delete it to go on."), share)
-        if not files and trainer.is_global_zero:
-            _log.warning("Replay starts empty, since its file is not beside %s.", self._path)
+        self._replay_files.load(trainer, algorithm)
 
     def on_train_start(self, trainer: Trainer, algorithm: Algorithm) -> None:
         self._updated_at = time.monotonic()
@@ -112,24 +102,11 @@ class LatestCheckpoint(Callback):
         algorithm = cast(Algorithm, trainer.lightning_module)
         with self.saving:
             # First, and under names of their own, so whichever `last.ckpt` survives has its files.
-            if self._side_files_at != algorithm.progress.env_steps:
-                self._save_side_file(trainer, algorithm)
+            self._replay_files.save(trainer, algorithm)
             trainer.save_checkpoint(self._path, weights_only=False)
         if trainer.is_global_zero:
-            current = {self._side_file(algorithm, rank) for rank in range(trainer.world_size)}
-            for old in set(self._path.parent.glob("replay-*-rank*.pt")) - current:
-                old.unlink()
+            self._replay_files.remove_older()
         self.saved, self._saved_at = replace(algorithm.progress), time.monotonic()
-
-    def _save_side_file(self, trainer: Trainer, algorithm: Algorithm) -> None:
-        if (state := algorithm.data.replay_state()) is not None:
-            with replacing(self._side_file(algorithm, trainer.global_rank), binary=True) as file:
-                torch.save(state, file)
-            trainer.strategy.barrier()
-        self._side_files_at = algorithm.progress.env_steps
-
-    def _side_file(self, algorithm: Algorithm, rank: int | str) -> Path:
-        return self._path.with_name(f"replay-{algorithm.progress.env_steps}-rank{rank}.pt")
 
 
 def saves_soon(trainer: Trainer) -> bool:

@@ -1,7 +1,12 @@
 """Every setting and its default. Nothing here imports torch."""
 
 from voltrl._compat import MOVED_SETTINGS, moved_settings
-from voltrl.settings.algorithms import ActorCriticSettings, AlgoSettings, GradientSettings
+from voltrl.settings.algorithms import (
+    ActorCriticSettings,
+    AlgoSettings,
+    GradientSettings,
+    OffPolicySettings,
+)
 from voltrl.settings.checks import SetupError
 from voltrl.settings.data import (
     DataSettings,
@@ -9,6 +14,8 @@ from voltrl.settings.data import (
     ReplayDataSettings,
     ReplaySettings,
     RolloutSettings,
+    TransitionDataSettings,
+    TransitionSettings,
     WorkerSettings,
 )
 from voltrl.settings.envs import (
@@ -30,5 +37,6 @@ __all__ += ["DataSettings", "EvalSettings", "RolloutSettings", "WorkerSettings"]
 __all__ += ["EnvSettings", "GameSettings", "GymSettings", "ReplayDataSettings", "ReplaySettings"]
 __all__ += ["AtariSettings", "EnvPoolSettings", "MujocoSettings", "ProcgenSettings", "VmasSettings"]
 __all__ += ["ActorCriticSettings", "PettingZooSettings", "PongDuelSettings", "TorchRLSettings"]
+__all__ += ["OffPolicySettings", "TransitionDataSettings", "TransitionSettings"]
 __all__ += MOVED_SETTINGS
 __getattr__ = moved_settings

@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass, field, fields
 from itertools import pairwise
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 
 from voltrl.settings.checks import SetupError
-from voltrl.settings.data import DataSettings
+from voltrl.settings.data import DataSettings, TransitionDataSettings
 from voltrl.settings.importing import Entries, read_entries
-from voltrl.settings.ranges import Fraction, NonNegative, Positive, PositiveInt, Settings
+from voltrl.settings.policy import OffPolicyNetworkSettings, PolicySettings
+from voltrl.settings.ranges import Fraction, NonNegative, Positive, PositiveInt, Range, Settings
 
 Schedule = Literal["constant", "linear", "auto"] | list[list[float]]
 """`linear` falls from 1 to 0 at `total_steps`, and so does `auto` if there is such a limit. A list
@@ -68,6 +69,8 @@ class AlgoSettings(Settings, prefix="algo."):
     """Import path of the DataModule that feeds it."""
     data_settings: ClassVar[type[DataSettings]] = DataSettings
     """Lists that DataModule's arguments, which the command line takes at its top level."""
+    policy_settings: ClassVar[type[PolicySettings]] = PolicySettings
+    """A subclass of those gives the networks other defaults."""
     family: ClassVar[str]
     """The name under which tuned settings for this kind of algorithm are kept."""
 
@@ -150,3 +153,28 @@ class ActorCriticSettings(GradientSettings):
     """
     critic_lr_factor: Positive = field(default=1.0, kw_only=True)
     """A critic that shares no layer with its actor learns at this many times `lr`."""
+
+
+@dataclass
+class OffPolicySettings(GradientSettings):
+    """What the algorithms that learn action values from a buffer of transitions share."""
+
+    data = "voltrl.TransitionDataModule"
+    data_settings = TransitionDataSettings
+    policy_settings = OffPolicyNetworkSettings
+
+    optimizer: Literal["adam", "soap"] = field(default="soap", kw_only=True)
+    lr: NonNegative = 3e-3
+    max_grad_norm: Positive | None = None
+    gamma: Fraction = 0.99
+    """Discount per decision."""
+    n_step: Annotated[int, Range(at_least=1, at_most=1000)] = 3
+    """A target sums this many rewards before it bootstraps, or fewer if the episode ends."""
+    tau: Annotated[float, Range(above=0, at_most=1)] = 0.02
+    """The share of the way that the target network moves to the trained one. 1 copies it."""
+    target_every: PositiveInt = 1
+    """It does so after every so many updates."""
+    reward_clip: Positive | None = None
+    """The learner sees rewards cut to this size. Reported returns stay raw."""
+    normalize_rewards: bool = True
+    """Scale the rewards by their root mean square so far, so that their units do not matter."""

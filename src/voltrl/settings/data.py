@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
+from voltrl.settings.checks import SetupError
 from voltrl.settings.ranges import Fraction, NonNegativeInt, Positive, PositiveInt, Range, Settings
 
 
@@ -59,6 +60,47 @@ class ReplaySettings(Settings, prefix="replay."):
 
 
 @dataclass
+class TransitionSettings(Settings, prefix="replay."):
+    """The buffer of each group on each rank. Sizes are in transitions, one for each decision."""
+
+    capacity: PositiveInt = 1_000_000
+    """When it is full, the oldest transitions go first. It takes its memory as it fills."""
+    warmup: int = 5000
+    """Learning starts once this many are stored."""
+    batch_size: PositiveInt = 128
+    """Transitions per update."""
+    updates_per_step: Positive = 0.25
+    """Gradient steps for each environment step, however many environments step together."""
+    alpha: Fraction = 0.0
+    """A transition is drawn in proportion to its priority to this power. 0 is uniform replay."""
+    beta: Fraction = 0.5
+    """How fully the importance weights make up for that: not at all at 0, and wholly at 1."""
+    min_priority: Positive = 1e-3
+    """Added to each priority, which is an absolute TD error in the critic's units."""
+    memmap_dir: str | None = None
+    """A folder in which to keep the buffer on disk, and not in memory. Nothing is left there."""
+    buffer: str = "voltrl.TransitionBuffer"
+    """The import path of a `TransitionBuffer`."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # The last observations before time limits take up room too, at worst half of it.
+        if not 1 <= self.warmup <= self.capacity // 2:
+            raise SetupError(
+                f"replay.warmup={self.warmup} must be between 1 and half of "
+                f"replay.capacity={self.capacity}. Change one of them."
+            )
+
+
+@dataclass
+class ShortRolloutSettings(RolloutSettings):
+    """How often acting and learning take turns, and how far workers may run ahead."""
+
+    steps: PositiveInt = 16
+    """Steps of each environment between two rounds of updates."""
+
+
+@dataclass
 class EvalSettings(Settings, prefix="eval."):
     """The evaluations made during training and at its end."""
 
@@ -96,3 +138,11 @@ class ReplayDataSettings(DataSettings):
     """The arguments of `ReplayDataModule`."""
 
     replay: ReplaySettings = field(default_factory=ReplaySettings)
+
+
+@dataclass
+class TransitionDataSettings(DataSettings):
+    """The arguments of `TransitionDataModule`."""
+
+    rollout: ShortRolloutSettings = field(default_factory=ShortRolloutSettings)
+    replay: TransitionSettings = field(default_factory=TransitionSettings)

@@ -74,8 +74,8 @@ def require_memory(*needs: Need, ranks: int = 1, workers: int = 0, gpu: int | No
             devices = {f"devices={ranks:,}": ranks} if sharing > 1 else {}
             names = _most_to_blame(needs[sizes.index(max(sizes))].blame | devices)
             raise SetupError(
-                f"{' with '.join(names)} needs at least {_amount(sum(sizes))}, and "
-                f"{_amount(available)} is available{where}. "
+                f"{' with '.join(names)} needs at least {amount(sum(sizes))}, and "
+                f"{amount(available)} is available{where}. "
                 f"Lower {'one of them' if names[1:] else 'it'}."
             )
 
@@ -117,9 +117,7 @@ def out_of_memory(error: BaseException | None, settings: str = _USUAL) -> SetupE
         # By name and text: this module does without torch, whose CPU allocator has no error class.
         if isinstance(error, MemoryError) or _ALLOCATOR.search(repr(error)):
             size = re.search(r"allocate ([\d.]+) (bytes|[KMGTPE]iB)", str(error))
-            asked = size and (
-                _amount(int(size[1])) if size[2] == "bytes" else size.expand(r"\1 \2")
-            )
+            asked = size and (amount(int(size[1])) if size[2] == "bytes" else size.expand(r"\1 \2"))
             when = f" when asking for {asked} more" if asked else ""
             return SetupError(f"Out of memory{when}. Lower {settings}.")
         error = error.__cause__ or error.__context__
@@ -171,7 +169,7 @@ def _total(value: Any) -> int:
     return value if isinstance(value, int) else 1
 
 
-def _amount(size: float) -> str:
+def amount(size: float) -> str:
     # A float could overflow.
     gigabytes = Decimal(size) / 10**9
     return f"{gigabytes:{',.0f' if 10 <= gigabytes < 10**9 else '.2g'}} GB"

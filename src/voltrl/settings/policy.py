@@ -115,3 +115,12 @@ class PolicySettings(Settings, prefix="policy."):
                 f"policy.conv={self.conv} needs a positive [channels, kernel size, stride] "
                 "for each layer, as in [[16,8,4],[32,4,2]]."
             )
+
+
+@dataclass
+class OffPolicyNetworkSettings(PolicySettings):
+    """The network of each group of agents, with defaults under which bootstrapping is stable."""
+
+    hidden: list[int] = field(default_factory=lambda: [128, 128])
+    activation: Literal["tanh", "relu", "elu", "gelu"] = "relu"
+    layer_norm: bool = True

@@ -11,7 +11,6 @@ from typing import Annotated, Any, Literal
 from voltrl.settings.algorithms import AlgoSettings
 from voltrl.settings.checks import SetupError
 from voltrl.settings.defaults import Flat, defaults_of, flatten
-from voltrl.settings.policy import PolicySettings
 from voltrl.settings.ranges import NonNegativeInt, Positive, PositiveInt, Range, Settings
 from voltrl.settings.references import MODEL_NAME
 
@@ -23,7 +22,7 @@ POSIX_SIGNALS = hasattr(signal, "pthread_sigmask")
 """Whether signals can be blocked and passed on. On Windows `os.kill` ends its target at once, and
 Ctrl-C and Ctrl-Break reach every process of the console anyway."""
 BUDGETS = ("total_steps", "total_episodes", "max_seconds", "stop_at_score")
-IN_NO_HASH = ("seed", "run_dir", "name", "worker.ray_address", *BUDGETS)
+IN_NO_HASH = ("seed", "run_dir", "name", "worker.ray_address", "replay.memmap_dir", *BUDGETS)
 
 
 @dataclass
@@ -133,7 +132,7 @@ class MachineSettings:
 def sections(algo: type[AlgoSettings] = AlgoSettings, *envs: type) -> list[tuple[str, type]]:
     """The classes that declare a command's settings, each after the prefix of its keys."""
     top = (("", cls) for cls in (RunSettings, MachineSettings, algo.data_settings))
-    return [*top, ("policy.", PolicySettings), ("algo.", algo), *(("env.", env) for env in envs)]
+    return [*top, ("policy.", algo.policy_settings), ("algo.", algo), *(("env.", x) for x in envs)]
 
 
 def all_defaults(*classes: Any) -> Flat:

@@ -1,0 +1,98 @@
+"""A network that values each option, and acts on those values."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from gymnasium.spaces import Discrete, MultiBinary, MultiDiscrete
+from torch import Tensor, nn
+
+from voltrl.envs.env_spec import AgentGroup, EnvSpec
+from voltrl.policies.action_values import ActionValueNetwork
+from voltrl.policies.heads import FORBIDDEN, Categoricals, DiscreteHead
+from voltrl.policies.normalizers import ValueHead
+from voltrl.policies.trunk import Trunk
+from voltrl.settings import PolicySettings, SetupError
+
+
+class EpsilonGreedy(Categoricals):
+    """For each choice, the best option; or with a chance of epsilon, any that is allowed."""
+
+    def __init__(self, q: Tensor, epsilon: Tensor) -> None:
+        self._best = q.argmax(-1, keepdim=True)
+        best = torch.arange(q.shape[-1], device=q.device) == self._best
+        allowed = (q > FORBIDDEN / 2) | best
+        chances = torch.lerp(best.float(), allowed / allowed.sum(-1, keepdim=True), epsilon)
+        self.log_probs = chances.log().clamp(min=FORBIDDEN)
+
+    def mode(self) -> Tensor:
+        return self._best[..., 0]
+
+
+class QFunction(nn.Module):
+    """Gives [rows, choices, options].
+
+    The value of an action of several choices is the mean of its options' (arXiv:2210.12566).
+    """
+
+    def __init__(self, trunk: Trunk, head: DiscreteHead, dueling: bool) -> None:
+        super().__init__()
+        self.trunk, self.head = trunk, head
+        self.state_value = ValueHead(trunk.features).linear if dueling else None
+
+    def forward(self, inputs: Sequence[Tensor], mask: Tensor | None = None) -> Tensor:
+        return self.of_features(self.trunk(inputs)[0], mask)
+
+    def of_features(self, features: Tensor, mask: Tensor | None) -> Tensor:
+        q = self.head.logits(features, mask)
+        if self.state_value is None:
+            return q
+        # Over the masked options too, so that a value does not depend on the mask.
+        mean_advantage = self.head.linear(features).mean(1, keepdim=True)
+        return q + (self.state_value(features) - mean_advantage)[..., None]
+
+
+class QNetwork(ActionValueNetwork):
+    """Its `epsilon` is among the weights, and so reaches the workers with them."""
+
+    critic: QFunction
+
+    def __init__(
+        self,
+        group: AgentGroup,
+        spec: EnvSpec,
+        settings: PolicySettings,
+        dtype: torch.dtype,
+        dueling: bool = True,
+    ) -> None:
+        if not isinstance(group.action, Discrete | MultiDiscrete | MultiBinary):
+            raise SetupError(
+                f"DQN chooses among options, and the action is {group.action}. "
+                "Use algo=sac for continuous actions, or algo=ppo for any."
+            )
+        super().__init__(group, spec, settings, dtype)
+        trunk = self.make_trunk()
+        head = DiscreteHead(trunk.features, group.action, settings.initial_logits)
+        self.critic = QFunction(trunk, head, dueling)
+        self.epsilon: Tensor = nn.Buffer(torch.ones(()))
+
+    def act(
+        self, inputs: Sequence[Tensor], mask: Tensor | None = None, *memory: Any
+    ) -> tuple[EpsilonGreedy, None]:
+        return EpsilonGreedy(self.critic(inputs, mask), self.epsilon), None
+
+    def forward(
+        self, inputs: Sequence[Tensor], mask: Tensor | None = None, *memory: Any
+    ) -> tuple[EpsilonGreedy, None, Tensor, Tensor]:
+        features, _ = self.critic.trunk(inputs)
+        q = self.critic.of_features(features, mask)
+        return EpsilonGreedy(q.detach(), self.epsilon), None, q.amax(2).mean(1), features
+
+    def value(self, inputs: Sequence[Tensor], *memory: Any) -> Tensor:
+        return self(inputs)[2] / self.rewards.scale
+
+    def to_action(self, raw: Tensor) -> Tensor:
+        return self.critic.head.to_action(raw)
+
+    def to_raw(self, action: Tensor) -> Tensor:
+        return self.critic.head.to_raw(action)

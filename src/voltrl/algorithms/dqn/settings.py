@@ -1,0 +1,40 @@
+"""Settings of DQN."""
+
+from dataclasses import dataclass, field
+
+from voltrl.settings import OffPolicySettings, TransitionDataSettings, TransitionSettings
+from voltrl.settings.ranges import Fraction, Positive, PositiveInt
+
+
+@dataclass
+class PrioritizedSettings(TransitionSettings):
+    """The buffer of each group on each rank. Sizes are in transitions, one for each decision."""
+
+    alpha: float = 0.5
+
+
+@dataclass
+class DQNDataSettings(TransitionDataSettings):
+    replay: PrioritizedSettings = field(default_factory=PrioritizedSettings)
+
+
+@dataclass
+class DQNSettings(OffPolicySettings):
+    """Double, dueling, n-step and prioritized Q-learning, for discrete actions."""
+
+    module = "voltrl.DQN"
+    data_settings = DQNDataSettings
+    family = "dqn"
+
+    double: bool = True
+    """The trained network chooses a target's action, and the target network only values it."""
+    dueling: bool = True
+    """An action's value is the state's value plus the action's advantage over the mean."""
+    huber_delta: Positive | None = None
+    """Past this size, an error adds to the loss in proportion and not by its square."""
+    initial_epsilon: Fraction = 1.0
+    """The first chance of a random action, which is drawn from those that are allowed."""
+    final_epsilon: Fraction = 0.02
+    """That chance in the end."""
+    epsilon_steps: PositiveInt = 20_000
+    """It falls in a straight line over this many environment steps."""

@@ -1,0 +1,120 @@
+"""An actor whose actions are squashed into their bounds, and its critics."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import softplus
+
+from voltrl.algorithms.sac.critics import TwinCritics
+from voltrl.algorithms.sac.settings import CriticForm
+from voltrl.envs import spaces
+from voltrl.envs.env_spec import AgentGroup, EnvSpec
+from voltrl.policies.action_values import ActionValueNetwork
+from voltrl.policies.heads import LARGEST_REAL_BOUND, Gaussians
+from voltrl.settings import PolicySettings, SetupError
+
+_LOG_STD_RANGE = (-5.0, 2.0)
+_INSIDE = 1 - 1e-6
+
+
+class SquashedGaussians(Gaussians):
+    """The tanh of normal variables (arXiv:1801.01290, appendix C)."""
+
+    def mode(self) -> Tensor:
+        return self.mean.tanh()
+
+    def from_noise(self, noise: Tensor) -> Tensor:
+        return super().from_noise(noise).tanh()
+
+    def with_log_prob(self, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """The sample that standard normal draws lead to, and its log density, with gradients."""
+        unsquashed = super().from_noise(noise)
+        own = (noise.square() + math.log(math.tau)) / 2 + self.log_std + _log_slope(unsquashed)
+        return unsquashed.tanh(), -own.sum(1)
+
+    def log_prob(self, raw: Tensor) -> Tensor:
+        unsquashed = raw.clamp(-_INSIDE, _INSIDE).atanh()
+        return super().log_prob(unsquashed) - _log_slope(unsquashed).sum(1)
+
+    def entropy(self) -> Tensor:
+        """By Gauss-Hermite quadrature, as it has no closed form."""
+        points, weights = (self.mean.new_tensor(x) for x in np.polynomial.hermite_e.hermegauss(24))
+        slopes = _log_slope(super().from_noise(points[:, None, None])).sum(2)
+        return super().entropy() + weights @ slopes / weights.sum()
+
+
+def _log_slope(x: Tensor) -> Tensor:
+    """log(1 - tanh(x)^2), in a form that stays finite."""
+    return 2 * (math.log(2) - x - softplus(-2 * x))
+
+
+class SoftActorCritic(ActionValueNetwork):
+    critic: TwinCritics
+
+    def __init__(
+        self,
+        group: AgentGroup,
+        spec: EnvSpec,
+        settings: PolicySettings,
+        dtype: torch.dtype,
+        critic_form: CriticForm = "mlp",
+        critic_hidden: Sequence[int] = (),
+        initial_temperature: float = 1,
+    ) -> None:
+        actions = _bounded_numbers(group)
+        super().__init__(group, spec, settings, dtype)
+        self.trunk = self.make_trunk()
+        self.action_head = self.make_action_head(self.trunk.features)
+        self.spread = nn.Linear(self.trunk.features, actions, bias=False)
+        """What the state adds to the head's `log_std`."""
+        nn.init.zeros_(self.spread.weight)
+        # Vectors pass through as they are, to meet the action in the critics' first layer.
+        items = settings.set_hidden or settings.hidden[:1] * 2
+        encoder = self.make_trunk(critic=True, hidden=[], public_hidden=[], set_hidden=items)
+        widths = replace(settings, hidden=[*(critic_hidden or settings.hidden)])
+        self.critic = TwinCritics(encoder, actions, critic_form, widths, dtype)
+        self.log_temperature = nn.Parameter(torch.full([1], math.log(initial_temperature)))
+
+    def act(
+        self, inputs: Sequence[Tensor], mask: Tensor | None = None, *memory: Any
+    ) -> tuple[SquashedGaussians, None]:
+        return self._distribution(self.trunk(inputs)[0]), None
+
+    def forward(
+        self, inputs: Sequence[Tensor], mask: Tensor | None = None, *memory: Any
+    ) -> tuple[SquashedGaussians, None, Tensor, Tensor]:
+        """The value is the critics' mean for the greedy action, with the entropy still to come."""
+        features, _ = self.trunk(inputs)
+        distribution = self._distribution(features)
+        value = self.critic(self.critic.encode(inputs), distribution.mode()).mean(1)
+        return distribution, None, value, features
+
+    def value(self, inputs: Sequence[Tensor], *memory: Any) -> Tensor:
+        return self(inputs)[2] / self.rewards.scale
+
+    def _distribution(self, features: Tensor) -> SquashedGaussians:
+        normal, (low, high) = self.action_head(features, None), _LOG_STD_RANGE
+        # Soft limits, since a clamped deviation would get no gradient to bring it back.
+        log_std = high - softplus(high - normal.log_std - self.spread(features))
+        return SquashedGaussians(normal.mean, low + softplus(log_std - low))
+
+
+def _bounded_numbers(group: AgentGroup) -> int:
+    """How many the action has. It must have nothing else."""
+    if spaces.choice_counts(group.action):
+        raise SetupError(
+            f"SAC needs continuous actions, and the action is {group.action}. "
+            "Use algo=dqn for choices among options, or algo=ppo for any."
+        )
+    arrays = [array for _, array in spaces.leaves(group.action)]
+    if any(np.abs([x.low, x.high], dtype=float).max() >= LARGEST_REAL_BOUND for x in arrays):
+        raise SetupError(
+            f"SAC squashes actions into their bounds, and {group.action} lacks some. "
+            "Give the action space finite bounds, or use algo=ppo."
+        )
+    return sum(math.prod(array.shape) for array in arrays)

@@ -1,0 +1,45 @@
+"""Settings of SAC."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from voltrl.settings import OffPolicySettings, Range, SetupError
+from voltrl.settings.ranges import Fraction, NonNegative, Positive, PositiveInt
+
+CriticForm = Literal["mlp", "crossq", "simba"]
+
+
+@dataclass
+class SACSettings(OffPolicySettings):
+    """Soft actor-critic: twin critics and a learned temperature, for bounded continuous actions."""
+
+    module = "voltrl.SAC"
+    family = "sac"
+
+    critic_form: CriticForm = "mlp"
+    """`mlp` is made as the actor is. `crossq` has batch norm and no target network, and `simba` has
+    a residual block for each width.
+    """
+    critic_hidden: list[int] = field(default_factory=list)
+    """Widths of each critic's layers; or else those of `policy.hidden`."""
+    pessimism: Fraction = 1.0
+    """A value is the mean of the two critics' at 0, and the lower of the two at 1."""
+    actor_every: PositiveInt = 2
+    """The actor and the temperature learn in one of so many updates."""
+    initial_temperature: Positive = 0.01
+    """The first weight of the entropy, in the units of the scaled rewards."""
+    temperature_lr: NonNegative = 3e-3
+    """The learning rate of its logarithm. 0 keeps it fixed."""
+    target_entropy: Annotated[float, Range(at_most=0.68)] = -0.5
+    """Per number of the action, with the bounds at -1 and 1. Uniform noise has 0.69."""
+    noise_correlation: Annotated[float, Range(at_least=0, at_most=0.99)] = 0.0
+    """Of the exploring noise from one decision to the next. Noise that lasts explores further."""
+    correlated_updates: PositiveInt = 5000
+    """That correlation falls to 0 over this many updates."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if min(self.critic_hidden, default=1) < 1:
+            raise SetupError(
+                f"algo.critic_hidden={self.critic_hidden} needs positive widths, as in [256,256]."
+            )

@@ -1,0 +1,171 @@
+"""What the algorithms that learn action values from a buffer of transitions share."""
+
+from abc import abstractmethod
+from copy import deepcopy
+from functools import reduce
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from voltrl.data.base import EnvDataModule
+from voltrl.data.transitions import TransitionDataModule, TransitionRollout
+from voltrl.learning.batch import Minibatch, TrainBatch
+from voltrl.learning.gradient import GradientAlgorithm
+from voltrl.objectives.advantages import n_step_target
+from voltrl.objectives.moments import moments_of
+from voltrl.objectives.ranks import copy_from_first_rank
+from voltrl.policies.action_values import ActionValueNetwork
+from voltrl.policies.sizes import PolicySize
+from voltrl.replay.transitions import TransitionBuffer
+from voltrl.settings import OffPolicySettings, PolicySettings, SetupError
+from voltrl.settings.memory import Need
+
+
+class TransitionBatch(NamedTuple):
+    """One group's transitions, ready for its network. Tensors are [batch] unless they say more."""
+
+    network: Any
+    target: Any
+    """A copy of the network's `critic` that follows it slowly."""
+    inputs: list[Tensor]
+    mask: Tensor | None
+    raw_action: Tensor
+    next_inputs: list[Tensor]
+    """Of the step to bootstrap from, which is up to `algo.n_step` decisions later."""
+    next_mask: Tensor | None
+    reward: Tensor
+    """[batch, n], in the critic's units."""
+    valid: Tensor
+    terminated: Tensor
+    weights: Tensor
+
+    def td_target(self, next_value: Tensor, gamma: float) -> Tensor:
+        return n_step_target(self.reward, self.valid, self.terminated, next_value, gamma)
+
+
+class OffPolicyAlgorithm(GradientAlgorithm):
+    """A subclass names its `network_class`, and writes `compute_loss`.
+
+    One `training_step` makes the updates that one rollout has earned.
+    """
+
+    algo: OffPolicySettings
+    network_class: type[ActionValueNetwork]
+
+    def __init__(self, algo: OffPolicySettings, policy: PolicySettings | None = None) -> None:
+        super().__init__(algo, policy)
+        if self.policy_settings.recurrent != "none":
+            raise SetupError(
+                f"{type(self).__name__} learns from single transitions, which cannot train a "
+                "memory. Set policy.recurrent=none and stack frames, or choose another algo."
+            )
+        self.targets = nn.ModuleList()
+
+    @abstractmethod
+    def compute_loss(self, batch: TransitionBatch) -> tuple[Tensor, Tensor]:
+        """The number to minimise, and each transition's absolute TD error."""
+
+    def make_target(self, network: Any) -> nn.Module:
+        return deepcopy(network.critic).requires_grad_(False)
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit" and not isinstance(self.data, TransitionDataModule):
+            raise SetupError(f"{type(self).__name__} needs replay. Use TransitionDataModule.")
+        super().setup(stage)
+        # From a checkpoint, they get their own weights later.
+        self.targets = nn.ModuleList(map(self.make_target, self.policy.networks.values()))
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        pairs = zip(self.targets, self.policy.networks.values(), strict=True)
+        self._followed = [
+            (weight, network.critic.get_parameter(name))
+            for target, network in pairs
+            for name, weight in target.named_parameters()
+        ]
+        if not self.progress.updates:
+            # Weights to start from have been loaded since the targets were made.
+            self._move_targets(1)
+
+    def training_step(self, rollout: TransitionRollout, batch_idx: int) -> None:  # type: ignore[override]
+        metrics = self.lag(rollout)
+        with self.without_autocast():
+            self.update_normalizers(self.make_batches(rollout.groups))
+            for _ in range(rollout.updates if self.warmed_up else 0):
+                self._update(rollout.buffers)
+        if self.algo.optimizer == "soap":
+            # Its matrix products round differently on ranks that use other numbers of threads.
+            copy_from_first_rank(list(self.parameters()))
+        metrics["replay/transitions"] = sum(map(len, rollout.buffers.values()))
+        self.finish_step(rollout.env_steps, rollout.episodes, metrics | self.pop_metrics())
+
+    def on_train_end(self) -> None:
+        if not self.progress.updates:
+            self.warn_once("the run ended before any update. Train longer, or lower replay.warmup.")
+
+    def update_normalizers(self, groups: list[TrainBatch]) -> None:
+        super().update_normalizers(groups)
+        for batch in groups if self.algo.normalize_rewards else ():
+            reward = self._clipped(batch.steps["reward"][batch.valid]).double()
+            batch.network.get_submodule("rewards").update(moments_of(reward, pooled=True))
+
+    def update_needs(self, data: EnvDataModule, size: PolicySize) -> list[Need]:
+        return [*super().update_needs(data, size), Need(size.weights, size.blame, "device")]
+
+    def _update(self, buffers: dict[str, TransitionBuffer]) -> None:
+        losses = [
+            self._replay(name, buffers[name], target)
+            for name, target in zip(self.policy.networks, self.targets, strict=True)
+            if len(buffers[name])
+        ]
+        self.optimize(reduce(torch.add, losses))
+        self.progress.updates += 1
+        if not self.progress.updates % self.algo.target_every:
+            self._move_targets(self.algo.tau)
+
+    def _replay(self, group: str, buffer: TransitionBuffer, target: nn.Module) -> Tensor:
+        """The loss on a batch from this buffer."""
+        network: Any = self.policy.networks[group]
+        sample = buffer.sample(self.algo.n_step)
+        size, steps = len(sample.weights), dict(sample.steps.to(self.device).items())
+        reward, valid, terminated, weights = (
+            x.to(self.device)
+            for x in (sample.reward, sample.valid, sample.terminated, sample.weights)
+        )
+        reward, extra = self._clipped(reward), []
+        if self.extensions:
+            whole = self.make_batches({group: buffer.trajectories(sample)})[0]
+            reward = self.compute_rewards(whole, self.algo.reward_clip)[:, :-1]
+            first = torch.arange(size, device=self.device) * whole.valid.shape[1]
+            decisions = Minibatch([(whole, first, whole.evaluate_at(first))], 1 / size)
+            extra = [loss.mean() for loss in self.extensions.losses(decisions)]
+        inputs, mask = network.prepare(steps), steps.get("action_mask")
+        batch = TransitionBatch(
+            network,
+            target,
+            [rows[:size] for rows in inputs],
+            None if mask is None else mask[:size],
+            steps["raw_action"][:size],
+            [rows[size:] for rows in inputs],
+            # An agent that a time limit stops while it waits for its turn may be shown no option.
+            None if mask is None else mask[size:] | ~mask[size:].any(1, keepdim=True),
+            reward * network.rewards.scale,
+            valid,
+            terminated,
+            weights,
+        )
+        loss, errors = self.compute_loss(batch)
+        buffer.update_priority(sample.indices[:, 0], errors.detach())
+        self.record(replay_age=self.version - steps["version"][:size], replay_weight=weights)
+        return reduce(torch.add, extra, loss)
+
+    def _clipped(self, reward: Tensor) -> Tensor:
+        clip = self.algo.reward_clip
+        return reward.clamp(-clip, clip) if clip else reward
+
+    @torch.no_grad()
+    def _move_targets(self, share: float) -> None:
+        if self._followed:
+            targets, trained = zip(*self._followed, strict=True)
+            torch._foreach_lerp_(targets, trained, share)

@@ -1,0 +1,178 @@
+"""A ring of rows, in memory or on disk, which holds each frame of a stack once."""
+
+import math
+import tempfile
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+Key = tuple[str, ...]
+Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]
+
+# A smaller array is stored whole, since looking for its frames would cost more than it saves.
+_WORTH_SPLITTING = 1024
+# An array with a longer first axis is one picture.
+_DEEPEST_STACK = 16
+_BLOCKS, _LEAST_BLOCK = 64, 256
+
+
+def frame_count(shape: tuple[int, ...], dtype: np.dtype) -> int:
+    """Into how many frames an array of one row is split, or 0 if it is stored as it is."""
+    if len(shape) < 2 or math.prod(shape) * dtype.itemsize < _WORTH_SPLITTING:
+        return 0
+    return shape[0] if shape[0] <= _DEEPEST_STACK else 1
+
+
+class Storage:
+    """Rows are numbered as they come, and a row's index is its number modulo the capacity.
+
+    TorchRL's storages would hold every stack whole, and its `CatFrames` rebuilds only stacks that
+    it made itself, which those of ale-py and Gymnasium are not.
+
+    Args:
+        folder: for files that are mapped into memory. They have no names, so none is ever left.
+    """
+
+    def __init__(self, capacity: int, folder: Path | None) -> None:
+        self.capacity, self.added = capacity, 0
+        self.columns: dict[Key, np.ndarray] = {}
+        """For an array that is split into frames, the numbers of those."""
+        self._frames: dict[Key, _Frames] = {}
+        self._allocate: Allocate = np.empty if folder is None else partial(_on_disk, folder)
+
+    @property
+    def oldest(self) -> int:
+        return max(0, self.added - self.capacity)
+
+    @property
+    def frame_bytes(self) -> int:
+        return sum(frames.nbytes for frames in self._frames.values())
+
+    def extend(self, rows: TensorDict) -> np.ndarray:
+        """Store up to `capacity` rows, and return their indices."""
+        indices = np.arange(self.added, self.added + len(rows)) % self.capacity
+        self.added += len(rows)
+        for key, tensor in rows.items(include_nested=True, leaves_only=True):
+            key, values = key if isinstance(key, tuple) else (key,), tensor.numpy()
+            if key not in self.columns:
+                self._add_column(key, values.shape[1:], values.dtype)
+            if key in self._frames:
+                values = self._frames[key].add(values, self.oldest, self.added)
+            self.columns[key][indices] = values
+        return indices
+
+    def get(self, indices: np.ndarray, keys: tuple[str, ...] | None = None) -> TensorDict:
+        found = {}
+        for key, column in self.columns.items():
+            if keys is None or key[0] in keys:
+                values = column.take(indices, 0)
+                values = self._frames[key].get(values) if key in self._frames else values
+                found[key] = torch.from_numpy(values)
+        return TensorDict(found, [len(indices)])
+
+    def pack(self, numbers: range) -> dict[str, Any]:
+        """These rows for a file, again with each frame once."""
+        indices = np.arange(numbers.start, numbers.stop) % self.capacity
+        columns = []
+        for key, column in self.columns.items():
+            values, frames = column.take(indices, 0), {}
+            if key in self._frames:
+                frames, values = self._frames[key].pack(values)
+            columns.append({"key": key, "values": torch.from_numpy(values), **frames})
+        return {"first": numbers.start, "count": len(numbers), "columns": columns}
+
+    def _add_column(self, key: Key, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        if count := frame_count(shape, dtype):
+            block = max(self.capacity // _BLOCKS, _LEAST_BLOCK)
+            self._frames[key] = _Frames(shape, dtype, block, self._allocate)
+            shape, dtype = (count,), np.dtype(np.int64)
+        self.columns[key] = self._allocate((self.capacity, *shape), dtype)
+
+
+def unpack(packed: Mapping[str, Any], rows: slice) -> TensorDict:
+    """Some of what `Storage.pack` gave."""
+    found = {}
+    for column in packed["columns"]:
+        values = column["values"][rows]
+        if "frames" in column:
+            values = column["frames"][values].view(len(values), *column["shape"])
+        found[tuple(column["key"])] = values
+    return TensorDict(found, [len(values)])
+
+
+class _Frames:
+    """The frames of one array of the rows, numbered as they come.
+
+    They are told apart by their content, so an environment need not say how it stacks them. Since
+    a row may bring any number of new ones, their memory is taken and given back in blocks.
+    """
+
+    def __init__(
+        self, shape: tuple[int, ...], dtype: np.dtype, block: int, allocate: Allocate
+    ) -> None:
+        self._shape, self._dtype, self._block, self._allocate = shape, dtype, block, allocate
+        self._depth = frame_count(shape, dtype)
+        self._size = math.prod(shape) // self._depth
+        self._blocks: dict[int, np.ndarray] = {}
+        self._needed_until: dict[int, int] = {}
+        """For each block, a number past that of the last row which has a frame in it."""
+        self._recent: dict[bytes, int] = {}
+        self._count = 0
+
+    @property
+    def nbytes(self) -> int:
+        return sum(block.nbytes for block in self._blocks.values())
+
+    def add(self, arrays: np.ndarray, oldest_row: int, rows: int) -> np.ndarray:
+        """The numbers [arrays, depth] of their frames. With these, so many `rows` have come."""
+        frames = arrays.reshape(-1, self._size)
+        numbers, seen = np.empty(len(frames), np.int64), dict[bytes, int]()
+        for place, frame in enumerate(frames):
+            content = frame.tobytes()
+            if (number := seen.get(content, self._recent.get(content))) is None:
+                number = self._append(frame)
+            numbers[place] = seen[content] = number
+        self._needed_until |= dict.fromkeys(np.unique(numbers // self._block).tolist(), rows)
+        for block, until in list(self._needed_until.items()):
+            if until <= oldest_row and block < self._count // self._block:
+                del self._blocks[block], self._needed_until[block]
+        # A frame that keeps coming back is stored anew now and then, or it would hold its block.
+        lately = self._count - max(self._block, 2 * len(frames))
+        self._recent = {content: number for content, number in seen.items() if number >= lately}
+        return numbers.reshape(len(arrays), self._depth)
+
+    def get(self, numbers: np.ndarray) -> np.ndarray:
+        return self._gather(numbers.ravel()).reshape(len(numbers), *self._shape)
+
+    def pack(self, numbers: np.ndarray) -> tuple[dict[str, Any], np.ndarray]:
+        used, places = np.unique(numbers, return_inverse=True)
+        frames = torch.from_numpy(self._gather(used))
+        return {"frames": frames, "shape": self._shape}, places.reshape(numbers.shape)
+
+    def _append(self, frame: np.ndarray) -> int:
+        block, place = divmod(self._count, self._block)
+        if not place:
+            self._blocks[block] = self._allocate((self._block, self._size), self._dtype)
+        self._blocks[block][place] = frame
+        self._count += 1
+        return self._count - 1
+
+    def _gather(self, numbers: np.ndarray) -> np.ndarray:
+        frames = np.empty((len(numbers), self._size), self._dtype)
+        for row, number in enumerate(numbers.tolist()):
+            frames[row] = self._blocks[number // self._block][number % self._block]
+        return frames
+
+
+def _on_disk(folder: Path, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    with tempfile.TemporaryFile(dir=folder) as file:
+        # Written out, since a full disk under a sparse file kills the process without a word.
+        for left in range(max(1, math.prod(shape) * dtype.itemsize), 0, -(2**24)):
+            file.write(bytes(min(left, 2**24)))
+        file.flush()
+        return np.asarray(np.memmap(file, dtype, "r+", shape=shape))

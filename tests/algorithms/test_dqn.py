@@ -1,0 +1,67 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from harness import logged, replaying
+from tiny_envs import BEST_ACTIONS
+
+import voltrl
+from voltrl.algorithms.dqn.settings import DQNSettings
+from voltrl.learning.off_policy import TransitionBatch
+from voltrl.settings import PettingZooSettings
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(("double", "error"), [(True, 4), (False, 6)])
+def test_the_target_is_for_the_allowed_action_that_the_right_network_prefers(double, error):
+    def table(*values):
+        q = torch.tensor([[values]])
+        return lambda inputs, mask=None: q if mask is None else q.where(mask, -1e30)
+
+    network = SimpleNamespace(critic=table(2.0, 1.0, 9.0), rewards=SimpleNamespace(scale=1))
+    yes, allowed = torch.tensor([True]), torch.tensor([[True, True, False]])
+    outcome = (torch.ones(1, 1), yes[None], ~yes, torch.tensor([0.5]))
+    batch = TransitionBatch(
+        network, table(8.0, 12.0, 99.0), [], None, torch.tensor([[1]]), [], allowed, *outcome
+    )
+    loss, errors = voltrl.DQN(DQNSettings(gamma=0.5, double=double)).compute_loss(batch)
+    # The targets are 1 + 8 / 2 and 1 + 12 / 2, and the action's value is 1.
+    assert (errors.item(), loss.item()) == (error, 0.5 * error**2 / 2)
+
+
+@pytest.mark.parametrize("dueling", [True, False])
+def test_a_forbidden_action_is_neither_tried_nor_bootstrapped_from(dueling):
+    settings = {"env.max_episode_steps": 5, "algo.gamma": 0.5, "algo.tau": 0.5, "algo.n_step": 1}
+    run = replaying("tiny_envs:Alternating-v0", "dqn", 300, settings | {"algo.dueling": dueling})
+    # Every allowed action costs 1, so one that was never tried would look better.
+    assert logged(run.dir, "learn/q")[-1][1] == pytest.approx(-2, abs=0.05)
+
+
+def test_epsilon_falls_with_the_steps_and_is_spread_over_the_allowed_actions():
+    settings = {"algo.epsilon_steps": 256, "algo.final_epsilon": 0.2, "algo.gamma": 0}
+    settings |= {"policy.conv": [[4, 4, 4]], "policy.conv_features": 16}
+    run = replaying("tiny_envs:Mixed-v0", "dqn", 128, settings)
+    assert [x for _, x in logged(run.dir, "learn/epsilon")] == pytest.approx([1, 0.6, 0.2, 0.2])
+    assert run.score == 4
+    seen = run.policy.env_spec.groups["agents"].observation.sample()
+    chances = run.policy.action_probabilities(seen, action_masks=[True, True, False])
+    assert sorted(chances[:2]) == pytest.approx([0.1, 0.9]) and chances[2] == 0
+
+
+@pytest.mark.parametrize("space", ["discrete", "multi_discrete", "multi_binary"])
+def test_it_finds_the_best_action_of_each_kind_of_choice(space):
+    run = replaying("tiny_envs:Aim-v0", "dqn", 150, {"env.kwargs.space": space, "algo.gamma": 0})
+    assert run.policy.predict(np.array([5.0]))[0].tolist() == BEST_ACTIONS[space]
+
+
+def test_masks_of_several_choices_are_obeyed():
+    assert replaying("tiny_envs:OneLegal-v0", "dqn", 64).score == 5
+
+
+def test_it_learns_to_beat_an_opponent():
+    game = PettingZooSettings("pettingzoo.classic.tictactoe_v3", opponents=["random"])
+    settings = {"replay.updates_per_step": 0.125, "policy.hidden": [64], "eval.episodes": 100}
+    # Random play scores 0.
+    assert replaying(game, "dqn", 1200, settings | {"algo.epsilon_steps": 4000}).score > 0.6

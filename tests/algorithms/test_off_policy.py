@@ -1,0 +1,216 @@
+"""What SAC and DQN share."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from harness import (
+    TRAIN_PY,
+    evaluate,
+    logged,
+    python,
+    refusal,
+    replaying,
+    summary,
+    train,
+)
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins import MixedPrecision
+from onnxruntime import InferenceSession
+
+import voltrl
+from voltrl.algorithms.sac.settings import SACSettings
+from voltrl.cli import main
+from voltrl.policies.stored import read_checkpoint
+from voltrl.settings import PolicySettings, SetupError, TransitionSettings
+
+pytestmark = pytest.mark.slow
+
+ENVS = {"sac": ("env=gym", "env.id=tiny_envs:Blank-v0"), "dqn": ("env=cartpole",)}
+BRIEF = ("replay.warmup=64", "replay.batch_size=16", "policy.hidden=[8]", "eval.episodes=2")
+BRIEF += ("replay.updates_per_step=0.05", "trainer.enable_progress_bar=false")
+both = pytest.mark.parametrize("algo", ENVS)
+
+
+def brief(algo, *settings):
+    return (f"algo={algo}", *ENVS[algo], *BRIEF, "workers=0", *settings)
+
+
+@both
+@pytest.mark.parametrize("n_step", [1, 3, 8])
+def test_a_reward_of_1_under_a_time_limit_is_worth_10_at_gamma_09(algo, n_step):
+    settings = {"env.max_episode_steps": 5, "env.kwargs.continuous": algo == "sac"}
+    settings |= {"algo.gamma": 0.9, "algo.n_step": n_step, "algo.tau": 1.0}
+    if algo == "sac":
+        # The entropy would add to it, and the lower of two noisy critics is too low.
+        settings |= {"algo.initial_temperature": 1e-6, "algo.pessimism": 0}
+    run = replaying("tiny_envs:Constant-v0", algo, 400, settings)
+    assert run.policy.value(np.ones(1)) == pytest.approx(10, abs=0.05)
+
+
+@pytest.mark.parametrize(("ending", "values"), [("truncated", [1, 2]), ("terminated", [0, 1])])
+def test_values_bootstrap_from_the_true_last_observation_or_not_at_all(ending, values):
+    settings = {"env.kwargs.ending": ending, "algo.gamma": 0.5, "algo.tau": 0.5}
+    run = replaying("tiny_envs:Fork-v0", "dqn", 250, settings)
+    assert run.policy.value(np.arange(2)) == pytest.approx(values, abs=0.03)
+
+
+@pytest.mark.parametrize("pay", [1e-6, 1e6])
+def test_the_rewards_units_do_not_matter(pay):
+    run = replaying("tiny_users:Cue", "dqn", 100, {"env.kwargs.pay": pay, "algo.n_step": 1})
+    assert run.score == pytest.approx(4 * pay)
+
+
+@pytest.mark.parametrize("envs", [1, 8])
+def test_updates_are_counted_per_environment_step(envs):
+    settings = (f"env.num_envs={envs}", f"rollout.steps={32 // envs}", "replay.warmup=80")
+    run = train(*brief("dqn", *settings, "replay.updates_per_step=0.3", "total_steps=224"))
+    # The third rollout of 32 steps is the first to earn any, and each earns 9.6.
+    assert [count for _, count in logged(run, "updates")] == [0, 0, 9, 19, 28, 38, 48]
+
+
+def test_the_target_is_copied_only_when_it_is_due():
+    run = train(*brief("dqn", "algo.tau=1", "algo.target_every=12", "total_steps=128"))
+    for steps, equal in [(128, False), (256, True), (384, False)]:
+        train(*brief("dqn", "algo.tau=1", "algo.target_every=12", f"total_steps={steps}"))
+        weights, name = read_checkpoint(run)["state_dict"], "head.linear.weight"
+        pair = weights[f"targets.0.{name}"], weights[f"policy.groups.0.critic.{name}"]
+        assert torch.equal(*pair) == equal
+
+
+@both
+def test_the_target_starts_from_the_weights_of_init_from(algo):
+    first = train(*brief(algo, "total_steps=256")).rename("first")
+    run = train(*brief(algo, "total_steps=1", "replay.warmup=999", "seed=1", "init_from=first"))
+    before, now = (read_checkpoint(each)["state_dict"] for each in (first, run))
+    targets = [name for name in now if name.startswith("targets.")]
+    assert targets
+    for name in targets:
+        assert torch.equal(now[name], before[name.replace("targets.0", "policy.groups.0.critic")])
+
+
+def test_a_checkpoint_writes_only_what_is_new_and_removes_what_is_overwritten(caplog):
+    settings, listed = brief("dqn", "eval.every_steps=128", "replay.capacity=300"), []
+    for steps in (256, 384, 512):
+        run = train(*settings, f"total_steps={steps}")
+        listed.append({file: file.stat().st_mtime_ns for file in run.glob("*/replay-part-*")})
+    assert [len(files) for files in listed] == [2, 3, 3]
+    assert listed[0].items() < listed[1].items()
+    assert len(listed[1].items() & listed[2].items()) == 2
+    assert {torch.load(file)["count"] for file in listed[2]} == {128}
+
+    next(iter(listed[2])).unlink()
+    train(*settings, "total_steps=640")
+    assert "is left out" in caplog.text
+    assert logged(run, "replay/transitions")[-1][1] <= 128
+
+
+def test_a_buffer_on_disk_learns_just_the_same_and_leaves_nothing():
+    runs = [
+        train(*brief("dqn", "total_steps=256", *where)).rename(f"run{len(where)}")
+        for where in [(), ("replay.memmap_dir=scratch/deep", "replay.capacity=1000")]
+    ]
+    torch.testing.assert_close(*(read_checkpoint(x)["state_dict"] for x in runs), rtol=0, atol=0)
+    assert list(Path("scratch/deep").iterdir()) == []
+
+
+@both
+def test_an_extensions_reward_and_loss_are_used(algo, caplog):
+    run = train(*brief(algo, "total_steps=384", "algo.extensions=[voltrl.RND]"))
+    assert logged(run, "learn/rnd_reward") and logged(run, "learn/rnd_loss")
+    assert "does not use" not in caplog.text
+
+
+def test_an_extensions_reward_counts_at_every_step_of_a_target():
+    class Bonus(voltrl.Extension):
+        def reward(self, group, batch):
+            return torch.full_like(batch.steps["reward"], 2)
+
+    settings = {"env.max_episode_steps": 5, "algo.extensions": [Bonus()], "algo.gamma": 0.5}
+    run = replaying("tiny_envs:Constant-v0", "dqn", 200, settings | {"algo.tau": 0.5})
+    assert run.policy.value(np.ones(1)) == pytest.approx(6, abs=0.05)
+
+
+@both
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_in_mixed_precision_it_learns_and_keeps_its_targets_in_float32(algo, dtype):
+    settings = {"algo.gamma": 0, "env.kwargs.space": "box" if algo == "sac" else "discrete"}
+    if dtype == torch.float16:
+        # Its first steps overflow, and are skipped.
+        scaler = torch.amp.GradScaler("cpu", 2.0**24)
+        settings["trainer.plugins"] = [MixedPrecision("16-mixed", "cpu", scaler)]
+    else:
+        settings["precision"] = "bf16-mixed"
+    run = replaying("tiny_envs:Aim-v0", algo, 150, settings)
+    # Random actions get -4 or less.
+    assert run.score > -1
+    weights = read_checkpoint(run.dir)["state_dict"]
+    assert {x.dtype for name, x in weights.items() if "targets" in name} == {torch.float32}
+
+
+@both
+def test_it_is_exported_and_registered_as_it_acts(algo, capsys):
+    run = train(*brief(algo, "total_steps=256", "registry.name=model"))
+    main(["export", str(run)])
+    policy = voltrl.load("model@1")
+    shape = policy.env_spec.groups["agents"].observation.shape
+    seen = np.random.default_rng(0).normal(size=(50, *shape)).astype(np.float32)
+    (actions,) = InferenceSession("run/policy.onnx").run(None, {"observation": seen})
+    np.testing.assert_allclose(actions, policy.predict(seen)[0], atol=1e-5)
+    assert evaluate(capsys, "model@1", "--episodes", 2)["episodes"] == 2
+
+
+@both
+def test_ranks_with_workers_agree_and_one_rank_takes_over_their_buffers(algo):
+    ddp = ("devices=2", "workers=1", "trainer.callbacks=[{class_path:rank_probe.SaveEachRank}]")
+    python(TRAIN_PY, *brief(algo), *ddp, "run_dir=run", "total_steps=768")
+    run = Path("run")
+    first, second = (torch.load(run / f"module{rank}.pt") for rank in (0, 1))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert logged(run, "updates")[-1][1] == 19 and logged(run, "lag/updates")[-1][1] > 0
+    train(*brief(algo), ddp[2], "total_steps=896")
+    # Each environment's newest decision has no successor yet, and the earlier ones' never will.
+    assert 896 - 3 * 8 <= logged(run, "replay/transitions")[-1][1] <= 896
+    assert [file.name for file in run.glob("*/replay-*-rank*")] == ["replay-896-rank0.pt"]
+    assert summary(run)["status"] == "finished"
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        (brief("sac", "policy=lstm"), "cannot train a memory"),
+        (brief("sac", "policy.critic=shared"), "own layers"),
+        (brief("dqn", "policy.critic=central"), "acts on its own values"),
+        (("algo=sac", "env=cartpole"), "Use algo=dqn"),
+        (("algo=dqn", *ENVS["sac"]), "Use algo=sac"),
+        (brief("sac", "env.id=tiny_envs:Aim-v0", "env.kwargs.space=half_open"), "finite bounds"),
+        (brief("dqn", "replay.capacity=100"), "half of replay.capacity=100"),
+        (brief("dqn", "replay.memmap_dir=file/below"), "Cannot write in replay.memmap_dir"),
+        (brief("dqn", "algo.n_step=0"), "algo.n_step=0 is out of range"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_training(settings, words, capsys):
+    Path("file").touch()
+    assert words in refusal(capsys, "train", "run_dir=run", *settings)
+    assert not Path("run/checkpoints").exists()
+
+
+def test_a_run_that_never_learned_says_so(caplog):
+    train(*brief("dqn", "total_steps=128", "replay.warmup=500"))
+    assert "lower replay.warmup" in caplog.text
+
+
+def test_a_plain_trainer_gets_the_algorithms_own_defaults_and_loads_its_checkpoint():
+    model = voltrl.SAC(SACSettings(gamma=0.5), PolicySettings(hidden=[8]))
+    assert (model.policy_settings.hidden, model.policy_settings.activation) == ([8], "relu")
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    with pytest.raises(SetupError, match="Use TransitionDataModule"):
+        Trainer(**quiet).fit(model, voltrl.RolloutDataModule("tiny_envs:Blank-v0"))
+    replay = TransitionSettings(warmup=8, batch_size=8)
+    trainer = Trainer(callbacks=[voltrl.Budget(128)], max_epochs=-1, **quiet)
+    trainer.fit(model, voltrl.TransitionDataModule("tiny_envs:Blank-v0", None, replay, workers=0))
+    trainer.save_checkpoint("model.ckpt")
+    loaded = voltrl.SAC.load_from_checkpoint("model.ckpt")
+    assert loaded.algo.gamma == 0.5
+    assert loaded.policy.value(np.ones(1)) == model.policy.value(np.ones(1)) != 0

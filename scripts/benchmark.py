@@ -20,6 +20,7 @@ from benchmarks import (
     faults,
     gpu,
     mappo,
+    off_policy,
     page,
     rice,
     scaling,
@@ -39,6 +40,8 @@ BENCHMARKS = {
         *(a2c.bridge_simulator, a2c.bridge, a2c.replay),
         *(a2c.ben, a2c.ben_choices, a2c.ben_from_nothing),
         *(rice.rice_simulator, rice.rice),
+        *(off_policy.sac, off_policy.sac_race, off_policy.sac_forms, off_policy.choosing),
+        *(off_policy.dqn, off_policy.dqn_pong, off_policy.replay_memory),
         *(es.hopper, es.hopper_peers, es.swimmer, es.walker2d, es.es_speed, es.delay, es.maze),
         *(es.slow_worker, es.dfd),
         *(faults.kills, faults.endurance, scaling.scaling, scaling.compiling),
@@ -46,6 +49,7 @@ BENCHMARKS = {
     )
 }
 SEED_COUNTS = {"defaults": 5, "pong": 10, "hopper": 5, "swimmer": 5, "ben_choices": 1}
+SEED_COUNTS |= {"sac_forms": 1, "replay_memory": 1}
 
 
 def main() -> None:
@@ -61,7 +65,9 @@ def main() -> None:
         "--seeds", type=int, nargs="+", help="for learning (default: three or more, from 1000)"
     )
     parser.add_argument("--tasks", nargs="+", help="only these, of defaults and time_to_mark")
-    parser.add_argument("--sbx", type=Path, help="a Python that has sbx-rl, for cartpole to race")
+    parser.add_argument(
+        "--sbx", type=Path, help="a Python that has sbx-rl, for cartpole and sac_race"
+    )
     parser.add_argument(
         "--slower",
         type=float,

@@ -67,7 +67,7 @@ def test_a_rehearsal_writes_nothing(command, has_gpu):
 def test_cases_that_time_does_not_allow_are_reported_as_missed():
     _, *cases = gpu.gpu(Namespace(rehearse=True, minutes=0))
     assert {(case.measured, case.met) for case in cases} == {("no time left for training", False)}
-    assert len(cases) == 19
+    assert len(cases) == 25
 
 
 @pytest.mark.slow

@@ -35,6 +35,8 @@ WORKLOADS = (
     Workload("APPO, CartPole", "algo=appo env=cartpole workers=0", 4096, 16_384, moves=True),
     Workload("A2C, CartPole", "algo=a2c env=cartpole workers=0", 4096, 32_768),
     Workload("ES, maze", "algo=es env=maze workers=0", 17_600, 88_000, False, moves=True),
+    Workload("SAC, Pendulum", "algo=sac env=gym env.id=Pendulum-v1 workers=0", 2688, 1024),
+    Workload("DQN, CartPole", "algo=dqn env=cartpole workers=0", 2688, 2048),
     Workload("A2C-PER, bridge", "algo=a2c_per env=bridge workers=0", 16_384, 65_536),
     Workload("BC, bridge", "algo=bc env=bridge workers=0", 16_384, 65_536),
     Workload("MAPPO, driving", "algo=mappo env=driving workers=0", 2560, 12_800),

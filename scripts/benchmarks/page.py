@@ -14,6 +14,7 @@ PAGE = ROOT / "docs" / "benchmarks.md"
 HEADER = "| Measure | Median (each run) | Target |\n|---|---|---|"
 # The duel's points cancel, and leave only the fines in its return.
 _TRAINING_METRICS = {"pong_duel": "train/length_in_play"}
+_WITHOUT_CURVES = ("replay_memory",)
 
 
 def row(result: Result) -> str:
@@ -36,9 +37,10 @@ def write(
     # Such as a map, which the page describes.
     method = re.sub(r"\[[^]]{200,}\]", "[...]", method)
     parts = [method, "\n".join([HEADER, *map(row, results)])]
-    if trained.folders:
+    if trained.folders and name not in _WITHOUT_CURVES:
         figure = PAGE.parent / "curves" / f"{name}.png"
-        figure.write_bytes(_curves(trained.folders, _TRAINING_METRICS.get(name, "train/return")))
+        metric = _TRAINING_METRICS.get(name, "train/return")
+        figure.write_bytes(_curves(trained.folders, metric, log_steps=name == "choosing"))
         parts.append(f"![Learning curves](curves/{figure.name})")
     block = "\n\n".join([f"<!-- {name} -->", *parts, "<!-- end -->"])
     page, found = re.subn(
@@ -47,7 +49,7 @@ def write(
     PAGE.write_text(page if found else f"{page}\n{block}\n", "utf-8")
 
 
-def _curves(folders: list[Path], of_training: str) -> bytes:
+def _curves(folders: list[Path], of_training: str, log_steps: bool) -> bytes:
     """Of the evaluations, or of training's episodes where those would miss the learning."""
     # Only here, since `gpu` runs without matplotlib.
     from voltrl.runs.curves import draw
@@ -61,7 +63,7 @@ def _curves(folders: list[Path], of_training: str) -> bytes:
         # Self-play of a zero-sum game returns nothing, however well it is played.
         if any(run.logged["metric"].any() for run in training):
             runs, metric = training, of_training
-    return draw(group_runs(runs), metric)["png"]
+    return draw(group_runs(runs), metric, log_steps)["png"]
 
 
 def machine() -> str:

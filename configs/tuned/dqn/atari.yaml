@@ -1,8 +1,6 @@
 total_steps: 10000000
 env:
   num_envs: 16
-rollout:
-  steps: 32
 replay:
   warmup: 10000
   batch_size: 64

@@ -38,7 +38,7 @@ def to_fit_config(composed: DictConfig, name: str) -> dict[str, Any]:
 def command_of(composed: DictConfig, choices: Mapping[str, Any], typed: Iterable[str]) -> Command:
     """From the option that each group has, and the overrides as they were typed."""
     algo, env = schema.classes_in(composed)
-    plain = all_defaults(algo, env)
+    plain = all_defaults(algo, env) | algo.env_defaults(env)
     groups = {
         f"{group}={choices[group]}": _set_by(group, file)
         for group in ("algo", "env", "policy", "logger")

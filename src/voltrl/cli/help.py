@@ -41,7 +41,8 @@ def help_text(arguments: list[str]) -> str:
         parts.append(_listing({f"{group}={name}": about[name] for name in sorted(about)}))
     algo = _class_of("algo", chosen["algo"], classes["algo"]) or AlgoSettings
     env = _class_of("env", chosen["env"], classes["env"]) or EnvSettings
-    described = (_described(cls, prefix) for prefix, cls in sections(algo, env))
+    changed = algo.env_defaults(env)
+    described = (_described(cls, prefix, changed) for prefix, cls in sections(algo, env))
     return "\n\n".join([*parts, *map(_listing, filter(None, described)), _listing(_OTHERS)])
 
 
@@ -67,15 +68,16 @@ def _class_of(group: str, choice: str, classes: dict[str, type]) -> Any:
     return next(filter(None, (_class_of(group, name, classes) for name in parents)), None)
 
 
-def _described(cls: type, prefix: str) -> dict[str, str]:
+def _described(cls: type, prefix: str, changed: dict[str, int]) -> dict[str, str]:
     bases = filter(is_dataclass, reversed(cls.__mro__))
     found = (parse_from_object(base, DocstringStyle.GOOGLE).params for base in bases)
     meanings = {each.arg_name: each.description for params in found for each in params}
     entries: dict[str, str] = {}
     for setting in fields(cls):
-        key, default = prefix + setting.name, default_of(setting)
+        key = prefix + setting.name
+        default = changed.get(key, default_of(setting))
         if is_dataclass(default):
-            entries |= _described(type(default), f"{key}.")
+            entries |= _described(type(default), f"{key}.", changed)
         else:
             value = json.dumps(default, separators=(",", ":"), default=str).replace('"', "")
             entries[f"{key}={value}"] = (meanings.get(setting.name) or "") + _ALSO.get(key, "")

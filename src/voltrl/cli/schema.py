@@ -95,7 +95,7 @@ def tuned_for(composed: DictConfig) -> Flat:
 
 def resolved(composed: DictConfig) -> dict[str, Any]:
     """As plain data. OmegaConf's parser is slow, so it gets only what the user interpolated."""
-    tuned = tuned_for(composed) if composed.use_tuned else {}
+    tuned = _in_place_of_defaults(composed)
 
     def fill(node: Any) -> Any:
         if isinstance(node, str) and (unset := re.fullmatch(r"\$\{tuned:([\w.]+),([^$]*)\}", node)):
@@ -104,6 +104,11 @@ def resolved(composed: DictConfig) -> dict[str, Any]:
 
     tree = fill(OmegaConf.to_container(composed))
     return cast(Any, OmegaConf.to_container(composed, resolve=True)) if "${" in str(tree) else tree
+
+
+def _in_place_of_defaults(composed: DictConfig) -> Flat:
+    algo, env = classes_in(composed)
+    return algo.env_defaults(env) | (tuned_for(composed) if composed.use_tuned else {})
 
 
 def _node(defaults: Flat, prefix: str = "") -> dict[str, Any]:
@@ -118,7 +123,7 @@ def _node(defaults: Flat, prefix: str = "") -> dict[str, Any]:
 
 
 def _tuned_or_default(key: str, default: Any, *, _root_: DictConfig) -> Any:
-    value = tuned_for(_root_).get(key, default) if _root_.use_tuned else default
+    value = _in_place_of_defaults(_root_).get(key, default)
     # `--resolve` writes the result back into the config, which takes no plain list.
     return OmegaConf.create(value) if isinstance(value, list) else value
 

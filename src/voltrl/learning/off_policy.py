@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from copy import deepcopy
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -66,7 +66,11 @@ class OffPolicyAlgorithm(GradientAlgorithm):
     def compute_loss(self, batch: TransitionBatch) -> tuple[Tensor, Tensor]:
         """The number to minimise, and each transition's absolute TD error."""
 
-    def make_target(self, network: Any) -> nn.Module:
+    @property
+    def networks(self) -> dict[str, ActionValueNetwork]:
+        return cast(dict[str, ActionValueNetwork], self.policy.networks)
+
+    def make_target(self, network: ActionValueNetwork) -> nn.Module:
         return deepcopy(network.critic).requires_grad_(False)
 
     def setup(self, stage: str) -> None:
@@ -74,11 +78,11 @@ class OffPolicyAlgorithm(GradientAlgorithm):
             raise SetupError(f"{type(self).__name__} needs replay. Use TransitionDataModule.")
         super().setup(stage)
         # From a checkpoint, they get their own weights later.
-        self.targets = nn.ModuleList(map(self.make_target, self.policy.networks.values()))
+        self.targets = nn.ModuleList(map(self.make_target, self.networks.values()))
 
     def on_train_start(self) -> None:
         super().on_train_start()
-        pairs = zip(self.targets, self.policy.networks.values(), strict=True)
+        pairs = zip(self.targets, self.networks.values(), strict=True)
         self._followed = [
             (weight, network.critic.get_parameter(name))
             for target, network in pairs
@@ -108,7 +112,7 @@ class OffPolicyAlgorithm(GradientAlgorithm):
         super().update_normalizers(groups)
         for batch in groups if self.algo.normalize_rewards else ():
             reward = self._clipped(batch.steps["reward"][batch.valid]).double()
-            batch.network.get_submodule("rewards").update(moments_of(reward, pooled=True))
+            self.networks[batch.group].rewards.update(moments_of(reward, pooled=True))
 
     def update_needs(self, data: EnvDataModule, size: PolicySize) -> list[Need]:
         return [*super().update_needs(data, size), Need(size.weights, size.blame, "device")]
@@ -116,7 +120,7 @@ class OffPolicyAlgorithm(GradientAlgorithm):
     def _update(self, buffers: dict[str, TransitionBuffer]) -> None:
         losses = [
             self._replay(name, buffers[name], target)
-            for name, target in zip(self.policy.networks, self.targets, strict=True)
+            for name, target in zip(self.networks, self.targets, strict=True)
             if len(buffers[name])
         ]
         self.optimize(reduce(torch.add, losses))
@@ -126,7 +130,7 @@ class OffPolicyAlgorithm(GradientAlgorithm):
 
     def _replay(self, group: str, buffer: TransitionBuffer, target: nn.Module) -> Tensor:
         """The loss on a batch from this buffer."""
-        network: Any = self.policy.networks[group]
+        network = self.networks[group]
         sample = buffer.sample(self.algo.n_step)
         size, steps = len(sample.weights), dict(sample.steps.to(self.device).items())
         reward, valid, terminated, weights = (

@@ -80,7 +80,7 @@ class Storage:
         indices = np.arange(numbers.start, numbers.stop) % self.capacity
         columns = []
         for key, column in self.columns.items():
-            values, frames = column.take(indices, 0), {}
+            values, frames = column.take(indices, 0), dict[str, Any]()
             if key in self._frames:
                 frames, values = self._frames[key].pack(values)
             columns.append({"key": key, "values": torch.from_numpy(values), **frames})

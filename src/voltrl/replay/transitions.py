@@ -204,12 +204,16 @@ class TransitionBuffer:
 
     def _draw(self) -> np.ndarray:
         assert len(self)
-        size, stored = self.settings.batch_size, min(self.storage.added, self.storage.capacity)
-        found = np.zeros(0, np.int64)
+        storage, size, recency = self.storage, self.settings.batch_size, self.settings.recency
+        stored, found = storage.added - storage.oldest, np.zeros(0, np.int64)
         while len(found) < size:
-            # Some spare ones, since a few will not be complete.
-            shares = torch.rand(size + 8, generator=self._generator, dtype=torch.float64).numpy()
+            # Usually enough, although some are rejected.
+            shape = (2, int(1.2 * size * (1 + recency)))
+            shares, luck = torch.rand(shape, generator=self._generator, dtype=torch.float64).numpy()
             drawn = self._tree.find(shares) if self._tree else (shares * stored).astype(np.int64)
             drawn = drawn.clip(max=stored - 1)
-            found = np.concatenate([found, drawn[self._complete.take(drawn)]])
+            accepted = self._complete.take(drawn)
+            if recency:
+                accepted &= luck < (((drawn - storage.oldest) % stored + 1) / stored) ** recency
+            found = np.concatenate([found, drawn[accepted]])
         return found[:size]

@@ -36,11 +36,14 @@ _NAMES = {
 }
 
 
-def draw(groups: Sequence[Group], metric: str) -> dict[str, bytes]:
+def draw(groups: Sequence[Group], metric: str, log_steps: bool = False) -> dict[str, bytes]:
     """By their suffixes. Each environment has a row, with its best `MOST_CURVES` groups."""
     environments = list(dict.fromkeys(group.environment for group in groups))
     rows = [[g for g in groups if g.environment == name][:MOST_CURVES] for name in environments]
     figure = figure_of([(metric, row) for row in rows])
+    for steps in figure.axes[::2] if log_steps else ():
+        steps.set_xscale("log")
+        steps.autoscale(axis="x")
     files = {suffix: BytesIO() for suffix in ("pdf", "png")}
     with rc_context(_STYLE):  # type: ignore[arg-type]
         for suffix, file in files.items():

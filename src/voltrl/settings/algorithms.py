@@ -8,6 +8,7 @@ import numpy as np
 
 from voltrl.settings.checks import SetupError
 from voltrl.settings.data import DataSettings, TransitionDataSettings
+from voltrl.settings.envs import EnvSettings
 from voltrl.settings.importing import Entries, read_entries
 from voltrl.settings.policy import OffPolicyNetworkSettings, PolicySettings
 from voltrl.settings.ranges import Fraction, NonNegative, Positive, PositiveInt, Range, Settings
@@ -71,8 +72,16 @@ class AlgoSettings(Settings, prefix="algo."):
     """Lists that DataModule's arguments, which the command line takes at its top level."""
     policy_settings: ClassVar[type[PolicySettings]] = PolicySettings
     """A subclass of those gives the networks other defaults."""
+    num_envs: ClassVar[int | None] = None
+    """The default of `env.num_envs`, for the environments that have none of their own."""
     family: ClassVar[str]
     """The name under which tuned settings for this kind of algorithm are kept."""
+
+    @classmethod
+    def env_defaults(cls, env: type[EnvSettings]) -> dict[str, int]:
+        """Those that it changes, by their dotted keys."""
+        usual = env.num_envs == EnvSettings.num_envs
+        return {"env.num_envs": cls.num_envs} if cls.num_envs and usual else {}
 
     def schedules(self) -> dict[str, Schedule]:
         names = (each.name for each in fields(self) if each.name.endswith("_schedule"))
@@ -160,11 +169,14 @@ class OffPolicySettings(GradientSettings):
     """What the algorithms that learn action values from a buffer of transitions share."""
 
     data = "voltrl.TransitionDataModule"
-    data_settings = TransitionDataSettings
-    policy_settings = OffPolicyNetworkSettings
+    data_settings: ClassVar[type[DataSettings]] = TransitionDataSettings
+    policy_settings: ClassVar[type[PolicySettings]] = OffPolicyNetworkSettings
+    # With more, the first episodes last through much of the learning, and poor habits settle.
+    num_envs = 2
 
     optimizer: Literal["adam", "soap"] = field(default="soap", kw_only=True)
     lr: NonNegative = 3e-3
+    lr_schedule: Schedule = "auto"
     max_grad_norm: Positive | None = None
     gamma: Fraction = 0.99
     """Discount per decision."""

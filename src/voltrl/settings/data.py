@@ -65,7 +65,7 @@ class TransitionSettings(Settings, prefix="replay."):
 
     capacity: PositiveInt = 1_000_000
     """When it is full, the oldest transitions go first. It takes its memory as it fills."""
-    warmup: int = 5000
+    warmup: int = 2500
     """Learning starts once this many are stored."""
     batch_size: PositiveInt = 128
     """Transitions per update."""
@@ -77,6 +77,8 @@ class TransitionSettings(Settings, prefix="replay."):
     """How fully the importance weights make up for that: not at all at 0, and wholly at 1."""
     min_priority: Positive = 1e-3
     """Added to each priority, which is an absolute TD error in the critic's units."""
+    recency: Annotated[float, Range(at_least=0, at_most=4)] = 0.0
+    """The n-th oldest transition's chance is multiplied by n to this power. No weight undoes it."""
     memmap_dir: str | None = None
     """A folder in which to keep the buffer on disk, and not in memory. Nothing is left there."""
     buffer: str = "voltrl.TransitionBuffer"
@@ -96,7 +98,7 @@ class TransitionSettings(Settings, prefix="replay."):
 class ShortRolloutSettings(RolloutSettings):
     """How often acting and learning take turns, and how far workers may run ahead."""
 
-    steps: PositiveInt = 16
+    steps: PositiveInt = 32
     """Steps of each environment between two rounds of updates."""
 
 

@@ -39,6 +39,9 @@ class DQN(OffPolicyAlgorithm):
             chooser = critic if algo.double else batch.target
             best = chooser(batch.next_inputs, batch.next_mask).argmax(2)
             target = batch.td_target(_chosen(batch.target(batch.next_inputs), best), algo.gamma)
+            if algo.action_gap:
+                old = batch.target(batch.inputs, batch.mask)
+                target -= algo.action_gap * (old.amax(2).mean(1) - _chosen(old, batch.raw_action))
         q = _chosen(critic(batch.inputs), batch.raw_action)
         loss = losses.value_loss(q, q, target, None, algo.huber_delta)
         self.record(value_loss=loss, q=q / batch.network.rewards.scale)

@@ -1,8 +1,9 @@
 """Settings of DQN."""
 
 from dataclasses import dataclass, field
+from typing import Annotated
 
-from voltrl.settings import OffPolicySettings, TransitionDataSettings, TransitionSettings
+from voltrl.settings import OffPolicySettings, Range, TransitionDataSettings, TransitionSettings
 from voltrl.settings.ranges import Fraction, Positive, PositiveInt
 
 
@@ -26,11 +27,17 @@ class DQNSettings(OffPolicySettings):
     data_settings = DQNDataSettings
     family = "dqn"
 
+    lr: float = 1e-3
+    tau: float = 0.05
     double: bool = True
     """The trained network chooses a target's action, and the target network only values it."""
     dueling: bool = True
     """An action's value is the state's value plus the action's advantage over the mean."""
-    huber_delta: Positive | None = None
+    action_gap: Annotated[float, Range(at_least=0, at_most=0.99)] = 0.8
+    """Lower a target by this share of its action's shortfall from the best (arXiv:1512.04860).
+    Small errors then change the greedy action less often. The best action's value stays as it is.
+    """
+    huber_delta: Positive | None = 0.1
     """Past this size, an error adds to the loss in proportion and not by its square."""
     initial_epsilon: Fraction = 1.0
     """The first chance of a random action, which is drawn from those that are allowed."""

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from voltrl.algorithms.sac.settings import CriticForm
 from voltrl.policies.encoders import MLP
-from voltrl.policies.normalizers import ValueHead
 from voltrl.policies.trunk import Trunk
 from voltrl.settings import PolicySettings
 
@@ -19,7 +18,7 @@ _EXPANSION = 2
 
 
 class TwinCritics(nn.Module):
-    """Two networks from features and an action to a value. They share the `encoder`."""
+    """Two networks that value an action, and predict its effect on the `encoder`'s features."""
 
     def __init__(
         self,
@@ -33,20 +32,22 @@ class TwinCritics(nn.Module):
         self.encoder, self._dtype = encoder, dtype
         widths = [encoder.features + actions, *settings.hidden]
         self.bodies = nn.ModuleList(_BODIES[form](widths, settings) for _ in range(2))
-        self.heads = nn.ModuleList(ValueHead(widths[-1]).linear for _ in range(2))
+        self.heads = nn.ModuleList(nn.Linear(widths[-1], 1 + encoder.features) for _ in range(2))
+        for weight in self.heads.parameters():
+            nn.init.zeros_(weight)
 
     def encode(self, inputs: Sequence[Tensor]) -> Tensor:
         return self.encoder(inputs)[0]
 
     def forward(self, features: Tensor, action: Tensor) -> Tensor:
-        """[rows, 2]."""
+        """[rows, 2, 1 + features]: each one's value, and then its prediction."""
         rows = torch.cat([features, action], 1)
         if self._dtype == torch.float32:
             hidden = [body(rows) for body in self.bodies]
         else:
             with torch.autocast(rows.device.type, self._dtype, cache_enabled=False):
                 hidden = [body(rows).float() for body in self.bodies]
-        return torch.cat([head(x) for head, x in zip(self.heads, hidden, strict=True)], 1)
+        return torch.stack([head(x) for head, x in zip(self.heads, hidden, strict=True)], 1)
 
     def by_batch(self, features: Tensor, action: Tensor) -> Tensor:
         """The same, but any batch norm uses these rows' statistics and adds them to its own."""

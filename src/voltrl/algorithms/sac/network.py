@@ -78,6 +78,8 @@ class SoftActorCritic(ActionValueNetwork):
         encoder = self.make_trunk(critic=True, hidden=[], public_hidden=[], set_hidden=items)
         widths = replace(settings, hidden=[*(critic_hidden or settings.hidden)])
         self.critic = TwinCritics(encoder, actions, critic_form, widths, dtype)
+        self.has_terminated: Tensor = nn.Buffer(torch.zeros(()))
+        """1 once any of its episodes has."""
         self.log_temperature = nn.Parameter(torch.full([1], math.log(initial_temperature)))
 
     def act(
@@ -91,7 +93,7 @@ class SoftActorCritic(ActionValueNetwork):
         """The value is the critics' mean for the greedy action, with the entropy still to come."""
         features, _ = self.trunk(inputs)
         distribution = self._distribution(features)
-        value = self.critic(self.critic.encode(inputs), distribution.mode()).mean(1)
+        value = self.critic(self.critic.encode(inputs), distribution.mode())[..., 0].mean(1)
         return distribution, None, value, features
 
     def value(self, inputs: Sequence[Tensor], *memory: Any) -> Tensor:

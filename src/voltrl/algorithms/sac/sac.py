@@ -10,14 +10,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from voltrl.algorithms.sac.network import SoftActorCritic
-from voltrl.algorithms.sac.settings import SACSettings
+from voltrl.algorithms.sac.settings import SACNetworkSettings, SACSettings
 from voltrl.collectors.noise import NoiseCorrelation
 from voltrl.data.base import EnvDataModule
+from voltrl.learning.batch import TrainBatch
 from voltrl.learning.off_policy import OffPolicyAlgorithm, TransitionBatch
+from voltrl.objectives.ranks import sum_over_ranks
+from voltrl.policies.action_values import ActionValueNetwork
 from voltrl.policies.sizes import PolicySize
 from voltrl.settings import SetupError
 from voltrl.settings.memory import Need, blame
-from voltrl.settings.policy import OffPolicyNetworkSettings
 
 
 class SAC(OffPolicyAlgorithm):
@@ -31,42 +33,67 @@ class SAC(OffPolicyAlgorithm):
     network_class = SoftActorCritic
 
     def __init__(
-        self, algo: SACSettings | None = None, policy: OffPolicyNetworkSettings | None = None
+        self, algo: SACSettings | None = None, policy: SACNetworkSettings | None = None
     ) -> None:
         super().__init__(algo or SACSettings(), policy)
         if self.policy_settings.critic == "shared":
             raise SetupError("SAC's critics have their own layers. Set policy.critic=auto.")
 
     def compute_loss(self, batch: TransitionBatch) -> tuple[Tensor, Tensor]:
-        network, critic = batch.network, batch.network.critic
-        temperature = network.log_temperature.detach().exp()
-        with torch.no_grad():
-            next_action, next_log_prob = self._sample(network, batch.next_inputs, batch.raw_action)
-        features = critic.encode(batch.inputs)
-        if self.algo.critic_form == "crossq":
-            # One batch, so that both halves are normalised by the same statistics.
-            both = torch.cat([features, critic.encode(batch.next_inputs)])
-            q, next_q = critic.by_batch(both, torch.cat([batch.raw_action, next_action])).chunk(2)
-        else:
-            q = critic(features, batch.raw_action)
-            next_q = batch.target(batch.target.encode(batch.next_inputs), next_action)
-        with torch.no_grad():
-            soft_value = self._cautious(next_q) - temperature * next_log_prob
-            target = batch.td_target(soft_value, self.algo.gamma)
-        error = q - target[:, None]
-        value_loss = error.square().mean(1)
-        loss, error = (batch.weights * value_loss).mean(), error.detach().abs().mean(1)
-        self.record(value_loss=value_loss, q=q.detach() / network.rewards.scale)
-        if not self._actor_learns:
-            return loss, error
+        features = batch.network.critic.encode(batch.inputs)
+        loss, error = self.critic_loss(batch, features)
+        if self._actor_learns:
+            loss = loss + self.actor_loss(batch, features.detach())
+        return loss, error
 
-        action, log_prob = self._sample(network, batch.inputs, batch.raw_action)
-        with _frozen(critic):
-            policy_loss = temperature * log_prob - self._cautious(critic(features.detach(), action))
+    def critic_loss(self, batch: TransitionBatch, features: Tensor) -> tuple[Tensor, Tensor]:
+        network, critic = batch.network, batch.network.critic
+        with torch.no_grad():
+            next_action, next_log_prob = self._sample(batch, batch.next_inputs)
+        if self.algo.critic_form == "crossq":
+            next_features = critic.encode(batch.next_inputs).detach()
+            # One batch, so that both halves are normalised by the same statistics.
+            both = torch.cat([features, next_features]), torch.cat([batch.raw_action, next_action])
+            now, later = critic.by_batch(*both).chunk(2)
+        else:
+            next_features = batch.target.encode(batch.next_inputs)
+            now, later = (
+                critic(features, batch.raw_action),
+                batch.target(next_features, next_action),
+            )
+        with torch.no_grad():
+            soft_value = self._value(network, later) - network.log_temperature.exp() * next_log_prob
+            target = batch.td_target(soft_value, self.algo.gamma)
+            change = (next_features - features)[:, None]
+
+        q, predicted = now.split([1, change.shape[2]], 2)
+        error = q[..., 0] - target[:, None]
+        value_loss = error.square().mean(1)
+        # After a termination there is no next observation.
+        dynamics_loss = (predicted - change).square().mean((1, 2)).masked_fill(batch.terminated, 0)
+        self.record(value_loss=value_loss, dynamics_loss=dynamics_loss)
+        self.record(q=q.detach() / network.rewards.scale)
+        loss = value_loss.add(dynamics_loss, alpha=self.algo.dynamics_weight)
+        return (batch.weights * loss).mean(), error.detach().abs().mean(1)
+
+    def actor_loss(self, batch: TransitionBatch, features: Tensor) -> Tensor:
+        """With the temperature's, which rises while the entropy is below its target."""
+        network = batch.network
+        temperature = network.log_temperature.detach().exp()
+        action, log_prob = self._sample(batch, batch.inputs)
+        with _frozen(network.critic):
+            value = self._value(network, network.critic(features, action))
+        policy_loss = temperature * log_prob - value
         entropy = -log_prob.detach() / action.shape[1]
         temperature_loss = network.log_temperature * (entropy.mean() - self.algo.target_entropy)
         self.record(policy_loss=policy_loss, entropy=entropy, temperature=temperature)
-        return loss + policy_loss.mean() + temperature_loss.sum(), error
+        return policy_loss.mean() + temperature_loss.sum()
+
+    def update_normalizers(self, groups: list[TrainBatch]) -> None:
+        super().update_normalizers(groups)
+        for batch in groups:
+            count = sum_over_ranks((batch.steps["terminated"] & batch.valid).sum())
+            batch.network.get_buffer("has_terminated").add_(count).clamp_(max=1)
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         if not self._actor_learns and self.trainer.world_size > 1:
@@ -81,7 +108,7 @@ class SAC(OffPolicyAlgorithm):
             w for name, w in self.policy.named_parameters() if ".critic." not in name
         ]
 
-    def make_target(self, network: Any) -> nn.Module:
+    def make_target(self, network: ActionValueNetwork) -> nn.Module:
         return nn.Module() if self.algo.critic_form == "crossq" else super().make_target(network)
 
     def network_args(self) -> dict[str, Any]:
@@ -106,12 +133,14 @@ class SAC(OffPolicyAlgorithm):
     def _actor_learns(self) -> bool:
         return not (self.progress.updates + 1) % self.algo.actor_every
 
-    def _sample(self, network: Any, inputs: list[Tensor], like: Tensor) -> tuple[Tensor, Tensor]:
-        noise = torch.randn(like.shape, generator=self.sampling_generator()).to(like.device)
-        return network.act(inputs)[0].with_log_prob(noise)
+    def _sample(self, batch: TransitionBatch, inputs: list[Tensor]) -> tuple[Tensor, Tensor]:
+        noise = torch.randn(batch.raw_action.shape, generator=self.sampling_generator())
+        return batch.network.act(inputs)[0].with_log_prob(noise.to(self.device))
 
-    def _cautious(self, q: Tensor) -> Tensor:
-        return torch.lerp(q.mean(1), q.amin(1), self.algo.pessimism)
+    def _value(self, network: Any, outputs: Tensor) -> Tensor:
+        q, pessimism = outputs[..., 0], self.algo.pessimism
+        weight = network.has_terminated if pessimism is None else pessimism
+        return torch.lerp(q.mean(1), q.amin(1), weight)
 
 
 @contextmanager

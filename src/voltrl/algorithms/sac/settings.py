@@ -3,10 +3,36 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from voltrl.settings import OffPolicySettings, Range, SetupError
+from voltrl.settings import (
+    OffPolicySettings,
+    Range,
+    SetupError,
+    TransitionDataSettings,
+    TransitionSettings,
+)
+from voltrl.settings.policy import OffPolicyNetworkSettings
 from voltrl.settings.ranges import Fraction, NonNegative, Positive, PositiveInt
 
 CriticForm = Literal["mlp", "crossq", "simba"]
+
+
+@dataclass
+class SACReplaySettings(TransitionSettings):
+    """The buffer of each group on each rank. Sizes are in transitions, one for each decision."""
+
+    recency: float = 1.0
+
+
+@dataclass
+class SACDataSettings(TransitionDataSettings):
+    replay: SACReplaySettings = field(default_factory=SACReplaySettings)
+
+
+@dataclass
+class SACNetworkSettings(OffPolicyNetworkSettings):
+    """The network of each group of agents. It is smooth, since the actor follows its slope."""
+
+    activation: Literal["tanh", "relu", "elu", "gelu"] = "gelu"
 
 
 @dataclass
@@ -14,23 +40,30 @@ class SACSettings(OffPolicySettings):
     """Soft actor-critic: twin critics and a learned temperature, for bounded continuous actions."""
 
     module = "voltrl.SAC"
+    data_settings = SACDataSettings
+    policy_settings = SACNetworkSettings
     family = "sac"
 
+    n_step: int = 2
     critic_form: CriticForm = "mlp"
     """`mlp` is made as the actor is. `crossq` has batch norm and no target network, and `simba` has
     a residual block for each width.
     """
     critic_hidden: list[int] = field(default_factory=list)
     """Widths of each critic's layers; or else those of `policy.hidden`."""
-    pessimism: Fraction = 1.0
-    """A value is the mean of the two critics' at 0, and the lower of the two at 1."""
+    pessimism: Fraction | None = None
+    """A value is the mean of the two critics' at 0, and the lower of the two at 1. null is 0 until
+    an episode has terminated and 1 from then on, since optimism then leads to falls.
+    """
+    dynamics_weight: NonNegative = 0.1
+    """Of a second loss, for which the critics predict how the observation will change."""
     actor_every: PositiveInt = 2
     """The actor and the temperature learn in one of so many updates."""
-    initial_temperature: Positive = 0.01
+    initial_temperature: Positive = 0.1
     """The first weight of the entropy, in the units of the scaled rewards."""
-    temperature_lr: NonNegative = 3e-3
+    temperature_lr: NonNegative = 0.01
     """The learning rate of its logarithm. 0 keeps it fixed."""
-    target_entropy: Annotated[float, Range(at_most=0.68)] = -0.5
+    target_entropy: Annotated[float, Range(at_most=0.68)] = -1.0
     """Per number of the action, with the bounds at -1 and 1. Uniform noise has 0.69."""
     noise_correlation: Annotated[float, Range(at_least=0, at_most=0.99)] = 0.0
     """Of the exploring noise from one decision to the next. Noise that lasts explores further."""

@@ -250,6 +250,7 @@ def replaying(env, algo, updates, settings=()):
     """`voltrl.train` for a small SAC or DQN, whose learning rate has run out at the end."""
     small = {"replay.warmup": 64, "replay.batch_size": 32, "replay.updates_per_step": 0.25}
     small |= {"policy.hidden": [16], "algo.lr": 0.01, "algo.lr_schedule": "linear", "workers": 0}
+    small |= {"env.num_envs": 8, "rollout.steps": 16}
     small |= {"threads": 1, "eval.episodes": 16, "trainer.enable_progress_bar": False} | dict(
         settings
     )

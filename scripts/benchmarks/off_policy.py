@@ -99,11 +99,11 @@ def sac_forms(options: argparse.Namespace) -> Iterator[Result]:
 
 def choosing(options: argparse.Namespace) -> Iterator[Result]:
     """Each with the settings that it has by itself, which for ES are tuned ones."""
-    for algo, every in {"ppo": 25_000, "sac": 4000, "es": 100_000}.items():
-        limits = ("max_seconds=100", f"eval.every_steps={every}", "eval.episodes=2")
+    for algo, every in {"ppo": 20_000, "sac": 2500, "es": 50_000}.items():
+        limits = ("max_seconds=60", f"eval.every_steps={every}", "eval.episodes=2", "workers=0")
         trained = list(runs(options.seeds, f"algo={algo}", "env=halfcheetah", *limits))
         returns = [run.logged("eval/return")[-1] for run in trained]
-        yield Result(f"HalfCheetah in 100 seconds, {algo}", spread(returns, ",.0f"))
+        yield Result(f"HalfCheetah in one minute, {algo}", spread(returns, ",.0f"))
         yield Result("Its steps", spread([run.steps for run in trained], ",.0f"))
 
 

@@ -14,20 +14,22 @@ from voltrl.settings import PettingZooSettings
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(("double", "error"), [(True, 4), (False, 6)])
-def test_the_target_is_for_the_allowed_action_that_the_right_network_prefers(double, error):
+@pytest.mark.parametrize(("double", "gap", "error"), [(True, 0, 4), (False, 0, 6), (True, 0.5, 2)])
+def test_the_target_is_for_the_allowed_action_that_the_right_network_prefers(double, gap, error):
     def table(*values):
         q = torch.tensor([[values]])
         return lambda inputs, mask=None: q if mask is None else q.where(mask, -1e30)
 
-    network = SimpleNamespace(critic=table(2.0, 1.0, 9.0), rewards=SimpleNamespace(scale=1))
+    network = SimpleNamespace(critic=table(1.0, 0.0, 9.0), rewards=SimpleNamespace(scale=1))
     yes, allowed = torch.tensor([True]), torch.tensor([[True, True, False]])
     outcome = (torch.ones(1, 1), yes[None], ~yes, torch.tensor([0.5]))
     batch = TransitionBatch(
-        network, table(8.0, 12.0, 99.0), [], None, torch.tensor([[1]]), [], allowed, *outcome
+        network, table(8.0, 12.0, 99.0), [], allowed, torch.tensor([[0]]), [], allowed, *outcome
     )
-    loss, errors = voltrl.DQN(DQNSettings(gamma=0.5, double=double)).compute_loss(batch)
-    # The targets are 1 + 8 / 2 and 1 + 12 / 2, and the action's value is 1.
+    loss, errors = voltrl.DQN(
+        DQNSettings(gamma=0.5, double=double, action_gap=gap, huber_delta=None)
+    ).compute_loss(batch)
+    # The targets are 1 + 8 / 2 and 1 + 12 / 2, and the action's value is 1. It falls 4 short.
     assert (errors.item(), loss.item()) == (error, 0.5 * error**2 / 2)
 
 
@@ -37,6 +39,7 @@ def test_a_forbidden_action_is_neither_tried_nor_bootstrapped_from(dueling):
     run = replaying("tiny_envs:Alternating-v0", "dqn", 300, settings | {"algo.dueling": dueling})
     # Every allowed action costs 1, so one that was never tried would look better.
     assert logged(run.dir, "learn/q")[-1][1] == pytest.approx(-2, abs=0.05)
+    assert run.policy.value(np.ones(1), action_masks=[0, 1]) == pytest.approx(-2, abs=0.1)
 
 
 def test_epsilon_falls_with_the_steps_and_is_spread_over_the_allowed_actions():

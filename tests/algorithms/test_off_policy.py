@@ -1,10 +1,12 @@
 """What SAC and DQN share."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import yaml
 from harness import (
     TRAIN_PY,
     evaluate,
@@ -29,6 +31,7 @@ pytestmark = pytest.mark.slow
 
 ENVS = {"sac": ("env=gym", "env.id=tiny_envs:Blank-v0"), "dqn": ("env=cartpole",)}
 BRIEF = ("replay.warmup=64", "replay.batch_size=16", "policy.hidden=[8]", "eval.episodes=2")
+BRIEF += ("env.num_envs=8", "rollout.steps=16")
 BRIEF += ("replay.updates_per_step=0.05", "trainer.enable_progress_bar=false")
 both = pytest.mark.parametrize("algo", ENVS)
 
@@ -43,8 +46,8 @@ def test_a_reward_of_1_under_a_time_limit_is_worth_10_at_gamma_09(algo, n_step):
     settings = {"env.max_episode_steps": 5, "env.kwargs.continuous": algo == "sac"}
     settings |= {"algo.gamma": 0.9, "algo.n_step": n_step, "algo.tau": 1.0}
     if algo == "sac":
-        # The entropy would add to it, and the lower of two noisy critics is too low.
-        settings |= {"algo.initial_temperature": 1e-6, "algo.pessimism": 0}
+        # The entropy would add to it.
+        settings["algo.initial_temperature"] = 1e-6
     run = replaying("tiny_envs:Constant-v0", algo, 400, settings)
     assert run.policy.value(np.ones(1)) == pytest.approx(10, abs=0.05)
 
@@ -113,6 +116,9 @@ def test_a_buffer_on_disk_learns_just_the_same_and_leaves_nothing():
     ]
     torch.testing.assert_close(*(read_checkpoint(x)["state_dict"] for x in runs), rtol=0, atol=0)
     assert list(Path("scratch/deep").iterdir()) == []
+    moved = ("total_steps=384", "run_dir=run0", "replay.memmap_dir=elsewhere")
+    train(*brief("dqn", *moved))
+    assert logged(runs[0], "replay/transitions")[-1][1] > 256
 
 
 @both
@@ -164,12 +170,13 @@ def test_it_is_exported_and_registered_as_it_acts(algo, capsys):
 @both
 def test_ranks_with_workers_agree_and_one_rank_takes_over_their_buffers(algo):
     ddp = ("devices=2", "workers=1", "trainer.callbacks=[{class_path:rank_probe.SaveEachRank}]")
-    python(TRAIN_PY, *brief(algo), *ddp, "run_dir=run", "total_steps=768")
+    settings = brief(algo, *["algo.critic_form=crossq"] * (algo == "sac"))
+    python(TRAIN_PY, *settings, *ddp, "run_dir=run", "total_steps=768")
     run = Path("run")
     first, second = (torch.load(run / f"module{rank}.pt") for rank in (0, 1))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     assert logged(run, "updates")[-1][1] == 19 and logged(run, "lag/updates")[-1][1] > 0
-    train(*brief(algo), ddp[2], "total_steps=896")
+    train(*settings, ddp[2], "total_steps=896")
     # Each environment's newest decision has no successor yet, and the earlier ones' never will.
     assert 896 - 3 * 8 <= logged(run, "replay/transitions")[-1][1] <= 896
     assert [file.name for file in run.glob("*/replay-*-rank*")] == ["replay-896-rank0.pt"]
@@ -187,6 +194,7 @@ def test_ranks_with_workers_agree_and_one_rank_takes_over_their_buffers(algo):
         (brief("sac", "env.id=tiny_envs:Aim-v0", "env.kwargs.space=half_open"), "finite bounds"),
         (brief("dqn", "replay.capacity=100"), "half of replay.capacity=100"),
         (brief("dqn", "replay.memmap_dir=file/below"), "Cannot write in replay.memmap_dir"),
+        (brief("dqn", "replay.capacity=128", "rollout.steps=17"), "cannot hold one rollout of 136"),
         (brief("dqn", "algo.n_step=0"), "algo.n_step=0 is out of range"),
     ],
 )
@@ -196,6 +204,21 @@ def test_what_cannot_work_is_refused_before_training(settings, words, capsys):
     assert not Path("run/checkpoints").exists()
 
 
+@pytest.mark.parametrize(
+    ("words", "envs"),
+    [
+        ("env=cartpole", 2),
+        ("env=cartpole env.num_envs=5", 5),
+        ("env=bridge", 512),
+        ("env=pong", 16),
+    ],
+)
+def test_it_has_two_environments_unless_the_user_or_the_task_wants_more(words, envs, capsys):
+    with suppress(SystemExit):
+        main(["train", "algo=dqn", *words.split(), "--cfg", "job", "--resolve"])
+    assert yaml.safe_load(capsys.readouterr().out)["env"]["num_envs"] == envs
+
+
 def test_a_run_that_never_learned_says_so(caplog):
     train(*brief("dqn", "total_steps=128", "replay.warmup=500"))
     assert "lower replay.warmup" in caplog.text
@@ -203,7 +226,7 @@ def test_a_run_that_never_learned_says_so(caplog):
 
 def test_a_plain_trainer_gets_the_algorithms_own_defaults_and_loads_its_checkpoint():
     model = voltrl.SAC(SACSettings(gamma=0.5), PolicySettings(hidden=[8]))
-    assert (model.policy_settings.hidden, model.policy_settings.activation) == ([8], "relu")
+    assert (model.policy_settings.hidden, model.policy_settings.activation) == ([8], "gelu")
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     with pytest.raises(SetupError, match="Use TransitionDataModule"):
         Trainer(**quiet).fit(model, voltrl.RolloutDataModule("tiny_envs:Blank-v0"))

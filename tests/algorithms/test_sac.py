@@ -56,3 +56,10 @@ def test_a_central_critic_values_what_only_the_state_shows():
     run = replaying(parallel("SecretPush"), "sac", 200, {"policy.critic": "central"})
     values = run.policy.value(np.zeros((2, 1)), world=np.array([1, 0]))
     assert values == pytest.approx([0, 1], abs=0.1)
+
+
+@pytest.mark.parametrize(("env", "cautious"), [("Constant", 0), ("Drift", 1)])
+def test_it_turns_to_the_lower_critic_only_where_episodes_terminate(env, cautious):
+    settings = {"env.kwargs.continuous": True, "env.max_episode_steps": 9}
+    run = replaying(f"tiny_envs:{env}-v0", "sac_wide", 1, settings | {"replay.warmup": 999})
+    assert run.policy.groups[0].has_terminated == cautious

@@ -157,6 +157,27 @@ def test_draws_and_weights_follow_the_priorities():
     torch.testing.assert_close(sample.weights, 1 / torch.tensor([1, 2, 3, 3])[sample.indices[:, 0]])
 
 
+def test_transitions_that_were_never_rated_are_drawn_before_those_with_small_errors():
+    buffer = buffer_for(batch_size=2000, alpha=1)
+    buffer.add(line(0, 2, "terminated"), NEW)
+    buffer.update_priority(torch.tensor([0]), torch.tensor([0.01]))
+    assert buffer.sample(1).indices[:, 0].float().mean() > 0.95
+
+
+def test_a_stack_with_its_frames_last_is_stored_once_too():
+    film, storage = torch.randint(256, (30, 30, 259), dtype=torch.uint8), Storage(256, None)
+    storage.extend(TensorDict(x=film.unfold(2, 4, 1).permute(2, 0, 1, 3), batch_size=256))
+    assert torch.equal(storage.get(np.array([7]))["x"][0], film[..., 7:11])
+    assert storage.frame_bytes == 512 * 900
+
+
+def test_recency_favours_the_newest_also_once_the_ring_has_turned():
+    buffer = buffer_for(capacity=4, batch_size=20_000, recency=1)
+    buffer.add(line(0, 6, "terminated"), NEW)
+    shares = buffer.sample(1).steps["observation"][:20_000, 0].long().bincount() / 20_000
+    assert shares.tolist() == pytest.approx([0, 0, 0.1, 0.2, 0.3, 0.4], abs=0.01)
+
+
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_each_frame_of_a_game_is_stored_once_and_comes_back_in_its_stacks(on_disk, tmp_path):
     env = AtariSettings("pong", max_episode_steps=90)
@@ -172,7 +193,9 @@ def test_each_frame_of_a_game_is_stored_once_and_comes_back_in_its_stacks(on_dis
     assert list(tmp_path.iterdir()) == []
 
 
-@given(st.integers(0, 10**6), st.sampled_from([(3, 20, 20), (40, 40, 3), (2, 600), (5,)]))
+@given(
+    st.integers(0, 10**6), st.sampled_from([(3, 20, 20), (40, 40, 3), (20, 20, 4), (2, 600), (5,)])
+)
 def test_any_arrays_come_back_as_they_were_while_old_blocks_are_freed(seed, shape):
     random, storage, rows = np.random.default_rng(seed), Storage(100, None), []
     # One that never changes, among ones that repeat now and then.

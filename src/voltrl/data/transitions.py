@@ -73,6 +73,7 @@ class TransitionDataModule(RolloutDataModule):
             raise SetupError("TransitionDataModule needs replay=TransitionSettings(...).")
         super().setup(stage)
         if stage == "fit" and not self.buffers:
+            self._require_room_for_a_rollout()
             if self.replay.memmap_dir is not None:
                 self._require_disk(Path(self.replay.memmap_dir).expanduser())
             kind = import_class(self.replay.buffer, TransitionBuffer)
@@ -146,6 +147,14 @@ class TransitionDataModule(RolloutDataModule):
             row = decision_bytes(group) - old + _BOOKKEEPING
             total += min(self.replay.capacity, decisions) * row
         return total
+
+    def _require_room_for_a_rollout(self) -> None:
+        for group in self.env_spec.groups.values():
+            if (decisions := super().batch_decisions(group)[0]) > self.replay.capacity:
+                raise SetupError(
+                    f"replay.capacity={self.replay.capacity} cannot hold one rollout of "
+                    f"{decisions:,} decisions. Raise it, or lower env.num_envs or rollout.steps."
+                )
 
     def _require_disk(self, folder: Path) -> None:
         try:

@@ -226,5 +226,6 @@ class GradientAlgorithm(Algorithm):
 def _clip(grads: list[Tensor], limit: float) -> Tensor:
     """As torch's `clip_grad_norm_`, which spends most of its time sorting them by device."""
     norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
-    torch._foreach_mul_(grads, (limit / (norm + 1e-6)).clamp_(max=1))
+    if limit < math.inf:
+        torch._foreach_mul_(grads, (limit / (norm + 1e-6)).clamp_(max=1))
     return norm

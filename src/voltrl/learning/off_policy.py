@@ -61,6 +61,7 @@ class OffPolicyAlgorithm(GradientAlgorithm):
                 "memory. Set policy.recurrent=none and stack frames, or choose another algo."
             )
         self.targets = nn.ModuleList()
+        self._copied: list[ActionValueNetwork] = []
 
     @abstractmethod
     def compute_loss(self, batch: TransitionBatch) -> tuple[Tensor, Tensor]:
@@ -77,8 +78,12 @@ class OffPolicyAlgorithm(GradientAlgorithm):
         if stage == "fit" and not isinstance(self.data, TransitionDataModule):
             raise SetupError(f"{type(self).__name__} needs replay. Use TransitionDataModule.")
         super().setup(stage)
-        # From a checkpoint, they get their own weights later.
-        self.targets = nn.ModuleList(map(self.make_target, self.networks.values()))
+        self._match_targets()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        if hasattr(self, "policy"):
+            self._match_targets()
 
     def on_train_start(self) -> None:
         super().on_train_start()
@@ -116,6 +121,11 @@ class OffPolicyAlgorithm(GradientAlgorithm):
 
     def update_needs(self, data: EnvDataModule, size: PolicySize) -> list[Need]:
         return [*super().update_needs(data, size), Need(size.weights, size.blame, "device")]
+
+    def _match_targets(self) -> None:
+        """The policy is made anew if a checkpoint or a Trainer needs another."""
+        if self._copied != (networks := list(self.networks.values())):
+            self.targets, self._copied = nn.ModuleList(map(self.make_target, networks)), networks
 
     def _update(self, buffers: dict[str, TransitionBuffer]) -> None:
         losses = [

@@ -50,6 +50,8 @@ class Network(nn.Module, KeepsReleasedNames, ABC):
     """The width of `rnn_state`."""
     has_trunk = False
     """It is sure to call `make_trunk`, so settings that cannot fit in memory are refused first."""
+    value_takes_mask = False
+    """Whether `value` has the keyword `mask`."""
     action_head: ActionHead
     """From `make_action_head`. A network that has none writes `to_action` and `to_raw` itself."""
     value_head: ValueHead

@@ -171,12 +171,14 @@ class Policy(nn.Module, KeepsReleasedNames):
         group: str | None = None,
         shared: Any = None,
         world: Any = None,
+        action_masks: Any = None,
     ) -> np.ndarray:
         """The critic's estimate of the discounted return, in the environment's reward units.
 
         A central critic values a whole group at once, so it takes a batch of one observation per
         agent, in their order. `world` is then the environment's state. If it has none, `world`
-        maps each other group to such a batch.
+        maps each other group to such a batch. `action_masks` is for a network that values the best
+        allowed action.
         """
         group = self._group_name(group)
         network = self.networks[group]
@@ -184,7 +186,10 @@ class Policy(nn.Module, KeepsReleasedNames):
         if self.env_spec.state is not None:
             seen |= self._read_state(group, observation, batch, world)
         inputs = network.prepare(seen)
-        value = network.value(inputs, *self._memory(network, len(inputs[0]), state, episode_start))
+        rows, options = math.prod(batch), {}
+        if network.value_takes_mask:
+            options["mask"] = self._mask(network, observation, action_masks, rows, depth=4)
+        value = network.value(inputs, *self._memory(network, rows, state, episode_start), **options)
         return value.cpu().numpy().reshape(batch)[()]
 
     def _act(
@@ -192,16 +197,22 @@ class Policy(nn.Module, KeepsReleasedNames):
     ) -> tuple[Network, tuple[int, ...], Distribution, Tensor | None]:
         group = self._group_name(group)
         network, (batch, seen) = self.networks[group], self._read(group, observation, shared)
-        rows, mask = math.prod(batch), None
+        rows = math.prod(batch)
+        mask = self._mask(network, observation, masks, rows, depth=5)
+        memory = self._memory(network, rows, state, starts)
+        return network, batch, *network.act(network.prepare(seen), mask, *memory)
+
+    def _mask(
+        self, network: Network, observation: Any, masks: Any, rows: int, depth: int
+    ) -> Tensor | None:
+        """The user's call is `depth` frames up, behind the public method and its decorator."""
         if masks is None and network.group.masked:
             masks = observation.get("action_mask") if isinstance(observation, Mapping) else None
             if masks is None:
-                # The caller is behind the public method and its decorator.
-                warnings.warn(_NO_MASK, stacklevel=4)
-        if masks is not None and spaces.choice_counts(network.group.action):
-            mask = torch.tensor(read_mask(masks, rows, network.group.action), device=self.device)
-        memory = self._memory(network, rows, state, starts)
-        return network, batch, *network.act(network.prepare(seen), mask, *memory)
+                warnings.warn(_NO_MASK, stacklevel=depth)
+        if masks is None or not spaces.choice_counts(network.group.action):
+            return None
+        return torch.tensor(read_mask(masks, rows, network.group.action), device=self.device)
 
     def _group_name(self, group: str | None) -> str:
         if group is None and len(self.networks) == 1:

@@ -16,8 +16,9 @@ Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]
 
 # A smaller array is stored whole, since looking for its frames would cost more than it saves.
 _WORTH_SPLITTING = 1024
-# An array with a longer first axis is one picture.
+# A longer axis is a side of a picture.
 _DEEPEST_STACK = 16
+_COLOURS = 3
 _BLOCKS, _LEAST_BLOCK = 64, 256
 
 
@@ -25,7 +26,19 @@ def frame_count(shape: tuple[int, ...], dtype: np.dtype) -> int:
     """Into how many frames an array of one row is split, or 0 if it is stored as it is."""
     if len(shape) < 2 or math.prod(shape) * dtype.itemsize < _WORTH_SPLITTING:
         return 0
-    return shape[0] if shape[0] <= _DEEPEST_STACK else 1
+    return 1 if (axis := _stack_axis(shape)) is None else shape[axis]
+
+
+def _stack_axis(shape: tuple[int, ...]) -> int | None:
+    if shape[0] <= _DEEPEST_STACK:
+        return 0
+    return -1 if len(shape) > 2 and _COLOURS != shape[-1] <= _DEEPEST_STACK else None
+
+
+def _joined(frames: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Arrays of that shape, from their frames [arrays, depth, size]."""
+    frames = frames.swapaxes(1, 2) if _stack_axis(shape) == -1 else frames
+    return np.ascontiguousarray(frames).reshape(len(frames), *shape)
 
 
 class Storage:
@@ -43,7 +56,8 @@ class Storage:
         self.columns: dict[Key, np.ndarray] = {}
         """For an array that is split into frames, the numbers of those."""
         self._frames: dict[Key, _Frames] = {}
-        self._allocate: Allocate = np.empty if folder is None else partial(_on_disk, folder)
+        self._on_disk = folder is not None
+        self._allocate: Allocate = np.empty if folder is None else partial(_mapped_file, folder)
 
     @property
     def oldest(self) -> int:
@@ -88,7 +102,9 @@ class Storage:
 
     def _add_column(self, key: Key, shape: tuple[int, ...], dtype: np.dtype) -> None:
         if count := frame_count(shape, dtype):
-            block = max(self.capacity // _BLOCKS, _LEAST_BLOCK)
+            # Each block on disk holds a file open, and no two frames need be alike.
+            frames = self.capacity * (count if self._on_disk else 1)
+            block = max(frames // _BLOCKS, _LEAST_BLOCK)
             self._frames[key] = _Frames(shape, dtype, block, self._allocate)
             shape, dtype = (count,), np.dtype(np.int64)
         self.columns[key] = self._allocate((self.capacity, *shape), dtype)
@@ -100,7 +116,7 @@ def unpack(packed: Mapping[str, Any], rows: slice) -> TensorDict:
     for column in packed["columns"]:
         values = column["values"][rows]
         if "frames" in column:
-            values = column["frames"][values].view(len(values), *column["shape"])
+            values = torch.from_numpy(_joined(column["frames"][values].numpy(), column["shape"]))
         found[tuple(column["key"])] = values
     return TensorDict(found, [len(values)])
 
@@ -130,7 +146,8 @@ class _Frames:
 
     def add(self, arrays: np.ndarray, oldest_row: int, rows: int) -> np.ndarray:
         """The numbers [arrays, depth] of their frames. With these, so many `rows` have come."""
-        frames = arrays.reshape(-1, self._size)
+        channels_last = _stack_axis(self._shape) == -1
+        frames = (np.moveaxis(arrays, -1, 1) if channels_last else arrays).reshape(-1, self._size)
         numbers, seen = np.empty(len(frames), np.int64), dict[bytes, int]()
         for place, frame in enumerate(frames):
             content = frame.tobytes()
@@ -147,7 +164,8 @@ class _Frames:
         return numbers.reshape(len(arrays), self._depth)
 
     def get(self, numbers: np.ndarray) -> np.ndarray:
-        return self._gather(numbers.ravel()).reshape(len(numbers), *self._shape)
+        frames = self._gather(numbers.ravel())
+        return _joined(frames.reshape(*numbers.shape, self._size), self._shape)
 
     def pack(self, numbers: np.ndarray) -> tuple[dict[str, Any], np.ndarray]:
         used, places = np.unique(numbers, return_inverse=True)
@@ -169,7 +187,7 @@ class _Frames:
         return frames
 
 
-def _on_disk(folder: Path, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def _mapped_file(folder: Path, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     with tempfile.TemporaryFile(dir=folder) as file:
         # Written out, since a full disk under a sparse file kills the process without a word.
         for left in range(max(1, math.prod(shape) * dtype.itemsize), 0, -(2**24)):

@@ -64,7 +64,7 @@ class TransitionBuffer:
         self._complete = np.zeros(settings.capacity, bool)
         """The decisions that have a successor or need none. Only these are drawn."""
         self._tree = SumTree(settings.capacity, np.float64) if settings.alpha else None
-        self._highest = 0.0
+        self._highest = 1.0
         self._latest: dict[int, int] = {}
         """The number of the latest row of each slot, which is one agent of one environment."""
         self._open = torch.zeros(0, dtype=torch.bool)
@@ -192,7 +192,7 @@ class TransitionBuffer:
             if self._tree:
                 self._tree.set(indices, 0)
                 # The highest so far, so that each is soon drawn and rated.
-                self._tree.set(completed, self._highest or self.settings.min_priority)
+                self._tree.set(completed, self._highest)
 
     def _predecessors(self, slots: Iterable[int], first: int) -> np.ndarray:
         """For each new row, the number of its slot's row before it, or -1."""

@@ -29,7 +29,7 @@ DEFAULTS_FILE = "defaults.json"
 _MAY_CHANGE = (
     *("run_dir", "name", *BUDGETS),
     *("threads", "workers", "backend", "worker", "trainer"),
-    *("logger", "checkpoint", "registry", "eval"),
+    *("logger", "checkpoint", "registry", "eval", "replay.memmap_dir"),
 )
 _LIBRARIES = ("voltrl", "torch", "torchrl", "tensordict", "lightning", "gymnasium")
 # Ten times as fast as the plain one, and a command reads the settings of all its neighbours.
@@ -83,7 +83,7 @@ class RunFolder:
             f"{key}={now} (it was {was})"
             for key, (was, now) in found
             # The optimiser's state is of a kind that suits the precision.
-            if key.partition(".")[0] not in _MAY_CHANGE or key == "trainer.precision"
+            if {key, key.partition(".")[0]}.isdisjoint(_MAY_CHANGE) or key == "trainer.precision"
             if key not in mended
         ]
         if changed:

@@ -72,16 +72,13 @@ class AlgoSettings(Settings, prefix="algo."):
     """Lists that DataModule's arguments, which the command line takes at its top level."""
     policy_settings: ClassVar[type[PolicySettings]] = PolicySettings
     """A subclass of those gives the networks other defaults."""
-    num_envs: ClassVar[int | None] = None
-    """The default of `env.num_envs`, for the environments that have none of their own."""
     family: ClassVar[str]
     """The name under which tuned settings for this kind of algorithm are kept."""
 
     @classmethod
     def env_defaults(cls, env: type[EnvSettings]) -> dict[str, int]:
-        """Those that it changes, by their dotted keys."""
-        usual = env.num_envs == EnvSettings.num_envs
-        return {"env.num_envs": cls.num_envs} if cls.num_envs and usual else {}
+        """The defaults of `env.` that it changes, by their dotted keys."""
+        return {}
 
     def schedules(self) -> dict[str, Schedule]:
         names = (each.name for each in fields(self) if each.name.endswith("_schedule"))
@@ -171,8 +168,6 @@ class OffPolicySettings(GradientSettings):
     data = "voltrl.TransitionDataModule"
     data_settings: ClassVar[type[DataSettings]] = TransitionDataSettings
     policy_settings: ClassVar[type[PolicySettings]] = OffPolicyNetworkSettings
-    # With more, the first episodes last through much of the learning, and poor habits settle.
-    num_envs = 2
 
     optimizer: Literal["adam", "soap"] = field(default="soap", kw_only=True)
     lr: NonNegative = 3e-3
@@ -190,3 +185,10 @@ class OffPolicySettings(GradientSettings):
     """The learner sees rewards cut to this size. Reported returns stay raw."""
     normalize_rewards: bool = True
     """Scale the rewards by their root mean square so far, so that their units do not matter."""
+
+    @classmethod
+    def env_defaults(cls, env: type[EnvSettings]) -> dict[str, int]:
+        # With more, the first episodes last through much of the learning, and poor habits settle.
+        changed = {"env.num_envs": 2} if env.num_envs == EnvSettings.num_envs else {}
+        # An update is here a single gradient step.
+        return changed | ({"env.pool_every": 2500} if hasattr(env, "pool_every") else {})

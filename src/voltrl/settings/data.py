@@ -14,7 +14,7 @@ class RolloutSettings(Settings, prefix="rollout."):
     steps: PositiveInt = 128
     """Steps of each environment per update."""
     max_lag: NonNegativeInt = 1
-    """Rollouts that workers may collect ahead, which is also their age in updates when used."""
+    """Rollouts that workers may collect ahead. With one update for each, it is also their age."""
 
 
 @dataclass

@@ -56,6 +56,7 @@ class QNetwork(ActionValueNetwork):
     """Its `epsilon` is among the weights, and so reaches the workers with them."""
 
     critic: QFunction
+    value_takes_mask = True
 
     def __init__(
         self,
@@ -88,8 +89,8 @@ class QNetwork(ActionValueNetwork):
         q = self.critic.of_features(features, mask)
         return EpsilonGreedy(q.detach(), self.epsilon), None, q.amax(2).mean(1), features
 
-    def value(self, inputs: Sequence[Tensor], *memory: Any) -> Tensor:
-        return self(inputs)[2] / self.rewards.scale
+    def value(self, inputs: Sequence[Tensor], *memory: Any, mask: Tensor | None = None) -> Tensor:
+        return self(inputs, mask)[2] / self.rewards.scale
 
     def to_action(self, raw: Tensor) -> Tensor:
         return self.critic.head.to_action(raw)

@@ -15,7 +15,7 @@ from voltrl.collectors.noise import NoiseCorrelation
 from voltrl.data.base import EnvDataModule
 from voltrl.learning.batch import TrainBatch
 from voltrl.learning.off_policy import OffPolicyAlgorithm, TransitionBatch
-from voltrl.objectives.ranks import sum_over_ranks
+from voltrl.objectives.ranks import copy_from_first_rank, sum_over_ranks
 from voltrl.policies.action_values import ActionValueNetwork
 from voltrl.policies.sizes import PolicySize
 from voltrl.settings import SetupError
@@ -94,6 +94,12 @@ class SAC(OffPolicyAlgorithm):
         for batch in groups:
             count = sum_over_ranks((batch.steps["terminated"] & batch.valid).sum())
             batch.network.get_buffer("has_terminated").add_(count).clamp_(max=1)
+
+    def finish_step(self, *arguments: Any) -> None:
+        # Each rank's batch norm has seen other samples, and only the first one's is saved.
+        critics = (network.critic for network in self.networks.values())
+        copy_from_first_rank([x for critic in critics for x in critic.buffers()])
+        super().finish_step(*arguments)
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         if not self._actor_learns and self.trainer.world_size > 1:

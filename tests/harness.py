@@ -251,6 +251,8 @@ def replaying(env, algo, updates, settings=()):
     small = {"replay.warmup": 64, "replay.batch_size": 32, "replay.updates_per_step": 0.25}
     small |= {"policy.hidden": [16], "algo.lr": 0.01, "algo.lr_schedule": "linear", "workers": 0}
     small |= {"env.num_envs": 8, "rollout.steps": 16}
+    # These runs are too short for the temperature to fall by itself.
+    small |= {"algo.initial_temperature": 0.01} if algo == "sac" else {}
     small |= {"threads": 1, "eval.episodes": 16, "trainer.enable_progress_bar": False} | dict(
         settings
     )

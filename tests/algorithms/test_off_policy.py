@@ -15,6 +15,7 @@ from harness import (
     refusal,
     replaying,
     summary,
+    tiny,
     train,
 )
 from lightning.pytorch import Trainer
@@ -33,6 +34,7 @@ ENVS = {"sac": ("env=gym", "env.id=tiny_envs:Blank-v0"), "dqn": ("env=cartpole",
 BRIEF = ("replay.warmup=64", "replay.batch_size=16", "policy.hidden=[8]", "eval.episodes=2")
 BRIEF += ("env.num_envs=8", "rollout.steps=16")
 BRIEF += ("replay.updates_per_step=0.05", "trainer.enable_progress_bar=false")
+QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
 both = pytest.mark.parametrize("algo", ENVS)
 
 
@@ -139,20 +141,26 @@ def test_an_extensions_reward_counts_at_every_step_of_a_target():
 
 
 @both
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_in_mixed_precision_it_learns_and_keeps_its_targets_in_float32(algo, dtype):
+def test_in_bfloat16_it_learns_and_keeps_its_targets_in_float32(algo):
     settings = {"algo.gamma": 0, "env.kwargs.space": "box" if algo == "sac" else "discrete"}
-    if dtype == torch.float16:
-        # Its first steps overflow, and are skipped.
-        scaler = torch.amp.GradScaler("cpu", 2.0**24)
-        settings["trainer.plugins"] = [MixedPrecision("16-mixed", "cpu", scaler)]
-    else:
-        settings["precision"] = "bf16-mixed"
-    run = replaying("tiny_envs:Aim-v0", algo, 150, settings)
+    run = replaying("tiny_envs:Aim-v0", algo, 150, settings | {"precision": "bf16-mixed"})
     # Random actions get -4 or less.
     assert run.score > -1
     weights = read_checkpoint(run.dir)["state_dict"]
     assert {x.dtype for name, x in weights.items() if "targets" in name} == {torch.float32}
+
+
+@both
+def test_in_float16_it_skips_the_steps_that_overflow_and_then_learns(algo):
+    model = getattr(voltrl, algo.upper())(policy=PolicySettings(hidden=[16]))
+    model.algo.gamma, model.algo.lr, model.algo.initial_temperature = 0, 0.01, 0.01
+    env = tiny("Aim", space="box" if algo == "sac" else "discrete")
+    replay = TransitionSettings(warmup=64, batch_size=32, alpha=0.5)
+    half = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 2.0**34))
+    trainer = Trainer(callbacks=[voltrl.Budget(1000)], max_epochs=-1, plugins=[half], **QUIET)
+    trainer.fit(model, voltrl.TransitionDataModule(env, replay=replay, workers=0))
+    assert model.policy.compute_dtype == torch.float16 and half.scaler.get_scale() < 2**30
+    assert model.progress.eval_score > -1
 
 
 @both
@@ -227,11 +235,10 @@ def test_a_run_that_never_learned_says_so(caplog):
 def test_a_plain_trainer_gets_the_algorithms_own_defaults_and_loads_its_checkpoint():
     model = voltrl.SAC(SACSettings(gamma=0.5), PolicySettings(hidden=[8]))
     assert (model.policy_settings.hidden, model.policy_settings.activation) == ([8], "gelu")
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     with pytest.raises(SetupError, match="Use TransitionDataModule"):
-        Trainer(**quiet).fit(model, voltrl.RolloutDataModule("tiny_envs:Blank-v0"))
+        Trainer(**QUIET).fit(model, voltrl.RolloutDataModule("tiny_envs:Blank-v0"))
     replay = TransitionSettings(warmup=8, batch_size=8)
-    trainer = Trainer(callbacks=[voltrl.Budget(128)], max_epochs=-1, **quiet)
+    trainer = Trainer(callbacks=[voltrl.Budget(128)], max_epochs=-1, **QUIET)
     trainer.fit(model, voltrl.TransitionDataModule("tiny_envs:Blank-v0", None, replay, workers=0))
     trainer.save_checkpoint("model.ckpt")
     loaded = voltrl.SAC.load_from_checkpoint("model.ckpt")

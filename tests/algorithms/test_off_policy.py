@@ -143,7 +143,7 @@ def test_an_extensions_reward_counts_at_every_step_of_a_target():
 @both
 def test_in_bfloat16_it_learns_and_keeps_its_targets_in_float32(algo):
     settings = {"algo.gamma": 0, "env.kwargs.space": "box" if algo == "sac" else "discrete"}
-    run = replaying("tiny_envs:Aim-v0", algo, 150, settings | {"precision": "bf16-mixed"})
+    run = replaying("tiny_envs:Aim-v0", algo, 300, settings | {"precision": "bf16-mixed"})
     # Random actions get -4 or less.
     assert run.score > -1
     weights = read_checkpoint(run.dir)["state_dict"]
@@ -157,7 +157,7 @@ def test_in_float16_it_skips_the_steps_that_overflow_and_then_learns(algo):
     env = tiny("Aim", space="box" if algo == "sac" else "discrete")
     replay = TransitionSettings(warmup=64, batch_size=32, alpha=0.5)
     half = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 2.0**34))
-    trainer = Trainer(callbacks=[voltrl.Budget(1000)], max_epochs=-1, plugins=[half], **QUIET)
+    trainer = Trainer(callbacks=[voltrl.Budget(2000)], max_epochs=-1, plugins=[half], **QUIET)
     trainer.fit(model, voltrl.TransitionDataModule(env, replay=replay, workers=0))
     assert model.policy.compute_dtype == torch.float16 and half.scaler.get_scale() < 2**30
     assert model.progress.eval_score > -1

@@ -44,6 +44,9 @@ def draw(groups: Sequence[Group], metric: str, log_steps: bool = False) -> dict[
     for steps in figure.axes[::2] if log_steps else ():
         steps.set_xscale("log")
         steps.autoscale(axis="x")
+        # The scale's own labels are mathematical text, which is not parsed here.
+        steps.xaxis.set_major_formatter(EngFormatter(sep=""))
+        steps.xaxis.set_minor_formatter("")
     files = {suffix: BytesIO() for suffix in ("pdf", "png")}
     with rc_context(_STYLE):  # type: ignore[arg-type]
         for suffix, file in files.items():

@@ -16,10 +16,10 @@ MOVED_SETTINGS = {
     **dict.fromkeys(
         ("ESSettings", "OpenAIESSettings", "ARSSettings", "DFDSettings"), "algorithms.es"
     ),
-    "BCSettings": "algorithms.bc",
+    **{f"{name}Settings": f"algorithms.{name.lower()}" for name in ("BC", "SAC", "DQN")},
     **{f"{t}Settings": f"tasks.{t.lower()}" for t in ("Bridge", "Driving", "Maze", "Rice")},
 }
-"""`voltrl.settings` still offers these, and stored runs name them by that path."""
+"""`voltrl.settings` offers these too, and stored runs name them by that path."""
 
 # For each class, the released names of its members. A method's are followed by brackets, which
 # hold its released parameters if those have been renamed too.
@@ -104,6 +104,13 @@ def released_env(stored: Mapping[str, Any]) -> dict[str, Any]:
         _IGNORED_OBSERVED_MASKS
     )
     return ({"obey_observed_mask": False} if ours else {}) | stored["init_args"]
+
+
+def fuse_stored_adam(checkpoint: Mapping[str, Any]) -> None:
+    """Under 16-mixed it was not fused, and an unfused step refuses what the scaler now hands it."""
+    for state in checkpoint.get("optimizer_states", ()):
+        for group in (group for group in state["param_groups"] if "fused" in group):
+            group["fused"] = True
 
 
 def with_stored_optimizer(algo: Any, stored: Mapping[str, Any]) -> Any:

@@ -301,3 +301,9 @@ def test_the_defaults_find_the_best_action_when_there_is_nothing_to_see():
 @pytest.mark.slow
 def test_the_defaults_explore_far_enough_to_get_the_car_up_the_hill():
     assert voltrl.train("MountainCarContinuous-v0", total_steps=30_000).score > 85
+
+
+@pytest.mark.parametrize(("steps", "gradient_steps"), [(64, 2), (1024, 16)])
+def test_auto_minibatches_grow_with_the_rollout_from_the_default_size(steps, gradient_steps):
+    algo = {"minibatch_size": "auto", "epochs": 1}
+    assert fit(tiny("Blank"), 1, steps=steps, algo=algo).trainer.global_step == gradient_steps

@@ -86,11 +86,12 @@ def require_finite(
     steps: TensorDict, groups: Iterable[str], seeds: Sequence[int], during: str = "training"
 ) -> None:
     """Of a rollout [envs, steps]. What nobody reads, such as an absent agent's view, may be NaN."""
-    faults = []
+    faults, suspect = [], "finite" not in steps or not steps["finite"].all()
     for later, (name, numbers, read) in enumerate(_arrays(steps, groups)):
         # A sum is far quicker than a search, and is finite only if all its terms are.
-        if numbers.is_floating_point() and not numbers.sum().isfinite():
-            bad = ~numbers.isfinite().reshape(*read.shape, -1).all(-1) & read
+        looks = numbers.is_floating_point() and (suspect or numbers.is_cpu)
+        if looks and not numbers.sum().isfinite():
+            bad = ~numbers.isfinite().reshape(*read.shape, -1).all(-1).cpu() & read
             # The earliest is the cause, since a NaN soon spreads through the actions.
             faults += [(t, later, env, name) for env, t, *_ in bad.nonzero().tolist()]
     if faults:

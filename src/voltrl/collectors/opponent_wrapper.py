@@ -105,7 +105,7 @@ class OpponentWrapper(BatchedEnv):
         self._game.use_global_state(central)
 
     def rewind(self, total_envs: int) -> None:
-        self._game.episode_steps = self.episode_steps
+        self._game.steps_taken = self.steps_taken
         self._game.rewind(total_envs)
 
     def simulators(self) -> list[Any]:

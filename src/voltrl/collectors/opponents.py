@@ -11,6 +11,7 @@ from torch import Tensor
 from voltrl.collectors.runner import Player, PolicyRunner
 from voltrl.envs import spaces
 from voltrl.envs.contract import BatchedEnv
+from voltrl.envs.transfer import CPU, move
 from voltrl.policies.policy import Policy
 from voltrl.policies.stored import blank_cpu_policy, load
 from voltrl.settings import EnvSettings, PolicySettings, SetupError
@@ -28,7 +29,7 @@ def make_opponent(name: str, game: BatchedEnv, seed: int) -> Player:
     if Path(name).is_absolute():
         policy = load(name)
         policy.env_spec.require_compatible(game.env_spec)
-        return PolicyRunner(policy, game, seed, deterministic=True)
+        return PolicyRunner(policy.to(game.tensor_device), game, seed, deterministic=True)
     if ":" in name:
         # So that a script's file is refused now, and not in mid-rollout.
         game.scripted_actions(name)
@@ -90,16 +91,16 @@ def random_player(game: BatchedEnv, seed: int) -> PolicyRunner:
         for layer in network.action_head.modules():
             if isinstance(layer, torch.nn.Linear):
                 torch.nn.init.zeros_(layer.weight)
-    return PolicyRunner(policy, game, seed, deterministic=False)
+    return PolicyRunner(policy.to(game.tensor_device), game, seed, deterministic=False)
 
 
 def _asking(name: str, game: BatchedEnv) -> Player:
-    choose = import_object(name, "the opponent ")
+    choose, groups = import_object(name, "the opponent "), game.env_spec.groups
 
     def opponent(step: TensorDict) -> TensorDict:
-        actions = {}
+        actions, shown = {}, move(step.select(*groups), CPU)
         for key, group in game.env_spec.groups.items():
-            agents, actions[key] = step[key], game.full_action_spec[key, "action"].zero()
+            agents, actions[key] = shown[key], game.full_action_spec[key, "action"].zero()
             active = agents.get("active_mask", torch.ones(agents.shape, dtype=torch.bool))
             for agent in map(tuple, active.nonzero().tolist()):
                 mask = agents["action_mask"][agent].numpy() if group.masked else None

@@ -4,7 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from tensordict import TensorDict
@@ -18,7 +18,7 @@ from voltrl.collectors.opponents import make_teacher, pool_for, training_opponen
 from voltrl.collectors.runner import Player, PolicyRunner
 from voltrl.collectors.stepping import make_collector
 from voltrl.envs.calls import EnvCall
-from voltrl.envs.making import make_env
+from voltrl.envs.making import follow_learner, make_env
 from voltrl.envs.saving import GlobalStreams
 from voltrl.envs.seeds import seed_global_streams
 from voltrl.policies.policy import Policy
@@ -85,7 +85,7 @@ class Collector(ABC):
     ) -> None:
         self.policy, self.seeds, self._steps, self.is_new = policy, seeds, steps, state is None
         seed_global_streams(seeds[0])
-        self.env = make_env(env, seeds)
+        self.env = make_env(env, seeds, policy.device)
         if (made := self.env.num_envs) != len(seeds):
             self.env.close()
             raise SetupError(
@@ -103,12 +103,13 @@ class Collector(ABC):
                 self.env = OpponentWrapper(self.env, opponents, seeds[0], selves, policy)
         self.env.use_global_state(central=policy.env_spec.state is not None)
         self.stats = EpisodeStats(self.env.env_spec, self.env.info_stats)
+        if state is not None:
+            self.env.load_state_dict(state["env"])
+        follow_learner(env, self.env, policy.device)
         self._player, own = self.make_player(**options)
         self._parts = {"env": self.env, "tally": self.stats, **own, "streams": GlobalStreams()}
-        if state is not None:
-            for key, part in self._parts.items():
-                part.load_state_dict(state[key])
-        self.env.run_on(policy.device)
+        for key in list(self._parts)[1:] if state is not None else ():
+            self._parts[key].load_state_dict(cast(dict, state)[key])
         self._collector = make_collector(self.env, self._player, steps)
 
     @abstractmethod
@@ -152,10 +153,15 @@ class RolloutCollector(Collector):
     """Gives trajectories. A `teacher` makes every decision in the policy's place."""
 
     def make_player(
-        self, teacher: str | None = None, noise_correlation: NoiseCorrelation | None = None
+        self,
+        teacher: str | None = None,
+        noise_correlation: NoiseCorrelation | None = None,
+        compile: bool = False,
     ) -> tuple[Player, dict[str, Any]]:
         spec, overruling = self.env.env_spec, make_teacher(teacher, self.env, self.seeds[0])
-        self._runner = PolicyRunner(self.policy, self.env, self.seeds[0], False, overruling)
+        self._runner = PolicyRunner(
+            self.policy, self.env, self.seeds[0], False, overruling, compile
+        )
         self._correlation = noise_correlation or NoiseCorrelation()
         self._builders = {name: trajectories.TrajectoryBuilder(spec, name) for name in spec.groups}
         parts: dict[str, Any] = {f"packer/{name}": each for name, each in self._builders.items()}

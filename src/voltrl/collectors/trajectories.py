@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 
 from voltrl._compat import KeepsReleasedNames, current_keys, stored_keys
 from voltrl.envs.env_spec import GLOBAL_KEYS, EnvSpec
+from voltrl.envs.transfer import CPU, device_of, map_tensors, to_device
 
 _MEMORY_KEYS = ("rnn_state", "episode_start")
 _SHOWN_KEYS = ("observation", "action_mask")
@@ -32,6 +33,7 @@ class Trajectories(KeepsReleasedNames):
     """[agents, steps]: what `PolicyRunner` saw and recorded, the `version` of its weights, which
     `agent` of the group it is, and `reward`, `terminated`, `truncated`, `valid` and `filled`.
     Padding comes last in a trajectory. It repeats some real step, so it is safe to compute on.
+    If it was collected on a device, only its `DEVICE_KEYS` are there.
     """
     global_obs: TensorDict | None = None
     """`shared` and `state`, stored once in a table that each step's `state_index` points into.
@@ -45,8 +47,10 @@ class Trajectories(KeepsReleasedNames):
         return {**rows, **({} if self.global_obs is None else self.global_obs)}
 
     def to(self, device: torch.device) -> "Trajectories":
-        table = None if self.global_obs is None else self.global_obs.to(device)
-        return Trajectories(self.steps.to(device), table)
+        whole = (self.steps, self.global_obs)
+        if device == CPU == device_of(whole):
+            return Trajectories(*whole)
+        return Trajectories(*map_tensors(lambda tensor: to_device(tensor, device), whole))
 
 
 def join(parts: list[Trajectories]) -> Trajectories:
@@ -121,11 +125,10 @@ class TrajectoryBuilder:
             slot = holds.nonzero()[:, 0]
             at = (slot, decision_row[slot, -1])
             valid[at] = False
-            self._held = TensorDict(
-                slot=slot, reward=reward[at], row=rows[at], batch_size=len(slot)
-            )
+            held = take_rows(rows.reshape(-1), slot * shape[1] + at[1])
+            self._held = TensorDict(slot=slot, reward=reward[at], row=held, batch_size=len(slot))
             if tables is not None:
-                self._held["world"] = tables[rows["state_index"][at]]
+                self._held["world"] = take_rows(tables, rows["state_index"][at])
         for key, ends in {"terminated": terminated, "truncated": truncated}.items():
             rows[key] = credit(ends.long()) > 0
         rows.update({"reward": reward, "valid": valid, "filled": source >= 0})
@@ -133,6 +136,12 @@ class TrajectoryBuilder:
             return Trajectories(rows)
         used, rows["state_index"] = rows["state_index"].unique(return_inverse=True)
         return Trajectories(rows, take_rows(tables, used))
+
+    def forget(self, slots: Tensor) -> None:
+        """Drop what is held for the flagged slots, whose episodes will never go on."""
+        if self._held is not None:
+            kept = (~slots[self._held["slot"]]).nonzero()[:, 0]
+            self._held = take_rows(self._held, kept) if len(kept) else None
 
     def state_dict(self) -> dict[str, Any]:
         state = {} if self._held is None else self._held.to_dict()
@@ -165,7 +174,8 @@ class TrajectoryBuilder:
             if not isinstance(steps, Tensor):
                 return TensorDict({key: joined(x, last[key]) for key, x in steps.items()}, shape)
             # What follows a termination may be anything, even NaN.
-            last = last.where(goes_on.view(envs, agents, *[1] * (last.ndim - 2)), steps[:, -1])
+            real = to_device(goes_on, steps.device).view(envs, agents, *[1] * (last.ndim - 2))
+            last = to_device(last, steps.device).where(real, steps[:, -1])
             return torch.cat([steps.transpose(1, 2), *[last[:, :, None]] * extra], 2).flatten(0, 1)
 
         shown = {key: after[key] for key in _SHOWN_KEYS if key in before}
@@ -188,7 +198,7 @@ class TrajectoryBuilder:
         index = torch.where(time < count, env * count + time, envs * count + env)
         steps["state_index"] = index * steps["filled"]
         now, last = (td.select(*self._global_keys) for td in (rollout, rollout["next"]))
-        return Trajectories(TensorDict(steps, shape), torch.cat([now.reshape(-1), last[:, -1]]))
+        return Trajectories(TensorDict(steps, shape), cat_rows([now.reshape(-1), last[:, -1]]))
 
     def _timeline(self, rollout: TensorDict) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Who acts, is terminated, gets a closing observation, is paid: [slots, 1 + steps]."""
@@ -247,7 +257,7 @@ class TrajectoryBuilder:
                 parts[-1]["state_index"] = 2 * envs * steps + held
                 tables.append(self._held["world"])
         closed_at = len(decisions) + torch.arange(len(closing), device=closes.device)
-        return torch.cat(parts), torch.cat(tables) if tables else None, decided_at, closed_at
+        return cat_rows(parts), cat_rows(tables) if tables else None, decided_at, closed_at
 
 
 def _by_slot(events: Tensor) -> Tensor:
@@ -257,6 +267,25 @@ def _by_slot(events: Tensor) -> Tensor:
 
 def take_rows(rows: Any, index: Tensor) -> Any:
     """`rows[index]` for a tensor or a TensorDict, copying whole rows and not single numbers."""
-    if isinstance(rows, Tensor):
-        return rows.index_select(0, index)
-    return TensorDict({key: take_rows(entry, index) for key, entry in rows.items()}, index.shape)
+    on_each = {index.device: index}
+
+    def take(part: Any) -> Any:
+        if not isinstance(part, Tensor):
+            return TensorDict({key: take(entry) for key, entry in part.items()}, index.shape)
+        if part.device not in on_each:
+            on_each[part.device] = to_device(index, part.device)
+        return part.index_select(0, on_each[part.device])
+
+    return take(rows)
+
+
+def cat_rows(parts: list[TensorDict]) -> TensorDict:
+    """`torch.cat`, in which an entry goes to a device if it is there in any part."""
+
+    def cat(*each: Any) -> Any:
+        if isinstance(first := each[0], Tensor):
+            return torch.cat([to_device(tensor, device_of(each)) for tensor in each])
+        entries = {key: cat(*(part[key] for part in each)) for key in first.keys()}  # noqa: SIM118
+        return TensorDict(entries, [sum(map(len, each)), *first.shape[1:]])
+
+    return cat(*parts)

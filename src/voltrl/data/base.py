@@ -19,8 +19,10 @@ from tensordict import TensorDict
 from voltrl._compat import KeepsReleasedNames
 from voltrl.collectors.opponents import pool_for, snapshot
 from voltrl.collectors.rollouts import Collector, Rollout, RolloutCollector, join
+from voltrl.collectors.workers.inference import InferencePool
 from voltrl.collectors.workers.pool import WorkerPool
 from voltrl.collectors.workers.shipping import Shipped
+from voltrl.collectors.workers.stepper import SteppingCollector
 from voltrl.collectors.workers.worker import CollectorFactory
 from voltrl.data.evaluating import Evaluations
 from voltrl.data.resources import Resources
@@ -28,10 +30,11 @@ from voltrl.data.seeds import SeedSupply
 from voltrl.envs.calls import CallLog, EnvCall
 from voltrl.envs.detecting import as_env_settings
 from voltrl.envs.instances import SingleInstance
-from voltrl.envs.making import make_env
-from voltrl.envs.seeds import Purpose, env_seeds
+from voltrl.envs.making import make_only_instance
+from voltrl.envs.seeds import Purpose
+from voltrl.envs.transfer import CPU
 from voltrl.objectives.ranks import gather
-from voltrl.policies.policy import Policy
+from voltrl.policies.policy import Policy, is_large
 from voltrl.settings import (
     EnvSettings,
     EvalSettings,
@@ -183,10 +186,15 @@ class EnvDataModule(Resources, KeepsReleasedNames, Generic[Batch]):
 
     def setup(self, stage: str) -> None:
         if self.probed.single_instance and not self._instance:
-            seeds = env_seeds(self.seed, Purpose.PROBE, 0, 1)
-            self._instance = SingleInstance(self.env, make_env(self.env, seeds))
+            env = make_only_instance(self.env, self.seed, self.learner_device)
+            self._instance = SingleInstance(self.env, env)
         # So that too many episodes are refused now, and not after an epoch.
         self._evaluations.env_count()
+        if self.worker.inference == "learner" and not self.batches_inference:
+            raise SetupError(
+                "worker.inference=learner is for one policy whose workers are processes on this "
+                "machine: not for Ray, a teacher or a population. Set worker.inference=auto."
+            )
         if stage == "fit":
             self.require_memory(self.rollout_need())
 
@@ -319,12 +327,18 @@ class EnvDataModule(Resources, KeepsReleasedNames, Generic[Batch]):
         policy, _ = self.acting_policy()
         if self.workers:
             limits = (self.worker, self.stop_requested)
-            self._collector = WorkerPool(
+            self._collector = self._make_pool(
                 self._backend, self.workers, policy, self._shipped, *limits
             )
         else:
             # So that a state that cannot be stored is refused now, and not at the first checkpoint.
             self._start_here(policy, state).state_dict()
+
+    def _make_pool(self, *arguments: Any) -> WorkerPool:
+        return WorkerPool(*arguments)
+
+    def _shares(self, seeds: list[int]) -> list[list[int]]:
+        return [share.tolist() for share in np.array_split(seeds, max(self.workers, 1))]
 
     def _start_here(self, policy: Policy, state: Any = None) -> Collector:
         self._collector = self._setup(0, self._rollouts, state)(policy)
@@ -350,7 +364,7 @@ class EnvDataModule(Resources, KeepsReleasedNames, Generic[Batch]):
     def _setup(self, worker: int, rollouts: int, state: Any = None) -> CollectorFactory:
         seeds = self._supply.spare(self.env.num_envs) if worker in self._started else self._seeds
         self._started.add(worker)
-        share = np.array_split(seeds, max(self.workers, 1))[worker].tolist()
+        share = self._shares(seeds)[worker]
         pool = self._pool and self._pool.state_dict()
         factory = self.collector_factory(worker, rollouts)
         options = {"state": state, "pool": pool, "calls": list(self._calls.calls)}
@@ -362,9 +376,37 @@ class RolloutDataModule(EnvDataModule[Rollout]):
 
     teacher: str | None = None
 
+    @property
+    def batches_inference(self) -> bool:
+        # A subclass's own collector may act in a way of its own.
+        own = type(self).collector_factory is not RolloutDataModule.collector_factory
+        if own or self.teacher is not None or self._backend_name == "ray":
+            return False
+        if self.worker.inference != "auto" or self.learner_device == CPU:
+            return self.worker.inference == "learner"
+        # A small network acts in a worker in less time than the way to a GPU and back takes.
+        return is_large(self.env_spec, self.learner.policy_settings)
+
     def collector_factory(self, worker: int, rollouts: int) -> Callable[..., Collector]:
+        if self.workers and self.batches_inference:
+            return SteppingCollector
         options = {"teacher": self.teacher, "noise_correlation": self.learner.noise_correlation}
-        return partial(RolloutCollector, **options)
+        # A worker's process would spend longer on compiling than it would save.
+        return partial(
+            RolloutCollector, **options, compile=self.learner.compiles and not self.workers
+        )
 
     def next_batch(self) -> Rollout:
         return join(self.collect())
+
+    def _make_pool(self, *arguments: Any) -> WorkerPool:
+        if not self.batches_inference:
+            return WorkerPool(*arguments)
+        return InferencePool(
+            *arguments,
+            seeds=self._shares(self._seeds),
+            steps=self.rollout.steps,
+            has_opponents=getattr(self.env, "opponents", ["self"]) != ["self"],
+            noise_correlation=self.learner.noise_correlation,
+            compile=self.learner.compiles,
+        )

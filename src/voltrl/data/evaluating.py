@@ -36,7 +36,7 @@ class Evaluations:
             purpose = Purpose.TEST if data.trainer and data.trainer.testing else Purpose.VALIDATION
             arguments = self._arguments(data.new_seeds(purpose, self.env_count()))
             self._evaluator = (
-                Evaluator(*arguments) if workers is None else WorkerEvaluator(workers, *arguments)
+                self._here(arguments) if workers is None else WorkerEvaluator(workers, *arguments)
             )
         return self._evaluator.play(data.learner.policy, self.episodes, calls)
 
@@ -46,7 +46,7 @@ class Evaluations:
 
     def load_state_dict(self, state: dict[str, Any] | None, calls: list[EnvCall]) -> None:
         if state and state["settings"] == asdict(self._data.evaluation):
-            self._evaluator = Evaluator(*self._arguments(state["seeds"]))
+            self._evaluator = self._here(self._arguments(state["seeds"]))
             self._evaluator.load_state_dict(state, calls)
 
     def forget(self) -> None:
@@ -58,6 +58,9 @@ class Evaluations:
             self._evaluator.close()
         self.forget()
 
-    def _arguments(self, seeds: list[int]) -> tuple[Any, ...]:
+    def _here(self, arguments: tuple[Any, list[int], Any, int]) -> Evaluator:
+        return Evaluator(*arguments, learner=self._data.learner_device)
+
+    def _arguments(self, seeds: list[int]) -> tuple[Any, list[int], Any, int]:
         data = self._data
         return data.env, seeds, data.evaluation, len(seeds) * data.ranks

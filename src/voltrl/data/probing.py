@@ -2,14 +2,25 @@
 
 import os
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import NamedTuple
 
+import torch
+
 from voltrl.collectors.opponents import check_opponents
+from voltrl.envs.contract import BatchedEnv
 from voltrl.envs.env_spec import EnvSpec
 from voltrl.envs.instances import SingleInstance
-from voltrl.envs.making import allows_another, make_env
+from voltrl.envs.making import (
+    allows_another,
+    follow_learner,
+    make_env,
+    make_only_instance,
+    makes_batches,
+)
 from voltrl.envs.seeds import Purpose, env_seeds
-from voltrl.settings import EnvSettings, GameSettings
+from voltrl.envs.transfer import CPU
+from voltrl.settings import EnvSettings, GameSettings, SetupError
 from voltrl.settings.objects import code_digest, innermost
 
 
@@ -20,26 +31,52 @@ class Probe(NamedTuple):
     single_instance: bool
     processes: int | None
     """How many it takes to hold `env.num_envs`, if the number in each is fixed."""
+    made_on: torch.device
+    """Where its tensors are when it has been made."""
+    moved_to: torch.device
+    """And once it has followed the learner, as it does in the learner's own process."""
 
 
-def probe(settings: EnvSettings, seed: int, workers: int | str) -> Probe:
+def probe(settings: EnvSettings, seed: int, workers: int | str, learner: torch.device) -> Probe:
     """A single instance is kept open, since it may not be possible to make it again."""
     # Ranks are not known yet, and nothing depends on this seed.
     seeds = env_seeds(seed, Purpose.PROBE, os.getpid(), 1)
     if (for_eval := settings.for_eval()) != settings:
         # So that a fault in evaluation's data shows now, and not after an epoch.
-        make_env(for_eval, seeds).close()
+        make_env(for_eval, seeds, learner).close()
     with ExitStack() as closing:
-        closing.callback((env := make_env(settings, seeds)).close)
+        if settings.single_instance and workers in ("auto", 0):
+            env = make_only_instance(settings, seed, learner)
+        else:
+            env = make_env(settings, seeds, learner)
+        closing.callback(env.close)
+        unknown = makes_batches(settings) and not settings.single_instance
+        if unknown and not allows_another(settings, env):
+            closing.close()
+            return probe(replace(settings, single_instance=True), seed, workers, learner)
+        made_on = env.tensor_device
         if isinstance(settings, GameSettings):
             check_opponents(settings, env)
+        follow_learner(settings, env, learner)
+        _require_placed(settings, env, learner)
         code, processes = (
             code_digest(type(innermost(env.simulators()[0]))),
             settings.num_envs // env.num_envs,
         )
         # With one in each process, evaluation would be the first to ask for a second.
-        untried = processes in (1, workers)
+        untried = processes in (1, workers) and not unknown
         if single := settings.single_instance or (untried and not allows_another(settings, env)):
             SingleInstance(settings, env)
             closing.pop_all()
-    return Probe(env.env_spec, code, single, processes if single or env.num_envs > 1 else None)
+    fixed = processes if single or env.num_envs > 1 else None
+    return Probe(env.env_spec, code, single, fixed, made_on, env.tensor_device)
+
+
+def _require_placed(settings: EnvSettings, env: BatchedEnv, learner: torch.device) -> None:
+    wanted = {"auto": env.tensor_device, "cpu": CPU, "learner": learner}[settings.device]
+    if env.tensor_device != wanted:
+        raise SetupError(
+            f"{settings.id or settings.family} runs on {env.tensor_device}, and env.device="
+            f"{settings.device} means {wanted}. Only a batched simulator of tensors can be told "
+            "its device, by an argument `device`. Give it one, or set env.device=auto."
+        )

@@ -68,6 +68,8 @@ class ReplayDataModule(RolloutDataModule):
         kind = import_class(replay.buffer, ReplayBuffer)
         for number, (name, group) in enumerate(self.env_spec.groups.items()):
             self._buffers[name] = kind(replay, group, hash((self.seed, self.rank, number)))
+            if self.env_device.type != "cpu":
+                self._buffers[name].move_to(self.env_device)
 
     def batch_decisions(self, group: AgentGroup) -> tuple[int, Blame]:
         return self.replay.batch_size, blame("replay.", self.replay, "batch_size")
@@ -83,7 +85,7 @@ class ReplayDataModule(RolloutDataModule):
             filled = capacity
         size = sum(map(self._sequence_bytes, groups))
         empty = Need((capacity - filled) * size, suspects, "reserved")
-        super().require_memory(*needs, Need(filled * size, suspects), empty)
+        super().require_memory(*needs, Need(filled * size, suspects, self.replay_place), empty)
 
     def replay_state(self) -> dict[str, Any]:
         policy, version = self.acting_policy()

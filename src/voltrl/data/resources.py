@@ -14,11 +14,14 @@ from voltrl.data.probing import Probe, probe
 from voltrl.envs.env_spec import AgentGroup, EnvSpec, rollout_bytes
 from voltrl.envs.instances import SingleInstance, kept_instance
 from voltrl.envs.making import env_blame, env_needs
-from voltrl.settings import EnvSettings, RolloutSettings, WorkerSettings
+from voltrl.envs.transfer import CPU
+from voltrl.settings import EnvSettings, RolloutSettings, SetupError, WorkerSettings
 from voltrl.settings.memory import Blame, Need, Place, blame, require_memory
 
 # With fewer, a worker spends its time on the fixed cost of a step and not on its environments.
 _ENVS_PER_AUTO_WORKER = 8
+# The same, for one that has no network to run.
+_ENVS_PER_STEPPER = 4
 # What a worker does not share with the process that it was forked from.
 _BYTES_PER_WORKER = 15 * 10**6
 _log = logging.getLogger(__name__)
@@ -31,19 +34,34 @@ class Resources(LightningDataModule):
     seed: int
     rollout: RolloutSettings
     worker: WorkerSettings
+    expected_device = CPU
+    """The learner's, for an environment that is made before there is a Trainer."""
     _workers_asked: int | Literal["auto"]
     _backend_name: str
     _instance: SingleInstance | None
 
     @cached_property
     def probed(self) -> Probe:
-        found = probe(self.env, self.seed, self._workers_asked)
+        found = probe(self.env, self.seed, self._workers_asked, self.learner_device)
         self._instance = kept_instance(self.env) if found.single_instance else None
         return found
 
     @cached_property
     def env_spec(self) -> EnvSpec:
         return self.probed.spec
+
+    @property
+    def learner_device(self) -> torch.device:
+        return self.trainer.strategy.root_device if self.trainer else self.expected_device
+
+    @property
+    def env_device(self) -> torch.device:
+        """Where the observations are when the learner is given them."""
+        return CPU if self.workers else self.probed.moved_to
+
+    @property
+    def replay_place(self) -> Place:
+        return "learner" if self.env_device == CPU else "device"
 
     @property
     def rank(self) -> int:
@@ -60,6 +78,13 @@ class Resources(LightningDataModule):
 
     @cached_property
     def workers(self) -> int:
+        if self.env.device == "learner" or self.probed.made_on != CPU:
+            if self._workers_asked not in ("auto", 0) or self._backend_name == "ray":
+                raise SetupError(
+                    "Environments on the learner's device are stepped by the learner. "
+                    "Set workers=0 backend=process, or env.device=cpu."
+                )
+            return 0
         if (processes := self.probed.processes) == 1 and self.probed.single_instance:
             if self._workers_asked not in ("auto", 0):
                 _log.warning(
@@ -70,10 +95,18 @@ class Resources(LightningDataModule):
             return self._workers_asked
         if processes:
             return processes
+        if self.batches_inference and self.cores > 1:
+            # One of each half on each core that the learner leaves.
+            return min(2 * (self.cores - 1), math.ceil(self.env.num_envs / _ENVS_PER_STEPPER))
         fitting = self.max_auto_workers() if self.cores > 1 or self._backend_name == "ray" else 0
         if self.worker.ray_address is not None:
             fitting = max(1, self._backend.cores // self.ranks)
         return min(fitting, math.ceil(self.env.num_envs / _ENVS_PER_AUTO_WORKER))
+
+    @property
+    def batches_inference(self) -> bool:
+        """Whether any workers only step, while the learner's process acts for all of them."""
+        return False
 
     def max_auto_workers(self) -> int:
         # One more than half, so that a core is not left idle whenever the learner is waiting.

@@ -79,6 +79,8 @@ class TransitionDataModule(RolloutDataModule):
             kind = import_class(self.replay.buffer, TransitionBuffer)
             for number, (name, group) in enumerate(self.env_spec.groups.items()):
                 self.buffers[name] = kind(self.replay, group, hash((self.seed, self.rank, number)))
+                if self.env_device.type != "cpu":
+                    self.buffers[name].move_to(self.env_device)
 
     def next_batch(self) -> TransitionRollout:
         rollout, replay = super().next_batch(), self.replay
@@ -121,7 +123,10 @@ class TransitionDataModule(RolloutDataModule):
         # No system grants arrays that are larger than all its memory, even if they stay empty.
         if empty > total_memory():
             filled = max(filled, empty)
-        needs += (Need(filled, suspects), Need(max(0, empty - filled), suspects, "reserved"))
+        needs += (
+            Need(filled, suspects, self.replay_place),
+            Need(max(0, empty - filled), suspects, "reserved"),
+        )
         try:
             super().require_memory(*needs)
         except SetupError as error:

@@ -1,6 +1,7 @@
 """The one form in which every environment reaches the rest of voltrl."""
 
 from abc import abstractmethod
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from voltrl.envs.calls import AppliedCalls
 from voltrl.envs.env_spec import EnvSpec
 from voltrl.envs.infos import InfoStats
 from voltrl.envs.joint import joint_state
+from voltrl.envs.transfer import CPU, to_device
 from voltrl.settings import SetupError
 
 _FEW_FLAGS = 256
@@ -36,6 +38,7 @@ class BatchedEnv(EnvBase, KeepsReleasedNames):
         spec: the groups and their spaces.
         num_envs: the size of the batch.
         time_limit: steps after which this class truncates an episode.
+        device: where the tensors are that it takes and gives. Only `done` may be on the CPU anyway.
     """
 
     steps_per_second: float = 30
@@ -49,12 +52,19 @@ class BatchedEnv(EnvBase, KeepsReleasedNames):
     reserved_per_env = 0
     """Bytes of address space that each environment takes and does not write to."""
 
-    def __init__(self, spec: EnvSpec, num_envs: int, time_limit: int | None = None) -> None:
+    def __init__(
+        self,
+        spec: EnvSpec,
+        num_envs: int,
+        time_limit: int | None = None,
+        device: torch.device = CPU,
+    ) -> None:
         super().__init__(batch_size=[num_envs])
         self.env_spec, self.num_envs, self.time_limit = spec, num_envs, time_limit
         torchrl_specs.describe(self, spec)
-        self._keep_flags_on(torch.device("cpu"))
-        self.episode_steps = torch.zeros(num_envs, dtype=torch.int64)
+        self._keep_flags_on(device)
+        self.steps_taken = torch.zeros(num_envs, dtype=torch.int64)
+        """In each one's episode. This is on the CPU, and `episode_steps` is on its own device."""
         self.resting = np.zeros(num_envs, bool)
         """Environments whose steps nobody reads until all are reset. `step_envs` may skip them."""
         self.info_stats = InfoStats(num_envs)
@@ -108,6 +118,11 @@ class BatchedEnv(EnvBase, KeepsReleasedNames):
         """The least memory that each takes, so that too many are refused before any is made."""
         return 0
 
+    @staticmethod
+    def makes_batches(settings: Any) -> bool:
+        """Whether these settings name an outside simulator that is told how many to hold."""
+        return False
+
     def save_simulation(self) -> Tree | None:
         """All that `load_simulation` needs to go on from here, or None if that cannot be had."""
         return None
@@ -144,14 +159,33 @@ class BatchedEnv(EnvBase, KeepsReleasedNames):
     def close_envs(self) -> None:
         """Free whatever the simulation holds."""
 
+    @property
+    def tensor_device(self) -> torch.device:
+        return self._nowhere.device
+
+    @property
+    def episode_steps(self) -> Tensor:
+        return to_device(self.steps_taken, self.tensor_device)
+
+    @episode_steps.setter
+    def episode_steps(self, steps: Tensor) -> None:
+        self.steps_taken = steps.cpu()
+
+    def on_host(self, flags: Tensor) -> Tensor:
+        """`flags.cpu()`, without any waiting if they are the latest `done` or `which`."""
+        if flags.is_cpu:
+            return flags
+        return next((known for own, known in self._known if own is flags), flags).cpu()
+
     def restart_all(self, seeds: Sequence[int] | None = None) -> None:
         """Also the episodes that have not begun, which may have been set up by older rules."""
+        everywhere = torch.ones(self.num_envs, dtype=torch.bool)
         if seeds is None:
-            self.reset_envs(~self._nowhere)
+            self.reset_envs(self._on_device(everywhere))
         else:
             self.reseed(seeds)
-        self.episode_steps.zero_()
-        self.info_stats.start_episodes(~self._nowhere)
+        self.steps_taken.zero_()
+        self.info_stats.start_episodes(everywhere)
 
     def use_global_state(self, central: bool) -> None:
         """Show a state from now on only if the critic is central, and then show one in any case."""
@@ -160,9 +194,8 @@ class BatchedEnv(EnvBase, KeepsReleasedNames):
 
     def run_on(self, device: torch.device) -> None:
         """Spare a policy on that device the copying at each step, where the simulation allows."""
-        if device != self._nowhere.device and self.move_simulation(device):
+        if device != self.tensor_device and self.move_simulation(device):
             self._keep_flags_on(device)
-            self.episode_steps = self.episode_steps.to(device)
 
     @property
     def shows_own_state(self) -> bool:
@@ -174,7 +207,7 @@ class BatchedEnv(EnvBase, KeepsReleasedNames):
         simulation = self.save_simulation()
         if simulation is None:
             return None
-        steps, sums = self.episode_steps.clone(), self.info_stats.state_dict()
+        steps, sums = self.steps_taken.clone(), self.info_stats.state_dict()
         return {"simulation": simulation, "episode_steps": steps, "info_sums": sums}
 
     def load_state_dict(self, state: Tree) -> None:
@@ -198,8 +231,8 @@ class BatchedEnv(EnvBase, KeepsReleasedNames):
         """What the step's actions lead to, and what is shown once ended episodes have restarted."""
         view, outcome = self._take_step(step)
         after = self._merged(view, outcome)
-        if _any(outcome["done"]):
-            view = self._start_episodes(outcome["done"])
+        if _any(done := self.on_host(outcome["done"])):
+            view = self._start_episodes(done)
         return after, self._merged(view)
 
     def step_and_maybe_reset(self, tensordict: TensorDict) -> tuple[TensorDict, TensorDict]:
@@ -209,12 +242,7 @@ class BatchedEnv(EnvBase, KeepsReleasedNames):
 
     def as_tensordict(self, step: Tree, *steps: int) -> TensorDict:
         """Of one step [envs], or of a rollout [envs, steps]."""
-        entries, shape = dict(step), [self.num_envs, *steps]
-        for name, group in self.env_spec.groups.items():
-            entries[name] = TensorDict(step[name], [*shape, group.agents])
-        if "next" in step:
-            entries["next"] = self.as_tensordict(step["next"], *steps)
-        return TensorDict(entries, shape)
+        return as_tensordict(step, self.env_spec, [self.num_envs, *steps])
 
     def _step(self, tensordict: TensorDict) -> TensorDict:
         return self.as_tensordict(self._merged(*self._take_step(tensordict)))
@@ -223,7 +251,7 @@ class BatchedEnv(EnvBase, KeepsReleasedNames):
         which = ~self._nowhere if tensordict is None else tensordict.get("_reset", ~self._nowhere)
         if self._resuming:
             which, self._resuming = self._nowhere, False
-        return self.as_tensordict(self._merged(self._start_episodes(which)))
+        return self.as_tensordict(self._merged(self._start_episodes(which.cpu())))
 
     def _set_seed(self, seed: int | None) -> None:
         raise RuntimeError("A BatchedEnv takes its seeds when it is made.")
@@ -234,15 +262,24 @@ class BatchedEnv(EnvBase, KeepsReleasedNames):
             name: self._nowhere[:, None].expand(-1, group.agents)
             for name, group in self.env_spec.groups.items()
         }
+        self._known: deque[tuple[Tensor, Tensor]] = deque(maxlen=3)
+        """The latest flags on the device, each with its copy on the host."""
+
+    def _on_device(self, flags: Tensor) -> Tensor:
+        if self._nowhere.is_cpu:
+            return flags
+        self._known.append((own := to_device(flags, self.tensor_device), flags))
+        return own
 
     def _start_episodes(self, which: Tensor) -> Tree:
         # An episode that has not begun is as good as a new one, and restarts can be slow.
-        begun = which & (self.episode_steps > 0)
+        begun = which & (self.steps_taken > 0)
         if _any(begun):
-            self.reset_envs(begun)
-            self.episode_steps.masked_fill_(begun, 0)
+            self.reset_envs(self._on_device(begun))
+            self.steps_taken.masked_fill_(begun, 0)
             self.info_stats.start_episodes(begun)
-        return self._require_options(self._view(starting=self.episode_steps == 0), {})
+        starting = to_device(self.steps_taken == 0, self.tensor_device)
+        return self._require_options(self._view(starting), {})
 
     def _require_options(self, view: Tree, outcome: Tree) -> Tree:
         """A stray discrete value would be taken for another one, or crash the network."""
@@ -289,20 +326,19 @@ class BatchedEnv(EnvBase, KeepsReleasedNames):
     def _take_step(self, step: Any) -> tuple[Tree, Tree]:
         groups = self.env_spec.groups
         outcome = self.step_envs({name: step[name]["action"] for name in groups})
+        done = outcome["done"] if self._nowhere.is_cpu else self._read_done(outcome)
         for own in (outcome[name] for name in groups):
             if "truncated" not in own:
                 own["truncated"] = torch.zeros_like(own["reward"], dtype=torch.bool)
             if "terminated" not in own:
                 own["terminated"] = outcome["done"][:, None] & ~own["truncated"]
-        self.episode_steps.add_(1)
-        if self.time_limit is not None:
-            late = self.episode_steps >= self.time_limit
-            if _any(late):
-                cut = (late & ~outcome["done"])[:, None]
-                outcome["done"] = outcome["done"] | late
-                for name in groups:
-                    outcome[name]["truncated"] = outcome[name]["truncated"] | cut
-        done = outcome["terminated"] = outcome["done"]
+        self.steps_taken.add_(1)
+        if self.time_limit is not None and _any(late := self.steps_taken >= self.time_limit):
+            cut, done = to_device(late & ~done, self.tensor_device)[:, None], done | late
+            outcome["done"] = self._on_device(done)
+            for name in groups:
+                outcome[name]["truncated"] = outcome[name]["truncated"] | cut
+        outcome["terminated"] = outcome["done"]
         if _any(done):
             self.info_stats.end_episodes(done)
             for name in groups:
@@ -314,10 +350,26 @@ class BatchedEnv(EnvBase, KeepsReleasedNames):
         }
         return self._require_options(self._view(self._nowhere, just_stopped), outcome), outcome
 
+    def _read_done(self, outcome: Tree) -> Tensor:
+        """The one time in a step that the host waits for a simulator on a device."""
+        done = self.info_stats.download_with(outcome["done"])
+        outcome["done"] = to_device(outcome["done"], self.tensor_device)
+        self._known.append((outcome["done"], done))
+        return done
+
     def _merged(self, view: Tree, outcome: Tree | None = None) -> Tree:
         outcome = outcome or {"done": self._nowhere, "terminated": self._nowhere}
         groups = {name: {**view[name], **outcome.get(name, {})} for name in self.env_spec.groups}
         return {**view, **outcome, **groups}
+
+
+def as_tensordict(step: Tree, spec: EnvSpec, shape: Sequence[int]) -> TensorDict:
+    entries = dict(step)
+    for name, group in spec.groups.items():
+        entries[name] = TensorDict(step[name], [*shape, group.agents])
+    if "next" in step:
+        entries["next"] = as_tensordict(step["next"], spec, shape)
+    return TensorDict(entries, [*shape])
 
 
 def _bounds(space: Discrete | MultiDiscrete) -> tuple[np.ndarray, np.ndarray]:

@@ -14,7 +14,7 @@ from torchrl.envs import EnvBase
 
 from voltrl.envs.contract import BatchedEnv
 from voltrl.envs.copying import Borrowed, Copies
-from voltrl.envs.gym_rules import takes_num_envs
+from voltrl.envs.gym_rules import is_vector, takes_num_envs
 from voltrl.envs.instances import close
 from voltrl.plugins import config_folders, offered
 from voltrl.settings import (
@@ -51,7 +51,7 @@ def as_env_settings(env: Any, kwargs: dict[str, Any] | None = None) -> EnvSettin
     if (
         isinstance(env, type)
         and (kind := _kind_of(env))
-        and not issubclass(env, VectorEnv | EnvBase)
+        and not (issubclass(env, VectorEnv | EnvBase) or is_vector(env))
     ):
         return kind(name_of(env))
     if not callable(env):
@@ -138,8 +138,8 @@ def _kind_of(cls: type) -> Any:
 
 
 def _size_of(env: Any) -> dict[str, Any]:
-    if isinstance(env, VectorEnv):
-        return {"num_envs": env.num_envs}
+    if is_vector(env):
+        return {"num_envs": env.unwrapped.num_envs}
     return {"num_envs": env.batch_size[0]} if isinstance(env, EnvBase) and env.batch_size else {}
 
 

@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import Space
-from gymnasium.vector import VectorEnv
 from torch import Tensor
 
 from voltrl.envs import adapting, gym_rules, masks, saving, spaces
 from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.envs.env_spec import AGENTS
-from voltrl.envs.gym_vector import GymVectorEnv
+from voltrl.envs.gym_vector import adapt_vector
 from voltrl.envs.instances import make_copies
 from voltrl.settings import GymSettings
 
@@ -29,8 +28,11 @@ class GymEnv(BatchedEnv):
         if cls is not GymEnv:
             return cls(settings, seeds)
         first = gym_rules.make_gym(settings, len(seeds))
-        kind = GymVectorEnv if isinstance(first, VectorEnv) else cls
-        return kind(settings, seeds, first)
+        return (adapt_vector if gym_rules.is_vector(first) else cls)(settings, seeds, first)
+
+    @staticmethod
+    def makes_batches(settings: GymSettings) -> bool:
+        return gym_rules.makes_batches(settings)
 
     def __init__(self, settings: GymSettings, seeds: Sequence[int], first: Any = None) -> None:
         made, name = [] if first is None else [first], settings.id

@@ -1,6 +1,5 @@
 """Making a Gymnasium environment, and holding it to Gymnasium's rules."""
 
-import inspect
 import logging
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,11 +13,13 @@ from gymnasium import Space
 from gymnasium.envs import registration
 from gymnasium.spaces import Dict
 from gymnasium.vector import VectorEnv, VectorWrapper
+from torch import Tensor
 
 from voltrl.envs import adapting, spaces
 from voltrl.envs.copying import Copies
 from voltrl.envs.encoded import learnable
 from voltrl.envs.env_spec import AGENTS, AgentGroup, EnvSpec
+from voltrl.envs.placing import device_argument, takes
 from voltrl.settings import GymSettings, SetupError
 from voltrl.settings.checks import suggest
 from voltrl.settings.importing import GIVEN, factories, find_object, import_object, is_object
@@ -69,13 +70,20 @@ def refuse_running_statistics(env: Any) -> None:
 
 
 def takes_num_envs(maker: Any) -> bool:
-    if isinstance(maker, type) and issubclass(maker, gymnasium.Env):
+    if isinstance(maker, type) and issubclass(maker, gymnasium.Env) and not is_vector(maker):
         return False
-    # TorchRL's metaclass hides the signature of a class.
-    called = getattr(maker, "__init__") if isinstance(maker, type) else maker  # noqa: B009
-    with suppress(ValueError):
-        return "num_envs" in inspect.signature(called).parameters
-    return False
+    return takes(maker, "num_envs")
+
+
+def makes_batches(settings: GymSettings) -> bool:
+    maker = _maker(settings.id)
+    return callable(maker) and takes_num_envs(maker) and "num_envs" not in settings.kwargs
+
+
+def is_vector(env: Any) -> bool:
+    """Isaac Lab's say so, and derive from `gymnasium.Env` all the same."""
+    inner = env if isinstance(env, type) else getattr(env, "unwrapped", env)
+    return isinstance(env, VectorEnv) or getattr(inner, "is_vector_env", False) is True
 
 
 def _maker(name: str) -> Any:
@@ -93,8 +101,9 @@ def _call(settings: GymSettings, maker: Any, arguments: dict[str, Any], count: i
     """`gymnasium.make` would refuse a vector environment."""
     limit = arguments.pop("max_episode_steps")
     arguments.pop("disable_env_checker", None)
-    env = maker(**({"num_envs": count} if takes_num_envs(maker) else {}) | arguments)
-    if isinstance(env, VectorEnv):
+    size = {"num_envs": count} if takes_num_envs(maker) else {}
+    env = maker(**size | device_argument(maker) | arguments)
+    if is_vector(env):
         return env
     if not isinstance(env, gymnasium.Env):
         raise _not_gymnasiums(settings.id)
@@ -124,6 +133,22 @@ def space_of(env_id: str, env: Any, name: str) -> Space:
             f"{env_id} needs an {name} from gymnasium.spaces, and has {given}. Set one."
         )
     return space
+
+
+def single_spaces(env_id: str, vector: Any) -> tuple[Space, Space]:
+    """Of the observation and the action of one of a vector environment's environments."""
+    # A `gymnasium.Wrapper` does not pass these on.
+    owner = vector if hasattr(vector, "single_action_space") else vector.unwrapped
+    seen = space_of(env_id, owner, "single_observation_space")
+    spaces.check_action_space(action := space_of(env_id, owner, "single_action_space"))
+    return seen, action
+
+
+def cannot_cut(env_id: str) -> SetupError:
+    return SetupError(
+        f"{env_id} cannot reset one environment by itself, so its episodes cannot be cut "
+        "short. Give it a time limit of its own, and leave env.max_episode_steps unset."
+    )
 
 
 def describe(
@@ -182,7 +207,7 @@ def broken_step(env_id: str, step: Any) -> SetupError:
     if not isinstance(step[4], Mapping):
         return SetupError(f"{env_id} gave {step[4]!r:.40} as its info. Give a dict, if only {{}}.")
     given = ", ".join(
-        f"shape {part.shape}" if isinstance(part, np.ndarray) else f"{part!r:.40}"
+        f"shape {tuple(part.shape)}" if isinstance(part, np.ndarray | Tensor) else f"{part!r:.40}"
         for part in step[1:4]
     )
     return SetupError(

@@ -15,9 +15,28 @@ from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.envs.env_spec import AGENTS
 from voltrl.envs.infos import row_of
 from voltrl.envs.seeds import env_seeds, purpose_of
+from voltrl.envs.tensor_vector import TensorVectorEnv
+from voltrl.envs.transfer import CPU, device_of, tensors_in
 from voltrl.settings import SetupError
 
 _OF_COPIES = (SyncVectorEnv, AsyncVectorEnv)
+
+
+def adapt_vector(settings: Any, seeds: Sequence[int], vector: Any) -> BatchedEnv:
+    """The adapter that suits what its first reset gives."""
+    name, mode = settings.id, _declared_mode(vector)
+    gym_rules.single_spaces(name, vector)
+    for copy in getattr(vector.unwrapped, "envs", ()):
+        gym_rules.refuse_running_statistics(copy)
+    start = gym_rules.reset(name, vector, seed=_seed_for(vector, seeds))
+    if [*tensors_in(start[0])] and mode in (None, AutoresetMode.SAME_STEP):
+        return TensorVectorEnv(settings, vector, start)
+    if device_of(start[0]) != CPU:
+        raise SetupError(
+            f"{name} gives tensors on {device_of(start[0])}, and has {mode}. "
+            "Make it reset within the step, with AutoresetMode.SAME_STEP."
+        )
+    return GymVectorEnv(settings, vector, start)
 
 
 class GymVectorEnv(BatchedEnv):
@@ -27,19 +46,10 @@ class GymVectorEnv(BatchedEnv):
     a turn in which the agent does not act. The step then reaches no loss and no episode's length.
     """
 
-    def __init__(self, settings: Any, seeds: Sequence[int], vector: Any) -> None:
+    def __init__(self, settings: Any, vector: Any, start: tuple[Any, Mapping]) -> None:
         name, count, inner = settings.id, vector.num_envs, vector.unwrapped
-        # Several may share one dict of metadata, so the attribute comes first.
-        declared = vector.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
-        mode = AutoresetMode(getattr(inner, "autoreset_mode", declared))
-        seen, action = (
-            gym_rules.space_of(name, vector, f"single_{kind}_space")
-            for kind in ("observation", "action")
-        )
-        spaces.check_action_space(action)
-        for copy in getattr(inner, "envs", ()):
-            gym_rules.refuse_running_statistics(copy)
-        start = gym_rules.reset(name, vector, seed=_seed_for(vector, seeds))
+        mode = _declared_mode(vector) or AutoresetMode.NEXT_STEP
+        seen, action = gym_rules.single_spaces(name, vector)
         by_method = (
             isinstance(inner, _OF_COPIES) and inner.call("has_wrapper_attr", "action_masks")[0]
         )
@@ -75,7 +85,7 @@ class GymVectorEnv(BatchedEnv):
         """Of the episodes that a time limit has just ended."""
         self._read_masks(~self._ended, *start)
         if settings.max_episode_steps is not None and not self._resets_some:
-            raise self._cannot_cut()
+            raise gym_rules.cannot_cut(self._id)
 
     def observe(self) -> Tree:
         view = adapting.single_agent_view(self._group.observation, self._shown, self.num_envs)
@@ -132,7 +142,7 @@ class GymVectorEnv(BatchedEnv):
         elif (asked | (self.episode_steps.numpy() == 0)).all():
             self._reset_vector(np.ones_like(rest))
         else:
-            raise self._cannot_cut()
+            raise gym_rules.cannot_cut(self._id)
 
     def reseed(self, seeds: Sequence[int]) -> None:
         self._ended, self._lengths = np.zeros_like(self._ended), np.zeros_like(self._lengths)
@@ -186,11 +196,11 @@ class GymVectorEnv(BatchedEnv):
             return list(self._vector.unwrapped.call("action_masks"))
         return given
 
-    def _cannot_cut(self) -> SetupError:
-        return SetupError(
-            f"{self._id} cannot reset one environment by itself, so its episodes cannot be cut "
-            "short. Give it a time limit of its own, and leave env.max_episode_steps unset."
-        )
+
+def _declared_mode(vector: Any) -> AutoresetMode | None:
+    # Several may share one dict of metadata, so the attribute comes first.
+    mode = getattr(vector.unwrapped, "autoreset_mode", vector.metadata.get("autoreset_mode"))
+    return None if mode is None else AutoresetMode(mode)
 
 
 def _seed_for(vector: Any, seeds: Sequence[int]) -> int | list[int]:

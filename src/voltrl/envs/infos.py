@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from voltrl.envs.env_spec import INFO
+from voltrl.envs.transfer import CPU, move
 
 MOST_FIGURES = 100
 """Each is a column of `metrics.csv`, and some environments make up a key for every object."""
@@ -32,6 +33,7 @@ class InfoStats:
         """Whether an agent's figures are the learner's."""
         self._last: list[dict[Hashable, Mapping]] = [{} for _ in range(num_envs)]
         self._batches: dict[Hashable, Mapping] = {}
+        self._on_device: dict[Hashable, Mapping] = {}
         self._sums: list[dict[Hashable, Counter]] = [defaultdict(Counter) for _ in self._last]
         self._ended: list[Figures] = []
         self._names: set[str] = set()
@@ -45,9 +47,19 @@ class InfoStats:
 
     def record_batch(self, infos: Mapping, agent: Hashable = None) -> None:
         """As a vector environment gives them: with an array over the environments in each entry."""
+        if _has_device_tensors(infos):
+            self._on_device[agent] = _one_number_each(infos, len(self._last))
+            return
         self._batches[agent] = infos
         for env in range(len(self._last)) if self.summed else ():
             self._add(env, agent, last_info(infos, env))
+
+    def download_with(self, done: torch.Tensor) -> torch.Tensor:
+        """Bring these flags to the host, and in the same copy the step's figures from a device."""
+        (done, batches), self._on_device = move((done, self._on_device), CPU), {}
+        for agent, infos in batches.items():
+            self.record_batch(infos, agent)
+        return done
 
     def end_episodes(self, done: torch.Tensor) -> None:
         for env in done.nonzero()[:, 0].tolist() if self._batches or any(self._last) else ():
@@ -99,6 +111,22 @@ class InfoStats:
                     "Warning: env.info_sums has %s, and the info has only %s.", key, near[0]
                 )
                 self._met.add(key)
+
+
+def _has_device_tensors(infos: Mapping) -> bool:
+    return any(
+        not x.is_cpu if isinstance(x, torch.Tensor) else type(x) is dict and _has_device_tensors(x)
+        for x in infos.values()
+    )
+
+
+def _one_number_each(infos: Mapping, envs: int) -> dict[Any, Any]:
+    """Without the tensors that can be no figure, such as observations."""
+    return {
+        key: _one_number_each(x, envs) if isinstance(x, Mapping) else x
+        for key, x in infos.items()
+        if not isinstance(x, torch.Tensor) or (x.ndim and x.numel() == envs)
+    }
 
 
 def row_of(infos: Mapping, env: int) -> dict[Any, Any]:

@@ -10,6 +10,7 @@ from gymnasium.spaces import Box, Dict, MultiBinary, MultiDiscrete
 from torch import Tensor
 
 from voltrl.envs import spaces
+from voltrl.envs.transfer import to_device
 
 
 def joint_space(observation: Space, agents: int) -> Space:
@@ -53,6 +54,8 @@ def _blanked(space: Space, observations: Mapping[str, Any] | Tensor, present: Te
         entries = spaces.children(space) or {}
         return {key: _blanked(entry, observations[key], present) for key, entry in entries.items()}
     envs, agents = present.shape
-    blank = observations.new_tensor(getattr(space, "start", 0))
+    blank = observations.new_zeros(())
+    if np.any(start := getattr(space, "start", 0)):
+        blank = to_device(torch.tensor(start, dtype=blank.dtype), blank.device)
     shown = present.view(envs, agents, *[1] * (observations.ndim - 2))
     return torch.where(shown, observations, blank).reshape(envs, *_stacked_shape(space, agents))

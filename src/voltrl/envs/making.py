@@ -5,11 +5,15 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from torch import device
+
 from voltrl.envs.contract import BatchedEnv
 from voltrl.envs.copying import Borrowed
 from voltrl.envs.env_spec import INFO
 from voltrl.envs.instances import OneInstanceOnly, SingleInstance, kept_instance
+from voltrl.envs.placing import placing
 from voltrl.envs.seeds import Purpose, env_seeds
+from voltrl.envs.transfer import CPU
 from voltrl.settings import EnvSettings, SetupError
 from voltrl.settings.checks import missing_extra
 from voltrl.settings.importing import GIVEN, import_class
@@ -19,12 +23,16 @@ from voltrl.settings.objects import innermost
 Result = TypeVar("Result")
 
 
-def make_env(settings: EnvSettings, seeds: Sequence[int]) -> BatchedEnv:
-    """The environments that `settings` describe: one per seed, unless their number is fixed."""
+def make_env(settings: EnvSettings, seeds: Sequence[int], learner: device = CPU) -> BatchedEnv:
+    """The environments that `settings` describe: one per seed, unless their number is fixed.
+
+    `learner` is the device that `env.device=learner` means.
+    """
     if kept := kept_instance(settings):
         return kept.lend(seeds)
     require_memory(*env_needs(settings, len(seeds)))
-    env = _adapter(settings).from_settings(settings, seeds)
+    with placing(settings, learner):
+        env = _adapter(settings).from_settings(settings, seeds)
     if isinstance(GIVEN.get(settings.id), Borrowed):
         env.close_envs = lambda: None
     if settings.score is not None:
@@ -34,16 +42,32 @@ def make_env(settings: EnvSettings, seeds: Sequence[int]) -> BatchedEnv:
     return env
 
 
+def follow_learner(settings: EnvSettings, env: BatchedEnv, learner: device) -> None:
+    """Move a simulation that can be moved, once any saved state has been loaded into it."""
+    if settings.device != "cpu":
+        env.run_on(learner)
+
+
 def allows_another(settings: EnvSettings, env: BatchedEnv) -> bool:
     """Whether a second can be made while this one is open."""
     try:
-        another = make_env(settings, env_seeds(0, Purpose.PROBE, 0, 1))
+        another = make_env(settings, env_seeds(0, Purpose.PROBE, 0, 1), env.tensor_device)
     except Exception:  # Each simulator has an error of its own for this.
         return False
     if innermost(another.simulators()[0]) is innermost(env.simulators()[0]):
         return False
     another.close()
     return True
+
+
+def makes_batches(settings: EnvSettings) -> bool:
+    return _adapter(settings).makes_batches(settings)
+
+
+def make_only_instance(settings: EnvSettings, seed: int, learner: device = CPU) -> BatchedEnv:
+    """With all the environments if it can be told how many, since it cannot be made again."""
+    count = settings.num_envs if makes_batches(settings) else 1
+    return make_env(settings, env_seeds(seed, Purpose.PROBE, 0, count), learner)
 
 
 def sharing_if_needed(settings: EnvSettings, work: Callable[[EnvSettings], Result]) -> Result:
@@ -62,7 +86,7 @@ def _keeping(settings: EnvSettings) -> Iterator[None]:
     if kept_instance(settings):
         yield
         return
-    with closing(SingleInstance(settings, make_env(settings, env_seeds(0, Purpose.PROBE, 0, 1)))):
+    with closing(SingleInstance(settings, make_only_instance(settings, 0))):
         yield
 
 

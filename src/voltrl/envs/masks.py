@@ -41,10 +41,19 @@ def read_mask(given: Any, rows: int, action: Space) -> np.ndarray:
         return np.hstack([read_mask(named.get(key), rows, part) for key, part in parts.items()])
     mask = np.asarray(given, bool)
     if mask.size != rows * options:
-        raise SetupError(
-            f"An action mask has {mask.size / rows:g} entries. Give {options}: one for each option."
-        )
+        raise wrong_size(mask.size / rows, options)
     return mask.reshape(rows, options)
+
+
+def wrong_size(flags: float, options: int) -> SetupError:
+    return SetupError(f"An action mask has {flags:g} entries. Give {options}: one for each option.")
+
+
+def given_only_at_times(env_id: str) -> SetupError:
+    return SetupError(
+        f"{env_id} gives info['action_mask'] only at times. "
+        "Give it after every reset and every step."
+    )
 
 
 def _side_by_side(given: Any, rows: int) -> np.ndarray:
@@ -56,10 +65,7 @@ def _side_by_side(given: Any, rows: int) -> np.ndarray:
 def checked_mask(env_id: str, given: Any, action: Space, expected: bool) -> np.ndarray | None:
     """The flags that an environment gave for one agent that is about to act."""
     if (given is not None) != expected:
-        raise SetupError(
-            f"{env_id} gives info['action_mask'] only at times. "
-            "Give it after every reset and every step."
-        )
+        raise given_only_at_times(env_id)
     if given is None:
         return None
     mask = read_mask(given, 1, action)[0].copy()

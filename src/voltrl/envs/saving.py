@@ -67,12 +67,15 @@ class GlobalStreams:
 
     def state_dict(self) -> dict[str, Any]:
         numpy = to_stored(np.random.get_state(legacy=False))
-        return {"python": random.getstate(), "numpy": numpy, "torch": torch.get_rng_state()}
+        state = {"python": random.getstate(), "numpy": numpy, "torch": torch.get_rng_state()}
+        return state | ({"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         random.setstate(state["python"])
         np.random.set_state(from_stored(state["numpy"]))
         torch.set_rng_state(state["torch"].cpu())
+        if "cuda" in state and torch.cuda.is_initialized():
+            torch.cuda.set_rng_state(state["cuda"].cpu())
 
 
 def can_save_gym(env: gymnasium.Env) -> bool:

@@ -1,5 +1,6 @@
 """Gymnasium spaces: which are supported, and how their values become tensors and back."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
@@ -10,6 +11,7 @@ import torch
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
+from voltrl.envs.transfer import to_device
 from voltrl.settings import SetupError
 
 ArraySpace = Box | Discrete | MultiDiscrete | MultiBinary
@@ -128,6 +130,19 @@ def to_tensors(space: Space, observation: Any, batch_shape: tuple[int, ...]) -> 
     return mapped(space, lambda array, batch: _tensor(array, batch, batch_shape), observation)
 
 
+def copy_tensors(space: Space, batch: Any, shape: tuple[int, ...], device: torch.device) -> Any:
+    """As `to_tensors`, for a simulator's own tensors, which it may then write to again."""
+
+    def copy(array: Space, given: Any) -> torch.Tensor:
+        rows, own = to_device(torch.as_tensor(given).detach(), device), array.shape or ()
+        if not _ends_as(rows.shape, own) or rows.numel() != math.prod([*shape, *own]):
+            raise _wrong_shape(array, tuple(rows.shape))
+        dtype = getattr(torch, storage_dtype(array).name)
+        return rows.to(dtype, copy=True, memory_format=torch.contiguous_format).view(*shape, *own)
+
+    return mapped(space, copy, batch)
+
+
 def stack(space: Space, observations: Sequence[Any], batch_shape: tuple[int, ...]) -> Any:
     """As `to_tensors`, from a flat list of single observations."""
 
@@ -151,13 +166,21 @@ def stack(space: Space, observations: Sequence[Any], batch_shape: tuple[int, ...
 
 def _tensor(space: Space, batch: Any, batch_shape: tuple[int, ...]) -> torch.Tensor:
     array, shape = _as_stored(space, batch), space.shape or ()
-    # Reshaping alone would scramble an array whose axes are in another order.
-    given, wanted = ([size for size in each if size != 1] for each in (array.shape, shape))
-    if given[len(given) - len(wanted) :] == wanted:
+    if _ends_as(array.shape, shape):
         with suppress(ValueError):
             return torch.from_numpy(array.reshape((*batch_shape, *shape)))
-    raise SetupError(
-        f"The environment gave arrays of shape {array.shape[1:]} for the space {space}. {_FIX}"
+    raise _wrong_shape(space, array.shape)
+
+
+def _ends_as(batch: Sequence[int], one: Sequence[int]) -> bool:
+    """Reshaping alone would scramble an array whose axes are in another order."""
+    given, wanted = ([size for size in each if size != 1] for each in (batch, one))
+    return given[len(given) - len(wanted) :] == wanted
+
+
+def _wrong_shape(space: Space, batch: tuple[int, ...]) -> SetupError:
+    return SetupError(
+        f"The environment gave arrays of shape {batch[1:]} for the space {space}. {_FIX}"
     )
 
 
@@ -181,6 +204,14 @@ def as_raw(space: Space, tensors: Any) -> Any:
         # `[()]` makes a single Discrete value a scalar, which can index a table or key a dict.
         return tensors.cpu().numpy().astype(space.dtype)[()]
     return _joined(space, [as_raw(entry, tensors[key]) for key, entry in entries.items()])
+
+
+def as_tensors(space: Space, tensors: Any) -> Any:
+    """As `as_raw`, for a simulator of tensors. They are copies, since some clip them in place."""
+    entries = children(space)
+    if entries is None:
+        return tensors.clone(memory_format=torch.contiguous_format)
+    return _joined(space, [as_tensors(entry, tensors[key]) for key, entry in entries.items()])
 
 
 def one_by_one(space: Space, batch: Any) -> Any:

@@ -25,9 +25,11 @@ from voltrl.envs.adapting import checking_kwargs, refuse_running_statistics
 from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.envs.env_spec import AGENTS, AgentGroup, EnvSpec
 from voltrl.envs.gym_rules import takes_num_envs
-from voltrl.envs.gym_vector import GymVectorEnv
+from voltrl.envs.gym_vector import adapt_vector
 from voltrl.envs.instances import make_copies
-from voltrl.envs.spaces import Path, tensor_key, to_tensors
+from voltrl.envs.placing import device_argument, wanted_device
+from voltrl.envs.spaces import Path, copy_tensors, tensor_key
+from voltrl.envs.transfer import device_of
 from voltrl.settings import SetupError, TorchRLSettings
 from voltrl.settings.importing import factories, import_object
 
@@ -52,7 +54,7 @@ class TorchRLEnv(BatchedEnv):
                 f"{settings.id} wraps a vector environment in SAME_STEP mode. Drop the transforms, "
                 "or give it AutoresetMode.DISABLED."
             )
-        return GymVectorEnv(settings, seeds, vector)
+        return adapt_vector(settings, seeds, vector)
 
     def __init__(self, settings: TorchRLSettings, seeds: Sequence[int], env: Any) -> None:
         env.set_seed(seeds[0])
@@ -79,19 +81,22 @@ class TorchRLEnv(BatchedEnv):
                 agents=shown.shape[1:].numel(),
                 masked="action_mask" in shown.keys(),  # noqa: SIM118
             )
-        super().__init__(EnvSpec(groups), env.batch_size[0], settings.max_episode_steps)
+        now = env.reset()
+        limit = settings.max_episode_steps
+        super().__init__(EnvSpec(groups), env.batch_size[0], limit, device_of(now))
         self._env, self._actions, self._homes, self._single = env, actions, homes, single
-        self._now = env.reset()
+        self._now = now
 
     def observe(self) -> Tree:
         view = {}
         for name, group in self.env_spec.groups.items():
             own, slots = _under(self._now, self._homes[name]), (self.num_envs, group.agents)
-            raw = own.cpu().clone().numpy()
-            raw = raw["observation"] if name in self._single else raw
-            view[name] = {"observation": to_tensors(group.observation, raw, slots)}
+            raw = own["observation"] if name in self._single else own.to_dict()
+            view[name] = {
+                "observation": copy_tensors(group.observation, raw, slots, self.tensor_device)
+            }
             if group.masked:
-                view[name]["action_mask"] = own["action_mask"].cpu().reshape(*slots, -1).clone()
+                view[name]["action_mask"] = own["action_mask"].reshape(*slots, -1).clone()
         return view
 
     def step_envs(self, actions: dict[str, Tensor]) -> Tree:
@@ -103,9 +108,9 @@ class TorchRLEnv(BatchedEnv):
                 action = action.round()
             if isinstance(spec, specs.OneHot):
                 action = torch.nn.functional.one_hot(action, spec.shape[-1])
-            self._now[key] = action.reshape(spec.shape).to(self._now.device, spec.dtype)
+            self._now[key] = action.reshape(spec.shape).to(spec.dtype)
         step = self._env.step(self._now)
-        self._now, after = step_mdp(step), step["next"].cpu()
+        self._now, after = step_mdp(step), step["next"]
         for name, home in self._homes.items():
             if isinstance(info := _under(after, home).get("info", None), TensorDict):
                 for slot, own in enumerate(info.reshape(self.num_envs, -1).unbind(1)):
@@ -132,7 +137,18 @@ class TorchRLEnv(BatchedEnv):
         for key, done in zip(self._env.reset_keys, self._env.done_keys_groups, strict=False):
             shape = self._env.full_done_spec[done[0]].shape
             self._now[key] = which.view(-1, *[1] * (len(shape) - 1)).expand(shape).clone()
-        self._now = self._env.reset(self._now).exclude(*self._env.reset_keys)
+        if which.is_cpu:
+            self._now = self._env.reset(self._now).exclude(*self._env.reset_keys)
+            return
+        # The public method reads the flags six times over, and each time the host would wait.
+        fresh = self._env._reset(self._now.copy()).exclude(*self._env.reset_keys)
+        self._now = self._now.exclude(*self._env.reset_keys)
+        for key in self._env.done_keys:
+            fresh[key] = torch.zeros_like(self._now[key])
+        for key, new in fresh.items(include_nested=True, leaves_only=True):
+            if isinstance(old := self._now.get(key, None), Tensor):
+                new = new.where(which.view(-1, *[1] * (new.ndim - 1)), old)
+            self._now[key] = new
 
     def reseed(self, seeds: Sequence[int]) -> None:
         self._env.set_seed(seeds[0])
@@ -171,7 +187,7 @@ def _make(settings: TorchRLSettings, seeds: Sequence[int]) -> EnvBase:
 
     def make(**more: Any) -> EnvBase:
         with checking_kwargs(settings):
-            env = maker(**settings.kwargs, **more)
+            env = maker(**device_argument(maker) | settings.kwargs, **more)
         if not isinstance(env, EnvBase) or len(env.batch_size) not in (1, len(more)):
             raise SetupError(
                 f"env.id={settings.id} must give a TorchRL environment whose batch_size is [] or "
@@ -180,6 +196,8 @@ def _make(settings: TorchRLSettings, seeds: Sequence[int]) -> EnvBase:
         for wrapper in factories("env.wrappers", settings.wrappers):
             transform: Transform = wrapper()
             env = TransformedEnv(env, transform)
+        if (device := wanted_device()) not in (None, env.device or torch.device("cpu")):
+            env = env.to(device)
         for layer in env.modules():
             refuse_running_statistics(layer)
         return env

@@ -16,6 +16,7 @@ from vmas.simulator.scenario import BaseScenario
 from voltrl.envs.adapting import group_by_spaces
 from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.envs.env_spec import AgentGroup, EnvSpec
+from voltrl.envs.placing import device_argument
 from voltrl.settings import SetupError, VmasSettings
 from voltrl.settings.checks import suggest
 from voltrl.settings.importing import import_class
@@ -33,7 +34,7 @@ class VmasEnv(BatchedEnv):
             continuous_actions=settings.continuous_actions,
             seed=seeds[0],
             dict_spaces=True,
-            **settings.kwargs,
+            **device_argument(vmas.make_env) | settings.kwargs,
         )
         own = {
             name: (
@@ -44,7 +45,8 @@ class VmasEnv(BatchedEnv):
         }
         teams = group_by_spaces(own)
         groups = {name: AgentGroup(*own[team[0]], len(team)) for name, team in teams.items()}
-        super().__init__(EnvSpec(groups), len(seeds), settings.max_episode_steps)
+        device = torch.empty(0, device=world.device).device
+        super().__init__(EnvSpec(groups), len(seeds), settings.max_episode_steps, device)
         self._world = world
         self._teams = teams
         self._random = list(Environment.vmas_random_state)
@@ -69,6 +71,7 @@ class VmasEnv(BatchedEnv):
         return {"done": done} | {name: {"reward": reward} for name, reward in paid.items()}
 
     def reset_envs(self, which: Tensor) -> None:
+        which = self.on_host(which)
         with self._own_random_stream():
             if which.all():
                 self._world.reset(return_observations=False)

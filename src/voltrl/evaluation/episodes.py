@@ -21,7 +21,8 @@ from voltrl.envs.calls import EnvCall
 from voltrl.envs.contract import BatchedEnv
 from voltrl.envs.env_spec import INFO, rollout_bytes
 from voltrl.envs.instances import kept_instance
-from voltrl.envs.making import env_blame, make_env
+from voltrl.envs.making import env_blame, follow_learner, make_env
+from voltrl.envs.transfer import CPU
 from voltrl.evaluation.metrics import VERSUS, require_reported
 from voltrl.policies.policy import Policy
 from voltrl.settings import EnvSettings, EvalSettings, GameSettings
@@ -36,14 +37,21 @@ class Evaluator:
     """Holds one environment per seed, for each of the settings' `evaluations` and opponents.
 
     Each call of `play` starts new episodes in them. `total_envs` counts those of other processes
-    too, if the evaluation is shared out.
+    too, if the evaluation is shared out. `learner` is the device that `env.device=learner` means.
     """
 
     def __init__(
-        self, env: EnvSettings, seeds: Sequence[int], settings: EvalSettings, total_envs: int = 0
+        self,
+        env: EnvSettings,
+        seeds: Sequence[int],
+        settings: EvalSettings,
+        total_envs: int = 0,
+        learner: torch.device = CPU,
     ) -> None:
-        self._total_envs = total_envs or len(seeds)
-        self._envs = [pair for each in env.evaluations() for pair in _with_opponents(each, seeds)]
+        self._env_settings, self._total_envs = env, total_envs or len(seeds)
+        self._envs = [
+            x for each in env.evaluations() for x in _with_opponents(each, seeds, learner)
+        ]
         cap = settings.max_episode_steps
         for made, _ in self._envs:
             made.use_global_state(central=False)
@@ -107,6 +115,7 @@ class Evaluator:
     ) -> Generator[None, None, TensorDict]:
         owed = episodes_of_each(episodes, env.num_envs)
         seed = self._random.getrandbits(63)
+        follow_learner(self._env_settings, env, policy.device)
         runner = PolicyRunner(policy, env, seed, self._settings.deterministic)
         env.rewind(self._total_envs)
         collector = make_collector(env, runner, _STEPS_BETWEEN_COUNTS)
@@ -131,9 +140,11 @@ class Evaluator:
         )
 
 
-def _with_opponents(env: EnvSettings, seeds: Sequence[int]) -> list[tuple[BatchedEnv, str | None]]:
+def _with_opponents(
+    env: EnvSettings, seeds: Sequence[int], learner: torch.device
+) -> list[tuple[BatchedEnv, str | None]]:
     """The environments to play, each with its opponent's label. The first gives the score."""
-    game = make_env(env, seeds)
+    game = make_env(env, seeds, learner)
     opponents = evaluation_opponents(env, game) if isinstance(env, GameSettings) else {}
     made: list[tuple[BatchedEnv, str | None]] = [] if "rival" in opponents else [(game, None)]
     for label, name in opponents.items():

@@ -103,7 +103,7 @@ def measure(policy: Policy, env: EnvSettings, seed: int, settings: EvalSettings)
 def _measure(policy: Policy, env: EnvSettings, seed: int, settings: EvalSettings) -> dict[str, Any]:
     seeds = env_seeds(seed, Purpose.TEST, 0, env_count(settings.episodes, env.num_envs))
     seed_global_streams(seeds[0])
-    with closing(Evaluator(env, seeds, settings)) as evaluator:
+    with closing(Evaluator(env, seeds, settings, learner=policy.device)) as evaluator:
         policy.env_spec.require_compatible(spec := evaluator.env_spec)
         if (trained := policy.env_spec.label) != spec.label:
             print(

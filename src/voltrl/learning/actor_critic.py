@@ -1,8 +1,12 @@
 """What the algorithms that learn from advantages share."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from voltrl.collectors.trajectories import Trajectories
+from voltrl.envs.transfer import to_device
 from voltrl.learning.batch import PolicyOutput, TrainBatch
 from voltrl.learning.gradient import GradientAlgorithm
 from voltrl.objectives import advantages, losses
@@ -54,19 +58,19 @@ class ActorCriticAlgorithm(GradientAlgorithm):
         return value, *advantages.gae(*outcome, algo.gamma, algo.gae_lambda)
 
     def normalize_advantages(self, advantage: Tensor, batch: TrainBatch) -> Tensor:
-        valid, agent, count = batch.valid, batch.steps["agent"], batch.network.group.agents
+        own, agent, count = batch.at_decisions, batch.steps["agent"], batch.network.group.agents
         if self.algo.center_across_envs:
-            steps = valid.shape[1]
+            steps = agent.shape[1]
             alike = agent * steps + torch.arange(steps, device=agent.device)
-            mean = moments_by(advantage[valid], alike[valid], count * steps).mean
+            mean = moments_by(own(advantage), own(alike), count * steps).mean
             advantage = advantage - mean[alike].float()
         if not self.algo.normalize_advantages:
             return advantage
         if self.algo.advantages_per_agent:
-            _, mean, variance = moments_by(advantage[valid], agent[valid], count, pooled=True)
+            _, mean, variance = moments_by(own(advantage), own(agent), count, pooled=True)
             mean, variance = mean[agent].float(), variance[agent].float()
         else:
-            _, mean, variance = moments_of(advantage[valid], pooled=True)
+            _, mean, variance = moments_of(own(advantage), pooled=True)
         std = variance.sqrt().clamp(min=self.algo.min_advantage_std)
         if share := self.algo.min_relative_advantage_std:
             returns = batch.network.value_head.normalizer
@@ -75,15 +79,34 @@ class ActorCriticAlgorithm(GradientAlgorithm):
 
     def update_value_norm(self, batch: TrainBatch, target: Tensor) -> None:
         if self.policy_settings.normalize_values:
-            batch.network.value_head.update(moments_of(target[batch.valid], pooled=True))
+            batch.network.value_head.update(moments_of(batch.at_decisions(target), pooled=True))
 
-    def scheduled_clip(self) -> float:
+    def make_batches(
+        self, groups: dict[str, Trajectories], chunk_length: int = 1
+    ) -> list[TrainBatch]:
+        if self.compiles:
+            # A compiled function would keep the first value of a plain number.
+            now = torch.tensor([self.scheduled_clip(), self._entropy_weight])
+            self._compiled_clip, self._compiled_weight = (
+                to_device(x.clone(), self.device) for x in now
+            )
+        return super().make_batches(groups, chunk_length)
+
+    def scheduled_clip(self) -> Any:
+        """A number; or in a compiled function, a tensor that holds it."""
+        if torch.compiler.is_compiling():
+            return self._compiled_clip
         return self.scheduled(self.algo.clip, self.algo.clip_schedule)
 
     def weighted_entropy(self, entropy: Tensor) -> Tensor | float:
-        weight = self.scheduled(self.algo.entropy_weight, self.algo.entropy_schedule)
+        if torch.compiler.is_compiling():
+            return self._compiled_weight * entropy
         # Times 0, it would still cost a backward pass.
-        return weight * entropy if weight else 0
+        return weight * entropy if (weight := self._entropy_weight) else 0
+
+    @property
+    def _entropy_weight(self) -> float:
+        return self.scheduled(self.algo.entropy_weight, self.algo.entropy_schedule)
 
     def record_losses(
         self, policy_loss: Tensor, value_loss: Tensor, entropy: Tensor, log_ratio: Tensor

@@ -42,6 +42,9 @@ class Algorithm(Reporting):
     network_class: type[Network] = ActorCritic
     """What acts for each group of agents. Checkpoints name it."""
     mixes_precision = True
+    can_compile = False
+    compiles = False
+    """Whether acting and the update go through `torch.compile`. The setting `compile` sets it."""
 
     def __init__(self, algo: AlgoSettings, policy: PolicySettings | None = None) -> None:
         super().__init__()
@@ -109,6 +112,12 @@ class Algorithm(Reporting):
             )
         if precision != "32-true" and not self.mixes_precision:
             raise SetupError(f"{type(self).__name__} needs float32. Set precision=32-true.")
+        if self.compiles and not self.can_compile:
+            raise SetupError(f"{type(self).__name__} has nothing to compile. Set compile=false.")
+        if self.trainer.strategy.root_device.type == "mps":
+            raise SetupError(
+                "Apple's GPUs lack the float64 of the statistics. Set accelerator=cpu."
+            )
         super().setup(stage)
         if not hasattr(self, "policy"):
             self._make_policy(stage)

@@ -1,6 +1,7 @@
 """A group's trajectories, made ready for a network to go over many times."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +9,12 @@ from torch import Generator, Tensor
 
 from voltrl._compat import KeepsReleasedNames
 from voltrl.collectors.trajectories import Trajectories
+from voltrl.envs.transfer import device_of, to_device
 from voltrl.objectives.advantages import successor
+from voltrl.objectives.moments import Moments
+from voltrl.objectives.ranks import count_over_ranks
+from voltrl.policies.compiling import pad_rows
+from voltrl.policies.encoders import Repeated
 from voltrl.policies.network import Network
 
 
@@ -30,6 +36,24 @@ class PolicyOutput(NamedTuple):
         return PolicyOutput(*(part[mask] for part in self))
 
 
+def run_network(
+    network: Network,
+    inputs: list[Any],
+    raw: Tensor,
+    mask: Tensor | None,
+    bounds: bool,
+    *memory: Any,
+) -> tuple[PolicyOutput, Tensor | None]:
+    """Its output for these decisions, and the `rnn_state` after them."""
+    distribution, rnn_state, value, features = network(inputs, mask, *memory)
+    log_prob = distribution.log_prob(raw)
+    value = torch.zeros_like(log_prob) if value is None else value
+    features = log_prob.new_zeros(len(raw), 0) if features is None else features
+    bounded = bounds and hasattr(distribution, "out_of_bounds")
+    beyond = distribution.out_of_bounds() if bounded else torch.zeros_like(log_prob)
+    return PolicyOutput(log_prob, distribution.entropy(), value, features, beyond), rnn_state
+
+
 class TrainBatch(KeepsReleasedNames):
     """Tensors are [agents, steps]. An index counts through them flat, as `Tensor.take` does.
 
@@ -37,21 +61,38 @@ class TrainBatch(KeepsReleasedNames):
         group: the name of a group of agents.
         trajectories, network: that group's.
         chunk_length: with memory, how many steps in a row a minibatch trains on together.
+        device: the network's. By default it is where the observations are.
+        compiled: `run_network`, compiled. It is given batches of only a few shapes.
     """
 
     def __init__(
-        self, group: str, trajectories: Trajectories, network: Network, chunk_length: int = 1
+        self,
+        group: str,
+        trajectories: Trajectories,
+        network: Network,
+        chunk_length: int = 1,
+        device: torch.device | None = None,
+        compiled: Callable[..., Any] | None = None,
     ) -> None:
-        self.group, self.network = group, network
+        self.group, self.network, self._compiled = group, network, compiled
+        self._device = device or device_of(trajectories.steps)
+        # Indices are worked out from these, so that the host never waits to learn a shape.
+        self._host = {
+            key: trajectories.steps[key].cpu()
+            for key in ("valid", "filled", "state_index")
+            if key in trajectories.steps
+        }
+        trajectories = trajectories.to(self._device)
         self.steps = trajectories.steps.copy()
         self.valid: Tensor = self.steps["valid"]
         """Which steps are decisions. The others are padding, or a last observation."""
-        self.decisions = self.valid.flatten().nonzero()[:, 0]
+        self._decisions = self._host["valid"].flatten().nonzero()[:, 0]
+        self.decisions = to_device(self._decisions, self._device)
         """The indices of those."""
         self.measures_bounds = False
         """Whether outputs have `out_of_bounds`, which takes time."""
         self._chunk_length = min(chunk_length, self.valid.shape[1])
-        self._grid = torch.arange(self.valid.numel(), device=self.valid.device).view_as(self.valid)
+        self._grid = torch.arange(self.valid.numel()).view(self.valid.shape)
         self._flat = {
             key: self.steps[key].flatten(0, 1).clone()
             for key in ("raw_action", "action_mask", "rnn_state", "episode_start")
@@ -60,6 +101,21 @@ class TrainBatch(KeepsReleasedNames):
         self.observations = trajectories.observations()
         # Normalising once serves every epoch, since the statistics move only between updates.
         self._inputs = network.prepare(self.observations)
+
+    @cached_property
+    def decisions_of_all_ranks(self) -> int:
+        return count_over_ranks(len(self._decisions), self._device)
+
+    def at_decisions(self, steps: Tensor) -> Tensor:
+        """`steps[valid]`, which on a GPU would make the host wait."""
+        return steps.flatten(0, 1).index_select(0, self.decisions)
+
+    def observation_moments(self) -> dict[int, Moments]:
+        """Of all ranks' decisions, as `Network.add_moments` takes them."""
+        given = dict(self.observations)
+        if "state_index" in given:
+            given["state_index"] = self._host["state_index"].flatten()
+        return self.network.observation_moments(given, self._decisions, pooled=True)
 
     def inputs(self, indices: Tensor | None = None) -> list[Any]:
         """The normalised observations of these steps, or of all, as a trunk takes them."""
@@ -71,8 +127,8 @@ class TrainBatch(KeepsReleasedNames):
 
     def evaluate_with_grad(self) -> PolicyOutput:
         """The network's output for all steps, in one pass. That of padding is 0."""
-        indices, output, _ = self._evaluate(self._grid, self.steps["filled"])
-        size, shape = self.valid.numel(), self.valid.shape
+        indices, output, _ = self._evaluate(self._grid, self._host["filled"])
+        size, shape, indices = self.valid.numel(), self.valid.shape, self._upload(indices)
         whole = (x.new_zeros(size, *x.shape[1:]).index_copy(0, indices, x) for x in output)
         return PolicyOutput(*(part.unflatten(0, shape) for part in whole))
 
@@ -90,13 +146,13 @@ class TrainBatch(KeepsReleasedNames):
         whole = torch.zeros(3, self.valid.numel(), device=self.valid.device)
         recurrent = bool(self.network.memory_size)
         blocks = self._grid.split(self._chunk_length, 1) if recurrent else [self._grid.view(-1, 1)]
-        filled = self.steps["filled"].flatten()
+        filled = self._host["filled"].flatten()
         for block in blocks:
             for chunks in block[filled[block[:, 0]]].split(max(1, batch_size // block.shape[1])):
                 indices, output, rnn_state = self._evaluate(chunks)
-                whole[:, indices] = torch.stack(output[:3])
+                whole[:, self._upload(indices)] = torch.stack(output[:3])
                 if rnn_state is not None and block is not blocks[-1]:
-                    self._flat["rnn_state"][chunks[:, -1] + 1] = rnn_state
+                    self._flat["rnn_state"][self._upload(chunks[:, -1] + 1)] = rnn_state
         log_prob, entropy, value = whole.unflatten(1, self.valid.shape)
         features = value.new_zeros(*value.shape, 0)
         return PolicyOutput(log_prob, entropy, value, features, torch.zeros_like(value))
@@ -109,18 +165,21 @@ class TrainBatch(KeepsReleasedNames):
         Each is as in `Minibatch.groups`. With memory, a share is made of whole chunks.
         """
         if not self.network.memory_size:
-            for indices in _shares(self.decisions, count, generator):
+            for indices in self._upload(_shuffled(self._decisions, generator)).tensor_split(count):
                 yield self, *self._evaluate(indices[:, None])[:2]
             return
         spare = -self.valid.shape[1] % self._chunk_length
         chunks, filled, valid = (
             torch.nn.functional.pad(steps, (0, spare)).view(-1, self._chunk_length)
-            for steps in (self._grid, self.steps["filled"], self.valid)
+            for steps in (self._grid, self._host["filled"], self._host["valid"])
         )
-        for picked in _shares(valid.any(1).nonzero()[:, 0], count, generator):
+        for picked in _shuffled(valid.any(1).nonzero()[:, 0], generator).tensor_split(count):
             indices, output, _ = self._evaluate(chunks[picked], filled[picked])
-            keep = self.valid.take(indices)
-            yield self, indices[keep], output.select(keep)
+            keep = self._host["valid"].take(indices).nonzero()[:, 0]
+            yield self, self._upload(indices[keep]), output.select(self._upload(keep))
+
+    def _upload(self, indices: Tensor) -> Tensor:
+        return to_device(indices, self._device)
 
     def _evaluate(
         self, chunks: Tensor, filled: Tensor | None = None
@@ -130,24 +189,52 @@ class TrainBatch(KeepsReleasedNames):
         Returns:
             The indices that were run, their output, and the `rnn_state` after the last of them.
         """
+        recurrent = self.network.memory_size
+        # Unrolling whole trajectories would take minutes to compile.
+        if (
+            self._compiled
+            and len(chunks)
+            and not (recurrent and chunks.shape[1] > self._chunk_length)
+        ):
+            return self._evaluate_padded(self._compiled, chunks, filled)
         if filled is None:
             indices, counts = chunks.T.flatten(), [len(chunks)] * chunks.shape[1]
         else:
             longest_first = filled.sum(1).argsort(descending=True, stable=True)
             chunks, filled = chunks[longest_first], filled[longest_first]
             indices, counts = chunks.T[filled.T], [n for n in filled.sum(0).tolist() if n] or [0]
-        flat, memory = self._flat, []
+        return indices, *self._run(run_network, indices, chunks[:, 0], counts)
+
+    def _evaluate_padded(
+        self, run: Callable[..., Any], chunks: Tensor, filled: Tensor | None
+    ) -> tuple[Tensor, PolicyOutput, Tensor | None]:
+        """The same in one of a few shapes. What is added to fill that is run, and then dropped."""
+        if not self.network.memory_size:
+            indices = chunks.T.flatten() if filled is None else chunks.T[filled.T]
+            if not len(indices):
+                return indices, *self._run(run_network, indices, indices, [0])
+            output, _ = self._run(run, pad_rows(indices), indices, [])
+            return indices, PolicyOutput(*(part[: len(indices)] for part in output)), None
+        whole = torch.nn.functional.pad(pad_rows(chunks), (0, self._chunk_length - chunks.shape[1]))
+        real = torch.zeros_like(whole, dtype=torch.bool)
+        real[: len(chunks), : chunks.shape[1]] = True if filled is None else filled
+        indices, keep = whole.T.flatten(), real.T.flatten().nonzero()[:, 0]
+        output, rnn_state = self._run(run, indices, whole[:, 0], [len(whole)] * whole.shape[1])
+        return indices[keep], output.select(self._upload(keep)), rnn_state[: len(chunks)]
+
+    def _run(
+        self, run: Callable[..., Any], indices: Tensor, firsts: Tensor, counts: list[int]
+    ) -> tuple[PolicyOutput, Any]:
+        flat, memory, indices = self._flat, [], self._upload(indices)
         mask = flat["action_mask"][indices] if "action_mask" in flat else None
         if self.network.memory_size:
-            memory = [flat["rnn_state"][chunks[:, 0]], flat["episode_start"][indices].split(counts)]
-        distribution, rnn_state, value, features = self.network(self.inputs(indices), mask, *memory)
-        log_prob = distribution.log_prob(flat["raw_action"].index_select(0, indices))
-        value = torch.zeros_like(log_prob) if value is None else value
-        features = log_prob.new_zeros(len(indices), 0) if features is None else features
-        bounded = self.measures_bounds and hasattr(distribution, "out_of_bounds")
-        beyond = distribution.out_of_bounds() if bounded else torch.zeros_like(log_prob)
-        output = PolicyOutput(log_prob, distribution.entropy(), value, features, beyond)
-        return indices, output, rnn_state
+            starts = flat["episode_start"][indices].split(counts)
+            memory = [flat["rnn_state"][self._upload(firsts)], starts]
+        inputs, raw = self.inputs(indices), flat["raw_action"].index_select(0, indices)
+        if run is not run_network:
+            # A table's length changes from one rollout to the next.
+            inputs = [x.whole() if isinstance(x, Repeated) else x for x in inputs]
+        return run(self.network, inputs, raw, mask, self.measures_bounds, *memory)
 
 
 class Minibatch(NamedTuple):
@@ -159,6 +246,5 @@ class Minibatch(NamedTuple):
     """Of each decision. It is the same on all ranks, however the decisions fall among them."""
 
 
-def _shares(items: Tensor, count: int, generator: Generator) -> tuple[Tensor, ...]:
-    order = torch.randperm(len(items), generator=generator).to(items.device)
-    return items[order].tensor_split(count)
+def _shuffled(items: Tensor, generator: Generator) -> Tensor:
+    return items[torch.randperm(len(items), generator=generator)]

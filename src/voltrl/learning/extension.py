@@ -103,5 +103,5 @@ class Extensions(nn.ModuleList):
                     f"{type(extension).__name__}.{method} gave shape {shape}. "
                     f"Give a tensor of shape {list(like.shape)}, with one number for each step."
                 )
-            self._record(**{f"{name}_{method}": given if more else given[batch.valid]})
+            self._record(**{f"{name}_{method}": given if more else batch.at_decisions(given)})
             yield given

@@ -11,22 +11,28 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from voltrl._compat import with_stored_optimizer
+from voltrl._compat import fuse_stored_adam, with_stored_optimizer
 from voltrl.collectors.rollouts import Rollout
 from voltrl.collectors.trajectories import Trajectories
 from voltrl.data.base import EnvDataModule
 from voltrl.learning import soap
 from voltrl.learning.algorithm import Algorithm
-from voltrl.learning.batch import Minibatch, TrainBatch
+from voltrl.learning.batch import Minibatch, TrainBatch, run_network
 from voltrl.learning.extension import Extensions
-from voltrl.objectives.ranks import copy_from_first_rank, sum_over_ranks
+from voltrl.learning.records import Records
+from voltrl.objectives.ranks import copy_from_first_rank
+from voltrl.policies.compiling import Function
 from voltrl.policies.sizes import PolicySize
 from voltrl.settings import GradientSettings, PolicySettings, SetupError
 from voltrl.settings.memory import Need, blame
 
+_MOST_AUTO_MINIBATCHES = 16
+
 
 class GradientAlgorithm(Algorithm):
     """A subclass writes `learn`. It is given an optimiser, schedules, DDP and the extensions."""
+
+    can_compile = True
 
     def __init__(self, algo: GradientSettings, policy: PolicySettings | None = None) -> None:
         super().__init__(algo, policy)
@@ -36,7 +42,8 @@ class GradientAlgorithm(Algorithm):
                 "Use policy.layer_norm=true instead."
             )
         self.algo, self.extensions = algo, Extensions(self.record)
-        self._recorded: dict[str, list[Tensor]] = defaultdict(list)
+        self._records = Records()
+        self._compiled: dict[Any, Any] = {}
         self._shuffling, self._shuffled_at = torch.Generator(), -1
 
     def setup(self, stage: str) -> None:
@@ -67,10 +74,20 @@ class GradientAlgorithm(Algorithm):
     def make_batches(
         self, groups: dict[str, Trajectories], chunk_length: int = 1
     ) -> list[TrainBatch]:
-        return [
-            TrainBatch(name, trajectories.to(self.device), self.policy.networks[name], chunk_length)
-            for name, trajectories in groups.items()
-        ]
+        options = (chunk_length, self.device, self.compiled(run_network) if self.compiles else None)
+        networks = self.policy.networks
+        return [TrainBatch(name, own, networks[name], *options) for name, own in groups.items()]
+
+    def compiled(self, function: Function, by_row: bool = False) -> Function:
+        """The function itself; or under `compile=true`, a compiled one that may call `record`.
+
+        `by_row` is for one that treats each row of its tensors alone. Their number may then vary.
+        """
+        if not self.compiles:
+            return function
+        if function not in self._compiled:
+            self._compiled[function] = self._records.compiled(function, self.device, by_row)
+        return self._compiled[function]
 
     def compute_rewards(self, batch: TrainBatch, clip: float | None = None) -> Tensor:
         """The environment's rewards, cut to that size, and then the extensions' on top."""
@@ -83,6 +100,17 @@ class GradientAlgorithm(Algorithm):
             self._shuffling.manual_seed(hash((self.data.seed, self.global_rank, self.version)))
             self._shuffled_at = self.version
         return self._shuffling
+
+    def minibatch_size(self, decisions: float) -> int:
+        """What `algo.minibatch_size` means for a rollout with so many. Without it, they all."""
+        size = getattr(self.algo, "minibatch_size", math.ceil(decisions) or 1)
+        if size == "auto":
+            usual = getattr(type(self.algo), "minibatch_size")  # noqa: B009
+            return max(
+                usual if isinstance(usual, int) else 1,
+                math.ceil(decisions / _MOST_AUTO_MINIBATCHES),
+            )
+        return size
 
     def minibatches(self, batches: list[TrainBatch], size: int) -> Iterator[Minibatch]:
         """One epoch, in a random order. The network runs on each minibatch when it is asked for."""
@@ -109,16 +137,14 @@ class GradientAlgorithm(Algorithm):
         optimizer.step()
 
     def decisions_per_rank(self, groups: list[TrainBatch]) -> float:
-        own = torch.tensor(sum(len(batch.decisions) for batch in groups), device=self.device)
-        return int(sum_over_ranks(own)) / self.trainer.world_size
+        return sum(batch.decisions_of_all_ranks for batch in groups) / self.trainer.world_size
 
     @torch.no_grad()
     def update_normalizers(self, groups: list[TrainBatch]) -> None:
         """Only after an update, so that it sees each observation just as the actor did."""
         for batch in groups:
             self.extensions.update(batch)
-            network, given = batch.network, batch.observations
-            network.add_moments(network.observation_moments(given, batch.decisions, pooled=True))
+            batch.network.add_moments(batch.observation_moments())
 
     def lr_factors(self) -> dict[Tensor, float]:
         """The weights that learn at some multiple of `algo.lr`."""
@@ -137,17 +163,18 @@ class GradientAlgorithm(Algorithm):
         for weight in self.parameters():
             by_factor[factors.get(weight, 1)].append(weight)
         groups = [{"params": part, "lr": lr * factor} for factor, part in by_factor.items()]
-        # A fused step would unscale float16 gradients by itself, after they had been clipped.
-        return torch.optim.Adam(groups, lr, eps=1e-5, fused=not self._scales_loss)
+        return torch.optim.Adam(groups, lr, eps=1e-5, fused=True)
 
     @property
-    def _scales_loss(self) -> bool:
-        return getattr(self.trainer.precision_plugin, "scaler", None) is not None
+    def _scaler(self) -> torch.amp.GradScaler | None:
+        return getattr(self.trainer.precision_plugin, "scaler", None)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         self.algo = self._algo_settings = with_stored_optimizer(self.algo, checkpoint["voltrl"])
         self.schedules = self.algo.schedules()
+        if type(self).configure_optimizers is GradientAlgorithm.configure_optimizers:
+            fuse_stored_adam(checkpoint)
 
     def on_train_start(self) -> None:
         super().on_train_start()
@@ -160,6 +187,10 @@ class GradientAlgorithm(Algorithm):
         self._clip_groups = self.grad_clip_groups() + [part for part in extensions if part]
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        if self._scaler and getattr(optimizer, "_step_supports_amp_scaling", False):
+            # Such a step skips itself without making the host wait. But Lightning leaves the
+            # unscaling to it, which would be after the clipping.
+            self._scaler.unscale_(optimizer)
         limit = self.algo.max_grad_norm or math.inf
         each = ([w.grad for w in part if w.grad is not None] for part in self._clip_groups)
         norms = [_clip(grads, limit) for grads in each if grads]
@@ -172,26 +203,23 @@ class GradientAlgorithm(Algorithm):
 
     def record(self, **metrics: Tensor) -> None:
         """Log each as `learn/NAME`: the mean of all that is recorded for it in this update."""
-        for name, values in metrics.items():
-            self._recorded[name].append(values.detach())
+        self._records.add(metrics)
 
     def pop_metrics(self) -> dict[str, float]:
         """The means of what was recorded since the last call."""
-        recorded, self._recorded = self._recorded, defaultdict(list)
+        # The scaler skips a step whose gradients overflow, which is how it finds its scale.
+        recorded = self._records.pop(may_overflow=["grad_norm"] if self._scaler else [])
         optimizer = self.trainer.optimizers[0]
         rate = optimizer.defaults["lr"] if isinstance(optimizer, soap.SOAP) else self._rates[0]
         means = {"learn/lr": self.scheduled(rate, self.algo.lr_schedule)}
-        for name, parts in recorded.items():
-            whole = torch.cat([part.flatten() for part in parts]).float()
-            if name == "grad_norm" and self._scales_loss:
-                # The scaler skips a step whose gradients overflow, which is how it finds its scale.
-                taken = whole.isfinite()
-                means["learn/skipped_steps"], whole = float((~taken).sum()), whole[taken]
-                if not len(whole):
+        for name, (mean, count, non_finite) in recorded.items():
+            if name == "grad_norm" and self._scaler:
+                means["learn/skipped_steps"] = non_finite
+                if non_finite == count:
                     continue
-            means[f"learn/{name}"] = float(whole.mean())
-            if name.endswith(("loss", "entropy")) and len(whole):
-                self.require_finite(name.replace("_", " "), whole.abs().max())
+            means[f"learn/{name}"] = mean
+            if name.endswith(("loss", "entropy")) and non_finite:
+                self.require_finite(name.replace("_", " "), torch.tensor(math.nan))
         if "grad_norm" in recorded:
             for text in self.extensions.unused():
                 self.warn_once(f"{type(self).__name__} does not use {text}.")
@@ -200,10 +228,10 @@ class GradientAlgorithm(Algorithm):
     def lag(self, rollout: Rollout) -> dict[str, float]:
         """How old the samples are, as they reach the learner."""
         versions = [part.steps["version"][part.steps["valid"]] for part in rollout.groups.values()]
-        updates, now = self.version - torch.cat(versions).double(), time.time()
+        updates, now = self.version - torch.cat(versions).double().cpu(), time.time()
         return {
             "lag/updates": float(updates.mean()),
-            "lag/updates_max": max(updates.tolist(), default=0),
+            "lag/updates_max": float(updates.max()) if len(updates) else 0,
             "lag/seconds": now - (rollout.began_at + rollout.ended_at) / 2,
             "lag/seconds_max": now - rollout.began_at,
         }
@@ -211,7 +239,7 @@ class GradientAlgorithm(Algorithm):
     def update_needs(self, data: EnvDataModule, size: PolicySize) -> list[Need]:
         batches = {name: data.batch_decisions(each) for name, each in data.env_spec.groups.items()}
         total = sum(count for count, _ in batches.values())
-        minibatches = -(-total // getattr(self.algo, "minibatch_size", total or 1)) or 1
+        minibatches = -(-total // self.minibatch_size(total)) or 1
         # The gradients, and the optimiser's two moments.
         needs = [Need(3 * size.weights, size.blame, "device")]
         for name, (count, batch) in batches.items():

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from voltrl.data.base import EnvDataModule
 from voltrl.data.transitions import TransitionDataModule, TransitionRollout
+from voltrl.envs.transfer import move
 from voltrl.learning.batch import Minibatch, TrainBatch
 from voltrl.learning.gradient import GradientAlgorithm
 from voltrl.objectives.advantages import n_step_target
@@ -17,6 +18,7 @@ from voltrl.objectives.moments import moments_of
 from voltrl.objectives.ranks import copy_from_first_rank
 from voltrl.policies.action_values import ActionValueNetwork
 from voltrl.policies.sizes import PolicySize
+from voltrl.replay.priorities import PriorityUpdates
 from voltrl.replay.transitions import TransitionBuffer
 from voltrl.settings import OffPolicySettings, PolicySettings, SetupError
 from voltrl.settings.memory import Need
@@ -101,8 +103,9 @@ class OffPolicyAlgorithm(GradientAlgorithm):
         metrics = self.lag(rollout)
         with self.without_autocast():
             self.update_normalizers(self.make_batches(rollout.groups))
-            for _ in range(rollout.updates if self.warmed_up else 0):
-                self._update(rollout.buffers)
+            with PriorityUpdates() as self._priorities:
+                for _ in range(rollout.updates if self.warmed_up else 0):
+                    self._update(rollout.buffers)
         if self.algo.optimizer == "soap":
             # Its matrix products round differently on ranks that use other numbers of threads.
             copy_from_first_rank(list(self.parameters()))
@@ -116,7 +119,7 @@ class OffPolicyAlgorithm(GradientAlgorithm):
     def update_normalizers(self, groups: list[TrainBatch]) -> None:
         super().update_normalizers(groups)
         for batch in groups if self.algo.normalize_rewards else ():
-            reward = self._clipped(batch.steps["reward"][batch.valid]).double()
+            reward = self._clipped(batch.at_decisions(batch.steps["reward"])).double()
             self.networks[batch.group].rewards.update(moments_of(reward, pooled=True))
 
     def update_needs(self, data: EnvDataModule, size: PolicySize) -> list[Need]:
@@ -142,11 +145,9 @@ class OffPolicyAlgorithm(GradientAlgorithm):
         """The loss on a batch from this buffer."""
         network = self.networks[group]
         sample = buffer.sample(self.algo.n_step)
-        size, steps = len(sample.weights), dict(sample.steps.to(self.device).items())
-        reward, valid, terminated, weights = (
-            x.to(self.device)
-            for x in (sample.reward, sample.valid, sample.terminated, sample.weights)
-        )
+        size, given = len(sample.weights), (sample.reward, sample.valid, sample.terminated)
+        whole_sample = (dict(sample.steps.items()), *given, sample.weights)
+        steps, reward, valid, terminated, weights = move(whole_sample, self.device)
         reward, extra = self._clipped(reward), []
         if self.extensions:
             whole = self.make_batches({group: buffer.trajectories(sample)})[0]
@@ -170,7 +171,7 @@ class OffPolicyAlgorithm(GradientAlgorithm):
             weights,
         )
         loss, errors = self.compute_loss(batch)
-        buffer.update_priority(sample.indices[:, 0], errors.detach())
+        self._priorities.put(buffer, sample.indices[:, 0], errors.detach())
         self.record(replay_age=self.version - steps["version"][:size], replay_weight=weights)
         return reduce(torch.add, extra, loss)
 

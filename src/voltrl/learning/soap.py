@@ -28,13 +28,16 @@ class SOAP(torch.optim.Optimizer):
         max_dim: a longer side of a matrix is not rotated, since that costs its length squared.
     """
 
+    # GradScaler then hands over `found_inf`, in place of reading it before every step.
+    _step_supports_amp_scaling = True
+
     def __init__(self, groups: list[dict[str, Any]], lr: float, max_dim: int) -> None:
         super().__init__(groups, {"lr": lr, "max_dim": max_dim})
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure and closure()
         with torch.no_grad():
-            vectors = []
+            vectors, kept = [], self._drop_overflow()
             for group in self.param_groups:
                 weights = group["params"]
                 if all(weight.grad is None for weight in weights):
@@ -45,7 +48,22 @@ class SOAP(torch.optim.Optimizer):
                     vectors.append((weights[0], group["lr"]))
             if vectors:
                 self._step_vectors(vectors)
+            for weight, before, skips in kept:
+                weight.copy_(before.where(skips, weight))
         return loss
+
+    def _drop_overflow(self) -> list[tuple[Tensor, Tensor, Tensor]]:
+        """Under a GradScaler: each weight, its value now, and whether it is to keep that.
+
+        The moments take a gradient that has overflowed for 0.
+        """
+        if (found := getattr(self, "found_inf", None)) is None:
+            return []
+        skips, scale = found > 0, getattr(self, "grad_scale", None)
+        weights = [w for group in self.param_groups for w in group["params"] if w.grad is not None]
+        for weight in weights:
+            weight.grad.div_(1 if scale is None else scale).masked_fill_(skips, 0)
+        return [(weight, weight.clone(), skips) for weight in weights]
 
     def _step_vectors(self, vectors: list[tuple[Tensor, float]]) -> None:
         """They are not rotated, and so small that it pays to take them all in each call."""

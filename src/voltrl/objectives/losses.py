@@ -49,6 +49,7 @@ def approximate_kl(log_ratio: Tensor) -> Tensor:
 
 def explained_variance(value: Tensor, target: Tensor) -> Tensor:
     """One number: 1 for a perfect critic, 0 for a constant one, NaN if the targets do not vary."""
-    if len(target) < 2 or target.var() == 0:
-        return target.new_tensor(torch.nan)
-    return 1 - (target - value).var() / target.var()
+    if len(target) < 2:
+        return target.new_full((), torch.nan)
+    spread = target.var()
+    return (1 - (target - value).var() / spread).masked_fill(spread == 0, torch.nan)

@@ -16,12 +16,20 @@ class Moments(NamedTuple):
     variance: Tensor
 
 
-def moments_of(batch: Tensor, pooled: bool = False) -> Moments:
-    """The moments along the first dimension, of this batch or `pooled` over all ranks' batches."""
+def moments_of(batch: Tensor, pooled: bool = False, counted: Tensor | None = None) -> Moments:
+    """The moments along the first dimension, of this batch or `pooled` over all ranks' batches.
+
+    With `counted`, only the samples that it flags.
+    """
     batch = batch if batch.dtype == torch.float64 else batch.float()
-    samples = torch.tensor(len(batch), dtype=torch.float64, device=batch.device)
-    mean = batch.sum(0) / samples.clamp(min=1)
-    squares = (batch - mean).square_().sum(0).double()
+    if counted is None:
+        samples = batch.new_full((), len(batch), dtype=torch.float64)
+        mean = batch.sum(0) / samples.clamp(min=1)
+        squares = (batch - mean).square_().sum(0).double()
+    else:
+        samples, counted = counted.sum().double(), counted.view(-1, *[1] * (batch.ndim - 1))
+        mean = batch.where(counted, 0).sum(0) / samples.clamp(min=1)
+        squares = (batch - mean).where(counted, 0).square_().sum(0).double()
     total = sum_over_ranks(samples.clone(), pooled)
     pooled_mean = sum_over_ranks(mean.double() * samples, pooled) / total.clamp(min=1)
     pooled_squares = sum_over_ranks(squares + samples * (mean - pooled_mean).square(), pooled)

@@ -2,8 +2,11 @@
 
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from voltrl.envs.transfer import on_host
 
 T = TypeVar("T")
 
@@ -13,6 +16,10 @@ def sum_over_ranks(part: Tensor, pooled: bool = True) -> Tensor:
     if pooled and _distributed():
         dist.all_reduce(part)
     return part
+
+
+def count_over_ranks(count: int, device: torch.device) -> int:
+    return int(sum_over_ranks(torch.full((), count, device=device))) if _distributed() else count
 
 
 def copy_from_first_rank(tensors: list[Tensor]) -> None:
@@ -25,7 +32,8 @@ def gather(part: T) -> list[T]:
     if not _distributed():
         return [part]
     parts: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(parts, part)
+    # A pickled tensor would come to life on the sender's GPU.
+    dist.all_gather_object(parts, on_host(part))
     return parts
 
 

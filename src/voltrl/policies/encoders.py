@@ -15,6 +15,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parameter import is_lazy
 
+from voltrl.policies.compiling import has_fixed_shapes
 from voltrl.policies.inputs import conv_output_size, covered_size
 from voltrl.policies.normalizers import VirtualBatchNorm
 from voltrl.settings import PolicySettings, SetupError
@@ -38,8 +39,15 @@ class Repeated:
     def index_select(self, dim: int, rows: Tensor) -> "Repeated":
         return Repeated(self.table, self.index.index_select(dim, rows))
 
+    def whole(self) -> Tensor:
+        return self.table.index_select(0, self.index)
+
     def through(self, network: Callable[[Tensor], Tensor]) -> Tensor:
         """`network(table[index])`, worked out once for each row that is used."""
+        if has_fixed_shapes(self.index):
+            if len(self.index) < len(self.table):
+                return network(self.whole())
+            return network(self.table).index_select(0, self.index)
         used, places = self.index.unique(return_inverse=True)
         return network(self.table.index_select(0, used)).index_select(0, places)
 
@@ -116,7 +124,7 @@ class SetEncoder(nn.Module):
         self.features = 2 * self.items.features + 1
 
     def forward(self, sets: Tensor) -> Tensor:
-        if not (sets.is_meta or torch.compiler.is_exporting() or is_batchedtensor(sets)):
+        if not (has_fixed_shapes(sets) or torch.compiler.is_exporting() or is_batchedtensor(sets)):
             # Most of it is often padding.
             sets = sets[:, : max(1, int(sets[..., 0].any(0).sum()))]
         present = sets[..., :1]
@@ -247,5 +255,5 @@ class OwnEncoder(nn.Module):
         self.features = found.shape[1]
 
     def forward(self, inputs: Sequence[Tensor | Repeated]) -> Tensor:
-        whole = (x.table[x.index] if isinstance(x, Repeated) else x for x in inputs[: self._count])
+        whole = (x.whole() if isinstance(x, Repeated) else x for x in inputs[: self._count])
         return self.network(*(rows.movedim(-1, 1) for rows in whole))

@@ -38,11 +38,15 @@ class Categoricals:
         return self.log_probs.argmax(-1)
 
     def sample(self, generator: Generator | None) -> Tensor:
+        draws = self.log_probs.new_empty(*self.log_probs.shape[:-1], 1)
+        return self.from_noise(draws.uniform_(generator=generator))
+
+    def from_noise(self, noise: Tensor) -> Tensor:
+        """The sample that uniform draws [rows, choices, 1] lead to."""
         # One draw per choice, which is several times cheaper than `torch.multinomial`. It is
         # above 0 and at most the total, so it cannot land on an option that has no chance.
         total = _along_options(torch.cumsum, self._probs())
-        draw = 1 - total.new_empty(*total.shape[:-1], 1).uniform_(generator=generator)
-        return (total < draw * total[..., -1:]).sum(-1)
+        return (total < (1 - noise) * total[..., -1:]).sum(-1)
 
     def log_prob(self, raw: Tensor) -> Tensor:
         return self.log_probs.gather(-1, raw[..., None]).sum((-2, -1))

@@ -112,7 +112,10 @@ class SetInput(Input):
 
     def moments(self, raw: Tensor, rows: Tensor, pooled: bool) -> Moments | None:
         items = raw[:, :: self._stride][rows]
-        return _moments(self.normalizer, items[items[..., 0] > 0][:, 1:], pooled)
+        if items.is_cpu:
+            return _moments(self.normalizer, items[items[..., 0] > 0][:, 1:], pooled)
+        items = items.flatten(0, 1)
+        return _moments(self.normalizer, items[:, 1:], pooled, items[:, 0] > 0)
 
 
 def _normalizer(space: Box, settings: PolicySettings) -> Normalizer | None:
@@ -128,11 +131,13 @@ def _scale_free(space: Box, low: np.ndarray, high: np.ndarray) -> ScaleFreeNorma
     return ScaleFreeNormalizer(low.astype(float), high.astype(float), _MIN_STD, precision)
 
 
-def _moments(normalizer: Normalizer | None, samples: Tensor, pooled: bool) -> Moments | None:
+def _moments(
+    normalizer: Normalizer | None, samples: Tensor, pooled: bool, counted: Tensor | None = None
+) -> Moments | None:
     if normalizer is None:
         return None
     exact = isinstance(normalizer, ScaleFreeNormalizer)
-    return moments_of(samples.double() if exact else samples.float(), pooled)
+    return moments_of(samples.double() if exact else samples.float(), pooled, counted)
 
 
 class ImageInput(Input):

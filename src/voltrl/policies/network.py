@@ -13,6 +13,7 @@ from torch import Generator, Tensor, nn
 from voltrl._compat import KeepsReleasedNames
 from voltrl.envs import spaces
 from voltrl.envs.env_spec import GLOBAL_KEYS, AgentGroup, EnvSpec
+from voltrl.envs.transfer import to_device
 from voltrl.objectives.moments import Moments
 from voltrl.policies.encoders import Repeated
 from voltrl.policies.heads import ActionHead, make_head
@@ -136,9 +137,14 @@ class Network(nn.Module, KeepsReleasedNames, ABC):
     def observation_moments(
         self, observations: Mapping[str, Any], rows: Tensor, pooled: bool = False
     ) -> dict[int, Moments]:
-        """Of these rows, for each array that is normalised, by its place among the inputs."""
+        """Of these rows, for each array that is normalised, by its place among the inputs.
+
+        `rows` and any `state_index` are best left on the host.
+        """
         found = (
-            stage.moments(raw, rows if index is None else index[rows].unique(), pooled)
+            stage.moments(
+                raw, to_device(rows if index is None else index[rows].unique(), raw.device), pooled
+            )
             for stage, raw, index in self._arrays(observations)
         )
         return {place: moments for place, moments in enumerate(found) if moments is not None}

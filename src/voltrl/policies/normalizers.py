@@ -35,13 +35,15 @@ class Normalizer(nn.Module):
         self.register_buffer("scale", torch.full(shape, 1 / initial_std))
 
     def update(self, batch: Moments) -> None:
-        if batch.samples == 0:
-            return
         seen = Moments(self.samples, self.mean, self.variance)
         # In place, since a traced pass holds on to these.
         for old, new in zip(seen, merge(seen, batch), strict=True):
             old.copy_(new)
+        before = [(applied, applied.clone()) for applied in (self.shift, self.scale)]
         self._apply_statistics()
+        # An empty batch changes nothing. Asking whether it is one would make the host wait.
+        for applied, old in before:
+            applied.copy_(applied.where(batch.samples > 0, old))
 
     def _apply_statistics(self) -> None:
         self.shift.copy_(self.mean)
@@ -124,14 +126,12 @@ class ValueHead(nn.Module):
 
     @torch.no_grad()
     def update(self, returns: Moments) -> None:
-        if not self.normalizer.samples and not self.linear.weight.any():
-            # It has learned nothing, and the mean return is a better guess than 0.
-            self.normalizer.update(returns)
-            return
+        # If it has learned nothing, the mean return is a better guess than 0.
+        is_new = (self.normalizer.samples == 0) & ~self.linear.weight.any()
         old_bias = self.normalizer.restore(self.linear.bias)
         old_weight = self.linear.weight / self.normalizer.scale
         self.normalizer.update(returns)
-        self.linear.bias.copy_(self.normalizer(old_bias))
+        self.linear.bias.copy_(self.linear.bias.where(is_new, self.normalizer(old_bias)))
         self.linear.weight.copy_(old_weight * self.normalizer.scale)
 
 

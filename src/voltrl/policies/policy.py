@@ -340,5 +340,6 @@ def has_bfloat16(device_type: str) -> bool:
     """Whether the hardware computes in bfloat16 itself. Emulating it is slower than float32."""
     if device_type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
+    # ARM has a flag `bf16` too, but there torch is slower in it.
     features = torch.cpu.get_capabilities()
-    return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return any(features.get(name) for name in ("avx512_bf16", "amx_bf16"))

@@ -8,7 +8,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from voltrl._compat import current_keys, stored_keys
-from voltrl.collectors.trajectories import Trajectories, take_rows
+from voltrl.collectors.trajectories import Trajectories, cat_rows, take_rows
 from voltrl.envs.env_spec import AgentGroup
 from voltrl.envs.spaces import mapped, storage_dtype
 from voltrl.settings import ReplaySettings
@@ -28,6 +28,12 @@ class ReplayBuffer(ABC):
     def __init__(self, settings: ReplaySettings, group: AgentGroup, seed: int) -> None:
         self.settings, self.group = settings, group
         self.slicer = SequenceSlicer(settings.sequence_length)
+
+    def move_to(self, device: torch.device) -> None:  # noqa: B027
+        """Called before anything is stored, if the environments are on that device.
+
+        The observations of the items are then there too, and may be kept there.
+        """
 
     def split(self, trajectories: Trajectories, restarted: Tensor) -> Trajectories:
         """The items that a rollout completes, which by default are sequences of one length.
@@ -127,5 +133,5 @@ class SequenceSlicer:
             rows.update(take_rows(trajectories.global_obs, rows.pop("state_index")))
         if self._kept is None:
             return rows
-        together = TensorDict.cat([self._kept.to(filled.device), rows])
+        together = cat_rows([self._kept, rows])
         return take_rows(together, together["slot"].argsort(stable=True))

@@ -10,7 +10,9 @@ from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 from voltrl._compat import stored_keys
 from voltrl.collectors.trajectories import Trajectories
 from voltrl.envs.env_spec import AgentGroup
+from voltrl.envs.transfer import CPU, DEVICE_KEYS, move, on_host
 from voltrl.replay.buffer import ReplayBuffer, ReplaySample
+from voltrl.replay.device_rows import DeviceRows
 from voltrl.replay.sum_tree import SumTreeSampler
 from voltrl.settings import ReplaySettings
 
@@ -31,7 +33,10 @@ class _WholeRowStorage(LazyTensorStorage):
 
 
 class SequenceBuffer(ReplayBuffer):
-    """TorchRL's replay buffer with a prioritized sampler, on the CPU."""
+    """TorchRL's replay buffer with a prioritized sampler, on the CPU.
+
+    With environments on a device, the observations and actions are kept there instead.
+    """
 
     def __init__(self, settings: ReplaySettings, group: AgentGroup, seed: int) -> None:
         super().__init__(settings, group, seed)
@@ -46,16 +51,23 @@ class SequenceBuffer(ReplayBuffer):
         # As they were given, which is how they are saved. The sampler has only their powers.
         self._priorities = torch.zeros(settings.capacity)
         self._nothing: TensorDict | None = None
+        self._on_device: DeviceRows | None = None
+
+    def move_to(self, device: torch.device) -> None:
+        self._on_device = DeviceRows(self.settings.capacity, device)
 
     def __len__(self) -> int:
         return len(self._buffer)
 
     def add(self, items: Trajectories, priorities: Tensor) -> None:
-        rows = items.steps[-self.settings.capacity :].cpu()
-        self._nothing = rows[:0].clone()
+        whole = items.steps[-self.settings.capacity :]
+        rows = move(whole if self._on_device is None else whole.exclude(*DEVICE_KEYS), CPU)
+        self._nothing = whole[:0].clone()
         if len(rows):
             # One level down, or the buffer would add an index of its own to every row.
             indices = self._buffer.extend(TensorDict({"rows": rows}, len(rows)))
+            if self._on_device is not None:
+                self._on_device.put(indices, whole)
             self.update_priority(indices, priorities[-len(rows) :])
 
     def sample(self) -> ReplaySample:
@@ -65,7 +77,8 @@ class SequenceBuffer(ReplayBuffer):
         # The sampler divides by the whole buffer's largest weight, which can make them all tiny.
         weights = drawn["priority_weight"] / drawn["priority_weight"].max()
         filled = drawn["rows", "filled"]
-        rows = TensorDict(drawn["rows"].to_dict(), filled.shape)[:, : int(filled.sum(1).max())]
+        rows = TensorDict(self._whole(drawn["rows"], drawn["index"]), filled.shape)
+        rows = rows[:, : int(filled.sum(1).max())]
         return ReplaySample(Trajectories(rows), drawn["index"], weights)
 
     def update_priority(self, indices: Tensor, priorities: Tensor) -> None:
@@ -79,9 +92,14 @@ class SequenceBuffer(ReplayBuffer):
     def state_dict(self) -> dict[str, Any]:
         state = {"random": self._generator.get_state(), "added": self._buffer.write_count}
         if len(self):
-            state["rows"] = stored_keys(self._buffer[:]["rows"].clone().to_dict())
+            state["rows"] = stored_keys(
+                on_host(self._whole(self._buffer[:]["rows"].clone(), torch.arange(len(self))))
+            )
             state["priorities"] = self._priorities[: len(self)].clone()
         return state
+
+    def _whole(self, rows: TensorDict, indices: Tensor) -> dict[str, Any]:
+        return rows.to_dict() | ({} if self._on_device is None else self._on_device.get(indices))
 
     def load_state_dict(self, state: dict[str, Any], share: slice | None = None) -> None:
         if share is None:

@@ -14,6 +14,8 @@ from torch.nn.functional import pad
 
 from voltrl.collectors.trajectories import Trajectories, take_rows
 from voltrl.envs.env_spec import GLOBAL_KEYS, AgentGroup
+from voltrl.envs.transfer import CPU, move
+from voltrl.replay.device_rows import DeviceStorage
 from voltrl.replay.storage import Storage, unpack
 from voltrl.replay.sum_tree import SumTree
 from voltrl.settings import TransitionSettings
@@ -75,9 +77,15 @@ class TransitionBuffer:
     def __len__(self) -> int:
         return self._length
 
+    def move_to(self, device: torch.device) -> None:
+        """Called before anything is stored, if the environments are on that device."""
+        if self.settings.memmap_dir is None:
+            self.storage = DeviceStorage(self.settings.capacity, device)
+
     def add(self, trajectories: Trajectories, restarted: Tensor) -> None:
         """Store a rollout. `restarted` flags the environments that do not go on from the last."""
-        trajectories = trajectories.to(torch.device("cpu"))
+        if not isinstance(self.storage, DeviceStorage):
+            trajectories = Trajectories(*move((trajectories.steps, trajectories.global_obs), CPU))
         steps, new = trajectories.steps, restarted.repeat_interleave(self.group.agents)
         was_open = self._open & ~new if self._open.shape == new.shape else torch.zeros_like(new)
         goes_on = steps["valid"] & ~steps["terminated"]

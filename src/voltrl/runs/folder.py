@@ -28,7 +28,7 @@ DEFAULTS_FILE = "defaults.json"
 # These say how long, where and how visibly to train, and not what, so a run may go on with others.
 _MAY_CHANGE = (
     *("run_dir", "name", *BUDGETS),
-    *("threads", "workers", "backend", "worker", "trainer"),
+    *("threads", "workers", "backend", "worker", "trainer", "compile", "env.device"),
     *("logger", "checkpoint", "registry", "eval", "replay.memmap_dir"),
 )
 _LIBRARIES = ("voltrl", "torch", "torchrl", "tensordict", "lightning", "gymnasium")

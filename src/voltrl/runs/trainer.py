@@ -42,9 +42,7 @@ def make_trainer(
     """A Trainer from the user's arguments, with our callbacks and loggers beside theirs."""
     arguments = dict(arguments)
     _refuse_unusable(arguments)
-    if arguments["accelerator"] == "auto":
-        # Not Apple's GPUs, which lack the float64 that the normalisers keep their sums in.
-        arguments["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"
+    arguments["accelerator"] = _accelerator(arguments)
     if arguments["precision"] is None:
         on_gpu = arguments["accelerator"] in ("cuda", "gpu") and torch.cuda.is_available()
         pays = large_policy and has_bfloat16("cuda" if on_gpu else "cpu")
@@ -65,6 +63,28 @@ def make_trainer(
         return Trainer(**arguments)
     except (MisconfigurationException, TypeError, ValueError) as error:
         raise SetupError(f"Lightning refuses the Trainer's settings: {error}") from error
+
+
+def expected_device(arguments: dict[str, Any]) -> torch.device:
+    """The one that this rank's Trainer will have. Lightning refuses those that do not exist."""
+    kind, devices = _accelerator(arguments), arguments["devices"]
+    backend = torch._C._get_privateuse1_backend_name()
+    kind = {"gpu": "cuda", "cuda": "cuda", backend: backend}.get(kind if type(kind) is str else "")
+    if kind is None or not torch.get_device_module(kind).is_available():
+        return torch.device("cpu")
+    place = int(os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", 0)))
+    if isinstance(devices, str) and "," in devices:
+        devices = [int(each) for each in devices.split(",") if each.strip().isdigit()]
+    if isinstance(devices, list) and place < len(devices):
+        place = devices[place]
+    return torch.device(kind, place % torch.get_device_module(kind).device_count())
+
+
+def _accelerator(arguments: dict[str, Any]) -> Any:
+    if arguments["accelerator"] != "auto":
+        return arguments["accelerator"]
+    # Not Apple's GPUs, which lack the float64 that the normalisers keep their sums in.
+    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def _refuse_unusable(arguments: dict[str, Any]) -> None:

@@ -29,7 +29,7 @@ from voltrl.runs.origins import origins
 from voltrl.runs.performance import LearnerThreads
 from voltrl.runs.publishing import Publish
 from voltrl.runs.records import RunSummary, WarmStart, device_name
-from voltrl.runs.trainer import make_trainer
+from voltrl.runs.trainer import expected_device, make_trainer
 from voltrl.settings import EnvSettings, SetupError
 from voltrl.settings.algorithms import describe_new_budget
 from voltrl.settings.importing import class_path
@@ -56,6 +56,8 @@ def train(training: Training, startup_seconds: float) -> bool:
     run, algorithm, data, _, folder, owns_process = training
     with rank_zero_only(claiming)(folder.path) or nullcontext(), closing(data):
         folder.open()
+        data.expected_device = expected_device(training.trainer_arguments)
+        algorithm.compiles = run.compile
         budget = Budget(**{name: getattr(run, name) for name in BUDGETS})
         budget.add_seconds(startup_seconds)
         if folder.last_checkpoint.exists():

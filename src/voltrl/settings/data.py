@@ -19,7 +19,7 @@ class RolloutSettings(Settings, prefix="rollout."):
 
 @dataclass
 class WorkerSettings(Settings, prefix="worker."):
-    """When a worker is replaced, and where Ray's run."""
+    """What a worker does, when it is replaced, and where Ray's run."""
 
     timeout: Annotated[float, Range(at_least=2)] = 300.0
     """A worker that keeps the learner waiting this many seconds for a rollout counts as hung."""
@@ -27,6 +27,10 @@ class WorkerSettings(Settings, prefix="worker."):
     """How often each worker may be replaced within one command."""
     ray_address: str | None = None
     """Under `backend=ray`, a cluster's host:port, or `auto`. null starts a Ray on this machine."""
+    inference: Literal["auto", "worker", "learner"] = "auto"
+    """Who runs the policy. With `learner`, workers only step, and one pass acts for many of them.
+    `auto` chooses that for a large network on a GPU.
+    """
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, fields
 from types import ModuleType
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 
@@ -55,6 +55,8 @@ class EnvSettings(Settings, KeepsReleasedNames, prefix="env."):
     """The most items that a Sequence in an observation may have."""
     single_instance: bool = field(default=False, kw_only=True)
     """A process may have only one, which training and evaluation then take turns in."""
+    device: Literal["auto", "cpu", "learner"] = field(default="auto", kw_only=True)
+    """Where a batched simulator of tensors runs. `auto` leaves that to the simulator."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

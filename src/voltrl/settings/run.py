@@ -103,6 +103,8 @@ class RunSettings(Settings):
     """Stop when an evaluation scores at least this."""
     threads: PositiveInt | Literal["auto"] = "auto"
     """The learner's CPU threads; `auto` takes the cores that its workers are not using."""
+    compile: bool = field(default=False, kw_only=True)
+    """Apply `torch.compile`, and on a GPU CUDA graphs, to acting and to the update."""
     logger: LoggerSettings = field(default_factory=LoggerSettings)
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
     registry: RegistrySettings = field(default_factory=RegistrySettings)

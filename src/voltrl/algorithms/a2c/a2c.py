@@ -7,10 +7,12 @@ from torch import Tensor
 
 from voltrl.algorithms.a2c.settings import A2CPERSettings, A2CSettings
 from voltrl.data.replay import ReplayRollout
+from voltrl.envs.transfer import CPU, move, to_device
 from voltrl.learning.actor_critic import ActorCriticAlgorithm
-from voltrl.learning.batch import Minibatch, TrainBatch
+from voltrl.learning.batch import Minibatch, PolicyOutput, TrainBatch
 from voltrl.objectives import losses
 from voltrl.replay.buffer import ReplayBuffer
+from voltrl.replay.priorities import PriorityUpdates
 from voltrl.settings import PolicySettings
 
 # The clip leaves a bad action's ratio unbounded, so one old sample could swamp a whole batch.
@@ -36,18 +38,19 @@ class A2C(ActorCriticAlgorithm):
         """Take one step on the groups' weighted losses. Returns each one's advantages."""
         advantages, targets, decisions, group_losses = [], [], [], []
         for batch, weight in zip(groups, weights, strict=True):
-            valid, whole = batch.valid, batch.evaluate_with_grad()
+            own, whole = batch.at_decisions, batch.evaluate_with_grad()
             value, advantage, target = self.compute_advantages(batch, whole)
-            self.record(explained_variance=losses.explained_variance(value[valid], target[valid]))
+            self.record(explained_variance=losses.explained_variance(own(value), own(target)))
 
-            output, wanted = whole.select(valid), batch.network.value_head.normalizer(target[valid])
-            loss = self.compute_loss(
-                (output.log_prob - batch.steps["log_prob"][valid]).clamp(max=_LARGEST_LOG_RATIO),
-                self.normalize_advantages(advantage, batch)[valid],
+            output = PolicyOutput(*map(own, whole))
+            wanted = batch.network.value_head.normalizer(own(target))
+            loss = self.compiled(self.compute_loss, by_row=True)(
+                (output.log_prob - own(batch.steps["log_prob"])).clamp(max=_LARGEST_LOG_RATIO),
+                own(self.normalize_advantages(advantage, batch)),
                 losses.value_loss(output.value, output.value, wanted, None, self.algo.huber_delta),
                 output.entropy,
             )
-            group_losses.append(weight[valid] * loss)
+            group_losses.append(own(weight) * loss)
             decisions.append((batch, batch.decisions, output))
             advantages.append(advantage)
             targets.append(target)
@@ -83,30 +86,36 @@ class A2CPER(A2C):
         metrics, buffers = self.lag(rollout), rollout.buffers
         with self.without_autocast():
             self._store(rollout)
-            for _ in range(rollout.updates if self.warmed_up else 0):
-                self._replay(buffers)
+            with PriorityUpdates() as priorities:
+                for _ in range(rollout.updates if self.warmed_up else 0):
+                    self._replay(buffers, priorities)
         metrics["replay/sequences"] = sum(map(len, buffers.values()))
         self.finish_step(rollout.env_steps, rollout.episodes, metrics | self.pop_metrics())
 
     @torch.no_grad()
     def _store(self, rollout: ReplayRollout) -> None:
         batches = self.make_batches(rollout.groups)
-        for batch, (name, items) in zip(batches, rollout.groups.items(), strict=True):
-            _, advantage, _ = self.compute_advantages(batch, batch.evaluate_with_grad())
-            rollout.buffers[name].add(items, _priorities(batch, advantage))
+        priorities = {
+            batch.group: _priorities(
+                batch, self.compute_advantages(batch, batch.evaluate_with_grad())[1]
+            )
+            for batch in batches
+        }
+        for name, own in move(priorities, CPU).items():
+            rollout.buffers[name].add(rollout.groups[name], own)
         self.update_normalizers(batches)
 
-    def _replay(self, buffers: dict[str, ReplayBuffer]) -> None:
+    def _replay(self, buffers: dict[str, ReplayBuffer], priorities: PriorityUpdates) -> None:
         samples = {name: buffer.sample() for name, buffer in buffers.items()}
         batches = self.make_batches({name: sample.items for name, sample in samples.items()})
         weights = [
-            samples[batch.group].weights.to(self.device)[:, None].expand_as(batch.valid)
+            to_device(samples[batch.group].weights, self.device)[:, None].expand_as(batch.valid)
             for batch in batches
         ]
         for batch, advantage in zip(batches, self.update(batches, weights), strict=True):
             sample = samples[batch.group]
-            buffers[batch.group].update_priority(sample.indices, _priorities(batch, advantage))
-            age = self.version - batch.steps["version"][batch.valid]
+            priorities.put(buffers[batch.group], sample.indices, _priorities(batch, advantage))
+            age = self.version - batch.at_decisions(batch.steps["version"])
             self.record(replay_age=age, replay_weight=sample.weights)
         self.progress.updates += 1
 

@@ -34,6 +34,9 @@ class DQN(OffPolicyAlgorithm):
         self.policy_settings = replace(self.policy_settings, critic="shared")
 
     def compute_loss(self, batch: TransitionBatch) -> tuple[Tensor, Tensor]:
+        return self.compiled(self._td_loss)(batch)
+
+    def _td_loss(self, batch: TransitionBatch) -> tuple[Tensor, Tensor]:
         algo, critic = self.algo, batch.network.critic
         with torch.no_grad():
             chooser = critic if algo.double else batch.target
@@ -66,7 +69,7 @@ class DQN(OffPolicyAlgorithm):
 
     def _set_epsilon(self) -> None:
         for network in self.policy.networks.values():
-            network.get_buffer("epsilon").copy_(self._epsilon())
+            network.get_buffer("epsilon").fill_(float(self._epsilon()))
 
 
 def _chosen(q: Tensor, raw_action: Tensor) -> Tensor:

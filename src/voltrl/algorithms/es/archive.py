@@ -10,6 +10,7 @@ from torch import Tensor
 from voltrl.algorithms.es.search import distances
 from voltrl.algorithms.es.settings import ESSettings
 from voltrl.algorithms.es.variants import Variants, actor_weights
+from voltrl.envs.transfer import CPU, move
 from voltrl.policies.heads import Categoricals, Mixed
 from voltrl.policies.policy import Policy
 
@@ -55,7 +56,8 @@ class Archive:
         """When full, it enters only if it is further from all than the closest two are apart."""
         if len(self.vectors) == self._limit:
             apart = _distances(self._members(), self._members()).fill_diagonal_(torch.inf)
-            if self.novelty(vector[None]) <= apart.min():
+            novelty, apart = move((self.novelty(vector[None]), apart), CPU)
+            if novelty <= apart.min():
                 return
             pair = list(divmod(int(apart.argmin()), self._limit))
             second_nearest = apart[pair].topk(2, largest=False).values[:, 1]

@@ -19,6 +19,7 @@ from voltrl.collectors.rollouts import Collector
 from voltrl.collectors.runner import Player
 from voltrl.collectors.stepping import make_collector
 from voltrl.envs.making import make_env
+from voltrl.envs.transfer import CPU, map_tensors, move, on_host
 from voltrl.settings import EnvSettings
 
 _STEPS_PER_STATE = 4
@@ -71,29 +72,36 @@ class PopulationCollector(Collector):
         began, steps = time.perf_counter(), self.rollout()
         population.retire()
         playing = steps["role"] != RESTING
+        moments = {name: self._moments(steps, name, playing) for name in groups}
+        entropies = [[entropy for _, entropy in members] for members in population.ended]
+        moments, entropies = move((moments, entropies), CPU)
         return PopulationRollout(
             population.horizon,
             int(playing.sum()),
             time.perf_counter() - began,
-            *self._finished(steps),
-            {name: self._moments(steps, name, playing) for name in groups},
+            *self._finished(steps, entropies),
+            map_tensors(Tensor.numpy, moments),
             {name: self._states(steps, name) for name in groups if self._wants_states},
         )
 
-    def _finished(self, steps: TensorDict) -> tuple[list[EpisodeResult], dict[str, np.ndarray]]:
+    def _finished(
+        self, steps: TensorDict, entropies: list[list[Tensor]]
+    ) -> tuple[list[EpisodeResult], dict[str, np.ndarray]]:
         slots, ended = self.stats.add(steps)
-        metrics, results, played = ended.cpu().numpy(), [], []
+        metrics, results, played = ended.numpy(), [], []
         for place, slot in enumerate(slots.tolist()):
             if self._population.ended[slot]:
-                member, entropy = self._population.ended[slot].popleft()
+                member, _ = self._population.ended[slot].popleft()
+                total, decisions = entropies[slot].pop(0).tolist()
                 reward, length = (float(metrics[name][place]) for name in ("return", "length"))
+                entropy = total / max(decisions, 1)
                 results.append(EpisodeResult._make((*member, reward, length, entropy)))
                 played.append(place)
         return results, {name: column[played] for name, column in metrics.items()}
 
     def _moments(
         self, steps: TensorDict, name: str, playing: torch.Tensor
-    ) -> dict[int, list[np.ndarray]]:
+    ) -> dict[int, list[Tensor]]:
         network, decided = self.policy.networks[name], deciding(steps, name, playing).flatten()
         seen = {
             "observation": steps[name, "observation"].flatten(0, 2),
@@ -102,7 +110,7 @@ class PopulationCollector(Collector):
             **steps.select("shared", strict=False).flatten(0, 1),
         }
         found = network.observation_moments(seen, decided.nonzero()[:, 0])
-        return {place: [part.cpu().numpy() for part in each] for place, each in found.items()}
+        return {place: [*each] for place, each in found.items()}
 
     def _states(self, steps: TensorDict, name: str) -> dict[str, Any]:
         random = np.random.default_rng(self._population.clock)
@@ -123,7 +131,7 @@ def pick_states(
     places = deciding(steps, group, among).nonzero()
     env, step, agent = places[random.permutation(len(places))[:count]].T
     states = steps[group].select("observation", "action_mask", strict=False)[env, step, agent]
-    return states.update(steps.select("shared", strict=False)[env, step]).cpu()
+    return on_host(states.update(steps.select("shared", strict=False)[env, step]))
 
 
 def states_of_random_play(

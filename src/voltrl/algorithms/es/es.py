@@ -22,6 +22,7 @@ from voltrl.algorithms.es.variants import actor_weights, as_vector, noise, set_b
 from voltrl.data.base import EnvDataModule
 from voltrl.envs.env_spec import rollout_bytes
 from voltrl.envs.spaces import choice_counts
+from voltrl.envs.transfer import CPU, move, to_device
 from voltrl.learning.algorithm import Algorithm
 from voltrl.objectives.moments import Moments
 from voltrl.objectives.ranks import sum_over_ranks
@@ -132,7 +133,7 @@ class ES(Algorithm):
         delay = 0 if algo.synchronous else algo.max_delay
         while batch := reports.queue.take(algo.batch_size, self.version - delay, algo.mirrored):
             updates.append(self._update(batch))
-        metrics = self._metrics(updates) if updates else None
+        metrics = self._metrics(move(updates, CPU)) if updates else None
         self.finish_step(reports.env_steps, reports.episodes, metrics)
 
     def on_train_end(self) -> None:
@@ -159,7 +160,7 @@ class ES(Algorithm):
         self._saved = checkpoint["voltrl"]["es"]
 
     @torch.no_grad()
-    def _update(self, batch: ResultBatch) -> dict[str, float]:
+    def _update(self, batch: ResultBatch) -> dict[str, Any]:
         results, centre = batch.perturbed, self._history[self.version]
         ages = [self.version - result.version for result in results]
         self._adapt(batch.evaluations)
@@ -181,7 +182,7 @@ class ES(Algorithm):
             "delayed_share": fmean(age > 0 for age in ages),
             "age": fmean(ages),
             "age_max": max(ages),
-            "step_length": float((self._history[self.version] - centre).norm()),
+            "step_length": (self._history[self.version] - centre).norm(),
         }
 
     def _metrics(self, updates: list[dict[str, float]]) -> dict[str, float]:
@@ -189,7 +190,7 @@ class ES(Algorithm):
         began, self._updated_at = self._updated_at, time.perf_counter()
         metrics = {
             **self._running,
-            **{name: fmean(update[name] for update in updates) for name in updates[0]},
+            **{name: fmean(float(update[name]) for update in updates) for name in updates[0]},
             "age_max": max(update["age_max"] for update in updates),
             "seconds": (self._updated_at - began) / len(updates),
             "omega": self.omega.value,
@@ -218,16 +219,16 @@ class ES(Algorithm):
             self.omega.adapt(self._running["eval_return"])
 
     def _novelty(self, results: list[EpisodeResult]) -> Tensor:
+        if not self.archive:
+            return torch.zeros(len(results), dtype=torch.float64)
         novelty = torch.zeros(len(results), device=self.device)
-        if self.archive:
-            for block in self._own_blocks(len(results)):
-                novelty[block] = self.archive.novelty(self._played(results[block]))
-            sum_over_ranks(novelty)
-        return novelty.double().cpu()
+        for block in self._own_blocks(len(results)):
+            novelty[block] = self.archive.novelty(self._played(results[block]))
+        return sum_over_ranks(novelty).double().cpu()
 
     def _gradient(self, results: list[EpisodeResult], fitness: Tensor) -> Tensor:
         centre = self._history[self.version]
-        fitness, total = fitness.to(centre), torch.zeros_like(centre)
+        fitness, total = to_device(fitness.float(), self.device), torch.zeros_like(centre)
         for block in self._own_blocks(len(results)):
             played = self._played(results[block])
             if self.algo.estimator == "delayed":
@@ -258,10 +259,10 @@ class ES(Algorithm):
 
     def _absorb(self, reports: list[PopulationRollout]) -> None:
         random = np.random.default_rng([self.data.seed, self.progress.env_steps])
-        tensor = partial(torch.tensor, device=self.device)
         for report in reports:
             for name, moments in report.moments.items():
-                found = {place: Moments(*map(tensor, parts)) for place, parts in moments.items()}
+                tensors = {place: [*map(torch.tensor, parts)] for place, parts in moments.items()}
+                found = {place: Moments(*x) for place, x in move(tensors, self.device).items()}
                 self.policy.networks[name].add_moments(found)
             if self.archive:
                 self.archive.renew(report.states, random)
@@ -302,5 +303,8 @@ class ES(Algorithm):
         """[results, weights]: what each one's episode was played with."""
         played = self._centres(results)
         for row, result in zip(played, results, strict=True):
-            row.add_(noise(result.seed, len(row)).to(row), alpha=result.sign * self.algo.sigma)
+            row.add_(
+                to_device(noise(result.seed, len(row)), self.device),
+                alpha=result.sign * self.algo.sigma,
+            )
         return played

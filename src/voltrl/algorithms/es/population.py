@@ -13,6 +13,7 @@ from voltrl.algorithms.es import variants
 from voltrl.algorithms.es.settings import ESSettings
 from voltrl.collectors.runner import restore_generator
 from voltrl.envs.contract import BatchedEnv
+from voltrl.envs.transfer import CPU, move, to_device
 from voltrl.policies.policy import Policy
 
 RESTING, PERTURBED, EVALUATING = range(3)
@@ -70,8 +71,10 @@ class Population:
         self._waiting: deque[tuple[Member, Tensor]] = deque()
         self._version, self._steps, self._drawn = -1, clock, 0
         self._owed = 0 if algo.synchronous else math.inf
-        self.ended: list[deque[tuple[Member, float]]] = [deque() for _ in self._members]
-        """For each environment, its finished members and their mean entropies. Take them out."""
+        self.ended: list[deque[tuple[Member, Tensor]]] = [deque() for _ in self._members]
+        """For each environment, its finished members, each with the sum of its decisions'
+        entropies and their number. Take them out.
+        """
         self.out_keys = [(name, "action") for name in policy.networks]
         self._write_roles()
 
@@ -102,10 +105,9 @@ class Population:
 
     def retire(self) -> None:
         """Move the members whose episodes are over to `ended`."""
-        for slot in np.flatnonzero(self._env.episode_steps.cpu().numpy() == 0):
+        for slot in np.flatnonzero(self._env.steps_taken.numpy() == 0):
             if member := self._members[slot]:
-                total, decisions = self._entropy[:, slot].tolist()
-                self.ended[slot].append((member, total / max(decisions, 1)))
+                self.ended[slot].append((member, self._entropy[:, slot].clone()))
                 self._members[slot] = None
 
     def __call__(self, step: TensorDict) -> TensorDict:
@@ -113,10 +115,17 @@ class Population:
         if not all(self._members):
             self._refill()
         self._steps += 1
-        for name in self._policy.networks:
-            slots = step.get(name)
-            action = self._decide(name, slots, step).unflatten(0, slots.shape)
-            slots.set("action", action.to(self._env.episode_steps.device))
+        names, given = self._policy.networks, (step, self._sampling)
+        apart = self._table.device != CPU or self._env.tensor_device != CPU
+        shown, sampling = move(given, self._table.device) if apart else given
+        actions = {
+            name: self._decide(name, shown.get(name), shown, sampling).unflatten(
+                0, step[name].shape
+            )
+            for name in names
+        }
+        for name, action in move(actions, self._env.tensor_device).items():
+            step.get(name).set("action", action)
         return step.set("role", self._roles)
 
     def state_dict(self) -> dict[str, Any]:
@@ -138,7 +147,9 @@ class Population:
         self._entropy.copy_(state["entropy"])
         self._rnn_states = {name: rows.to(self._table) for name, rows in state["memory"].items()}
         self._members = [member and Member(*member) for member in state["members"]]
-        self._waiting = deque((Member(*member), vector) for member, vector in state["waiting"])
+        self._waiting = deque(
+            (Member(*member), x.to(self._table)) for member, x in state["waiting"]
+        )
         self._version, self._steps, self._drawn, self._owed = state["counts"]
         self._write_roles()
 
@@ -158,7 +169,7 @@ class Population:
             self._waiting.append((Member(began, seed, 0, self._version), self._centre))
             return
         self._owed -= 1
-        noise = variants.noise(seed, self._size).to(self._centre)
+        noise = to_device(variants.noise(seed, self._size), self._centre.device)
         for sign in (1, -1)[: 1 + settings.mirrored]:
             vector = self._centre.clone()
             vector[: self._size].add_(noise, alpha=sign * settings.sigma)
@@ -173,26 +184,26 @@ class Population:
         evaluating = (roles == EVALUATING) & self._settings.sample_evaluations
         self._sampling = torch.from_numpy(perturbed | evaluating)
 
-    def _decide(self, name: str, slots: TensorDict, step: TensorDict) -> Tensor:
-        network, device = self._policy.networks[name], self._table.device
+    def _decide(self, name: str, slots: TensorDict, step: TensorDict, sampling: Tensor) -> Tensor:
+        network = self._policy.networks[name]
         given = {key: slots.get(key, None) for key in ("observation", "action_mask")}
         if self._policy.env_spec.shared is not None:
             given["shared"] = step.select("shared").unsqueeze(1).expand(slots.shape)["shared"]
-        shown = {key: _plain(rows.to(device)) for key, rows in given.items() if rows is not None}
+        shown = {key: _plain(rows) for key, rows in given.items() if rows is not None}
         if network.memory_size:
-            clear = slots.get("reset_rnn").to(device)[..., None]
+            clear = slots.get("reset_rnn")[..., None]
             shown["rnn_state"] = self._rnn_states[name].masked_fill(clear, 0)
         distribution, rnn_state = self._variants.act(name, shown)
 
         entropy = distribution.entropy().view(slots.shape)
         active = slots.get("active_mask", None)
-        active = torch.ones_like(entropy, dtype=torch.bool) if active is None else active.to(device)
+        active = torch.ones_like(entropy, dtype=torch.bool) if active is None else active
         self._entropy += torch.stack([entropy * active, active]).sum(2)
         if rnn_state is not None:
             self._rnn_states[name] = rnn_state.where(active[..., None], shown["rnn_state"])
         raw = distribution.mode()
         if self._settings.sample_actions or self._settings.sample_evaluations:
-            rows = self._sampling.to(device).repeat_interleave(network.group.agents)
+            rows = sampling[:, None].expand(slots.shape).flatten()
             raw = distribution.sample(self._generator).where(rows[:, None], raw)
         return network.to_action(raw)
 

@@ -96,9 +96,10 @@ class DSGD(torch.optim.Optimizer):
         for group in self.param_groups:
             weights = group["params"]
             length = group["lr"] * math.sqrt(sum(weight.numel() for weight in weights))
-            if norm := float(torch.nn.utils.get_total_norm([weight.grad for weight in weights])):
-                for weight in weights:
-                    weight.sub_(weight.grad, alpha=length / norm)
+            norm = torch.nn.utils.get_total_norm([weight.grad for weight in weights])
+            rate = (length / norm.double()).where(norm > 0, 0).float()
+            for weight in weights:
+                weight.addcmul_(weight.grad, rate, value=-1)
 
 
 @dataclass

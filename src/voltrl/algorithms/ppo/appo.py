@@ -58,9 +58,10 @@ class APPO(ActorCriticAlgorithm):
         return NoiseCorrelation(self.algo.noise_correlation, self.algo.correlated_rollouts)
 
     def learn(self, batches: list[TrainBatch]) -> None:
-        targets = {batch.group: self._targets(batch) for batch in batches}
+        size = self.minibatch_size(self.decisions_per_rank(batches))
+        targets = {batch.group: self._targets(batch, size) for batch in batches}
         for _ in range(self.algo.epochs):
-            for minibatch in self.minibatches(batches, self.algo.minibatch_size):
+            for minibatch in self.minibatches(batches, size):
                 group_losses = [
                     self._loss(targets[batch.group], indices, output)
                     for batch, indices, output in minibatch.groups
@@ -68,9 +69,9 @@ class APPO(ActorCriticAlgorithm):
                 loss = self.mean_loss(minibatch, group_losses)
                 self.optimize(sum(self._self_imitation_losses(batches), loss))
 
-    def _targets(self, batch: TrainBatch) -> Targets:
-        algo, valid = self.algo, batch.valid
-        old = batch.evaluate_actions(algo.minibatch_size)
+    def _targets(self, batch: TrainBatch, size: int) -> Targets:
+        algo, own = self.algo, batch.at_decisions
+        old = batch.evaluate_actions(size)
         batch.measures_bounds = bool(algo.bounds_weight)
         value, advantage, target = self.compute_advantages(batch, old)
         ratio = (old.log_prob - batch.steps["log_prob"]).exp()
@@ -81,14 +82,17 @@ class APPO(ActorCriticAlgorithm):
             self.sil[batch.group].add(batch, self.scaled_rewards(batch), value)
         self.update_value_norm(batch, target)
         self.record(
-            explained_variance=losses.explained_variance(value[valid], target[valid]),
-            behavior_ratio_error=(ratio[valid] - 1).abs(),
+            explained_variance=losses.explained_variance(own(value), own(target)),
+            behavior_ratio_error=(own(ratio) - 1).abs(),
         )
         in_critics_units = batch.network.value_head.normalizer
         return Targets(old.log_prob, in_critics_units(value), in_critics_units(target), advantage)
 
     def _loss(self, targets: Targets, indices: Tensor, new: PolicyOutput) -> Tensor:
         old = Targets(*(whole.take(indices) for whole in targets))
+        return self.compiled(self._loss_against, by_row=True)(old, new)
+
+    def _loss_against(self, old: Targets, new: PolicyOutput) -> Tensor:
         value_loss = losses.value_loss(
             new.value, old.value, old.value_target, self.algo.value_clip, self.algo.huber_delta
         )

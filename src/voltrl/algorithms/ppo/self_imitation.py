@@ -10,6 +10,7 @@ from voltrl import Network, TrainBatch
 from voltrl.algorithms.ppo.settings import APPOSettings
 from voltrl.collectors.trajectories import take_rows
 from voltrl.envs.env_spec import GLOBAL_KEYS
+from voltrl.envs.transfer import to_device
 from voltrl.objectives.advantages import gae
 
 # So that a decision is tried again after the critic has once caught up with it.
@@ -36,12 +37,17 @@ class SelfImitation:
             return
         # A checkpoint is read onto the CPU.
         earlier, self.rows = earlier.to(value.device), self.rows.to(value.device)
-        tails, heads = earlier[earlier["last"]], self._waiting[:, 0]
-        if len(tails) == len(heads):
+        last, heads = earlier["last"], self._waiting[:, 0]
+        if len(last) == len(heads):
+            ends = torch.arange(len(last), device=last.device) * last.shape[1] + last.byte().argmax(
+                1
+            )
+            tails = take_rows(earlier.select("observation", "value").reshape(-1), ends)
             # A trajectory goes on only from the very observation at which it stopped, which it
             # does not after a time limit, or when another worker has taken its place.
             same = (tails.select("observation") == heads.select("observation")).values(True, True)
             goes_on = torch.cat([part.reshape(len(heads), -1) for part in same], 1).all(1)
+            goes_on &= last.any(1)
             correction = (heads["return"] - tails["value"]) * goes_on
             earlier["return"] = earlier["return"] + earlier["bootstrap"] * correction[:, None]
         earlier["priority"] = earlier["return"] - earlier["value"]
@@ -49,7 +55,8 @@ class SelfImitation:
         keep = earlier["valid"] & (
             earlier["return"] > (earlier["value"] if least is None else least)
         )
-        self._store(earlier.select(*_DECISION, "return", "priority", strict=False)[keep])
+        rows = earlier.select(*_DECISION, "return", "priority", strict=False).reshape(-1)
+        self._store(take_rows(rows, keep.flatten().nonzero()[:, 0]))
 
     def loss(self, network: Network, generator: Generator) -> Tensor:
         """The paper's policy loss on a prioritized sample, whose priorities it renews.
@@ -57,9 +64,11 @@ class SelfImitation:
         Its value loss is left out, since PPO's advantages need a critic that is not optimistic.
         """
         priority = self.rows["priority"]
-        chances = priority[: len(self)].clamp(min=0).cpu() + _MIN_PRIORITY
-        drawn = chances.multinomial(self._algo.sil_batch_size, True, generator=generator)
-        rows = take_rows(self.rows, drawn := drawn.to(priority.device))
+        # The draws come from the host's generator, and the priorities stay where they are.
+        totals = (priority[: len(self)].clamp(min=0) + _MIN_PRIORITY).cumsum(0, dtype=torch.float64)
+        shares = torch.rand(self._algo.sil_batch_size, generator=generator, dtype=torch.float64)
+        drawn = torch.searchsorted(totals, to_device(shares, totals.device) * totals[-1])
+        rows = take_rows(self.rows, drawn)
         distribution, _, value, _ = network(network.prepare(rows), rows.get("action_mask", None))
         normalizer = network.value_head.normalizer
         advantage = (normalizer(rows["return"]) - value.detach()).relu()
@@ -95,5 +104,7 @@ class SelfImitation:
         if not len(self.rows):
             self.rows = new.new_zeros(self._algo.sil_capacity)
         new = new[-len(self.rows) :]
-        self.rows[(self._added + torch.arange(len(new))) % len(self.rows)] = new
+        self.rows[
+            (self._added + torch.arange(len(new), device=new["return"].device)) % len(self.rows)
+        ] = new
         self._added += len(new)

@@ -24,8 +24,10 @@ class APPOSettings(ActorCriticSettings):
     entropy_weight: float = 0.005
     epochs: PositiveInt = 4
     """Passes over each rollout."""
-    minibatch_size: PositiveInt = 256
-    """Decisions per gradient step on each rank. With memory, a step takes whole chunks."""
+    minibatch_size: PositiveInt | Literal["auto"] = 256
+    """Decisions per gradient step on each rank. With memory, a step takes whole chunks. `auto` is a
+    sixteenth of the rollout, but no less than the default.
+    """
     chunk_length: PositiveInt = 16
     """Decisions in a row that a recurrent policy's gradient reaches back through."""
     max_importance_weight: Annotated[float, Range(at_least=1)] = 2.0
@@ -76,7 +78,7 @@ class MAPPOSettings(APPOSettings):
     gamma: float = 0.99
     gae_lambda: float = 0.95
     epochs: int = 5
-    minibatch_size: int = 512
+    minibatch_size: int | Literal["auto"] = 512
     chunk_length: int = 10
     value_weight: float = 1.0
     value_clip: float | None = 0.2

@@ -13,6 +13,7 @@ from voltrl.algorithms.sac.network import SoftActorCritic
 from voltrl.algorithms.sac.settings import SACNetworkSettings, SACSettings
 from voltrl.collectors.noise import NoiseCorrelation
 from voltrl.data.base import EnvDataModule
+from voltrl.envs.transfer import to_device
 from voltrl.learning.batch import TrainBatch
 from voltrl.learning.off_policy import OffPolicyAlgorithm, TransitionBatch
 from voltrl.objectives.ranks import copy_from_first_rank, sum_over_ranks
@@ -40,16 +41,18 @@ class SAC(OffPolicyAlgorithm):
             raise SetupError("SAC's critics have their own layers. Set policy.critic=auto.")
 
     def compute_loss(self, batch: TransitionBatch) -> tuple[Tensor, Tensor]:
-        features = batch.network.critic.encode(batch.inputs)
-        loss, error = self.critic_loss(batch, features)
+        loss, error, features = self.compiled(self.critic_loss)(batch, self._noise(batch))
         if self._actor_learns:
-            loss = loss + self.actor_loss(batch, features.detach())
+            with _frozen(batch.network.critic):
+                loss = loss + self.compiled(self.actor_loss)(batch, features, self._noise(batch))
         return loss, error
 
-    def critic_loss(self, batch: TransitionBatch, features: Tensor) -> tuple[Tensor, Tensor]:
+    def critic_loss(self, batch: TransitionBatch, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """With the absolute TD errors, and the critics' features for the actor's loss."""
         network, critic = batch.network, batch.network.critic
+        features = critic.encode(batch.inputs)
         with torch.no_grad():
-            next_action, next_log_prob = self._sample(batch, batch.next_inputs)
+            next_action, next_log_prob = network.act(batch.next_inputs)[0].with_log_prob(noise)
         if self.algo.critic_form == "crossq":
             next_features = critic.encode(batch.next_inputs).detach()
             # One batch, so that both halves are normalised by the same statistics.
@@ -74,15 +77,14 @@ class SAC(OffPolicyAlgorithm):
         self.record(value_loss=value_loss, dynamics_loss=dynamics_loss)
         self.record(q=q.detach() / network.rewards.scale)
         loss = value_loss.add(dynamics_loss, alpha=self.algo.dynamics_weight)
-        return (batch.weights * loss).mean(), error.detach().abs().mean(1)
+        return (batch.weights * loss).mean(), error.detach().abs().mean(1), features.detach()
 
-    def actor_loss(self, batch: TransitionBatch, features: Tensor) -> Tensor:
+    def actor_loss(self, batch: TransitionBatch, features: Tensor, noise: Tensor) -> Tensor:
         """With the temperature's, which rises while the entropy is below its target."""
         network = batch.network
         temperature = network.log_temperature.detach().exp()
-        action, log_prob = self._sample(batch, batch.inputs)
-        with _frozen(network.critic):
-            value = self._value(network, network.critic(features, action))
+        action, log_prob = network.act(batch.inputs)[0].with_log_prob(noise)
+        value = self._value(network, network.critic(features, action))
         policy_loss = temperature * log_prob - value
         entropy = -log_prob.detach() / action.shape[1]
         temperature_loss = network.log_temperature * (entropy.mean() - self.algo.target_entropy)
@@ -139,9 +141,9 @@ class SAC(OffPolicyAlgorithm):
     def _actor_learns(self) -> bool:
         return not (self.progress.updates + 1) % self.algo.actor_every
 
-    def _sample(self, batch: TransitionBatch, inputs: list[Tensor]) -> tuple[Tensor, Tensor]:
+    def _noise(self, batch: TransitionBatch) -> Tensor:
         noise = torch.randn(batch.raw_action.shape, generator=self.sampling_generator())
-        return batch.network.act(inputs)[0].with_log_prob(noise.to(self.device))
+        return to_device(noise, self.device)
 
     def _value(self, network: Any, outputs: Tensor) -> Tensor:
         q, pessimism = outputs[..., 0], self.algo.pessimism

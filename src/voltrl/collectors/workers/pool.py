@@ -77,13 +77,17 @@ class WorkerPool:
     """Once it is set, nobody is replaced or waited long for."""
 
     def __post_init__(self) -> None:
-        self._workers = [_Supervisor(number, self) for number in range(self.count)]
+        self._workers = [Supervisor(number, self) for number in range(self.count)]
         self._looked_at = time.monotonic()
 
     @property
     def busy(self) -> int:
         """Workers that are collecting at this moment."""
         return sum(not each.requests[-1].future.done() for each in self._workers if each.requests)
+
+    def start_options(self, number: int) -> dict[str, Any]:
+        """More arguments for that worker's collector, which may hold shared memory."""
+        return {}
 
     def apply(self, call: Any) -> None:
         """Have each worker make this call on its environments, before its next request."""
@@ -126,7 +130,7 @@ class WorkerPool:
             worker.handle.kill()
         self.backend.close()
 
-    def _first_to_answer(self) -> list["_Supervisor"]:
+    def _first_to_answer(self) -> list["Supervisor"]:
         """Or to run out of time. Those who have given the fewest rollouts come first."""
         while True:
             # At most a second, so that time in which the job was suspended does not count.
@@ -154,7 +158,7 @@ class _Call:
     """Seconds that it has taken so far, if its worker runs freely."""
 
 
-class _Supervisor:
+class Supervisor:
     """Watches over one worker, and puts another in its place if it fails."""
 
     def __init__(self, number: int, pool: WorkerPool) -> None:
@@ -192,17 +196,31 @@ class _Supervisor:
             self._settle_oldest()
         return call.future.result()
 
+    def settles(self, call: _Call) -> bool:
+        """Wait for the answer; or return False as soon as the worker has had to be replaced."""
+        while call in self._unanswered:
+            if not self._settle_oldest():
+                return False
+        return True
+
+    def outlasts(self, seconds: float) -> bool:
+        """Count this much waiting against it, and return False if it has had to be replaced."""
+        call = self._unanswered[0]
+        call.waited += seconds
+        limit = _SECONDS_WHEN_STOPPING if self._pool.stop_requested.is_set() else call.timeout
+        return self._settle_oldest() if call.future.done() or call.waited >= limit else True
+
     def move_if_better(self) -> None:
         if (handle := self.handle.moved()) is not None:
             _log.warning("Worker %d moves to a core that has come free.", self.number)
             self.handle.kill()
             self._begin(handle)
 
-    def _settle_oldest(self) -> None:
+    def _settle_oldest(self) -> bool:
         failure = self._wait(self._unanswered[0])
         if failure is None:
             self.rollouts += self._unanswered.popleft().method == "collect"
-            return
+            return True
         if failure.is_setup_error:
             raise SetupError(failure.text)
         self._failures += 1
@@ -215,6 +233,7 @@ class _Supervisor:
         _log.warning("Warning: %s\nIt is replaced (%d of %d).", what, self._failures, allowed)
         self.handle.kill()
         self._begin(self._pool.backend.launch())
+        return False
 
     def _wait(self, call: _Call) -> Failure | None:
         # Second by second, so that time in which the whole job was suspended does not count.
@@ -234,7 +253,9 @@ class _Supervisor:
         self.handle = handle
         self._unanswered.clear()
         factory = self._pool.setup(self.number, self.rollouts)
-        self.send("start", factory, self._pool.policy.describe())
+        self.send(
+            "start", factory, self._pool.policy.describe(), self._pool.start_options(self.number)
+        )
         for call in unfinished:
             call.waited = 0
             call.future = handle.call(call.method, call.timeout, *call.arguments)

@@ -26,10 +26,13 @@ class WorkerProcess(WorkerHandle):
     def __init__(self) -> None:
         context = launching.worker_context()
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs,))
+        self.line, their_line = context.Pipe()
+        """On this, a worker that only steps asks for actions. A call would take too long."""
+        self._process = context.Process(target=_serve, args=(theirs, their_line))
         with launching.blocking_stop_signals(), launching.hiding_an_unguarded_script():
             self._process.start()
         theirs.close()
+        their_line.close()
         self._sending, self._receiving = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._started = self._sending.submit(self._handshake, dict(os.environ))
 
@@ -37,12 +40,18 @@ class WorkerProcess(WorkerHandle):
         sent = self._sending.submit(self._send, arguments)
         return self._receiving.submit(self._answer, sent)
 
+    def wake(self) -> None:
+        # If it has died, that shows when it is next waited for.
+        with suppress(OSError):
+            self.line.send_bytes(b"")
+
     def kill(self) -> None:
         self._process.kill()
         self._process.join()
         for threads in (self._sending, self._receiving):
             threads.shutdown(cancel_futures=True)
         self._pipe.close()
+        self.line.close()
 
     def _handshake(self, variables: dict[str, str]) -> None:
         """On Windows, the pipe stays open if the process dies before it has taken its end."""
@@ -68,19 +77,19 @@ class WorkerProcess(WorkerHandle):
             raise ChildProcessError(f"its process ended {how}") from error
 
 
-def _serve(pipe: Connection) -> None:
+def _serve(pipe: Connection, line: Connection) -> None:
     learner = multiprocessing.parent_process()
     assert learner is not None
     launching.leave_signals_to(learner)
     launching.end_with(learner)
-    if hasattr(os, "register_at_fork"):
+    for each in (pipe, line) if hasattr(os, "register_at_fork") else ():
         # A child of the environment's would otherwise hold the pipe, and hide this one's death.
-        os.set_inheritable(pipe.fileno(), False)
-        os.register_at_fork(after_in_child=pipe.close)
+        os.set_inheritable(each.fileno(), False)
+        os.register_at_fork(after_in_child=each.close)
     with suppress(EOFError, ConnectionError):
         pipe.send(None)
         os.environ.update(pipe.recv())
-        worker = RolloutWorker()
+        worker = RolloutWorker(line)
         while True:
             pipe.send(_in_few_blocks(worker.call(*pipe.recv())))
 

@@ -13,12 +13,11 @@ import torch
 from voltrl.collectors.machine import reuse_freed_memory
 from voltrl.collectors.rollouts import Collector
 from voltrl.collectors.workers.shipping import Shipped
-from voltrl.policies.policy import Policy
 from voltrl.policies.stored import blank_cpu_policy
 from voltrl.settings import SetupError
 from voltrl.settings.checks import leave_warnings_to_the_learner
 
-CollectorFactory = Callable[[Policy], Collector]
+CollectorFactory = Callable[..., Collector]
 Weights = dict[str, np.ndarray]
 Job = Callable[..., Iterator[Any]]
 """Takes the policy, the worker's own dict and its share. Yields None until it has the result."""
@@ -37,7 +36,8 @@ class Failure(NamedTuple):
 class RolloutWorker:
     """Answers one call at a time."""
 
-    def __init__(self) -> None:
+    def __init__(self, line: Any = None) -> None:
+        self._line = line
         # Searching the libraries' objects for garbage would copy the memory that workers share.
         gc.freeze()
         faulthandler.enable(_STANDARD_ERROR)
@@ -59,13 +59,16 @@ class RolloutWorker:
         finally:
             faulthandler.cancel_dump_traceback_later()
 
-    def start(self, factory: Shipped, policy: dict[str, Any]) -> None:
+    def start(self, factory: Shipped, policy: dict[str, Any], options: dict[str, Any]) -> None:
         make: CollectorFactory = factory.open()
         acting = blank_cpu_policy(policy).round_for_acting()
-        self._collector = self._kept["collector"] = make(acting)
+        self._collector = self._kept["collector"] = make(
+            acting, **(options and options | {"line": self._line})
+        )
 
-    def collect(self, weights: Weights, version: int, calls: Shipped | None) -> Any:
-        self._load(weights)
+    def collect(self, weights: Weights | None, version: int, calls: Shipped | None) -> Any:
+        if weights is not None:
+            self._load(weights)
         if calls is not None:
             self._collector.apply(calls.open())
         return self._collector.collect(version)

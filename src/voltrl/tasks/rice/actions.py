@@ -7,6 +7,7 @@ import torch
 from gymnasium.spaces import MultiDiscrete
 from torch import Tensor
 
+from voltrl.envs.transfer import CPU, move
 from voltrl.settings import SetupError
 from voltrl.tasks.rice.protocol import Choice, Protocol
 
@@ -48,7 +49,8 @@ class Actions:
         A head that is not read has a single option. Its probability is then 1 and its entropy 0,
         whatever the weights are, so it stays out of every loss.
         """
-        mask = self._last_options.to(device, copy=True)
+        self._last_options = self._last_options.to(device)
+        mask = self._last_options.clone()
         for name in reading:
             mask[self.flags[name]] = True
         mask = mask.expand(worlds, self._regions, -1)
@@ -67,8 +69,10 @@ class Actions:
             )
             for name in reading
         }
-        for name in allowed.keys() & reading:
-            if not allowed[name].gather(-1, chosen[name][..., None]).all():
+        limited = sorted(allowed.keys() & reading)
+        obeyed = {name: allowed[name].gather(-1, chosen[name][..., None]).all() for name in limited}
+        for name, holds in move(obeyed, CPU).items():
+            if not holds:
                 raise SetupError(
                     f"A region's {name} breaks the limits of {self._owner}. Choose only what the "
                     "mask allows, and let the protocol always allow something."

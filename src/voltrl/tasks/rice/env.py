@@ -105,11 +105,11 @@ class RiceEnv(BatchedEnv):
             }
         self._enter(state | _clock(state, self._steps, period, stage))
 
-        done = torch.full_like(state["reward"][:, 0], period == self.world.periods).bool()
+        done = torch.full([self.num_envs], period == self.world.periods)
         return {"done": done, "metrics": self._metrics(period), AGENTS: {"reward": state["reward"]}}
 
     def reset_envs(self, which: Tensor) -> None:
-        if not which.all():
+        if not self.on_host(which).all():
             raise SetupError("RICE-N's worlds go in step. Reset them all together.")
         self._begin(_start(self._economy, self.protocol, self.num_envs))
 

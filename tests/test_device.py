@@ -1,0 +1,56 @@
+"""Everything on `second_device.py`, which is as strict as CUDA and counts what crosses to it."""
+
+import pytest
+from harness import TESTS, python
+
+pytestmark = pytest.mark.slow
+
+ALGOS = ("appo", "mappo", "a2c", "a2c_per", "sac", "dqn", "bc", "es")
+LAB = "algo=ppo env.id=tiny_tensors:Lab policy.recurrent=lstm"
+TORCHRL = "algo=ppo env=torchrl env.id=tiny_tensors:Drift"
+
+
+def passes(*words):
+    assert python(TESTS / "on_device.py", *words).returncode == 0
+
+
+@pytest.mark.parametrize("algos", [ALGOS[:4], ALGOS[4:]])
+def test_it_trains_continues_on_either_device_evaluates_and_exports_in_each_precision(algos):
+    passes("whole_life", *algos)
+
+
+def test_every_algorithm_trains_and_continues_on_two_ranks_and_pickles_no_device_tensor():
+    passes("two_ranks")
+
+
+def test_no_observation_crosses_and_the_host_waits_once_a_step_and_five_times_an_update():
+    passes("few_reads_and_no_observation", *ALGOS, LAB, TORCHRL)
+
+
+def test_rice_and_vmas_run_on_the_device():
+    passes("simulators_of_several_agents")
+
+
+def test_the_weights_are_a_cpu_runs_if_the_random_streams_are():
+    others = ["algo=ppo env.id=CartPole-v1 env.device=cpu", "algo=mappo env=rice env.num_regions=2"]
+    passes("same_weights", *ALGOS, LAB, TORCHRL, *others)
+
+
+def test_a_continued_run_ends_on_the_same_weights():
+    passes("exact_resume")
+
+
+def test_float16_skips_the_steps_that_overflow_without_making_the_host_wait():
+    passes("skipped_steps")
+
+
+def test_a_float16_run_of_the_first_release_continues():
+    passes("unfused_adam")
+
+
+def test_cpu_environments_cost_one_upload_and_one_download_for_each_batch_of_steps():
+    passes("one_copy_each_way")
+
+
+def test_an_environment_that_cannot_be_where_it_is_wanted_is_refused():
+    passes("refusals")

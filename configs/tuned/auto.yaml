@@ -1,3 +1,3 @@
 # @package _global_
-# Apply <algorithm family>/<environment family>.yaml, then <environment family>/<env.id>.yaml.
+# Under <algorithm family>/, apply any.yaml, <environment family>.yaml and <that>/<env.id>.yaml.
 use_tuned: true

@@ -26,7 +26,44 @@ def announced(*arguments):
 
 
 def tuned_file(name):
-    return flatten(yaml.safe_load((CONFIGS / "tuned/ppo" / name).read_text()))
+    return flatten(yaml.safe_load((CONFIGS / "tuned/ppo" / name).read_text()) | {"with_gpu": {}})
+
+
+@pytest.fixture
+def gpu_with(monkeypatch):
+    def pretend(cores):
+        monkeypatch.setattr("voltrl.cli.hardware.has_gpu", lambda: True)
+        monkeypatch.setattr("voltrl.collectors.machine.usable_cores", lambda: cores)
+
+    return pretend
+
+
+@pytest.mark.parametrize(
+    ("cores", "more", "sizes"),
+    [
+        (2, [], (16, 128)),
+        (12, [], (32, 256)),
+        (16, [], (64, 512)),
+        (16, ["devices=2"], (32, 256)),
+        (16, ["accelerator=cpu"], (16, 128)),
+        (16, ["env.num_envs=24"], (24, 512)),
+        (16, ["tuned=none"], (8, 256)),
+    ],
+)
+def test_pongs_sizes_follow_the_cores_that_a_gpu_has(gpu_with, cores, more, sizes):
+    gpu_with(cores)
+    found = composed("env=pong", *more)
+    assert (found["env.num_envs"], found["algo.minibatch_size"]) == sizes
+
+
+def test_on_a_gpu_any_environment_gets_larger_minibatches_and_one_there_more_copies(gpu_with):
+    assert announced("env=cartpole", "env.device=learner") == {}
+    gpu_with(4)
+    assert announced("env=cartpole") == {"algo.minibatch_size": "auto"}
+    assert announced("env=cartpole", "env.device=learner", "algo.minibatch_size=64") == {
+        "env.num_envs": 512,
+        "rollout.steps": 32,
+    }
 
 
 def test_the_tasks_tuning_beats_its_familys_which_beats_the_defaults():

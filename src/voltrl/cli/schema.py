@@ -16,9 +16,10 @@ from hydra.core.plugins import Plugins
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig, OmegaConf
 
+from voltrl.cli.hardware import for_this_machine
 from voltrl.plugins import config_folders, offered
 from voltrl.settings import AlgoSettings, EnvSettings, ReplaySettings
-from voltrl.settings.defaults import Flat, defaults_of, flatten
+from voltrl.settings.defaults import Flat, defaults_of
 from voltrl.settings.importing import class_path, given_object, import_class
 from voltrl.settings.run import all_defaults
 
@@ -90,7 +91,8 @@ def tuned_for(composed: DictConfig) -> Flat:
     env_id = str(composed.env.get("id", env.id))
     # An environment that Gymnasium has made still knows its id.
     env_id = getattr(given_object(env_id), "made_as", None) or env_id
-    return _read_tuned(algo.family, env.family, env_id)
+    layers = (for_this_machine(x, composed) for x in _read_tuned(algo.family, env.family, env_id))
+    return {key: value for layer in layers for key, value in layer.items()}
 
 
 def resolved(composed: DictConfig) -> dict[str, Any]:
@@ -129,10 +131,9 @@ def _tuned_or_default(key: str, default: Any, *, _root_: DictConfig) -> Any:
 
 
 @cache
-def _read_tuned(algo: str, env: str, env_id: str) -> Flat:
-    """The settings for the environment's family, and over them those for its id."""
+def _read_tuned(algo: str, env: str, env_id: str) -> list[Any]:
+    """The files for any environment, for its family and for its id. Later ones go over earlier."""
     folders = [folder / "tuned" / algo for folder in config_folders()[::-1]]
-    files = [file for folder in folders for file in folder.glob(f"{env}.yaml")]
+    files = [f for name in ("any", env) for folder in folders for f in folder.glob(f"{name}.yaml")]
     files += [f for folder in folders for f in folder.glob(f"{env}/*.yaml") if f.stem == env_id]
-    layers = (OmegaConf.to_container(OmegaConf.load(file)) for file in files)
-    return {key: value for layer in layers for key, value in flatten(layer).items()}
+    return [OmegaConf.to_container(OmegaConf.load(file)) for file in files]

@@ -39,3 +39,13 @@ eval:
   # A policy that averages +15 can win four games in a row by 20.
   confirm_episodes: 18
   max_episode_steps: 2500
+# A GPU's time goes on the number of passes and not on their size, so it pays to make fewer.
+with_gpu:
+  8:
+    env: {num_envs: 32}
+    algo: {minibatch_size: 256, sil_batch_size: 64}
+  16:
+    total_steps: 2000000
+    env: {num_envs: 64}
+    algo: {minibatch_size: 512, sil_batch_size: 128, lr_schedule: [[0, 1], [900000, 0.3]]}
+    eval: {every_steps: 40960, episodes: 16}

@@ -1,7 +1,7 @@
 """Measure voltrl against its targets. Run it on a quiet machine.
 
     python scripts/benchmark.py [NAME ...] [--seeds 1000 1001] [--repeats 3] [--data DIR]
-    python scripts/benchmark.py gpu [--minutes 7] [--rehearse]
+    python scripts/benchmark.py gpu [--minutes 15] [--rehearse]
 
 It prints a table, writes it into docs/benchmarks.md, and exits with status 1 on a miss.
 """
@@ -93,7 +93,7 @@ def main() -> None:
         help="put the results and their curves into docs/benchmarks.md (default: yes)",
     )
     parser.add_argument(
-        "--minutes", type=float, default=7, help="gpu's time limit (default: %(default)s)"
+        "--minutes", type=float, default=15, help="gpu's time limit (default: %(default)s)"
     )
     parser.add_argument(
         "--rehearse", action="store_true", help="run gpu's cases on the CPU, and write nothing"

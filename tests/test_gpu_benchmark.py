@@ -65,9 +65,10 @@ def test_a_rehearsal_writes_nothing(command, has_gpu):
 
 
 def test_cases_that_time_does_not_allow_are_reported_as_missed():
-    _, *cases = gpu.gpu(Namespace(rehearse=True, minutes=0))
+    _, speed, pong, *cases = gpu.gpu(Namespace(rehearse=True, minutes=0, seeds=[0]))
+    assert {(mark.measured, mark.met) for mark in (speed, pong)} == {("no time left", False)}
     assert {(case.measured, case.met) for case in cases} == {("no time left for training", False)}
-    assert len(cases) == 25
+    assert len(cases) == 31
 
 
 @pytest.mark.slow
@@ -75,6 +76,7 @@ def test_a_failing_case_shows_its_traceback_and_the_next_goes_on(monkeypatch, ca
     good = gpu.Workload("good", "algo=a2c env=cartpole workers=0", 4096, 0, moves=True)
     bad = good._replace(name="bad", settings="algo=a2c env=nowhere")
     monkeypatch.setattr(gpu, "WORKLOADS", (bad, good))
+    monkeypatch.setattr(gpu, "MARKS", ())
     monkeypatch.setattr(gpu, "PRECISIONS", ["32-true"])
     _, first, second = gpu.gpu(Namespace(rehearse=True, minutes=30))
     assert (first.measured, first.met) == ("training failed", False)

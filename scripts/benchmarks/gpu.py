@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from benchmarks import gpu_marks
 from benchmarks.command_server import CommandFailed, CommandHung, CommandServer
 from benchmarks.measuring import Result, Run, note
 from voltrl.collectors.machine import usable_cores
@@ -30,7 +31,6 @@ class Workload(NamedTuple):
     """Whether its float32 run also continues on the CPU, and then on CUDA again."""
 
 
-# Without workers the policy acts on the GPU too. With them, it acts on the CPU.
 WORKLOADS = (
     Workload("APPO, CartPole", "algo=appo env=cartpole workers=0", 4096, 16_384, moves=True),
     Workload("A2C, CartPole", "algo=a2c env=cartpole workers=0", 4096, 32_768),
@@ -40,10 +40,18 @@ WORKLOADS = (
     Workload("A2C-PER, bridge", "algo=a2c_per env=bridge workers=0", 16_384, 65_536),
     Workload("BC, bridge", "algo=bc env=bridge workers=0", 16_384, 65_536),
     Workload("MAPPO, driving", "algo=mappo env=driving workers=0", 2560, 12_800),
+    Workload("A2C, RICE-N on the GPU", "algo=a2c env=rice env.device=learner", 480, 960),
+    Workload(
+        "MAPPO, VMAS on the GPU",
+        "algo=mappo env=vmas env.id=balance env.device=learner env.num_envs=64 rollout.steps=16",
+        1024,
+        4096,
+    ),
     Workload(
         "APPO, Pong, workers", "algo=appo env=pong policy.normalizer_warmup_steps=0", 2048, 20_480
     ),
 )
+MARKS = (gpu_marks.beside_rsl_rl, gpu_marks.pong)
 PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")
 _EPISODES, _EPISODE_STEPS = 2, 100
 _SHARED = (
@@ -68,6 +76,12 @@ def gpu(options: argparse.Namespace) -> Iterator[Result]:
         tempfile.TemporaryDirectory() as scratch,
         closing(CommandServer(Path(scratch, "log"))) as server,
     ):
+
+        def seconds() -> float:
+            return min(_SHARE_PER_COMMAND * 60 * options.minutes, deadline - time.monotonic())
+
+        for mark in MARKS:
+            yield from mark(options, Path(scratch), seconds)
         while waiting:
             workload, precision = waiting.pop(0)
             folder = Path(scratch, str(len(waiting)))

@@ -11,13 +11,10 @@ import tempfile
 import time
 from statistics import fmean, median
 from typing import Any
-from unittest.mock import patch
 
-import torch
 from lightning.pytorch import Callback, Trainer
 
 from voltrl.cli import main
-from voltrl.policies.actor_critic import ActorCritic
 
 WARM_UP, SECONDS = 8, 15
 
@@ -58,11 +55,10 @@ class Costs(Callback):
 
 if __name__ == "__main__":
     algo, env, *compiled = sys.argv[1:]
-    for name in ("forward", "act") if compiled else ():
-        patch.object(ActorCritic, name, torch.compile(getattr(ActorCritic, name))).start()
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/kernels"
         settings = f"algo={algo} env={env} workers=0 threads=1 total_steps=1000000000"
         settings += " eval.every_steps=1000000000 trainer.enable_progress_bar=false"
+        settings += " compile=true" * bool(compiled)
         probe = "trainer.callbacks=[{class_path:__main__.Costs}]"
         main(["train", *settings.split(), probe, f"run_dir='{folder}'"])

@@ -40,7 +40,8 @@ BENCHMARKS = {
         *(a2c.bridge_simulator, a2c.bridge, a2c.replay),
         *(a2c.ben, a2c.ben_choices, a2c.ben_from_nothing),
         *(rice.rice_simulator, rice.rice),
-        *(off_policy.sac, off_policy.sac_race, off_policy.sac_forms, off_policy.choosing),
+        *(off_policy.sac, off_policy.sac_race, off_policy.choosing),
+        *(off_policy.sac_forms, off_policy.sac_forms_walker),
         *(off_policy.dqn, off_policy.dqn_pong, off_policy.replay_memory),
         *(es.hopper, es.hopper_peers, es.swimmer, es.walker2d, es.es_speed, es.delay, es.maze),
         *(es.slow_worker, es.dfd),
@@ -49,7 +50,7 @@ BENCHMARKS = {
     )
 }
 SEED_COUNTS = {"defaults": 5, "pong": 10, "hopper": 5, "swimmer": 5, "ben_choices": 1}
-SEED_COUNTS |= {"sac_forms": 1, "replay_memory": 1}
+SEED_COUNTS |= {"sac_forms": 1, "sac_forms_walker": 1, "replay_memory": 1}
 
 
 def main() -> None:

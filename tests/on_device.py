@@ -220,6 +220,16 @@ def refusals():
     assert "Give it one, or set env.device=auto" in refusal("env=cartpole env.device=learner")
     assert "Set workers=0" in refusal(f"{POINTING} workers=2")
     assert "runs on sim:0" in refusal(f"{POINTING} env.device=cpu env.kwargs.device=sim")
+    main(
+        [
+            "check",
+            "env=gym",
+            "env.id=tiny_tensors:Pointing",
+            "env.kwargs.device=sim",
+            "--steps",
+            "32",
+        ]
+    )
     # One that is on the device of its own accord gets no workers.
     train("own", f"{POINTING} env.device=auto env.kwargs.device=sim workers=auto")
     _require_few_reads()

@@ -19,6 +19,7 @@ class Pointing(VectorEnv):
 
     def __init__(self, num_envs=4, device="cpu", width=3, final=True, discrete=False, masked=False):
         self.num_envs, self.device, self._final, self._masked = num_envs, device, final, masked
+        self.metadata = {}
         self.single_observation_space = Box(-np.inf, np.inf, (width,))
         self.single_action_space = Discrete(3) if discrete else Box(-1, 1, (1,))
         self._numbers = torch.arange(num_envs, device=device)
@@ -27,6 +28,7 @@ class Pointing(VectorEnv):
 
     def reset(self, seed=None, options=None):
         self._ages.zero_()
+        self._clock = self._clock * (seed is None)
         return self._observe(), self._info()
 
     def step(self, action):
@@ -70,7 +72,7 @@ class Lab(gymnasium.Env):
         )
 
     def reset(self, seed=None, options=None):
-        return self._groups(self._inner.reset()[0]), {}
+        return self._groups(self._inner.reset(seed)[0]), {}
 
     def step(self, action):
         seen, *results, _ = self._inner.step(action)

@@ -90,11 +90,13 @@ def sac_race(options: argparse.Namespace) -> Iterator[Result]:
 
 
 def sac_forms(options: argparse.Namespace) -> Iterator[Result]:
-    for name, settings in _FORMS.items():
-        trained = list(runs(options.seeds, *_CHEETAH, "max_seconds=120", *settings))
-        returns = [run.logged("eval/return")[-1] for run in trained]
-        yield Result(f"HalfCheetah in two minutes, {name}", spread(returns, ",.0f"))
-        yield Result("Its steps", spread([run.steps for run in trained], ",.0f"))
+    yield from _race_of_forms(options, "HalfCheetah", *_CHEETAH)
+
+
+def sac_forms_walker(options: argparse.Namespace) -> Iterator[Result]:
+    """The same on a task whose episodes terminate."""
+    task = (word.replace("halfcheetah", "walker2d") for word in _CHEETAH)
+    yield from _race_of_forms(options, "Walker2d", *task)
 
 
 def choosing(options: argparse.Namespace) -> Iterator[Result]:
@@ -104,6 +106,14 @@ def choosing(options: argparse.Namespace) -> Iterator[Result]:
         trained = list(runs(options.seeds, f"algo={algo}", "env=halfcheetah", *limits))
         returns = [run.logged("eval/return")[-1] for run in trained]
         yield Result(f"HalfCheetah in one minute, {algo}", spread(returns, ",.0f"))
+        yield Result("Its steps", spread([run.steps for run in trained], ",.0f"))
+
+
+def _race_of_forms(options: argparse.Namespace, task: str, *command: str) -> Iterator[Result]:
+    for name, settings in _FORMS.items():
+        trained = list(runs(options.seeds, *command, "max_seconds=120", *settings))
+        returns = [run.logged("eval/return")[-1] for run in trained]
+        yield Result(f"{task} in two minutes, {name}", spread(returns, ",.0f"))
         yield Result("Its steps", spread([run.steps for run in trained], ",.0f"))
 
 

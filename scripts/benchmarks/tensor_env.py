@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium.spaces import Box
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv
 from torch import Tensor
 
 JOINTS, EPISODE_STEPS = 12, 250
@@ -16,6 +16,7 @@ class Joints(VectorEnv):
 
     def __init__(self, num_envs: int = 4096, device: str = "cpu") -> None:
         self.num_envs, self.device = num_envs, device
+        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
         self.single_observation_space = Box(-np.inf, np.inf, (4 * JOINTS,))
         self.single_action_space = Box(-1, 1, (JOINTS,))
         self._generator = torch.Generator(device)

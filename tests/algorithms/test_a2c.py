@@ -40,7 +40,7 @@ def test_advantages_are_centred_across_environments_and_scaled_per_agent():
     # Two environments of two agents, and a last step that is padding.
     advantage = torch.tensor([[11.0, 7, 99], [100, 0, 99], [9, 5, 99], [300, -200, 99]])
     group = SimpleNamespace(
-        valid=advantage != 99,
+        at_decisions=lambda steps: steps[advantage != 99],
         steps={"agent": torch.tensor([0, 1, 0, 1])[:, None].expand(4, 3)},
         network=SimpleNamespace(group=SimpleNamespace(agents=2)),
     )

@@ -8,7 +8,7 @@ from voltrl.cli import main
 from voltrl.cli.errors import STABLE_BASELINES
 from voltrl.cli.train import compose_or_sweep
 from voltrl.plugins import CONFIGS
-from voltrl.settings import A2CPERSettings, APPOSettings, GymSettings
+from voltrl.settings import A2CPERSettings, APPOSettings, DQNSettings, GymSettings
 from voltrl.settings.defaults import Command, flatten
 from voltrl.settings.run import all_defaults, path_of
 
@@ -45,6 +45,7 @@ def gpu_with(monkeypatch):
         (12, [], (32, 256)),
         (16, [], (64, 512)),
         (16, ["devices=2"], (32, 256)),
+        (16, ["devices=[0,3]"], (32, 256)),
         (16, ["accelerator=cpu"], (16, 128)),
         (16, ["env.num_envs=24"], (24, 512)),
         (16, ["tuned=none"], (8, 256)),
@@ -61,6 +62,7 @@ def test_on_a_gpu_any_environment_gets_larger_minibatches_and_one_there_more_cop
     gpu_with(4)
     assert announced("env=cartpole") == {"algo.minibatch_size": "auto"}
     assert announced("env=cartpole", "env.device=learner", "algo.minibatch_size=64") == {
+        "total_steps": 10_000_000,
         "env.num_envs": 512,
         "rollout.steps": 32,
     }
@@ -108,10 +110,17 @@ def test_ppo_is_appo_without_workers():
 @pytest.mark.parametrize(
     "file", sorted((CONFIGS / "tuned").glob("*/**/*.yaml")), ids=lambda file: file.stem
 )
-def test_every_tuned_key_is_a_setting(file):
+def test_every_tuned_key_is_a_setting(file, gpu_with):
     algo, family, *task = file.relative_to(CONFIGS / "tuned").with_suffix("").parts
-    config = composed(f"algo={algo}", f"env={family}", *(f"env.id={name}" for name in task))
-    assert config.items() >= flatten(yaml.safe_load(file.read_text())).items()
+    family, task = ("gym", ["Any-v0"]) if family == "any" else (family, task)
+    command = (f"algo={algo}", f"env={family}", *(f"env.id={name}" for name in task))
+    tuned = yaml.safe_load(file.read_text())
+    by_cores, there = tuned.pop("with_gpu", {}), tuned.pop("with_env_on_gpu", {})
+    assert composed(*command).items() >= flatten(tuned).items()
+    for cores, settings in by_cores.items():
+        gpu_with(cores)
+        found = composed(*command, "env.device=learner")
+        assert found.items() >= (flatten(settings) | flatten(there)).items()
 
 
 def test_the_kinds_of_mappo_differ_in_one_setting():
@@ -207,6 +216,7 @@ def test_help_lists_the_choices_without_importing_torch():
 
 def test_each_of_stable_baselines_names_leads_to_a_setting():
     keys = all_defaults(APPOSettings, GymSettings) | all_defaults(A2CPERSettings)
+    keys |= all_defaults(DQNSettings)
     assert set(STABLE_BASELINES.values()) <= keys.keys()
 
 

@@ -7,7 +7,9 @@ from harness import learn, logged, play
 from tiny_tensors import Lab, Pointing
 
 import voltrl
+from voltrl.cli import main
 from voltrl.envs.making import make_env
+from voltrl.envs.tensor_vector import _warn_of_assumed_mode
 from voltrl.settings import GymSettings, SetupError
 
 ONES = torch.ones(7, 4, 1, 1)
@@ -68,6 +70,28 @@ def test_one_instance_with_a_group_for_the_critic_is_learned_without_any_setting
     assert run.score > 3.5
     assert voltrl.evaluate(run, episodes=8)["return_mean"] > 3.5
     assert not Lab.open
+
+
+def test_evaluations_leave_one_instances_episodes_time_to_end_or_say_so(caplog):
+    many = {"env.num_envs": 4096, "rollout.steps": 2, "algo.epochs": 1, "algo.minibatch_size": 8192}
+    run = learn(Lab, 8 * 8192, settings=many | {"policy.hidden": []})
+    assert [steps for steps, _ in logged(run.dir, "eval/score")] == [8 * 8192]
+    assert "Raise eval.every_steps" not in caplog.text
+    learn(Lab, 32, "often", settings={"rollout.steps": 2, "eval.every_steps": 16})
+    assert "cut every training episode off within 2 steps" in caplog.text
+
+
+def test_check_passes_one_instance(capsys):
+    main(["check", "env=gym", "env.id=tiny_tensors:Lab"])
+    assert "num_envs=1" not in capsys.readouterr().out
+
+
+def test_an_autoreset_mode_that_is_only_assumed_is_pointed_out(caplog):
+    _warn_of_assumed_mode.cache_clear()
+    play(pointing(), ONES)
+    assert not caplog.text
+    play(pointing(final=False), ONES)
+    assert caplog.text.count("is taken to reset within the step") == 1
 
 
 def test_what_it_cannot_do_or_gives_wrongly_is_refused():

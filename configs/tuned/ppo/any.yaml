@@ -4,6 +4,7 @@ with_gpu:
     algo:
       minibatch_size: auto
 with_env_on_gpu:
+  total_steps: 10000000
   env:
     num_envs: 512
   rollout:

@@ -110,6 +110,7 @@ def _stray_exit(stop: SystemExit) -> str | None:
         package = frame.f_globals.get("__name__", "").partition(".")[0]
         if package in _MAY_EXIT:
             return None
-        if package not in ("_sitebuiltins", "argparse"):
+        # wandb puts a function of its own in the place of `sys.exit`.
+        if package not in ("_sitebuiltins", "argparse", "wandb"):
             return f"{frame.f_code.co_filename}, line {line},"
     return None

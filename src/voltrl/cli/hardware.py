@@ -22,8 +22,7 @@ def for_this_machine(tuned: dict[Any, Any], composed: DictConfig) -> Flat:
         # Only now, since it imports torch.
         from voltrl.collectors.machine import usable_cores
 
-        devices = _chosen(composed, "devices", 1)
-        cores = usable_cores() // max(1, devices if isinstance(devices, int) else 1)
+        cores = usable_cores() // max(1, _gpus_used(_chosen(composed, "devices", 1)))
         for least, settings in sorted(tuned.get(_ON_A_GPU, {}).items()):
             found |= flatten(settings) if max(1, cores) >= least else {}
         if _chosen(composed.env, "device", "auto") == "learner":
@@ -34,6 +33,14 @@ def for_this_machine(tuned: dict[Any, Any], composed: DictConfig) -> Flat:
 def _learns_on_gpu(composed: DictConfig) -> bool:
     accelerator = _chosen(composed.trainer, "accelerator", _chosen(composed, "accelerator", "auto"))
     return has_gpu() if accelerator == "auto" else accelerator in ("cuda", "gpu")
+
+
+def _gpus_used(devices: Any) -> int:
+    if str(devices) in ("-1", "auto"):
+        import torch
+
+        return torch.cuda.device_count()
+    return devices if isinstance(devices, int) else str(devices).strip(",").count(",") + 1
 
 
 @cache

@@ -52,6 +52,9 @@ if TYPE_CHECKING:
 else:
     # The command line builds this argument from its annotation.
     Environment = EnvSettings
+# Of each environment in an epoch, by default. With thousands of them, an evaluation would otherwise
+# take longer than its epoch, and in a single instance it would cut every training episode short.
+_LEAST_STEPS_OF_EACH = 4000
 _log = logging.getLogger(__name__)
 
 
@@ -202,8 +205,14 @@ class EnvDataModule(Resources, KeepsReleasedNames, Generic[Batch]):
         # Not in `setup`: a checkpoint is loaded between that and this.
         if self._collector is None:
             self._start()
-        steps_per_rollout = self.rollout.steps * self.env.num_envs * self.ranks
-        return Batches(self.next_batch, math.ceil(self.evaluation.every_steps / steps_per_rollout))
+        return Batches(self.next_batch, self.rollouts_per_epoch)
+
+    @property
+    def rollouts_per_epoch(self) -> int:
+        steps, envs = self.evaluation.every_steps, self.env.num_envs * self.ranks
+        if steps == EvalSettings.every_steps and (self._instance or self.env_device != CPU):
+            steps = max(steps, _LEAST_STEPS_OF_EACH * envs)
+        return math.ceil(steps / (self.rollout.steps * envs))
 
     def val_dataloader(self) -> Batches[TensorDict]:
         return Batches(self.evaluate, 1)

@@ -1,7 +1,7 @@
 """Atari games on ale-py's native vector environment."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -92,6 +92,11 @@ class AtariEnv(BatchedEnv):
             self._twin.close()
 
 
+class _Emulators(AtariVectorEnv):
+    # ale-py would write its autoreset mode into the dict that all vector environments inherit.
+    metadata: ClassVar[dict[str, Any]] = {}
+
+
 def _emulators(settings: AtariSettings, count: int, **changes: Any) -> AtariVectorEnv:
     arguments: dict[str, Any] = {
         "num_threads": min(count, torch.get_num_threads()),
@@ -106,4 +111,4 @@ def _emulators(settings: AtariSettings, count: int, **changes: Any) -> AtariVect
         "reward_clipping": False,
     }
     # Left in its default mode, it shows a game's last frame and waits for `reset_envs`.
-    return AtariVectorEnv(settings.id, count, **arguments | changes)
+    return _Emulators(settings.id, count, **arguments | changes)

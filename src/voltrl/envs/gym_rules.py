@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
+from inspect import getattr_static
 from typing import Any
 
 import gymnasium
@@ -82,8 +83,8 @@ def makes_batches(settings: GymSettings) -> bool:
 
 def is_vector(env: Any) -> bool:
     """Isaac Lab's say so, and derive from `gymnasium.Env` all the same."""
-    inner = env if isinstance(env, type) else getattr(env, "unwrapped", env)
-    return isinstance(env, VectorEnv) or getattr(inner, "is_vector_env", False) is True
+    inner = env.unwrapped if isinstance(env, gymnasium.Env) else env
+    return isinstance(env, VectorEnv) or getattr_static(inner, "is_vector_env", False) is True
 
 
 def _maker(name: str) -> Any:
@@ -147,7 +148,8 @@ def single_spaces(env_id: str, vector: Any) -> tuple[Space, Space]:
 def cannot_cut(env_id: str) -> SetupError:
     return SetupError(
         f"{env_id} cannot reset one environment by itself, so its episodes cannot be cut "
-        "short. Give it a time limit of its own, and leave env.max_episode_steps unset."
+        "short. Give it a time limit of its own that is below eval.max_episode_steps, and leave "
+        "env.max_episode_steps unset."
     )
 
 

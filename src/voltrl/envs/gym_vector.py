@@ -30,7 +30,7 @@ def adapt_vector(settings: Any, seeds: Sequence[int], vector: Any) -> BatchedEnv
         gym_rules.refuse_running_statistics(copy)
     start = gym_rules.reset(name, vector, seed=_seed_for(vector, seeds))
     if [*tensors_in(start[0])] and mode in (None, AutoresetMode.SAME_STEP):
-        return TensorVectorEnv(settings, vector, start)
+        return TensorVectorEnv(settings, vector, start, declared=mode is not None)
     if device_of(start[0]) != CPU:
         raise SetupError(
             f"{name} gives tensors on {device_of(start[0])}, and has {mode}. "

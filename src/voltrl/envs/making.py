@@ -76,7 +76,8 @@ def sharing_if_needed(settings: EnvSettings, work: Callable[[EnvSettings], Resul
         try:
             return work(settings)
         except OneInstanceOnly:
-            settings = replace(settings, single_instance=True, num_envs=1)
+            count = settings.num_envs if makes_batches(settings) else 1
+            settings = replace(settings, single_instance=True, num_envs=count)
     with _keeping(settings):
         return work(settings)
 

@@ -1,7 +1,9 @@
 """A Gymnasium vector environment of tensors that resets within the step, as GPU simulators do."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from copy import copy
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,8 @@ from voltrl.envs.env_spec import AGENTS
 from voltrl.envs.transfer import device_of, map_tensors, to_device
 
 _FINAL = ("final_obs", "final_observation")
+
+_log = logging.getLogger(__name__)
 
 
 class TensorVectorEnv(BatchedEnv):
@@ -31,7 +35,9 @@ class TensorVectorEnv(BatchedEnv):
     _ended: Tensor | None
     """Where it has reset by itself in the latest step, until `reset_envs` is told so."""
 
-    def __init__(self, settings: Any, vector: Any, start: tuple[Any, Mapping]) -> None:
+    def __init__(
+        self, settings: Any, vector: Any, start: tuple[Any, Mapping], declared: bool
+    ) -> None:
         seen, action = gym_rules.single_spaces(settings.id, vector)
         settings = _hiding_the_critics_part(settings, seen)
         obeyed = getattr(settings, "obey_observed_mask", False)
@@ -42,6 +48,7 @@ class TensorVectorEnv(BatchedEnv):
         self.steps_per_second = vector.metadata.get("render_fps") or 30
         self._id, self._vector, self._whole = settings.id, vector, whole
         self._group, self._mask_observed = spec.groups[AGENTS], observed
+        self._sure_to_reset = declared or hasattr(vector.unwrapped, "is_vector_env")
         self._begin(*start)
         if settings.max_episode_steps is not None:
             raise gym_rules.cannot_cut(self._id)
@@ -71,7 +78,8 @@ class TensorVectorEnv(BatchedEnv):
         )
         self._ended = done = (terminated | truncated)[:, 0]
         before, self._latest = self._latest, self._read(observations, infos)
-        self._shown = map_tensors(self._where_ended, self._last(infos) or before, self._latest)
+        self._sure_to_reset |= (last := self._last(infos)) is not None
+        self._shown = map_tensors(self._where_ended, last or before, self._latest)
         self.info_stats.record_batch(self._figures(infos, infos.get("final_info")))
         own = {"reward": reward, "terminated": terminated, "truncated": truncated}
         return {"done": done, AGENTS: own}
@@ -81,6 +89,8 @@ class TensorVectorEnv(BatchedEnv):
         self._shown = self._latest
         if self._ended is not None and not (asked & ~self.on_host(self._ended)).any():
             self._ended = None
+            if not self._sure_to_reset:
+                _warn_of_assumed_mode(self._id)
         elif (asked | (self.steps_taken == 0)).all():
             self._begin(*gym_rules.reset(self._id, self._vector))
         else:
@@ -165,6 +175,15 @@ class TensorVectorEnv(BatchedEnv):
             else:
                 found[key] = new if last is None else last
         return {key: x for key, x in found.items() if not str(key).startswith("_final_")}
+
+
+@cache
+def _warn_of_assumed_mode(env_id: str) -> None:
+    _log.warning(
+        "Warning: %s is taken to reset within the step in which an episode ends. To say whether it "
+        "does, set its metadata['autoreset_mode'].",
+        env_id,
+    )
 
 
 def _hiding_the_critics_part(settings: Any, observation: Space) -> Any:

@@ -1,7 +1,7 @@
 """VMAS's batched scenarios. TorchRL's own wrapper reports their time-outs as terminations."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -28,14 +28,16 @@ class VmasEnv(BatchedEnv):
     steps_per_second = 10
 
     def __init__(self, settings: VmasSettings, seeds: Sequence[int]) -> None:
-        world = vmas.make_env(
-            _scenario(settings.id),
-            len(seeds),
-            continuous_actions=settings.continuous_actions,
-            seed=seeds[0],
-            dict_spaces=True,
-            **device_argument(vmas.make_env) | settings.kwargs,
-        )
+        options = device_argument(vmas.make_env) | settings.kwargs
+        with _keeping_the_gpus_stream(torch.device(options.get("device", "cpu"))):
+            world = vmas.make_env(
+                _scenario(settings.id),
+                len(seeds),
+                continuous_actions=settings.continuous_actions,
+                seed=seeds[0],
+                dict_spaces=True,
+                **options,
+            )
         own = {
             name: (
                 _to_gymnasium(world.observation_space[name]),
@@ -104,6 +106,11 @@ class VmasEnv(BatchedEnv):
         Environment.vmas_random_state[:] = self._random
         yield
         self._random = list(Environment.vmas_random_state)
+
+
+def _keeping_the_gpus_stream(device: torch.device) -> AbstractContextManager[None]:
+    """Seeding VMAS seeds CUDA's too, which it does not put back. All batches draw from that one."""
+    return torch.random.fork_rng([device], enabled=device.type == "cuda")
 
 
 def _scenario(name: str) -> Any:

@@ -23,8 +23,10 @@ from voltrl.collectors.stepping import make_collector
 from voltrl.envs import spaces
 from voltrl.envs.contract import BatchedEnv
 from voltrl.envs.env_spec import EnvSpec
-from voltrl.envs.making import make_env, sharing_if_needed
+from voltrl.envs.instances import OneInstanceOnly
+from voltrl.envs.making import allows_another, make_env, makes_batches, sharing_if_needed
 from voltrl.envs.saving import GlobalStreams
+from voltrl.envs.transfer import on_host
 from voltrl.settings import EnvSettings, SetupError
 
 _STEPS_AT_ONCE = 50
@@ -67,7 +69,8 @@ class EnvChecker:
             self._found["stopped"] = Finding(True, _describe(error))
         finally:
             spaces.REFUSES_ROUNDING.reset(usual)
-        if self.single_instance and settings.num_envs > 1 and not settings.single_instance:
+        found = self.single_instance and not settings.single_instance
+        if found and settings.num_envs > 1 and not makes_batches(settings):
             text = "A second copy cannot be made, so only one was checked. Set env.num_envs=1."
             self._found["single"] = Finding(False, text)
         self._add_findings(self._ending_findings())
@@ -96,7 +99,7 @@ class EnvChecker:
             # The first steps may compile the simulator.
             until = None
             while self._steps_each < steps and time.monotonic() < (until or np.inf):
-                rollout = collector.rollout()
+                rollout = on_host(collector.rollout())
                 self._add_findings(_value_findings(rollout, env.env_spec))
                 self._count(rollout, stats)
                 if until is None:
@@ -275,7 +278,7 @@ def _begin_episodes(
         return act(step)
 
     player.out_keys = act.out_keys  # type: ignore[attr-defined]
-    steps = make_collector(env, player, _STEPS_AT_ONCE).rollout()
+    steps = on_host(make_collector(env, player, _STEPS_AT_ONCE).rollout())
     parts = (steps["next", name].select("observation", "reward") for name in env.env_spec.groups)
     return [x.nan_to_num() for part in parts for x in part.values(True, True)]
 
@@ -286,6 +289,8 @@ def _beside_another(settings: EnvSettings, seeds: list[int], others: list[int]) 
     streams = GlobalStreams()
     with closing(make_env(settings, seeds)) as env:
         before = streams.state_dict()
+        if makes_batches(settings) and not allows_another(settings, env):
+            raise OneInstanceOnly(settings.id)
         with closing(make_env(settings, others)) as other:
             collector = make_collector(other, random_player(other, 1), 1)
             streams.load_state_dict(before)

@@ -39,7 +39,10 @@ class RND(Extension):
         model = self.errors[group]
         error = model(batch.inputs(batch.decisions)).double()
         sums = sum_over_ranks(torch.stack([torch.ones_like(error), error, error**2]).sum(1))
-        model.totals, model.mean = model.totals + sums, sums[1] / sums[0] if sums[0] else model.mean
+        model.totals, model.mean = (
+            model.totals + sums,
+            (sums[1] / sums[0]).where(sums[0] > 0, model.mean),
+        )
 
 
 class _Error(nn.Module):

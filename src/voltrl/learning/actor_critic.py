@@ -1,12 +1,12 @@
 """What the algorithms that learn from advantages share."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from voltrl.collectors.trajectories import Trajectories
-from voltrl.envs.transfer import to_device
 from voltrl.learning.batch import PolicyOutput, TrainBatch
 from voltrl.learning.gradient import GradientAlgorithm
 from voltrl.objectives import advantages, losses
@@ -19,6 +19,8 @@ class ActorCriticAlgorithm(GradientAlgorithm):
     """Advantages and their normalisation, for a network with a `value_head`."""
 
     algo: ActorCriticSettings
+    _scheduled: Sequence[Tensor] = ()
+    """For compiled functions: the clip and the entropy's weight."""
 
     def on_train_start(self) -> None:
         if self.algo.center_across_envs and self.data.env.num_envs < 2:
@@ -86,21 +88,22 @@ class ActorCriticAlgorithm(GradientAlgorithm):
     ) -> list[TrainBatch]:
         if self.compiles:
             # A compiled function would keep the first value of a plain number.
-            now = torch.tensor([self.scheduled_clip(), self._entropy_weight])
-            self._compiled_clip, self._compiled_weight = (
-                to_device(x.clone(), self.device) for x in now
-            )
+            if not self._scheduled or self._scheduled[0].device != self.device:
+                self._scheduled = [torch.zeros((), device=self.device) for _ in range(2)]
+            # In place, since a CUDA graph keeps their addresses.
+            self._scheduled[0].fill_(self.scheduled_clip())
+            self._scheduled[1].fill_(self._entropy_weight)
         return super().make_batches(groups, chunk_length)
 
     def scheduled_clip(self) -> Any:
         """A number; or in a compiled function, a tensor that holds it."""
         if torch.compiler.is_compiling():
-            return self._compiled_clip
+            return self._scheduled[0]
         return self.scheduled(self.algo.clip, self.algo.clip_schedule)
 
     def weighted_entropy(self, entropy: Tensor) -> Tensor | float:
         if torch.compiler.is_compiling():
-            return self._compiled_weight * entropy
+            return self._scheduled[1] * entropy
         # Times 0, it would still cost a backward pass.
         return weight * entropy if (weight := self._entropy_weight) else 0
 

@@ -4,6 +4,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -101,9 +102,9 @@ class GradientAlgorithm(Algorithm):
             self._shuffled_at = self.version
         return self._shuffling
 
-    def minibatch_size(self, decisions: float) -> int:
+    def _minibatch_size(self, decisions: int) -> int:
         """What `algo.minibatch_size` means for a rollout with so many. Without it, they all."""
-        size = getattr(self.algo, "minibatch_size", math.ceil(decisions) or 1)
+        size = getattr(self.algo, "minibatch_size", decisions or 1)
         if size == "auto":
             usual = getattr(type(self.algo), "minibatch_size")  # noqa: B009
             return max(
@@ -178,6 +179,11 @@ class GradientAlgorithm(Algorithm):
 
     def on_train_start(self) -> None:
         super().on_train_start()
+        if getattr(self.algo, "minibatch_size", None) == "auto":
+            # Once, so that a subclass finds a number there and every minibatch has one shape.
+            groups = self.data.env_spec.groups.values()
+            size = self._minibatch_size(sum(self.data.batch_decisions(x)[0] for x in groups))
+            self.algo = replace(self.algo, minibatch_size=size)  # type: ignore[call-arg]
         extensions = (list(extension.parameters()) for extension in self.extensions)
         trained = {w for part in self.trainer.optimizers[0].param_groups for w in part["params"]}
         if any(w.requires_grad and w not in trained for w in self.extensions.parameters()):
@@ -239,7 +245,7 @@ class GradientAlgorithm(Algorithm):
     def update_needs(self, data: EnvDataModule, size: PolicySize) -> list[Need]:
         batches = {name: data.batch_decisions(each) for name, each in data.env_spec.groups.items()}
         total = sum(count for count, _ in batches.values())
-        minibatches = -(-total // self.minibatch_size(total)) or 1
+        minibatches = -(-total // self._minibatch_size(total)) or 1
         # The gradients, and the optimiser's two moments.
         needs = [Need(3 * size.weights, size.blame, "device")]
         for name, (count, batch) in batches.items():

@@ -180,6 +180,12 @@ class Reporting(LightningModule, KeepsReleasedNames):
             with self.without_autocast():
                 played = join_episodes([played, *gather(self.data.evaluate())])
             metrics = summarize(played, self.policy.env_spec.score)
+        longest = self.data.rollouts_per_epoch * self.data.rollout.steps
+        if self.data.probed.single_instance and metrics["length"] > longest:
+            self.warn_once(
+                f"evaluations cut every training episode off within {longest:,} steps, and "
+                f"episodes last {metrics['length']:,.0f}. Raise eval.every_steps."
+            )
         for name, column in played.items():
             # A flag that is given only when it is true would always have the mean 1.
             if (

@@ -111,7 +111,9 @@ class EvalSettings(Settings, prefix="eval."):
     """The evaluations made during training and at its end."""
 
     every_steps: PositiveInt = 50_000
-    """Environment steps between evaluations, rounded up to whole rollouts. This is one epoch."""
+    """Environment steps between evaluations, rounded up to whole rollouts. This is one epoch.
+    On a GPU or in a single instance, the default grows to 4,000 steps of each environment.
+    """
     episodes: PositiveInt = 10
     """Episodes per evaluation, over all ranks."""
     confirm_episodes: NonNegativeInt = 0

@@ -74,7 +74,7 @@ class Archive:
     def _strategies(self, vectors: Tensor) -> Strategies:
         found = []
         for name, states in self.states.items():
-            rows, parts = states.to(vectors.device).copy(), []
+            rows, parts = move(states, vectors.device).copy(), []
             if size := self._policy.networks[name].memory_size:
                 rows["rnn_state"] = vectors.new_zeros(len(rows), size)
             for some in vectors.split(_AT_ONCE):

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor
 
@@ -58,10 +58,9 @@ class APPO(ActorCriticAlgorithm):
         return NoiseCorrelation(self.algo.noise_correlation, self.algo.correlated_rollouts)
 
     def learn(self, batches: list[TrainBatch]) -> None:
-        size = self.minibatch_size(self.decisions_per_rank(batches))
-        targets = {batch.group: self._targets(batch, size) for batch in batches}
+        targets = {batch.group: self._targets(batch) for batch in batches}
         for _ in range(self.algo.epochs):
-            for minibatch in self.minibatches(batches, size):
+            for minibatch in self.minibatches(batches, cast(int, self.algo.minibatch_size)):
                 group_losses = [
                     self._loss(targets[batch.group], indices, output)
                     for batch, indices, output in minibatch.groups
@@ -69,9 +68,9 @@ class APPO(ActorCriticAlgorithm):
                 loss = self.mean_loss(minibatch, group_losses)
                 self.optimize(sum(self._self_imitation_losses(batches), loss))
 
-    def _targets(self, batch: TrainBatch, size: int) -> Targets:
+    def _targets(self, batch: TrainBatch) -> Targets:
         algo, own = self.algo, batch.at_decisions
-        old = batch.evaluate_actions(size)
+        old = batch.evaluate_actions(cast(int, algo.minibatch_size))
         batch.measures_bounds = bool(algo.bounds_weight)
         value, advantage, target = self.compute_advantages(batch, old)
         ratio = (old.log_prob - batch.steps["log_prob"]).exp()

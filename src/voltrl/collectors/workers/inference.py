@@ -26,7 +26,7 @@ from voltrl.collectors.workers.stepper import Place, Steps
 from voltrl.collectors.workers.worker import Job
 from voltrl.envs.contract import Tree, as_tensordict
 from voltrl.envs.env_spec import EnvSpec
-from voltrl.envs.transfer import map_tensors, move
+from voltrl.envs.transfer import map_tensors, move, tensors_in
 from voltrl.policies.policy import Policy
 
 _SECONDS_BETWEEN_LOOKS = 0.05
@@ -88,6 +88,8 @@ class InferencePool(WorkerPool):
         if self._has_opponents:
             groups = {name: replace(own, takes_turns=True) for name, own in spec.groups.items()}
             spec = replace(spec, groups=groups)
+        device = self._acting.device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._halves: list[_Half] = []
         self._places: list[Place] = []
         middle = (self.count + 1) // 2
@@ -115,7 +117,7 @@ class InferencePool(WorkerPool):
             self._thread.submit(lambda: None).result()
             return [(0, self._rollout(weights, version))]
         while len(self._requested) <= max_lag:
-            self._requested.append(self._thread.submit(self._rollout, weights, version))
+            self._requested.append(self._thread.submit(self._rollout_beside, weights, version))
         return [(0, self._requested.popleft().result())]
 
     def map(self, job: Job, policy: Policy, shares: Sequence[tuple]) -> list[Any]:
@@ -141,6 +143,21 @@ class InferencePool(WorkerPool):
     def _pinned(self) -> list[SharedArrays]:
         halves = self._halves if self._acting.device.type == "cuda" else []
         return [arrays for half in halves for arrays in (half.shown, half.answers)]
+
+    def _rollout_beside(self, weights: dict[str, Tensor], version: int) -> Rollout:
+        """On a stream of its own, or every step would wait for what the learner has queued."""
+        if self._stream is None:
+            return self._rollout(weights, version)
+        learners = torch.cuda.current_stream(self._acting.device)
+        self._stream.wait_stream(learners)
+        with torch.cuda.stream(self._stream):
+            rollout = self._rollout(weights, version)
+        learners.wait_stream(self._stream)
+        for tensor in tensors_in([[x.steps, x.global_obs] for x in rollout.groups.values()]):
+            if not tensor.is_cpu:
+                # Or its memory could be written to here while the learner still reads it.
+                tensor.record_stream(learners)
+        return rollout
 
     @torch.no_grad()
     def _rollout(self, weights: dict[str, Tensor], version: int) -> Rollout:

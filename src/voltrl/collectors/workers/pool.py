@@ -17,6 +17,7 @@ from typing import Any, Protocol
 
 from voltrl.collectors.workers.shipping import Shipped
 from voltrl.collectors.workers.worker import Failure, Job, Weights
+from voltrl.envs.transfer import CPU, move
 from voltrl.policies.policy import Policy
 from voltrl.settings import SetupError, WorkerSettings
 
@@ -144,7 +145,8 @@ class WorkerPool:
             wait([worker.awaited.future for worker in self._workers], 1, FIRST_COMPLETED)
 
     def _share(self, policy: Policy) -> Any:
-        weights = {name: each.cpu().numpy().copy() for name, each in policy.state_dict().items()}
+        on_cpu = move(dict(policy.state_dict()), CPU)
+        weights = {name: each.numpy().copy() for name, each in on_cpu.items()}
         return self.backend.share(weights)
 
 

@@ -1,5 +1,7 @@
 """What the regions see, in the competition's order and scales."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
@@ -46,7 +48,12 @@ def shared(state: State, negotiating: bool) -> Tensor:
 def private(state: State) -> Tensor:
     """[worlds, regions, features]: each region's own economy."""
     values = torch.stack([state[name] for name in _PRIVATE], 1)
-    return values.div_(values.new_tensor([*_PRIVATE.values()])[:, None]).mT
+    return values.div_(_private_scales(values.device)).mT
+
+
+@cache
+def _private_scales(device: torch.device) -> Tensor:
+    return torch.tensor([*_PRIVATE.values()], dtype=torch.float32, device=device)[:, None]
 
 
 def own(private: Tensor, negotiated: list[Tensor]) -> Tensor:

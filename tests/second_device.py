@@ -84,13 +84,16 @@ def _count(kind, size=0):
     if size:
         counts[f"{kind}_bytes"] += size
     frame = sys._getframe()
-    while frame and "/voltrl/" not in frame.f_code.co_filename:
-        frame = frame.f_back
-    # What counts is who asked for a copy.
-    while frame and frame.f_code.co_filename.endswith("transfer.py"):
+    while frame and not _is_own(frame.f_code.co_filename):
         frame = frame.f_back
     if frame:
         sites[kind, f"{frame.f_code.co_filename.rpartition('/voltrl/')[2]}:{frame.f_lineno}"] += 1
+
+
+def _is_own(file):
+    """Whether it is voltrl's or the user's, and asks for copies instead of making them."""
+    library = file.startswith((sys.prefix, sys.base_prefix, "<")) and "/voltrl/" not in file
+    return not (library or file.endswith(("/second_device.py", "/envs/transfer.py")))
 
 
 def _here(x):

@@ -70,6 +70,10 @@ def test_one_instance_with_a_group_for_the_critic_is_learned_without_any_setting
     assert run.score > 3.5
     assert voltrl.evaluate(run, episodes=8)["return_mean"] > 3.5
     assert not Lab.open
+    with pytest.raises(SetupError, match=r"Pass a dict with \['policy'\]"):
+        run.policy.predict(torch.zeros(3))
+    with pytest.raises(SetupError, match=r"or \['critic'\] in the observation"):
+        run.policy.value({"policy": np.zeros(3)})
 
 
 def test_evaluations_leave_one_instances_episodes_time_to_end_or_say_so(caplog):

@@ -11,6 +11,7 @@ from harness import TESTS, python, refusal, summary, train
 from released.test_released import ARCHIVE, FACTS, RUNS, folders
 
 from voltrl.cli import main
+from voltrl.runs.folder import changes
 from voltrl.settings.defaults import flatten
 
 pytestmark = pytest.mark.slow
@@ -81,6 +82,12 @@ def test_the_first_releases_runs_go_on_with_the_settings_that_they_began_with(up
     assert "algo.gamma=0.99" in said
     assert "algo.lr=0.002" not in said
     assert "seed1 is finished" in said
+
+
+def test_an_argument_of_none_is_another_run_than_one_that_is_left_out():
+    assert changes({}, {"env.kwargs.final": None}, {}) == {"env.kwargs.final": ("unset", None)}
+    assert changes({"env.kwargs.final": None}, {}, {}) == {"env.kwargs.final": (None, "unset")}
+    assert changes({}, {"registry.name": None}, {}) == {}
 
 
 def test_todays_runs_do_too_and_new_ones_get_the_new_defaults(upgraded):

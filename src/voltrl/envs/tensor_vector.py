@@ -180,8 +180,8 @@ class TensorVectorEnv(BatchedEnv):
 @cache
 def _warn_of_assumed_mode(env_id: str) -> None:
     _log.warning(
-        "Warning: %s is taken to reset within the step in which an episode ends. To say whether it "
-        "does, set its metadata['autoreset_mode'].",
+        "Warning: %s is taken to reset within the step in which an episode ends. If it does, "
+        "set its metadata['autoreset_mode'] to AutoresetMode.SAME_STEP.",
         env_id,
     )
 

@@ -114,7 +114,10 @@ class OffPolicyAlgorithm(GradientAlgorithm):
 
     def on_train_end(self) -> None:
         if not self.progress.updates:
-            self.warn_once("the run ended before any update. Train longer, or lower replay.warmup.")
+            warmup = cast(TransitionDataModule, self.data).replay.warmup
+            self.warn_once(
+                f"the run ended before any update. Train longer, or lower replay.warmup={warmup}."
+            )
 
     def update_normalizers(self, groups: list[TrainBatch]) -> None:
         super().update_normalizers(groups)

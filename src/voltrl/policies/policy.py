@@ -226,6 +226,8 @@ class Policy(nn.Module, KeepsReleasedNames):
     ) -> tuple[tuple[int, ...], dict[str, Any]]:
         """The shape of the batch as it was given, and what the actor sees as flat rows."""
         space = self.env_spec.groups[group].observation
+        if isinstance(space, Dict) and isinstance(observation, np.ndarray | Tensor):
+            raise SetupError(f"The observation is an array. Pass a dict with {list(space)}.")
         if isinstance(observation, tuple | Mapping) and not _fits(space, observation):
             raise SetupError(
                 f"The observation is a {type(observation).__name__} that does not fit {space}. "
@@ -260,7 +262,14 @@ class Policy(nn.Module, KeepsReleasedNames):
             if world is None and isinstance(spec.state, Dict) and _fits(spec.state, observation):
                 world = observation
             if world is None:
-                raise SetupError("This critic is central. Pass the environment's state as world=.")
+                keys = (
+                    f", or {list(spec.state)} in the observation"
+                    if isinstance(spec.state, Dict)
+                    else ""
+                )
+                raise SetupError(
+                    f"This critic is central. Pass the environment's state as world={keys}."
+                )
             world = spaces.mapped(spec.state, _encoded, world)
         agent = torch.arange(math.prod(batch), device=self.device) % agents
         return {"state": self._rows(spec.state, world, (len(agent),)), "agent": agent}

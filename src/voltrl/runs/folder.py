@@ -172,8 +172,13 @@ def recorded_defaults(path: Path) -> Defaults | None:
 
 def changes(old: Flat, new: Flat, defaults: Flat) -> dict[str, tuple[Any, Any]]:
     """Each differing setting's two values. One that only a later voltrl has was at its default."""
-    was = {key: defaults.get(key) for key in new} | old
-    pairs = {key: (value, new.get(key)) for key, value in was.items()}
+
+    def value(settings: Flat, key: str) -> Any:
+        # An argument that is not passed has its own default, which need not be None.
+        return settings.get(key, "unset" if "kwargs." in key else None)
+
+    was = {key: value(defaults, key) for key in new} | old
+    pairs = {key: (then, value(new, key)) for key, then in was.items()}
     # NaN is not equal to itself.
     return {key: (a, b) for key, (a, b) in pairs.items() if a != b and repr(a) != repr(b)}
 

@@ -55,6 +55,8 @@ class DQN(OffPolicyAlgorithm):
 
     def on_train_start(self) -> None:
         super().on_train_start()
+        if (spec := self.data.env_spec).state is not None and spec.has_one_agent:
+            self.warn_once("DQN acts on its own values, so it ignores what only a critic may see.")
         self._set_epsilon()
 
     def training_step(self, rollout: TransitionRollout, batch_idx: int) -> None:  # type: ignore[override]

@@ -17,6 +17,7 @@ from lightning.pytorch import Callback, Trainer
 from voltrl.cli import main
 
 WARM_UP, SECONDS = 8, 15
+found: dict[str, float] = {}
 
 
 class Costs(Callback):
@@ -49,8 +50,8 @@ class Costs(Callback):
             "weight_bytes": sum(tensor.nbytes for tensor in module.policy.state_dict().values()),
             "gradient_bytes": sum(weight.nbytes for weight in module.parameters()),
         }
-        print(json.dumps(usual | totals))
-        raise SystemExit
+        found.update(usual | totals)
+        trainer.should_stop = True
 
 
 if __name__ == "__main__":
@@ -62,3 +63,4 @@ if __name__ == "__main__":
         settings += " compile=true" * bool(compiled)
         probe = "trainer.callbacks=[{class_path:__main__.Costs}]"
         main(["train", *settings.split(), probe, f"run_dir='{folder}'"])
+    print(json.dumps(found))

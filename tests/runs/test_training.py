@@ -100,7 +100,8 @@ def test_rows_that_no_checkpoint_holds_are_not_doubled():
 
 
 @pytest.mark.parametrize(
-    ("change", "before"), [("algo.gamma=0.5", 0.995), ("env.kwargs.sutton_barto_reward=True", None)]
+    ("change", "before"),
+    [("algo.gamma=0.5", 0.995), ("env.kwargs.sutton_barto_reward=True", "unset")],
 )
 def test_other_settings_in_the_same_folder_are_refused_by_name(change, before, capsys):
     run = train(*QUICK, "total_steps=256")

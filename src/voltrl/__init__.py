@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from voltrl.cli.check import check as check
     from voltrl.cli.python import train as train
     from voltrl.collectors.trajectories import Trajectories as Trajectories
-    from voltrl.data.base import RolloutDataModule as RolloutDataModule
     from voltrl.data.replay import ReplayDataModule as ReplayDataModule
+    from voltrl.data.rollouts import RolloutDataModule as RolloutDataModule
     from voltrl.data.transitions import TransitionDataModule as TransitionDataModule
     from voltrl.envs.contract import BatchedEnv as BatchedEnv
     from voltrl.envs.env_spec import AgentGroup as AgentGroup, EnvSpec as EnvSpec
@@ -51,7 +51,7 @@ _EXPORTS = {
     "cli.check": ["check"],
     "cli.python": ["train"],
     "collectors.trajectories": ["Trajectories"],
-    "data.base": ["RolloutDataModule"],
+    "data.rollouts": ["RolloutDataModule"],
     "data.replay": ["ReplayDataModule"],
     "data.transitions": ["TransitionDataModule"],
     "envs.contract": ["BatchedEnv"],

@@ -18,11 +18,9 @@ from tensordict import TensorDict
 
 from voltrl._compat import KeepsReleasedNames
 from voltrl.collectors.opponents import pool_for, snapshot
-from voltrl.collectors.rollouts import Collector, Rollout, RolloutCollector, join
-from voltrl.collectors.workers.inference import InferencePool
+from voltrl.collectors.rollouts import Collector
 from voltrl.collectors.workers.pool import WorkerPool
 from voltrl.collectors.workers.shipping import Shipped
-from voltrl.collectors.workers.stepper import SteppingCollector
 from voltrl.collectors.workers.worker import CollectorFactory
 from voltrl.data.evaluating import Evaluations
 from voltrl.data.resources import Resources
@@ -34,7 +32,7 @@ from voltrl.envs.making import make_only_instance
 from voltrl.envs.seeds import Purpose
 from voltrl.envs.transfer import CPU
 from voltrl.objectives.ranks import gather
-from voltrl.policies.policy import Policy, is_large
+from voltrl.policies.policy import Policy
 from voltrl.settings import (
     EnvSettings,
     EvalSettings,
@@ -378,44 +376,3 @@ class EnvDataModule(Resources, KeepsReleasedNames, Generic[Batch]):
         factory = self.collector_factory(worker, rollouts)
         options = {"state": state, "pool": pool, "calls": list(self._calls.calls)}
         return partial(factory, self.env, share, self.rollout.steps, **options)
-
-
-class RolloutDataModule(EnvDataModule[Rollout]):
-    """Each batch is one rollout of all this rank's environments."""
-
-    teacher: str | None = None
-
-    @property
-    def batches_inference(self) -> bool:
-        # A subclass's own collector may act in a way of its own.
-        own = type(self).collector_factory is not RolloutDataModule.collector_factory
-        if own or self.teacher is not None or self._backend_name == "ray":
-            return False
-        if self.worker.inference != "auto" or self.learner_device == CPU:
-            return self.worker.inference == "learner"
-        # A small network acts in a worker in less time than the way to a GPU and back takes.
-        return is_large(self.env_spec, self.learner.policy_settings)
-
-    def collector_factory(self, worker: int, rollouts: int) -> Callable[..., Collector]:
-        if self.workers and self.batches_inference:
-            return SteppingCollector
-        options = {"teacher": self.teacher, "noise_correlation": self.learner.noise_correlation}
-        # A worker's process would spend longer on compiling than it would save.
-        return partial(
-            RolloutCollector, **options, compile=self.learner.compiles and not self.workers
-        )
-
-    def next_batch(self) -> Rollout:
-        return join(self.collect())
-
-    def _make_pool(self, *arguments: Any) -> WorkerPool:
-        if not self.batches_inference:
-            return WorkerPool(*arguments)
-        return InferencePool(
-            *arguments,
-            seeds=self._shares(self._seeds),
-            steps=self.rollout.steps,
-            has_opponents=getattr(self.env, "opponents", ["self"]) != ["self"],
-            noise_correlation=self.learner.noise_correlation,
-            compile=self.learner.compiles,
-        )

@@ -10,7 +10,8 @@ from typing import Any, Literal
 from gymnasium import Space
 
 from voltrl.collectors.rollouts import Rollout
-from voltrl.data.base import Environment, RolloutDataModule
+from voltrl.data.base import Environment
+from voltrl.data.rollouts import RolloutDataModule
 from voltrl.envs import spaces
 from voltrl.envs.env_spec import AgentGroup, decision_bytes, space_bytes
 from voltrl.envs.making import env_blame

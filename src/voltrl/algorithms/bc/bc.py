@@ -5,7 +5,8 @@ from typing import Literal
 from torch import Tensor
 
 from voltrl.algorithms.bc.settings import BCSettings
-from voltrl.data.base import Environment, RolloutDataModule
+from voltrl.data.base import Environment
+from voltrl.data.rollouts import RolloutDataModule
 from voltrl.learning.batch import PolicyOutput, TrainBatch
 from voltrl.learning.gradient import GradientAlgorithm
 from voltrl.settings import EvalSettings, PolicySettings, RolloutSettings

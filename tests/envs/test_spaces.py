@@ -194,6 +194,9 @@ def test_probabilities_are_those_of_sampling_and_obey_the_mask():
     with pytest.warns(UserWarning, match="Pass action_masks=") as caught:
         assert policy.predict(0)[0].tolist() == [1, 1]
     assert caught[0].filename == __file__
+    with pytest.warns(UserWarning, match="allows nothing") as caught:
+        actions, _ = policy.predict([0, 0], action_masks=[mask, [1, 1, 0, 0, 0]])
+    assert actions[0].tolist() == [1, 2] and caught[0].filename == __file__
 
 
 def test_a_continuous_action_has_a_density():

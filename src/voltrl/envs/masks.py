@@ -45,6 +45,12 @@ def read_mask(given: Any, rows: int, action: Space) -> np.ndarray:
     return mask.reshape(rows, options)
 
 
+def allows_nothing(mask: np.ndarray, action: Space) -> bool:
+    """Whether these flags, [..., options], leave any choice without an option."""
+    starts = np.cumsum([0, *choice_counts(action)[:-1]])
+    return not np.logical_or.reduceat(mask, starts, axis=-1).all()
+
+
 def wrong_size(flags: float, options: int) -> SetupError:
     return SetupError(f"An action mask has {flags:g} entries. Give {options}: one for each option.")
 
@@ -69,7 +75,7 @@ def checked_mask(env_id: str, given: Any, action: Space, expected: bool) -> np.n
     if given is None:
         return None
     mask = read_mask(given, 1, action)[0].copy()
-    if not np.logical_or.reduceat(mask, np.cumsum([0, *choice_counts(action)[:-1]])).all():
+    if allows_nothing(mask, action):
         raise SetupError(
             f"{env_id} gave an action mask that allows nothing. "
             "Allow at least one option of each choice until the episode ends."

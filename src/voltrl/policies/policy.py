@@ -16,7 +16,7 @@ from voltrl._compat import KeepsReleasedNames
 from voltrl.envs import spaces
 from voltrl.envs.env_spec import EnvSpec
 from voltrl.envs.joint import joint_state
-from voltrl.envs.masks import read_mask
+from voltrl.envs.masks import allows_nothing, read_mask
 from voltrl.policies.actor_critic import ActorCritic
 from voltrl.policies.encoders import Encoder
 from voltrl.policies.heads import Categoricals
@@ -29,6 +29,10 @@ _WIDE_LAYER = 256
 _NO_MASK = (
     "This policy was trained with action masks and was given none, so it may choose a forbidden "
     "action. Pass action_masks=info['action_mask'] or env.action_masks(), or use voltrl.evaluate."
+)
+_EMPTY_MASK = (
+    "An action mask allows nothing, so the answer for it rests on a forbidden action. "
+    "Allow at least one option of each choice; true means allowed."
 )
 
 
@@ -212,7 +216,11 @@ class Policy(nn.Module, KeepsReleasedNames):
                 warnings.warn(_NO_MASK, stacklevel=depth)
         if masks is None or not spaces.choice_counts(network.group.action):
             return None
-        return torch.tensor(read_mask(masks, rows, network.group.action), device=self.device)
+        flags = read_mask(masks, rows, network.group.action)
+        # Not an error, since a batch may hold agents whose episodes have ended.
+        if allows_nothing(flags, network.group.action):
+            warnings.warn(_EMPTY_MASK, stacklevel=depth)
+        return torch.tensor(flags, device=self.device)
 
     def _group_name(self, group: str | None) -> str:
         if group is None and len(self.networks) == 1:

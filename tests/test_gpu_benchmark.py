@@ -73,7 +73,8 @@ def test_cases_that_time_does_not_allow_are_reported_as_missed():
 
 @pytest.mark.slow
 def test_a_failing_case_shows_its_traceback_and_the_next_goes_on(monkeypatch, capsys):
-    good = gpu.Workload("good", "algo=a2c env=cartpole workers=0", 4096, 0, moves=True)
+    # Less than a rollout, which is too little to time.
+    good = gpu.Workload("good", "algo=a2c env=cartpole workers=0", 1, 0, moves=True)
     bad = good._replace(name="bad", settings="algo=a2c env=nowhere")
     monkeypatch.setattr(gpu, "WORKLOADS", (bad, good))
     monkeypatch.setattr(gpu, "MARKS", ())

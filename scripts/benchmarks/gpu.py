@@ -25,7 +25,7 @@ class Workload(NamedTuple):
     first_steps: int
     """Enough for an update."""
     timed_steps: int
-    """How many the continued run adds. A rehearsal adds `first_steps` instead."""
+    """How many the continued run adds, or two rollouts. A rehearsal adds `first_steps`."""
     mixes_precision: bool = True
     moves: bool = False
     """Whether its float32 run also continues on the CPU, and then on CUDA again."""
@@ -152,7 +152,9 @@ class Case:
     def _continue(self) -> str:
         workload, rows_before = self._workload, len(self._run.logged("updates"))
         more = workload.first_steps if self._options.rehearse else workload.timed_steps
-        summary = self._train(more, self._accelerator)
+        # A rate needs the ends of two rollouts, whose size may follow the machine.
+        rollout = int(self._run.logged("env_steps")[0])
+        summary = self._train(max(more, 2 * rollout), self._accelerator)
         # From the end of its first rollout, which leaves out starting up.
         steps, seconds = (
             self._run.logged("updates", beside=column)[rows_before:]

@@ -1,4 +1,4 @@
-total_steps: 120000
+total_steps: 240000
 env:
   num_envs: 256
 rollout:
@@ -14,5 +14,5 @@ algo:
   gae_lambda: 0.8
   entropy_weight: 0.0
 eval:
-  every_steps: 120000
+  every_steps: 240000
   episodes: 128

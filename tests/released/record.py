@@ -1,11 +1,10 @@
-"""Store what a release wrote and offered, for `test_released.py` to hold later versions to.
+"""Store what a release wrote, for `test_released.py` to hold later versions to.
 
 Run it once, with the release installed, in an empty folder: `python record.py VERSION`.
 """
 
 import contextlib
 import csv
-import inspect
 import io
 import json
 import re
@@ -13,12 +12,12 @@ import shutil
 import signal
 import sys
 import tarfile
-from importlib import import_module
 from pathlib import Path
 from unittest.mock import patch
 
+import gymnasium
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 
 import voltrl
 from voltrl.cli import main
@@ -27,6 +26,7 @@ from voltrl.settings import APPOSettings, GymSettings, PolicySettings, RolloutSe
 BRIEF = "env.num_envs=2 rollout.steps=16 eval.episodes=2 total_steps=128 checkpoint.keep_best=1"
 SMALL = f"{BRIEF} eval.every_steps=64 policy.hidden=[8]"
 REPLAY = "replay.warmup=2 replay.batch_size=4 replay.sequence_length=4"
+TRANSITIONS = "replay.warmup=16 replay.batch_size=4 replay.capacity=512"
 FIT = {
     "total_steps": 2048,
     "model": {"class_path": "voltrl.A2C"},
@@ -61,14 +61,15 @@ RUNS = {
         64,
     ),
     "bc": (f"train algo=bc env=bridge {SMALL} workers=0 registry.name=bidder", 0),
+    "sac": (
+        f"train algo=sac env=gym env.id=Pendulum-v1 env.max_episode_steps=20 {TRANSITIONS} {SMALL} "
+        "workers=0 registry.name=swinger",
+        96,
+    ),
+    "dqn": (f"train algo=dqn env=cartpole {TRANSITIONS} {SMALL} workers=0 run_dir=dqn", 96),
     "fit": ("fit --config fit.yaml", 1024),
 }
 SWEEP = f"train --multirun algo=ppo env=cartpole {SMALL} seed=1 run_dir=sweep"
-COMMANDS = (
-    *("fit", "check", "eval", "record", "export", "report", "registry list", "registry show"),
-    *("bridge deal", "bridge show", "rice report", "rice submit"),
-)
-PACKAGES = ("voltrl", "voltrl.settings", "voltrl.tasks.rice", "voltrl.tasks.driving")
 
 
 def printed(*words):
@@ -84,38 +85,6 @@ def figures(run):
 def columns(folder):
     with (folder / "metrics.csv").open(newline="") as file:
         return next(csv.reader(file))
-
-
-def interface():
-    """Every public name, with its parameters in their order; and every option of a command."""
-    names = {}
-    for package in map(import_module, PACKAGES):
-        for name in package.__all__:
-            found, path = getattr(package, name), f"{package.__name__}:{name}"
-            names[path] = parameters(found)
-            for base in inspect.getmro(found) if inspect.isclass(found) else ():
-                own = vars(base) if base.__module__.startswith("voltrl") else ()
-                # The environment contract was not yet public.
-                for member in (m for m in own if m[0] != "_" and name != "DrivingEnv"):
-                    names[f"{path}.{member}"] = parameters(getattr(found, member))
-    options = {
-        command: sorted(set(re.findall(r"(?<=[ \[])--?[a-z][\w.-]*", usage(command))))
-        for command in COMMANDS
-    }
-    choices = re.findall(r"^([\w.]+=\S+)", printed("train", "--help"), re.MULTILINE)
-    groups = [c for c in choices if re.match("(algo|env|policy|logger|tuned)=", c)]
-    return {"names": names, "options": options, "groups": groups}
-
-
-def usage(command):
-    return printed(*command.split(), "--help").partition("\n\n")[0]
-
-
-def parameters(found):
-    try:
-        return list(inspect.signature(found).parameters)
-    except (TypeError, ValueError):
-        return []
 
 
 def interrupted_at(steps):
@@ -150,12 +119,26 @@ def store_plain_checkpoint():
     trainer.save_checkpoint("plain.ckpt")
 
 
+class Heavier(Callback):
+    def on_train_batch_end(self, trainer, *_):
+        trainer.datamodule.set_attr("masscart", 2.0, evaluation=True)
+
+
+def from_python(total_steps):
+    """A run whose environment is an object, with a curriculum."""
+    settings = {"env.num_envs": 2, "rollout.steps": 16, "eval.episodes": 2, "policy.hidden": [8]}
+    return voltrl.train(
+        lambda: gymnasium.make("CartPole-v1"), "ppo", total_steps, 0, "python", Heavier(), settings
+    )
+
+
 def record(version):
     Path("fit.yaml").write_text(json.dumps(FIT))
     runs = store_runs()
     store_plain_checkpoint()
     main(SWEEP.split())
     main(["bridge", "deal", "deals.npy", "--count", "2", "--seed", "0"])
+    from_python(64)
     others = {name: figures(name) for name in ("bidder@1", "rice/submission.zip", "plain.ckpt")}
     stored = Path(shutil.copytree(".", "../stored", ignore=shutil.ignore_patterns("multirun.*")))
 
@@ -169,7 +152,7 @@ def record(version):
             "end": json.loads((folder / "summary.json").read_text()),
         }
     torch.save(weights, stored / "continued.pt")
-    facts = {"runs": runs, "others": others, "sweep": SWEEP.split(), "interface": interface()}
+    facts = {"runs": runs, "others": others, "sweep": SWEEP.split()}
     (stored / "facts.json").write_text(json.dumps(facts, indent=1))
     with tarfile.open(Path(__file__).with_name(f"{version}.tar.xz"), "w:xz") as archive:
         archive.add(stored, ".")

@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 
 import voltrl
-from voltrl._compat import MOVED_SETTINGS
 from voltrl.collectors.rollouts import Collector
 from voltrl.plugins import offered
+from voltrl.settings.exports import HOMES
 
 CORE = [
     *("cli", "runs", "learning", "data"),
     *("evaluation", "replay", "collectors", "policies", "objectives", "envs", "settings"),
-    *("plugins", "_compat"),
+    *("plugins", "migrations"),
 ]
 ABOVE = ("algorithms", "tasks", "extensions")
 SOURCE = Path(voltrl.__file__).parent
@@ -24,10 +24,10 @@ FOLDERS = [
 ]
 
 
-def trees(part):
+def trees(part, but=""):
     files = [*(SOURCE / part).rglob("*.py"), *SOURCE.glob(f"{part}.py")]
     assert files
-    return [ast.parse(file.read_text()) for file in files]
+    return [ast.parse(file.read_text()) for file in files if file.name != but]
 
 
 def nodes(part):
@@ -62,7 +62,7 @@ def test_a_core_package_imports_only_from_those_below_it(package):
     forbidden = tuple(f"voltrl.{above}." for above in (*ABOVE, *CORE[:level]))
     forbidden += ("lightning",) * (level > CORE.index("data"))
     forbidden += ("torch",) * (level >= CORE.index("settings"))
-    forbidden += tuple(f"voltrl.settings.{name}" for name in MOVED_SETTINGS)
+    forbidden += tuple(f"voltrl.settings.{name}" for name in HOMES)
     assert [name for name in imports(package) if name.startswith(forbidden)] == []
 
 
@@ -70,7 +70,7 @@ def test_a_core_package_imports_only_from_those_below_it(package):
 def test_the_core_names_no_algorithm_or_task(package):
     own = {cls.family for cls in offered("envs").values() if ".tasks." in cls.__module__}
     names = "|".join({*offered("algos"), *own, "ppo", "rnd", "evolution"})
-    for tree in trees(package):
+    for tree in trees(package, but="exports.py"):
         assert re.findall(rf"(?i)(?<![a-z])(?:{names})(?![a-z]|_craze)", ast.unparse(tree)) == []
 
 

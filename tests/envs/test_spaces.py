@@ -2,6 +2,7 @@
 
 import warnings
 from copy import deepcopy
+from unittest.mock import patch
 
 import gymnasium
 import numpy as np
@@ -349,21 +350,22 @@ def test_a_dict_action_is_learned_through_torchrl():
 def test_a_checkpoint_of_format_1_keeps_its_way_of_reading_observations():
     space = Dict(action_mask=MultiBinary(2), depth=Box(0, 9, (40, 40, 1)))
     views = ({"action_mask": [0, 0], "depth": np.full((40, 40, 1), n)} for n in (1, 8))
-    old = {"policy.conv_padding": False, "policy.rescale_inputs": False, "precision": "32-true"}
-    old |= {"algo.optimizer": "adam", "algo.critic_lr_factor": 1}
-    run = learn(
-        env := Shown(space, *views),
-        1,
-        settings=old | {"env.obey_observed_mask": False, "rollout.steps": 2},
-    )
+    old = {"policy.conv_padding": False, "precision": "32-true", "algo.optimizer": "adam"}
+    old |= {"algo.critic_lr_factor": 1, "env.obey_observed_mask": False, "rollout.steps": 2}
+    env = Shown(space, *views)
+    with patch.object(PolicySettings, "rescale_inputs", False):
+        run = learn(env, 1, settings=old)
+        value, scores = run.policy.value(env.views[1]), voltrl.evaluate(run, episodes=2)
     checkpoint = read_checkpoint(run)
-    stored = checkpoint["voltrl"]
+    stored, policy = checkpoint["voltrl"], checkpoint["voltrl"]["policy"]
     del stored["algo"], stored["env"]["init_args"]["obey_observed_mask"]
-    del stored["policy"]["settings"]["conv_padding"], stored["policy"]["settings"]["rescale_inputs"]
-    stored["format"] = 1
+    del policy["settings"]["conv_padding"], policy["rescale_inputs"]
+    stored["format"], policy["layout"] = 1, policy.pop("env_spec")
+    for rank in checkpoint["RolloutDataModule"]["ranks"]:
+        rank["source"] = None
     torch.save(checkpoint, "old.ckpt")
-    assert voltrl.load("old.ckpt").value(env.views[1]) == run.policy.value(env.views[1])
-    assert voltrl.evaluate("old.ckpt", env, 2) == voltrl.evaluate(run, episodes=2)
+    assert voltrl.load("old.ckpt").value(env.views[1]) == value
+    assert voltrl.evaluate("old.ckpt", env, 2) == scores
     continued = fit(run.env, 2, steps=2, resume="old.ckpt").policy
     assert (continued.settings.conv_padding, continued.settings.rescale_inputs) == (False, False)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 from harness import TESTS, python, refusal, summary, train
-from released.test_released import ARCHIVE, FACTS, RUNS, folders
+from released.test_released import folders, same_command, unpack
 
 from voltrl.cli import main
 from voltrl.runs.folder import changes
@@ -68,13 +68,13 @@ def assert_kept(before, folder):
 
 
 def test_the_first_releases_runs_go_on_with_the_settings_that_they_began_with(upgraded):
-    shutil.unpack_archive(ARCHIVE, filter="data")
+    facts = unpack("0.1.0")
     before = {folder: settings_in(folder) for folder in folders()}
     names = ("ppo", "appo", "a2c_per", "fit")
-    said = upgraded(*(RUNS[name]["command"] for name in names), FACTS["sweep"]).stdout
+    said = upgraded(*(same_command(facts["runs"][name]) for name in names), facts["sweep"]).stdout
     assert folders() == list(before)
     for name in names:
-        folder = Path(RUNS[name]["folder"])
+        folder = Path(facts["runs"][name]["folder"])
         assert f"Continuing {folder}" in said
         assert summary(folder)["status"] == "finished"
         assert_kept(before[folder], folder)

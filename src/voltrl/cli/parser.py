@@ -13,7 +13,6 @@ import yaml
 from jsonargparse import ArgumentError, Namespace, set_parsing_settings
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 
-from voltrl._compat import stored_path
 from voltrl.cli.errors import explain_jsonargparse
 from voltrl.cli.typed import taking_whole_floats
 from voltrl.data.base import EnvDataModule
@@ -22,6 +21,7 @@ from voltrl.plugins import is_installed
 from voltrl.runs.trainer import TRAINER_DEFAULTS
 from voltrl.settings import EnvSettings, defaults
 from voltrl.settings.defaults import Command, Defaults, Flat, defaults_of, flatten, leaves
+from voltrl.settings.exports import public_path
 from voltrl.settings.importing import import_class
 from voltrl.settings.run import RunSettings
 
@@ -96,7 +96,7 @@ class Parser(LightningCLI):
         """What `config.yaml` is to hold."""
         del self.dumped["trust"]
         env = self.dumped["data"]["init_args"]["env"]
-        env["class_path"] = stored_path(env["class_path"])
+        env["class_path"] = public_path(env["class_path"])
 
     def _spell_out_sections(self) -> None:
         """Settings that a file leaves out altogether are to be on record like any others."""

@@ -86,7 +86,8 @@ def random_player(game: BatchedEnv, seed: int) -> PolicyRunner:
     """Uniform over the allowed options, or Gaussian in a Box."""
     settings = vars(PolicySettings(encoder="mlp", hidden=[], critic="shared"))
     spec = game.env_spec.for_critic(central=False).to_plain()
-    policy = blank_cpu_policy({"layout": spec, "settings": settings, "dtype": "float32"})
+    described = {"env_spec": spec, "settings": settings, "dtype": "float32", "rescale_inputs": True}
+    policy = blank_cpu_policy(described)
     for network in policy.networks.values():
         for layer in network.action_head.modules():
             if isinstance(layer, torch.nn.Linear):

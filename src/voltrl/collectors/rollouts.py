@@ -107,7 +107,12 @@ class Collector(ABC):
             self.env.load_state_dict(state["env"])
         follow_learner(env, self.env, policy.device)
         self._player, own = self.make_player(**options)
-        self._parts = {"env": self.env, "tally": self.stats, **own, "streams": GlobalStreams()}
+        self._parts = {
+            "env": self.env,
+            "episode_stats": self.stats,
+            **own,
+            "streams": GlobalStreams(),
+        }
         for key in list(self._parts)[1:] if state is not None else ():
             self._parts[key].load_state_dict(cast(dict, state)[key])
         self._collector = make_collector(self.env, self._player, steps)
@@ -164,7 +169,9 @@ class RolloutCollector(Collector):
         )
         self._correlation = noise_correlation or NoiseCorrelation()
         self._builders = {name: trajectories.TrajectoryBuilder(spec, name) for name in spec.groups}
-        parts: dict[str, Any] = {f"packer/{name}": each for name, each in self._builders.items()}
+        parts: dict[str, Any] = {
+            f"trajectories/{name}": each for name, each in self._builders.items()
+        }
         parts |= {"teacher": overruling} if isinstance(overruling, PolicyRunner) else {}
         return self._runner, parts | {"actor": self._runner}
 

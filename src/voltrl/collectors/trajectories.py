@@ -11,7 +11,6 @@ from tensordict import TensorDict
 from torch import Tensor
 from torch.nn.functional import pad
 
-from voltrl._compat import KeepsReleasedNames, current_keys, stored_keys
 from voltrl.envs.env_spec import GLOBAL_KEYS, EnvSpec
 from voltrl.envs.transfer import CPU, device_of, map_tensors, to_device
 
@@ -21,7 +20,7 @@ _DECISION_KEYS = (*_SHOWN_KEYS, "raw_action", "log_prob", *_MEMORY_KEYS)
 
 
 @dataclass
-class Trajectories(KeepsReleasedNames):
+class Trajectories:
     """A group's decisions, as one trajectory for each agent of each environment.
 
     The step after a decision is its successor, unless the decision is `terminated`. Where that
@@ -144,11 +143,9 @@ class TrajectoryBuilder:
             self._held = take_rows(self._held, kept) if len(kept) else None
 
     def state_dict(self) -> dict[str, Any]:
-        state = {} if self._held is None else self._held.to_dict()
-        return state and state | {"row": stored_keys(state["row"])}
+        return {} if self._held is None else self._held.to_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        state = state and state | {"row": current_keys(state["row"])}
         self._held = TensorDict(state, state["slot"].shape) if state else None
 
     def _everyone_acts(self, before: TensorDict, after: TensorDict) -> bool:

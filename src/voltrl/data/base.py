@@ -16,7 +16,6 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_only
 from tensordict import TensorDict
 
-from voltrl._compat import KeepsReleasedNames
 from voltrl.collectors.opponents import pool_for, snapshot
 from voltrl.collectors.rollouts import Collector
 from voltrl.collectors.workers.pool import WorkerPool
@@ -73,7 +72,7 @@ class Batches(Generic[Batch]):
         return (self._make() for _ in range(self._length))
 
 
-class EnvDataModule(Resources, KeepsReleasedNames, Generic[Batch]):
+class EnvDataModule(Resources, Generic[Batch]):
     """The base of the DataModules. A Lightning epoch is the rollouts between two evaluations.
 
     Args:
@@ -276,7 +275,7 @@ class EnvDataModule(Resources, KeepsReleasedNames, Generic[Batch]):
             # Training and evaluation each have only a part of its history.
             local = evaluator = None
         own = {
-            "source": local and local.state_dict(),
+            "collector": local and local.state_dict(),
             "seeds": self._seeds,
             "calls": self._calls.state_dict(),
             "evaluator": evaluator,
@@ -291,7 +290,7 @@ class EnvDataModule(Resources, KeepsReleasedNames, Generic[Batch]):
         self._supply.restore(
             state_dict["seeds_used"], max(own["spare_seeds"] for own in self._saved)
         )
-        self._calls.load_state_dict(self._saved[self.rank % len(self._saved)].get("calls", []))
+        self._calls.load_state_dict(self._saved[self.rank % len(self._saved)]["calls"])
         if self._pool:
             self._pool.load_state_dict(state_dict["pool"])
 
@@ -301,7 +300,7 @@ class EnvDataModule(Resources, KeepsReleasedNames, Generic[Batch]):
             return "the number of ranks has changed"
         if self.workers:
             return "workers do not save theirs"
-        if self._saved[self.rank]["source"] is None:
+        if self._saved[self.rank]["collector"] is None:
             return "their state could not be saved"
         return None
 
@@ -327,7 +326,7 @@ class EnvDataModule(Resources, KeepsReleasedNames, Generic[Batch]):
             rank_zero_only(_log.warning)("Environments start new episodes, since %s.", reason)
         elif self._saved:
             own = self._saved[self.rank]
-            state, self._seeds = own["source"], own["seeds"]
+            state, self._seeds = own["collector"], own["seeds"]
             # First, since making environments may draw on the random streams that `state` restores.
             self._evaluations.load_state_dict(own["evaluator"], self._calls.for_evaluation())
         self._saved, self._started, self._rollouts = [], set(), 0

@@ -9,6 +9,7 @@ from voltrl.data.base import Environment
 from voltrl.data.rollouts import RolloutDataModule
 from voltrl.envs.env_spec import AgentGroup, decision_bytes, space_bytes
 from voltrl.envs.making import env_blame
+from voltrl.migrations import current_format
 from voltrl.objectives.ranks import gather
 from voltrl.policies.policy import Policy
 from voltrl.replay.buffer import ReplayBuffer
@@ -16,6 +17,7 @@ from voltrl.settings import EvalSettings, ReplaySettings, RolloutSettings
 from voltrl.settings.data import WorkerSettings
 from voltrl.settings.importing import import_class
 from voltrl.settings.memory import Blame, Need, blame, total_memory
+from voltrl.settings.reading import upgraded
 
 # A sequence's place in the sampler's two trees, and its priority. These are filled at once.
 _BYTES_PER_PRIORITY = 20
@@ -91,18 +93,20 @@ class ReplayDataModule(RolloutDataModule):
     def replay_state(self) -> dict[str, Any]:
         policy, version = self.acting_policy()
         return {
+            "format": current_format("sequences"),
             "buffers": {name: buffer.state_dict() for name, buffer in self._buffers.items()},
-            "cutters": {name: each.slicer.state_dict() for name, each in self._buffers.items()},
+            "slicers": {name: each.slicer.state_dict() for name, each in self._buffers.items()},
             "synced": policy.state_dict(),
             "synced_version": version,
             "updates_owed": self._updates_owed,
         }
 
     def load_replay_state(self, state: dict[str, Any], share: slice | None = None) -> None:
+        upgraded("sequences", state, "The run's replay")
         for name, buffer in self._buffers.items():
             buffer.load_state_dict(state["buffers"][name], share)
             if share is None:
-                buffer.slicer.load_state_dict(buffer.as_collected(state["cutters"][name]))
+                buffer.slicer.load_state_dict(buffer.as_collected(state["slicers"][name]))
         self._synced = deepcopy(self.learner.policy)
         self._synced.load_state_dict(state["synced"])
         self._synced_version = state["synced_version"]

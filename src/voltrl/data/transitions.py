@@ -15,6 +15,7 @@ from voltrl.data.rollouts import RolloutDataModule
 from voltrl.envs import spaces
 from voltrl.envs.env_spec import AgentGroup, decision_bytes, space_bytes
 from voltrl.envs.making import env_blame
+from voltrl.migrations import current_format
 from voltrl.objectives.ranks import gather
 from voltrl.replay.storage import frame_count
 from voltrl.replay.transitions import Part, TransitionBuffer
@@ -22,8 +23,8 @@ from voltrl.settings import EvalSettings, SetupError, TransitionSettings
 from voltrl.settings.data import ShortRolloutSettings, WorkerSettings
 from voltrl.settings.importing import import_class
 from voltrl.settings.memory import Blame, Need, amount, blame, total_memory
+from voltrl.settings.reading import upgraded
 
-REPLAY_FORMAT = 1
 # A row's link to its successor, and whether it has one.
 _BYTES_PER_LINK = 9
 # Its slot, agent and version.
@@ -98,17 +99,14 @@ class TransitionDataModule(RolloutDataModule):
 
     def replay_state(self) -> dict[str, Any]:
         buffers = {name: buffer.state_dict() for name, buffer in self.buffers.items()}
-        return {"format": REPLAY_FORMAT, "buffers": buffers, "updates_owed": self._updates_owed}
+        state = {"buffers": buffers, "updates_owed": self._updates_owed}
+        return {"format": current_format("transitions"), **state}
 
     def replay_parts(self) -> dict[str, Part]:
         return {name: x for buffer in self.buffers.values() for name, x in buffer.parts().items()}
 
     def load_replay_state(self, state: dict[str, Any], share: slice | None = None) -> None:
-        if state["format"] > REPLAY_FORMAT:
-            raise SetupError(
-                f"The run's replay has format {state['format']}, and this voltrl reads up to "
-                f"{REPLAY_FORMAT}. Upgrade voltrl."
-            )
+        upgraded("transitions", state, "The run's replay")
         for name, buffer in self.buffers.items():
             buffer.load_state_dict(state["buffers"][name], state.get("parts", {}), share)
         self._updates_owed = state["updates_owed"]

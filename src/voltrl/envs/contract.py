@@ -12,7 +12,6 @@ from tensordict import TensorDict
 from torch import Tensor
 from torchrl.envs import EnvBase
 
-from voltrl._compat import KeepsReleasedNames
 from voltrl.envs import spaces, torchrl_specs
 from voltrl.envs.calls import AppliedCalls
 from voltrl.envs.env_spec import EnvSpec
@@ -26,7 +25,7 @@ Tree = dict[str, Any]
 """Nested dicts of tensors."""
 
 
-class BatchedEnv(EnvBase, KeepsReleasedNames):
+class BatchedEnv(EnvBase):
     """A batch of environments, each with one or more groups of agents.
 
     A subclass is made as `cls(settings, seeds)`, with one seed per environment, and leaves its
@@ -47,6 +46,8 @@ class BatchedEnv(EnvBase, KeepsReleasedNames):
     """Whom evaluation plays under `env.rival=auto`."""
     recorded_script: str | None = None
     """If the episodes are recordings, which are only for cloning, the script that repeats them."""
+    distinct_episodes: int | None = None
+    """If it plays a fixed list of episodes, how many. Evaluation plays each at most once."""
     size_settings: tuple[str, ...] = ("kwargs",)
     """The settings that one environment, or what it shows, grows with."""
     reserved_per_env = 0
@@ -141,7 +142,8 @@ class BatchedEnv(EnvBase, KeepsReleasedNames):
     def rewind(self, total_envs: int) -> None:
         """Called before each evaluation, for an environment that has a fixed list of episodes.
 
-        The evaluation has that many environments in all processes, with seeds in a row.
+        The evaluation has that many environments in all processes, with seeds in a row. The one
+        with seed `s` is to play episodes `s`, `s + total_envs` and so on, modulo their number.
         """
 
     def scripted_actions(self, script: str) -> dict[str, Tensor]:

@@ -126,7 +126,7 @@ class GymEnv(BatchedEnv):
             if flags.shape == self._masks.shape:
                 self._masks[index] = flags[index]
             else:
-                # The first release did not read a mask from the observation.
+                # The state was saved under `obey_observed_mask=false`, and has no such flags.
                 self._read_mask(index, self._observations[index], {})
 
     def render(self) -> np.ndarray:

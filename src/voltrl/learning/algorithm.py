@@ -7,19 +7,18 @@ from typing import Any, Self
 import torch
 from torch.optim import Optimizer
 
-from voltrl._compat import RELEASED_POLICY
 from voltrl.collectors.noise import NoiseCorrelation
 from voltrl.data.base import EnvDataModule
 from voltrl.envs.making import env_blame
 from voltrl.learning.loading import algorithm_from
 from voltrl.learning.progress import Progress
 from voltrl.learning.reporting import Reporting
+from voltrl.migrations import current_format
 from voltrl.policies.actor_critic import ActorCritic
 from voltrl.policies.network import Network
 from voltrl.policies.policy import Policy
 from voltrl.policies.sizes import PolicySize, policy_size
 from voltrl.policies.stored import (
-    CHECKPOINT_FORMAT,
     load_weights,
     read_checkpoint,
     stored_policy_settings,
@@ -28,6 +27,8 @@ from voltrl.settings import PolicySettings, SetupError
 from voltrl.settings.algorithms import AlgoSettings, Schedule, schedule_factor
 from voltrl.settings.envs import settings_to_plain
 from voltrl.settings.memory import Need
+from voltrl.settings.policy import FixedScalePolicySettings
+from voltrl.settings.reading import upgraded
 
 _COMPUTE_DTYPES = {
     "32-true": torch.float32,
@@ -57,6 +58,7 @@ class Algorithm(Reporting):
         self.schedules = algo.schedules()
         self._algo_settings = algo
         self._inherited: dict[str, Any] = {}
+        self._rescale_inputs = True
         self._unloaded: dict[str, torch.Tensor] = {}
 
     @classmethod
@@ -137,9 +139,10 @@ class Algorithm(Reporting):
 
     def inherit(self, trained_with: PolicySettings) -> None:
         """Shape the policy for weights that are about to be loaded, where nothing was chosen."""
-        names = [*RELEASED_POLICY, *["critic"] * (self.policy_settings.critic == "auto")]
+        names = ["conv_padding", *["critic"] * (self.policy_settings.critic == "auto")]
         names += ["softsign_gains"] * (not self.policy_settings.softsign_gains)
         self._inherited = {name: getattr(trained_with, name) for name in names}
+        self._rescale_inputs = trained_with.rescale_inputs
 
     def network_args(self) -> dict[str, Any]:
         """More arguments for `network_class`, as plain data that a checkpoint can store."""
@@ -165,7 +168,7 @@ class Algorithm(Reporting):
     def describe(self) -> dict[str, Any]:
         """All that loading and evaluating need besides the weights, as plain data."""
         return {
-            "format": CHECKPOINT_FORMAT,
+            "format": current_format("checkpoint"),
             "policy": self.policy.describe(),
             "algo": settings_to_plain(self._algo_settings, "algo"),
             "progress": asdict(self.progress),
@@ -176,12 +179,14 @@ class Algorithm(Reporting):
         checkpoint["voltrl"] = self.describe() | {"evaluation_due": self.trainer.validating}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        # In place, since a plain Trainer restores the DataModule and the callbacks from it next.
+        upgraded("checkpoint", checkpoint, "The checkpoint")
         self.progress = Progress(**checkpoint["voltrl"]["progress"])
         self._evaluation_due = checkpoint["voltrl"]["evaluation_due"]
         self.inherit(stored_policy_settings(checkpoint["voltrl"]["policy"]))
         if (
             hasattr(self, "policy")
-            and replace(self.policy.settings, **self._inherited) != self.policy.settings
+            and self._inheriting(self.policy.settings) != self.policy.settings
         ):
             self._make_policy("fit")
 
@@ -196,6 +201,10 @@ class Algorithm(Reporting):
             part["lr"] = factor * self.scheduled(rate, schedule)
         return optimizer
 
+    def _inheriting(self, settings: PolicySettings) -> PolicySettings:
+        settings = replace(settings, **self._inherited)
+        return settings if self._rescale_inputs else FixedScalePolicySettings(**vars(settings))
+
     def _make_policy(self, stage: str) -> None:
         spec, settings = self.data.env_spec, self.policy_settings
         # A lone agent's environment has a state only for the sake of a critic.
@@ -203,7 +212,7 @@ class Algorithm(Reporting):
             settings = replace(settings, critic="central")
         arguments = (
             spec,
-            replace(settings, **self._inherited),
+            self._inheriting(settings),
             _COMPUTE_DTYPES[self.trainer.precision],
         )
         own_network = self.network_class is not ActorCritic

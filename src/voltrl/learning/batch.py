@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Generator, Tensor
 
-from voltrl._compat import KeepsReleasedNames
 from voltrl.collectors.trajectories import Trajectories
 from voltrl.envs.transfer import device_of, to_device
 from voltrl.objectives.advantages import successor
@@ -54,7 +53,7 @@ def run_network(
     return PolicyOutput(log_prob, distribution.entropy(), value, features, beyond), rnn_state
 
 
-class TrainBatch(KeepsReleasedNames):
+class TrainBatch:
     """Tensors are [agents, steps]. An index counts through them flat, as `Tensor.take` does.
 
     Args:

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from voltrl._compat import fuse_stored_adam, with_stored_optimizer
 from voltrl.collectors.rollouts import Rollout
 from voltrl.collectors.trajectories import Trajectories
 from voltrl.data.base import EnvDataModule
@@ -21,6 +20,7 @@ from voltrl.learning.algorithm import Algorithm
 from voltrl.learning.batch import Minibatch, TrainBatch, run_network
 from voltrl.learning.extension import Extensions
 from voltrl.learning.records import Records
+from voltrl.migrations import fuse_stored_adam, with_stored_optimizer
 from voltrl.objectives.ranks import copy_from_first_rank
 from voltrl.policies.compiling import Function
 from voltrl.policies.sizes import PolicySize
@@ -172,7 +172,7 @@ class GradientAlgorithm(Algorithm):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        self.algo = self._algo_settings = with_stored_optimizer(self.algo, checkpoint["voltrl"])
+        self.algo = self._algo_settings = with_stored_optimizer(self.algo, checkpoint)
         self.schedules = self.algo.schedules()
         if type(self).configure_optimizers is GradientAlgorithm.configure_optimizers:
             fuse_stored_adam(checkpoint)

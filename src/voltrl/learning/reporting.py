@@ -10,7 +10,6 @@ import torch
 from lightning.pytorch import LightningModule
 from tensordict import TensorDict
 
-from voltrl._compat import KeepsReleasedNames
 from voltrl.collectors.monitor import join_episodes
 from voltrl.data.base import EnvDataModule
 from voltrl.envs.env_spec import INFO
@@ -26,7 +25,7 @@ _LIGHTNINGS_INTERVAL = 50
 _log = logging.getLogger(__name__)
 
 
-class Reporting(LightningModule, KeepsReleasedNames):
+class Reporting(LightningModule):
     """The part of `Algorithm` that says how a run is going."""
 
     policy: Policy

@@ -10,7 +10,6 @@ import torch
 from gymnasium.spaces import Discrete
 from torch import Generator, Tensor, nn
 
-from voltrl._compat import KeepsReleasedNames
 from voltrl.envs import spaces
 from voltrl.envs.env_spec import GLOBAL_KEYS, AgentGroup, EnvSpec
 from voltrl.envs.transfer import to_device
@@ -38,7 +37,7 @@ class Distribution(Protocol):
     def entropy(self) -> Tensor: ...
 
 
-class Network(nn.Module, KeepsReleasedNames, ABC):
+class Network(nn.Module, ABC):
     """From the observations of one group of agents to a distribution over their actions.
 
     This class normalises the observations. A subclass builds its layers, and writes `act`.

@@ -12,7 +12,6 @@ from gymnasium import Space
 from gymnasium.spaces import Dict
 from torch import Tensor, nn
 
-from voltrl._compat import KeepsReleasedNames
 from voltrl.envs import spaces
 from voltrl.envs.env_spec import EnvSpec
 from voltrl.envs.joint import joint_state
@@ -36,19 +35,19 @@ _EMPTY_MASK = (
 )
 
 
-class Policy(nn.Module, KeepsReleasedNames):
+class Policy(nn.Module):
     """One network per group of agents. `voltrl.load` returns one of these."""
 
     def __init__(
         self,
-        layout: EnvSpec,
+        env_spec: EnvSpec,
         settings: PolicySettings,
         dtype: torch.dtype = torch.float32,
         network: type[Network] = ActorCritic,
         network_args: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self.env_spec = spec = layout.for_critic(central=settings.critic == "central")
+        self.env_spec = spec = env_spec.for_critic(central=settings.critic == "central")
         self.settings, self.compute_dtype = settings, dtype
         self._network = {"network": class_path(network), "network_args": network_args or {}}
         if network is ActorCritic:
@@ -69,9 +68,13 @@ class Policy(nn.Module, KeepsReleasedNames):
 
     def describe(self) -> dict[str, Any]:
         """All but the weights that is needed to build this policy again, as plain data."""
-        dtype = str(self.compute_dtype).removeprefix("torch.")
-        spec, settings = self.env_spec.to_plain(), asdict(self.settings)
-        return {"layout": spec, "settings": settings, "dtype": dtype, **self._network}
+        return {
+            "env_spec": self.env_spec.to_plain(),
+            "settings": asdict(self.settings),
+            "rescale_inputs": self.settings.rescale_inputs,
+            "dtype": str(self.compute_dtype).removeprefix("torch."),
+            **self._network,
+        }
 
     def round_for_acting(self) -> "Policy":
         """Store the encoders' weights as autocast would round them, to spare it that at each step.

@@ -10,7 +10,6 @@ from typing import IO, Any
 
 import torch
 
-from voltrl._compat import RELEASED_POLICY, released_env
 from voltrl.envs.env_spec import EnvSpec
 from voltrl.plugins import is_installed
 from voltrl.policies.actor_critic import ActorCritic
@@ -20,11 +19,11 @@ from voltrl.settings import PolicySettings, SetupError
 from voltrl.settings.checks import unreadable
 from voltrl.settings.importing import import_class
 from voltrl.settings.memory import out_of_memory
+from voltrl.settings.policy import FixedScalePolicySettings
+from voltrl.settings.reading import upgraded
 from voltrl.settings.references import locate
 from voltrl.settings.trust import Trust, require_trust
 
-CHECKPOINT_FORMAT = 2
-"""Format 1 has no network's name, no algorithm's settings, and fewer of the policy's."""
 LAST_CHECKPOINT = Path("checkpoints", "last.ckpt")
 CHECKPOINT_IN_ARCHIVE = "policy.ckpt"
 THIS_ARCHIVE = "<archive>"
@@ -51,19 +50,13 @@ def read_checkpoint(run: str | os.PathLike[str]) -> Checkpoint:
     if not path.is_file():
         raise SetupError(
             f"There is no checkpoint at {path}. Name a .ckpt file, or a run folder such as "
-            "lightning_logs/NAME/seed0."
+            "lightning_logs/NAME/version_0."
         )
     packed = _unpack(path) if path.suffix.lower() == ".zip" else None
     checkpoint = read_safely(path, "Use another of the run's checkpoints.", packed)
     if not isinstance(checkpoint, dict) or "voltrl" not in checkpoint:
         raise SetupError(f"{path} was not written by voltrl. Name one of a run's .ckpt files.")
-    if (found := checkpoint["voltrl"]["format"]) > CHECKPOINT_FORMAT:
-        raise SetupError(
-            f"{path} has format {found}, and this voltrl reads up to {CHECKPOINT_FORMAT}. "
-            "Upgrade voltrl."
-        )
-    if found == 1:
-        checkpoint["voltrl"]["env"]["init_args"] = released_env(checkpoint["voltrl"]["env"])
+    upgraded("checkpoint", checkpoint, path)
     settings = checkpoint["voltrl"]["env"]["init_args"]
     for name, value in settings.items():
         if packed and isinstance(value, str):
@@ -128,7 +121,8 @@ def load_weights(policy: Policy, weights: dict[str, torch.Tensor], source: str) 
 
 
 def stored_policy_settings(description: dict[str, Any]) -> PolicySettings:
-    return PolicySettings(**RELEASED_POLICY | description["settings"])
+    cls = PolicySettings if description["rescale_inputs"] else FixedScalePolicySettings
+    return cls(**description["settings"])
 
 
 def user_code(description: dict[str, Any]) -> list[str]:
@@ -154,7 +148,7 @@ def blank_cpu_policy(description: dict[str, Any]) -> Policy:
     # Drawing weights that are about to be replaced should not move the caller's random stream.
     with torch.random.fork_rng(devices=[]):
         return Policy(
-            EnvSpec.from_plain(description["layout"]),
+            EnvSpec.from_plain(description["env_spec"]),
             stored_policy_settings(description),
             torch.bfloat16 if low_precision else torch.float32,
             import_class(path, Network) if (path := description.get("network")) else ActorCritic,

@@ -7,7 +7,6 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from voltrl._compat import current_keys, stored_keys
 from voltrl.collectors.trajectories import Trajectories, cat_rows, take_rows
 from voltrl.envs.env_spec import AgentGroup
 from voltrl.envs.spaces import mapped, storage_dtype
@@ -44,8 +43,7 @@ class ReplayBuffer(ABC):
         return self.slicer(trajectories)
 
     def as_collected(self, steps: dict[str, Any]) -> dict[str, Any]:
-        """Stored steps, made like new ones. The first release had no float64."""
-        steps = current_keys(steps)
+        """Stored steps, with observations of the type that new ones have."""
         if "observation" in steps:
             steps["observation"] = mapped(self.group.observation, _as_stored, steps["observation"])
         return steps
@@ -119,10 +117,10 @@ class SequenceSlicer:
             self._kept = take_rows(self._kept, (~slots.to(slot.device)[slot]).nonzero()[:, 0])
 
     def state_dict(self) -> dict[str, Any]:
-        return {} if self._kept is None else stored_keys(self._kept.to_dict())
+        return {} if self._kept is None else self._kept.to_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._kept = TensorDict(current_keys(state), state["slot"].shape) if state else None
+        self._kept = TensorDict(state, state["slot"].shape) if state else None
 
     def _in_order(self, trajectories: Trajectories) -> TensorDict:
         """The kept steps and the new ones, agent by agent, with their global observations."""

@@ -7,7 +7,6 @@ from tensordict import TensorDict
 from torch import Tensor
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 
-from voltrl._compat import stored_keys
 from voltrl.collectors.trajectories import Trajectories
 from voltrl.envs.env_spec import AgentGroup
 from voltrl.envs.transfer import CPU, DEVICE_KEYS, move, on_host
@@ -92,9 +91,8 @@ class SequenceBuffer(ReplayBuffer):
     def state_dict(self) -> dict[str, Any]:
         state = {"random": self._generator.get_state(), "added": self._buffer.write_count}
         if len(self):
-            state["rows"] = stored_keys(
-                on_host(self._whole(self._buffer[:]["rows"].clone(), torch.arange(len(self))))
-            )
+            rows = self._whole(self._buffer[:]["rows"].clone(), torch.arange(len(self)))
+            state["rows"] = on_host(rows)
             state["priorities"] = self._priorities[: len(self)].clone()
         return state
 

@@ -8,13 +8,13 @@ import json
 import logging
 import re
 from dataclasses import replace
-from functools import cache
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
+from voltrl.migrations import unrecorded_defaults
 from voltrl.policies.stored import read_checkpoint, stored_policy_settings
-from voltrl.runs.folder import changes, holds_work, read_record, recorded_defaults, stored_settings
+from voltrl.runs.folder import changes, holds_work, recorded_defaults, stored_settings
 from voltrl.settings import EnvSettings, SetupError
 from voltrl.settings.defaults import Command, Defaults, Flat, defaults_of, flatten, texts
 from voltrl.settings.importing import import_class, is_object
@@ -98,16 +98,7 @@ def _is_harmless(value: Any) -> bool:
 
 
 def _first_release(command: Command, env_id: str | None) -> Defaults:
-    """It did not write its defaults into a run's folder, so they are kept here."""
-    table, classes, family = _table(), command.defaults.classes, command.tuned_family
-    plain: Flat = dict(table["plain"]["common"])
-    for name in classes:
-        plain |= table["plain"].get(name, {})
-    tuned = table["tuned"].get(family, {}) | table["tuned"].get(f"{family}/{env_id}", {})
-    groups = {k: v for k, v in table["groups"].items() if k in command.defaults.groups}
-    return Defaults(classes, plain, tuned, groups)
-
-
-@cache
-def _table() -> dict[str, Any]:
-    return read_record(Path(__file__).with_name("defaults-0.1.0.json"))
+    today = command.defaults
+    return Defaults(
+        **unrecorded_defaults(today.classes, command.tuned_family, env_id, today.groups)
+    )

@@ -5,24 +5,25 @@ import logging
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 from filelock import FileLock, Timeout
 
 from voltrl.evaluation.metrics import without_nan
+from voltrl.migrations import current_format
 from voltrl.policies.stored import LAST_CHECKPOINT
 from voltrl.runs.files import replacing
-from voltrl.settings.checks import SetupError, unreadable
+from voltrl.settings.checks import SetupError
 from voltrl.settings.defaults import Defaults, Flat, flatten, scalars
 from voltrl.settings.importing import DIGEST
+from voltrl.settings.reading import read_json, read_yaml, upgraded
 from voltrl.settings.run import BUDGETS
 
-FOLDER_FORMAT = 1
 DEFAULTS_FILE = "defaults.json"
 
 # These say how long, where and how visibly to train, and not what, so a run may go on with others.
@@ -32,10 +33,16 @@ _MAY_CHANGE = (
     *("logger", "checkpoint", "registry", "eval", "replay.memmap_dir"),
 )
 _LIBRARIES = ("voltrl", "torch", "torchrl", "tensordict", "lightning", "gymnasium")
-# Ten times as fast as the plain one, and a command reads the settings of all its neighbours.
-_YAML = yaml.CSafeLoader
 
 _log = logging.getLogger(__name__)
+
+
+class RunRecord(NamedTuple):
+    """The files in which a folder describes its run. A missing one is an empty dict."""
+
+    summary: dict[str, Any]
+    config: dict[str, Any]
+    defaults: dict[str, Any]
 
 
 class RunFolder:
@@ -55,9 +62,7 @@ class RunFolder:
 
     def open(self) -> None:
         """Read what it holds. Refuse another run's work, or anyone else's files."""
-        self.summary = read_record(self._summary_file)
-        if self.summary.get("format", FOLDER_FORMAT) > FOLDER_FORMAT:
-            raise SetupError(f"{self.path} was written by a newer voltrl. Upgrade voltrl.")
+        self.summary = read_run(self.path).summary
         self.run_id = self.summary.get("run_id", self.run_id)
         if not self.summary:
             names = ("config.yaml", "metrics.csv", "checkpoints")
@@ -116,13 +121,13 @@ class RunFolder:
     def write_config(self) -> None:
         # First, since a folder that has settings and no defaults is taken for the first release's.
         with replacing(self.path / DEFAULTS_FILE) as file:
-            json.dump({"format": FOLDER_FORMAT, **asdict(self._defaults)}, file, indent=2)
+            json.dump({"format": current_format("run"), **asdict(self._defaults)}, file, indent=2)
         with replacing(self._config_file) as file:
             yaml.safe_dump(self.config, file, sort_keys=False)
 
     def write_summary(self, status: str, **metrics: Any) -> None:
         summary = {
-            "format": FOLDER_FORMAT,
+            "format": current_format("run"),
             "run_id": self.run_id,
             "status": status,
             **without_nan(metrics),
@@ -151,7 +156,7 @@ def holds_work(path: Path) -> bool:
 
 def stored_settings(path: Path) -> Flat:
     """Of a folder that holds work."""
-    if settings := flatten(read_record(path / "config.yaml")):
+    if settings := flatten(read_run(path).config):
         return settings
     raise SetupError(
         f"{path} holds a run, but not the config.yaml that says which. Restore it, or "
@@ -160,14 +165,13 @@ def stored_settings(path: Path) -> Flat:
 
 
 def recorded_defaults(path: Path) -> Defaults | None:
-    """None in a folder of the first release."""
-    if not (file := path / DEFAULTS_FILE).exists():
-        return None
-    match record := read_record(file):
-        case {"classes": list(), "plain": dict(), "tuned": dict(), "groups": dict(groups), **more}:
-            if more == {"format": FOLDER_FORMAT} and all(type(x) is dict for x in groups.values()):
-                return Defaults(**{key: record[key] for key in record if key != "format"})
-    raise SetupError(f"{file} is damaged, or is a newer voltrl's. Restore it, or upgrade.")
+    match record := read_run(path).defaults:
+        case {"classes": list(), "plain": dict(), "tuned": dict(), "groups": dict(groups)}:
+            if all(type(x) is dict for x in groups.values()):
+                return Defaults(**{each.name: record[each.name] for each in fields(Defaults)})
+    if record:
+        raise SetupError(f"{path / DEFAULTS_FILE} is damaged. Restore it.")
+    return None
 
 
 def changes(old: Flat, new: Flat, defaults: Flat) -> dict[str, tuple[Any, Any]]:
@@ -183,20 +187,25 @@ def changes(old: Flat, new: Flat, defaults: Flat) -> dict[str, tuple[Any, Any]]:
     return {key: (a, b) for key, (a, b) in pairs.items() if a != b and repr(a) != repr(b)}
 
 
+def read_run(path: Path) -> RunRecord:
+    """What a folder says of its run, in the current format."""
+    names = {"summary": "summary.json", "config": "config.yaml", "defaults": DEFAULTS_FILE}
+    run: dict[str, Any] = {key: read_record(path / name) for key, name in names.items()}
+    upgraded("run", run := run | {"format": run["summary"].get("format", 1)}, path)
+    return RunRecord(*(run[key] for key in names))
+
+
 def read_record(path: Path) -> dict[str, Any]:
     """One of a run's YAML or JSON files, or nothing if there is none."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-        return dict(json.loads(text) if path.suffix == ".json" else yaml.load(text, _YAML))
-    except (FileNotFoundError, NotADirectoryError):
+    if not path.is_file():
         return {}
-    except OSError as error:
-        raise unreadable(path, error) from error
-    except (ValueError, TypeError, yaml.YAMLError) as error:
+    record = read_json(path) if path.suffix == ".json" else read_yaml(path)
+    if not isinstance(record, dict):
         raise SetupError(
             f"{path} is damaged. Restore it, or start in another run_dir with "
             f"init_from={path.parent}."
-        ) from error
+        )
+    return record
 
 
 @cache

@@ -20,8 +20,6 @@ _MOST_THREADS = 8
 class PerfMonitor(Callback):
     """Logs a row of the first rank's metrics at the end of each epoch."""
 
-    state_key = "Usage"
-
     def __init__(self) -> None:
         self._seconds: dict[str, float] = defaultdict(float)
         self._began = 0.0

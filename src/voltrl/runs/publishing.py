@@ -17,6 +17,7 @@ from lightning.pytorch.loggers import WandbLogger
 
 from voltrl.evaluation.metrics import without_nan
 from voltrl.learning.algorithm import Algorithm
+from voltrl.migrations import current_format
 from voltrl.runs.files import once_free, replacing
 from voltrl.runs.folder import RunFolder, library_versions
 from voltrl.settings import SetupError, references
@@ -85,7 +86,7 @@ class Publish(Callback):
         progress = algorithm.progress
         return without_nan(
             {
-                "format": references.REGISTRY_FORMAT,
+                "format": current_format("registry"),
                 "created": datetime.now(UTC).isoformat(timespec="seconds"),
                 "final": final,
                 "algorithm": type(algorithm).__name__,

@@ -30,8 +30,6 @@ class RunSummary(Callback):
     While the run goes on its status is `interrupted`, which is what it will be if it is killed.
     """
 
-    state_key = "Records"
-
     def __init__(
         self, folder: RunFolder, budget: Budget, metrics: MetricsFile, signals: SaveOnSignal
     ) -> None:
@@ -101,7 +99,7 @@ class WarmStart(Callback):
             checkpoint = read_checkpoint(run)
             self._weights = policy_weights(checkpoint)
             settings = stored_policy_settings(checkpoint["voltrl"]["policy"])
-            self._spec = EnvSpec.from_plain(checkpoint["voltrl"]["policy"]["layout"])
+            self._spec = EnvSpec.from_plain(checkpoint["voltrl"]["policy"]["env_spec"])
         algorithm.inherit(settings)
 
     def on_fit_start(self, trainer: Trainer, algorithm: Algorithm) -> None:

@@ -9,9 +9,11 @@ import torch
 from lightning.pytorch import Trainer
 
 from voltrl.learning.algorithm import Algorithm
+from voltrl.migrations import current_format
 from voltrl.objectives.ranks import gather
 from voltrl.policies.stored import read_safely
 from voltrl.runs.files import replacing
+from voltrl.settings.reading import upgraded
 
 _log = logging.getLogger(__name__)
 
@@ -30,7 +32,9 @@ class ReplayFiles:
             parts, own = data.replay_parts(), self._own(env_steps, trainer.global_rank)
             for name, make in parts.items():
                 if not self._part(name).exists():
-                    _write(self._part(name), make())
+                    _write(
+                        self._part(name), {"format": current_format("replay part"), "part": make()}
+                    )
             _write(own, {**state, "parts": [*parts]} if parts else state)
             names = [path.name for path in (own, *map(self._part, parts))]
             # This also holds the first rank back until all the files are whole.
@@ -63,7 +67,7 @@ class ReplayFiles:
                 _log.warning("The replay in %s is left out, since %s is gone.", path, missing[0])
                 continue
             if parts:
-                state["parts"] = {name: partial(read_safely, x, fix) for name, x in parts.items()}
+                state["parts"] = {name: partial(_read_part, x, fix) for name, x in parts.items()}
             algorithm.data.load_replay_state(state, share)
         if not files and trainer.is_global_zero:
             _log.warning("Replay starts empty, since its file is not beside %s.", self._checkpoint)
@@ -73,6 +77,10 @@ class ReplayFiles:
 
     def _part(self, name: str) -> Path:
         return self._folder / f"replay-part-{name}.pt"
+
+
+def _read_part(path: Path, fix: str) -> dict[str, Any]:
+    return upgraded("replay part", read_safely(path, fix), path)["part"]
 
 
 def _write(path: Path, state: dict[str, Any]) -> None:

@@ -63,7 +63,7 @@ def train(training: Training, startup_seconds: float) -> bool:
         if folder.last_checkpoint.exists():
             checkpoint = read_checkpoint(folder.path)
             _require_same_label(folder, checkpoint, data.env_spec.label)
-            EnvSpec.from_plain(checkpoint["voltrl"]["policy"]["layout"]).require_compatible(
+            EnvSpec.from_plain(checkpoint["voltrl"]["policy"]["env_spec"]).require_compatible(
                 data.env_spec
             )
             algorithm.on_load_checkpoint(checkpoint)
@@ -137,7 +137,7 @@ def _fit(training: Training, budget: Budget) -> None:
 
 
 def _require_same_label(folder: RunFolder, checkpoint: Checkpoint, label: str) -> None:
-    if (was := checkpoint["voltrl"]["policy"]["layout"].get("label", "")) != label:
+    if (was := checkpoint["voltrl"]["policy"]["env_spec"].get("label", "")) != label:
         raise SetupError(
             f"{folder.path} was trained on the {was}, and its files now give the {label}. "
             "Choose another run_dir, or restore those files."

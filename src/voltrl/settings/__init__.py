@@ -1,6 +1,5 @@
 """Every setting and its default. Nothing here imports torch."""
 
-from voltrl._compat import MOVED_SETTINGS, moved_settings
 from voltrl.settings.algorithms import (
     ActorCriticSettings,
     AlgoSettings,
@@ -28,6 +27,7 @@ from voltrl.settings.envs import (
     TorchRLSettings,
     VmasSettings,
 )
+from voltrl.settings.exports import HOMES, exported_settings
 from voltrl.settings.games import GameSettings, PettingZooSettings, PongDuelSettings
 from voltrl.settings.policy import PolicySettings
 from voltrl.settings.ranges import Range
@@ -38,5 +38,5 @@ __all__ += ["EnvSettings", "GameSettings", "GymSettings", "ReplayDataSettings", 
 __all__ += ["AtariSettings", "EnvPoolSettings", "MujocoSettings", "ProcgenSettings", "VmasSettings"]
 __all__ += ["ActorCriticSettings", "PettingZooSettings", "PongDuelSettings", "TorchRLSettings"]
 __all__ += ["OffPolicySettings", "TransitionDataSettings", "TransitionSettings"]
-__all__ += MOVED_SETTINGS
-__getattr__ = moved_settings
+__all__ += HOMES
+__getattr__ = exported_settings

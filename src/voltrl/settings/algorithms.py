@@ -94,7 +94,7 @@ class AlgoSettings(Settings, prefix="algo."):
             check_schedule(name, schedule)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class GradientSettings(AlgoSettings):
     """What the algorithms that follow a loss's gradient share."""
 
@@ -106,18 +106,18 @@ class GradientSettings(AlgoSettings):
     """
     max_grad_norm: Positive | None = 0.5
     """Longer gradients are scaled down to this length."""
-    extensions: Entries = field(default_factory=list, kw_only=True)
+    extensions: Entries = field(default_factory=list)
     """Extra losses and rewards. Each is an import path, or {path: IMPORT_PATH, ARGUMENT: VALUE}."""
-    optimizer: Literal["adam", "soap"] = field(default="adam", kw_only=True)
+    optimizer: Literal["adam", "soap"] = "adam"
     """SOAP is Adam along each layer's own axes. A step costs more, and gains much more."""
-    max_precondition_dim: PositiveInt = field(default=400, kw_only=True)
+    max_precondition_dim: PositiveInt = 400
     """SOAP treats a layer's inputs as Adam does if they are more than this, and its outputs too."""
 
     def user_code(self) -> list[str]:
         return [path for path, _ in read_entries("algo.extensions", self.extensions)]
 
 
-@dataclass
+@dataclass(kw_only=True)
 class ActorCriticSettings(GradientSettings):
     """What the algorithms that learn from advantages share."""
 
@@ -153,15 +153,15 @@ class ActorCriticSettings(GradientSettings):
     """The learner sees rewards cut to this size. Reported returns stay raw."""
     reward_scale: Positive = 1.0
     """The learner sees rewards multiplied by this, after any clipping."""
-    min_relative_advantage_std: NonNegative = field(default=0.0, kw_only=True)
+    min_relative_advantage_std: NonNegative = 0.0
     """Divide advantages by at least this share of the deviation of all returns so far. Once a task
     is mastered, they are only the critic's errors, and at full size they would undo the policy.
     """
-    critic_lr_factor: Positive = field(default=1.0, kw_only=True)
+    critic_lr_factor: Positive = 1.0
     """A critic that shares no layer with its actor learns at this many times `lr`."""
 
 
-@dataclass
+@dataclass(kw_only=True)
 class OffPolicySettings(GradientSettings):
     """What the algorithms that learn action values from a buffer of transitions share."""
 
@@ -169,7 +169,7 @@ class OffPolicySettings(GradientSettings):
     data_settings: ClassVar[type[DataSettings]] = TransitionDataSettings
     policy_settings: ClassVar[type[PolicySettings]] = OffPolicyNetworkSettings
 
-    optimizer: Literal["adam", "soap"] = field(default="soap", kw_only=True)
+    optimizer: Literal["adam", "soap"] = "soap"
     lr: NonNegative = 3e-3
     lr_schedule: Schedule = "auto"
     max_grad_norm: Positive | None = None

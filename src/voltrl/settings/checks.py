@@ -29,7 +29,8 @@ def missing_extra(what: str, extra: str) -> SetupError:
 
 
 def unreadable(path: object, error: OSError) -> SetupError:
-    fix = "Check its permissions." if isinstance(error, PermissionError) else "Check the disk."
+    fixes = {PermissionError: "Check its permissions.", OSError: "Check the disk."}
+    fix = fixes.get(type(error), "Check the path.")
     return SetupError(f"Cannot read {path}: {error.strerror}. {fix}")
 
 

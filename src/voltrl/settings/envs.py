@@ -1,12 +1,11 @@
 """Settings of each kind of environment."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields
 from types import ModuleType
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 
-from voltrl._compat import KeepsReleasedNames
 from voltrl.settings.checks import SetupError
 from voltrl.settings.importing import Entries, class_path, find_object, read_entries
 from voltrl.settings.ranges import Fraction, NonNegativeInt, PositiveInt, Range, Settings
@@ -19,7 +18,7 @@ _ENV_CLASSES = {("gymnasium", "Env"), ("pettingzoo", "ParallelEnv"), ("pettingzo
 
 
 @dataclass
-class EnvSettings(Settings, KeepsReleasedNames, prefix="env."):
+class EnvSettings(Settings, prefix="env."):
     """What every environment is given."""
 
     adapter: ClassVar[str]
@@ -43,19 +42,20 @@ class EnvSettings(Settings, KeepsReleasedNames, prefix="env."):
     """The environment's name in its library."""
     num_envs: PositiveInt = 8
     """Environments per rank, shared out among its workers."""
+    _: KW_ONLY
     max_episode_steps: PositiveInt | None = None
     """Truncate episodes after this many steps; null keeps the environment's own limit."""
     render: bool = False
     """Make the environment ready to draw itself. Recording sets this for its own copy."""
-    score: str | None = field(default=None, kw_only=True)
+    score: str | None = None
     """The metric that ranks policies, such as info/is_success; null keeps the environment's own."""
-    info_sums: list[str] = field(default_factory=list, kw_only=True)
+    info_sums: list[str] = field(default_factory=list)
     """Keys of `info` to add up over an episode. Of the others, the last step's value is logged."""
-    max_items: PositiveInt = field(default=128, kw_only=True)
+    max_items: PositiveInt = 128
     """The most items that a Sequence in an observation may have."""
-    single_instance: bool = field(default=False, kw_only=True)
+    single_instance: bool = False
     """A process may have only one, which training and evaluation then take turns in."""
-    device: Literal["auto", "cpu", "learner"] = field(default="auto", kw_only=True)
+    device: Literal["auto", "cpu", "learner"] = "auto"
     """Where a batched simulator of tensors runs. `auto` leaves that to the simulator."""
 
     def __post_init__(self) -> None:
@@ -72,6 +72,13 @@ class EnvSettings(Settings, KeepsReleasedNames, prefix="env."):
         """The environments of one evaluation. Later ones add the metrics that the first lacks."""
         return [self.for_eval()]
 
+    def fingerprints(self) -> dict[str, str]:
+        """A digest of the files that each setting names, by its key, such as `env.rival`.
+
+        A run is not continued once one has changed, and a report keeps runs with other ones apart.
+        """
+        return {}
+
     def user_code(self) -> list[str]:
         """What these settings import, besides whatever makes the environment."""
         return []
@@ -81,7 +88,7 @@ class EnvSettings(Settings, KeepsReleasedNames, prefix="env."):
         return None
 
 
-@dataclass
+@dataclass(kw_only=True)
 class GymSettings(EnvSettings):
     """Any Gymnasium environment, named by env.id.
 
@@ -97,9 +104,9 @@ class GymSettings(EnvSettings):
     """Arguments for `gymnasium.make`."""
     wrappers: Entries = field(default_factory=list)
     """Innermost first. Each is an import path, or {path: IMPORT_PATH, ARGUMENT: VALUE, ...}."""
-    critic_only: list[str] = field(default_factory=list, kw_only=True)
+    critic_only: list[str] = field(default_factory=list)
     """Keys of a Dict observation that the critic sees and the actor does not."""
-    obey_observed_mask: bool = field(default=True, kw_only=True)
+    obey_observed_mask: bool = True
     """Take the `action_mask` of a Dict observation for the mask, if it has a flag per option."""
 
     def user_code(self) -> list[str]:
@@ -119,7 +126,7 @@ class MujocoSettings(GymSettings):
     example_id = "Hopper-v5"
 
 
-@dataclass
+@dataclass(kw_only=True)
 class AtariSettings(EnvSettings):
     """Any Atari game, as stacks of grey frames. Name its ROM, as in env.id=ms_pacman."""
 
@@ -148,11 +155,11 @@ class AtariSettings(EnvSettings):
     """Offer all 18 actions, not only those that the game uses."""
     terminal_on_life_loss: bool = False
     """Let the learner treat a lost life as an ending. Returns still cover the whole game."""
-    terminal_on_reward: bool = field(default=False, kw_only=True)
+    terminal_on_reward: bool = False
     """Likewise each point, for games such as Pong in which every rally starts afresh."""
 
 
-@dataclass
+@dataclass(kw_only=True)
 class EnvPoolSettings(EnvSettings):
     """Any single-agent task of EnvPool, named by env.id."""
 
@@ -163,7 +170,7 @@ class EnvPoolSettings(EnvSettings):
 
     kwargs: Arguments = field(default_factory=dict)
     """Arguments for `envpool.make`."""
-    obey_observed_mask: bool = field(default=True, kw_only=True)
+    obey_observed_mask: bool = True
     """Take the observation's `action_mask`, or the info's `legal_action_mask`, for the mask."""
 
 
@@ -175,6 +182,7 @@ class ProcgenSettings(EnvPoolSettings):
     family = "procgen"
 
     id: str = "CoinrunEasy-v0"
+    _: KW_ONLY
     num_levels: NonNegativeInt = 500
     """How many levels there are, in training and in evaluation alike; 0 is no limit."""
 
@@ -189,6 +197,7 @@ class VmasSettings(EnvSettings):
     extra = "vmas"
 
     num_envs: int = 128
+    _: KW_ONLY
     max_episode_steps: int | None = 100
     """Truncate episodes after this many steps. VMAS has no limit of its own."""
     continuous_actions: bool = True
@@ -208,7 +217,7 @@ class VmasSettings(EnvSettings):
         return [self.id] if ":" in self.id else []
 
 
-@dataclass
+@dataclass(kw_only=True)
 class TorchRLSettings(EnvSettings):
     """Any TorchRL environment. env.id=my_module:make is a class or a function that makes one.
 

@@ -16,7 +16,7 @@ SELVES = ("self", "pool", "init_from")
 """The opponents that are the learner's own policy, now or earlier."""
 
 
-@dataclass
+@dataclass(kw_only=True)
 class GameSettings(EnvSettings):
     """An environment that may have two sides, of which a frozen opponent can play one.
 
@@ -78,7 +78,7 @@ def is_function(name: str) -> bool:
     return is_object(name) or re.fullmatch(r"[\w.]+:[\w.]+", name) is not None
 
 
-@dataclass
+@dataclass(kw_only=True)
 class PettingZooSettings(GameSettings):
     """Any PettingZoo environment, parallel or turn-based, named by env.id.
 
@@ -105,7 +105,7 @@ class PettingZooSettings(GameSettings):
         return self.id.partition(":")[0]
 
 
-@dataclass
+@dataclass(kw_only=True)
 class PongDuelSettings(GameSettings):
     """PettingZoo's two-player Atari Pong, as stacks of grey frames."""
 
@@ -122,7 +122,7 @@ class PongDuelSettings(GameSettings):
     """Latest frames that make one observation."""
     frame_size: PositiveInt = 84
     """Height and width of a frame, in pixels."""
-    terminal_on_reward: bool = field(default=False, kw_only=True)
+    terminal_on_reward: bool = False
     """Tell the learner that an episode ends at each point or fine. The game goes on."""
-    crop: bool = field(default=False, kw_only=True)
+    crop: bool = False
     """Show only the court, without the score and the walls."""

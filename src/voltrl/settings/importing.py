@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from voltrl._compat import stored_path
 from voltrl.settings.checks import SetupError
+from voltrl.settings.exports import public_path
 
 # Given `list[Any]`, jsonargparse would build any class that an entry names.
 Entries = list
@@ -23,7 +23,7 @@ _FIX = "Write it as module.Name, and run from a folder where that module can be 
 
 
 def class_path(cls: type) -> str:
-    return stored_path(f"{cls.__module__}.{cls.__qualname__}")
+    return public_path(f"{cls.__module__}.{cls.__qualname__}")
 
 
 def import_object(path: str, what: str = "", fix: Callable[[], str] = lambda: _FIX) -> Any:

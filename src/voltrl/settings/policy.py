@@ -3,7 +3,7 @@
 import math
 import re
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import ClassVar, Literal
 
 from voltrl.settings.checks import SetupError, suggest
 from voltrl.settings.envs import Arguments
@@ -12,7 +12,7 @@ from voltrl.settings.ranges import NonNegativeInt, Positive, PositiveInt, Settin
 _ENCODERS = ("auto", "mlp", "cnn", "impala")
 
 
-@dataclass
+@dataclass(kw_only=True)
 class PolicySettings(Settings, prefix="policy."):
     """The network of each group of agents: normaliser, encoder, memory, action head, critic."""
 
@@ -65,22 +65,21 @@ class PolicySettings(Settings, prefix="policy."):
     """Let the critic predict standardised returns."""
     normalizer_warmup_steps: NonNegativeInt = 0
     """Environment steps spent on observation statistics alone, before the first update."""
-    conv_padding: bool = field(default=True, kw_only=True)
+    conv_padding: bool = True
     """Pad an image's bottom and right, where the CNN's strides would leave pixels unread."""
-    rescale_inputs: bool = field(default=True, kw_only=True)
-    """Follow the scale of any observation, however large or small. Otherwise only bytes are scaled
-    in an image, and a vector's number is divided by at least 1e-4.
-    """
-    observation_clip: Positive = field(default=10.0, kw_only=True)
+    observation_clip: Positive = 10.0
     """A standardised number is cut to this many deviations."""
-    set_hidden: list[int] = field(default_factory=list, kw_only=True)
+    set_hidden: list[int] = field(default_factory=list)
     """Widths of the MLP that each item of a sequence goes through; or two of the first `hidden`."""
-    set_items: PositiveInt | None = field(default=None, kw_only=True)
+    set_items: PositiveInt | None = None
     """Read only every n-th item of a sequence that has room for more than this many."""
-    softsign_gains: list[float] = field(default_factory=list, kw_only=True)
+    softsign_gains: list[float] = field(default_factory=list)
     """For each gain, also show each number of a vector as softsign(gain * number / its deviation).
     [3,15] helps where an error must be brought close to 0.
     """
+
+    rescale_inputs: ClassVar[bool] = True
+    """Whether the normalisers follow the scale of any observation, however large or small."""
 
     @property
     def has_own_encoder(self) -> bool:
@@ -124,3 +123,13 @@ class OffPolicyNetworkSettings(PolicySettings):
     hidden: list[int] = field(default_factory=lambda: [128, 128])
     activation: Literal["tanh", "relu", "elu", "gelu"] = "relu"
     layer_norm: bool = True
+
+
+@dataclass
+class FixedScalePolicySettings(PolicySettings):
+    """Those of a stored policy whose weights were trained with inputs at fixed scales.
+
+    Only bytes are scaled in an image, and a vector's number is divided by at least 1e-4.
+    """
+
+    rescale_inputs: ClassVar[bool] = False

@@ -1,15 +1,14 @@
 """Where the things are that users name as runs: files, folders, and a registry's models."""
 
-import json
 import os
 import re
 from pathlib import Path
 from typing import Any
 
-from voltrl.settings.checks import SetupError, suggest, unreadable
+from voltrl.settings.checks import SetupError, suggest
+from voltrl.settings.reading import read_json, upgraded
 
 REGISTRY_VARIABLE = "VOLTRL_REGISTRY"
-REGISTRY_FORMAT = 1
 MODEL_FILE, METADATA_FILE = "model.ckpt", "metadata.json"
 MODEL_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}"
 
@@ -59,13 +58,7 @@ def absolute(path: str | None) -> str | None:
 
 def read_metadata(version: Path) -> dict[str, Any]:
     path = version / METADATA_FILE
-    try:
-        metadata = json.loads(path.read_text(encoding="utf-8-sig"))
-        newer = metadata["format"] > REGISTRY_FORMAT
-    except PermissionError as error:
-        raise unreadable(path, error) from error
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise SetupError(f"{path} is damaged. Restore it, or delete its folder.") from error
-    if newer:
-        raise SetupError(f"{version} was written by a newer voltrl. Upgrade voltrl.")
-    return metadata
+    metadata = read_json(path) if path.exists() else None
+    if not isinstance(metadata, dict) or "format" not in metadata:
+        raise SetupError(f"{path} is damaged. Restore it, or delete its folder.")
+    return upgraded("registry", metadata, version)

@@ -81,7 +81,7 @@ class RegistrySettings(Settings, prefix="registry."):
             )
 
 
-@dataclass
+@dataclass(kw_only=True)
 class RunSettings(Settings):
     """The top-level settings. A run ends at the first budget that it meets."""
 
@@ -103,7 +103,7 @@ class RunSettings(Settings):
     """Stop when an evaluation scores at least this."""
     threads: PositiveInt | Literal["auto"] = "auto"
     """The learner's CPU threads; `auto` takes the cores that its workers are not using."""
-    compile: bool = field(default=False, kw_only=True)
+    compile: bool = False
     """Apply `torch.compile`, and on a GPU CUDA graphs, to acting and to the update."""
     logger: LoggerSettings = field(default_factory=LoggerSettings)
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)

@@ -17,7 +17,7 @@ from voltrl.settings.ranges import (
 )
 
 
-@dataclass
+@dataclass(kw_only=True)
 class ESSettings(AlgoSettings):
     """Evolution strategies that never wait: finite differences with delayed returns."""
 
@@ -69,17 +69,17 @@ class ESSettings(AlgoSettings):
     """Weight of the perturbations' standardised entropy in the objective."""
     reference_states: Annotated[int, Range(at_least=2)] = 128
     """How many states of random play `policy.batch_norm` takes its statistics from."""
-    sample_evaluations: bool = field(default=False, kw_only=True)
+    sample_evaluations: bool = False
     """Sample actions in the episodes without noise too."""
-    omega_window: PositiveInt = field(default=20, kw_only=True)
+    omega_window: PositiveInt = 20
     """The moving average of their return is compared with its mean over this many updates."""
-    omega_improvement: Annotated[float, Range(at_least=1)] = field(default=1.035, kw_only=True)
+    omega_improvement: Annotated[float, Range(at_least=1)] = 1.035
     """It has improved if it is this many times that mean."""
-    omega_fall: Fraction = field(default=1 / 25, kw_only=True)
+    omega_fall: Fraction = 1 / 25
     """What omega then loses."""
-    omega_rise: Fraction = field(default=1 / 75, kw_only=True)
+    omega_rise: Fraction = 1 / 75
     """What it gains otherwise."""
-    shortest_step: Fraction = field(default=0.23, kw_only=True)
+    shortest_step: Fraction = 0.23
     """Under DSGD, the factor on `lr` at `omega_min`. At `omega_max` it is 1."""
 
     def __post_init__(self) -> None:
@@ -109,7 +109,7 @@ class ESSettings(AlgoSettings):
         return self.batch_size // (1 + self.mirrored)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class DFDSettings(ESSettings):
     """Delayed finite differences as their authors ran them: unpaired, and with sampled actions."""
 
@@ -117,7 +117,7 @@ class DFDSettings(ESSettings):
 
     mirrored: bool = False
     sample_actions: bool = True
-    sample_evaluations: bool = field(default=True, kw_only=True)
+    sample_evaluations: bool = True
     evaluation_decay: Fraction = 0.99
 
 

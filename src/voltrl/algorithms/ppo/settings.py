@@ -1,24 +1,24 @@
 """Settings of APPO and MAPPO."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from voltrl.settings.algorithms import ActorCriticSettings, Schedule
 from voltrl.settings.ranges import NonNegative, Positive, PositiveInt, Range
 
 
-@dataclass
+@dataclass(kw_only=True)
 class APPOSettings(ActorCriticSettings):
     """PPO with acting and learning overlapped, so that samples may be a few updates old."""
 
     module = "voltrl.APPO"
     family = "ppo"
 
-    optimizer: Literal["adam", "soap"] = field(default="soap", kw_only=True)
+    optimizer: Literal["adam", "soap"] = "soap"
     lr: NonNegative = 4e-3
     lr_schedule: Schedule = "auto"
-    critic_lr_factor: Positive = field(default=3.0, kw_only=True)
-    min_relative_advantage_std: NonNegative = field(default=0.35, kw_only=True)
+    critic_lr_factor: Positive = 3.0
+    min_relative_advantage_std: NonNegative = 0.35
     gamma: float = 0.995
     gae_lambda: float = 0.9
     entropy_weight: float = 0.005
@@ -34,31 +34,29 @@ class APPOSettings(ActorCriticSettings):
     """Cap on the weight that makes up for a sample's age under `gae`. V-trace's cap is 1."""
     value_clip: Positive | None = None
     """How far a value may move in one update, in the units that the critic predicts."""
-    noise_correlation: Annotated[float, Range(at_least=0, at_most=0.99)] = field(
-        default=0.8, kw_only=True
-    )
+    noise_correlation: Annotated[float, Range(at_least=0, at_most=0.99)] = 0.8
     """Of a Box action's noise from one decision to the next, in the first rollout. Noise that
     lasts explores further, but it biases the gradient.
     """
-    correlated_rollouts: PositiveInt = field(default=30, kw_only=True)
+    correlated_rollouts: PositiveInt = 30
     """That correlation falls to 0 over this many rollouts."""
-    bounds_weight: NonNegative = field(default=1.0, kw_only=True)
+    bounds_weight: NonNegative = 1.0
     """Of the loss that holds a Box action's mean within its bounds, and each option's chance off 0.
     Beyond those every sample is the same action, so no reward could bring the policy back.
     """
-    sil_weight: NonNegative = field(default=0.0, kw_only=True)
+    sil_weight: NonNegative = 0.0
     """Of self-imitation, which replays decisions that turned out better than the critic expected.
     It makes the most of rare successes, but it also imitates luck. 0 turns it off.
     """
-    sil_capacity: PositiveInt = field(default=8192, kw_only=True)
+    sil_capacity: PositiveInt = 8192
     """The decisions that it keeps for each group of agents."""
-    sil_batch_size: PositiveInt = field(default=64, kw_only=True)
+    sil_batch_size: PositiveInt = 64
     """How many of those it adds to each gradient step."""
-    sil_min_return: float | None = field(default=None, kw_only=True)
+    sil_min_return: float | None = None
     """It keeps the decisions whose discounted return is above this, or else above their value."""
 
 
-@dataclass
+@dataclass(kw_only=True)
 class MAPPOSettings(APPOSettings):
     """PPO with one actor per group of like agents, and a critic that sees them all.
 
@@ -68,13 +66,13 @@ class MAPPOSettings(APPOSettings):
     module = "voltrl.MAPPO"
     family = "mappo"
 
-    optimizer: Literal["adam", "soap"] = field(default="adam", kw_only=True)
+    optimizer: Literal["adam", "soap"] = "adam"
     lr: float = 5e-4
     lr_schedule: Schedule = "constant"
-    critic_lr_factor: float = field(default=1.0, kw_only=True)
-    min_relative_advantage_std: float = field(default=0.0, kw_only=True)
-    noise_correlation: float = field(default=0.0, kw_only=True)
-    bounds_weight: float = field(default=0.0, kw_only=True)
+    critic_lr_factor: float = 1.0
+    min_relative_advantage_std: float = 0.0
+    noise_correlation: float = 0.0
+    bounds_weight: float = 0.0
     gamma: float = 0.99
     gae_lambda: float = 0.95
     epochs: int = 5

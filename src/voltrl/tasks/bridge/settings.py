@@ -1,6 +1,6 @@
 """Settings of bridge."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Literal, Self
 
 from voltrl.settings.checks import SetupError
@@ -19,6 +19,7 @@ class BridgeSettings(GameSettings):
     scripts = ("rules", "pass", "ben:FILE.onnx")
 
     num_envs: int = 512
+    _: KW_ONLY
     other_rivals: list[str] = field(default_factory=lambda: ["pass"])
     deals: str | None = None
     """A .npy, .pbn or .pkl file of solved deals to train on; null takes those that ship."""
@@ -36,7 +37,7 @@ class BridgeSettings(GameSettings):
     """Train on each deal with its suits and seats changed round, which makes 96 boards of it."""
     evaluating: bool = False
     """Go through `eval_deals` in order. Evaluation sets this for itself."""
-    state: Literal["hands", "tricks"] = field(default="hands", kw_only=True)
+    state: Literal["hands", "tricks"] = "hands"
     """What a central critic sees besides: the other hands, or what each contract would score."""
 
     def __post_init__(self) -> None:

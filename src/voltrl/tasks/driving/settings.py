@@ -1,6 +1,6 @@
 """Settings of driving."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from voltrl.settings.checks import SetupError
@@ -9,7 +9,7 @@ from voltrl.settings.ranges import Fraction, NonNegative, NonNegativeInt, Positi
 from voltrl.settings.references import absolute
 
 
-@dataclass
+@dataclass(kw_only=True)
 class DrivingSettings(EnvSettings):
     """Many vehicles, each driving to its own goal under Nocturne's rules."""
 
@@ -46,13 +46,13 @@ class DrivingSettings(EnvSettings):
     """Pay each vehicle in the scene the sum of all their rewards."""
     baseline: bool = False
     """Also report what doing nothing achieves. Evaluation sets this for itself."""
-    scene_pool: NonNegativeInt = field(default=0, kw_only=True)
+    scene_pool: NonNegativeInt = 0
     """Draw each episode from this many of the latest scenes. With 0, a scene's come in a row."""
-    log_reward: NonNegative = field(default=0.0, kw_only=True)
+    log_reward: NonNegative = 0.0
     """Paid for each step at the logged position, and half of it at 2 m from there."""
-    mirror: bool = field(default=False, kw_only=True)
+    mirror: bool = False
     """Play half of training's episodes with left and right swapped."""
-    eval_vehicles: PositiveInt | None = field(default=None, kw_only=True)
+    eval_vehicles: PositiveInt | None = None
     """Evaluation's `max_vehicles`; null takes training's."""
 
     def __post_init__(self) -> None:
@@ -76,7 +76,7 @@ class DrivingSettings(EnvSettings):
         return [rates, replace(rates, remove_at_goal=False, remove_on_collision=False)]
 
 
-@dataclass
+@dataclass(kw_only=True)
 class NocturneSettings(DrivingSettings):
     """Driving as in Nocturne's paper, with its whole observation and the turning head."""
 

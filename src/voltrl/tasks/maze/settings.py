@@ -6,7 +6,7 @@ from voltrl.settings.checks import SetupError
 from voltrl.settings.envs import EnvSettings
 
 
-@dataclass
+@dataclass(kw_only=True)
 class MazeSettings(EnvSettings):
     """A maze in which moving right pays, and leads into a trap."""
 

@@ -1,6 +1,6 @@
 """Settings of RICE-N."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated
 
 from voltrl.settings.checks import SetupError, suggest
@@ -12,7 +12,7 @@ MOST_REGIONS = 1000
 _PROTOCOLS = ("none", "bilateral", "club")
 
 
-@dataclass
+@dataclass(kw_only=True)
 class RiceSettings(EnvSettings):
     """RICE-N: regions save, mitigate, trade and negotiate for a century, in one climate."""
 
@@ -32,7 +32,7 @@ class RiceSettings(EnvSettings):
     """Negotiate before each period, by the bilateral protocol unless another is named."""
     protocol: str | None = None
     """none, bilateral, club, or your own as `my_module:MyProtocol` or `file.py:MyProtocol`."""
-    region_defaults: str | None = field(default=None, kw_only=True)
+    region_defaults: str | None = None
     """The default.yml that goes with `regions`, if it lies in another folder."""
 
     def __post_init__(self) -> None:

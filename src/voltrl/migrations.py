@@ -1,0 +1,199 @@
+"""Every format in which voltrl has stored data, and the steps from each to the next.
+
+Readers pass what they load through `upgrade`, so no other module knows an earlier format. To change
+what is stored, add a step to `_STEPS`. That also raises the format that is written.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any, Literal
+
+Kind = Literal["checkpoint", "run", "sequences", "transitions", "replay part", "registry"]
+Data = dict[str, Any]
+
+
+class NewerFormat(ValueError):
+    """The data is from a later voltrl."""
+
+
+def current_format(kind: Kind) -> int:
+    return len(_STEPS[kind]) + 1
+
+
+def upgrade(kind: Kind, data: Data) -> Data:
+    """Bring loaded data to the current format, in place, and return it."""
+    header = data["voltrl"] if kind == "checkpoint" else data
+    # The first formats of sequences and of replay parts had no number.
+    found, current = header.get("format", 1), current_format(kind)
+    if found not in range(1, current + 1):
+        raise NewerFormat(f"has format {found!r:.20}, and this voltrl reads up to {current}")
+    for step in _STEPS[kind][int(found) - 1 :]:
+        step(data)
+    header["format"] = current
+    return data
+
+
+# Checkpoints
+
+_ENVS_THAT_IGNORED_MASKS = ("GymSettings", "MujocoSettings", "EnvPoolSettings", "ProcgenSettings")
+_ALGO_DEFAULTS_OF_FORMAT_1 = {
+    "optimizer": "adam",
+    "lr": 3e-4,
+    "lr_schedule": "constant",
+    "critic_lr_factor": 1.0,
+    "noise_correlation": 0.0,
+    "bounds_weight": 0.0,
+    "min_relative_advantage_std": 0.0,
+    "gamma": 0.99,
+    "gae_lambda": 0.95,
+    "entropy_weight": 0.0,
+}
+
+
+def _checkpoint_1_to_2(checkpoint: Data) -> None:
+    """Format 1 lacks the settings that came later, and its weights were trained without them."""
+    policy, env = checkpoint["voltrl"]["policy"], checkpoint["voltrl"]["env"]
+    policy["settings"] = {"conv_padding": False, "rescale_inputs": False} | policy["settings"]
+    env["class_path"] = path = env["class_path"].replace(
+        "voltrl.settings.tasks.", "voltrl.settings."
+    )
+    if path.startswith("voltrl.") and path.endswith(_ENVS_THAT_IGNORED_MASKS):
+        env["init_args"] = {"obey_observed_mask": False} | env["init_args"]
+
+
+def _checkpoint_2_to_3(checkpoint: Data) -> None:
+    """Keys get the names that the code has for them."""
+    policy = checkpoint["voltrl"]["policy"]
+    policy["env_spec"] = policy.pop("layout")
+    policy["rescale_inputs"] = policy["settings"].pop("rescale_inputs")
+    _rename(checkpoint.get("callbacks", {}), {"Usage": "PerfMonitor", "Records": "RunSummary"})
+    for rank in _ranks_in(checkpoint):
+        rank["collector"] = collector = rank.pop("source")
+        rank.setdefault("calls", [])
+        if collector:
+            builders = (key for key in collector if key.startswith("packer/"))
+            names = {key: key.replace("packer/", "trajectories/", 1) for key in builders}
+            _rename(collector, names | {"tally": "episode_stats"})
+            for key in names.values():
+                _rename_step_keys(collector[key])
+
+
+def _ranks_in(checkpoint: Data) -> list[Data]:
+    """Each rank's part of the DataModule's state, which Lightning stores under its class's name."""
+    states = (x for x in checkpoint.values() if isinstance(x, dict) and "seeds_used" in x)
+    return [rank for state in states for rank in state["ranks"]]
+
+
+def with_stored_optimizer(algo: Any, checkpoint: Mapping[str, Any]) -> Any:
+    """Settings that can go on from a checkpoint which was made when Adam was their default."""
+    then = _ALGO_DEFAULTS_OF_FORMAT_1 | checkpoint["voltrl"].get("algo", {}).get("init_args", {})
+    if algo.optimizer == then["optimizer"]:
+        return algo
+    unset = {each.name for each in fields(algo) if getattr(algo, each.name) == each.default}
+    names = (unset | {"optimizer"}) & _ALGO_DEFAULTS_OF_FORMAT_1.keys()
+    return replace(algo, **{name: then[name] for name in names})
+
+
+def fuse_stored_adam(checkpoint: Mapping[str, Any]) -> None:
+    """Format 1 has an unfused Adam under 16-mixed, which refuses what the scaler now hands it."""
+    for state in checkpoint.get("optimizer_states", ()):
+        for group in (group for group in state["param_groups"] if "fused" in group):
+            group["fused"] = True
+
+
+# Run folders: the `summary`, the `config` and the `defaults`, under the summary's format
+
+_NO_CALLBACKS = "4f53cda1"
+
+
+def _run_1_to_2(run: Data) -> None:
+    upgrade_config(run["config"])
+    callbacks = run["summary"].pop("origins", {}).get("callbacks", _NO_CALLBACKS)
+    if callbacks != _NO_CALLBACKS:
+        # Format 1 has only a digest of them, which still tells one experiment from another.
+        run["summary"]["origins"] = {"callbacks": f"unnamed ({callbacks})"}
+    if defaults := run["defaults"]:
+        defaults["plain"].pop("policy.rescale_inputs", None)
+
+
+def upgrade_config(config: Data) -> None:
+    """A `config.yaml`, in place. Users copy these out of their runs, so this needs no format."""
+    policy = _section(config, "model", "policy")
+    # The checkpoint says how its weights read their inputs.
+    policy.pop("rescale_inputs", None)
+
+
+def _section(config: Data, owner: str, name: str) -> Data:
+    """An argument of the model or of the DataModule, or an empty dict if it is not spelt out."""
+    found: Any = config
+    for key in (owner, "init_args", name):
+        found = found.get(key) if isinstance(found, dict) else None
+    return found if isinstance(found, dict) else {}
+
+
+def with_axes(rows: Iterable[Data], axes: Iterable[str]) -> Iterator[Data]:
+    """The rows of a `metrics.csv`. Release 0.1.0 wrote a callback's metrics without the axes."""
+    latest = dict.fromkeys(axes, "0")
+    for row in rows:
+        latest = {name: row[name] or before for name, before in latest.items()}
+        yield row | latest
+
+
+def unrecorded_defaults(classes: list[str], task: str, env_id: Any, groups: Iterable[str]) -> Data:
+    """Those of release 0.1.0, whose folders have no `defaults.json`, in the form of that file."""
+    table = json.loads(Path(__file__).with_name("defaults-0.1.0.json").read_bytes())
+    plain = table["plain"]["common"]
+    for name in classes:
+        plain |= table["plain"].get(name, {})
+    return {
+        "classes": classes,
+        "plain": plain,
+        "tuned": table["tuned"].get(task, {}) | table["tuned"].get(f"{task}/{env_id}", {}),
+        "groups": {name: table["groups"][name] for name in groups if name in table["groups"]},
+    }
+
+
+# Replay
+
+_STEP_KEYS = {
+    "choice": "raw_action",
+    "memory": "rnn_state",
+    "first": "episode_start",
+    "moment": "state_index",
+}
+
+
+def _sequences_1_to_2(state: Data) -> None:
+    _rename(state, {"cutters": "slicers"})
+    _rename_step_keys([state["buffers"], state["slicers"]])
+
+
+def _replay_part_1_to_2(stored: Data) -> None:
+    """The part goes one level down, to make room for the format's number."""
+    stored["part"] = {key: stored.pop(key) for key in list(stored)}
+
+
+def _rename_step_keys(tree: Any) -> None:
+    """Wherever steps lie in it, since a user's buffer may keep ours under a key of its own."""
+    if isinstance(tree, dict) and {"observation", "choice"} <= tree.keys():
+        _rename(tree, _STEP_KEYS)
+    elif isinstance(tree, dict | list):
+        for part in tree.values() if isinstance(tree, dict) else tree:
+            _rename_step_keys(part)
+
+
+def _rename(entries: Data, names: Mapping[str, str]) -> None:
+    for old in entries.keys() & names.keys():
+        entries[names[old]] = entries.pop(old)
+
+
+_STEPS: dict[Kind, list[Callable[[Data], None]]] = {
+    "checkpoint": [_checkpoint_1_to_2, _checkpoint_2_to_3],
+    "run": [_run_1_to_2],
+    "sequences": [_sequences_1_to_2],
+    "transitions": [],
+    "replay part": [_replay_part_1_to_2],
+    "registry": [],
+}

@@ -1,0 +1,110 @@
+"""Reading users' and runs' files: as text, as YAML or JSON records, and in earlier formats."""
+
+import hashlib
+import json
+from importlib.resources.abc import Traversable
+from io import BytesIO, TextIOWrapper
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from voltrl import migrations
+from voltrl.settings.checks import SetupError, not_utf8, unreadable
+
+_DEEPEST, _MOST_VALUES = 50, 200_000
+
+
+def as_text(content: bytes, source: object) -> str:
+    """Strict UTF-8, with or without a byte-order mark, and with `\\n` for any line end."""
+    try:
+        return TextIOWrapper(BytesIO(content), "utf-8-sig").read()
+    except UnicodeDecodeError as error:
+        raise not_utf8(source) from error
+
+
+def read_text(file: Traversable) -> str:
+    """Of a path, or of a member of a zip archive."""
+    try:
+        return as_text(file.read_bytes(), file)
+    except OSError as error:
+        raise unreadable(file, error) from error
+
+
+def read_yaml(file: Traversable) -> Any:
+    return parse_yaml(read_text(file), file)
+
+
+def parse_yaml(text: str, source: object, loader: Any = yaml.CSafeLoader) -> Any:
+    """Plain data of a limited depth and size. An error names the `source` and the line."""
+    try:
+        _require_modest(text, source)
+        return yaml.load(text, loader)
+    except yaml.reader.ReaderError as error:
+        raise not_utf8(source) from error
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line if error.problem_mark else 0
+        where = f"{source}, line {line + 1}"
+        if "\t" in "".join(text.splitlines()[line : line + 1]):
+            raise SetupError(f"{where} has a tab, which YAML forbids. Use spaces.") from error
+        raise SetupError(f"{where} is not valid YAML: {error.problem}. Correct it.") from error
+
+
+def read_json(file: Traversable) -> Any:
+    """Plain data of a limited depth."""
+    text = read_text(file)
+    try:
+        level = [content := json.loads(text)]
+    except RecursionError:
+        raise _too_deep(file) from None
+    except ValueError as error:
+        raise SetupError(f"{file} is damaged ({error}). Restore it.") from error
+    for _ in range(_DEEPEST):
+        nested = (x for x in level if isinstance(x, dict | list))
+        level = [part for x in nested for part in (x.values() if isinstance(x, dict) else x)]
+    if level:
+        raise _too_deep(file)
+    return content
+
+
+def upgraded(kind: migrations.Kind, data: dict[str, Any], source: object) -> dict[str, Any]:
+    """Stored data in the current format."""
+    try:
+        return migrations.upgrade(kind, data)
+    except migrations.NewerFormat as error:
+        raise SetupError(f"{source} {error}. Upgrade voltrl.") from error
+    except (KeyError, TypeError, AttributeError) as error:
+        raise SetupError(f"{source} is damaged ({error!r:.60}). Restore it.") from error
+
+
+def file_digest(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def _require_modest(text: str, source: object) -> None:
+    """Count what the text would unfold to. A few nested aliases stand for billions of values."""
+    values, open_at, sizes = 0, list[tuple[str | None, int]](), dict[str | None, float]()
+    for event in yaml.parse(text, yaml.CSafeLoader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            open_at.append((event.anchor, values))
+            # An alias within the collection that it names unfolds without end.
+            sizes[event.anchor] = _MOST_VALUES
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = open_at.pop()
+            sizes[anchor] = values - before
+        values += int(sizes.get(event.anchor, 1)) if isinstance(event, yaml.AliasEvent) else 1
+        if len(open_at) > _DEEPEST:
+            raise _too_deep(source)
+        if values > _MOST_VALUES:
+            raise SetupError(
+                f"{source} has more than {_MOST_VALUES:,} values, counting what its aliases "
+                "repeat. Give a smaller file."
+            )
+
+
+def _too_deep(source: object) -> SetupError:
+    return SetupError(f"{source} is nested more than {_DEEPEST} deep. Give a flatter file.")

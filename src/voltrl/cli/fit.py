@@ -22,9 +22,10 @@ from voltrl.cli.settings_files import check_given_files
 from voltrl.collectors.workers.pool import WorkersLost
 from voltrl.learning.algorithm import Algorithm
 from voltrl.policies.stored import user_code
-from voltrl.runs.defaults import defaults_in, find_folder, inherited_settings, kept_settings
+from voltrl.runs.defaults import defaults_in, find_folder, kept_settings
 from voltrl.runs.folder import RunFolder, holds_work, read_record
 from voltrl.runs.training import Training, say, train
+from voltrl.runs.warm_start import inherited_settings
 from voltrl.settings import EnvSettings, SetupError
 from voltrl.settings.checks import require_numbers
 from voltrl.settings.defaults import flatten
@@ -86,7 +87,9 @@ def _folder_for(parser: Parser) -> RunFolder:
     _announce("Tuned settings (tuned=none turns them off)", command.tuned_in(today | changed))
     _announce("To fit the weights of init_from, it has", inherited)
     _announce("Defaults have changed since this run began. It keeps", kept)
-    return RunFolder(path, parser.dumped, defaults)
+    folder = RunFolder(path, parser.dumped, defaults)
+    folder.given = command.chosen
+    return folder
 
 
 def _announce(heading: str, settings: dict[str, Any]) -> None:

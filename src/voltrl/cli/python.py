@@ -5,7 +5,7 @@ import signal
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -26,17 +26,15 @@ from voltrl.cli.errors import ALIASES, explain_hydra, unknown_setting
 from voltrl.cli.train import mended_hydra
 from voltrl.envs.detecting import as_env_settings, is_choice
 from voltrl.plugins import CONFIGS
-from voltrl.policies.policy import Policy
-from voltrl.policies.stored import policy_from, read_checkpoint, stored_policy_settings
+from voltrl.policies.stored import policy_from, read_checkpoint
 from voltrl.runs.folder import read_record
 from voltrl.runs.result import Run
 from voltrl.runs.trainer import listed
-from voltrl.settings import AlgoSettings, EnvSettings, PolicySettings, SetupError
+from voltrl.settings import AlgoSettings, EnvSettings, SetupError
 from voltrl.settings.defaults import Flat, flatten, kwargs_in, scalars, texts
 from voltrl.settings.importing import class_path
 from voltrl.settings.objects import as_plain, keeping_names, with_named_paths
 from voltrl.settings.ranges import Settings
-from voltrl.settings.trust import require_trust
 
 _GROUPS = ("algo", "env", "policy", "logger", "tuned")
 _DEFAULT: Any = ...
@@ -106,8 +104,6 @@ def _sorted_out(env: Any, settings: Mapping[str, Any], named: Flat) -> tuple[dic
     choices = {group: values.pop(group) for group in _GROUPS if group in values}
     if isinstance(module := values.get("module"), type):
         values["module"] = f"{module.__module__}.{module.__qualname__}"
-    if (source := values.get("init_from")) is not None and "policy" not in choices:
-        values = _network_of(source, values) | values
     return choices, values
 
 
@@ -125,21 +121,6 @@ def _spread(key: Any, value: Any) -> Iterator[tuple[str, Any]]:
         raise SetupError(f"{key} cannot take {value!r:.60}. Give the name of a choice{other}.")
     else:
         yield key, value
-
-
-def _network_of(source: Any, values: Flat) -> Flat:
-    """The settings that its weights need, so that fine-tuning need not repeat them."""
-    policy = getattr(source, "policy", source)
-    if isinstance(policy, Policy):
-        settings = policy.settings
-    elif isinstance(source, str | os.PathLike):
-        settings = stored_policy_settings(read_checkpoint(source)["voltrl"]["policy"])
-        if settings.has_own_encoder and "policy.encoder" not in values:
-            require_trust(settings.encoder, False, "name it as policy.encoder")
-    else:
-        raise SetupError(f"init_from cannot take {source!r:.60}. Give a run, a policy or a path.")
-    names = (each.name for each in fields(PolicySettings) if each.name != "normalizer_warmup_steps")
-    return flatten({"policy": {name: getattr(settings, name) for name in names}})
 
 
 def _checked(callbacks: Any) -> list[Callback]:

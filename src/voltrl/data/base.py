@@ -113,6 +113,8 @@ class EnvDataModule(Resources, Generic[Batch]):
         """Of the latest batch: how long it took to collect, and the learner stood idle for it."""
         self.stop_requested = Event()
         """Set it when the run is about to be stopped, and workers are no longer waited long for."""
+        self.trust = False
+        """Whether a checkpoint may call the environment's methods, as a curriculum did before."""
         self._supply, self._evaluations = SeedSupply(self), Evaluations(self)
         self._workers_asked, self._backend_name = workers, backend
         self._collector: Collector | WorkerPool | None = None

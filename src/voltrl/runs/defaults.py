@@ -13,11 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from voltrl.migrations import unrecorded_defaults
-from voltrl.policies.stored import read_checkpoint, stored_policy_settings
 from voltrl.runs.folder import changes, holds_work, recorded_defaults, stored_settings
-from voltrl.settings import EnvSettings, SetupError
-from voltrl.settings.defaults import Command, Defaults, Flat, defaults_of, flatten, texts
-from voltrl.settings.importing import import_class, is_object
+from voltrl.settings import SetupError
+from voltrl.settings.defaults import Command, Defaults, Flat, flatten, texts
 from voltrl.settings.run import IN_NO_HASH, path_of
 
 # These say where things go, which is not for a folder to decide.
@@ -70,28 +68,13 @@ def kept_settings(folder: Path, settings: Flat, command: Command, then: Defaults
         # A value that was typed then may be the default now.
         if settings[key] not in (value, stored.get(key, value))
     }
-    if all(map(_is_harmless, differing.values())):
+    if all(map(is_harmless, differing.values())):
         return differing
     released = command.filled_in(_first_release(command, settings.get("env.id")))
-    return {k: v for k, v in differing.items() if _is_harmless(v) or v == released[k]}
+    return {k: v for k, v in differing.items() if is_harmless(v) or v == released[k]}
 
 
-def inherited_settings(config: dict[str, Any], command: Command) -> Flat:
-    """The tuned settings that must give way, for the weights that `init_from` names to fit."""
-    source, tuned = config["init_from"], command.tuned_in(flatten(config))
-    if source is None or not tuned or is_object(source):
-        return {}
-    stored = read_checkpoint(source)["voltrl"]
-    theirs = flatten({"policy": vars(stored_policy_settings(stored["policy"]))})
-    del theirs["policy.normalizer_warmup_steps"]
-    kind = import_class(config["data"]["init_args"]["env"]["class_path"], EnvSettings)
-    if stored["env"]["class_path"].rpartition(".")[2] == kind.__name__:
-        env = defaults_of(kind) | stored["env"]["init_args"]
-        theirs |= {f"env.{name}": env[name] for name in kind.space_settings}
-    return {k: v for k, v in theirs.items() if tuned.get(k, v) != v and _is_harmless(v)}
-
-
-def _is_harmless(value: Any) -> bool:
+def is_harmless(value: Any) -> bool:
     """Numbers and plain words are. A dict could be a class and its arguments."""
     words = (re.fullmatch(r"[\w-]+", x) and not PathFinder.find_spec(x) for x in texts(value))
     return all(words) and "{" not in json.dumps(value)

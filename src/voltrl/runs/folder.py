@@ -55,6 +55,8 @@ class RunFolder:
         self._summary_file = path / "summary.json"
         self.summary: dict[str, Any] = {}
         """As it was when it was opened; empty for a new run."""
+        self.given: list[str] = []
+        """The keys that the command set, by name or by choosing a group."""
         self.settings_before: Flat = {}
         self.origins: dict[str, str] = {}
         """Digests of what shapes the run and is in no setting, by the words for it."""

@@ -1,4 +1,4 @@
-"""Callbacks for a run's beginning and end."""
+"""Keeping a run folder's records up to date."""
 
 from contextlib import suppress
 from typing import Any, cast
@@ -6,21 +6,11 @@ from typing import Any, cast
 import torch
 from lightning.pytorch import Callback, Trainer
 
-from voltrl.envs.env_spec import EnvSpec
 from voltrl.learning.algorithm import Algorithm
-from voltrl.policies.policy import Policy
-from voltrl.policies.stored import (
-    load_weights,
-    policy_weights,
-    read_checkpoint,
-    stored_policy_settings,
-)
 from voltrl.runs.budget import Budget
 from voltrl.runs.folder import RunFolder
 from voltrl.runs.interruption import SaveOnSignal
 from voltrl.runs.loggers import MetricsFile
-from voltrl.settings import SetupError
-from voltrl.settings.importing import given_object
 
 
 class RunSummary(Callback):
@@ -82,36 +72,6 @@ class RunSummary(Callback):
                 **({"label": label} if label else {}),
             )
             self._started = True
-
-
-class WarmStart(Callback):
-    """Gives a new run the weights and normalisers of another."""
-
-    def __init__(self, run: str, algorithm: Algorithm) -> None:
-        self._run = run
-        if isinstance(policy := given_object(run), Policy):
-            self._weights, settings, self._spec = (
-                policy.state_dict(),
-                policy.settings,
-                policy.env_spec,
-            )
-        else:
-            checkpoint = read_checkpoint(run)
-            self._weights = policy_weights(checkpoint)
-            settings = stored_policy_settings(checkpoint["voltrl"]["policy"])
-            self._spec = EnvSpec.from_plain(checkpoint["voltrl"]["policy"]["env_spec"])
-        algorithm.inherit(settings)
-
-    def on_fit_start(self, trainer: Trainer, algorithm: Algorithm) -> None:
-        # Each rank has looked `name@latest` up at another moment.
-        weights = trainer.strategy.broadcast(self._weights)
-        try:
-            load_weights(algorithm.policy, weights, f"init_from={self._run}")
-        except SetupError:
-            # If the spaces differ, that says more than the names of weights do.
-            self._spec.require_compatible(algorithm.policy.env_spec)
-            raise
-        algorithm.data.keep_initial(algorithm.policy)
 
 
 def device_name(trainer: Trainer) -> str:

@@ -28,8 +28,9 @@ from voltrl.runs.loggers import Clips, MetricsFile, make_loggers
 from voltrl.runs.origins import origins
 from voltrl.runs.performance import LearnerThreads
 from voltrl.runs.publishing import Publish
-from voltrl.runs.records import RunSummary, WarmStart, device_name
+from voltrl.runs.records import RunSummary, device_name
 from voltrl.runs.trainer import expected_device, make_trainer
+from voltrl.runs.warm_start import WarmStart
 from voltrl.settings import EnvSettings, SetupError
 from voltrl.settings.algorithms import describe_new_budget
 from voltrl.settings.importing import class_path
@@ -98,7 +99,7 @@ def _fit(training: Training, budget: Budget) -> None:
     signals, metrics = SaveOnSignal(latest, owns_process), MetricsFile(folder.path, algorithm.axes)
     callbacks: list[Callback] = [budget, LearnerThreads(run.threads)]
     if run.init_from is not None and not continuing:
-        callbacks.append(WarmStart(run.init_from, algorithm))
+        callbacks.append(WarmStart(run.init_from, algorithm, folder.given))
     if run.logger.clip_every_steps is not None:
         callbacks.append(Clips(folder.path / "clips", run.logger))
     if run.registry.name is not None:

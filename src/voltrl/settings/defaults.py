@@ -64,11 +64,15 @@ class Command:
             values |= other.groups.get(choice, today)
         return {key: values[key] for key in self.defaults.plain if key not in self.own}
 
+    @property
+    def chosen(self) -> list[str]:
+        """The keys that the user set, by name or by choosing a group such as `policy=lstm`."""
+        return [*self.own, *(key for group in self.defaults.groups.values() for key in group)]
+
     def tuned_in(self, settings: Flat) -> Flat:
         """Those of a run's settings that have today's tuned values because nobody set them."""
-        chosen = {*self.own, *(key for group in self.defaults.groups.values() for key in group)}
         tuned = self.defaults.tuned.items() if self.use_tuned else ()
-        return {k: v for k, v in tuned if k not in chosen and settings.get(k) == v}
+        return {k: v for k, v in tuned if k not in self.chosen and settings.get(k) == v}
 
 
 def short_name(text: str) -> str:

@@ -1,16 +1,18 @@
 """`set_attr` and `call`."""
 
+from fractions import Fraction
 from pathlib import Path
 
 import gymnasium
 import pytest
 from harness import learn, logged
+from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import LambdaCallback
 from tiny_users import Levels, OnlyOne, SavedLevels
 from torchrl.envs import GymWrapper
 
-from voltrl.envs.calls import CallLog
-from voltrl.settings import SetupError
+from voltrl import A2C, Budget, RolloutDataModule
+from voltrl.settings import EvalSettings, RolloutSettings, SetupError
 
 slow = pytest.mark.slow
 # An episode's return is four times its level, and each rollout has whole episodes.
@@ -23,6 +25,12 @@ def after(steps, act):
             act(trainer.datamodule)
 
     return LambdaCallback(on_train_batch_end=hook)
+
+
+def trusting():
+    return LambdaCallback(
+        setup=lambda trainer, *_, **__: setattr(trainer.datamodule, "trust", True)
+    )
 
 
 def levels(run, stage="train"):
@@ -78,7 +86,7 @@ def test_a_continued_run_has_them(env, workers):
         data.call("promote")
 
     learn(env, 256, settings=EACH_ROLLOUT, callbacks=[after(256, both)], workers=workers)
-    run = learn(env, 512, settings=EACH_ROLLOUT, workers=workers)
+    run = learn(env, 512, settings=EACH_ROLLOUT, workers=workers, callbacks=[trusting()])
     assert (levels(run), levels(run, "eval")) == ([0, 3], [2, 2])
 
 
@@ -97,18 +105,41 @@ def test_a_misspelt_name_is_refused(workers):
         learn(Levels, callbacks=[after(256, lambda x: x.set_attr("levle", 1))], workers=workers)
 
 
-def test_the_log_keeps_only_what_still_matters_and_what_a_checkpoint_can_hold(caplog):
-    log, later = CallLog(), CallLog()
-    for level in range(3):
-        log.add("level", (level,), None, False)
-    log.add("promote", (), {}, False)
-    log.add("level", (9,), None, False)
-    log.add("rival", (print,), None, False)
-    assert "a checkpoint cannot hold" in caplog.text
-    later.add("level", (1,), None, False)
-    later.add("size", (5,), None, False)
-    later.load_state_dict(log.state_dict())
-    wanted = [("level", (2,)), ("promote", ()), ("level", (9,)), ("size", (5,))]
-    assert [call[1:3] for call in later.calls] == wanted
-    with pytest.raises(SetupError, match="not the name"):
-        later.add("__setattr__", (), {}, False)
+def fit(env, steps, *callbacks, start=None):
+    """Rollouts of 32 steps, and an evaluation after every second one."""
+    data = RolloutDataModule(
+        env, RolloutSettings(steps=4), EvalSettings(episodes=1, every_steps=64), workers=0
+    )
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = Trainer(callbacks=[Budget(total_steps=steps), *callbacks], max_epochs=-1, **quiet)
+    trainer.fit(A2C(), data, ckpt_path=start)
+    return trainer.callback_metrics["eval/return"].item() / 4
+
+
+def test_evaluation_gets_what_came_between_its_last_episodes_and_the_checkpoint():
+    def promote_and_save(data):
+        data.set_attr("level", 7, evaluation=True)
+        data.call("promote", evaluation=True)
+        data.trainer.save_checkpoint("between.ckpt")
+
+    first = after(32, lambda data: data.call("promote", evaluation=True))
+    assert fit(SavedLevels, 192, first, after(96, promote_and_save)) == 8
+    assert fit(SavedLevels, 192, trusting(), start="between.ckpt") == 8
+    with pytest.raises(SetupError, match=r"calls the environment's method promote.*--trust"):
+        fit(SavedLevels, 192, start="between.ckpt")
+
+
+def test_a_run_continues_only_if_an_object_is_given_again():
+    def give_and_save(data):
+        data.set_attr("level", Fraction(3), evaluation=True)
+        data.trainer.save_checkpoint("given.ckpt")
+
+    assert fit(Levels, 128, after(32, give_and_save)) == 3
+    with pytest.raises(SetupError, match=r"set_attr\('level', \.\.\., evaluation=True\)"):
+        fit(Levels, 128, start="given.ckpt")
+
+    def give(trainer, *_, **__):
+        trainer.datamodule.set_attr("level", Fraction(5), evaluation=True)
+
+    for hook in ("setup", "on_fit_start", "on_train_start"):
+        assert fit(Levels, 128, LambdaCallback(**{hook: give}), start="given.ckpt") == 5

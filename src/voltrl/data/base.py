@@ -24,7 +24,8 @@ from voltrl.collectors.workers.worker import CollectorFactory
 from voltrl.data.evaluating import Evaluations
 from voltrl.data.resources import Resources
 from voltrl.data.seeds import SeedSupply
-from voltrl.envs.calls import CallLog, EnvCall
+from voltrl.envs.call_log import CallLog
+from voltrl.envs.calls import EnvCall
 from voltrl.envs.detecting import as_env_settings
 from voltrl.envs.instances import SingleInstance
 from voltrl.envs.making import make_only_instance
@@ -123,7 +124,7 @@ class EnvDataModule(Resources, Generic[Batch]):
         """Each rank's own state, from a checkpoint."""
         self._seeds: list[int] = []
         self._started: set[int] = set()
-        self._calls = CallLog()
+        self._calls = CallLog(self._send)
         self._instance: SingleInstance | None = None
         self._loan = self._rollouts = 0
 
@@ -148,15 +149,15 @@ class EnvDataModule(Resources, Generic[Batch]):
         """Set an attribute of every training environment, and if asked, of evaluation's too.
 
         Workers do so before the next rollout that they are asked for. A new worker and a continued
-        run repeat all that has been set and called, in its order.
+        run repeat what has been set and called, in its order; see `CallLog`.
         """
-        self._send(self._calls.add(name, (value,), None, evaluation))
+        self._calls.add(name, (value,), None, evaluation)
 
     def call(
         self, name: str, /, *arguments: Any, evaluation: bool = False, **keywords: Any
     ) -> None:
         """Call a method of every training environment, as `set_attr` sets an attribute."""
-        self._send(self._calls.add(name, arguments, keywords, evaluation))
+        self._calls.add(name, arguments, keywords, evaluation)
 
     def replay_state(self) -> dict[str, Any] | None:
         """This rank's own state, if it has some that is too large to go into every checkpoint."""
@@ -230,6 +231,7 @@ class EnvDataModule(Resources, Generic[Batch]):
     def collect_by_worker(self, freely: bool = False) -> list[tuple[int, Any]]:
         """With each worker's number. `freely`, fast workers give the parts of slow ones too."""
         assert self._collector is not None
+        self._calls.require_given_again()
         policy, version = self.acting_policy()
         if self._pool:
             self._pool.offer(policy, version)
@@ -241,6 +243,7 @@ class EnvDataModule(Resources, Generic[Batch]):
             part = self._collector.collect(version)
             self.seconds["acting"] = time.perf_counter() - began
             return [(0, part)]
+        self._collector.may_move = self._calls.is_whole
         parts = self._collector.collect(version, self.rollout.max_lag, freely)
         acting = fmean(part.seconds for _, part in parts)
         self.seconds = {"acting": acting, "waiting": time.perf_counter() - began}
@@ -292,7 +295,7 @@ class EnvDataModule(Resources, Generic[Batch]):
         self._supply.restore(
             state_dict["seeds_used"], max(own["spare_seeds"] for own in self._saved)
         )
-        self._calls.load_state_dict(self._saved[self.rank % len(self._saved)]["calls"])
+        self._calls.load_state_dict(self._saved[self.rank % len(self._saved)]["calls"], self.trust)
         if self._pool:
             self._pool.load_state_dict(state_dict["pool"])
 
@@ -330,7 +333,7 @@ class EnvDataModule(Resources, Generic[Batch]):
             own = self._saved[self.rank]
             state, self._seeds = own["collector"], own["seeds"]
             # First, since making environments may draw on the random streams that `state` restores.
-            self._evaluations.load_state_dict(own["evaluator"], self._calls.for_evaluation())
+            self._evaluations.load_state_dict(own["evaluator"], self._calls.already_evaluated())
         self._saved, self._started, self._rollouts = [], set(), 0
         policy, _ = self.acting_policy()
         if self.workers:
@@ -353,16 +356,15 @@ class EnvDataModule(Resources, Generic[Batch]):
         self._loan = self._instance.loans if self._instance else 0
         return self._collector
 
-    def _send(self, call: EnvCall) -> None:
+    def _send(self, call: EnvCall) -> bool:
         lent = self._instance and self._instance.loans != self._loan
         if isinstance(self._collector, WorkerPool):
             self._collector.apply(call)
         elif self._collector is not None and not lent:
-            try:
-                self._collector.apply([call])
-            except BaseException:
-                self._calls.calls.pop()
-                raise
+            self._collector.apply([call])
+        else:
+            return False
+        return True
 
     def _shipped(self, worker: int, rollouts: int) -> Shipped:
         factory, policy = self._setup(worker, rollouts), self.acting_policy()[0].describe()
@@ -375,5 +377,5 @@ class EnvDataModule(Resources, Generic[Batch]):
         share = self._shares(seeds)[worker]
         pool = self._pool and self._pool.state_dict()
         factory = self.collector_factory(worker, rollouts)
-        options = {"state": state, "pool": pool, "calls": list(self._calls.calls)}
+        options = {"state": state, "pool": pool, "calls": self._calls.for_training()}
         return partial(factory, self.env, share, self.rollout.steps, **options)

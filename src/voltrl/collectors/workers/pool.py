@@ -80,6 +80,8 @@ class WorkerPool:
     def __post_init__(self) -> None:
         self._workers = [Supervisor(number, self) for number in range(self.count)]
         self._looked_at = time.monotonic()
+        self.may_move = True
+        """Whether a sound worker may be given up for a new one in a better place."""
 
     @property
     def busy(self) -> int:
@@ -213,7 +215,7 @@ class Supervisor:
         return self._settle_oldest() if call.future.done() or call.waited >= limit else True
 
     def move_if_better(self) -> None:
-        if (handle := self.handle.moved()) is not None:
+        if self._pool.may_move and (handle := self.handle.moved()) is not None:
             _log.warning("Worker %d moves to a core that has come free.", self.number)
             self.handle.kill()
             self._begin(handle)

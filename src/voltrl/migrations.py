@@ -5,6 +5,7 @@ what is stored, add a step to `_STEPS`. That also raises the format that is writ
 """
 
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import fields, replace
 from pathlib import Path
@@ -106,16 +107,32 @@ def fuse_stored_adam(checkpoint: Mapping[str, Any]) -> None:
 # Run folders: the `summary`, the `config` and the `defaults`, under the summary's format
 
 _NO_CALLBACKS = "4f53cda1"
+_OBJECT_NAME = re.compile(r"((?:<|__main__:).*)#([0-9a-f]{8})(>?)")
 
 
 def _run_1_to_2(run: Data) -> None:
+    # Format 1 has only digests of callbacks and objects, which still tell experiments apart.
+    callbacks = run["summary"].get("origins", {}).get("callbacks", _NO_CALLBACKS)
+    origins = {} if callbacks == _NO_CALLBACKS else {"callbacks": f"unnamed ({callbacks})"}
+    if digests := _replace_digests(run["config"]):
+        origins["objects"] = f"unnamed ({', '.join(digests)})"
+    if run["summary"]:
+        run["summary"]["origins"] = origins
     upgrade_config(run["config"])
-    callbacks = run["summary"].pop("origins", {}).get("callbacks", _NO_CALLBACKS)
-    if callbacks != _NO_CALLBACKS:
-        # Format 1 has only a digest of them, which still tells one experiment from another.
-        run["summary"]["origins"] = {"callbacks": f"unnamed ({callbacks})"}
     if defaults := run["defaults"]:
         defaults["plain"].pop("policy.rescale_inputs", None)
+
+
+def _replace_digests(tree: Any) -> list[str]:
+    """Take the digest out of each object's name in a config, and return them."""
+    digests = []
+    for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
+        if isinstance(value, dict | list):
+            digests += _replace_digests(value)
+        elif isinstance(value, str) and (name := _OBJECT_NAME.fullmatch(value)):
+            tree[key] = f"{name[1]}#object{name[3]}"
+            digests.append(name[2])
+    return digests
 
 
 def upgrade_config(config: Data) -> None:

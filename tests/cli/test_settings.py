@@ -10,7 +10,7 @@ from voltrl.cli.train import compose_or_sweep
 from voltrl.plugins import CONFIGS
 from voltrl.settings import A2CPERSettings, APPOSettings, DQNSettings, GymSettings
 from voltrl.settings.defaults import Command, flatten
-from voltrl.settings.run import all_defaults, path_of
+from voltrl.settings.run import all_defaults
 
 
 def composed(*arguments):
@@ -132,15 +132,6 @@ def test_the_kinds_of_mappo_differ_in_one_setting():
         assert composed(f"algo={algo}", "env=driving") == plain | change | {
             "name": f"{algo}-driving"
         }
-
-
-def test_the_default_folder_ignores_budgets_and_nothing_else():
-    def folder(*arguments):
-        return path_of(compose_or_sweep(["env=cartpole", *arguments])[0])
-
-    assert folder().match("lightning_logs/appo-cartpole-????????/seed0")
-    assert folder("total_steps=5", "max_seconds=9", "seed=3") == folder().with_name("seed3")
-    assert folder("algo.gamma=0.5") != folder()
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ import yaml
 from harness import TRAIN_PY, logged, python
 from wandb.sdk.launch.sweeps.utils import create_sweep_command, create_sweep_command_args
 
+from voltrl import Budget
 from voltrl.cli import main
 from voltrl.settings.defaults import flatten
 
@@ -31,12 +32,13 @@ def test_the_command_that_an_agent_builds_logs_the_sweeps_metric(file, monkeypat
     monkeypatch.setenv("WANDB_SWEEP_ID", "sweep")
     monkeypatch.setenv("WANDB_RUN_ID", "given")
     monkeypatch.setenv("WANDB_SWEEP_PARAM_PATH", str(Path("assigned.yaml").absolute()))
+    seen = []
+    monkeypatch.setattr(Budget, "on_train_end", lambda *_: seen.append(wandb.run.settings))
     try:
         main([*launcher[4:], *words, *BRIEF])
-        assert (wandb.run.id, wandb.run.sweep_id, wandb.run.offline) == ("given", "sweep", True)
     finally:
-        wandb.finish()
         wandb.teardown()
+    assert [(x.run_id, x.sweep_id, x.mode) for x in seen] == [("given", "sweep", "offline")]
     assert flatten(yaml.safe_load(Path("run/config.yaml").read_text())).items() >= lowest.items()
     assert len(logged(Path("run"), sweep["metric"]["name"])) == 1
     (record,) = Path("run/wandb").glob("offline-run-*/run-given.wandb")
@@ -47,7 +49,10 @@ def test_optuna_is_told_each_jobs_score_and_maximises_it():
     words = ("--multirun", "hydra/sweeper=optuna", "hydra.sweeper.n_trials=3", "algo=ppo")
     words += ("hydra/sweeper/sampler=grid", "env=gym", "env.id=tiny_users:Cue")
     words += ("env.kwargs.pay=choice(1,3,2)", "algo.lr=0.005", "rollout.steps=32")
+    Path("study").mkdir()
+    Path("study/optimization_results.yaml").write_text("earlier")
     python(TRAIN_PY, *words, "total_steps=768", "run_dir=study")
     found = yaml.safe_load(Path("study/optimization_results.yaml").read_text())
     assert (found["best_value"], list(found["best_params"].values())) == (12, [3])
     assert len(list(Path("study").rglob("summary.json"))) == 3
+    assert Path("study/optimization_results_1.yaml").read_text() == "earlier"

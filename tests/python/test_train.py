@@ -4,10 +4,8 @@ import os
 import signal
 import threading
 import time
-from enum import Enum
 from functools import partial
 from pathlib import Path
-from types import ModuleType
 
 import gymnasium
 import numpy as np
@@ -25,7 +23,6 @@ from voltrl.cli import main
 from voltrl.envs.copying import copy_of
 from voltrl.policies.stored import read_checkpoint
 from voltrl.settings import A2CSettings, GymSettings, SetupError
-from voltrl.settings.objects import name_of
 
 pytestmark = pytest.mark.slow
 
@@ -66,8 +63,8 @@ def test_a_pettingzoo_environment_is_told_by_its_type(env):
 def test_it_is_the_commands_twin(capsys):
     run = voltrl.train("CartPole-v1", total_steps=512, seed=3, settings={"algo.epochs": 2})
     words = ["train", "algo=ppo", "env=gym", "env.id=CartPole-v1", "seed=3", "algo.epochs=2"]
-    main([*words, "total_steps=512"])
-    assert f"{run.dir.relative_to(Path.cwd())} is finished" in capsys.readouterr().out
+    main([*words, "total_steps=512", f"run_dir={run.dir}"])
+    assert f"{run.dir} is finished" in capsys.readouterr().out
     main([*words, "total_steps=512", "run_dir=command"])
     torch.testing.assert_close(run.policy.state_dict(), voltrl.load("command").state_dict())
     assert voltrl.evaluate(run.policy, "CartPole-v1", 7) == evaluate(
@@ -83,24 +80,7 @@ def test_settings_objects_are_tuned_except_where_they_are_given():
     assert voltrl.train(gymnasium.make("CartPole-v1"), "a2c", 1).policy.settings.hidden == [16]
 
 
-def test_different_objects_have_different_folders_and_the_same_one_continues(capsys):
-    steps = []
-
-    def counted(pay):
-        return gymnasium.wrappers.TransformReward(Cue(pay), lambda r: steps.append(r) or r)
-
-    one, two = (learn(lambda: counted(pay), 256, None) for pay in (1, 2))  # noqa: B023
-    assert one.dir != two.dir
-    capsys.readouterr()
-    pay = 2
-    assert learn(lambda: counted(pay), 512, None).dir == two.dir
-    assert "Continuing" in capsys.readouterr().out
-    learn(Cue(1), 256)
-    with pytest.raises(SetupError, match=r"code or state of its env\.id has changed"):
-        learn(Cue(2), 256)
-
-
-def test_a_mended_class_continues_its_failed_run(caplog):
+def test_a_mended_class_continues_its_failed_run():
     def make(fails_after):
         class Mine(Cue):
             steps = 0
@@ -114,7 +94,6 @@ def test_a_mended_class_continues_its_failed_run(caplog):
     with pytest.raises(ZeroDivisionError):
         learn(make(40), 512, settings={"eval.every_steps": 256, "eval.episodes": 1})
     run = learn(make(1000), 512, settings={"eval.every_steps": 256, "eval.episodes": 1})
-    assert "has changed since this run began" in caplog.text
     assert [steps for steps, _ in logged(run.dir, "updates")] == [256, 512]
 
 
@@ -189,18 +168,13 @@ print("result", model.progress.eval_score)
 """
 
 
-def test_workers_get_what_a_script_without_a_guard_defines_and_a_rerun_finds_its_runs(capsys):
+def test_workers_get_what_a_script_without_a_guard_defines(capsys):
     Path("script.py").write_text(SCRIPT)
-    first = python("script.py").stdout
-    Path("script.py").write_text("\n\n" + SCRIPT)
-    again = python("script.py").stdout
-    results = [
-        [line.split() for line in text.splitlines() if "result" in line] for text in (first, again)
-    ]
-    assert [words[1] for words in results[0]] == ["12.0", "12.0", "24.0"]
-    assert (results[1], again.count("is finished")) == (results[0], 2)
-    folder = Path("lightning_logs", results[0][0][2], "seed0")
+    results = [line.split() for line in python("script.py").stdout.splitlines() if "result" in line]
+    assert [words[1] for words in results] == ["12.0", "12.0", "24.0"]
+    folder = Path("lightning_logs", results[0][2], "version_0")
     assert "voltrl.evaluate" in refusal(capsys, "eval", folder)
+    assert "got its env.id from a Python program" in refusal(capsys, "resume", folder)
 
 
 @pytest.mark.parametrize("stuck", [False, True])
@@ -254,21 +228,6 @@ def test_a_mistake_raises_the_commands_error_and_leaves_nothing(env, options, sa
     assert list(Path().rglob("summary.json")) == []
 
 
-def test_a_run_that_is_not_trained_anew_says_what_has_changed(caplog):
-    def edited(answer):
-        gymnasium.registry.pop("Edited-v0", None)
-        gymnasium.register("Edited-v0", type("Edited", (Cue,), {"answer": answer}))
-        return "Edited-v0"
-
-    parent = learn(Cue, 256, "parent")
-    for _ in range(2):
-        learn(edited(lambda *_: 1), 256, init_from=parent)
-    assert "changed" not in caplog.text
-    learn(Cue, 512, "parent")
-    learn(edited(lambda *_: 2), 256, init_from=parent, callbacks=[LambdaCallback()])
-    assert "its callbacks and its environment's code and its init_from changed" in caplog.text
-
-
 def test_a_run_is_evaluated_in_its_own_environment_unless_another_is_given():
     run = learn(Cue, 1024, settings={"env.kwargs.pay": 3})
     assert voltrl.evaluate(run, episodes=2)["return_mean"] == 12
@@ -290,17 +249,6 @@ def test_an_objects_name_in_a_checkpoint_imports_nothing(name, capsys):
     torch.save(checkpoint, "other.ckpt")
     assert "was an object in the Python program" in refusal(capsys, "eval", "other.ckpt")
     assert not Path("made").exists()
-
-
-def test_objects_that_differ_have_different_names():
-    cell, config = Enum("Cell", "WALL FREE"), ModuleType("config")
-    grids = [[cell.WALL, cell.WALL, cell.FREE], [cell.WALL, cell.FREE, cell.FREE]]
-    pays = [{(1, 2)}, {(3, 4)}, *grids, np.zeros(2), np.ones(2), torch.zeros(2), torch.ones(2), 1]
-    names = [name_of(Cue(pay)) for pay in pays]
-    for config.SIZE in (1, 2):
-        names.append(name_of(eval("lambda: config.SIZE", {"config": config})))
-    assert len(set(names)) == len(names)
-    assert name_of(Cue({(1, 2)})) == names[0]
 
 
 def test_copies_of_an_instance_draw_their_own_numbers():

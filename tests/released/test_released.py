@@ -42,6 +42,11 @@ def same_command(run):
     return [*words, "--" * (words[0] == "fit") + f"run_dir={run['folder']}"]
 
 
+def resume(run):
+    raised = run["command"][-1:] if run["command"][-1].startswith("total_steps=") else []
+    return ["resume", run["folder"], *raised]
+
+
 def assert_scores_as_it_did(capsys, run, figures):
     found = evaluate(capsys, run, "--episodes", 2)
     for name, figure in figures.items():
@@ -55,12 +60,16 @@ def folders():
 
 @pytest.mark.slow
 @each("runs")
-def test_a_run_evaluates_and_goes_on_to_the_weights_that_the_release_reached(release, name, capsys):
+@pytest.mark.parametrize("how", [same_command, resume])
+def test_a_run_evaluates_and_goes_on_to_the_weights_that_the_release_reached(
+    release, name, how, capsys
+):
     run, before = unpack(release)["runs"][name], folders()
     folder = Path(run["folder"])
-    assert_scores_as_it_did(capsys, folder, run["eval"])
+    if how is resume:
+        assert_scores_as_it_did(capsys, folder, run["eval"])
     rows = steps_logged(folder)
-    main(same_command(run))
+    main(how(run))
     assert f"Continuing {folder}" in capsys.readouterr().out
     assert folders() == before
     assert steps_logged(folder)[: len(rows)] == rows
@@ -99,3 +108,17 @@ def test_a_plain_trainer_continues_its_checkpoint(release):
     trainer = Trainer(callbacks=[voltrl.Budget(64)], logger=False, enable_checkpointing=False)
     trainer.fit(model, data, ckpt_path="plain.ckpt")
     assert (model.progress.env_steps, model.progress.updates) == (64, 2)
+
+
+def test_a_run_from_python_continues_with_its_objects_and_its_curriculum():
+    unpack("0.2.0")
+    run = record.from_python(96)
+    assert steps_logged(run.dir) == [32, 64, 96]
+
+
+@pytest.mark.slow
+def test_a_copy_of_a_config_still_trains():
+    unpack("0.2.0")
+    shutil.copy("dqn/config.yaml", "mine.yaml")
+    main(["fit", "--config", "mine.yaml", "--run_dir", "again"])
+    assert summary(Path("again"))["env_steps"] == 128

@@ -34,7 +34,7 @@ def seeds_given():
 def test_a_sweep_of_ranks_with_workers_keeps_weights_equal_and_seeds_apart():
     python(TRAIN_PY, "--multirun", "seed=0,1", *DDP, *SEED_LOG, "workers=1", "total_steps=512")
     runs = sorted(Path("lightning_logs").glob("*/*"))
-    assert [run.name for run in runs] == ["seed0", "seed1"]
+    assert [run.name for run in runs] == ["version_0", "version_1"]
     for run in runs:
         weights = assert_ranks_agree(run)
         assert weights["groups.0.inputs.0.normalizer.samples"] == summary(run)["env_steps"] == 512
@@ -46,9 +46,10 @@ def test_a_sweep_of_ranks_with_workers_keeps_weights_equal_and_seeds_apart():
 
 def test_ranks_continue_a_run_with_new_seeds_and_their_own_buffers():
     replay = ("algo=a2c_per", "workers=0", "replay.warmup=8", "replay.batch_size=8")
-    for budget in (256, 512):
-        python(TRAIN_PY, *DDP, *SEED_LOG, *replay, "precision=bf16-mixed", f"total_steps={budget}")
+    python(TRAIN_PY, *DDP, *SEED_LOG, *replay, "precision=bf16-mixed", "total_steps=256")
     (run,) = Path("lightning_logs").glob("*/*")
+    python("-m", "voltrl", "resume", run, "total_steps=512", "--trust")
+    assert [*Path("lightning_logs").glob("*/*")] == [run]
     assert_ranks_agree(run)
     assert [steps for steps, _ in logged(run, "eval/score")] == [256, 512]
     assert len(set(seeds_given())) == len(seeds_given()) == 2 * 2 * (1 + 4 + 3)
@@ -115,6 +116,22 @@ def test_two_nodes_under_torchrun_continue_a_run_of_one_rank_and_hand_it_back():
     # Each environment finishes 12 episodes of 5 steps, then 6 on either rank, and then 3.
     sizes = dict(logged(run, "replay/sequences"))
     assert [sizes[steps] for steps in (256, 512, 576)] == [48, 24 + 24, 96 + 12]
+
+
+def test_ranks_that_slurm_starts_share_one_new_folder():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    job = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2"}
+    job |= {"SLURM_NODEID": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    words = (TRAIN_PY, *SEED_LOG, *DDP, "algo=a2c_per", "workers=0", "total_steps=128")
+    with (
+        running(*words, **job, SLURM_PROCID="1", SLURM_LOCALID="1", fresh=True) as second,
+        running(*words, **job, SLURM_PROCID="0", SLURM_LOCALID="0", fresh=True) as first,
+    ):
+        assert (first.wait(200), second.wait(60)) == (0, 0), Path("output").read_text()
+    (run,) = Path("lightning_logs").glob("*/*")
+    files = sorted(file.name for file in run.glob("checkpoints/replay*"))
+    assert (run.name, files) == ("version_0", ["replay-128-rank0.pt", "replay-128-rank1.pt"])
 
 
 @pytest.mark.parametrize(("status", "requeued"), [(138, True), (143, False), (0, False)])

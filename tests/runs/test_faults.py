@@ -133,7 +133,7 @@ def test_a_disk_that_takes_no_more_stops_the_run_with_a_word():
         wait_for(LAST.exists, learner)
         learner.rlimit(resource.RLIMIT_FSIZE, (LAST.stat().st_size // 2,) * 2)
         assert learner.wait(60) == 2
-    assert "Free some space. The same command continues" in Path("output").read_text()
+    assert "Free some space. To go on from" in Path("output").read_text()
     assert "Traceback" not in Path("output").read_text()
     assert_it_continues(*QUICK)
 

@@ -8,11 +8,14 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from harness import TRAIN_PY, evaluate, python, refusal, summary, train
 from tiny_rice import TREATY
 
+import voltrl
 from voltrl.cli import main
 from voltrl.policies.stored import read_checkpoint
+from voltrl.settings import SetupError
 
 pytestmark = pytest.mark.slow
 
@@ -111,6 +114,90 @@ def test_a_registry_a_link_and_a_config_are_no_way_round(run, capsys):
     assert Path("ran").exists()
 
 
+def put(path, value):
+    def change(config):
+        *parents, name = path.split("/")
+        for parent in parents:
+            config = config[parent]
+        config[name] = value(config[name]) if callable(value) else value
+
+    return change
+
+
+def in_a_file(section):
+    Path("run/more.yaml").write_text(yaml.safe_dump(with_wrapper(section)))
+    return "more.yaml"
+
+
+def with_wrapper(data):
+    data["init_args"]["env"]["init_args"]["wrappers"] = ["run.note.X"]
+    return data
+
+
+ENV, CALLBACK = "data/init_args/env/init_args", {"class_path": "run.note.X"}
+RUN_PATH = {"id": "runpy:run_path", "kwargs": {"path_name": "run/note.py"}}
+WAYS = {
+    "second file": put("data", in_a_file),
+    "JSON text": put("data", lambda data: json.dumps(with_wrapper(data))),
+    "JSON text within": put("trainer/profiler", json.dumps(CALLBACK)),
+    "config": put("config", "more.yaml"),
+    "trust": put("trust", True),
+    "argument": put(ENV, lambda env: env | RUN_PATH),
+    "through voltrl": put(f"{ENV}/wrappers", ["voltrl.cli.train:subprocess.call"]),
+    "dotted key": put("trainer.callbacks", [CALLBACK]),
+    "appended": put("trainer/callbacks+", [CALLBACK]),
+    "short name": put("trainer/callbacks", ["LambdaCallback"]),
+    "class": put("model/class_path", "run.note.X"),
+    "extension": put("model/init_args/algo/extensions", ["run"]),
+    "encoder": put("model/init_args/policy/encoder", "run.note:X"),
+    "Ray": put("data/init_args/worker/ray_address", "127.0.0.1:1"),
+    "upload": put("logger/online", True),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_runs_config_names_no_code_in_any_form(run, way, capsys):
+    plant("run/note.py")
+    config = yaml.safe_load((run / "config.yaml").read_text())
+    WAYS[way](config)
+    (run / "config.yaml").write_text(yaml.safe_dump(config))
+    for command in (("fit", "--config=run/config.yaml", "--run_dir=mine"), ("resume", run)):
+        assert "--trust" in refusal(capsys, *command)
+    with pytest.raises(SetupError, match=r"trust|other settings"):
+        voltrl.train("cartpole", run_dir=run, resume=True)
+    assert not Path("ran").exists()
+
+
+def test_no_other_option_reads_settings_from_a_run(run, capsys):
+    Path("run/data.yaml").write_text("class_path: run.note.X")
+    assert "--trust" in refusal(capsys, "fit", "--data", "run/data.yaml")
+    assert "--trust" in refusal(capsys, "train", "--config-dir", "run")
+
+
+LAUGHS = "a0: &a0 [x,x,x]\n" + "".join(
+    f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12)
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "said"),
+    [
+        ("config.yaml", LAUGHS, "counting what its aliases repeat"),
+        ("config.yaml", "a: &a [*a]", "counting what its aliases repeat"),
+        ("config.yaml", "a: " + "[" * 100_000, "nest"),
+        ("summary.json", "[" * 100_000, "nested more than 50 deep"),
+        ("defaults.json", '{"a":' * 60 + "1" + "}" * 60, "nested more than 50 deep"),
+        ("config.yaml", "", "config.yaml"),
+    ],
+    ids=["aliases", "circle", "deep YAML", "deep JSON", "fairly deep", "empty"],
+)
+def test_a_deep_or_aliased_record_is_refused(run, name, text, said, capsys):
+    (run / name).write_text(text)
+    commands = [("resume", run), ("fit", "--config", run / "config.yaml"), ("report", run)]
+    for command in commands:
+        assert said in refusal(capsys, *command)
+
+
 def test_the_users_own_module_needs_no_trust(run, capsys):
     plant("note.py")
     store_env(run / LAST, id="note:CartPole-v1")
@@ -157,6 +244,7 @@ def test_a_run_that_has_lost_files_is_not_overwritten(run, gone, capsys):
     other = refusal(capsys, *command, "env.id=Acrobot-v1", "total_steps=96")
     longer = refusal(capsys, *command, "total_steps=96")
     if gone == "config.yaml":
+        assert "not a run's folder" in refusal(capsys, "resume", run)
         assert other.count("not the config.yaml") == longer.count("not the config.yaml") == 1
     else:
         assert "holds a run with other settings" in other

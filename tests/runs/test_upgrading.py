@@ -71,7 +71,7 @@ def test_the_first_releases_runs_go_on_with_the_settings_that_they_began_with(up
     facts = unpack("0.1.0")
     before = {folder: settings_in(folder) for folder in folders()}
     names = ("ppo", "appo", "a2c_per", "fit")
-    said = upgraded(*(same_command(facts["runs"][name]) for name in names), facts["sweep"]).stdout
+    said = upgraded(*(same_command(facts["runs"][name]) for name in names)).stdout
     assert folders() == list(before)
     for name in names:
         folder = Path(facts["runs"][name]["folder"])
@@ -81,7 +81,15 @@ def test_the_first_releases_runs_go_on_with_the_settings_that_they_began_with(up
         assert settings_in(folder)["algo.gamma"] != 0.5
     assert "algo.gamma=0.99" in said
     assert "algo.lr=0.002" not in said
-    assert "seed1 is finished" in said
+
+
+def test_resume_goes_on_with_the_stored_settings_too(upgraded):
+    run = train(*SMALL, "policy=lstm", "total_steps=32")
+    before = settings_in(run)
+    command = ["train", *SMALL, "policy=lstm", "run_dir=run", "total_steps=96"]
+    upgraded(["resume", "run", "total_steps=64"], command)
+    assert summary(run)["env_steps"] == 96
+    assert_kept(before, run)
 
 
 def test_an_argument_of_none_is_another_run_than_one_that_is_left_out():
@@ -96,7 +104,11 @@ def test_todays_runs_do_too_and_new_ones_get_the_new_defaults(upgraded):
         ["train", *SMALL, "policy=lstm", "algo.gamma=0.5"],
         ["train", *SMALL, "tuned=none"],
         ["train", *SMALL, "algo=a2c"],
-        ["train", *SMALL, "run_dir=named"],
+        ["train", *SMALL],
+    ]
+    commands = [
+        [*words, f"run_dir={name}"]
+        for words, name in zip(commands, [*"abcd", "named"], strict=True)
     ]
     for command in commands:
         main([*command, "total_episodes=1"])
@@ -167,15 +179,6 @@ def test_a_report_does_not_part_runs_over_a_setting_that_came_later():
 
 
 def test_a_value_that_was_typed_may_become_the_default(upgraded):
-    main(["train", *SMALL, "tuned=none", "policy=mlp", "algo.gamma=0.5", "total_steps=32"])
-    (folder,) = folders()
+    folder = train(*SMALL, "tuned=none", "policy=mlp", "algo.gamma=0.5", "total_steps=32")
     upgraded(["train", *SMALL, "tuned=none", "policy=mlp", "total_steps=64", f"run_dir={folder}"])
     assert (summary(folder)["env_steps"], settings_in(folder)["algo.gamma"]) == (64, 0.5)
-
-
-def test_a_folder_that_may_be_the_commands_own_is_not_passed_over_in_silence(caplog):
-    main(["train", *SMALL, "algo.gamma=0.5", "total_steps=32"])
-    (folder,) = folders()
-    (folder / "config.yaml").write_text("")
-    main(["train", *SMALL, "total_steps=32"])
-    assert f"if {folder} is this command's run" in caplog.text

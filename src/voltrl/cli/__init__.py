@@ -24,6 +24,7 @@ SCORE_VARIABLE = "VOLTRL_SCORE_FILE"
 _COMMANDS = {
     "train": "train with settings such as algo=NAME env=NAME",
     "fit": "train from a Lightning CLI file, such as a run's config.yaml",
+    "resume": "continue a run from the settings in its folder",
     "check": "look for what would silently spoil training in an environment",
     "eval": "measure a trained policy on fresh episodes",
     "record": "write a GIF of a trained policy playing",

@@ -10,6 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 from voltrl.cli import schema
 from voltrl.plugins import config_folders
 from voltrl.settings.defaults import Command, Defaults, Flat, flatten
+from voltrl.settings.reading import read_text
 from voltrl.settings.run import MachineSettings, all_defaults
 
 _FOR_THE_TRAINER = tuple(setting.name for setting in fields(MachineSettings))
@@ -54,21 +55,21 @@ def command_of(composed: DictConfig, choices: Mapping[str, Any], typed: Iterable
     }
     defaults = Defaults(
         [algo.__name__, env.__name__],
-        _as_stored(flatten(plain)),
-        _as_stored(schema.tuned_for(composed)),
-        {choice: _as_stored(values) for choice, values in groups.items()},
+        as_stored(flatten(plain)),
+        as_stored(schema.tuned_for(composed)),
+        {choice: as_stored(values) for choice, values in groups.items()},
     )
-    return Command([*_as_stored(own)], defaults, composed.use_tuned, f"{algo.family}/{env.family}")
+    return Command([*as_stored(own)], defaults, composed.use_tuned, f"{algo.family}/{env.family}")
 
 
 def _set_by(group: str, file: Path) -> Flat:
-    text = file.read_text(encoding="utf-8-sig")
+    text = read_text(file)
     tree = cast(dict[str, Any], OmegaConf.to_container(OmegaConf.create(text)))
     tree.pop("defaults", None)
     return flatten(tree if "@package _global_" in text else {group: tree})
 
 
-def _as_stored(values: Flat) -> Flat:
+def as_stored(values: Flat) -> Flat:
     """Under the keys that they have in a run's `config.yaml`."""
     return {
         "trainer." * (key in _FOR_THE_TRAINER) + key.removeprefix("module_kwargs."): value

@@ -7,7 +7,9 @@ import shlex
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,52 +20,103 @@ from lightning.pytorch.utilities import rank_zero_only
 from voltrl.cli import SCORE_VARIABLE, STARTED_AT, subcommand
 from voltrl.cli.parser import Parser
 from voltrl.cli.printing import wrapped
-from voltrl.cli.settings_files import check_given_files
+from voltrl.cli.received import require_harmless
+from voltrl.cli.settings_files import checked_arguments
 from voltrl.collectors.workers.pool import WorkersLost
 from voltrl.learning.algorithm import Algorithm
 from voltrl.policies.stored import user_code
-from voltrl.runs.defaults import defaults_in, find_folder, kept_settings
-from voltrl.runs.folder import RunFolder, holds_work, read_record
-from voltrl.runs.training import Training, say, train
+from voltrl.runs.defaults import defaults_in, kept_settings
+from voltrl.runs.folder import (
+    RunFolder,
+    forbidden_changes,
+    holds_work,
+    leaving_no_empty_folders,
+    read_record,
+    read_run,
+)
+from voltrl.runs.origins import origins
+from voltrl.runs.placing import Place, place_run
+from voltrl.runs.trainer import as_rank, listed
+from voltrl.runs.training import AlreadyFinished, Training, command_line, say, train
 from voltrl.runs.warm_start import inherited_settings
 from voltrl.settings import EnvSettings, SetupError
 from voltrl.settings.checks import require_numbers
 from voltrl.settings.defaults import flatten
-from voltrl.settings.importing import class_path
+from voltrl.settings.importing import as_recorded, class_path
 from voltrl.settings.references import REGISTRY_VARIABLE
 from voltrl.settings.run import RunSettings
 
 
 def main(arguments: list[str] | dict[str, Any]) -> None:
-    if isinstance(arguments, list):
-        check_given_files(arguments)
     try:
-        fit(arguments, STARTED_AT)
+        fit(checked_arguments(arguments) if isinstance(arguments, list) else arguments, STARTED_AT)
     except WorkersLost as error:
         raise SystemExit(f"Error: {error}") from None
 
 
 def fit(
-    arguments: Any, began: float, finish: Callable[[Namespace], None] | None = None
+    arguments: Any,
+    began: float,
+    finish: Callable[[Namespace], None] | None = None,
+    resume: bool = False,
 ) -> Training:
-    """A Python program that calls this may `finish` what has been built, with its own objects."""
+    """Build what the settings name, and train it in its folder.
+
+    Args:
+        arguments: the words of `voltrl fit`, or the content of its file.
+        began: when the command started, by `time.monotonic`.
+        finish: from a Python program, what puts its own objects among those that were built.
+        resume: whether that program accepts a run that is already finished.
+    """
     _quiet_libraries()
-    parser = Parser(arguments, __doc__)
+    parser, owns_process = Parser(arguments, __doc__), finish is None
+    require_numbers(flatten(parser.dumped))
     if (registry := parser.dumped["registry"]["dir"]) is not None:
         # So that `name@latest` is looked for there too.
         os.environ[REGISTRY_VARIABLE] = registry
-    folder = _folder_for(parser)
+    with ExitStack() as stack:
+        rank = stack.enter_context(as_rank(parser.dumped["trainer"]))
+        place = place_run(parser.dumped, rank, partial(_has_settings, parser))
+        if not rank:
+            stack.enter_context(leaving_no_empty_folders(place.path, not parser.dumped["run_dir"]))
+        training = _built(parser, _folder_at(place, parser), finish)
+        try:
+            train(training, time.monotonic() - began)
+        except AlreadyFinished as finished:
+            if not (owns_process or resume or place.found_again):
+                raise SetupError(f"{finished} To get that run, pass resume=True.") from None
+            say(finished)
+        else:
+            _close(training.algorithm, training.data.env, training.folder.path)
+        _report_score(training.folder.path)
+    return training
+
+
+def _built(
+    parser: Parser, folder: RunFolder, finish: Callable[[Namespace], None] | None
+) -> Training:
     built = parser.build()
     if finish is not None:
         finish(built)
     run = RunSettings(**{setting.name: built[setting.name] for setting in fields(RunSettings)})
     seed_everything(run.seed, verbose=False)
-    model, data, trainer_arguments = built["model"], built["data"], dict(built["trainer"].items())
-    training = Training(run, model, data, trainer_arguments, folder, owns_process=finish is None)
-    if train(training, time.monotonic() - began):
-        _close(model, data.env, folder.path)
-    _report_score(folder.path)
-    return training
+    model, data, trainer = built["model"], built["data"], dict(built["trainer"].items())
+    data.trust = parser.trust
+    found = origins(flatten(parser.dumped), listed(trainer["callbacks"]))
+    advice = partial(_how_to_continue, folder, finish is None)
+    return Training(run, model, data, trainer, folder, found, advice, owns_process=finish is None)
+
+
+def _how_to_continue(folder: RunFolder, owns_process: bool) -> str:
+    if not owns_process:
+        return f"repeat the call with run_dir={str(folder.path)!r}, resume=True"
+    if not (folder.path / "config.yaml").exists():
+        return "repeat the command."
+    try:
+        require_harmless(folder.config, folder.path, False)
+    except SetupError:
+        return f"run: {command_line('resume', folder.path, trust=True)}"
+    return f"run: {command_line('resume', folder.path, trust=False)}"
 
 
 @rank_zero_only
@@ -72,13 +125,16 @@ def _report_score(folder: Path) -> None:
         Path(file).write_text(json.dumps(read_record(folder / "summary.json")["eval_score"]))
 
 
-def _folder_for(parser: Parser) -> RunFolder:
-    """Find the command's run. If that began under other defaults, give the parser those."""
-    today, command = flatten(parser.dumped), parser.command
-    require_numbers(today)
-    path = find_folder(parser.dumped, command)
+def _has_settings(parser: Parser, folder: Path) -> bool:
+    stored = flatten(read_run(folder).config)
+    return not forbidden_changes(stored, as_recorded(parser.dumped), parser.command.defaults)
+
+
+def _folder_at(place: Place, parser: Parser) -> RunFolder:
+    """If the run there began under other defaults than today's, this gives the parser those."""
+    path, today, command = place.path, flatten(parser.dumped), parser.command
     defaults = defaults_in(path, command)
-    kept = kept_settings(path, today, command, defaults)
+    kept = kept_settings(path, as_recorded(today), command, defaults)
     inherited = {} if holds_work(path) else inherited_settings(parser.dumped, command)
     # As the run's own defaults, so that it continues even once its source has gone.
     defaults = replace(defaults, tuned=defaults.tuned | inherited)
@@ -87,8 +143,9 @@ def _folder_for(parser: Parser) -> RunFolder:
     _announce("Tuned settings (tuned=none turns them off)", command.tuned_in(today | changed))
     _announce("To fit the weights of init_from, it has", inherited)
     _announce("Defaults have changed since this run began. It keeps", kept)
-    folder = RunFolder(path, parser.dumped, defaults)
-    folder.given = command.chosen
+    folder = RunFolder(path, as_recorded(parser.dumped), defaults, command.chosen)
+    folder.slurm_job = place.slurm_job
+    folder.keeps_defaults = holds_work(path) and not command.tuned_family
     return folder
 
 

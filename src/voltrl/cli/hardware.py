@@ -20,11 +20,11 @@ def for_this_machine(tuned: dict[Any, Any], composed: DictConfig) -> Flat:
     found = flatten({k: v for k, v in tuned.items() if k not in (_ON_A_GPU, _SIMULATED_THERE)})
     if tuned.keys() & {_ON_A_GPU, _SIMULATED_THERE} and _learns_on_gpu(composed):
         # Only now, since it imports torch.
-        from voltrl.collectors.machine import usable_cores
+        from voltrl.collectors.machine import cores_of_a_rank
 
-        cores = usable_cores() // max(1, _gpus_used(_chosen(composed, "devices", 1)))
+        cores = cores_of_a_rank(_gpus_used(_chosen(composed, "devices", 1)))
         for least, settings in sorted(tuned.get(_ON_A_GPU, {}).items()):
-            found |= flatten(settings) if max(1, cores) >= least else {}
+            found |= flatten(settings) if cores >= least else {}
         if _chosen(composed.env, "device", "auto") == "learner":
             found |= flatten(tuned.get(_SIMULATED_THERE, {}))
     return found

@@ -14,6 +14,7 @@ from voltrl.cli.printing import wrapped
 from voltrl.plugins import CONFIGS, config_folders, offered
 from voltrl.settings import AlgoSettings, EnvSettings
 from voltrl.settings.defaults import default_of
+from voltrl.settings.reading import read_text
 from voltrl.settings.run import sections
 
 _USAGE = """\
@@ -55,7 +56,7 @@ def _parents(file: Path) -> list[Any]:
 
 
 def _comment(file: Path) -> str:
-    lines = file.read_text(encoding="utf-8-sig").splitlines()
+    lines = read_text(file).splitlines()
     return next((line[2:] for line in lines if line.startswith("# ") and "@" not in line), "")
 
 

@@ -49,7 +49,7 @@ class Parser(LightningCLI):
     def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_class_arguments(RunSettings, instantiate=False)
         parser.add_argument(
-            "--trust", action="store_true", help="import code that lies beside a run's config.yaml"
+            "--trust", action="store_true", help="run the code that a run's folder names"
         )
         # How `voltrl train` came by its settings.
         parser.add_argument("--command", type=dict, help=argparse.SUPPRESS)
@@ -94,7 +94,7 @@ class Parser(LightningCLI):
         text = self.parser.dump(self.config, skip_unset=False, skip_validation=True)
         self.dumped: dict[str, Any] = yaml.load(text, yaml.CSafeLoader)
         """What `config.yaml` is to hold."""
-        del self.dumped["trust"]
+        self.trust: bool = self.dumped.pop("trust")
         env = self.dumped["data"]["init_args"]["env"]
         env["class_path"] = public_path(env["class_path"])
 

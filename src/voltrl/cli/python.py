@@ -1,14 +1,17 @@
 """`voltrl.train`: the command's twin, for a script or a notebook."""
 
+import gc
 import os
+import re
 import signal
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from hydra import version
@@ -21,19 +24,21 @@ from lightning.pytorch import Callback
 from omegaconf import OmegaConf
 
 from voltrl.cli import explaining_failures, fit, schema
-from voltrl.cli.compose import command_of, to_fit_config
+from voltrl.cli.compose import as_stored, command_of, to_fit_config
 from voltrl.cli.errors import ALIASES, explain_hydra, unknown_setting
+from voltrl.cli.resume import resumed_config
 from voltrl.cli.train import mended_hydra
 from voltrl.envs.detecting import as_env_settings, is_choice
+from voltrl.envs.saving import GlobalStreams
 from voltrl.plugins import CONFIGS
 from voltrl.policies.stored import policy_from, read_checkpoint
-from voltrl.runs.folder import read_record
+from voltrl.runs.folder import holds_work, read_record, recorded_defaults, stored_settings
 from voltrl.runs.result import Run
 from voltrl.runs.trainer import listed
 from voltrl.settings import AlgoSettings, EnvSettings, SetupError
-from voltrl.settings.defaults import Flat, flatten, kwargs_in, scalars, texts
-from voltrl.settings.importing import class_path
-from voltrl.settings.objects import as_plain, keeping_names, with_named_paths
+from voltrl.settings.defaults import Command, Flat, flatten, kwargs_in, scalars
+from voltrl.settings.importing import class_path, untagged
+from voltrl.settings.objects import as_plain, with_named_paths
 from voltrl.settings.ranges import Settings
 
 _GROUPS = ("algo", "env", "policy", "logger", "tuned")
@@ -48,9 +53,12 @@ def train(
     run_dir: str | os.PathLike[str] | None = _DEFAULT,
     callbacks: Sequence[Callback] | Callback | None = (),
     settings: Mapping[str, Any] | None = None,
+    *,
+    resume: bool = False,
+    trust: bool = False,
     **top_level: Any,
 ) -> Run:
-    """Train as `voltrl train` does, with the same tuned settings, run folder and resuming.
+    """Train as `voltrl train` does, with the same tuned settings and run folder.
 
     Args:
         env: a Gymnasium id or a choice of `env=`; a Gymnasium, PettingZoo or TorchRL environment,
@@ -60,34 +68,88 @@ def train(
         callbacks: Lightning's.
         settings: any keys of the command line, such as `{"algo.lr": 1e-3, "policy": "lstm"}`. A
             class or a function may stand where the command takes an import path.
+        resume: go on with the run in `run_dir`, under its stored settings where none are given, and
+            return it even if it is finished. If the folder holds no run, one is started.
+        trust: let that folder's settings and checkpoint run the code that they name.
         top_level: more of them, such as `workers=2` or `init_from=run`.
     """
-    began, threads = time.monotonic(), torch.get_num_threads()
+    began = time.monotonic()
     if "callback" in top_level:
         raise SetupError("callback is not a setting. Did you mean callbacks?")
-    named = {"total_steps": total_steps, "seed": seed, "run_dir": run_dir, **top_level}
-    choices, values = _sorted_out(env, settings or {}, {"algo": algo} | named)
-    own_callbacks = _checked(callbacks)
-    # The Trainer's objects say how to watch a run, and not what it is.
-    objects = {k: v for k, v in values.items() if k.startswith("trainer.") and _holds_objects(v)}
-    config = _compose(choices, {k: as_plain(v) for k, v in values.items() if k not in objects})
-    finish = partial(_put_in, values, objects, own_callbacks)
+    named = {"algo": algo, "total_steps": total_steps, "seed": seed, "run_dir": run_dir}
+    with _leaving_the_process_as_it_was(), explaining_failures():
+        choices, values = _sorted_out(env, settings or {}, named | top_level)
+        return _train(choices, values, _checked(callbacks), began, resume, trust)
+
+
+@contextmanager
+def _leaving_the_process_as_it_was() -> Iterator[None]:
+    streams, threads, variables = GlobalStreams(), torch.get_num_threads(), dict(os.environ)
+    state = streams.state_dict()
     try:
-        with keeping_names(texts(config)), explaining_failures(), patch.dict(os.environ):
-            training = fit.fit(config, began, finish)
+        yield
     except SystemExit as stop:
         if stop.code == 128 + signal.SIGINT:
             raise KeyboardInterrupt from None
         raise
     finally:
+        streams.load_state_dict(state)
         torch.set_num_threads(threads)
+        for name in os.environ.keys() - variables:
+            del os.environ[name]
+        os.environ.update(variables)
+        # The Trainer, the algorithm and the replay buffers refer to one another.
+        gc.collect()
+
+
+def _train(
+    choices: dict[str, str],
+    values: Flat,
+    callbacks: list[Callback],
+    began: float,
+    resume: bool,
+    trust: bool,
+) -> Run:
+    # The Trainer's objects say how to watch a run, and not what it is.
+    objects = {k: v for k, v in values.items() if k.startswith("trainer.") and _holds_objects(v)}
+    config = _compose(choices, {k: as_plain(v) for k, v in values.items() if k not in objects})
+    if resume:
+        config = _with_stored_settings(config, choices, values, trust)
+    finish = partial(_put_in, values, objects, callbacks)
+    training = fit.fit(config | {"trust": bool(trust)}, began, finish, resume)
     algorithm, folder = training.algorithm, training.folder.path
+    checkpoint = read_checkpoint(folder)
     named_here = [algorithm.policy_settings.encoder, class_path(algorithm.network_class)]
-    policy, summary = (
-        policy_from(read_checkpoint(folder), named_here),
-        read_record(folder / "summary.json"),
-    )
-    return Run(folder.absolute(), summary["eval_score"], policy, training.data.env)
+    stored = checkpoint["voltrl"]["policy"]["settings"]
+    if untagged(stored["encoder"]) == untagged(named_here[0]):
+        # A finished run's checkpoint has the name that an earlier process gave the encoder.
+        stored["encoder"] = named_here[0]
+    score = read_record(folder / "summary.json")["eval_score"]
+    return Run(folder.absolute(), score, policy_from(checkpoint, named_here), training.data.env)
+
+
+def _with_stored_settings(
+    config: Flat, choices: dict[str, str], values: Flat, trust: bool
+) -> dict[str, Any]:
+    """The settings of the run in `run_dir`, and over them all that the call has chosen."""
+    if not config["run_dir"]:
+        raise SetupError("resume=True needs the run to go on with. Name its folder as run_dir.")
+    if not holds_work(folder := Path(config["run_dir"]).expanduser()):
+        return config
+    command = Command.from_plain(config["command"])
+    keys = {*as_stored(values), "env.class_path"}
+    for group, choice in choices.items():
+        keys |= command.defaults.groups.get(f"{group}={choice}", {}).keys()
+    keys |= {"model.class_path", "data.class_path"} if "algo" in choices else set()
+    keys |= {"model.class_path"} if "module" in values else set()
+    starts, stored = tuple(f"{key}." for key in keys), stored_settings(folder)
+    chosen = {key: x for key, x in flatten(config).items() if f"{key}.".startswith(starts)}
+    began_with = recorded_defaults(folder) or command.defaults
+    other_algo = "algo" in choices and began_with.classes[0] != command.defaults.classes[0]
+    if other_algo or any(chosen[k] != stored.get(k) for k in chosen if k.endswith("class_path")):
+        # The folder refuses these, and names the differences.
+        return config
+    return resumed_config(folder, chosen, bool(trust))
 
 
 def _sorted_out(env: Any, settings: Mapping[str, Any], named: Flat) -> tuple[dict[str, str], Flat]:
@@ -152,6 +214,7 @@ def _compose(choices: dict[str, str], values: Flat) -> dict[str, Any]:
     chosen = dict(composed.pop("hydra").runtime.choices)
     known = flatten(OmegaConf.to_container(composed))
     for key, value in values.items():
+        value = _escaped(value)
         head, free, name = key.partition("kwargs.")
         opened = OmegaConf.select(composed, f"{head}kwargs") is not None if free else False
         if not (key in known or opened or key.startswith("trainer.")):
@@ -164,8 +227,17 @@ def _compose(choices: dict[str, str], values: Flat) -> dict[str, Any]:
     return config | {"command": asdict(command_of(composed, chosen, values))}
 
 
+def _escaped(value: Any) -> Any:
+    """Text from Python stays text, where OmegaConf would take `${...}` for an interpolation."""
+    if isinstance(value, dict):
+        return {key: _escaped(part) for key, part in value.items()}
+    if isinstance(value, list):
+        return [_escaped(part) for part in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
 def _put_in(values: Flat, trainer: Flat, callbacks: list[Callback], built: Namespace) -> None:
-    """What the settings could hold only by name, or not at all."""
+    """Give what was built the program's own objects, for which the settings have only names."""
     if kwargs := kwargs_in(values):
         built["data"].env.kwargs = built["data"].env.kwargs | kwargs
     if "env.wrappers" in values:

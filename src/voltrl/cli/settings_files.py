@@ -1,47 +1,48 @@
-"""The settings files that users give: whether they can be read, and what code they may name."""
+"""The settings files that `voltrl fit` is given, some of which may have come with a run."""
 
+from copy import deepcopy
 from pathlib import Path
-from typing import Any
 
 import yaml
 
-from voltrl.settings.checks import SetupError, not_utf8, unreadable
-from voltrl.settings.defaults import texts
-from voltrl.settings.trust import is_inside, is_run_folder, lies_with, require_trust
+from voltrl.cli.received import require_harmless
+from voltrl.migrations import upgrade_config
+from voltrl.settings.checks import SetupError
+from voltrl.settings.reading import read_yaml
+from voltrl.settings.trust import require_trust, run_folder_of
 
 _SUFFIXES = (".yaml", ".yml", ".json")
+_TAKE_FILES = ("--model", "--data", "--trainer")
 
 
-def check_given_files(arguments: list[str]) -> None:
-    """For `voltrl fit`. A run's `config.yaml` may have been received along with code."""
-    words = (word.partition("=")[2] if word.startswith("-") else word for word in arguments)
-    for file in (Path(word) for word in words if word.lower().endswith(_SUFFIXES)):
-        content = read_settings(file) if file.is_file() else None
-        if is_run_folder(file.parent):
-            for text in texts(content):
-                if _names_code_in(text, file.parent.absolute()):
-                    require_trust(text, "--trust" in arguments)
+def checked_arguments(arguments: list[str]) -> list[str]:
+    """The arguments, with the text of a config in place of its file if that had to be upgraded."""
+    words = [x for word in arguments for x in (word.split("=", 1) if word[:1] == "-" else [word])]
+    trust, checked = "--trust" in words, list(arguments)
+    for option, word in zip(["", *words], words, strict=False):
+        is_config = option.startswith("--conf") or option == "-c"
+        holds_settings = is_config or option in _TAKE_FILES or word.lower().endswith(_SUFFIXES)
+        if not (holds_settings and _is_file(file := Path(word))):
+            continue
+        content = read_yaml(file)
+        if is_config and not isinstance(content, dict):
+            raise SetupError(f"{file} has no settings. Write each as `name: value`.")
+        if (folder := run_folder_of(file)) and not is_config:
+            require_trust(str(file), trust)
+        if is_config:
+            upgrade_config(config := deepcopy(content))
+            if folder:
+                require_harmless(config, folder, trust)
+            if config != content:
+                text = yaml.safe_dump(config)
+                checked = [
+                    text if x == word else x.replace(f"={word}", f"={text}") for x in checked
+                ]
+    return checked
 
 
-def read_settings(file: Path) -> Any:
-    """Hydra and jsonargparse would give a traceback that does not name the file."""
+def _is_file(path: Path) -> bool:
     try:
-        text = file.read_text(encoding="utf-8-sig")
-        return yaml.load(text, yaml.CSafeLoader)
-    except OSError as error:
-        raise unreadable(file, error) from error
-    except (UnicodeDecodeError, yaml.reader.ReaderError) as error:
-        raise not_utf8(file) from error
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line if error.problem_mark else 0
-        where = f"{file}, line {line + 1}"
-        if "\t" in "".join(text.splitlines()[line : line + 1]):
-            raise SetupError(f"{where} has a tab, which YAML forbids. Use spaces.") from error
-        raise SetupError(f"{where} is not valid YAML: {error.problem}. Correct it.") from error
-
-
-def _names_code_in(text: str, folder: Path) -> bool:
-    place = text.rpartition(":")[0]
-    if place.lower().endswith((".py", ".zip")):
-        return is_inside(Path(place).expanduser().absolute(), folder)
-    return lies_with(text, folder)
+        return path.is_file()
+    except OSError:  # Settings that are given as JSON text are too long for a file's name.
+        return False

@@ -18,7 +18,7 @@ from voltrl.policies.stored import Checkpoint, policy_from, read_checkpoint
 from voltrl.settings import EnvSettings, SetupError, trust
 from voltrl.settings.defaults import texts
 from voltrl.settings.importing import GIVEN, import_class, import_object, is_object
-from voltrl.settings.trust import require_trust
+from voltrl.settings.trust import Trust, require_trust
 
 
 class StoredRun(NamedTuple):
@@ -84,16 +84,10 @@ def open_run(options: argparse.Namespace) -> StoredRun:
     if not is_installed(named := stored["env"]["class_path"]):
         require_trust(named, trusted)
     policy, env = policy_from(checkpoint, trusted), env_settings(stored["env"], changes)
-    if is_object(env.id) and "__main__" in env.id and env.id not in GIVEN:
-        # No trust would help, since this program's `__main__` is another.
-        import_object(f"<{env.id.partition(':')[2]}>", "env.id=")
     # Archives are passed around, so one may not even choose a module that is installed.
-    archive = Path(options.run).suffix.lower() == ".zip"
-    if (module := env.id_module()) and (archive or trust.lies_with(module, received)):
+    if Path(options.run).suffix.lower() == ".zip" and env.id_module():
         require_trust(env.id, trusted)
-    # Only now, since this imports the id's module to see what the id names.
-    for path in env.user_code():
-        require_trust(path, trusted)
+    require_trusted_env(env, received, trusted)
     return StoredRun(
         policy,
         env,
@@ -101,6 +95,18 @@ def open_run(options: argparse.Namespace) -> StoredRun:
         stored["eval"]["deterministic"] if options.sample is None else not options.sample,
         checkpoint,
     )
+
+
+def require_trusted_env(env: EnvSettings, received: Path, trusted: Trust) -> None:
+    """Refuse stored settings that would run code of the folder's, or any but an environment's."""
+    if is_object(env.id) and "__main__" in env.id and env.id not in GIVEN:
+        # No trust would help, since this program's `__main__` is another.
+        import_object(f"<{env.id.partition(':')[2]}>", "env.id=")
+    if (module := env.id_module()) and trust.lies_with(module, received):
+        require_trust(env.id, trusted)
+    # Only now, since this imports the id's module to see what the id names.
+    for path in env.user_code():
+        require_trust(path, trusted)
 
 
 def env_settings(stored: dict[str, Any], changes: dict[str, Any]) -> EnvSettings:
@@ -124,12 +130,19 @@ def env_settings(stored: dict[str, Any], changes: dict[str, Any]) -> EnvSettings
         raise explain_jsonargparse(str(error)) from error
 
 
-def _read_changes(words: list[str]) -> dict[str, Any]:
+def read_overrides(words: list[str]) -> dict[str, Any]:
+    """The value of each `KEY=VALUE`."""
     try:
         overrides = OverridesParser.create().parse_overrides([*map(as_override, words)])
     except HydraException as error:
         raise explain_hydra(error) from error
-    changes = {override.key_or_group: override.value() for override in overrides}
+    if sweeps := [each.input_line for each in overrides if each.is_sweep_override()]:
+        raise SetupError(f"{sweeps[0]} has several values. Give one, or a list in brackets.")
+    return {override.key_or_group: override.value() for override in overrides}
+
+
+def _read_changes(words: list[str]) -> dict[str, Any]:
+    changes = read_overrides(words)
     for key in changes:
         if key.rpartition(".")[0] not in ("env", "env.kwargs"):
             raise SetupError(f"{key} cannot be changed here. Give only env.KEY=VALUE.")

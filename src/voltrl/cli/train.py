@@ -7,10 +7,12 @@ import re
 import signal
 import subprocess
 import sys
+import zlib
 from argparse import ArgumentParser
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
+from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -29,11 +31,14 @@ from yaml import YAMLError
 from voltrl.cli import SCORE_VARIABLE, schema, subcommand
 from voltrl.cli.compose import command_of, to_fit_config
 from voltrl.cli.errors import explain_hydra
-from voltrl.cli.settings_files import read_settings
 from voltrl.cli.typed import as_override
 from voltrl.collectors.workers.launching import worker_context
 from voltrl.plugins import CONFIGS
-from voltrl.settings.run import BUDGETS, STOP_SIGNALS, default_path
+from voltrl.settings.reading import read_json, read_text, read_yaml
+from voltrl.settings.run import STOP_SIGNALS, may_change
+from voltrl.settings.trust import require_trust, run_folder_of
+
+_LONGEST_NAME = 250
 
 
 def main(arguments: list[str]) -> None:
@@ -48,7 +53,7 @@ def main(arguments: list[str]) -> None:
 
 def compose_or_sweep(arguments: list[str]) -> list[dict[str, Any]]:
     """Run Hydra. A sweep's jobs are run here; a single job is returned, to be run outside Hydra."""
-    single, failed, results = [], {}, list[Path]()
+    single, failed, results = [], dict[str, int](), list[Path]()
     trust = [word for word in arguments if word == "--trust"]
 
     @hydra.main(str(CONFIGS), "train", version_base="1.3")
@@ -57,32 +62,38 @@ def compose_or_sweep(arguments: list[str]) -> list[dict[str, Any]]:
         config = to_fit_config(composed, name=f"{chosen['algo']}-{chosen['env']}")
         config["command"] = asdict(command_of(composed, chosen, HydraConfig.get().overrides.task))
         if HydraConfig.get().mode != RunMode.MULTIRUN:
-            single.append(config)
+            single.append(config | {"trust": bool(trust)})
             return None
         _give_own_folder(config, arguments, OmegaConf.is_interpolation(composed, "run_dir"))
         results[:] = [Path(HydraConfig.get().sweep.dir, "optimization_results.yaml")]
+        if searching:
+            _keep_earlier(results[0])
         with TemporaryDirectory() as folder:
             file = Path(folder, "score")
             if status := _fit_in_new_process(config, trust, file):
                 failed[" ".join(HydraConfig.get().overrides.task)] = status
-            score = json.loads(file.read_text()) if file.exists() else None
+            score = read_json(file) if file.exists() else None
         # For a sweeper that searches, to which NaN is a trial that failed.
         return math.nan if score is None else score
 
     schema.register()
     folders = _config_folders(arguments)
+    for folder in map(Path, folders):
+        # Hydra's files can name code to run.
+        if run_folder_of(folder):
+            require_trust(str(folder), bool(trust))
     # Any argument of the Trainer or of a user's class may be set, so none needs Hydra's `+`.
     # A user's file may name a settings class of their own, whose keys Hydra does not know either.
     free = "trainer|[\\w.]*kwargs" + "|algo|env" * bool(folders)
     arguments = [re.sub(rf"^\+?(?=({free})\.)", "++", word) for word in arguments]
     arguments = [as_override(word) for word in arguments if word not in trust]
+    # Of two settings, the user's own comes later and wins.
+    homes = [word.partition("=")[2] for word in arguments if re.match(r"run_dir=[^$,]+$", word)]
+    if {"--multirun", "-m"} & set(arguments):
+        arguments[:0] = [f"hydra.sweep.dir={home}" for home in homes]
     if searching := "hydra/sweeper=optuna" in arguments:
-        # It would minimise. Of two settings, the user's own comes later and wins.
-        homes = (word.partition("=")[2] for word in arguments if re.match(r"run_dir=[^$,]+$", word))
-        arguments[:0] = [
-            "hydra.sweeper.direction=maximize",
-            *(f"hydra.sweep.dir={x}" for x in homes),
-        ]
+        # The sweeper would minimise.
+        arguments.insert(0, "hydra.sweeper.direction=maximize")
     with (
         patch.object(sys, "argv", [sys.argv[0], *arguments]),
         patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
@@ -90,14 +101,14 @@ def compose_or_sweep(arguments: list[str]) -> list[dict[str, Any]]:
     ):
         try:
             job()
-        except (UnicodeDecodeError, YAMLError):
+        except (UnicodeDecodeError, YAMLError, RecursionError):
             for file in sorted(file for each in folders for file in Path(each).rglob("*.yaml")):
-                read_settings(file)
+                read_yaml(file)
             raise
         except (HydraException, OmegaConfBaseException) as error:
             raise explain_hydra(error) from error
     for file in results if searching else ():
-        print(f"The best trial, as {file} has it:\n{file.read_text(encoding='utf-8')}")
+        print(f"The best trial, as {file} has it:\n{read_text(file)}")
     if failed:
         print("Error: these jobs failed:", *failed, sep="\n  ", file=sys.stderr)
         raise SystemExit(max(failed.values()))
@@ -111,14 +122,29 @@ def _config_folders(arguments: list[str]) -> list[str]:
 
 
 def _give_own_folder(config: dict[str, Any], arguments: list[str], interpolated: bool) -> None:
-    """For a job of a sweep. Budgets are not in a folder's hash, so swept ones go into its name."""
-    given = [x for x in arguments if x.lstrip("+").partition("=")[0] in ("run_dir", *BUDGETS)]
-    overrides = OverridesParser.create().parse_overrides(given)
-    swept = [override.key_or_group for override in overrides if override.is_sweep_override()]
-    config["name"] += "".join(f"-{key}={config[key]}" for key in swept if key in BUDGETS)
-    if config["run_dir"] and not interpolated and "run_dir" not in swept:
-        config["run_dir"] = str(default_path(config, Path(config["run_dir"])))
-        config["command"]["names_folder"] = True
+    """Within the sweep's `run_dir`, a job's folder is named after its settings and its seed.
+
+    Those that a continued run may change are left out of the name, unless they are swept.
+    """
+    parse = OverridesParser.create().parse_overrides
+    typed = parse([word for word in arguments if "=" in word and not word.startswith("-")])
+    fixed = {each.key_or_group for each in typed if not each.is_sweep_override()}
+    job = {x.key_or_group: x.get_value_string() for x in parse([*HydraConfig.get().overrides.task])}
+    if not config["run_dir"] or interpolated or "run_dir" in job.keys() - fixed:
+        return
+    unnamed = {"algo", "env", "seed", *filter(may_change, fixed)}
+    words = [config["name"], *(f"{key}-{job[key]}" for key in sorted(job.keys() - unnamed))]
+    name = re.sub(r"[^\w.+-]", "-", "_".join(words))
+    if len(name.encode()) > _LONGEST_NAME:
+        name = f"{name[:50]}-{zlib.crc32(name.encode()):08x}"
+    config["run_dir"] = str(Path(config["run_dir"], name, f"seed{config['seed']}"))
+
+
+def _keep_earlier(results: Path) -> None:
+    """The sweeper is about to write its results there."""
+    if results.exists():
+        names = (results.with_stem(f"{results.stem}_{number}") for number in count(1))
+        results.rename(next(name for name in names if not name.exists()))
 
 
 def _fit_in_new_process(config: dict[str, Any], trust: list[str], score_file: Path) -> int:

@@ -26,6 +26,16 @@ def usable_cores() -> int:
     return cores if quota == "max" else min(cores, math.ceil(int(quota) / int(period)))
 
 
+def cores_of_a_rank(ranks_here: int) -> int:
+    """Each rank's share of this machine. SLURM gives each of several tasks cores of its own."""
+    of_a_task = int(os.environ.get("SLURM_CPUS_PER_TASK", 0))
+    if of_a_task and int(os.environ.get("SLURM_NTASKS", 1)) > 1:
+        # torchrun may start several ranks within one task.
+        in_the_task = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        return max(1, min(usable_cores(), of_a_task) // in_the_task)
+    return max(1, usable_cores() // max(1, ranks_here))
+
+
 @contextmanager
 def one_torch_thread() -> Iterator[None]:
     """For acting on small batches, where torch's idle threads would spin on an emulator's cores."""

@@ -8,7 +8,7 @@ from typing import Any, Literal, cast
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
 
-from voltrl.collectors.machine import usable_cores
+from voltrl.collectors.machine import cores_of_a_rank
 from voltrl.collectors.workers.processes import Processes
 from voltrl.data.probing import Probe, probe
 from voltrl.envs.env_spec import AgentGroup, EnvSpec, rollout_bytes
@@ -74,7 +74,7 @@ class Resources(LightningDataModule):
     @property
     def cores(self) -> int:
         """This rank's share of the machine."""
-        return max(1, usable_cores() // self.trainer.num_devices) if self.trainer else 1
+        return cores_of_a_rank(self.trainer.num_devices) if self.trainer else 1
 
     @cached_property
     def workers(self) -> int:

@@ -3,9 +3,7 @@
 Its folder holds them. A command that comes back to the folder is filled in from those.
 """
 
-import glob
 import json
-import logging
 import re
 from dataclasses import replace
 from importlib.machinery import PathFinder
@@ -13,34 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from voltrl.migrations import unrecorded_defaults
-from voltrl.runs.folder import changes, holds_work, recorded_defaults, stored_settings
-from voltrl.settings import SetupError
-from voltrl.settings.defaults import Command, Defaults, Flat, flatten, texts
-from voltrl.settings.run import IN_NO_HASH, path_of
+from voltrl.runs.folder import holds_work, recorded_defaults, stored_settings
+from voltrl.settings.defaults import Command, Defaults, Flat, texts
 
 # These say where things go, which is not for a folder to decide.
 _NEVER_KEPT = ("name", "seed", "run_dir", "init_from", "logger.", "registry.", "worker.ray_address")
-
-_log = logging.getLogger(__name__)
-
-
-def find_folder(config: dict[str, Any], command: Command) -> Path:
-    """That of the run which this command began, under any defaults; or else a new one."""
-    path, settings = path_of(config), flatten(config)
-    if config["run_dir"] and not command.names_folder:
-        return path
-    pattern = f"{glob.escape(path.parent.name[:-8])}{'[0-9a-f]' * 8}/{path.name}"
-    for folder in sorted(set(path.parent.parent.glob(pattern)) - {path}):
-        try:
-            if holds_work(folder):
-                stored, then = stored_settings(folder), defaults_in(folder, command)
-                meant = settings | command.filled_in(then)
-                if changes(stored, meant, then.plain).keys() <= set(IN_NO_HASH):
-                    return folder
-        # It may be some other command's, so this is no reason to stop.
-        except (SetupError, OSError) as error:
-            _log.warning("Warning: if %s is this command's run, stop now. %s", folder, error)
-    return path
 
 
 def defaults_in(folder: Path, command: Command) -> Defaults:

@@ -1,11 +1,12 @@
 """The folder that holds a run."""
 
 import json
-import logging
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, fields
+from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -19,22 +20,14 @@ from voltrl.migrations import current_format
 from voltrl.policies.stored import LAST_CHECKPOINT
 from voltrl.runs.files import replacing
 from voltrl.settings.checks import SetupError
-from voltrl.settings.defaults import Defaults, Flat, flatten, scalars
-from voltrl.settings.importing import DIGEST
+from voltrl.settings.defaults import Defaults, Flat, flatten
+from voltrl.settings.importing import untagged
 from voltrl.settings.reading import read_json, read_yaml, upgraded
-from voltrl.settings.run import BUDGETS
+from voltrl.settings.run import may_change
 
 DEFAULTS_FILE = "defaults.json"
 
-# These say how long, where and how visibly to train, and not what, so a run may go on with others.
-_MAY_CHANGE = (
-    *("run_dir", "name", *BUDGETS),
-    *("threads", "workers", "backend", "worker", "trainer", "compile", "env.device"),
-    *("logger", "checkpoint", "registry", "eval", "replay.memmap_dir"),
-)
 _LIBRARIES = ("voltrl", "torch", "torchrl", "tensordict", "lightning", "gymnasium")
-
-_log = logging.getLogger(__name__)
 
 
 class RunRecord(NamedTuple):
@@ -46,21 +39,33 @@ class RunRecord(NamedTuple):
 
 
 class RunFolder:
-    """Where a run lives. `config` is for its `config.yaml`, and it began with these `defaults`."""
+    """Where a run lives.
 
-    def __init__(self, path: Path, config: dict[str, Any], defaults: Defaults) -> None:
-        self.path, self.config, self._defaults = path, config, defaults
-        self.last_checkpoint = path / LAST_CHECKPOINT
-        self._config_file = path / "config.yaml"
-        self._summary_file = path / "summary.json"
+    Args:
+        path: the folder.
+        config: the command's settings, for `config.yaml`.
+        defaults: those that the run began with, for `defaults.json`.
+        given: the keys that the command set, by name or by choosing a group.
+    """
+
+    def __init__(
+        self, path: Path, config: dict[str, Any], defaults: Defaults, given: list[str]
+    ) -> None:
+        self.path, self.config, self.given = path, config, given
+        self._defaults = defaults
+        self.keeps_defaults = False
+        """Whether to leave `defaults.json` alone, as a command must that knows no tuned ones."""
+        self.slurm_job: dict[str, Any] | None = None
         self.summary: dict[str, Any] = {}
         """As it was when it was opened; empty for a new run."""
-        self.given: list[str] = []
-        """The keys that the command set, by name or by choosing a group."""
         self.settings_before: Flat = {}
         self.origins: dict[str, str] = {}
-        """Digests of what shapes the run and is in no setting, by the words for it."""
+        """What shapes the run and is in no setting; see `runs.origins`."""
         self.run_id = uuid.uuid4().hex[:12]
+
+    @property
+    def last_checkpoint(self) -> Path:
+        return self.path / LAST_CHECKPOINT
 
     def open(self) -> None:
         """Read what it holds. Refuse another run's work, or anyone else's files."""
@@ -75,42 +80,37 @@ class RunFolder:
                 )
         if not holds_work(self.path):
             return
-        self.settings_before = stored_settings(self.path)
-        found = changes(self.settings_before, flatten(self.config), self._defaults.plain).items()
-        # An environment that has been mended is to go on, as it does when it is in a file.
-        mended = [key for key, (a, b) in found if _without_digests(a) == _without_digests(b)]
-        for key in mended:
-            if self.summary.get("status") == "finished":
-                raise SetupError(
-                    f"{self.path} is finished, and the code or state of its {key} has changed "
-                    "since. Choose another run_dir, with init_from to keep the weights."
-                )
-            _log.warning("Warning: the code or state of %s has changed since this run began.", key)
-        changed = [
-            f"{key}={now} (it was {was})"
-            for key, (was, now) in found
-            # The optimiser's state is of a kind that suits the precision.
-            if {key, key.partition(".")[0]}.isdisjoint(_MAY_CHANGE) or key == "trainer.precision"
-            if key not in mended
-        ]
-        if changed:
+        self.settings_before, self.origins = (
+            stored_settings(self.path),
+            self.summary.get("origins", {}),
+        )
+        if changed := forbidden_changes(self.settings_before, self.config, self._defaults):
             raise SetupError(
                 f"{self.path} holds a run with other settings: {', '.join(changed[:5])}.\n"
                 "Choose another run_dir, or go back to those settings to continue it."
             )
 
-    def warn_of_changes(self, origins: dict[str, str]) -> None:
-        """Or a user who has edited some code would take the old run for a new experiment."""
-        self.origins, before = origins, self.summary.get("origins", {})
-        if holds_work(self.path) and (
-            changed := [k for k in origins if before.get(k, origins[k]) != origins[k]]
-        ):
-            _log.warning(
-                "Warning: %s is not trained anew, although its %s changed. For a new experiment, "
-                "give another name, seed or run_dir.",
-                self.path,
-                " and its ".join(changed),
-            )
+    def changed_settings(self) -> list[str]:
+        """The keys whose values differ from those of the command before."""
+        return [*changes(self.settings_before, flatten(self.config), self._defaults.plain)]
+
+    def add_contents(self, digests: dict[str, str]) -> None:
+        """Record the digests of the run's input files. Refuse one that differs from before."""
+        for key, digest in digests.items():
+            if self.origins.setdefault(key, digest) != digest:
+                raise SetupError(
+                    f"{self.path} began with another {key}. Restore what it had, or start in "
+                    f"another run_dir with init_from={self.path}."
+                )
+
+    def add_origins(self, now: dict[str, str], followed: str) -> None:
+        """Record these for a new run. A continued run adds only a change in `followed`."""
+        if not holds_work(self.path):
+            self.origins |= now
+            return
+        before, after = self.origins.get(followed, "none"), now.get(followed, "none")
+        if _names_in(before.rpartition(", then ")[2]) != _names_in(after):
+            self.origins[followed] = f"{before}, then {after}"
 
     def require_nothing_lost(self) -> None:
         """Refuse to start again over the results of a run that cannot be continued."""
@@ -121,10 +121,11 @@ class RunFolder:
             )
 
     def write_config(self) -> None:
-        # First, since a folder that has settings and no defaults is taken for the first release's.
-        with replacing(self.path / DEFAULTS_FILE) as file:
-            json.dump({"format": current_format("run"), **asdict(self._defaults)}, file, indent=2)
-        with replacing(self._config_file) as file:
+        if not self.keeps_defaults:
+            with replacing(self.path / DEFAULTS_FILE) as file:
+                record = {"format": current_format("run"), **asdict(self._defaults)}
+                json.dump(record, file, indent=2)
+        with replacing(self.path / "config.yaml") as file:
             yaml.safe_dump(self.config, file, sort_keys=False)
 
     def write_summary(self, status: str, **metrics: Any) -> None:
@@ -132,12 +133,20 @@ class RunFolder:
             "format": current_format("run"),
             "run_id": self.run_id,
             "status": status,
+            "written": datetime.now(UTC).isoformat(timespec="seconds"),
             **without_nan(metrics),
             "origins": self.origins,
+            **({"slurm_job": self.slurm_job} if self.slurm_job else {}),
             "versions": library_versions(),
         }
-        with replacing(self._summary_file) as file:
+        with replacing(self.path / "summary.json") as file:
             print(json.dumps(summary, indent=2), file=file)
+
+    def ended_at(self) -> datetime:
+        """When the summary was last written, in the local time zone."""
+        with suppress(KeyError, TypeError, ValueError):
+            return datetime.fromisoformat(self.summary["written"]).astimezone()
+        return datetime.fromtimestamp((self.path / "summary.json").stat().st_mtime).astimezone()
 
     def remove_drafts(self) -> None:
         """Those that a killed command left."""
@@ -145,8 +154,18 @@ class RunFolder:
             draft.unlink()
 
 
-def _without_digests(value: Any) -> list[Any]:
-    return [DIGEST.sub("", x) if isinstance(x, str) else x for x in scalars(value)]
+def _names_in(description: str) -> list[str]:
+    """Without the arguments, which an object may change by itself as it runs."""
+    return re.findall(r"(\w+)\(", description)
+
+
+def forbidden_changes(stored: Flat, config: dict[str, Any], defaults: Defaults) -> list[str]:
+    """Each setting with which a stored run cannot go on, and the value that it had."""
+    return [
+        untagged(f"{key}={now}") + f" (it was {untagged(str(was))})"
+        for key, (was, now) in changes(stored, flatten(config), defaults.plain).items()
+        if not may_change(key)
+    ]
 
 
 def holds_work(path: Path) -> bool:
@@ -223,13 +242,12 @@ def library_versions() -> dict[str, str]:
 @contextmanager
 def claiming(path: Path) -> Iterator[None]:
     """Keep other commands out of a run folder. The system ends the claim if this one is killed."""
-    new = [folder for folder in (path, *path.parents) if not folder.exists()]
     lock = FileLock(path / ".lock")
     try:
         lock.acquire(blocking=False)
     except Timeout:
         raise SetupError(
-            f"Another command is training in {path}. Stop it, or give another seed or run_dir."
+            f"Another command is training in {path}. Stop it, or give another run_dir."
         ) from None
     except OSError as error:
         raise SetupError(
@@ -238,14 +256,22 @@ def claiming(path: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        # A command that was refused leaves nothing behind.
-        if new and [entry.name for entry in path.iterdir()] == [".lock"]:
+        if [entry.name for entry in path.iterdir()] == [".lock"]:
             # Windows deletes no open file, and there releasing the lock does it.
             with suppress(OSError):
                 Path(lock.lock_file).unlink()
         lock.release()
+
+
+@contextmanager
+def leaving_no_empty_folders(path: Path, made: bool) -> Iterator[None]:
+    """For a command that is refused. `made` is whether the folder was made for it already."""
+    new = [folder for folder in (path, *path.parents) if not folder.exists()]
+    try:
+        yield
+    finally:
         with suppress(OSError):
-            for folder in new:
+            for folder in (path, path.parent) if made else new:
                 folder.rmdir()
 
 

@@ -34,10 +34,12 @@ class SignalWatch:
     In a process that it does not own, such as a notebook's, Ctrl-C raises KeyboardInterrupt.
     """
 
-    def __init__(self, saving: Lock, owns_process: bool = True) -> None:
+    def __init__(
+        self, saving: Lock, how_to_continue: Callable[[], str], owns_process: bool = True
+    ) -> None:
         self.received = 0
         self._owns_process, self._given_up = owns_process, False
-        self._saving = saving
+        self._saving, self._how_to_continue = saving, how_to_continue
 
     @contextmanager
     def watching(
@@ -97,9 +99,9 @@ class SignalWatch:
             else:
                 signal.raise_signal(signal.SIGINT)
             return
-        text = "\nStopped. The same command continues the run from its last checkpoint."
         try:
             before_exit()
+            text = f"\nStopped. To go on from the last checkpoint, {self._how_to_continue()}"
             print(text, file=sys.stderr, flush=True)
         finally:
             os._exit(128 + self.received)
@@ -120,9 +122,14 @@ class SaveOnSignal(Callback):
     It must come after `latest` among the callbacks.
     """
 
-    def __init__(self, latest: LatestCheckpoint, owns_process: bool = True) -> None:
+    def __init__(
+        self,
+        latest: LatestCheckpoint,
+        how_to_continue: Callable[[], str],
+        owns_process: bool = True,
+    ) -> None:
         self._latest = latest
-        self._watch = SignalWatch(latest.saving, owns_process)
+        self._watch = SignalWatch(latest.saving, how_to_continue, owns_process)
 
     @property
     def received(self) -> int:

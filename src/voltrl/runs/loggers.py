@@ -2,8 +2,10 @@
 
 import csv
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib.util import find_spec
+from io import StringIO
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ from voltrl.evaluation.recording import Recorder
 from voltrl.learning.algorithm import Algorithm
 from voltrl.runs.files import replacing
 from voltrl.settings.checks import SetupError, missing_extra
+from voltrl.settings.reading import read_text
 from voltrl.settings.run import LoggerSettings
 
 _CLIP_KEY = "eval/clip"
@@ -65,10 +68,9 @@ class MetricsFile(Logger):
         """Cut the file to the rows that count, and widen it to hold these columns too."""
         columns, rows = ["env_steps"], []
         if self._path.exists():
-            with self._path.open(encoding="utf-8-sig", newline="") as file:
-                reader = csv.DictReader(file)
-                rows = list(islice(reader, self.rows))
-                columns += reader.fieldnames or []
+            reader = csv.DictReader(StringIO(read_text(self._path)))
+            rows = list(islice(reader, self.rows))
+            columns += reader.fieldnames or []
         self._columns, self.rows = list(dict.fromkeys([*columns, *names])), len(rows)
         with replacing(self._path) as file:
             writer = csv.DictWriter(file, self._columns, extrasaction="ignore")
@@ -111,6 +113,24 @@ def _wandb(settings: LoggerSettings, folder: Path, run_id: str) -> WandbLogger:
         id=os.environ.get("WANDB_RUN_ID", run_id),
         mode=os.environ.get("WANDB_MODE", mode),
     )
+
+
+@contextmanager
+def finishing_wandb(loggers: Sequence[Logger]) -> Iterator[None]:
+    """Lightning leaves wandb's run open, and the next logger would write into it."""
+    if not any(isinstance(logger, WandbSteps) for logger in loggers):
+        yield
+        return
+    import wandb
+
+    # One that the program has opened itself is the program's to finish.
+    before, status = wandb.run, 1
+    try:
+        yield
+        status = 0
+    finally:
+        if wandb.run is not before:
+            wandb.finish(status)
 
 
 class Clips(Callback):

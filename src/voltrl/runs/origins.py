@@ -1,47 +1,146 @@
-"""What shapes a run although no setting names it."""
+"""What shapes a run although no setting shows it: callbacks, objects, and the content of files.
+
+These are recorded so that a report can tell experiments apart. They never choose a run's folder.
+"""
 
 import hashlib
+import inspect
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import partial
+from types import FunctionType
 from typing import Any
 
+import gymnasium
+import numpy as np
+import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 
-from voltrl.data.base import EnvDataModule
-from voltrl.learning.algorithm import Algorithm
-from voltrl.policies.stored import read_checkpoint
-from voltrl.runs.trainer import listed
-from voltrl.settings import SetupError
-from voltrl.settings.objects import code_digest
-from voltrl.settings.run import RunSettings
+from voltrl.policies.policy import Policy
+from voltrl.policies.stored import policy_weights, read_checkpoint
+from voltrl.settings import EnvSettings
+from voltrl.settings.defaults import Flat, texts
+from voltrl.settings.importing import given_object
+from voltrl.settings.objects import original
+
+CALLBACKS = "callbacks"
+# Arguments that differ between the seeds of one experiment, or that only say how to watch it.
+_NOT_OF_THE_EXPERIMENT = ("self", "seed", "render_mode", "verbose", "device")
+_WATCHERS = ("Monitor", "Summary")
+_DEEPEST, _LONGEST = 4, 200
 
 
-def origins(
-    run: RunSettings, algorithm: Algorithm, data: EnvDataModule, trainer: dict[str, Any]
-) -> dict[str, str]:
-    """A digest of each, under the words by which a warning names it."""
-    own = [_described(each) for each in listed(trainer["callbacks"]) if _may_act(each)]
-    found = {
-        "callbacks": hashlib.sha256(repr(own).encode()).hexdigest()[:8],
-        "environment's code": data.probed.code,
-        "algorithm's code": code_digest(type(algorithm)),
-    }
-    if run.init_from is not None:
-        # It is needed only at the start, and may be gone by now.
-        with suppress(SetupError):
-            found["init_from"] = str(
-                read_checkpoint(run.init_from)["voltrl"]["progress"]["env_steps"]
-            )
+def origins(settings: Flat, callbacks: Iterable[Callback]) -> dict[str, str]:
+    """A description of the callbacks, of each object among the settings, and of a registration."""
+    found = {}
+    if acting := [describe(each) for each in callbacks if _may_act(each)]:
+        found[CALLBACKS] = ", ".join(acting)
+    for key, value in settings.items():
+        objects = [x for x in map(original, texts(value)) if x is not None]
+        if objects and key != "init_from":
+            found[f"{key} (object)"] = ", ".join(map(describe, objects))
+    registered = gymnasium.registry.get(str(settings.get("env.id")).rpartition(":")[2])
+    if registered and registered.kwargs and not _is_gymnasiums(registered.entry_point):
+        found["env.id (registration)"] = _arguments(registered.kwargs, 0)
     return found
 
 
-def _may_act(callback: Callback) -> bool:
-    """Lightning's own only watch, unless they are given the user's functions."""
-    return isinstance(callback, LambdaCallback) or not type(callback).__module__.startswith(
-        "lightning."
+def contents(env: EnvSettings) -> dict[str, str]:
+    """A digest of each file or folder that the environment reads."""
+    return {f"{key} (content)": digest for key, digest in env.fingerprints().items()}
+
+
+def starting_weights(init_from: str | None) -> dict[str, str]:
+    if init_from is None:
+        return {}
+    given = given_object(init_from)
+    weights = (
+        given.state_dict()
+        if isinstance(given, Policy)
+        else policy_weights(read_checkpoint(init_from))
     )
+    return {"init_from (content)": _digest(weights.values())}
 
 
-def _described(callback: Callback) -> list[Any]:
-    numbers = [each for each in vars(callback).items() if isinstance(each[1], int | float | str)]
-    return [type(callback).__name__, code_digest(type(callback)), numbers]
+def describe(value: Any, depth: int = 0) -> str:
+    """As the call that made it, such as `Curriculum(levels=[1, 2])`, as far as it shows that."""
+    inner = partial(describe, depth=depth + 1)
+    if isinstance(value, str | int | float | np.generic | None):
+        return repr(value.item() if isinstance(value, np.generic) else value)
+    if isinstance(value, np.ndarray | torch.Tensor) and not isinstance(
+        value.dtype, np.dtypes.ObjectDType
+    ):
+        return inner(value.tolist()) if np.prod(value.shape) <= 8 else f"array {_digest([value])}"
+    if isinstance(value, type) or depth > _DEEPEST:
+        return getattr(value, "__name__", type(value).__name__)
+    if isinstance(value, Mapping):
+        return _shortened(f"{{{_arguments(value, depth)}}}")
+    if isinstance(value, list | tuple | set | frozenset):
+        parts = map(inner, value)
+        return _shortened(
+            f"[{', '.join(parts if isinstance(value, list | tuple) else sorted(parts))}]"
+        )
+    if isinstance(value, partial):
+        parts_of_call = [*map(inner, value.args), _arguments(value.keywords, depth)]
+        return f"{inner(value.func)}({', '.join(filter(None, parts_of_call))})"
+    if isinstance(value, FunctionType):
+        return _function(value, depth)
+    return f"{type(value).__name__}({_arguments(_constructor_arguments(value), depth)})"
+
+
+def _function(function: FunctionType, depth: int) -> str:
+    """With the numbers and words that it takes from outside, and for a lambda, those within it."""
+    outside = {}
+    # A variable that is yet to be assigned has no value to read.
+    with suppress(ValueError):
+        variables = inspect.getclosurevars(function)
+        outside = {**variables.globals, **variables.nonlocals}
+    defaults = inspect.signature(function).parameters.values()
+    outside |= {each.name: each.default for each in defaults}
+    plain = {name: x for name, x in outside.items() if isinstance(x, str | int | float)}
+    name, code = function.__name__, function.__code__
+    if name == "<lambda>":
+        constants = (repr(x) for x in code.co_consts if isinstance(x, str | int | float | tuple))
+        name = f"lambda[{' '.join([*code.co_names, *constants])}]"
+    return f"{name}({_arguments(plain, depth)})"
+
+
+def _constructor_arguments(instance: Any) -> dict[str, Any]:
+    """The attributes that are named like its constructor's arguments, as scikit-learn has them."""
+    own = getattr(instance, "__dict__", {})
+    codes = (
+        getattr(vars(base).get("__init__"), "__code__", None) for base in type(instance).__mro__
+    )
+    names = (n for c in codes if c for n in c.co_varnames[: c.co_argcount + c.co_kwonlyargcount])
+    return {name: own[key] for name in names for key in (f"_{name}", name) if key in own}
+
+
+def _arguments(named: Mapping[Any, Any], depth: int) -> str:
+    kept = ((name, x) for name, x in named.items() if name not in _NOT_OF_THE_EXPERIMENT)
+    return ", ".join(f"{name}={describe(x, depth + 1)}" for name, x in kept)
+
+
+def _shortened(text: str) -> str:
+    if len(text) <= _LONGEST:
+        return text
+    return f"{text[:40]}... {hashlib.sha256(text.encode(errors='replace')).hexdigest()[:16]}"
+
+
+def _digest(arrays: Iterable[Any]) -> str:
+    digest = hashlib.sha256()
+    for array in arrays:
+        plain = array.detach().cpu().double() if isinstance(array, torch.Tensor) else array
+        digest.update(np.asarray(plain).tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _may_act(callback: Callback) -> bool:
+    """Lightning's bars, monitors, summaries and checkpoints only watch."""
+    cls = type(callback)
+    monitors = cls.__module__.startswith("lightning.") and cls.__name__.endswith(_WATCHERS)
+    return not (monitors or isinstance(callback, ProgressBar | Checkpoint))
+
+
+def _is_gymnasiums(entry_point: Any) -> bool:
+    return str(entry_point).startswith("gymnasium.")

@@ -26,10 +26,17 @@ class RunSummary(Callback):
         self._folder, self._budget, self._metrics, self._signals = folder, budget, metrics, signals
         self._started = False
 
+    def setup(self, trainer: Trainer, algorithm: Algorithm, stage: str) -> None:
+        # A rank that an outside launcher has started cannot know a new folder's number.
+        self._folder.path = trainer.strategy.broadcast(self._folder.path)
+
     def on_train_start(self, trainer: Trainer, algorithm: Algorithm) -> None:
-        self._summarize(trainer, "interrupted", starting=True)
+        # A folder needs a summary to count as a run, and its format must not run ahead of the rest.
+        if not self._folder.summary:
+            self._summarize(trainer, "interrupted", starting=True)
         if trainer.is_global_zero:
             self._folder.write_config()
+        self._summarize(trainer, "interrupted", starting=True)
         self._metrics.rewrite()
         for logger in trainer.loggers:
             # Under a key of its own, since a wandb sweep overwrites the keys that it sets.

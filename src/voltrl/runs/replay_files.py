@@ -29,6 +29,9 @@ class ReplayFiles:
     def save(self, trainer: Trainer, algorithm: Algorithm) -> None:
         env_steps, data = algorithm.progress.env_steps, algorithm.data
         if self._saved_at != env_steps and (state := data.replay_state()) is not None:
+            if self._saved_at is None:
+                # Only the first rank is sure to know a new folder's number.
+                self._folder = trainer.strategy.broadcast(self._folder)
             parts, own = data.replay_parts(), self._own(env_steps, trainer.global_rank)
             for name, make in parts.items():
                 if not self._part(name).exists():

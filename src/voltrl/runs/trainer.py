@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import CheckpointIO
+from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from voltrl.learning.progress_bar import StepsBar
@@ -73,11 +76,35 @@ def expected_device(arguments: dict[str, Any]) -> torch.device:
     if kind is None or not torch.get_device_module(kind).is_available():
         return torch.device("cpu")
     place = int(os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", 0)))
+    place = 0 if has_one_rank(arguments) else place
     if isinstance(devices, str) and "," in devices:
         devices = [int(each) for each in devices.split(",") if each.strip().isdigit()]
     if isinstance(devices, list) and place < len(devices):
         place = devices[place]
     return torch.device(kind, place % torch.get_device_module(kind).device_count())
+
+
+def has_one_rank(arguments: dict[str, Any]) -> bool:
+    """Whether the Trainer will train alone, whichever task of a launcher this process is."""
+    devices = arguments["devices"]
+    if str(devices) in ("auto", "-1"):
+        devices = torch.cuda.device_count() if _accelerator(arguments) in ("cuda", "gpu") else 1
+    if isinstance(devices, str) and "," in devices:
+        devices = [each for each in devices.split(",") if each.strip()]
+    one = len(devices) == 1 if isinstance(devices, list) else str(devices) == "1"
+    return one and arguments["num_nodes"] == 1 and arguments["strategy"] == "auto"
+
+
+@contextmanager
+def as_rank(arguments: dict[str, Any]) -> Iterator[int]:
+    """This process's rank. Lightning takes it from SLURM's task number, even for a lone rank."""
+    gate: Any = rank_zero_only
+    before = gate.rank
+    gate.rank = 0 if has_one_rank(arguments) else before
+    try:
+        yield gate.rank
+    finally:
+        gate.rank = before
 
 
 def _accelerator(arguments: dict[str, Any]) -> Any:

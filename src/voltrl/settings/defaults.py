@@ -46,8 +46,6 @@ class Command:
     use_tuned: bool = False
     tuned_family: str = ""
     """Where the task's tuned files are: the algorithm's family, and the environment's."""
-    names_folder: bool = False
-    """Its `run_dir` was made up from a hash, for a job of a sweep."""
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Command":

@@ -17,7 +17,8 @@ Entries = list
 
 GIVEN: dict[str, Any] = {}
 """The program's own objects, under the names that `objects.name_of` has given them."""
-DIGEST = re.compile(r"#[0-9a-f]{8}(?=>?$)")
+_TAG = re.compile(r"#([0-9a-f]{8}|object)(?=>?$)")
+DIGEST = _TAG
 
 _FIX = "Write it as module.Name, and run from a folder where that module can be imported."
 
@@ -32,7 +33,7 @@ def import_object(path: str, what: str = "", fix: Callable[[], str] = lambda: _F
         return GIVEN[path]
     if is_object(path):
         # A notebook that has been restarted may have defined it again.
-        module, _, name = DIGEST.sub("", path).partition(":")
+        module, _, name = untagged(path).partition(":")
         if module == "__main__" and hasattr(sys.modules[module], name):
             return getattr(sys.modules[module], name)
         raise SetupError(
@@ -49,7 +50,21 @@ def import_object(path: str, what: str = "", fix: Callable[[], str] = lambda: _F
 
 def is_object(path: str) -> bool:
     """Whether it is the name of a program's object, which another program cannot import."""
-    return DIGEST.search(path) is not None
+    return _TAG.search(path) is not None
+
+
+def untagged(name: str) -> str:
+    """An object's name as it is shown to the user. Other text stays as it is."""
+    return _TAG.sub("", name)
+
+
+def as_recorded(value: Any) -> Any:
+    """Settings as a run folder records them, where an object's tag would mean nothing."""
+    if isinstance(value, dict):
+        return {key: as_recorded(part) for key, part in value.items()}
+    if isinstance(value, list):
+        return [as_recorded(part) for part in value]
+    return _TAG.sub("#object", value) if isinstance(value, str) and value in GIVEN else value
 
 
 def find_object(path: str) -> Any:

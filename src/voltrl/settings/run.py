@@ -1,16 +1,13 @@
 """Settings of a run as a whole: its folder, budgets, machine and logger."""
 
-import hashlib
-import json
 import re
 import signal
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from voltrl.settings.algorithms import AlgoSettings
 from voltrl.settings.checks import SetupError
-from voltrl.settings.defaults import Flat, defaults_of, flatten
+from voltrl.settings.defaults import Flat, defaults_of
 from voltrl.settings.ranges import NonNegativeInt, Positive, PositiveInt, Range, Settings
 from voltrl.settings.references import MODEL_NAME
 
@@ -22,7 +19,11 @@ POSIX_SIGNALS = hasattr(signal, "pthread_sigmask")
 """Whether signals can be blocked and passed on. On Windows `os.kill` ends its target at once, and
 Ctrl-C and Ctrl-Break reach every process of the console anyway."""
 BUDGETS = ("total_steps", "total_episodes", "max_seconds", "stop_at_score")
-IN_NO_HASH = ("seed", "run_dir", "name", "worker.ray_address", "replay.memmap_dir", *BUDGETS)
+_MAY_CHANGE = (
+    *("run_dir", "name", *BUDGETS, "accelerator", "strategy", "devices", "num_nodes"),
+    *("threads", "workers", "backend", "worker", "trainer", "compile", "env.device"),
+    *("logger", "checkpoint", "registry", "eval", "replay.memmap_dir"),
+)
 
 
 @dataclass
@@ -34,7 +35,7 @@ class LoggerSettings(Settings, prefix="logger."):
     project: str = "voltrl"
     """The wandb project."""
     group: str | None = None
-    """The wandb group; by default the seeds of one configuration form a group."""
+    """The wandb group; by default the name of the folder that the run's folder is in."""
     name: str | None = None
     """The wandb run's name; by default it follows the run folder's."""
     online: bool = False
@@ -86,11 +87,11 @@ class RunSettings(Settings):
     """The top-level settings. A run ends at the first budget that it meets."""
 
     name: str | None = None
-    """How the default run folder's name starts; by default `<algo>-<env>`."""
+    """The folder in `lightning_logs` that holds the numbered runs; by default `<algo>-<env>`."""
     seed: Annotated[int, Range(at_least=0, at_most=2**32 - 1)] = 0
     """Seeds the weights, the environments and all sampling."""
     run_dir: str | None = None
-    """The run folder; by default `lightning_logs/<name>-<hash of the settings>/seed<N>`."""
+    """The folder to start or continue a run in; null starts `lightning_logs/<name>/version_<N>`."""
     init_from: str | None = None
     """A run folder, checkpoint or `name@version` whose weights to start from."""
     total_steps: PositiveInt | None = 1_000_000
@@ -142,12 +143,7 @@ def all_defaults(*classes: Any) -> Flat:
     return {k: v for prefix, cls in sections(*classes) for k, v in defaults_of(cls, prefix).items()}
 
 
-def path_of(config: dict[str, Any]) -> Path:
-    return Path(config["run_dir"] or default_path(config, Path("lightning_logs"))).expanduser()
-
-
-def default_path(config: dict[str, Any], home: Path) -> Path:
-    flat = flatten(config | {"command": {}})
-    settings = {key: value for key, value in flat.items() if key not in IN_NO_HASH}
-    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
-    return home / f"{config['name'] or 'run'}-{digest[:8]}" / f"seed{config['seed']}"
+def may_change(key: str) -> bool:
+    """Whether a run may go on with another value: one that says how long, where or how visibly."""
+    # The optimiser's state is of a kind that suits the precision.
+    return key != "trainer.precision" and not {key, key.partition(".")[0]}.isdisjoint(_MAY_CHANGE)

@@ -53,6 +53,15 @@ def is_run_folder(folder: Path) -> bool:
     return (folder / "summary.json").exists() and (folder / "checkpoints").is_dir()
 
 
+def run_folder_of(path: Path) -> Path | None:
+    """The run folder that a path is or lies in, with or without its checkpoints."""
+    for place in (path.absolute(), path.resolve()):
+        for folder in (place, *place.parents):
+            if is_run_folder(folder) or all((folder / x).exists() for x in _FILES_OF_A_RUN):
+                return folder
+    return None
+
+
 def import_from_here(received: bool, named: Iterable[str]) -> None:
     """Let `env.id=my_module:MyEnv` find a module in the current folder.
 

@@ -1,6 +1,7 @@
 import csv
 import json
 import shutil
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -12,14 +13,20 @@ from PIL import Image
 from scipy.stats import trim_mean
 
 from voltrl.cli import main
-from voltrl.runs.comparing import bootstrap_interval, interquartile_mean
+from voltrl.runs.comparing import group_runs, read_runs
+from voltrl.runs.curves import figure_of
+from voltrl.runs.intervals import bootstrap_interval, interquartile_mean
+from voltrl.runs.logged import read_metric
+from voltrl.settings import SetupError
 
 pytestmark = pytest.mark.slow
 
 
-def write_run(folder, scores, status="finished", **settings):
+def write_run(folder, scores, status="finished", summary=(), **settings):
     Path(folder).mkdir(parents=True)
-    Path(folder, "summary.json").write_text(json.dumps({"status": status}))
+    Path(folder, "summary.json").write_text(
+        json.dumps({"format": 2, "status": status, **dict(summary)})
+    )
     config = {"name": "a", "seed": folder, "env": {"id": "E"}, **settings}
     Path(folder, "config.yaml").write_text(yaml.safe_dump(config))
     rows = (f"{100 * n},{n},{score}\n{100 * n},{n}," for n, score in enumerate(scores, 1))
@@ -29,6 +36,15 @@ def write_run(folder, scores, status="finished", **settings):
 def read(name):
     with Path("report", name).open(newline="") as file:
         return list(csv.DictReader(file))
+
+
+def columns(*names):
+    return [tuple(row[name] for name in names) for row in read("table.csv")]
+
+
+def report(capsys):
+    main(["report", "runs"])
+    return " ".join(capsys.readouterr().out.split())
 
 
 @given(st.lists(st.floats(-1e3, 1e3), min_size=2, max_size=12).map(np.array))
@@ -51,9 +67,9 @@ def test_groups_are_ranked_and_labelled_by_what_tells_them_apart():
         write_run(f"runs/fast{seed}", scores, algo={"lr": "=2", "follows": 2, "same": 0})
     shutil.copytree("runs/slow4", "runs/slow4-again")
     main(["report", "runs", "--lowest"])
-    assert [row["runs"] for row in read("table.csv")] == ["5", "2"]
+    assert columns("runs", "seeds") == [("6", "5"), ("2", "2")]
     main(["report", "runs", "runs/slow0"])
-    table = [(r["group"], r["runs"], float(r["iqm"]), r["algo.lr"]) for r in read("table.csv")]
+    table = [(r["group"], r["seeds"], float(r["iqm"]), r["algo.lr"]) for r in read("table.csv")]
     assert [row[1:] for row in table] == [("2", 20, "'=2"), ("5", 4, "1")]
     assert [row[0].count("algo.") for row in table] == [1, 1]
     points = [
@@ -82,15 +98,157 @@ def test_a_curve_ends_where_an_unfinished_run_does():
     assert read("table.csv")[0]["unfinished"] == "1"
 
 
-def test_runs_without_a_result_are_counted_and_a_stub_gives_way_to_its_rerun(capsys):
+def test_every_difference_is_named_and_only_those_that_change_learning_part_runs(capsys):
+    base = {"algo": {"lr": 1, "n": 1}, "worker": {"inference": "auto", "restarts": 1}}
+    write_run("runs/0", [9], **base)
+    write_run("runs/1", [9], **base | {"algo": {"lr": 1.0, "n": 1}, "logger": {"kind": "wandb"}})
+    write_run("runs/2", [9], summary={"device": "cuda"}, **base)
+    write_run("runs/3", [8], **base | {"algo": {"lr": 2, "n": 2}})
+    write_run("runs/4", [7], **base | {"worker": {"inference": "learner", "restarts": 2}})
+    write_run("runs/5", [6], **base, env={"id": "E", "kwargs": {"size": None}})
+    write_run("runs/6", [5], summary={"origins": {"callbacks": "Curriculum()"}}, **base)
+    write_run("runs/7", [4], summary={"origins": {"env.deals (content)": "3f"}}, **base)
+    write_run("runs/8", [3], summary={"versions": {"voltrl": "0.1.0"}}, **base)
+    write_run("runs/9", [2], summary={"precision": "bf16-mixed"}, **base)
+    printed = report(capsys)
+    assert columns("seeds") == [("3",)] + [("1",)] * 7
+    differences = ["algo.lr", "algo.n", "worker.inference", "env.kwargs.size", "callbacks"]
+    differences += ["env.deals (content)", "voltrl version", "precision"]
+    assert sorted(list(read("table.csv")[0])[-8:]) == sorted(differences)
+    assert [key for key in [*differences, "device"] if key not in printed] == []
+    assert ("restarts" in printed, "logger" in printed) == (False, False)
+
+
+def test_all_runs_are_ranked_where_the_unfinished_one_ends(capsys):
+    write_run("runs/slow", [1, 2, 9], name="slow")
+    write_run("runs/fast", [3, 4], name="fast", status="interrupted")
+    assert "compared at 200 steps" in report(capsys)
+    wanted = [("fast", "4.0", "200", ""), ("slow", "2.0", "200", "9.0")]
+    assert columns("group", "iqm", "env_steps", "final_iqm") == wanted
+
+
+@pytest.mark.parametrize(
+    ("scores", "status", "counts"),
+    [
+        ([], "failed", ("1", "1")),
+        ([], "finished", ("1", "0")),
+        ([9], "failed", ("0", "1")),
+        ([9, "nan"], "finished", ("0", "1")),
+    ],
+)
+def test_a_group_is_not_ranked_by_its_surviving_seeds(scores, status, counts, capsys):
+    write_run("runs/0", [9, 9], name="risky")
+    write_run("runs/lost", scores, status, name="risky")
+    write_run("runs/2", [1, 1], name="safe")
+    write_run("runs/3", [], "failed", name="broken")
+    assert str(Path("runs/lost")) in report(capsys)
+    wanted = [("safe", "1", "1.0"), ("risky", "", "9.0"), ("broken", "", "")]
+    assert (columns("group", "rank", "iqm"), columns("no_result", "failed")[1]) == (wanted, counts)
+
+
+def test_a_repeat_is_no_further_seed_and_a_stub_gives_way_to_its_rerun(capsys):
     write_run("runs/0", [1], status="interrupted", seed=0)
-    write_run("runs/1", [1, 99], seed=0)
-    write_run("runs/2", [], status="failed")
-    write_run("runs/3", [], status="failed", name="b")
+    write_run("runs/1", [2, 99], seed=0)
+    write_run("runs/2", [2, 99], seed=0)
+    assert "is a repeat" in report(capsys)
+    assert columns("runs", "seeds", "repeats", "iqm", "low") == [("3", "1", "2", "99.0", "")]
+
+
+def test_a_seed_with_other_results_is_not_pooled_with_its_first_run(capsys):
+    for version, (seed, score) in enumerate([(0, 1), (0, 300), (1, 302), (2, 304)], 9):
+        write_run(f"runs/version_{version}", [score], seed=seed)
+    assert "Their code may differ" in report(capsys)
+    first, second = (f"a, from {Path('runs', x)}" for x in ("version_10", "version_9"))
+    assert columns("group", "seeds", "iqm") == [(first, "3", "302.0"), (second, "1", "1.0")]
+
+
+def test_of_groups_that_reached_the_goal_the_quicker_is_first():
+    stopped = {"summary": {"stopped_by": "stop_at_score"}, "stop_at_score": 10}
+    write_run("runs/0", [0, 0, 19], name="lucky", **stopped)
+    write_run("runs/1", [11], name="quick", **stopped)
+    write_run("runs/2", [0, 0, 0, 9], name="never", stop_at_score=10)
     main(["report", "runs"])
-    (row,) = read("table.csv")
-    assert (row["runs"], row["unfinished"], row["no_result"], row["iqm"]) == ("1", "0", "1", "99.0")
-    assert "Take care" in capsys.readouterr().out
+    assert columns("group", "reached_goal") == [("quick", "1"), ("lucky", "1"), ("never", "0")]
+
+
+def test_no_run_below_a_folder_is_passed_over(capsys):
+    write_run("runs/0", [1])
+    write_run("elsewhere", [3])
+    Path("runs/linked").symlink_to(Path("elsewhere").resolve())
+    report(capsys)
+    assert columns("seeds") == [("2",)]
+    Path("runs/0/defaults.json").write_text("{}")
+    Path("runs/0/summary.json").unlink()
+    with pytest.raises(SystemExit):
+        report(capsys)
+    assert "but no summary.json" in capsys.readouterr().err
+
+
+HEADER = "env_steps,wall_seconds,eval/score\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeffenv_steps, wall_seconds, eval/score \r\n1, 1, 3\r\n\r\n,,\r\n2, 2, 5\r\n",
+        HEADER + "2,2,5\n1,1,3\n",
+        HEADER + "1,1,3\n2,2,8\n2,3,5\n",
+        HEADER + "1,1,3\n2,2,5\n3,",
+    ],
+)
+def test_metrics_are_read_as_other_programs_save_them(text):
+    Path("metrics.csv").write_bytes(text.encode())
+    assert read_metric(Path("metrics.csv"), "eval/score", False).values["metric"].tolist() == [3, 5]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (HEADER.replace(",", ";") + "1;1;3\n", "line 1.*commas"),
+        ("A title\n" + HEADER + "1,1,3\n", "line 1.*column env_steps"),
+        (HEADER + "1,1,3,5\n", "line 2.*4 cells"),
+        (HEADER + "1,1,3\n2,2\n", "line 3.*2 cells"),
+        (HEADER + '1,1,"3,5"\n', "line 2.*3,5"),
+    ],
+)
+def test_metrics_that_could_be_misread_are_refused(text, cause):
+    Path("metrics.csv").write_text(text)
+    with pytest.raises(SetupError, match=cause):
+        read_metric(Path("metrics.csv"), "eval/score", True)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("summary.json", "[" * 100_000, "nested"),
+        ("summary.json", '{"format": 2, "origins": [1]}', "damaged"),
+        ("config.yaml", "a: &a [*a]", "aliases"),
+    ],
+    ids=["deep", "origins", "aliases"],
+)
+def test_a_record_that_is_no_runs_is_refused(name, text, cause):
+    write_run("runs/0", [1])
+    Path("runs/0", name).write_text(text)
+    with pytest.raises(SetupError, match=cause):
+        read_runs([Path("runs")], "eval/score")
+
+
+def test_names_stay_text_in_the_table_and_the_figure(capsys):
+    write_run("runs/0", [2], name=" =1+1")
+    write_run("runs/1", [1], name="_$x^$\x1b")
+    assert "\x1b" not in report(capsys)
+    assert columns("group") == [("' =1+1",), ("_$x^$\x1b",)]
+    figure = figure_of([("m", group_runs(read_runs([Path("runs")], "eval/score")))])
+    assert figure.subfigs[0].legends[0].get_texts()[1].get_text() == "_$x^$? (n=1)"
+
+
+def test_an_interval_over_many_seeds_takes_little_memory():
+    scores = np.random.default_rng(0).normal(size=(200, 1000))
+    tracemalloc.start()
+    bootstrap_interval(scores)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 50e6
 
 
 def test_a_curve_that_one_late_run_cuts_short_is_explained(capsys):

@@ -1,40 +1,58 @@
 """Reading run folders, and grouping them by the settings in which they differ."""
 
-import csv
-import json
-import logging
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from voltrl.runs.folder import DEFAULTS_FILE, read_record
+from voltrl.runs.folder import DEFAULTS_FILE, RunRecord, read_run
+from voltrl.runs.intervals import bootstrap_interval, interquartile_mean
+from voltrl.runs.logged import read_metric
 from voltrl.settings.checks import SetupError, suggest, unreadable
-from voltrl.settings.defaults import flatten
+from voltrl.settings.defaults import Flat, flatten
 
-_RESAMPLES = 2000
-AXES = ("env_steps", "wall_seconds")
 _POINTS = 200
-_NO_DIFFERENCE = ("seed", "run_dir", "logger", "checkpoint", "registry", "worker")
+# These say where a run is kept and how it is watched. None changes what it learns.
+_NO_DIFFERENCE = {
+    *("seed", "run_dir", "logger", "checkpoint", "registry", "replay.memmap_dir"),
+    *("worker.timeout", "worker.restarts", "worker.ray_address", "trainer.default_root_dir"),
+    *("trainer.enable_progress_bar", "trainer.enable_model_summary"),
+}
+_VERSION = "voltrl version"
+_NO_CALLBACKS = {"callbacks": "none"}
 
-_log = logging.getLogger(__name__)
 
-
-@dataclass
+@dataclass(eq=False)
 class Run:
     folder: Path
-    settings: dict[str, Any]
-    finished: bool
+    settings: Flat
+    """With what else shapes it: its callbacks, the content of its files, and voltrl's version."""
+    machine: Flat
+    """Its device and its libraries' versions, which do not make it another experiment."""
+    status: str
+    """As in its summary, or `failed` if its last value of the metric is not finite."""
+    goal: float | None
+    """The `stop_at_score` that ended it, if the metric is that score."""
     logged: dict[str, np.ndarray]
     """The `metric`, and the `AXES` beside it."""
+
+    @property
+    def finished(self) -> bool:
+        return self.status == "finished"
 
     @property
     def steps(self) -> float:
         """Where it last logged the metric; -1 if it never did."""
         return self.logged["env_steps"].max(initial=-1)
+
+    def at(self, step: float, name: str = "metric") -> float:
+        """Between two logged values it is interpolated, and after the last it stays there."""
+        return float(np.interp(min(step, self.steps), self.logged["env_steps"], self.logged[name]))
 
 
 @dataclass
@@ -43,17 +61,35 @@ class Group:
 
     environment: str
     label: str
-    settings: dict[str, Any]
-    """Those in which any groups of its environment differ."""
+    settings: Flat
+    """Those of its own in which any groups of its environment differ."""
+    unlabelled: list[str]
+    """The settings in which those groups differ, and which their labels do not show."""
     runs: list[Run]
-    no_result: int
-    """How many more never logged the metric."""
+    """One for each seed that has a result."""
+    repeats: list[Run]
+    """Those for which another run of the same seed stands."""
+    is_parted: bool
+    """Whether another group has the same settings, and other results for some of its seeds."""
+    no_result: list[Run] = field(default_factory=list)
+    """The seeds that have no value at `step`."""
+    step: float = np.inf
+    """Where its environment's runs are compared; infinite if each gives its last value."""
+    rank: int | None = None
+    """None if a seed has failed or has no result, since the others alone would flatter it."""
+
+    @property
+    def members(self) -> list[Run]:
+        return [*self.runs, *self.no_result, *self.repeats]
 
     @property
     def begins_late(self) -> bool:
         """Whether most of what was logged lies before the curve, which needs every run."""
         steps = [run.logged["env_steps"] for run in self.runs]
-        return bool((np.hstack(steps) < max(each[0] for each in steps)).mean() > 0.5)
+        return bool(steps and (np.hstack(steps) < max(each[0] for each in steps)).mean() > 0.5)
+
+    def compared(self, name: str = "metric") -> np.ndarray:
+        return np.array([run.at(self.step, name) for run in self.runs])
 
     def final(self, name: str = "metric") -> np.ndarray:
         return np.array([run.logged[name][-1] for run in self.runs])
@@ -79,24 +115,23 @@ def read_runs(paths: Iterable[Path], metric: str) -> list[Run]:
     """Those at or below these folders."""
     folders: dict[Path, Path] = {}
     for path in paths:
-        found = [file.parent for file in sorted(path.expanduser().rglob("summary.json"))]
-        found = [folder for folder in found if (folder / "config.yaml").is_file()]
-        if not found:
+        if not (found := sorted(_run_folders(path.expanduser()), key=_by_number)):
             raise SetupError(f"There is no run in {path}. Name run folders, or ones above them.")
         folders |= {folder.resolve(): folder for folder in found}
     runs, known = [], set[str]()
+    defaults: dict[str, Flat] = defaultdict(dict)
     for folder in folders.values():
-        columns, rows = _read_metrics(folder / "metrics.csv", metric)
+        record = read_run(folder)
+        run, columns = _read(folder, record, metric)
+        plain = _section(record.defaults, "plain", folder / DEFAULTS_FILE)
+        defaults[_kind(run)] |= {key: plain[key] for key in plain if key in run.settings}
+        runs.append(run)
         known.update(columns)
-        finished = read_record(folder / "summary.json").get("status") == "finished"
-        settings = flatten(read_record(folder / "config.yaml"))
-        logged = dict(zip(("metric", *AXES), rows.T, strict=True))
-        runs.append(Run(folder, settings, finished, logged))
-    _fill_in_later_settings(runs)
+    for run in runs:
+        # A run from before a setting was added had its default.
+        run.settings |= {k: v for k, v in defaults[_kind(run)].items() if k not in run.settings}
     if all(run.steps < 0 for run in runs):
         raise SetupError(f"No run has logged {metric}. {suggest(metric, known - {metric})}")
-    for run in (run for run in runs if run.steps < 0):
-        _log.warning("Warning: %s has logged no %s, and is left out.", run.folder, metric)
     return runs
 
 
@@ -105,93 +140,175 @@ def group_runs(runs: Sequence[Run], lowest_is_best: bool = False) -> list[Group]
     by_environment = defaultdict(list)
     for run in runs:
         kind = str(run.settings.get("env.class_path")).rpartition(".")[2].removesuffix("Settings")
-        by_environment[run.settings.get("env.id") or kind].append(run)
-    groups = []
-    for environment, own in by_environment.items():
-        keys = dict.fromkeys(key for run in own for key in run.settings)
-        varied = [k for k in keys if k.split(".")[0] not in _NO_DIFFERENCE and _kinds(own, [k]) > 1]
-        alike: dict[str, dict[Any, Run]] = defaultdict(dict)
-        for run in sorted(own, key=lambda run: (run.finished, run.steps), reverse=True):
-            first = alike[_values(run, varied)].setdefault(run.settings.get("seed"), run)
-            if first is not run:
-                _log.warning("Warning: %s repeats %s, and is left out.", run.folder, first.folder)
-        telling, found = _telling(own, varied), []
-        for by_seed in alike.values():
-            if not (members := [run for run in by_seed.values() if run.steps >= 0]):
-                continue
-            settings = {key: members[0].settings.get(key) for key in varied}
-            named = (key for key in telling if key in members[0].settings)
-            words = (str(settings[k]) if k == "name" else f"{k}={settings[k]}" for k in named)
-            label = ", ".join(words) or str(members[0].settings.get("name") or "run")
-            no_result = len(by_seed) - len(members)
-            found.append(Group(str(environment), label, settings, members, no_result))
-        found.sort(key=lambda g: float(interquartile_mean(g.final())), reverse=not lowest_is_best)
-        groups += found
-    return groups
+        by_environment[str(run.settings.get("env.id") or kind)].append(run)
+    return [
+        group
+        for environment, own in by_environment.items()
+        for group in _ranked(list(_groups(environment, own)), lowest_is_best)
+    ]
 
 
-def _fill_in_later_settings(runs: Sequence[Run]) -> None:
-    """Where an earlier voltrl made a run, it had the defaults of the settings that came since."""
+def _run_folders(path: Path) -> Iterator[Path]:
+    def refuse(error: OSError) -> None:
+        raise unreadable(error.filename, error) from error
 
-    def kind(run: Run) -> str:
-        return _values(run, ["model.class_path", "data.class_path", "env.class_path"])
+    for top, below, _ in os.walk(path, onerror=refuse) if path.is_dir() else ():
+        links = (Path(top, name) for name in below if Path(top, name).is_symlink())
+        for folder in (Path(top), *links):
+            missing = [x for x in ("summary.json", "config.yaml") if not (folder / x).is_file()]
+            if not missing:
+                yield folder
+            elif (folder / DEFAULTS_FILE).is_file() and (folder / "metrics.csv").is_file():
+                raise SetupError(
+                    f"{folder} holds a run's metrics, but no {missing[0]}. Restore that, or name "
+                    "only the other runs."
+                )
 
-    later: dict[str, dict[str, Any]] = defaultdict(dict)
-    for run in runs:
-        plain = read_record(run.folder / DEFAULTS_FILE).get("plain", {})
-        later[kind(run)] |= {key: plain[key] for key in plain if key in run.settings}
-    for run in runs:
-        run.settings |= {k: v for k, v in later[kind(run)].items() if k not in run.settings}
+
+def _by_number(folder: Path) -> str:
+    """So that version_10 comes after version_9."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(folder))
 
 
-def _telling(runs: Sequence[Run], varied: list[str]) -> list[str]:
+def _read(folder: Path, record: RunRecord, metric: str) -> tuple[Run, list[str]]:
+    """The run, and the names of all its metrics."""
+    summary, file = record.summary, folder / "summary.json"
+    versions = _section(summary, "versions", file)
+    settings = flatten(record.config) | _NO_CALLBACKS | flatten(_section(summary, "origins", file))
+    settings |= {_VERSION: versions.get("voltrl"), "precision": summary.get("precision")}
+    machine = {f"{name} version": number for name, number in versions.items()}
+    machine["device"] = summary.get("device")
+    status, goal = str(summary.get("status")), settings.get("stop_at_score")
+    stopped = summary.get("stopped_by") == "stop_at_score" and isinstance(goal, int | float)
+    columns, logged, diverged = read_metric(folder / "metrics.csv", metric, status == "finished")
+    goal = goal if stopped and metric == "eval/score" else None
+    return Run(folder, settings, machine, "failed" if diverged else status, goal, logged), columns
+
+
+def _section(record: dict[str, Any], key: str, file: Path) -> dict[str, Any]:
+    if not isinstance(section := record.get(key, {}), dict):
+        raise SetupError(f"{file} is damaged: its {key} are not a mapping. Restore it.")
+    return section
+
+
+def _kind(run: Run) -> str:
+    """What decides a run's settings and their defaults."""
+    keys = ("model.class_path", "data.class_path", "env.class_path", _VERSION)
+    return repr([run.settings.get(key) for key in keys])
+
+
+def _groups(environment: str, runs: list[Run]) -> Iterator[Group]:
+    keys = dict.fromkeys(key for run in runs for key in run.settings)
+    values = {
+        key: [_comparable(run.settings[key]) if key in run.settings else None for run in runs]
+        for key in keys
+        if _NO_DIFFERENCE.isdisjoint((key, key.partition(".")[0]))
+    }
+    varied = {key: column for key, column in values.items() if len(set(column)) > 1}
+    telling = _telling(varied)
+    unlabelled = [key for key in varied if key not in telling]
+    alike = defaultdict(list)
+    for place, run in enumerate(runs):
+        alike[tuple(column[place] for column in varied.values())].append(run)
+    for members in alike.values():
+        own = members[0].settings
+        settings = {key: own[key] for key in varied if key in own}
+        name = str(own.get("name") or "run")
+        words = (name if key == "name" else f"{key}={own[key]}" for key in telling if key in own)
+        label = ", ".join(words) or name
+        repeats = _with_repeats(members)
+        sets = _sets_of_seeds(list(repeats))
+        for seeds in sets:
+            named = f"{label}, from {seeds[0].folder}" if len(sets) > 1 else label
+            again = [repeat for run in seeds for repeat in repeats[run]]
+            yield Group(environment, named, settings, unlabelled, seeds, again, len(sets) > 1)
+
+
+def _comparable(value: Any) -> str:
+    """The same text for values that differ only in their spelling."""
+    if isinstance(value, dict):
+        return str(sorted((repr(key), _comparable(part)) for key, part in value.items()))
+    if isinstance(value, list):
+        return f"[{', '.join(map(_comparable, value))}]"
+    return repr(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _telling(varied: dict[str, list[str | None]]) -> list[str]:
     """Enough of the keys to tell the groups apart. Another algorithm brings dozens that differ."""
-    chosen = [key for key in varied if key == "name"]
-    while _kinds(runs, chosen) < _kinds(runs, varied):
-        chosen.append(max(varied, key=lambda key: _kinds(runs, [*chosen, key])))
+
+    def kinds(keys: Iterable[str]) -> int:
+        return len(set(zip(*(varied[key] for key in keys), strict=True)))
+
+    chosen, wanted = [key for key in varied if key == "name"], kinds(varied)
+    while kinds(chosen) < wanted:
+        chosen.append(max(varied, key=lambda key: kinds([*chosen, key])))
     return chosen
 
 
-def _values(run: Run, keys: Sequence[str]) -> str:
-    return json.dumps([run.settings.get(key) for key in keys], default=str)
+def _seed(run: Run) -> str:
+    return _comparable(run.settings.get("seed"))
 
 
-def _kinds(runs: Sequence[Run], keys: Sequence[str]) -> int:
-    return len({_values(run, keys) for run in runs})
+def _with_repeats(runs: list[Run]) -> dict[Run, list[Run]]:
+    """The runs that count, in their order, each with the runs of its seed that it stands for.
+
+    Those have the same results, or are unfinished attempts that it has overtaken.
+    """
+    repeats: dict[Run, list[Run]] = {}
+    furthest: dict[str, Run] = {}
+    same: dict[tuple, Run] = {}
+    for run in sorted(runs, key=lambda run: (run.finished, run.steps), reverse=True):
+        results = (_seed(run), *(run.logged[x].tobytes() for x in ("env_steps", "metric")))
+        first = furthest.setdefault(_seed(run), run)
+        counted = same.setdefault(results, run if run.finished else first)
+        repeats.setdefault(counted, []).extend([] if counted is run else [run])
+    return {run: repeats[run] for run in runs if run in repeats}
 
 
-def _read_metrics(path: Path, metric: str) -> tuple[Sequence[str], np.ndarray]:
-    """The file's columns; and [rows, 3], the metric and the axes wherever it is a finite number."""
-    if not path.is_file():
-        return [], np.zeros((0, 3))
-    try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            reader = csv.DictReader(file)
-            # A line that is still being written has cells missing.
-            found, axes = [], dict.fromkeys(AXES, "0")
-            for row in (row for row in reader if None not in row.values()):
-                # The first release wrote a callback's own metrics without the axes.
-                axes = {name: row[name] or before for name, before in axes.items()}
-                if row.get(metric):
-                    found.append([*map(float, (row[metric], *axes.values()))])
-            rows, columns = np.array(found), reader.fieldnames or []
-    except OSError as error:
-        raise unreadable(path, error) from error
-    except (KeyError, ValueError, csv.Error) as error:
-        raise SetupError(f"{path} is not as training wrote it ({error}). Restore it.") from error
-    rows = rows.reshape(-1, 3)
-    return columns, rows[np.isfinite(rows).all(1)]
+def _sets_of_seeds(runs: list[Run]) -> list[list[Run]]:
+    """Part runs so that no set has a seed twice.
+
+    Other results from the same settings and seed may come from edited code, which no record shows.
+    """
+    seen: Counter[str] = Counter()
+    by_turn, in_a_row = defaultdict(list), [dict[str, Run]()]
+    for run in runs:
+        by_turn[seen[seed := _seed(run)]].append(run)
+        seen[seed] += 1
+        if seed in in_a_row[-1]:
+            in_a_row.append({})
+        in_a_row[-1][seed] = run
+    # Neighbouring folders stay together, unless that takes more sets than are needed.
+    return min([list(each.values()) for each in in_a_row], list(by_turn.values()), key=len)
 
 
-def interquartile_mean(scores: np.ndarray) -> np.ndarray:
-    """Over the last axis, without the lowest and the highest quarter, each rounded down."""
-    runs = scores.shape[-1]
-    return np.sort(scores)[..., runs // 4 : runs - runs // 4].mean(-1)
+def _ranked(groups: list[Group], lowest_is_best: bool) -> list[Group]:
+    """At the last step that every unfinished run has reached."""
+    logged = [run for group in groups for run in group.runs if run.steps >= 0]
+    start = max((run.logged["env_steps"][0] for run in logged), default=0)
+    valued = {run for run in logged if run.finished or run.steps >= start}
+    step = min((run.steps for run in valued if not run.finished), default=np.inf)
+    for group in groups:
+        group.no_result = [run for run in group.runs if run not in valued]
+        group.runs, group.step = [run for run in group.runs if run in valued], step
+
+    def is_whole(group: Group) -> bool:
+        return not (group.no_result or any(run.status == "failed" for run in group.runs))
+
+    groups.sort(key=lambda group: (not is_whole(group), _shortfall(group, lowest_is_best)))
+    for rank, group in enumerate(filter(is_whole, groups), 1):
+        group.rank = rank
+    return groups
 
 
-def bootstrap_interval(scores: np.ndarray) -> np.ndarray:
-    """[2, ...]: the 95% percentile interval of that, by resampling the runs. NaN for one run."""
-    runs = scores.shape[-1]
-    draws = np.random.default_rng(0).integers(runs, size=(_RESAMPLES, runs))
-    interval = np.percentile(interquartile_mean(scores[..., draws]), [2.5, 97.5], axis=-1)
-    return interval if runs > 1 else interval * np.nan
+def _shortfall(group: Group, lowest_is_best: bool) -> tuple[float, float]:
+    """Less is better. How far a run overshot its goal is luck, so there the steps decide."""
+    if not group.runs:
+        return np.inf, np.inf
+    scores = [
+        run.goal if run.goal is not None and run.steps <= group.step else run.at(group.step)
+        for run in group.runs
+    ]
+    # Rounded, so that the means of equal goals are equal.
+    score = float(f"{interquartile_mean(np.array(scores)):.12g}")
+    return score if lowest_is_best else -score, float(np.median(group.compared("env_steps")))

@@ -4,7 +4,8 @@ import textwrap
 from collections.abc import Sequence
 from io import BytesIO
 
-from voltrl.runs.comparing import AXES, Group
+from voltrl.runs.comparing import Group
+from voltrl.runs.logged import AXES
 from voltrl.settings.checks import missing_extra
 from voltrl.settings.importing import DIGEST
 
@@ -19,13 +20,16 @@ except ModuleNotFoundError as error:
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _DASHES = ("-", "--", ":")
 MOST_CURVES = 12
+_DPI, _MOST_PIXELS_HIGH = 200, 12_000
 _STYLE = {
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.grid": True,
     "grid.alpha": 0.25,
+    # Labels are users' text, in which a dollar or a backslash is only that.
     "text.parse_math": False,
+    "text.usetex": False,
     # TrueType, since many publishers refuse Type 3.
     "pdf.fonttype": 42,
 }
@@ -37,7 +41,8 @@ _NAMES = {
 
 
 def draw(groups: Sequence[Group], metric: str, log_steps: bool = False) -> dict[str, bytes]:
-    """By their suffixes. Each environment has a row, with its best `MOST_CURVES` groups."""
+    """By their suffixes. Each environment has a row, with its first `MOST_CURVES` groups."""
+    groups = [group for group in groups if group.runs]
     environments = list(dict.fromkeys(group.environment for group in groups))
     rows = [[g for g in groups if g.environment == name][:MOST_CURVES] for name in environments]
     figure = figure_of([(metric, row) for row in rows])
@@ -48,21 +53,27 @@ def draw(groups: Sequence[Group], metric: str, log_steps: bool = False) -> dict[
         steps.xaxis.set_major_formatter(EngFormatter(sep=""))
         steps.xaxis.set_minor_formatter("")
     files = {suffix: BytesIO() for suffix in ("pdf", "png")}
+    dpi = min(_DPI, _MOST_PIXELS_HIGH / figure.get_figheight())
     with rc_context(_STYLE):  # type: ignore[arg-type]
         for suffix, file in files.items():
-            figure.savefig(file, format=suffix, dpi=200)
+            figure.savefig(file, format=suffix, dpi=dpi)
     return {suffix: file.getvalue() for suffix, file in files.items()}
 
 
 def figure_of(rows: Sequence[tuple[str, Sequence[Group]]]) -> Figure:
     """Each row has one metric of some groups, against steps and against time."""
-    heights = [2.6 + 0.17 * -(-len(groups) // _columns(groups)) for _, groups in rows]
+    heights = [2.6 + 0.17 * _lines_of_legend(groups) for _, groups in rows]
     with rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure((6.75, sum(heights)), layout="constrained")
         parts = figure.subfigures(len(rows), squeeze=False, height_ratios=heights)[:, 0]
         for part, (metric, groups) in zip(parts, rows, strict=True):
             _draw_row(part, groups, _NAMES.get(metric, metric))
     return figure
+
+
+def printable(text: str) -> str:
+    """Without control characters, which a font lacks and a terminal would obey."""
+    return "".join(each if each.isprintable() else "?" for each in text)
 
 
 def _draw_row(figure: Figure, groups: Sequence[Group], name: str) -> None:
@@ -77,9 +88,9 @@ def _draw_row(figure: Figure, groups: Sequence[Group], name: str) -> None:
             style = {"color": _COLOURS[colour], "marker": "o" if len(x) == 1 else None}
             panel.plot(x / scale, middle, ls=_DASHES[dashes], lw=1.4, **style)
             panel.fill_between(x / scale, low, high, color=_COLOURS[colour], alpha=0.15, lw=0)
-    panels[0].set(xlabel="Environment steps", ylabel=name)
+    panels[0].set(xlabel="Environment steps", ylabel=printable(name))
     panels[0].set_title(
-        DIGEST.sub("", groups[0].environment).removeprefix("__main__:"),
+        printable(DIGEST.sub("", groups[0].environment)).removeprefix("__main__:"),
         loc="left",
         fontweight="bold",
     )
@@ -88,10 +99,35 @@ def _draw_row(figure: Figure, groups: Sequence[Group], name: str) -> None:
     for panel in panels:
         panel.set_xlim(left=0)
         panel.xaxis.set_major_locator(MaxNLocator(5))
-    labels = [textwrap.fill(f"{group.label} (n={len(group.runs)})", 100) for group in groups]
-    options = {"ncols": _columns(groups), "frameon": False}
-    figure.legend(panels[0].lines, labels, loc="outside lower center", **options)
+    labels = [_label(group) for group in groups]
+    options = {"ncols": _columns(groups), "frameon": False, "title": _other_differences(groups)}
+    # The labels are set afterwards, since Matplotlib may hide one that starts with an underscore.
+    blank = [" "] * len(labels)
+    legend = figure.legend(panels[0].lines, blank, loc="outside lower center", **options)
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set_text(label)
+
+
+def _label(group: Group) -> str:
+    failed = sum(run.status == "failed" for run in group.runs)
+    flaws = {"failed": failed, "more with no result": len(group.no_result)}
+    counts = [f"n={len(group.runs)}", *(f"{count} {x}" for x, count in flaws.items() if count)]
+    return f"{_lines(group.label, 85)} ({', '.join(counts)})"
+
+
+def _other_differences(groups: Sequence[Group]) -> str:
+    keys = groups[0].unlabelled
+    return _lines(f"The groups also differ in {', '.join(keys)}", 100) if keys else ""
+
+
+def _lines(text: str, width: int) -> str:
+    return textwrap.fill(printable(text), width, max_lines=3, placeholder=" ... (see table.csv)")
+
+
+def _lines_of_legend(groups: Sequence[Group]) -> int:
+    lines = sum(len(_label(group).splitlines()) for group in groups)
+    return -(-lines // _columns(groups)) + len(_other_differences(groups).splitlines())
 
 
 def _columns(groups: Sequence[Group]) -> int:
-    return max(1, min(3, 95 // (14 + max(len(group.label) for group in groups))))
+    return max(1, min(3, 95 // (8 + max(len(_label(group)) for group in groups))))

@@ -7,7 +7,7 @@ from io import BytesIO
 from voltrl.runs.comparing import Group
 from voltrl.runs.logged import AXES
 from voltrl.settings.checks import missing_extra
-from voltrl.settings.importing import DIGEST
+from voltrl.settings.importing import untagged
 
 try:
     from matplotlib import rc_context
@@ -90,7 +90,7 @@ def _draw_row(figure: Figure, groups: Sequence[Group], name: str) -> None:
             panel.fill_between(x / scale, low, high, color=_COLOURS[colour], alpha=0.15, lw=0)
     panels[0].set(xlabel="Environment steps", ylabel=printable(name))
     panels[0].set_title(
-        printable(DIGEST.sub("", groups[0].environment)).removeprefix("__main__:"),
+        printable(untagged(groups[0].environment)).removeprefix("__main__:"),
         loc="left",
         fontweight="bold",
     )

@@ -192,12 +192,6 @@ def test_probabilities_are_those_of_sampling_and_obey_the_mask():
     assert policy.action_probabilities(0, action_masks=mask) == pytest.approx(wanted)
     assert policy.action_probabilities([0, 1], action_masks=[mask] * 2).shape == (2, 5)
     assert np.exp(policy.log_prob(0, [1, 2], action_masks=mask)) == pytest.approx(0.6)
-    with pytest.warns(UserWarning, match="Pass action_masks=") as caught:
-        assert policy.predict(0)[0].tolist() == [1, 1]
-    assert caught[0].filename == __file__
-    with pytest.warns(UserWarning, match="allows nothing") as caught:
-        actions, _ = policy.predict([0, 0], action_masks=[mask, [1, 1, 0, 0, 0]])
-    assert actions[0].tolist() == [1, 2] and caught[0].filename == __file__
 
 
 def test_a_continuous_action_has_a_density():

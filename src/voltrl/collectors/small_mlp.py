@@ -94,7 +94,7 @@ class SmallMLP:
         """The `raw_action` and `log_prob` of all those steps, each [envs, steps, agents, ...]."""
         outputs, raw = (torch.from_numpy(np.concatenate(x)) for x in (self._outputs, self._raw))
         if self._continuous:
-            log_prob = Gaussians(outputs, self._head.log_std).log_prob(raw)
+            log_prob = Gaussians(outputs, self._head.log_std, free=self._head.free).log_prob(raw)
         else:
             log_prob = Categoricals(outputs[:, None]).log_prob(raw := raw[:, None])
         shape = (len(self._raw), -1, self._group.agents)

@@ -62,7 +62,7 @@ class Acting(nn.Module):
 
     Its inputs are each array of `observation` and `shared`, by its dotted path; `action_mask` if
     there is one; and with memory, `memory` and `episode_start`. Its outputs are each array of
-    `action`, and any `next_memory`.
+    `action`, and any `next_memory`. It fails on a mask that allows nothing.
     """
 
     def __init__(self, policy: Policy, group: str) -> None:
@@ -95,7 +95,8 @@ class Acting(nn.Module):
         rest = dict(list(zip(self.examples, inputs, strict=True))[len(self.paths) :])
         memory = (rest["memory"], [rest["episode_start"]]) if "memory" in rest else ()
         prepared = self.network.prepare(seen)
-        distribution, rnn_state = self.network.act(prepared, rest.get("action_mask"), *memory)
+        mask = self._checked(rest["action_mask"]) if "action_mask" in rest else None
+        distribution, rnn_state = self.network.act(prepared, mask, *memory)
         head, raw = getattr(self.network, "action_head", None), distribution.mode()
         parts = (
             head.parts(raw).values()
@@ -103,6 +104,12 @@ class Acting(nn.Module):
             else [self.network.to_action(raw)]
         )
         return (*parts,) if rnn_state is None else (*parts, rnn_state)
+
+    def _checked(self, mask: Tensor) -> Tensor:
+        """ONNX has no assertion, so a mask that allows nothing is made an index out of range."""
+        choices = mask.split(spaces.choice_counts(self.network.group.action), 1)
+        empty = torch.stack([flags.long().sum(1) == 0 for flags in choices], 1).long().sum(1)
+        return mask & (torch.ones(1).index_select(0, empty) > 0)[:, None]
 
 
 def _names(paths: list[spaces.Path]) -> list[str]:

@@ -71,10 +71,20 @@ def _along_options(operation: Callable[[Tensor, int], Tensor], grid: Tensor) -> 
 
 
 class Gaussians:
-    """Independent normal variables, from means [rows, size] and logs of their deviations."""
+    """Independent normal variables, from means [rows, size] and logs of their deviations.
 
-    def __init__(self, mean: Tensor, log_std: Tensor, limit: Tensor | float = math.inf) -> None:
-        self.mean, self.log_std, self._limit = mean, log_std, limit
+    If some have bounds of zero width, `free` [size] flags the others. Only those count in a density
+    or an entropy, since no draw changes the rest.
+    """
+
+    def __init__(
+        self,
+        mean: Tensor,
+        log_std: Tensor,
+        limit: Tensor | float = math.inf,
+        free: Tensor | None = None,
+    ) -> None:
+        self.mean, self.log_std, self._limit, self.free = mean, log_std, limit, free
 
     def mode(self) -> Tensor:
         return self.mean
@@ -88,13 +98,17 @@ class Gaussians:
 
     def log_prob(self, raw: Tensor) -> Tensor:
         deviations = (raw - self.mean) / self.log_std.exp()
-        return -(deviations.square() / 2 + self.log_std + _LOG_SQRT_TAU).sum(-1)
+        return -self.total(deviations.square() / 2 + self.log_std + _LOG_SQRT_TAU)
 
     def entropy(self) -> Tensor:
-        return (self.log_std + _LOG_SQRT_TAU + 0.5).sum(-1).expand(len(self.mean))
+        return self.total(self.log_std + _LOG_SQRT_TAU + 0.5).expand(len(self.mean))
 
     def out_of_bounds(self) -> Tensor:
-        return (self.mean.abs() - self._limit).relu().square().sum(-1)
+        return self.total((self.mean.abs() - self._limit).relu().square())
+
+    def total(self, terms: Tensor) -> Tensor:
+        """The sum of [..., size] over the free variables."""
+        return (terms if self.free is None else terms * self.free).sum(-1)
 
 
 class Mixed:
@@ -198,6 +212,7 @@ class BoxHead(nn.Module):
     centre: Tensor
     half_width: Tensor
     limit: Tensor
+    free: Tensor | None
 
     def __init__(self, features: int, space: Box, initial_std: float) -> None:
         super().__init__()
@@ -212,9 +227,11 @@ class BoxHead(nn.Module):
         constants["limit"] = torch.where(bounded, 1, math.inf)
         for name, constant in constants.items():
             self.register_buffer(name, constant, persistent=False)
+        any_fixed = np.any(space.low == space.high)
+        self.register_buffer("free", low < high if any_fixed else None, persistent=False)
 
     def forward(self, features: Tensor, mask: None) -> Gaussians:
-        return Gaussians(self.linear(features), self.log_std, self.limit)
+        return Gaussians(self.linear(features), self.log_std, self.limit, self.free)
 
     def to_action(self, raw: Tensor) -> Tensor:
         action = torch.addcmul(self.centre, raw.to(self.centre.dtype), self.half_width)
@@ -222,7 +239,7 @@ class BoxHead(nn.Module):
 
     def to_raw(self, action: Tensor) -> Tensor:
         flat = action.reshape(len(action), len(self.low))
-        return ((flat - self.centre) / self.half_width).float()
+        return ((flat - self.centre) / self.half_width).where(self.half_width > 0, 0).float()
 
 
 class CompositeHead(nn.Module):
@@ -242,7 +259,9 @@ class CompositeHead(nn.Module):
             self.choices = DiscreteHead(features, options, settings.initial_logits)
         if self._drawn:
             low, high = np.hstack([_bounds(part) for _, part in self._drawn])
-            self.numbers = BoxHead(features, Box(low, high, dtype=np.float64), settings.initial_std)
+            self.numbers = BoxHead(
+                features, Box(low, high, dtype=np.float64), settings.initial_std or 1.0
+            )
 
     def forward(self, features: Tensor, mask: Tensor | None) -> Categoricals | Gaussians | Mixed:
         if self.choices is None or self.numbers is None:
@@ -288,7 +307,7 @@ def make_head(features: int, space: Space, settings: PolicySettings) -> ActionHe
     if isinstance(space, Discrete | MultiDiscrete | MultiBinary):
         return DiscreteHead(features, space, settings.initial_logits)
     if isinstance(space, Box) and space.dtype in (np.float32, np.float64):
-        return BoxHead(features, space, settings.initial_std)
+        return BoxHead(features, space, settings.initial_std or 1.0)
     return CompositeHead(features, space, settings)
 
 

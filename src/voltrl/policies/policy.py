@@ -1,7 +1,6 @@
 """The policy of a whole environment, and its interface for NumPy observations."""
 
 import math
-import warnings
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
@@ -26,12 +25,12 @@ from voltrl.settings.importing import class_path
 
 _WIDE_LAYER = 256
 _NO_MASK = (
-    "This policy was trained with action masks and was given none, so it may choose a forbidden "
-    "action. Pass action_masks=info['action_mask'] or env.action_masks(), or use voltrl.evaluate."
+    "This policy was trained with action masks and was given none. Pass "
+    "action_masks=info['action_mask'] or env.action_masks(); or all true, if nothing is forbidden."
 )
 _EMPTY_MASK = (
-    "An action mask allows nothing, so the answer for it rests on a forbidden action. "
-    "Allow at least one option of each choice; true means allowed."
+    "An action mask allows nothing. Allow at least one option of each choice, where true means "
+    "allowed, and leave out the agents whose episodes have ended."
 )
 
 
@@ -106,6 +105,7 @@ class Policy(nn.Module):
             episode_start: true for each observation whose memory is to be cleared first.
             deterministic: take the likeliest action instead of sampling one.
             action_masks: true for each allowed option; by default the observation's `action_mask`.
+                A policy that was trained with masks needs one.
             group: whose observation this is, if the environment has several groups.
             shared: the observation common to all agents, if the environment has one.
 
@@ -195,7 +195,7 @@ class Policy(nn.Module):
         inputs = network.prepare(seen)
         rows, options = math.prod(batch), {}
         if network.value_takes_mask:
-            options["mask"] = self._mask(network, observation, action_masks, rows, depth=4)
+            options["mask"] = self._mask(network, observation, action_masks, rows)
         value = network.value(inputs, *self._memory(network, rows, state, episode_start), **options)
         return value.cpu().numpy().reshape(batch)[()]
 
@@ -205,24 +205,25 @@ class Policy(nn.Module):
         group = self._group_name(group)
         network, (batch, seen) = self.networks[group], self._read(group, observation, shared)
         rows = math.prod(batch)
-        mask = self._mask(network, observation, masks, rows, depth=5)
+        mask = self._mask(network, observation, masks, rows)
         memory = self._memory(network, rows, state, starts)
-        return network, batch, *network.act(network.prepare(seen), mask, *memory)
+        distribution, rnn_state = network.act(network.prepare(seen), mask, *memory)
+        choices = getattr(distribution, "choices", distribution)
+        # NaN would give the first option, whether or not it is allowed.
+        if isinstance(choices, Categoricals) and choices.log_probs.isnan().any():
+            raise SetupError("The policy's output is NaN. Pass observations of finite numbers.")
+        return network, batch, distribution, rnn_state
 
-    def _mask(
-        self, network: Network, observation: Any, masks: Any, rows: int, depth: int
-    ) -> Tensor | None:
-        """The user's call is `depth` frames up, behind the public method and its decorator."""
+    def _mask(self, network: Network, observation: Any, masks: Any, rows: int) -> Tensor | None:
         if masks is None and network.group.masked:
             masks = observation.get("action_mask") if isinstance(observation, Mapping) else None
             if masks is None:
-                warnings.warn(_NO_MASK, stacklevel=depth)
+                raise SetupError(_NO_MASK)
         if masks is None or not spaces.choice_counts(network.group.action):
             return None
         flags = read_mask(masks, rows, network.group.action)
-        # Not an error, since a batch may hold agents whose episodes have ended.
         if allows_nothing(flags, network.group.action):
-            warnings.warn(_EMPTY_MASK, stacklevel=depth)
+            raise SetupError(_EMPTY_MASK)
         return torch.tensor(flags, device=self.device)
 
     def _group_name(self, group: str | None) -> str:

@@ -6,7 +6,13 @@ from harness import evaluate, logged, needs_qt, play, train
 
 import voltrl
 from voltrl.envs.making import make_env
-from voltrl.settings import GymSettings, MujocoSettings, ProcgenSettings, SetupError
+from voltrl.settings import (
+    EnvPoolSettings,
+    GymSettings,
+    MujocoSettings,
+    ProcgenSettings,
+    SetupError,
+)
 
 
 def test_a_hopper_trained_without_its_alive_bonus_reports_gymnasiums_own_return(capsys):
@@ -66,3 +72,24 @@ def test_procgen_says_which_libraries_it_lacks(monkeypatch):
     monkeypatch.setattr("voltrl.envs.envpool.find_library", lambda name: None)
     with pytest.raises(SetupError, match="libqt5gui5"):
         make_env(ProcgenSettings(), [0])
+
+
+@pytest.mark.parametrize(
+    ("env", "wanted"),
+    [
+        (ProcgenSettings(), 500),
+        (ProcgenSettings(num_levels=9, kwargs={"start_level": 4}), 13),
+        (EnvPoolSettings("CoinrunEasy-v0", kwargs={"num_levels": 9}), 9),
+        (ProcgenSettings(eval_levels="training"), 0),
+    ],
+)
+def test_procgen_is_evaluated_on_the_levels_after_trainings(env, wanted, monkeypatch):
+    def make(name, start_level=0, **_):
+        raise ValueError(f"it starts at {start_level}.")
+
+    monkeypatch.setattr("voltrl.envs.envpool.find_library", lambda name: name)
+    monkeypatch.setattr("envpool.list_all_envs", lambda: [env.id])
+    monkeypatch.setattr("envpool.make_gymnasium", make)
+    # Twice, as a checkpoint holds evaluation's settings.
+    with pytest.raises(SetupError, match=rf"it starts at {wanted}\."):
+        make_env(env.for_eval().for_eval(), [0])

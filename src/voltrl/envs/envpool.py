@@ -20,6 +20,9 @@ from voltrl.envs.masks import read_mask, shows_mask
 from voltrl.settings import EnvPoolSettings, ProcgenSettings, SetupError
 from voltrl.settings.checks import suggest
 
+# Procgen numbers its levels with signed 32-bit integers.
+_LEVELS = 2**31 - 1
+
 
 class EnvPoolEnv(BatchedEnv):
     def __init__(self, settings: EnvPoolSettings, seeds: Sequence[int]) -> None:
@@ -28,6 +31,9 @@ class EnvPoolEnv(BatchedEnv):
             hint = suggest(settings.id, tasks)
             raise SetupError(f"env.id={settings.id} is not an EnvPool task. {hint}")
         arguments = {"num_threads": min(len(seeds), torch.get_num_threads()), **settings.kwargs}
+        if settings.levels == "unseen" and (count := arguments.get("num_levels", 0)) > 0:
+            first = arguments.get("start_level", 0) + count
+            arguments |= {"start_level": first, "num_levels": _LEVELS - first}
         if settings.max_episode_steps is not None:
             arguments["max_episode_steps"] = settings.max_episode_steps
         if settings.render:
@@ -66,7 +72,7 @@ class EnvPoolEnv(BatchedEnv):
         batch = spaces.as_raw(self._group.action, actions[AGENTS][:, 0])
         self._observations, *results, info = self._pool.step(batch)
         self._legal = info.get("legal_action_mask")
-        self.info_stats.record_batch(info)
+        self.info_stats.record_batch({k: x for k, x in info.items() if k != "players"})
         return single_agent_outcome(*results)
 
     def reset_envs(self, which: Tensor) -> None:

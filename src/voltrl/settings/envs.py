@@ -1,6 +1,6 @@
 """Settings of each kind of environment."""
 
-from dataclasses import KW_ONLY, dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from types import ModuleType
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -172,6 +172,22 @@ class EnvPoolSettings(EnvSettings):
     """Arguments for `envpool.make`."""
     obey_observed_mask: bool = True
     """Take the observation's `action_mask`, or the info's `legal_action_mask`, for the mask."""
+    levels: Literal["training", "unseen"] = "training"
+    """In a task that has `num_levels`: play those, or all the levels that come after them."""
+    eval_levels: Literal["training", "unseen"] = "unseen"
+    """What `levels` is in evaluation."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if fixed := sorted({"seed", "env_seed"} & self.kwargs.keys()):
+            raise SetupError(
+                f"Under env.kwargs.{fixed[0]}, evaluation would repeat training's episodes. "
+                "Set seed instead."
+            )
+
+    def for_eval(self) -> Self:
+        limited = self.kwargs.get("num_levels", getattr(self, "num_levels", 0))
+        return replace(self, levels=self.eval_levels) if limited else self
 
 
 @dataclass
@@ -184,7 +200,7 @@ class ProcgenSettings(EnvPoolSettings):
     id: str = "CoinrunEasy-v0"
     _: KW_ONLY
     num_levels: NonNegativeInt = 500
-    """How many levels there are, in training and in evaluation alike; 0 is no limit."""
+    """How many levels are trained on; 0 is no limit."""
 
 
 @dataclass

@@ -3,6 +3,7 @@
 import ctypes
 import multiprocessing
 import os
+import random
 import signal
 import sys
 import time
@@ -412,7 +413,7 @@ class Flawed(Tiny):
     """Ends by chance or at a time limit, and has the one named fault."""
 
     observation_space = spaces.Box(0, 1, (1,))
-    unseeded = np.random.default_rng(0)
+    unseeded = random.SystemRandom()
 
     def __init__(self, fault=None):
         self.fault = fault

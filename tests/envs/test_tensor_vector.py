@@ -3,14 +3,15 @@
 import numpy as np
 import pytest
 import torch
-from harness import learn, logged, play
+from gymnasium.vector import AutoresetMode
+from harness import fit, learn, logged, play
 from tiny_tensors import Lab, Pointing
 
 import voltrl
 from voltrl.cli import main
+from voltrl.envs.detecting import as_env_settings
 from voltrl.envs.making import make_env
-from voltrl.envs.tensor_vector import _warn_of_assumed_mode
-from voltrl.settings import GymSettings, SetupError
+from voltrl.settings import GymSettings, SetupError, TransitionSettings
 
 ONES = torch.ones(7, 4, 1, 1)
 
@@ -44,10 +45,37 @@ def test_an_ending_shows_the_last_observation_and_the_next_step_the_first(kind):
     assert after["terminated"].nonzero()[:, :2].tolist() == [[2, 4]]
 
 
-def test_without_a_last_observation_the_one_before_stands_in():
-    steps = play(pointing(final=False), ONES)
-    assert ages(steps)[0] == [0, 1, 2, 0, 1, 2, 0]
-    assert ages(steps["next"])[0] == [1, 2, 2, 1, 2, 2, 1]
+class Blind(Pointing):
+    def __init__(self, num_envs=4):
+        super().__init__(num_envs, final=False)
+        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
+
+    def step(self, action):
+        ages = self._ages.float()
+        seen, _, *rest = super().step(action)
+        return seen, ages + 1, *rest
+
+
+@pytest.mark.parametrize("steps", [1, 2, 7])
+def test_without_a_last_observation_the_step_to_a_time_limit_is_dropped(steps):
+    run = fit(as_env_settings(Blind, {"num_envs": 4}), 14 // steps, steps=steps)
+    buffer = voltrl.TransitionBuffer(
+        TransitionSettings(64 * 4, 1), run.policy.env_spec.groups["agents"], 0
+    )
+    learned = [[] for _ in range(4)]
+    for rollout in run.rollouts:
+        buffer.add(rollout.groups["agents"], rollout.restarted)
+        rows = rollout.groups["agents"].steps
+        age = rows["observation"][..., 1]
+        for env, at in rows["valid"].nonzero().tolist():
+            learned[env].append(age[env, at].item())
+            assert rows["reward"][env, at] == age[env, at] + 1
+            assert rows["terminated"][env, at] or age[env, at + 1] == age[env, at] + 1
+    # The first is cut off after three steps, and the third terminates after five.
+    assert (learned[0][:8], learned[2][:10]) == ([0, 1] * 4, [0, 1, 2, 3, 4] * 2)
+    drawn = buffer.sample(1)
+    now, later = drawn.steps["observation"][:, 1].chunk(2)
+    assert (drawn.terminated | (later == now + 1)).all()
 
 
 def test_an_episodes_figures_are_those_of_its_last_step_and_not_of_the_next_ones_first():
@@ -90,12 +118,10 @@ def test_check_passes_one_instance(capsys):
     assert "num_envs=1" not in capsys.readouterr().out
 
 
-def test_an_autoreset_mode_that_is_only_assumed_is_pointed_out(caplog):
-    _warn_of_assumed_mode.cache_clear()
-    play(pointing(), ONES)
-    assert not caplog.text
-    play(pointing(final=False), ONES)
-    assert caplog.text.count("is taken to reset within the step") == 1
+def test_an_autoreset_mode_that_is_neither_declared_nor_evident_is_refused():
+    assert play(pointing(), ONES)["next", "done"].any()
+    with pytest.raises(SetupError, match=r"Set its metadata\['autoreset_mode'\]"):
+        play(pointing(final=False), ONES)
 
 
 def test_what_it_cannot_do_or_gives_wrongly_is_refused():

@@ -83,11 +83,10 @@ def test_a_score_that_is_not_there_is_refused_before_anything_is_saved(score, sa
     assert list(Path().rglob("*.ckpt")) == []
 
 
-def test_a_misspelt_sum_and_a_flag_that_is_never_false_are_pointed_out(caplog):
+def test_a_flag_that_is_never_false_is_pointed_out(caplog):
     class Silent(Reporting):
         def info(self):
             return {key: x for key, x in super().info().items() if np.any(x)}
 
-    learn(Silent, 256, settings={"env.info_sums": ["costs"]})
-    assert "env.info_sums has costs, and the info has only cost" in caplog.text
+    learn(Silent, 256)
     assert "info/is_success leaves out the episodes that lack it" in caplog.text

@@ -150,7 +150,7 @@ class TrajectoryBuilder:
 
     def _everyone_acts(self, before: TensorDict, after: TensorDict) -> bool:
         """A time limit before the last step counts against it: that needs a step of its own."""
-        if after["truncated"][:, :-1].any():
+        if after["truncated"][:, :-1].any() or ("blind" in after and after["blind"].any()):
             return False
         if not self._takes_turns:
             return True
@@ -206,9 +206,15 @@ class TrajectoryBuilder:
         terminated = after["terminated"] | (done & ~after["truncated"])
         closes = after["truncated"].clone()
         closes[:, -1] |= (after["active_mask"] if self._takes_turns else everyone)[:, -1]
+        reward = after["reward"]
+        if (blind := after.get("blind", None)) is not None:
+            # What a dropped decision saw closes off the one before it. That one may be the last of
+            # a rollout, and is held back until this is known.
+            dropped = blind & after["truncated"] & ~terminated
+            active, reward = active & ~dropped, reward.masked_fill(dropped, 0)
+            closes = closes.where(~blind, after["truncated"])
         active, terminated, closes, reward = (
-            pad(_by_slot(events), (1, 0))
-            for events in (active, terminated, closes, after["reward"])
+            pad(_by_slot(events), (1, 0)) for events in (active, terminated, closes, reward)
         )
         if self._held is not None:
             active[self._held["slot"], 0] = True

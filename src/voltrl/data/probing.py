@@ -21,13 +21,10 @@ from voltrl.envs.making import (
 from voltrl.envs.seeds import Purpose, env_seeds
 from voltrl.envs.transfer import CPU
 from voltrl.settings import EnvSettings, GameSettings, SetupError
-from voltrl.settings.objects import code_digest, innermost
 
 
 class Probe(NamedTuple):
     spec: EnvSpec
-    code: str
-    """A digest that changes when the user edits the environment's class."""
     single_instance: bool
     processes: int | None
     """How many it takes to hold `env.num_envs`, if the number in each is fixed."""
@@ -59,17 +56,14 @@ def probe(settings: EnvSettings, seed: int, workers: int | str, learner: torch.d
             check_opponents(settings, env)
         follow_learner(settings, env, learner)
         _require_placed(settings, env, learner)
-        code, processes = (
-            code_digest(type(innermost(env.simulators()[0]))),
-            settings.num_envs // env.num_envs,
-        )
+        processes = settings.num_envs // env.num_envs
         # With one in each process, evaluation would be the first to ask for a second.
         untried = processes in (1, workers) and not unknown
         if single := settings.single_instance or (untried and not allows_another(settings, env)):
             SingleInstance(settings, env)
             closing.pop_all()
     fixed = processes if single or env.num_envs > 1 else None
-    return Probe(env.env_spec, code, single, fixed, made_on, env.tensor_device)
+    return Probe(env.env_spec, single, fixed, made_on, env.tensor_device)
 
 
 def _require_placed(settings: EnvSettings, env: BatchedEnv, learner: torch.device) -> None:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Hashable, Mapping
 from contextlib import AbstractContextManager
+from copy import copy
 from typing import Any, TypeVar
 
 import gymnasium
@@ -11,14 +12,22 @@ import torch
 from gymnasium import Space
 
 from voltrl.envs.contract import Tree
-from voltrl.envs.env_spec import AGENTS, ROOT_KEYS
+from voltrl.envs.env_spec import AGENTS, ROOT_KEYS, WEIGHT
+from voltrl.envs.seeds import Purpose, purpose_of
 from voltrl.envs.spaces import to_tensors
+from voltrl.envs.streams import own_arguments, reseed_makers
+from voltrl.envs.transfer import DEVICE_KEYS
 from voltrl.settings import EnvSettings, SetupError
 from voltrl.settings.importing import checking_arguments
 
 Agent = TypeVar("Agent", bound=Hashable)
 
-_KEEP_STATISTICS = ("NormalizeObservation", "NormalizeReward", "VecNorm", "VecNormV2")
+# Besides the keys at a step's root: what TorchRL's specs refuse, and what collectors treat apart.
+_NO_GROUP_NAMES = {
+    *ROOT_KEYS,
+    *DEVICE_KEYS,
+    *("", "shape", "device", "dtype", "space", "finite", "_reset"),
+}
 
 
 def group_by_spaces(agents: Mapping[Agent, tuple[Space, Space]]) -> dict[str, list[Agent]]:
@@ -34,13 +43,20 @@ def group_by_spaces(agents: Mapping[Agent, tuple[Space, Space]]) -> dict[str, li
         team.append(agent)
     if len(teams) == 1:
         return {AGENTS: teams[0]}
-    stems = [_stem(team[0]) for team in teams]
-    return {
-        stem
-        if stem and stem not in ROOT_KEYS and stems.count(stem) == 1
-        else f"group_{index}": team
-        for index, (stem, team) in enumerate(zip(stems, teams, strict=True))
-    }
+    return dict(zip(group_names([_stem(team[0]) for team in teams]), teams, strict=True))
+
+
+def group_names(wanted: list[str]) -> list[str]:
+    """Those names; but `group_<n>` for one that is there twice, or that means something else."""
+    names = []
+    for index, name in enumerate(wanted):
+        # The metric `return/weight` would be taken for the weight of the return.
+        if name in _NO_GROUP_NAMES or wanted.count(name) > 1 or f"/{name}".endswith(WEIGHT):
+            name = f"group_{index}"
+            while name in wanted:
+                name += "_"
+        names.append(name)
+    return names
 
 
 def sides_of(team: list[Agent], everyone: Collection[Agent]) -> tuple[int, ...]:
@@ -86,13 +102,14 @@ def single_agent_outcome(reward: Any, terminated: Any, truncated: Any) -> Tree:
     }
 
 
-def refuse_running_statistics(layer: object) -> None:
-    """For each wrapper or transform of an environment, whoever put it there."""
-    if any(kind.__name__ in _KEEP_STATISTICS for kind in type(layer).__mro__):
-        raise SetupError(
-            f"{type(layer).__name__} would keep other statistics in each copy, and none in a "
-            "checkpoint. Drop it: policy.normalize_vectors and policy.normalize_values do its job."
-        )
+def for_one_copy(settings: Any, maker: Any, seed: int) -> Any:
+    """The settings, with generators of that copy's own in their arguments."""
+    own = copy(settings)
+    own.kwargs, own.wrappers = own_arguments(settings.kwargs), own_arguments(settings.wrappers)
+    # A probe's seed is arbitrary, and the probe may be kept as the only instance.
+    if purpose_of(seed) != Purpose.PROBE:
+        reseed_makers([maker, own.kwargs, own.wrappers], seed)
+    return own
 
 
 def checking_kwargs(env: EnvSettings) -> AbstractContextManager[None]:

@@ -108,6 +108,8 @@ class BatchedEnv(EnvBase):
                 If it is left out, it is `done` for those that are not truncated.
             truncated: optional. The agent was stopped, so the value of its last observation still
                 counts. It acts no more in this episode.
+            blind: optional. If the agent is truncated now, its last observation is not known, and
+                it is shown the one before. That decision is then not learned from.
         """
 
     @abstractmethod

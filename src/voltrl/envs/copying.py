@@ -1,22 +1,15 @@
 """Copying an environment that the user has made, in this process or into a worker."""
 
 import pickle
-import random
-from collections.abc import Callable
 from contextlib import suppress
 from io import BytesIO
 from typing import Any
 
 import cloudpickle
-import numpy as np
 from gymnasium import Env
 from gymnasium.utils import EzPickle
 
-_GENERATORS: dict[type, Callable[[int], Any]] = {
-    np.random.Generator: np.random.default_rng,
-    np.random.RandomState: np.random.RandomState,
-    random.Random: random.Random,
-}
+_BYTES_OF_A_LARGE_ARRAY = 2**20
 
 
 class Pickler(cloudpickle.Pickler):
@@ -44,20 +37,15 @@ def _update(env: Any, state: dict[str, Any]) -> None:
     vars(env).update(state)
 
 
-def copy_of(env: Any, reseeded: bool = False) -> Any:
-    """Unlike `deepcopy`, this gives a copy's closures the copy to work on.
-
-    If it is `reseeded`, each random generator in it starts anew, from NumPy's global stream.
-    """
+def copy_of(env: Any, sharing_large_arrays: bool = False) -> Any:
+    """Unlike `deepcopy`, this gives a copy's closures the copy to work on."""
     outside: dict[int, Any] = {}
 
     class Writer(Pickler):
         def persistent_id(self, value: Any) -> int | None:
             # Reading a notebook's class back in would overwrite the notebook's own.
-            if isinstance(value, type):
+            if isinstance(value, type) or (sharing_large_arrays and _is_large_array(value)):
                 outside[id(value)] = value
-            elif reseeded and type(value) in _GENERATORS:
-                outside.setdefault(id(value), _GENERATORS[type(value)](np.random.randint(2**31)))
             return id(value) if id(value) in outside else None
 
     class Reader(pickle.Unpickler):
@@ -66,6 +54,11 @@ def copy_of(env: Any, reseeded: bool = False) -> Any:
 
     Writer(file := BytesIO()).dump(env)
     return Reader(BytesIO(file.getvalue())).load()
+
+
+def _is_large_array(value: Any) -> bool:
+    is_array = hasattr(type(value), "__dlpack__")
+    return is_array and getattr(value, "nbytes", 0) >= _BYTES_OF_A_LARGE_ARRAY
 
 
 class Copies:
@@ -79,8 +72,7 @@ class Copies:
         """Its id, if Gymnasium made it."""
 
     def __call__(self, render_mode: str | None = None) -> Any:
-        # Or every copy would draw the same episodes.
-        return copy_of(self._env, reseeded=True)
+        return copy_of(self._env)
 
 
 class Borrowed:

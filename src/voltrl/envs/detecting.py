@@ -16,6 +16,7 @@ from voltrl.envs.contract import BatchedEnv
 from voltrl.envs.copying import Borrowed, Copies
 from voltrl.envs.gym_rules import is_vector, takes_num_envs
 from voltrl.envs.instances import close
+from voltrl.envs.streams import own_arguments
 from voltrl.plugins import config_folders, offered
 from voltrl.settings import (
     EnvSettings,
@@ -112,7 +113,7 @@ def _from_instance(kind: Any, env: Any) -> EnvSettings:
 
 def _from_function(make: Any, kwargs: dict[str, Any]) -> EnvSettings:
     any_size = takes_num_envs(make) and "num_envs" not in kwargs
-    arguments = kwargs | ({"num_envs": 1} if any_size else {})
+    arguments = own_arguments(kwargs) | ({"num_envs": 1} if any_size else {})
     label = getattr(make, "__name__", "The function")
     with checking_arguments(label, 'Give its arguments as settings={"env.kwargs.NAME": VALUE}.'):
         first = make(**arguments)

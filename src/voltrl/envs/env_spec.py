@@ -30,6 +30,9 @@ WEIGHT = "/weight"
 INFO = "info/"
 """How the name of a metric begins that comes from an environment's `info`."""
 
+FLAG = "flag/"
+"""`flag/info/<key>` marks that figure as a boolean, which is false wherever it is missing."""
+
 ROOT_KEYS = {*GLOBAL_KEYS, "done", "terminated", "metrics", "next"}
 
 

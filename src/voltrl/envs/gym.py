@@ -27,7 +27,7 @@ class GymEnv(BatchedEnv):
     def from_settings(cls, settings: GymSettings, seeds: Sequence[int]) -> BatchedEnv:
         if cls is not GymEnv:
             return cls(settings, seeds)
-        first = gym_rules.make_gym(settings, len(seeds))
+        first = gym_rules.make_gym(settings, seeds[0], len(seeds))
         return (adapt_vector if gym_rules.is_vector(first) else cls)(settings, seeds, first)
 
     @staticmethod
@@ -46,7 +46,10 @@ class GymEnv(BatchedEnv):
             return deepcopy(observation), {"action_mask": deepcopy(info.get("action_mask"))}
 
         envs, starts = make_copies(
-            settings, seeds, lambda: made.pop() if made else gym_rules.make_gym(settings, 1), start
+            settings,
+            seeds,
+            lambda seed: made.pop() if made else gym_rules.make_gym(settings, seed),
+            start,
         )
         seen, action = envs[0].observation_space, envs[0].action_space
         spaces.check_action_space(action)

@@ -1,9 +1,8 @@
 """Making a Gymnasium environment, and holding it to Gymnasium's rules."""
 
-import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import cache
+from functools import partial
 from importlib import import_module
 from inspect import getattr_static
 from typing import Any
@@ -13,14 +12,15 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.envs import registration
 from gymnasium.spaces import Dict
-from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 from torch import Tensor
 
 from voltrl.envs import adapting, spaces
-from voltrl.envs.copying import Copies
 from voltrl.envs.encoded import learnable
 from voltrl.envs.env_spec import AGENTS, AgentGroup, EnvSpec
+from voltrl.envs.layers import layers, refuse_running_statistics, replace_time_limits
 from voltrl.envs.placing import device_argument, takes
+from voltrl.envs.streams import reseed
 from voltrl.settings import GymSettings, SetupError
 from voltrl.settings.checks import suggest
 from voltrl.settings.importing import GIVEN, factories, find_object, import_object, is_object
@@ -28,19 +28,18 @@ from voltrl.settings.importing import GIVEN, factories, find_object, import_obje
 # Packages that register ids as they are imported, by how those ids begin.
 _REGISTERING = {"MiniGrid-": "minigrid", "BabyAI-": "minigrid", "ALE/": "ale_py"}
 
-_log = logging.getLogger(__name__)
 
-
-def make_gym(settings: GymSettings, count: int) -> Any:
+def make_gym(settings: GymSettings, seed: int, count: int = 1) -> Any:
     """One environment; or a vector environment, of `count` if it can be told how many."""
+    maker = _maker(settings.id)
+    settings = adapting.for_one_copy(settings, maker, seed)
     arguments = {"max_episode_steps": settings.max_episode_steps, **settings.kwargs}
     if settings.render:
         arguments["render_mode"] = "rgb_array"
-    maker = _maker(settings.id)
     try:
         with adapting.checking_kwargs(settings):
             if callable(maker):
-                env = _call(settings, maker, arguments, count)
+                env = _call(settings, maker, dict(arguments), count)
             else:
                 # Its checker's assertions would come before our own messages.
                 env = gymnasium.make(maker, **{"disable_env_checker": True} | arguments)
@@ -58,16 +57,12 @@ def make_gym(settings: GymSettings, count: int) -> Any:
         if "must inherit" in str(error) or "Gym is incompatible" in str(error):
             raise _not_gymnasiums(settings.id) from error
         raise
+    if (limit := arguments["max_episode_steps"]) not in (None, -1):
+        replace_time_limits(env, limit)
     for wrapper in factories("env.wrappers", settings.wrappers):
         env = wrapper(env)
     refuse_running_statistics(env)
     return env
-
-
-def refuse_running_statistics(env: Any) -> None:
-    while isinstance(env, gymnasium.Wrapper | VectorWrapper):
-        adapting.refuse_running_statistics(env)
-        env = env.env
 
 
 def takes_num_envs(maker: Any) -> bool:
@@ -101,6 +96,8 @@ def _maker(name: str) -> Any:
 def _call(settings: GymSettings, maker: Any, arguments: dict[str, Any], count: int) -> Any:
     """`gymnasium.make` would refuse a vector environment."""
     limit = arguments.pop("max_episode_steps")
+    if "max_episode_steps" in settings.kwargs and takes(maker, "max_episode_steps"):
+        arguments["max_episode_steps"] = limit
     arguments.pop("disable_env_checker", None)
     size = {"num_envs": count} if takes_num_envs(maker) else {}
     env = maker(**size | device_argument(maker) | arguments)
@@ -108,12 +105,6 @@ def _call(settings: GymSettings, maker: Any, arguments: dict[str, Any], count: i
         return env
     if not isinstance(env, gymnasium.Env):
         raise _not_gymnasiums(settings.id)
-    layer: Any = env
-    while limit and isinstance(maker, Copies) and isinstance(layer, gymnasium.Wrapper):
-        if isinstance(layer, gymnasium.wrappers.TimeLimit):
-            # As under `gymnasium.make`, the setting may also raise the limit.
-            layer._max_episode_steps = limit
-        layer = layer.env
     if env.unwrapped.spec is None:
         with suppress(gymnasium.error.Error):
             env.unwrapped.spec = registration.EnvSpec(settings.id.rpartition(":")[2], maker)
@@ -145,6 +136,24 @@ def single_spaces(env_id: str, vector: Any) -> tuple[Space, Space]:
     return seen, action
 
 
+def undeclared_mode(env_id: str) -> SetupError:
+    return SetupError(
+        f"{env_id} does not say when it resets an episode that has ended. Set its "
+        "metadata['autoreset_mode'] to AutoresetMode.NEXT_STEP, SAME_STEP or DISABLED."
+    )
+
+
+def mask_method(vector: Any) -> Callable[[], Any] | None:
+    """What gives the masks of a whole vector environment, if it or its copies have a method."""
+    for layer in layers(vector):
+        if isinstance(layer, SyncVectorEnv | AsyncVectorEnv):
+            has_one = layer.call("has_wrapper_attr", "action_masks")[0]
+            return partial(layer.call, "action_masks") if has_one else None
+        if getattr_static(layer, "action_masks", None):
+            return layer.action_masks
+    return None
+
+
 def cannot_cut(env_id: str) -> SetupError:
     return SetupError(
         f"{env_id} cannot reset one environment by itself, so its episodes cannot be cut "
@@ -160,10 +169,16 @@ def describe(
     spaces.check_action_space(action)
     whole = seen = learnable(observation, settings.max_items)
     entries = spaces.children(whole) or {}
-    if "action_mask" in entries and not masked and getattr(settings, "obey_observed_mask", False):
-        _warn_of_unused_mask(settings.id, sum(spaces.choice_counts(action)))
+    options = sum(spaces.choice_counts(action))
+    unused = "action_mask" in entries and options and not masked
+    if unused and getattr(settings, "obey_observed_mask", False):
+        raise SetupError(
+            f"The action_mask that {settings.id} shows needs {options} flags, one for each option. "
+            "Correct it; or set env.obey_observed_mask=false, if any action may be taken."
+        )
     state = None if state is None else learnable(state, settings.max_items)
-    if hidden := [*map(spaces.tensor_key, getattr(settings, "critic_only", ()))]:
+    names = spaces.tensor_keys(observation.spaces if isinstance(observation, Dict) else ())
+    if hidden := [names.get(key, str(key)) for key in getattr(settings, "critic_only", ())]:
         if unknown := sorted({*hidden} - entries.keys()):
             hint = suggest(unknown[0], entries) if entries else "Make the observation a Dict."
             raise SetupError(f"env.critic_only has {unknown[0]}, which is not observed. {hint}")
@@ -174,14 +189,10 @@ def describe(
     return whole, EnvSpec({AGENTS: AgentGroup(seen, action, masked=masked)}, state=state)
 
 
-@cache
-def _warn_of_unused_mask(env_id: str, options: int) -> None:
-    text = "Warning: the action_mask of %s is only observed. To be obeyed, it needs %d flags."
-    _log.warning(text, env_id, options)
-
-
 def reset(env_id: str, env: Any, **options: Any) -> tuple[Any, Mapping]:
     """Also of a parallel PettingZoo environment, whose rules are the same."""
+    if "seed" in options:
+        reseed(env, options["seed"])
     try:
         start = env.reset(**options)
     except TypeError as error:

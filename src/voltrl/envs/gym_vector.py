@@ -26,8 +26,6 @@ def adapt_vector(settings: Any, seeds: Sequence[int], vector: Any) -> BatchedEnv
     """The adapter that suits what its first reset gives."""
     name, mode = settings.id, _declared_mode(vector)
     gym_rules.single_spaces(name, vector)
-    for copy in getattr(vector.unwrapped, "envs", ()):
-        gym_rules.refuse_running_statistics(copy)
     start = gym_rules.reset(name, vector, seed=_seed_for(vector, seeds))
     if [*tensors_in(start[0])] and mode in (None, AutoresetMode.SAME_STEP):
         return TensorVectorEnv(settings, vector, start, declared=mode is not None)
@@ -36,6 +34,8 @@ def adapt_vector(settings: Any, seeds: Sequence[int], vector: Any) -> BatchedEnv
             f"{name} gives tensors on {device_of(start[0])}, and has {mode}. "
             "Make it reset within the step, with AutoresetMode.SAME_STEP."
         )
+    if mode is None:
+        raise gym_rules.undeclared_mode(name)
     return GymVectorEnv(settings, vector, start)
 
 
@@ -48,17 +48,15 @@ class GymVectorEnv(BatchedEnv):
 
     def __init__(self, settings: Any, vector: Any, start: tuple[Any, Mapping]) -> None:
         name, count, inner = settings.id, vector.num_envs, vector.unwrapped
-        mode = _declared_mode(vector) or AutoresetMode.NEXT_STEP
+        mode = _declared_mode(vector)
         seen, action = gym_rules.single_spaces(name, vector)
-        by_method = (
-            isinstance(inner, _OF_COPIES) and inner.call("has_wrapper_attr", "action_masks")[0]
-        )
+        by_method = gym_rules.mask_method(vector)
         observed = (
             getattr(settings, "obey_observed_mask", False)
             and not by_method
             and masks.shows_mask(seen, action)
         )
-        masked = by_method or observed or start[1].get("action_mask") is not None
+        masked = bool(by_method) or observed or start[1].get("action_mask") is not None
         whole, spec = gym_rules.describe(settings, seen, action, masked)
         # A wrapper keeps its own count of who is about to be reset.
         waits = mode == AutoresetMode.NEXT_STEP and not isinstance(vector, _OF_COPIES)
@@ -84,6 +82,7 @@ class GymVectorEnv(BatchedEnv):
         self._last_masks: dict[int, np.ndarray] = {}
         """Of the episodes that a time limit has just ended."""
         self._read_masks(~self._ended, *start)
+        self.info_stats.reset_keys.update(start[1])
         if settings.max_episode_steps is not None and not self._resets_some:
             raise gym_rules.cannot_cut(self._id)
 
@@ -109,9 +108,11 @@ class GymVectorEnv(BatchedEnv):
             np.where(self._waiting, 0, reward), terminated, truncated
         )
         self._lengths = self._lengths + ~self._waiting
+        self.info_stats.record_batch(infos, stepped=~self._waiting)
+        # A step that is spent on a reset does not count towards the time limit.
+        self.steps_taken -= torch.from_numpy(self._waiting).long()
         self._ended, self._waiting = outcome["done"].numpy().copy(), np.zeros(self.num_envs, bool)
         self._shown = self._latest = spaces.copy_batch(self._whole, observations)
-        self.info_stats.record_batch(infos)
         resets_itself = self._mode == AutoresetMode.SAME_STEP
         self._read_masks(~self._ended | resets_itself, observations, infos)
         if resets_itself and self._ended.any():
@@ -138,7 +139,7 @@ class GymVectorEnv(BatchedEnv):
         if not (rest := asked & ~by_itself).any():
             return
         if self._resets_some:
-            self._reset_vector(rest, options={"reset_mask": rest.copy()})
+            self._reset_vector(rest, options=_KeptOptions(reset_mask=rest.copy()))
         elif (asked | (self.episode_steps.numpy() == 0)).all():
             self._reset_vector(np.ones_like(rest))
         else:
@@ -160,6 +161,7 @@ class GymVectorEnv(BatchedEnv):
     def _reset_vector(self, which: np.ndarray, **options: Any) -> None:
         observations, infos = gym_rules.reset(self._id, self._vector, **options)
         fresh = spaces.copy_batch(self._whole, observations)
+        self.info_stats.reset_keys.update(infos)
 
         def merged(_: Any, new: np.ndarray, old: np.ndarray) -> np.ndarray:
             new[~which] = old[~which]
@@ -193,8 +195,19 @@ class GymVectorEnv(BatchedEnv):
     def _given_masks(self, observations: Any, infos: Mapping) -> Any:
         given = gym_rules.mask_of(observations, infos, self._mask_observed)
         if given is None and self._mask_by_method:
-            return list(self._vector.unwrapped.call("action_masks"))
+            return list(self._mask_by_method())
         return given
+
+
+class _KeptOptions(dict):
+    """Gymnasium pops `reset_mask`, and its wrappers then take a partial reset for a whole one."""
+
+    def pop(self, key: str, *default: Any) -> Any:
+        return self.get(key, *default)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy in another process gets no options, as it would otherwise."""
+        return dict, ()
 
 
 def _declared_mode(vector: Any) -> AutoresetMode | None:

@@ -1,6 +1,5 @@
 """The numbers in an environment's `info`, as metrics of its episodes."""
 
-import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from difflib import get_close_matches
@@ -11,14 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from voltrl.envs.env_spec import INFO
+from voltrl.envs.env_spec import FLAG, INFO
 from voltrl.envs.transfer import CPU, move
+from voltrl.settings import SetupError
 
 MOST_FIGURES = 100
 """Each is a column of `metrics.csv`, and some environments make up a key for every object."""
-_BOOKKEEPING = ("action_mask", "legal_action_mask", "env_id", "players", "final_obs", "final_info")
-
-_log = logging.getLogger(__name__)
+_BOOKKEEPING = ("action_mask", "legal_action_mask", "env_id", "final_obs", "final_info")
 
 Figures = dict[str, float]
 
@@ -31,6 +29,8 @@ class InfoStats:
         """The keys to add up over an episode. Of the others, the last step's value counts."""
         self.counts: Callable[[int, Any], bool] = lambda env, agent: True
         """Whether an agent's figures are the learner's."""
+        self.reset_keys: set[Hashable] = set()
+        """Those that a vector environment's resets have given in their `info`."""
         self._last: list[dict[Hashable, Mapping]] = [{} for _ in range(num_envs)]
         self._batches: dict[Hashable, Mapping] = {}
         self._on_device: dict[Hashable, Mapping] = {}
@@ -45,14 +45,14 @@ class InfoStats:
         if self.summed and stepped:
             self._add(env, agent, info)
 
-    def record_batch(self, infos: Mapping, agent: Hashable = None) -> None:
+    def record_batch(self, infos: Mapping, agent: Hashable = None, stepped: Any = True) -> None:
         """As a vector environment gives them: with an array over the environments in each entry."""
         if _has_device_tensors(infos):
             self._on_device[agent] = _one_number_each(infos, len(self._last))
             return
         self._batches[agent] = infos
-        for env in range(len(self._last)) if self.summed else ():
-            self._add(env, agent, last_info(infos, env))
+        for env in np.flatnonzero(np.broadcast_to(stepped, len(self._last))) if self.summed else ():
+            self._add(env, agent, self._of_the_step(infos, env))
 
     def download_with(self, done: torch.Tensor) -> torch.Tensor:
         """Bring these flags to the host, and in the same copy the step's figures from a device."""
@@ -63,18 +63,24 @@ class InfoStats:
 
     def end_episodes(self, done: torch.Tensor) -> None:
         for env in done.nonzero()[:, 0].tolist() if self._batches or any(self._last) else ():
-            lasts = {agent: last_info(infos, env) for agent, infos in self._batches.items()}
+            lasts = {agent: self._of_the_step(x, env) for agent, x in self._batches.items()}
+            counted = {a: x for a, x in (self._last[env] | lasts).items() if self.counts(env, a)}
             found = defaultdict(list)
-            for agent, info in (self._last[env] | lasts).items():
-                own = (
-                    dict(_numbers(info)) | dict.fromkeys(self.summed, 0.0) | self._sums[env][agent]
-                )
-                for key, number in own.items() if self.counts(env, agent) else ():
+            for agent, info in counted.items():
+                sums = dict.fromkeys(self.summed, 0.0) | self._sums[env][agent]
+                for key, number in (dict(_numbers(info)) | sums).items():
                     found[key].append(number)
             new = (key for key in found if key not in self._names)
             self._names.update(list(islice(new, max(0, MOST_FIGURES - len(self._names)))))
-            self._warn_of_misspellings()
-            self._ended.append({INFO + k: fmean(x) for k, x in found.items() if k in self._names})
+            self._refuse_misspellings()
+            figures: Figures = {}
+            for key in (key for key in found if key in self._names):
+                if all(isinstance(x, bool) for x in found[key]):
+                    # An agent that lacks a flag counts as false.
+                    figures |= {INFO + key: sum(found[key]) / len(counted), FLAG + INFO + key: 1.0}
+                else:
+                    figures[INFO + key] = fmean(found[key])
+            self._ended.append(figures)
 
     def start_episodes(self, which: torch.Tensor) -> None:
         for env in which.nonzero()[:, 0].tolist() if self.summed or any(self._last) else ():
@@ -100,17 +106,27 @@ class InfoStats:
 
     def _add(self, env: int, agent: Hashable, info: Mapping) -> None:
         numbers = dict(_numbers(info))
-        self._met.update(numbers if len(self._met) < MOST_FIGURES else ())
-        self._sums[env][agent].update({key: numbers[key] for key in self.summed & numbers.keys()})
+        self._met.update(numbers if len(self._met) < MOST_FIGURES else self.summed & {*numbers})
+        self._sums[env][agent].update({k: float(numbers[k]) for k in self.summed & numbers.keys()})
 
-    def _warn_of_misspellings(self) -> None:
+    def _refuse_misspellings(self) -> None:
         """A key may be given only when something happens, so its absence alone proves nothing."""
         for key in self.summed - self._met:
-            if near := get_close_matches(key, self._met - self.summed, n=1, cutoff=0.8):
-                _log.warning(
-                    "Warning: env.info_sums has %s, and the info has only %s.", key, near[0]
+            others = {name.lower(): name for name in sorted(self._met - self.summed)}
+            near = [name for name in others if name.endswith(f"/{key.lower()}")]
+            if near := near or get_close_matches(key.lower(), others, n=1, cutoff=0.7):
+                raise SetupError(
+                    f"env.info_sums has {key}, and the info has only {others[near[0]]}. Correct "
+                    f"it; or if {key} is rare, give it as 0 in the other steps."
                 )
-                self._met.add(key)
+
+    def _of_the_step(self, infos: Mapping, env: int) -> Mapping:
+        """After a reset within the step, the reset's own keys lie beside those of wrappers."""
+        row = row_of(infos, env)
+        if "final_obs" not in row or "final_info" not in infos:
+            return row
+        added = {key: value for key, value in row.items() if key not in self.reset_keys}
+        return added | (row.get("final_info") or {})
 
 
 def _has_device_tensors(infos: Mapping) -> bool:
@@ -142,12 +158,6 @@ def row_of(infos: Mapping, env: int) -> dict[Any, Any]:
     return row
 
 
-def last_info(infos: Mapping, env: int) -> Mapping:
-    """That of the step, also if the environment has been reset within it."""
-    row = row_of(infos, env)
-    return row.get("final_info") or {} if "final_obs" in row else row
-
-
 def _numbers(info: Mapping, prefix: str = "") -> Iterator[tuple[str, float]]:
     for key, value in info.items():
         if key in _BOOKKEEPING:
@@ -158,4 +168,4 @@ def _numbers(info: Mapping, prefix: str = "") -> Iterator[tuple[str, float]]:
         if isinstance(value, np.generic | np.ndarray | torch.Tensor) and np.prod(value.shape) == 1:
             value = value.item()
         if isinstance(value, int | float) and abs(value) < 1e300:
-            yield f"{prefix}{key}", float(value)
+            yield f"{prefix}{key}", value if isinstance(value, bool) else float(value)

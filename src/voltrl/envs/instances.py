@@ -18,7 +18,7 @@ class OneInstanceOnly(SetupError):
 def make_copies(
     settings: EnvSettings,
     seeds: Sequence[int],
-    make: Callable[[], Any],
+    make: Callable[[int], Any],
     reset: Callable[[Any, int], Start],
 ) -> tuple[list[Any], list[Start]]:
     """One environment for each seed, and what its first reset gave."""
@@ -28,7 +28,7 @@ def make_copies(
     with ExitStack() as on_failure:
         for seed in within_memory(seeds, settings):
             try:
-                envs.append(env := make())
+                envs.append(env := make(seed))
                 if len(envs) == 2 and innermost(env) is innermost(envs[0]):
                     raise OneInstanceOnly(
                         f"{settings.id} gives the same object each time. Make new ones. {fix}"

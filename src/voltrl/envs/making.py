@@ -14,6 +14,7 @@ from voltrl.envs.instances import OneInstanceOnly, SingleInstance, kept_instance
 from voltrl.envs.placing import placing
 from voltrl.envs.seeds import Purpose, env_seeds
 from voltrl.envs.transfer import CPU
+from voltrl.envs.undoing import collecting_changes
 from voltrl.settings import EnvSettings, SetupError
 from voltrl.settings.checks import missing_extra
 from voltrl.settings.importing import GIVEN, import_class
@@ -31,10 +32,16 @@ def make_env(settings: EnvSettings, seeds: Sequence[int], learner: device = CPU)
     if kept := kept_instance(settings):
         return kept.lend(seeds)
     require_memory(*env_needs(settings, len(seeds)))
-    with placing(settings, learner):
+    with placing(settings, learner), collecting_changes() as changes:
         env = _adapter(settings).from_settings(settings, seeds)
-    if isinstance(GIVEN.get(settings.id), Borrowed):
-        env.close_envs = lambda: None
+    borrowed, close_envs = isinstance(GIVEN.get(settings.id), Borrowed), env.close_envs
+
+    def close() -> None:
+        changes.close()
+        if not borrowed:
+            close_envs()
+
+    env.close_envs = close
     if settings.score is not None:
         env.env_spec = replace(env.env_spec, score=settings.score)
     env.info_stats.summed = {key.removeprefix(INFO) for key in settings.info_sums}

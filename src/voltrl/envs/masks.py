@@ -7,8 +7,9 @@ from typing import Any, cast
 
 import numpy as np
 from gymnasium import Space
+from gymnasium.spaces import Dict
 
-from voltrl.envs.spaces import children, choice_counts, leaves, tensor_key
+from voltrl.envs.spaces import children, choice_counts, leaves, tensor_keys
 from voltrl.settings import SetupError
 from voltrl.settings.checks import suggest
 
@@ -33,7 +34,8 @@ def read_mask(given: Any, rows: int, action: Space) -> np.ndarray:
         else:
             given = _side_by_side(given, rows)
     if parts and isinstance(given, Mapping):
-        named = {tensor_key(key): part for key, part in given.items()}
+        names = tensor_keys(action.spaces if isinstance(action, Dict) else ())
+        named = {names.get(key, str(key)): part for key, part in given.items()}
         if unknown := sorted(named.keys() - parts.keys()):
             raise SetupError(
                 f"An action mask has the part {unknown[0]}. {suggest(unknown[0], parts)}"
@@ -42,6 +44,11 @@ def read_mask(given: Any, rows: int, action: Space) -> np.ndarray:
     mask = np.asarray(given, bool)
     if mask.size != rows * options:
         raise wrong_size(mask.size / rows, options)
+    if rows > 1 and mask.ndim > 1 and rows not in np.cumprod(mask.shape):
+        raise SetupError(
+            f"The action masks of {rows} observations have the shape {mask.shape}. "
+            f"Give one row of {options} flags for each."
+        )
     return mask.reshape(rows, options)
 
 
@@ -75,12 +82,17 @@ def checked_mask(env_id: str, given: Any, action: Space, expected: bool) -> np.n
     if given is None:
         return None
     mask = read_mask(given, 1, action)[0].copy()
-    if allows_nothing(mask, action):
+    require_an_option(env_id, mask, action)
+    return mask
+
+
+def require_an_option(env_id: str, mask: Any, action: Space) -> None:
+    """Flags on a device are not checked, since the host would have to wait for them."""
+    if getattr(mask, "is_cpu", True) and allows_nothing(np.asarray(mask), action):
         raise SetupError(
             f"{env_id} gave an action mask that allows nothing. "
             "Allow at least one option of each choice until the episode ends."
         )
-    return mask
 
 
 def last_mask(given: Any, action: Space) -> np.ndarray:

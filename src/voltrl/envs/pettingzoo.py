@@ -12,12 +12,19 @@ from gymnasium import Space
 from torch import Tensor
 
 from voltrl.envs import spaces
-from voltrl.envs.adapting import checked_frame, checking_kwargs, group_by_spaces, sides_of
+from voltrl.envs.adapting import (
+    checked_frame,
+    checking_kwargs,
+    for_one_copy,
+    group_by_spaces,
+    sides_of,
+)
 from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.envs.encoded import learnable
 from voltrl.envs.env_spec import AgentGroup, EnvSpec
 from voltrl.envs.gym_rules import broken_step, reset
 from voltrl.envs.instances import make_copies
+from voltrl.envs.layers import layers, refuse_running_statistics, replace_time_limits
 from voltrl.envs.masks import checked_mask, last_mask
 from voltrl.envs.saving import from_stored, offers_state, to_stored
 from voltrl.envs.turns import OneAtATime
@@ -33,7 +40,7 @@ class PettingZooEnv(BatchedEnv):
         envs, starts = make_copies(
             settings,
             seeds,
-            lambda: _make(settings),
+            lambda seed: _make(settings, seed),
             lambda env, seed: deepcopy(reset(settings.id, env, seed=seed)),
         )
         first = envs[0]
@@ -184,7 +191,7 @@ class PettingZooEnv(BatchedEnv):
                 self._masks[index][agent] = mask
 
 
-def _make(settings: PettingZooSettings) -> Any:
+def _make(settings: PettingZooSettings, seed: int) -> Any:
     if find_spec("pettingzoo") is None:
         raise missing_extra("env=pettingzoo", "pettingzoo")
     found = import_object(settings.id, "env.id=", lambda: _hint(settings.id))
@@ -194,6 +201,7 @@ def _make(settings: PettingZooSettings) -> Any:
             f"env.id={settings.id} has no parallel_env or env. Name a module that has, or "
             "my_module:MyEnv for a class or function that makes an environment."
         )
+    settings = for_one_copy(settings, make, seed)
     arguments = {**settings.kwargs, **({"render_mode": "rgb_array"} if settings.render else {})}
     try:
         with checking_kwargs(settings):
@@ -204,7 +212,23 @@ def _make(settings: PettingZooSettings) -> Any:
         env = wrapper(env)
     if not hasattr(env, "possible_agents"):
         raise SetupError(f"env.id={settings.id} has no possible_agents. List them all there.")
+    refuse_running_statistics(env)
+    if settings.max_episode_steps is not None:
+        replace_time_limits(env, settings.max_episode_steps)
+        _refuse_fewer_cycles(settings, env, settings.max_episode_steps)
     return OneAtATime(env) if hasattr(env, "agent_iter") else env
+
+
+def _refuse_fewer_cycles(settings: PettingZooSettings, env: Any, limit: int) -> None:
+    """PettingZoo has no wrapper for a time limit. Its games take `max_cycles`."""
+    steps_per_cycle = len(env.possible_agents) if hasattr(env, "agent_iter") else 1
+    for layer in layers(env):
+        cycles = getattr(layer, "__dict__", {}).get("max_cycles")
+        if isinstance(cycles, int) and 0 < cycles * steps_per_cycle < limit:
+            raise SetupError(
+                f"{settings.id} ends its episodes at max_cycles={cycles}, before "
+                f"env.max_episode_steps={limit}. Raise env.kwargs.max_cycles instead."
+            )
 
 
 def _spaces(settings: PettingZooSettings, env: Any, agent: Any) -> tuple[Space, Space]:

@@ -12,6 +12,8 @@ from gymnasium import wrappers
 from voltrl.settings import SetupError
 
 _ARRAY = "numpy"
+_SCALARS = (str, bytes, int, float, bool, type(None))
+_MOST_LEVELS = 200
 _STATELESS = (
     *(wrappers.OrderEnforcing, wrappers.PassiveEnvChecker, wrappers.FlattenObservation),
     *(wrappers.ClipAction, wrappers.RescaleAction, wrappers.ClipReward),
@@ -37,7 +39,7 @@ def to_stored(value: Any) -> Any:
         return {"dict": [(to_stored(key), to_stored(entry)) for key, entry in value.items()]}
     if type(value) in (list, tuple, set):
         return {type(value).__name__: [to_stored(entry) for entry in value]}
-    if type(value) in (str, bytes, int, float, bool, type(None)):
+    if type(value) in _SCALARS:
         return value
     raise SetupError(
         f"The environment's state holds a {type(value).__name__}, which a checkpoint cannot. Have "
@@ -45,7 +47,40 @@ def to_stored(value: Any) -> Any:
     )
 
 
+def require_tree(stored: Any) -> None:
+    """Refuse what voltrl never stores, and what could take without end to unpack."""
+    level, seen = [stored], set()
+    for _ in range(_MOST_LEVELS):
+        parts: list[Any] = []
+        for value in level:
+            if isinstance(value, torch.Tensor):
+                # Strides of 0 let a few bytes stand for any number.
+                if value.nbytes > value.untyped_storage().nbytes():
+                    raise _damaged()
+                is_leaf = not value.numel()
+            elif isinstance(value, dict | list | tuple | set):
+                is_leaf = type(value) is tuple and all(type(x) in _SCALARS for x in value)
+                parts += [*value, *value.values()] if isinstance(value, dict) else value
+            else:
+                continue
+            if id(value) in seen and not is_leaf:
+                raise _damaged()
+            seen.add(id(value))
+        if not (level := parts):
+            return
+    raise _damaged()
+
+
+def _damaged() -> SetupError:
+    return SetupError("The checkpoint has data about its environment that voltrl did not write.")
+
+
 def from_stored(stored: Any) -> Any:
+    require_tree(stored)
+    return _from_stored(stored)
+
+
+def _from_stored(stored: Any) -> Any:
     if not isinstance(stored, dict):
         return stored
     ((kind, content),) = stored.items()
@@ -54,8 +89,8 @@ def from_stored(stored: Any) -> Any:
         array = np.frombuffer(raw.numpy().tobytes(), dtype).reshape(shape).copy()
         return array[()] if is_scalar else array
     if kind == "dict":
-        return {from_stored(key): from_stored(entry) for key, entry in content}
-    return {"list": list, "tuple": tuple, "set": set}[kind](map(from_stored, content))
+        return {_from_stored(key): _from_stored(entry) for key, entry in content}
+    return {"list": list, "tuple": tuple, "set": set}[kind](map(_from_stored, content))
 
 
 def offers_state(env: object) -> bool:
@@ -72,7 +107,7 @@ class GlobalStreams:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         random.setstate(state["python"])
-        np.random.set_state(from_stored(state["numpy"]))
+        np.random.set_state(checked_random_state(from_stored(state["numpy"])))
         torch.set_rng_state(state["torch"].cpu())
         if "cuda" in state and torch.cuda.is_initialized():
             torch.cuda.set_rng_state(state["cuda"].cpu())
@@ -98,8 +133,16 @@ def load_gym(env: gymnasium.Env, saved: dict[str, Any]) -> None:
         if offers_state(layer):
             layer.load_state_dict(state)
         else:
-            vars(layer).update(state)
-    env.np_random.bit_generator.state = saved["random"]
+            vars(layer).update({name: state[name] for name in _attributes(layer)})
+    env.np_random.bit_generator.state = checked_random_state(saved["random"])
+
+
+def checked_random_state(state: dict[str, Any]) -> Any:
+    """NumPy reads at whatever position it is given."""
+    positions = (state["state"].get("pos", 0), state.get("buffer_pos", 0))
+    if not all(0 <= position <= 624 for position in positions):
+        raise _damaged()
+    return state
 
 
 def _layers(env: Any) -> Iterator[Any]:

@@ -1,7 +1,7 @@
 """Gymnasium spaces: which are supported, and how their values become tensors and back."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
@@ -21,6 +21,7 @@ REFUSES_ROUNDING = ContextVar("REFUSES_ROUNDING", default=False)
 """Whether a value that a space of integers would round or wrap is an error."""
 # With more values than this, an integer action is learned faster as a number than as a choice.
 _MOST_OPTIONS = 128
+_REFUSED_KEYS = ("shape", "device", "dtype", "space")
 _FIX = "Make its observations, and its state, agree with their spaces."
 
 
@@ -32,15 +33,23 @@ class Encoded(Box):
         raise NotImplementedError
 
 
-def tensor_key(key: Any) -> str:
-    """A Dict's key as text, and as another than the four that TorchRL's specs refuse."""
-    return f"{key}_" if key in ("shape", "device", "dtype", "space") else str(key)
+def tensor_keys(keys: Iterable[Any]) -> dict[Any, str]:
+    """Each of a Dict's keys as a text of its own, and none of the four that TorchRL refuses."""
+    names = {key: key for key in keys}
+    taken = {*_REFUSED_KEYS, *(key for key in names if type(key) is str)}
+    for key in (key for key in names if type(key) is not str or key in _REFUSED_KEYS):
+        name = str(key)
+        while name in taken:
+            name += "_"
+        names[key] = name
+        taken.add(name)
+    return names
 
 
 def children(space: Space) -> dict[str, Space] | None:
     """The entries of a Dict or Tuple under the keys they have in a TensorDict; else None."""
     if isinstance(space, Dict):
-        return {tensor_key(key): entry for key, entry in space.spaces.items()}
+        return dict(zip(tensor_keys(space.spaces).values(), space.spaces.values(), strict=True))
     if isinstance(space, Tuple):
         return {str(index): entry for index, entry in enumerate(space.spaces)}
     return None
@@ -62,9 +71,8 @@ def pick(value: Any, path: Path) -> Any:
         try:
             value = value[int(key) if isinstance(value, tuple | list | np.ndarray) else key]
         except (LookupError, TypeError, ValueError):
-            by_text = (
-                {tensor_key(k): x for k, x in value.items()} if isinstance(value, dict) else {}
-            )
+            names = tensor_keys(value if isinstance(value, dict) else ())
+            by_text = {name: value[own] for own, name in names.items()}
             if key not in by_text:
                 given = f"has {list(by_text)}" if by_text else f"is a {type(value).__name__}"
                 raise SetupError(

@@ -1,5 +1,6 @@
 """Spaces as lists and numbers, which a checkpoint can hold without pickled classes."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +9,12 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 from voltrl.envs.encoded import BagOfWords, PaddedSequence
-from voltrl.envs.spaces import children, tensor_key
+from voltrl.envs.saving import require_tree
+from voltrl.envs.spaces import children, tensor_keys
+from voltrl.settings.memory import Need, require_memory
+
+# At the least: two bounds, and a flag for each.
+_BYTES_PER_BOX_NUMBER = 4
 
 
 def space_to_plain(space: Space) -> dict[str, Any]:
@@ -16,7 +22,9 @@ def space_to_plain(space: Space) -> dict[str, Any]:
         entries = {key: space_to_plain(entry) for key, entry in (children(space) or {}).items()}
         if isinstance(space, Tuple):
             return {"kind": "Tuple", "entries": entries}
-        own = {tensor_key(key): _plain_key(key) for key in space.spaces if tensor_key(key) != key}
+        own = {
+            name: _plain_key(key) for key, name in tensor_keys(space.spaces).items() if name != key
+        }
         return {"kind": "Dict", "entries": entries, **({"keys": own} if own else {})}
     if isinstance(space, Discrete):
         return {"kind": "Discrete", "n": int(space.n), "start": int(space.start)}
@@ -39,21 +47,27 @@ def space_to_plain(space: Space) -> dict[str, Any]:
     return {"kind": "Box", "dtype": str(space.dtype), "shape": shape, "low": low, "high": high}
 
 
-def _plain_key(key: Any) -> int | str:
-    return (
-        int(key)
-        if isinstance(key, int | np.integer) and str(key).lstrip("-").isdigit()
-        else str(key)
-    )
+def _plain_key(key: Any) -> Any:
+    if type(key) is tuple:
+        return tuple(map(_plain_key, key))
+    if type(key) in (bool, float, type(None)):
+        return key
+    is_number = isinstance(key, int | np.integer) and str(key).lstrip("-").isdigit()
+    return int(key) if is_number else str(key)
 
 
 def space_from_plain(plain: Mapping[str, Any]) -> Space:
+    require_tree(plain)
+    return _from_plain(plain)
+
+
+def _from_plain(plain: Mapping[str, Any]) -> Space:
     match plain["kind"]:
         case "Dict":
             keys, entries = plain.get("keys", {}), plain["entries"].items()
-            return Dict([(keys.get(key, key), space_from_plain(entry)) for key, entry in entries])
+            return Dict([(keys.get(key, key), _from_plain(entry)) for key, entry in entries])
         case "Tuple":
-            return Tuple(map(space_from_plain, plain["entries"].values()))
+            return Tuple(map(_from_plain, plain["entries"].values()))
         case "Discrete":
             return Discrete(plain["n"], start=plain["start"])
         case "MultiBinary":
@@ -61,9 +75,11 @@ def space_from_plain(plain: Mapping[str, Any]) -> Space:
         case "MultiDiscrete":
             return MultiDiscrete(plain["nvec"], plain["dtype"], start=plain["start"])
         case "Sequence":
-            item = space_from_plain(plain["item"])
+            item = _from_plain(plain["item"])
             return PaddedSequence(item, plain["stacked"], plain["max_items"])
         case "Text":
             return BagOfWords()
+    size = math.prod(map(int, plain["shape"])) * _BYTES_PER_BOX_NUMBER
+    require_memory(Need(size, {"The checkpoint's spaces": 1}))
     low, high = (np.full(plain["shape"], plain[key], plain["dtype"]) for key in ("low", "high"))
     return Box(low, high, dtype=plain["dtype"])

@@ -1,9 +1,7 @@
 """A Gymnasium vector environment of tensors that resets within the step, as GPU simulators do."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from copy import copy
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,17 +13,16 @@ from voltrl.envs import adapting, gym_rules, masks, spaces
 from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.envs.env_spec import AGENTS
 from voltrl.envs.transfer import device_of, map_tensors, to_device
+from voltrl.settings import SetupError
 
 _FINAL = ("final_obs", "final_observation")
-
-_log = logging.getLogger(__name__)
 
 
 class TensorVectorEnv(BatchedEnv):
     """Its tensors stay on the device on which the vector environment gives them.
 
-    Where the last observation of an episode is not given, the one before it stands in. A time
-    limit then bootstraps from the value of the previous state, as it does in rsl_rl.
+    Until it has given the last observation of an episode, its steps are `blind`. One that ends at a
+    time limit is then not learned from, since there is nothing to bootstrap from.
     """
 
     _latest: Tree
@@ -34,6 +31,8 @@ class TensorVectorEnv(BatchedEnv):
     """That, but with the last of an ended episode in place of the first of the next."""
     _ended: Tensor | None
     """Where it has reset by itself in the latest step, until `reset_envs` is told so."""
+    _lacks_last: Tensor | None
+    """The time limits of the latest step, if that gave no last observation and earlier ones did."""
 
     def __init__(
         self, settings: Any, vector: Any, start: tuple[Any, Mapping], declared: bool
@@ -41,14 +40,16 @@ class TensorVectorEnv(BatchedEnv):
         seen, action = gym_rules.single_spaces(settings.id, vector)
         settings = _hiding_the_critics_part(settings, seen)
         obeyed = getattr(settings, "obey_observed_mask", False)
-        observed = obeyed and masks.shows_mask(seen, action)
-        masked = observed or start[1].get("action_mask") is not None
+        self._mask_method = gym_rules.mask_method(vector)
+        observed = obeyed and not self._mask_method and masks.shows_mask(seen, action)
+        masked = bool(self._mask_method) or observed or start[1].get("action_mask") is not None
         whole, spec = gym_rules.describe(settings, seen, action, masked)
         super().__init__(spec, vector.unwrapped.num_envs, device=device_of(start[0]))
         self.steps_per_second = vector.metadata.get("render_fps") or 30
         self._id, self._vector, self._whole = settings.id, vector, whole
         self._group, self._mask_observed = spec.groups[AGENTS], observed
         self._sure_to_reset = declared or hasattr(vector.unwrapped, "is_vector_env")
+        self._gives_last = False
         self._begin(*start)
         if settings.max_episode_steps is not None:
             raise gym_rules.cannot_cut(self._id)
@@ -78,10 +79,13 @@ class TensorVectorEnv(BatchedEnv):
         )
         self._ended = done = (terminated | truncated)[:, 0]
         before, self._latest = self._latest, self._read(observations, infos)
-        self._sure_to_reset |= (last := self._last(infos)) is not None
+        last = self._last(infos)
+        self._gives_last |= last is not None
+        self._lacks_last = truncated & ~terminated if self._gives_last and not last else None
         self._shown = map_tensors(self._where_ended, last or before, self._latest)
         self.info_stats.record_batch(self._figures(infos, infos.get("final_info")))
         own = {"reward": reward, "terminated": terminated, "truncated": truncated}
+        own["blind"] = torch.full_like(truncated, not self._gives_last)
         return {"done": done, AGENTS: own}
 
     def reset_envs(self, which: Tensor) -> None:
@@ -89,8 +93,12 @@ class TensorVectorEnv(BatchedEnv):
         self._shown = self._latest
         if self._ended is not None and not (asked & ~self.on_host(self._ended)).any():
             self._ended = None
-            if not self._sure_to_reset:
-                _warn_of_assumed_mode(self._id)
+            if not (self._sure_to_reset or self._gives_last):
+                raise gym_rules.undeclared_mode(self._id)
+            if self._lacks_last is not None and self._lacks_last.any():
+                raise SetupError(
+                    f"{self._id} gives info['final_obs'] only at times. Give it at each time limit."
+                )
         elif (asked | (self.steps_taken == 0)).all():
             self._begin(*gym_rules.reset(self._id, self._vector))
         else:
@@ -120,9 +128,14 @@ class TensorVectorEnv(BatchedEnv):
     def _read(self, observations: Any, infos: Mapping) -> Tree:
         found = {"observation": self._copied(observations)}
         mask = gym_rules.mask_of(observations, infos, self._mask_observed)
+        if mask is None and self._mask_method:
+            mask = self._mask_method()
         if (mask is not None) != self._group.masked:
             raise masks.given_only_at_times(self._id)
-        return found if mask is None else found | {"action_mask": self._flags(mask)}
+        if mask is not None:
+            found["action_mask"] = self._flags(mask)
+            masks.require_an_option(self._id, found["action_mask"], self._group.action)
+        return found
 
     def _last(self, infos: Mapping) -> Tree | None:
         """What the episodes that have ended showed last, if that is given."""
@@ -175,15 +188,6 @@ class TensorVectorEnv(BatchedEnv):
             else:
                 found[key] = new if last is None else last
         return {key: x for key, x in found.items() if not str(key).startswith("_final_")}
-
-
-@cache
-def _warn_of_assumed_mode(env_id: str) -> None:
-    _log.warning(
-        "Warning: %s is taken to reset within the step in which an episode ends. If it does, "
-        "set its metadata['autoreset_mode'] to AutoresetMode.SAME_STEP.",
-        env_id,
-    )
 
 
 def _hiding_the_critics_part(settings: Any, observation: Space) -> Any:

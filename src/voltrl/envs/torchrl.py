@@ -8,28 +8,35 @@ import numpy as np
 import torch
 from gymnasium import Space, spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.wrappers import TimeLimit
 from tensordict import TensorDict
 from torch import Tensor
 from torchrl import data as specs
 from torchrl.envs import (
     Compose,
     EnvBase,
+    ParallelEnv,
     SerialEnv,
+    StepCounter,
     Transform,
     TransformedEnv,
     VecGymEnvTransform,
     step_mdp,
 )
 
-from voltrl.envs.adapting import checking_kwargs, refuse_running_statistics
+from voltrl.envs.adapting import checking_kwargs, for_one_copy, group_names
 from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.envs.env_spec import AGENTS, AgentGroup, EnvSpec
 from voltrl.envs.gym_rules import takes_num_envs
 from voltrl.envs.gym_vector import adapt_vector
-from voltrl.envs.instances import make_copies
+from voltrl.envs.instances import close, make_copies
+from voltrl.envs.layers import layers, refuse_running_statistics, replace_time_limits
+from voltrl.envs.masks import require_an_option, wrong_size
 from voltrl.envs.placing import device_argument, wanted_device
-from voltrl.envs.spaces import Path, copy_tensors, tensor_key
+from voltrl.envs.spaces import Path, choice_counts, copy_tensors, tensor_keys
+from voltrl.envs.streams import reseed
 from voltrl.envs.transfer import device_of
+from voltrl.envs.undoing import undo_on_close
 from voltrl.settings import SetupError, TorchRLSettings
 from voltrl.settings.importing import factories, import_object
 
@@ -47,9 +54,9 @@ class TorchRLEnv(BatchedEnv):
         # TorchRL's wrapper cannot reset only some of these.
         if mode != AutoresetMode.SAME_STEP:
             return cls(settings, seeds, env)
-        layers = (each for each in env.modules() if isinstance(each, Transform))
+        transforms = (each for each in env.modules() if isinstance(each, Transform))
         # The wrapper adds this one by itself.
-        if not all(isinstance(each, Compose | VecGymEnvTransform) for each in layers):
+        if not all(isinstance(each, Compose | VecGymEnvTransform) for each in transforms):
             raise SetupError(
                 f"{settings.id} wraps a vector environment in SAME_STEP mode. Drop the transforms, "
                 "or give it AutoresetMode.DISABLED."
@@ -57,13 +64,17 @@ class TorchRLEnv(BatchedEnv):
         return adapt_vector(settings, seeds, vector)
 
     def __init__(self, settings: TorchRLSettings, seeds: Sequence[int], env: Any) -> None:
+        # This starts the copies of a batch, which can only then be looked into.
         env.set_seed(seeds[0])
-        actions: dict[str, list[Path]] = defaultdict(list)
-        homes: dict[str, Path] = {}
+        _hold_to_settings(settings, env)
+        reseed(env, seeds[0])
+        env.set_seed(seeds[0])
+        by_home: dict[Path, list[Path]] = defaultdict(list)
         for key in ((key,) if isinstance(key, str) else key for key in env.action_keys):
-            home = _home_of(key, env.full_observation_spec)
-            homes[name := "_".join(home) or AGENTS] = home
-            actions[name].append(key)
+            by_home[_home_of(key, env.full_observation_spec)].append(key)
+        names = group_names(["_".join(home) or AGENTS for home in by_home])
+        homes = dict(zip(names, by_home, strict=True))
+        actions = {name: by_home[home] for name, home in homes.items()}
         groups, single = {}, set()
         for name, keys in actions.items():
             shown = _under(env.full_observation_spec, homes[name])
@@ -85,7 +96,7 @@ class TorchRLEnv(BatchedEnv):
         limit = settings.max_episode_steps
         super().__init__(EnvSpec(groups), env.batch_size[0], limit, device_of(now))
         self._env, self._actions, self._homes, self._single = env, actions, homes, single
-        self._now = now
+        self._id, self._now = settings.id, now
 
     def observe(self) -> Tree:
         view = {}
@@ -96,14 +107,22 @@ class TorchRLEnv(BatchedEnv):
                 "observation": copy_tensors(group.observation, raw, slots, self.tensor_device)
             }
             if group.masked:
-                view[name]["action_mask"] = own["action_mask"].reshape(*slots, -1).clone()
+                flags = view[name]["action_mask"] = own["action_mask"].reshape(*slots, -1).clone()
+                if flags.shape[2] != (options := sum(choice_counts(group.action))):
+                    raise wrong_size(flags.shape[2], options)
         return view
 
     def step_envs(self, actions: dict[str, Tensor]) -> Tree:
+        for name, group in self.env_spec.groups.items():
+            # In a group of several, an agent that has ended is still asked to act.
+            if group.masked and self.env_spec.has_one_agent:
+                flags = _under(self._now, self._homes[name])["action_mask"]
+                require_an_option(self._id, flags.reshape(self.num_envs, -1), group.action)
         for name, key in ((name, key) for name, keys in self._actions.items() for key in keys):
             spec, action = self._env.full_action_spec[key], actions[name]
             if isinstance(action, TensorDict):
-                action = action[tensor_key(_label(key, self._homes[name]))]
+                labels = tensor_keys([_label(x, self._homes[name]) for x in self._actions[name]])
+                action = action[labels[_label(key, self._homes[name])]]
             if action.is_floating_point() and not spec.dtype.is_floating_point:
                 action = action.round()
             if isinstance(spec, specs.OneHot):
@@ -151,6 +170,7 @@ class TorchRLEnv(BatchedEnv):
             self._now[key] = new
 
     def reseed(self, seeds: Sequence[int]) -> None:
+        reseed(self._env, seeds[0])
         self._env.set_seed(seeds[0])
         self._now = self._env.reset()
 
@@ -185,30 +205,60 @@ def _make(settings: TorchRLSettings, seeds: Sequence[int]) -> EnvBase:
             f"env.id={settings.id} is a module. Add :MyEnv, a class or function in it."
         )
 
-    def make(**more: Any) -> EnvBase:
+    def make(seed: int, **more: Any) -> EnvBase:
+        own = for_one_copy(settings, maker, seed)
         with checking_kwargs(settings):
-            env = maker(**device_argument(maker) | settings.kwargs, **more)
+            env = maker(**device_argument(maker) | own.kwargs, **more)
         if not isinstance(env, EnvBase) or len(env.batch_size) not in (1, len(more)):
             raise SetupError(
                 f"env.id={settings.id} must give a TorchRL environment whose batch_size is [] or "
                 "[N]. If it takes num_envs, that is N."
             )
-        for wrapper in factories("env.wrappers", settings.wrappers):
+        for wrapper in factories("env.wrappers", own.wrappers):
             transform: Transform = wrapper()
             env = TransformedEnv(env, transform)
         if (device := wanted_device()) not in (None, env.device or torch.device("cpu")):
             env = env.to(device)
-        for layer in env.modules():
-            refuse_running_statistics(layer)
+        for batch in (layer for layer in layers(env) if isinstance(layer, ParallelEnv)):
+            _refuse_what_is_out_of_reach(settings, batch)
+        _hold_to_settings(settings, env)
         return env
 
     if takes_num_envs(maker):
-        return make(num_envs=len(seeds))
-    made = [make()]
+        return make(seeds[0], num_envs=len(seeds))
+    made = [make(seeds[0])]
     if made[0].batch_size:
         return made[0]
-    envs, _ = make_copies(settings, seeds, lambda: made.pop() if made else make(), lambda *_: None)
+    envs, _ = make_copies(
+        settings, seeds, lambda seed: made.pop() if made else make(seed), lambda *_: None
+    )
     return SerialEnv(len(envs), [lambda env=env: env for env in envs])
+
+
+def _hold_to_settings(settings: TorchRLSettings, env: EnvBase) -> None:
+    """Refuse running normalisers at any depth, and put `env.max_episode_steps` in force."""
+    modules = [x for layer in layers(env) if isinstance(layer, EnvBase) for x in layer.modules()]
+    refuse_running_statistics(*modules)
+    if (limit := settings.max_episode_steps) is not None:
+        replace_time_limits(env, limit)
+        for counter in (x for x in modules if isinstance(x, StepCounter) and x.max_steps):
+            undo_on_close(setattr, counter, "max_steps", counter.max_steps)
+            counter.max_steps = limit
+
+
+def _refuse_what_is_out_of_reach(settings: TorchRLSettings, batch: ParallelEnv) -> None:
+    """Its copies are in other processes, so one more is made here to be looked into."""
+    sample = batch.create_env_fn[0](**batch.create_env_kwargs[0])
+    parts = [*sample.modules(), *layers(sample)]
+    close(sample)
+    refuse_running_statistics(*parts)
+    limits = [x.max_steps for x in parts if isinstance(x, StepCounter) and x.max_steps]
+    limits += [x._max_episode_steps for x in parts if isinstance(x, TimeLimit)]
+    if limits and min(limits) < (settings.max_episode_steps or 0):
+        raise SetupError(
+            f"The copies in {settings.id} have a limit of {min(limits)} steps, which "
+            "env.max_episode_steps cannot raise in a ParallelEnv. Raise it where they are made."
+        )
 
 
 def _action_space(spec: Any, batch_dims: int) -> Space:

@@ -41,6 +41,9 @@ def dqn(options: argparse.Namespace) -> Iterator[Result]:
     ]:
         until = (f"stop_at_score={stop}", "eval.confirm_episodes=30", _OFTEN)
         yield from _learns(options, "dqn", name, mark, 200_000, 100, *until)
+    # It has no time limit and no chance, so one episode that may be cut short says all.
+    short = ("eval.episodes=1", "eval.max_episode_steps=100")
+    yield from _learns(options, "dqn", "CliffWalking-v1", -13, 30_000, 1, *short)
 
 
 def dqn_pong(options: argparse.Namespace) -> Iterator[Result]:

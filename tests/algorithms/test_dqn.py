@@ -1,8 +1,10 @@
 from types import SimpleNamespace
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Discrete
 from harness import logged, replaying
 from tiny_envs import BEST_ACTIONS
 
@@ -68,3 +70,51 @@ def test_it_learns_to_beat_an_opponent():
     settings = {"replay.updates_per_step": 0.125, "policy.hidden": [64], "eval.episodes": 100}
     # Random play scores 0.
     assert replaying(game, "dqn", 1200, settings | {"algo.epsilon_steps": 4000}).score > 0.6
+
+
+class Gamble(gymnasium.Env):
+    """Action 1 pays `prize` at every twentieth try, and action 0 pays 70% of that on average."""
+
+    observation_space, action_space = Discrete(1), Discrete(2)
+
+    def __init__(self, prize):
+        self.prize, self.tries = prize, 0
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        return 0, {}
+
+    def step(self, action):
+        self.tries += int(action)
+        share = self.tries % 20 == 10 if action else 0.7 / 20
+        return 0, self.prize * share, True, False, {}
+
+
+@pytest.mark.parametrize(("prize", "best", "value"), [(20, 1, 1), (-20, 0, -0.7)])
+def test_a_rare_prize_or_penalty_counts_at_its_mean(prize, best, value):
+    settings = {"env.num_envs": 2, "rollout.steps": 64, "replay.batch_size": 512}
+    settings |= {"replay.updates_per_step": 0.0625, "env.kwargs.prize": prize}
+    policy = replaying(Gamble, "dqn", 200, settings).policy
+    assert policy.predict(0)[0] == best
+    assert policy.value(0) == pytest.approx(value, abs=0.1)
+
+
+class Ledge(gymnasium.Env):
+    """Action 0 pays 1, and action 1 costs 3. Neither changes anything."""
+
+    observation_space, action_space = Discrete(1), Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        return 0, {}
+
+    def step(self, action):
+        return 0, 1.0 - 4 * int(action), False, False, {}
+
+
+@pytest.mark.parametrize("gap", [0, 0.8])
+def test_values_leave_out_the_cost_of_exploring(gap):
+    settings = {"algo.gamma": 0.5, "algo.tau": 0.5, "algo.final_epsilon": 1.0}
+    settings |= {"algo.action_gap": gap, "env.max_episode_steps": 50}
+    # With the rewards of the two random actions that follow, it would be 0.29.
+    assert replaying(Ledge, "dqn", 250, settings).policy.value(0) == pytest.approx(2, abs=0.05)

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import QUICK, TESTS, fit, logged, parallel, tiny, train
+from harness import QUICK, TESTS, fit, parallel, tiny, train
 from tiny_games import RelaySettings
 from tiny_seams import Bonus, PredictAction, Prefer
 
@@ -113,17 +113,11 @@ def test_a_loss_of_the_wrong_shape_is_refused():
 
 
 @pytest.mark.slow
-def test_an_algorithm_that_has_no_use_for_a_reward_says_so(caplog):
-    run = train(
-        "algo=bc",
-        "env=cartpole",
-        "teacher=random",
-        "workers=0",
-        "total_steps=1",
-        "algo.extensions=[voltrl.RND]",
-    )
-    assert caplog.text.count("BC does not use the reward of RND.") == 1
-    assert logged(run, "learn/rnd_loss")
+def test_an_algorithm_that_has_no_use_for_a_reward_refuses_it(capsys):
+    cloning = ("algo=bc", "env=cartpole", "teacher=random", "workers=0", "total_steps=1")
+    with pytest.raises(SystemExit):
+        train(*cloning, "algo.extensions=[voltrl.RND]")
+    assert "BC does not use the reward of RND." in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from voltrl.migrations import current_format
 from voltrl.objectives.ranks import gather
 from voltrl.policies.policy import Policy
 from voltrl.replay.buffer import ReplayBuffer
-from voltrl.settings import EvalSettings, ReplaySettings, RolloutSettings
+from voltrl.settings import EvalSettings, ReplaySettings, RolloutSettings, SetupError
 from voltrl.settings.data import WorkerSettings
 from voltrl.settings.importing import import_class
 from voltrl.settings.memory import Blame, Need, blame, total_memory
@@ -32,6 +32,15 @@ class ReplayRollout(Rollout):
     buffers: dict[str, ReplayBuffer]
     updates: int
     """How many are due now. All ranks agree on it."""
+
+
+def require_replay_settings(data: RolloutDataModule, given: object, kind: type) -> None:
+    """An empty buffer is false, and would otherwise pass for no argument at all."""
+    if not (given is None or isinstance(given, kind)):
+        raise SetupError(
+            f"{type(data).__name__} makes its own buffers, so replay cannot be a "
+            f"{type(given).__name__}. Give {kind.__name__}, whose `buffer` names their class."
+        )
 
 
 class ReplayDataModule(RolloutDataModule):
@@ -54,6 +63,7 @@ class ReplayDataModule(RolloutDataModule):
         worker: WorkerSettings | None = None,
     ) -> None:
         super().__init__(env, rollout, eval, workers, seed, backend, worker)
+        require_replay_settings(self, replay, ReplaySettings)
         self.replay = replay or ReplaySettings()
         self._buffers: dict[str, ReplayBuffer] = {}
         self._synced: Policy | None = None

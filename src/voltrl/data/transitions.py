@@ -11,6 +11,7 @@ from gymnasium import Space
 
 from voltrl.collectors.rollouts import Rollout
 from voltrl.data.base import Environment
+from voltrl.data.replay import require_replay_settings
 from voltrl.data.rollouts import RolloutDataModule
 from voltrl.envs import spaces
 from voltrl.envs.env_spec import AgentGroup, decision_bytes, space_bytes
@@ -62,17 +63,22 @@ class TransitionDataModule(RolloutDataModule):
         super().__init__(
             env, rollout or ShortRolloutSettings(), eval, workers, seed, backend, worker
         )
+        require_replay_settings(self, replay, TransitionSettings)
         self._replay = replay
         self.buffers: dict[str, TransitionBuffer] = {}
         self._updates_owed = 0.0
 
     @property
     def replay(self) -> TransitionSettings:
-        return self._replay or self.learner.algo.data_settings().replay
+        replay = self._replay or getattr(self.learner.algo.data_settings(), "replay", None)
+        if not isinstance(replay, TransitionSettings):
+            raise SetupError(
+                f"{type(self.learner).__name__} does not learn from a buffer of transitions. "
+                f"Use {self.learner.algo.data}."
+            )
+        return replay
 
     def setup(self, stage: str) -> None:
-        if not isinstance(self.replay, TransitionSettings):
-            raise SetupError("TransitionDataModule needs replay=TransitionSettings(...).")
         super().setup(stage)
         if stage == "fit" and not self.buffers:
             self._require_room_for_a_rollout()

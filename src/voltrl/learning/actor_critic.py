@@ -8,9 +8,11 @@ from torch import Tensor
 
 from voltrl.collectors.trajectories import Trajectories
 from voltrl.learning.batch import PolicyOutput, TrainBatch
+from voltrl.learning.fine_tuning import OTHER_UNITS, Pretrained
 from voltrl.learning.gradient import GradientAlgorithm
 from voltrl.objectives import advantages, losses
 from voltrl.objectives.moments import moments_by, moments_of
+from voltrl.policies.normalizers import ValueHead
 from voltrl.settings import SetupError
 from voltrl.settings.algorithms import ActorCriticSettings
 
@@ -33,6 +35,44 @@ class ActorCriticAlgorithm(GradientAlgorithm):
             if not hasattr(network, "value_head"):
                 raise SetupError(f"{type(network).__name__} has no critic. Subclass ActorCritic.")
             network.value_head.reward_scale.fill_(self.algo.reward_scale)
+
+    def start_from(self, source: Pretrained) -> None:
+        super().start_from(source)
+        for head in (part for part in self.policy.modules() if isinstance(part, ValueHead)):
+            head.scale_values(self.algo.reward_scale / float(head.reward_scale))
+            head.reward_scale.fill_(self.algo.reward_scale)
+            if not self.policy_settings.normalize_values:
+                head.drop_statistics()
+
+    @torch.no_grad()
+    def _match_rewards(self, batch: TrainBatch) -> None:
+        """Bring a loaded critic to the size of this task's rewards, once there are any."""
+        head, ends = batch.network.value_head, (batch.steps["terminated"], batch.valid)
+        reward, nothing = self.scaled_rewards(batch), torch.zeros_like(batch.steps["reward"])
+
+        def size_of(steps: Tensor) -> float:
+            _, mean, variance = moments_of(batch.at_decisions(steps).double(), pooled=True)
+            return float(variance + mean.square()) ** 0.5
+
+        def size_of_sums(reward: Tensor, value: Tensor) -> float:
+            return size_of(advantages.gae(reward, value, *ends, self.algo.gamma, 1)[0])
+
+        if not (earned := size_of_sums(reward, nothing)):
+            return
+        self.unmatched_rewards.remove(batch.group)
+        output = batch.evaluate_actions(self._minibatch_size(len(batch.decisions)))
+        value = head.normalizer.restore(output.value)
+        # Without rewards, the advantages are minus what the critic expects to be earned.
+        expected = size_of_sums(nothing, value)
+        # A rollout may hold only a small part of each return.
+        returns = max(earned, size_of(value))
+        if expected > OTHER_UNITS * earned:
+            head.scale_values(earned / expected)
+            head.normalizer.samples.zero_()
+        elif not 1 / OTHER_UNITS < head.normalizer.root_mean_square / returns < OTHER_UNITS:
+            head.normalizer.samples.zero_()
+        if not self.policy_settings.normalize_values:
+            head.drop_statistics()
 
     def lr_factors(self) -> dict[Tensor, float]:
         parts = (network.parameter_groups() for network in self.policy.networks.values())
@@ -93,7 +133,11 @@ class ActorCriticAlgorithm(GradientAlgorithm):
             # In place, since a CUDA graph keeps their addresses.
             self._scheduled[0].fill_(self.scheduled_clip())
             self._scheduled[1].fill_(self._entropy_weight)
-        return super().make_batches(groups, chunk_length)
+        batches = super().make_batches(groups, chunk_length)
+        for batch in batches:
+            if batch.group in self.unmatched_rewards:
+                self._match_rewards(batch)
+        return batches
 
     def scheduled_clip(self) -> Any:
         """A number; or in a compiled function, a tensor that holds it."""

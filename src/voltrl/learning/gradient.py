@@ -33,6 +33,7 @@ _MOST_AUTO_MINIBATCHES = 16
 class GradientAlgorithm(Algorithm):
     """A subclass writes `learn`. It is given an optimiser, schedules, DDP and the extensions."""
 
+    algo: GradientSettings
     can_compile = True
 
     def __init__(self, algo: GradientSettings, policy: PolicySettings | None = None) -> None:
@@ -145,7 +146,7 @@ class GradientAlgorithm(Algorithm):
         """Only after an update, so that it sees each observation just as the actor did."""
         for batch in groups:
             self.extensions.update(batch)
-            batch.network.add_moments(batch.observation_moments())
+            self.add_moments(batch.network, batch.observation_moments())
 
     def lr_factors(self) -> dict[Tensor, float]:
         """The weights that learn at some multiple of `algo.lr`."""
@@ -228,7 +229,10 @@ class GradientAlgorithm(Algorithm):
                 self.require_finite(name.replace("_", " "), torch.tensor(math.nan))
         if "grad_norm" in recorded:
             for text in self.extensions.unused():
-                self.warn_once(f"{type(self).__name__} does not use {text}.")
+                raise SetupError(
+                    f"{type(self).__name__} does not use {text}. "
+                    "Take it out of algo.extensions, or choose an algorithm that does."
+                )
         return means
 
     def lag(self, rollout: Rollout) -> dict[str, float]:

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from voltrl.data.base import EnvDataModule
 from voltrl.data.transitions import TransitionDataModule, TransitionRollout
 from voltrl.envs.transfer import move
 from voltrl.learning.batch import Minibatch, TrainBatch
+from voltrl.learning.fine_tuning import OTHER_UNITS, Pretrained
 from voltrl.learning.gradient import GradientAlgorithm
 from voltrl.objectives.advantages import n_step_target
 from voltrl.objectives.moments import moments_of
@@ -22,6 +24,14 @@ from voltrl.replay.priorities import PriorityUpdates
 from voltrl.replay.transitions import TransitionBuffer
 from voltrl.settings import OffPolicySettings, PolicySettings, SetupError
 from voltrl.settings.memory import Need
+
+
+class StepsBetween(NamedTuple):
+    """[batch * (n - 1)]: the steps at which each transition's later rewards were earned."""
+
+    inputs: list[Tensor]
+    mask: Tensor | None
+    raw_action: Tensor
 
 
 class TransitionBatch(NamedTuple):
@@ -41,9 +51,15 @@ class TransitionBatch(NamedTuple):
     valid: Tensor
     terminated: Tensor
     weights: Tensor
+    between: StepsBetween | None = None
+    """Only if the algorithm `reads_steps_between`, and `algo.n_step` is above 1."""
 
     def td_target(self, next_value: Tensor, gamma: float) -> Tensor:
         return n_step_target(self.reward, self.valid, self.terminated, next_value, gamma)
+
+    def with_bonus(self, bonus: Tensor) -> "TransitionBatch":
+        """With a number for each step of `between` added to that step's reward."""
+        return self._replace(reward=self.reward + pad(bonus.view(len(self.reward), -1), (1, 0)))
 
 
 class OffPolicyAlgorithm(GradientAlgorithm):
@@ -73,6 +89,11 @@ class OffPolicyAlgorithm(GradientAlgorithm):
     def networks(self) -> dict[str, ActionValueNetwork]:
         return cast(dict[str, ActionValueNetwork], self.policy.networks)
 
+    @property
+    def reads_steps_between(self) -> bool:
+        """Whether `compute_loss` needs `TransitionBatch.between`."""
+        return False
+
     def make_target(self, network: ActionValueNetwork) -> nn.Module:
         return deepcopy(network.critic).requires_grad_(False)
 
@@ -99,12 +120,34 @@ class OffPolicyAlgorithm(GradientAlgorithm):
             # Weights to start from have been loaded since the targets were made.
             self._move_targets(1)
 
+    def start_from(self, source: Pretrained) -> None:
+        super().start_from(source)
+        for network in self.networks.values():
+            for statistic in (
+                network.rewards.samples,
+                network.rewards.mean,
+                network.rewards.variance,
+            ):
+                statistic.zero_()
+            if not self.algo.normalize_rewards:
+                self.convert_values(network, 1 / network.rewards.scale)
+                network.rewards.scale.fill_(1)
+
+    @torch.no_grad()
+    def convert_values(self, network: ActionValueNetwork, factor: Tensor) -> None:
+        """Put what the network has learned in the units of rewards so many times as large."""
+        for weight in network.value_weights():
+            weight.mul_(factor)
+
     def training_step(self, rollout: TransitionRollout, batch_idx: int) -> None:  # type: ignore[override]
         metrics = self.lag(rollout)
         with self.without_autocast():
             self.update_normalizers(self.make_batches(rollout.groups))
+            updates = rollout.updates if self.warmed_up else 0
+            if updates and self.unmatched_rewards:
+                self._match_rewards()
             with PriorityUpdates() as self._priorities:
-                for _ in range(rollout.updates if self.warmed_up else 0):
+                for _ in range(updates):
                     self._update(rollout.buffers)
         if self.algo.optimizer == "soap":
             # Its matrix products round differently on ranks that use other numbers of threads.
@@ -123,10 +166,27 @@ class OffPolicyAlgorithm(GradientAlgorithm):
         super().update_normalizers(groups)
         for batch in groups if self.algo.normalize_rewards else ():
             reward = self._clipped(batch.at_decisions(batch.steps["reward"])).double()
-            self.networks[batch.group].rewards.update(moments_of(reward, pooled=True))
+            rewards = self.networks[batch.group].rewards
+            scale = rewards.scale.clone()
+            rewards.update(moments_of(reward, pooled=True))
+            if batch.group in self.unmatched_rewards:
+                rewards.scale.copy_(scale)
 
     def update_needs(self, data: EnvDataModule, size: PolicySize) -> list[Need]:
         return [*super().update_needs(data, size), Need(size.weights, size.blame, "device")]
+
+    def _match_rewards(self) -> None:
+        """Give each loaded critic the scale of this task's rewards, once there are any."""
+        for name, network in self.networks.items():
+            rewards = network.rewards
+            if name in self.unmatched_rewards and rewards.root_mean_square > 0:
+                self.unmatched_rewards.remove(name)
+                factor = rewards.fitting_scale() / rewards.scale
+                # In other units, the critic's own are right as they are.
+                if rewards.scale == 1 or 1 / OTHER_UNITS < factor < OTHER_UNITS:
+                    self.convert_values(network, factor)
+                    self._move_targets(1)
+                rewards.scale.copy_(rewards.fitting_scale())
 
     def _match_targets(self) -> None:
         """The policy is made anew if a checkpoint or a Trainer needs another."""
@@ -159,6 +219,12 @@ class OffPolicyAlgorithm(GradientAlgorithm):
             decisions = Minibatch([(whole, first, whole.evaluate_at(first))], 1 / size)
             extra = [loss.mean() for loss in self.extensions.losses(decisions)]
         inputs, mask = network.prepare(steps), steps.get("action_mask")
+        between = None
+        if self.reads_steps_between and self.algo.n_step > 1:
+            rows = move(dict(buffer.steps_between(sample).items()), self.device)
+            # A step that holds no decision may hold anything in its place.
+            action = rows["raw_action"].where(valid[:, 1:].reshape(-1, 1), 0)
+            between = StepsBetween(network.prepare(rows), rows.get("action_mask"), action)
         batch = TransitionBatch(
             network,
             target,
@@ -172,6 +238,7 @@ class OffPolicyAlgorithm(GradientAlgorithm):
             valid,
             terminated,
             weights,
+            between,
         )
         loss, errors = self.compute_loss(batch)
         self._priorities.put(buffer, sample.indices[:, 0], errors.detach())

@@ -1,7 +1,7 @@
 """What the networks that estimate the values of actions share."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from voltrl.envs.env_spec import AgentGroup, EnvSpec
 from voltrl.policies.network import Network
@@ -20,3 +20,7 @@ class ActionValueNetwork(Network):
     ) -> None:
         super().__init__(group, spec, settings, dtype)
         self.rewards = RewardNormalizer()
+
+    def value_weights(self) -> list[Tensor]:
+        """The last layers' weights and biases, to which the critic's values are proportional."""
+        return []

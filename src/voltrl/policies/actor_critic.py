@@ -1,6 +1,6 @@
 """The default network."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -55,6 +55,12 @@ class ActorCritic(Network):
             return super().parameter_groups()
         pairs = zip(self._trunks, (self.action_head, self.value_head), strict=True)
         return [[*trunk.parameters(), *head.parameters()] for trunk, head in pairs]
+
+    def critic_names(self, names: Iterable[str]) -> list[str]:
+        """Those of these keys of a `state_dict` that acting does not depend on."""
+        actors = tuple(f"inputs.{place}." for place in range(self._actor_arrays))
+        critics = ("trunks.1.", "value_head.", "inputs.")
+        return [name for name in names if name.startswith(critics) and not name.startswith(actors)]
 
     def _run(self, trunks: list[Trunk], inputs: Any, *memory: Any) -> tuple[Any, Tensor | None]:
         if not self.memory_size:

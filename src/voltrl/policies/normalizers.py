@@ -39,11 +39,31 @@ class Normalizer(nn.Module):
         # In place, since a traced pass holds on to these.
         for old, new in zip(seen, merge(seen, batch), strict=True):
             old.copy_(new)
+        self._apply_unless(batch.samples == 0)
+
+    @property
+    def root_mean_square(self) -> Tensor:
+        return (self.variance + self.mean.square()).sqrt()
+
+    def update_gradually(self, batch: Moments, most: float) -> None:
+        """The mean moves by at most so many deviations, and the deviation by that share."""
+        is_new, mean, variance = self.samples == 0, self.mean.clone(), self.variance.clone()
+        std, factor = 1 / self.scale.double(), 1 + most
+        self.update(batch)
+        near = self.mean.clamp(mean - most * std, mean + most * std)
+        self.mean.copy_(self.mean.where(is_new, near))
+        # From no variance at all it goes to that which stood in, or the scale would jump.
+        least = variance.where((variance > 0) | (self.variance == 0), std.square())
+        near = self.variance.clamp(least / factor**2, (factor * std).square().maximum(least))
+        self.variance.copy_(self.variance.where(is_new, near))
+        self._apply_unless(batch.samples == 0)
+
+    def _apply_unless(self, is_empty: Tensor) -> None:
         before = [(applied, applied.clone()) for applied in (self.shift, self.scale)]
         self._apply_statistics()
         # An empty batch changes nothing. Asking whether it is one would make the host wait.
         for applied, old in before:
-            applied.copy_(applied.where(batch.samples > 0, old))
+            applied.copy_(old.where(is_empty, applied))
 
     def _apply_statistics(self) -> None:
         self.shift.copy_(self.mean)
@@ -134,6 +154,24 @@ class ValueHead(nn.Module):
         self.linear.bias.copy_(self.linear.bias.where(is_new, self.normalizer(old_bias)))
         self.linear.weight.copy_(old_weight * self.normalizer.scale)
 
+    @torch.no_grad()
+    def scale_values(self, factor: Tensor | float) -> None:
+        """Multiply its predictions, and its statistics with them."""
+        normalizer = self.normalizer
+        normalizer.mean *= factor
+        normalizer.variance *= factor**2
+        normalizer.shift *= factor
+        normalizer.scale /= factor
+
+    @torch.no_grad()
+    def drop_statistics(self) -> None:
+        """From now on it predicts the returns as they are. Its predictions stay the same."""
+        self.linear.bias.copy_(self.normalizer.restore(self.linear.bias))
+        self.linear.weight /= self.normalizer.scale
+        for buffer in self.normalizer.buffers():
+            buffer.zero_()
+        self.normalizer.scale.fill_(1)
+
 
 class RewardNormalizer(Normalizer):
     """Its `scale` brings the rewards so far to a fixed root mean square. It shifts nothing."""
@@ -144,9 +182,12 @@ class RewardNormalizer(Normalizer):
     def __init__(self) -> None:
         super().__init__((), min_std=0)
 
+    def fitting_scale(self) -> Tensor:
+        size = self.root_mean_square
+        return (self._SIZE / size).where(size > 1e-30, 1).float()
+
     def _apply_statistics(self) -> None:
-        size = (self.variance + self.mean.square()).sqrt()
-        self.scale.copy_((self._SIZE / size).where(size > 1e-30, 1))
+        self.scale.copy_(self.fitting_scale())
 
 
 class VirtualBatchNorm(nn.Module):
@@ -161,6 +202,8 @@ class VirtualBatchNorm(nn.Module):
         self.bias = nn.Parameter(torch.zeros(features))
         self.register_buffer("shift", torch.zeros(features))
         self.register_buffer("scale", torch.ones(features))
+        self.keeps_outputs = False
+        """Whether the next `set_from` makes up for the new statistics with the weights."""
 
     def forward(self, batch: Tensor) -> Tensor:
         shape = (-1, *[1] * (batch.ndim - 2))
@@ -170,5 +213,10 @@ class VirtualBatchNorm(nn.Module):
 
     def set_from(self, reference: Tensor) -> None:
         variance, mean = torch.var_mean(reference.transpose(0, 1).flatten(1), 1, correction=0)
+        scale = (variance + 1e-5).rsqrt()
+        if self.keeps_outputs:
+            self.bias.data += (mean - self.shift) * self.scale * self.weight.data
+            self.weight.data *= self.scale / scale
+            self.keeps_outputs = False
         self.shift.copy_(mean)
-        self.scale.copy_((variance + 1e-5).rsqrt())
+        self.scale.copy_(scale)

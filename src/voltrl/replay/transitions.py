@@ -122,6 +122,10 @@ class TransitionBuffer:
             steps, *map(torch.from_numpy, (reward, valid, terminated, path, weights))
         )
 
+    def steps_between(self, sample: Transitions) -> TensorDict:
+        """[batch * (n - 1)]: the steps after each decision and before its bootstrap, in order."""
+        return self.storage.get(sample.indices[:, 1:-1].flatten().numpy(), _SHOWN)
+
     def trajectories(self, sample: Transitions) -> Trajectories:
         """[batch, n + 1]: the sample with all the steps between, as an extension takes it."""
         steps = self.storage.get(sample.indices.flatten().numpy()).view(sample.indices.shape)

@@ -1,65 +1,76 @@
 """Starting a run from the weights that `init_from` names."""
 
+import os
 from collections.abc import Collection
+from dataclasses import asdict
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
-from voltrl.envs.env_spec import EnvSpec
 from voltrl.learning.algorithm import Algorithm
+from voltrl.learning.fine_tuning import Pretrained
 from voltrl.policies.policy import Policy
-from voltrl.policies.stored import (
-    load_weights,
-    policy_weights,
-    read_checkpoint,
-    stored_policy_settings,
-)
-from voltrl.runs.defaults import is_harmless
+from voltrl.policies.stored import read_checkpoint
 from voltrl.settings import EnvSettings, SetupError
 from voltrl.settings.defaults import Command, Flat, defaults_of, flatten
-from voltrl.settings.importing import given_object, import_class, is_object
+from voltrl.settings.importing import given_object, import_class
+from voltrl.settings.trust import require_trust
 
 
 def inherited_settings(config: dict[str, Any], command: Command) -> Flat:
-    """The tuned settings that must give way, for the weights that `init_from` names to fit."""
-    source, tuned = config["init_from"], command.tuned_in(flatten(config))
-    if source is None or not tuned or is_object(source):
+    """What the run takes from `init_from` in place of defaults and tuned settings."""
+    if config["init_from"] is None:
         return {}
-    stored = read_checkpoint(source)["voltrl"]
-    theirs = flatten({"policy": vars(stored_policy_settings(stored["policy"]))})
-    del theirs["policy.normalizer_warmup_steps"]
-    kind = import_class(config["data"]["init_args"]["env"]["class_path"], EnvSettings)
-    if stored["env"]["class_path"].rpartition(".")[2] == kind.__name__:
-        env = defaults_of(kind) | stored["env"]["init_args"]
-        theirs |= {f"env.{name}": env[name] for name in kind.space_settings}
-    return {k: v for k, v in theirs.items() if tuned.get(k, v) != v and is_harmless(v)}
+    source, settings = _pretrained(config["init_from"]), flatten(config)
+    module = import_class(config["model"]["class_path"], Algorithm)
+    source.require_network(module.network_class, module.__name__)
+    policy = source.settings
+    in_memory = _policy_in(config["init_from"]) is not None
+    if policy.has_own_encoder and "policy.encoder" not in command.chosen:
+        require_trust(policy.encoder, in_memory, "name it as policy.encoder")
+
+    # The algorithm merges the encoder's arguments, since a command has no keys for them.
+    theirs = {f"policy.{k}": v for k, v in asdict(policy).items() if k != "encoder_kwargs"}
+    theirs |= _space_settings(source, config["data"]["init_args"]["env"]["class_path"])
+    theirs |= module.fine_tuning_defaults(source)
+    return {k: v for k, v in theirs.items() if k not in command.chosen and settings.get(k, v) != v}
 
 
 class WarmStart(Callback):
     """Gives a new run the weights and normalisers of another."""
 
-    def __init__(self, run: str, algorithm: Algorithm, given: Collection[str]) -> None:
-        self._run, self._given = run, given
-        if isinstance(policy := given_object(run), Policy):
-            self._weights, settings, self._spec = (
-                policy.state_dict(),
-                policy.settings,
-                policy.env_spec,
-            )
-        else:
-            checkpoint = read_checkpoint(run)
-            self._weights = policy_weights(checkpoint)
-            settings = stored_policy_settings(checkpoint["voltrl"]["policy"])
-            self._spec = EnvSpec.from_plain(checkpoint["voltrl"]["policy"]["env_spec"])
-        algorithm.inherit(settings)
+    def __init__(self, run: str, algorithm: Algorithm, given: Collection[str] = ()) -> None:
+        self._source = _pretrained(run)
+        algorithm.shape_for(self._source.settings)
 
     def on_fit_start(self, trainer: Trainer, algorithm: Algorithm) -> None:
         # Each rank has looked `name@latest` up at another moment.
-        weights = trainer.strategy.broadcast(self._weights)
-        try:
-            load_weights(algorithm.policy, weights, f"init_from={self._run}")
-        except SetupError:
-            # If the spaces differ, that says more than the names of weights do.
-            self._spec.require_compatible(algorithm.policy.env_spec)
-            raise
+        algorithm.start_from(trainer.strategy.broadcast(self._source))
         algorithm.data.keep_initial(algorithm.policy)
+
+
+def _policy_in(init_from: str) -> Policy | None:
+    """That of a `Policy` or a `Run` which the program has passed."""
+    given = given_object(init_from)
+    policy = getattr(given, "policy", given)
+    if isinstance(policy, Policy):
+        return policy
+    if not isinstance(given, str | os.PathLike):
+        raise SetupError(
+            f"init_from cannot take a {type(given).__name__}. Give a run, its policy or a path."
+        )
+    return None
+
+
+def _pretrained(init_from: str) -> Pretrained:
+    source = _policy_in(init_from) or read_checkpoint(init_from)
+    return Pretrained.of(f"init_from={init_from}", source)
+
+
+def _space_settings(source: Pretrained, env_class: str) -> Flat:
+    """Those of the environment that decide what its network is shown, and may do."""
+    kind = import_class(env_class, EnvSettings)
+    if not source.env or source.env["class_path"].rpartition(".")[2] != kind.__name__:
+        return {}
+    env = defaults_of(kind) | source.env["init_args"]
+    return {f"env.{name}": env[name] for name in kind.space_settings}

@@ -49,8 +49,10 @@ class PolicySettings(Settings, prefix="policy."):
     else all agents' observations. `auto` shares only a CNN, unless the algorithm has a choice
     or a lone agent has a state.
     """
-    initial_std: Positive = 1.0
-    """Starting noise of Box actions, in half-widths of the bounds where there are bounds."""
+    initial_std: Positive | None = 1.0
+    """Starting noise of Box actions, in half-widths of the bounds where there are bounds. null
+    keeps that of `init_from`, and is the default there.
+    """
     initial_logits: list[list[float]] = field(default_factory=list)
     """Where discrete actions start, as [option, logit] points with straight lines between. With
     [dimension, option, logit] points, each dimension of the action has its own.

@@ -9,6 +9,8 @@ env:
   terminal_on_reward: true
 replay:
   warmup: 5000
+  alpha: 0.5
+  beta: 0.5
 policy:
   conv: [[16, 6, 3], [32, 4, 2]]
   conv_features: 128
@@ -18,6 +20,9 @@ policy:
 algo:
   lr: 0.002
   tau: 0.05
+  # These and the priorities bias the values, which matters little where a point is always worth 1.
+  huber_delta: 0.1
+  correct_returns: false
   epsilon_steps: 40000
 eval:
   deterministic: true

@@ -1,5 +1,8 @@
 """Behaviour cloning, and the DataModule that gives it a teacher's play."""
 
+import os
+import re
+from pathlib import Path
 from typing import Literal
 
 from torch import Tensor
@@ -9,10 +12,13 @@ from voltrl.data.base import Environment
 from voltrl.data.rollouts import RolloutDataModule
 from voltrl.learning.batch import PolicyOutput, TrainBatch
 from voltrl.learning.gradient import GradientAlgorithm
-from voltrl.settings import EvalSettings, PolicySettings, RolloutSettings
+from voltrl.settings import EvalSettings, PolicySettings, RolloutSettings, SetupError
 from voltrl.settings.data import WorkerSettings
 from voltrl.settings.games import checked_player
+from voltrl.settings.importing import given_object
 from voltrl.settings.objects import as_plain
+
+_DATA_FILES = (".npz", ".npy", ".csv", ".h5", ".hdf5", ".parquet", ".pkl", ".json")
 
 
 class BC(GradientAlgorithm):
@@ -36,6 +42,19 @@ class BC(GradientAlgorithm):
         return 0 * output.value - output.log_prob
 
 
+def _require_player(teacher: object) -> None:
+    if isinstance(teacher, str | os.PathLike):
+        what, is_data = os.fspath(teacher), Path(teacher).suffix.lower() in _DATA_FILES
+    else:
+        what, is_data = f"a {type(teacher).__name__}", not callable(teacher)
+    # With a colon, it is a script that reads the file.
+    if is_data and not re.match(r"\w\w+:", what):
+        raise SetupError(
+            f"A teacher plays in the environment, and {what} can only be read. "
+            "Give a run, a checkpoint, or a function that chooses actions."
+        )
+
+
 class DemonstrationDataModule(RolloutDataModule):
     """Each batch is one rollout in which the teacher made every decision.
 
@@ -57,6 +76,7 @@ class DemonstrationDataModule(RolloutDataModule):
         worker: WorkerSettings | None = None,
     ) -> None:
         super().__init__(env, rollout, eval, workers, seed, backend, worker)
+        _require_player(given_object(teacher))
         self.teacher = checked_player(
             "teacher", as_plain(teacher), "auto", scripts=self.env.scripts
         )

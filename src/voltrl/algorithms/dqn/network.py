@@ -92,6 +92,10 @@ class QNetwork(ActionValueNetwork):
     def value(self, inputs: Sequence[Tensor], *memory: Any, mask: Tensor | None = None) -> Tensor:
         return self(inputs, mask)[2] / self.rewards.scale
 
+    def value_weights(self) -> list[Tensor]:
+        layers = (self.critic.head, self.critic.state_value)
+        return [weight for layer in layers if layer is not None for weight in layer.parameters()]
+
     def to_action(self, raw: Tensor) -> Tensor:
         return self.critic.head.to_action(raw)
 

@@ -1,30 +1,17 @@
 """Settings of DQN."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated
 
-from voltrl.settings import OffPolicySettings, Range, TransitionDataSettings, TransitionSettings
+from voltrl.settings import OffPolicySettings, Range
 from voltrl.settings.ranges import Fraction, Positive, PositiveInt
 
 
 @dataclass
-class PrioritizedSettings(TransitionSettings):
-    """The buffer of each group on each rank. Sizes are in transitions, one for each decision."""
-
-    alpha: float = 0.5
-
-
-@dataclass
-class DQNDataSettings(TransitionDataSettings):
-    replay: PrioritizedSettings = field(default_factory=PrioritizedSettings)
-
-
-@dataclass
 class DQNSettings(OffPolicySettings):
-    """Double, dueling, n-step and prioritized Q-learning, for discrete actions."""
+    """Double, dueling and n-step Q-learning, for discrete actions."""
 
     module = "voltrl.DQN"
-    data_settings = DQNDataSettings
     family = "dqn"
 
     lr: float = 1e-3
@@ -33,14 +20,22 @@ class DQNSettings(OffPolicySettings):
     """The trained network chooses a target's action, and the target network only values it."""
     dueling: bool = True
     """An action's value is the state's value plus the action's advantage over the mean."""
+    correct_returns: bool = True
+    """Add to each later reward of a target what its action lost against the best one. Otherwise
+    values include the cost of exploring, and the greedy policy is too careful.
+    """
     action_gap: Annotated[float, Range(at_least=0, at_most=0.99)] = 0.8
     """Lower a target by this share of its action's shortfall from the best (arXiv:1512.04860).
     Small errors then change the greedy action less often. The best action's value stays as it is.
     """
-    huber_delta: Positive | None = 0.1
-    """Past this size, an error adds to the loss in proportion and not by its square."""
+    huber_delta: Positive | None = None
+    """Past this size, an error adds to the loss in proportion and not by its square. Values then
+    lean towards the median return, and so make too little of a rare prize or penalty.
+    """
     initial_epsilon: Fraction = 1.0
-    """The first chance of a random action, which is drawn from those that are allowed."""
+    """The first chance of a random action, which is drawn from those that are allowed. Under
+    `init_from`, the default is the chance that its policy had reached.
+    """
     final_epsilon: Fraction = 0.02
     """That chance in the end."""
     epsilon_steps: PositiveInt = 20_000

@@ -23,11 +23,14 @@ from voltrl.data.base import EnvDataModule
 from voltrl.envs.env_spec import rollout_bytes
 from voltrl.envs.spaces import choice_counts
 from voltrl.envs.transfer import CPU, move, to_device
-from voltrl.learning.algorithm import Algorithm
+from voltrl.learning.algorithm import Algorithm, require_settings
+from voltrl.learning.fine_tuning import Pretrained
 from voltrl.objectives.moments import Moments
 from voltrl.objectives.ranks import sum_over_ranks
+from voltrl.policies.normalizers import VirtualBatchNorm
 from voltrl.policies.sizes import PolicySize
 from voltrl.settings import PolicySettings, SetupError
+from voltrl.settings.defaults import Flat
 from voltrl.settings.importing import import_class
 from voltrl.settings.memory import Need, blame
 
@@ -43,12 +46,14 @@ class ES(Algorithm):
     It leaves the critic untrained.
     """
 
+    algo: ESSettings
     # Rounding would wipe out much of the noise, and workers have no use for a faster product.
     mixes_precision = False
 
     def __init__(
         self, algo: ESSettings | None = None, policy: PolicySettings | None = None
     ) -> None:
+        require_settings(type(self), algo, policy)
         self.algo = algo = algo or ESSettings()
         policy = policy or PolicySettings()
         if policy.critic not in ("auto", "shared"):
@@ -84,6 +89,17 @@ class ES(Algorithm):
                 "A Gaussian's entropy has no effect on greedy play. "
                 "Set algo.sample_actions=true, or algo.entropy_weight=0."
             )
+
+    @classmethod
+    def fine_tuning_defaults(cls, source: Pretrained) -> Flat:
+        return super().fine_tuning_defaults(source) | {"policy.critic": "auto"}
+
+    def start_from(self, source: Pretrained) -> None:
+        super().start_from(source)
+        for layer in self.policy.modules():
+            if isinstance(layer, VirtualBatchNorm):
+                # This run has other reference states.
+                layer.keeps_outputs = True
 
     def update_needs(self, data: EnvDataModule, size: PolicySize) -> list[Need]:
         algo, of = self.algo, partial(blame, "algo.", self.algo)
@@ -263,7 +279,7 @@ class ES(Algorithm):
             for name, moments in report.moments.items():
                 tensors = {place: [*map(torch.tensor, parts)] for place, parts in moments.items()}
                 found = {place: Moments(*x) for place, x in move(tensors, self.device).items()}
-                self.policy.networks[name].add_moments(found)
+                self.add_moments(self.policy.networks[name], found)
             if self.archive:
                 self.archive.renew(report.states, random)
 
@@ -273,7 +289,7 @@ class ES(Algorithm):
             for name, states in self._reference.items():
                 network, every = self.policy.networks[name], torch.arange(len(states))
                 rows = (states.to(self.device), every.to(self.device))
-                network.add_moments(network.observation_moments(*rows))
+                self.add_moments(network, network.observation_moments(*rows))
         if self.algo.archive_size:
             states = data.random_states(self.algo.novelty_states)
             self.archive = Archive(self.policy, self.algo, states)

@@ -15,6 +15,7 @@ from voltrl.collectors.noise import NoiseCorrelation
 from voltrl.data.base import EnvDataModule
 from voltrl.envs.env_spec import decision_bytes
 from voltrl.learning.actor_critic import ActorCriticAlgorithm
+from voltrl.learning.algorithm import require_settings
 from voltrl.objectives import losses
 from voltrl.objectives.ranks import gather
 from voltrl.policies.sizes import PolicySize
@@ -148,6 +149,7 @@ class MAPPO(APPO):
     def __init__(
         self, algo: MAPPOSettings | None = None, policy: PolicySettings | None = None
     ) -> None:
+        require_settings(type(self), algo, policy)
         policy = policy or PolicySettings()
         if policy.critic == "auto":
             policy = replace(policy, critic="central")

@@ -35,16 +35,16 @@ class SquashedGaussians(Gaussians):
         """The sample that standard normal draws lead to, and its log density, with gradients."""
         unsquashed = super().from_noise(noise)
         own = (noise.square() + math.log(math.tau)) / 2 + self.log_std + _log_slope(unsquashed)
-        return unsquashed.tanh(), -own.sum(1)
+        return unsquashed.tanh(), -self.total(own)
 
     def log_prob(self, raw: Tensor) -> Tensor:
         unsquashed = raw.clamp(-_INSIDE, _INSIDE).atanh()
-        return super().log_prob(unsquashed) - _log_slope(unsquashed).sum(1)
+        return super().log_prob(unsquashed) - self.total(_log_slope(unsquashed))
 
     def entropy(self) -> Tensor:
         """By Gauss-Hermite quadrature, as it has no closed form."""
         points, weights = (self.mean.new_tensor(x) for x in np.polynomial.hermite_e.hermegauss(24))
-        slopes = _log_slope(super().from_noise(points[:, None, None])).sum(2)
+        slopes = self.total(_log_slope(super().from_noise(points[:, None, None])))
         return super().entropy() + weights @ slopes / weights.sum()
 
 
@@ -64,7 +64,7 @@ class SoftActorCritic(ActionValueNetwork):
         dtype: torch.dtype,
         critic_form: CriticForm = "mlp",
         critic_hidden: Sequence[int] = (),
-        initial_temperature: float = 1,
+        initial_temperature: float | None = 1,
     ) -> None:
         actions = _bounded_numbers(group)
         super().__init__(group, spec, settings, dtype)
@@ -80,7 +80,7 @@ class SoftActorCritic(ActionValueNetwork):
         self.critic = TwinCritics(encoder, actions, critic_form, widths, dtype)
         self.has_terminated: Tensor = nn.Buffer(torch.zeros(()))
         """1 once any of its episodes has."""
-        self.log_temperature = nn.Parameter(torch.full([1], math.log(initial_temperature)))
+        self.log_temperature = nn.Parameter(torch.full([1], math.log(initial_temperature or 1)))
 
     def act(
         self, inputs: Sequence[Tensor], mask: Tensor | None = None, *memory: Any
@@ -99,11 +99,14 @@ class SoftActorCritic(ActionValueNetwork):
     def value(self, inputs: Sequence[Tensor], *memory: Any) -> Tensor:
         return self(inputs)[2] / self.rewards.scale
 
+    def value_weights(self) -> list[Tensor]:
+        return [weight[:1] for weight in self.critic.heads.parameters()]
+
     def _distribution(self, features: Tensor) -> SquashedGaussians:
         normal, (low, high) = self.action_head(features, None), _LOG_STD_RANGE
         # Soft limits, since a clamped deviation would get no gradient to bring it back.
         log_std = high - softplus(high - normal.log_std - self.spread(features))
-        return SquashedGaussians(normal.mean, low + softplus(log_std - low))
+        return SquashedGaussians(normal.mean, low + softplus(log_std - low), free=normal.free)
 
 
 def _bounded_numbers(group: AgentGroup) -> int:

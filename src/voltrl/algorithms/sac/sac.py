@@ -1,5 +1,6 @@
 """Soft actor-critic."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
@@ -15,11 +16,13 @@ from voltrl.collectors.noise import NoiseCorrelation
 from voltrl.data.base import EnvDataModule
 from voltrl.envs.transfer import to_device
 from voltrl.learning.batch import TrainBatch
-from voltrl.learning.off_policy import OffPolicyAlgorithm, TransitionBatch
+from voltrl.learning.fine_tuning import Pretrained
+from voltrl.learning.off_policy import OffPolicyAlgorithm, StepsBetween, TransitionBatch
 from voltrl.objectives.ranks import copy_from_first_rank, sum_over_ranks
 from voltrl.policies.action_values import ActionValueNetwork
 from voltrl.policies.sizes import PolicySize
 from voltrl.settings import SetupError
+from voltrl.settings.defaults import Flat
 from voltrl.settings.memory import Need, blame
 
 
@@ -41,11 +44,20 @@ class SAC(OffPolicyAlgorithm):
             raise SetupError("SAC's critics have their own layers. Set policy.critic=auto.")
 
     def compute_loss(self, batch: TransitionBatch) -> tuple[Tensor, Tensor]:
+        if (between := batch.between) is not None:
+            arguments = (batch.network, between.inputs, self._noise(between))
+            batch = batch.with_bonus(self.compiled(self.entropy_bonus)(*arguments))
         loss, error, features = self.compiled(self.critic_loss)(batch, self._noise(batch))
         if self._actor_learns:
             with _frozen(batch.network.critic):
                 loss = loss + self.compiled(self.actor_loss)(batch, features, self._noise(batch))
         return loss, error
+
+    def entropy_bonus(self, network: Any, inputs: list[Tensor], noise: Tensor) -> Tensor:
+        """The soft return has one at every step, also at those that a target sums over."""
+        with torch.no_grad():
+            _, log_prob = network.act(inputs)[0].with_log_prob(noise)
+            return -network.log_temperature.exp() * log_prob
 
     def critic_loss(self, batch: TransitionBatch, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """With the absolute TD errors, and the critics' features for the actor's loss."""
@@ -83,10 +95,13 @@ class SAC(OffPolicyAlgorithm):
         """With the temperature's, which rises while the entropy is below its target."""
         network = batch.network
         temperature = network.log_temperature.detach().exp()
-        action, log_prob = network.act(batch.inputs)[0].with_log_prob(noise)
+        distribution = network.act(batch.inputs)[0]
+        action, log_prob = distribution.with_log_prob(noise)
         value = self._value(network, network.critic(features, action))
         policy_loss = temperature * log_prob - value
-        entropy = -log_prob.detach() / action.shape[1]
+        free = distribution.free
+        numbers = action.shape[1] if free is None else free.sum().clamp(min=1)
+        entropy = -log_prob.detach() / numbers
         temperature_loss = network.log_temperature * (entropy.mean() - self.algo.target_entropy)
         self.record(policy_loss=policy_loss, entropy=entropy, temperature=temperature)
         return policy_loss.mean() + temperature_loss.sum()
@@ -116,6 +131,26 @@ class SAC(OffPolicyAlgorithm):
             w for name, w in self.policy.named_parameters() if ".critic." not in name
         ]
 
+    @classmethod
+    def fine_tuning_defaults(cls, source: Pretrained) -> Flat:
+        return super().fine_tuning_defaults(source) | {"algo.initial_temperature": None}
+
+    @torch.no_grad()
+    def start_from(self, source: Pretrained) -> None:
+        super().start_from(source)
+        for network in self.policy.groups:
+            network.get_buffer("has_terminated").zero_()
+            if self.policy_settings.initial_std:
+                network.get_parameter("spread.weight").zero_()
+            if temperature := self.algo.initial_temperature:
+                network.get_parameter("log_temperature").fill_(math.log(temperature))
+
+    @torch.no_grad()
+    def convert_values(self, network: ActionValueNetwork, factor: Tensor) -> None:
+        super().convert_values(network, factor)
+        if self.algo.initial_temperature is None:
+            network.get_parameter("log_temperature").add_(factor.log())
+
     def make_target(self, network: ActionValueNetwork) -> nn.Module:
         return nn.Module() if self.algo.critic_form == "crossq" else super().make_target(network)
 
@@ -134,6 +169,10 @@ class SAC(OffPolicyAlgorithm):
         return [*super().update_needs(data, size), wide]
 
     @property
+    def reads_steps_between(self) -> bool:
+        return True
+
+    @property
     def noise_correlation(self) -> NoiseCorrelation:
         return NoiseCorrelation(self.algo.noise_correlation, self.algo.correlated_updates)
 
@@ -141,8 +180,8 @@ class SAC(OffPolicyAlgorithm):
     def _actor_learns(self) -> bool:
         return not (self.progress.updates + 1) % self.algo.actor_every
 
-    def _noise(self, batch: TransitionBatch) -> Tensor:
-        noise = torch.randn(batch.raw_action.shape, generator=self.sampling_generator())
+    def _noise(self, steps: TransitionBatch | StepsBetween) -> Tensor:
+        noise = torch.randn(steps.raw_action.shape, generator=self.sampling_generator())
         return to_device(noise, self.device)
 
     def _value(self, network: Any, outputs: Tensor) -> Tensor:

@@ -59,8 +59,10 @@ class SACSettings(OffPolicySettings):
     """Of a second loss, for which the critics predict how the observation will change."""
     actor_every: PositiveInt = 2
     """The actor and the temperature learn in one of so many updates."""
-    initial_temperature: Positive = 0.1
-    """The first weight of the entropy, in the units of the scaled rewards."""
+    initial_temperature: Positive | None = 0.1
+    """The first weight of the entropy, in the units of the scaled rewards. null keeps that of
+    `init_from`, and is the default there.
+    """
     temperature_lr: NonNegative = 0.01
     """The learning rate of its logarithm. 0 keeps it fixed."""
     target_entropy: Annotated[float, Range(at_most=0.68)] = -1.0

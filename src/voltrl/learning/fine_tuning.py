@@ -1,0 +1,119 @@
+"""A trained policy as the start of new training."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from voltrl.envs.env_spec import EnvSpec
+from voltrl.plugins import is_installed
+from voltrl.policies.actor_critic import ActorCritic
+from voltrl.policies.heads import DiscreteHead
+from voltrl.policies.network import Network
+from voltrl.policies.policy import Policy
+from voltrl.policies.stored import Checkpoint, policy_weights, stored_policy_settings
+from voltrl.settings import PolicySettings, SetupError
+from voltrl.settings.importing import import_class
+
+Weights = dict[str, Tensor]
+
+OTHER_UNITS = 10
+"""Rewards that are this many times larger or smaller than a critic is used to are in other units.
+Within that, the difference may only be between a new policy and a trained one.
+"""
+# These shape no layer, so they are never the reason that weights do not fit.
+_NOT_OF_THE_SHAPE = ("initial_std", "initial_logits", "normalizer_warmup_steps")
+
+
+class Pretrained(NamedTuple):
+    """The weights of a policy and what it says of itself. Nothing that it names is imported."""
+
+    name: str
+    """What messages call it."""
+    weights: Weights
+    description: dict[str, Any]
+    """As `Policy.describe` gives it."""
+    env: dict[str, Any] | None
+    """The settings of the environment that it was trained on, if they are known."""
+
+    @classmethod
+    def of(cls, name: str, source: Policy | Checkpoint) -> "Pretrained":
+        if isinstance(source, Policy):
+            return cls(name, source.state_dict(), source.describe(), source.run_settings.get("env"))
+        stored = source["voltrl"]
+        return cls(name, policy_weights(source), stored["policy"], stored["env"])
+
+    @property
+    def settings(self) -> PolicySettings:
+        return stored_policy_settings(self.description)
+
+    def require_network(self, needed: type[Network], algorithm: str) -> None:
+        """Refuse the network of another family of algorithms."""
+        path = self.description.get("network")
+        if path is None or is_installed(path):
+            own = import_class(path, Network) if path else ActorCritic
+            if not (issubclass(own, needed) or issubclass(needed, own)):
+                raise SetupError(
+                    f"{self.name} has the layers of {own.__name__}, and {algorithm} needs those of "
+                    f"{needed.__name__}. Choose an algorithm of the kind that trained it, or start "
+                    f"from a run of {algorithm}."
+                )
+
+    def load_into(self, policy: Policy) -> None:
+        """A critic of another shape stays as it is, since the actor does not depend on it."""
+        for network, place in zip(policy.groups, self._places(policy.env_spec), strict=True):
+            prefix, own = f"groups.{place}.", network.state_dict()
+            theirs = {
+                name.removeprefix(prefix): weight
+                for name, weight in self.weights.items()
+                if name.startswith(prefix)
+            }
+            if isinstance(network, ActorCritic) and _misfits(theirs, own):
+                theirs = _keeping(theirs, own, network.critic_names([*theirs, *own]))
+            if misfits := _misfits(theirs, own):
+                raise self._refusal(policy, misfits[0])
+            if policy.settings.initial_logits not in ([], self.settings.initial_logits):
+                heads = (f"{k}." for k, x in network.named_modules() if isinstance(x, DiscreteHead))
+                prefixes = tuple(heads)
+                theirs = _keeping(theirs, own, [k for k in own if k.startswith(prefixes)])
+            network.load_state_dict(theirs)
+
+    def _places(self, spec: EnvSpec) -> list[int]:
+        """Which stored network each group gets: that of its name, or else that of its place."""
+        trained = EnvSpec.from_plain(self.description["env_spec"])
+        if len(trained.groups) == len(spec.groups) and not trained.groups.keys() & spec.groups:
+            renamed = dict(zip(spec.groups, trained.groups.values(), strict=True))
+            trained = replace(trained, groups=renamed)
+        trained.require_compatible(spec)
+        return [list(trained.groups).index(name) for name in spec.groups]
+
+    def _refusal(self, policy: Policy, misfit: str) -> SetupError:
+        def settings_in(description: Mapping[str, Any]) -> dict[str, Any]:
+            own = asdict(stored_policy_settings(dict(description))).items()
+            arguments = description.get("network_args", {}).items()
+            return {f"policy.{k}": v for k, v in own if k not in _NOT_OF_THE_SHAPE} | {
+                f"algo.{k}": v for k, v in arguments if not k.startswith("initial_")
+            }
+
+        theirs, ours = settings_in(self.description), settings_in(policy.describe())
+        differing = [f"{k}={v}" for k, v in theirs.items() if ours.get(k, v) != v]
+        if differing:
+            return SetupError(
+                f"{self.name} has a network of another shape, with {' and '.join(differing)}. "
+                "Use those values, or train from the start."
+            )
+        return SetupError(
+            f"{self.name} has a network of another shape, at {misfit}. Use the algorithm, the "
+            "encoder's code and the types of observation that it was trained with."
+        )
+
+
+def _misfits(theirs: Weights, own: Weights) -> list[str]:
+    shapes = ({(name, weight.shape) for name, weight in each.items()} for each in (theirs, own))
+    return sorted(name for name, _ in set.symmetric_difference(*shapes))
+
+
+def _keeping(theirs: Weights, own: Weights, names: Collection[str]) -> Weights:
+    kept = {name: weight for name, weight in own.items() if name in names}
+    return {name: weight for name, weight in theirs.items() if name not in names} | kept

@@ -34,7 +34,7 @@ def write_run(folder, scores, status="finished", summary=(), **settings):
 
 
 def read(name):
-    with Path("report", name).open(newline="") as file:
+    with Path("report", name).open(encoding="utf-8", newline="") as file:
         return list(csv.DictReader(file))
 
 
@@ -149,7 +149,7 @@ def test_a_group_is_not_ranked_by_its_surviving_seeds(scores, status, counts, ca
 def test_a_repeat_is_no_further_seed_and_a_stub_gives_way_to_its_rerun(capsys):
     write_run("runs/0", [1], status="interrupted", seed=0)
     write_run("runs/1", [2, 99], seed=0)
-    write_run("runs/2", [2, 99], seed=0)
+    write_run("runs/2", [2, 99], seed="0")
     assert "is a repeat" in report(capsys)
     assert columns("runs", "seeds", "repeats", "iqm", "low") == [("3", "1", "2", "99.0", "")]
 
@@ -162,12 +162,12 @@ def test_a_seed_with_other_results_is_not_pooled_with_its_first_run(capsys):
     assert columns("group", "seeds", "iqm") == [(first, "3", "302.0"), (second, "1", "1.0")]
 
 
-def test_of_groups_that_reached_the_goal_the_quicker_is_first():
+def test_of_groups_that_reached_the_goal_the_quicker_is_first(capsys):
     stopped = {"summary": {"stopped_by": "stop_at_score"}, "stop_at_score": 10}
-    write_run("runs/0", [0, 0, 19], name="lucky", **stopped)
+    write_run("runs/0", [0, 0, 19], name="lucky", eval={"confirm_episodes": 0}, **stopped)
     write_run("runs/1", [11], name="quick", **stopped)
     write_run("runs/2", [0, 0, 0, 9], name="never", stop_at_score=10)
-    main(["report", "runs"])
+    assert f"before you quote it: {Path('runs/0')}." in report(capsys)
     assert columns("group", "reached_goal") == [("quick", "1"), ("lucky", "1"), ("never", "0")]
 
 
@@ -222,9 +222,10 @@ def test_metrics_that_could_be_misread_are_refused(text, cause):
     [
         ("summary.json", "[" * 100_000, "nested"),
         ("summary.json", '{"format": 2, "origins": [1]}', "damaged"),
+        ("summary.json", '{"status": "FINISHED"}', "status 'FINISHED'"),
         ("config.yaml", "a: &a [*a]", "aliases"),
     ],
-    ids=["deep", "origins", "aliases"],
+    ids=["deep", "origins", "status", "aliases"],
 )
 def test_a_record_that_is_no_runs_is_refused(name, text, cause):
     write_run("runs/0", [1])
@@ -235,11 +236,11 @@ def test_a_record_that_is_no_runs_is_refused(name, text, cause):
 
 def test_names_stay_text_in_the_table_and_the_figure(capsys):
     write_run("runs/0", [2], name=" =1+1")
-    write_run("runs/1", [1], name="_$x^$\x1b")
+    write_run("runs/1", [1], name="_$x^$\x1bé曹")
     assert "\x1b" not in report(capsys)
-    assert columns("group") == [("' =1+1",), ("_$x^$\x1b",)]
+    assert columns("group") == [("' =1+1",), ("_$x^$\x1bé曹",)]
     figure = figure_of([("m", group_runs(read_runs([Path("runs")], "eval/score")))])
-    assert figure.subfigs[0].legends[0].get_texts()[1].get_text() == "_$x^$? (n=1)"
+    assert figure.subfigs[0].legends[0].get_texts()[1].get_text() == r"_$x^$?é\u66f9 (n=1)"
 
 
 def test_an_interval_over_many_seeds_takes_little_memory():

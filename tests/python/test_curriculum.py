@@ -86,7 +86,7 @@ def test_a_continued_run_has_them(env, workers):
         data.call("promote")
 
     learn(env, 256, settings=EACH_ROLLOUT, callbacks=[after(256, both)], workers=workers)
-    run = learn(env, 512, settings=EACH_ROLLOUT, workers=workers, callbacks=[trusting()])
+    run = learn(env, 512, settings=EACH_ROLLOUT, workers=workers, trust=True)
     assert (levels(run), levels(run, "eval")) == ([0, 3], [2, 2])
 
 

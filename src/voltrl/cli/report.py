@@ -88,10 +88,15 @@ def _notes(groups: list[Group], metric: str) -> Iterator[str]:
     for environment, each in groupby(groups, lambda group: group.environment):
         for note in _notes_on_one_environment(list(each), metric):
             yield f"{environment}: {note}"
-    if any(run.goal is not None for group in groups for run in group.runs):
+    if stopped := [run for group in groups for run in group.runs if run.goal is not None]:
         yield (
             "A run that stopped on stop_at_score is ranked as having exactly that score, and of "
             "equal groups the one with fewer steps comes first."
+        )
+    if lucky := [run for run in stopped if run.settings.get("eval.confirm_episodes") == 0]:
+        yield (
+            "With eval.confirm_episodes=0, the score that stops a run is chosen for being high. "
+            f"Measure these runs with voltrl eval before you quote it: {_folders(lucky)}."
         )
     if any(group.begins_late for group in groups):
         yield "A curve begins only once all its runs have logged. Try --metric train/return."

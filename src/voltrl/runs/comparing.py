@@ -23,6 +23,7 @@ _NO_DIFFERENCE = {
     *("worker.timeout", "worker.restarts", "worker.ray_address", "trainer.default_root_dir"),
     *("trainer.enable_progress_bar", "trainer.enable_model_summary"),
 }
+_STATUSES = ("finished", "interrupted", "failed")
 _VERSION = "voltrl version"
 _NO_CALLBACKS = {"callbacks": "none"}
 
@@ -131,7 +132,9 @@ def read_runs(paths: Iterable[Path], metric: str) -> list[Run]:
         # A run from before a setting was added had its default.
         run.settings |= {k: v for k, v in defaults[_kind(run)].items() if k not in run.settings}
     if all(run.steps < 0 for run in runs):
-        raise SetupError(f"No run has logged {metric}. {suggest(metric, known - {metric})}")
+        others = known - {metric}
+        advice = suggest(metric, others) if others else "Let them train for longer."
+        raise SetupError(f"No run has logged {metric}. {advice}")
     return runs
 
 
@@ -178,7 +181,11 @@ def _read(folder: Path, record: RunRecord, metric: str) -> tuple[Run, list[str]]
     settings |= {_VERSION: versions.get("voltrl"), "precision": summary.get("precision")}
     machine = {f"{name} version": number for name, number in versions.items()}
     machine["device"] = summary.get("device")
-    status, goal = str(summary.get("status")), settings.get("stop_at_score")
+    if (status := summary.get("status", "interrupted")) not in _STATUSES:
+        raise SetupError(
+            f"{file} has the status {status!r:.30}. Make it one of {', '.join(_STATUSES)}."
+        )
+    goal = settings.get("stop_at_score")
     stopped = summary.get("stopped_by") == "stop_at_score" and isinstance(goal, int | float)
     columns, logged, diverged = read_metric(folder / "metrics.csv", metric, status == "finished")
     goal = goal if stopped and metric == "eval/score" else None
@@ -246,7 +253,7 @@ def _telling(varied: dict[str, list[str | None]]) -> list[str]:
 
 
 def _seed(run: Run) -> str:
-    return _comparable(run.settings.get("seed"))
+    return str(run.settings.get("seed"))
 
 
 def _with_repeats(runs: list[Run]) -> dict[Run, list[Run]]:

@@ -10,8 +10,9 @@ from voltrl.settings.checks import missing_extra
 from voltrl.settings.importing import untagged
 
 try:
-    from matplotlib import rc_context
+    from matplotlib import rc_context, rcParams
     from matplotlib.figure import Figure
+    from matplotlib.font_manager import FontProperties, findfont, get_font
     from matplotlib.ticker import EngFormatter, MaxNLocator
 except ModuleNotFoundError as error:
     raise missing_extra("Plotting", "plots") from error
@@ -23,6 +24,7 @@ MOST_CURVES = 12
 _DPI, _MOST_PIXELS_HIGH = 200, 12_000
 _STYLE = {
     "font.size": 9,
+    "legend.title_fontsize": 7,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.grid": True,
@@ -76,6 +78,15 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else "?" for each in text)
 
 
+def _drawable(text: str) -> str:
+    """With the code of each character that the fonts lack, since empty boxes all look alike."""
+    fonts = [get_font(findfont(FontProperties(family=[each]))) for each in rcParams["font.family"]]
+    return "".join(
+        each if any(font.get_char_index(ord(each)) for font in fonts) else ascii(each)[1:-1]
+        for each in printable(text)
+    )
+
+
 def _draw_row(figure: Figure, groups: Sequence[Group], name: str) -> None:
     panels = figure.subplots(1, 2, sharey=True)
     longest = max(group.final("wall_seconds").max() for group in groups)
@@ -88,9 +99,9 @@ def _draw_row(figure: Figure, groups: Sequence[Group], name: str) -> None:
             style = {"color": _COLOURS[colour], "marker": "o" if len(x) == 1 else None}
             panel.plot(x / scale, middle, ls=_DASHES[dashes], lw=1.4, **style)
             panel.fill_between(x / scale, low, high, color=_COLOURS[colour], alpha=0.15, lw=0)
-    panels[0].set(xlabel="Environment steps", ylabel=printable(name))
+    panels[0].set(xlabel="Environment steps", ylabel=_drawable(name))
     panels[0].set_title(
-        printable(untagged(groups[0].environment)).removeprefix("__main__:"),
+        _drawable(untagged(groups[0].environment)).removeprefix("__main__:"),
         loc="left",
         fontweight="bold",
     )
@@ -117,11 +128,11 @@ def _label(group: Group) -> str:
 
 def _other_differences(groups: Sequence[Group]) -> str:
     keys = groups[0].unlabelled
-    return _lines(f"The groups also differ in {', '.join(keys)}", 100) if keys else ""
+    return _lines(f"The groups also differ in {', '.join(keys)}", 110) if keys else ""
 
 
 def _lines(text: str, width: int) -> str:
-    return textwrap.fill(printable(text), width, max_lines=3, placeholder=" ... (see table.csv)")
+    return textwrap.fill(_drawable(text), width, max_lines=3, placeholder=" ... (see table.csv)")
 
 
 def _lines_of_legend(groups: Sequence[Group]) -> int:

@@ -67,6 +67,8 @@ def train(training: Training, startup_seconds: float) -> None:
     run, algorithm, data, trainer_arguments, folder, _, _, owns_process = training
     with rank_zero_only(claiming)(folder.path) or nullcontext(), closing(data):
         folder.open()
+        # A requeued job has written that folder itself.
+        data.trust |= bool(folder.slurm_job) and folder.summary.get("slurm_job") == folder.slurm_job
         data.expected_device = expected_device(trainer_arguments)
         algorithm.compiles = run.compile
         budget = Budget(**{name: getattr(run, name) for name in BUDGETS})

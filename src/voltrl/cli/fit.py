@@ -31,11 +31,10 @@ from voltrl.runs.folder import (
     forbidden_changes,
     holds_work,
     leaving_no_empty_folders,
-    read_record,
-    read_run,
 )
 from voltrl.runs.origins import origins
 from voltrl.runs.placing import Place, place_run
+from voltrl.runs.stored import read_record, read_run
 from voltrl.runs.trainer import as_rank, listed
 from voltrl.runs.training import AlreadyFinished, Training, command_line, say, train
 from voltrl.runs.warm_start import inherited_settings

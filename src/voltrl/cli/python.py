@@ -32,8 +32,9 @@ from voltrl.envs.detecting import as_env_settings, is_choice
 from voltrl.envs.saving import GlobalStreams
 from voltrl.plugins import CONFIGS
 from voltrl.policies.stored import policy_from, read_checkpoint
-from voltrl.runs.folder import holds_work, read_record, recorded_defaults, stored_settings
+from voltrl.runs.folder import holds_work, recorded_defaults, stored_settings
 from voltrl.runs.result import Run
+from voltrl.runs.stored import read_record
 from voltrl.runs.trainer import listed
 from voltrl.settings import AlgoSettings, EnvSettings, SetupError
 from voltrl.settings.defaults import Command, Flat, flatten, kwargs_in, scalars

@@ -10,8 +10,8 @@ from voltrl.cli import fit
 from voltrl.cli.errors import unknown_setting
 from voltrl.cli.received import named_by, require_harmless
 from voltrl.cli.stored_run import read_overrides
-from voltrl.runs.folder import read_run
 from voltrl.runs.origins import CALLBACKS
+from voltrl.runs.stored import read_run
 from voltrl.settings import SetupError, trust
 from voltrl.settings.defaults import Flat, flatten, texts
 from voltrl.settings.importing import is_object

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from voltrl.runs.folder import DEFAULTS_FILE, RunRecord, read_run
 from voltrl.runs.intervals import bootstrap_interval, interquartile_mean
 from voltrl.runs.logged import read_metric
+from voltrl.runs.stored import DEFAULTS_FILE, RunRecord, read_run
 from voltrl.settings.checks import SetupError, suggest, unreadable
 from voltrl.settings.defaults import Flat, flatten
 

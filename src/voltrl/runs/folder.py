@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
 from filelock import FileLock, Timeout
@@ -19,23 +19,13 @@ from voltrl.evaluation.metrics import without_nan
 from voltrl.migrations import current_format
 from voltrl.policies.stored import LAST_CHECKPOINT
 from voltrl.runs.files import replacing
+from voltrl.runs.stored import DEFAULTS_FILE, read_record, read_run
 from voltrl.settings.checks import SetupError
 from voltrl.settings.defaults import Defaults, Flat, flatten
 from voltrl.settings.importing import untagged
-from voltrl.settings.reading import read_json, read_yaml, upgraded
 from voltrl.settings.run import may_change
 
-DEFAULTS_FILE = "defaults.json"
-
 _LIBRARIES = ("voltrl", "torch", "torchrl", "tensordict", "lightning", "gymnasium")
-
-
-class RunRecord(NamedTuple):
-    """The files in which a folder describes its run. A missing one is an empty dict."""
-
-    summary: dict[str, Any]
-    config: dict[str, Any]
-    defaults: dict[str, Any]
 
 
 class RunFolder:
@@ -206,27 +196,6 @@ def changes(old: Flat, new: Flat, defaults: Flat) -> dict[str, tuple[Any, Any]]:
     pairs = {key: (then, value(new, key)) for key, then in was.items()}
     # NaN is not equal to itself.
     return {key: (a, b) for key, (a, b) in pairs.items() if a != b and repr(a) != repr(b)}
-
-
-def read_run(path: Path) -> RunRecord:
-    """What a folder says of its run, in the current format."""
-    names = {"summary": "summary.json", "config": "config.yaml", "defaults": DEFAULTS_FILE}
-    run: dict[str, Any] = {key: read_record(path / name) for key, name in names.items()}
-    upgraded("run", run := run | {"format": run["summary"].get("format", 1)}, path)
-    return RunRecord(*(run[key] for key in names))
-
-
-def read_record(path: Path) -> dict[str, Any]:
-    """One of a run's YAML or JSON files, or nothing if there is none."""
-    if not path.is_file():
-        return {}
-    record = read_json(path) if path.suffix == ".json" else read_yaml(path)
-    if not isinstance(record, dict):
-        raise SetupError(
-            f"{path} is damaged. Restore it, or start in another run_dir with "
-            f"init_from={path.parent}."
-        )
-    return record
 
 
 @cache

@@ -10,7 +10,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from voltrl.runs.folder import read_run
+from voltrl.runs.stored import read_run
 from voltrl.settings import SetupError
 
 HOME = Path("lightning_logs")

@@ -11,7 +11,16 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
-Kind = Literal["checkpoint", "run", "sequences", "transitions", "replay part", "registry"]
+Kind = Literal[
+    "checkpoint",
+    "run",
+    "sequences",
+    "transitions",
+    "replay part",
+    "registry",
+    "deals",
+    "submission",
+]
 Data = dict[str, Any]
 
 
@@ -65,7 +74,8 @@ def _checkpoint_1_to_2(checkpoint: Data) -> None:
 
 
 def _checkpoint_2_to_3(checkpoint: Data) -> None:
-    """Keys get the names that the code has for them."""
+    """Keys get the names that the code has for them, and new settings their earlier values."""
+    _keep_uncorrected_returns(checkpoint["voltrl"].get("algo", {}).get("init_args", {}))
     policy = checkpoint["voltrl"]["policy"]
     policy["env_spec"] = policy.pop("layout")
     policy["rescale_inputs"] = policy["settings"].pop("rescale_inputs")
@@ -79,6 +89,14 @@ def _checkpoint_2_to_3(checkpoint: Data) -> None:
             _rename(collector, names | {"tally": "episode_stats"})
             for key in names.values():
                 _rename_step_keys(collector[key])
+
+
+def _keep_uncorrected_returns(algo: Data, prefix: str = "") -> None:
+    """In DQN's settings, if they are all spelt out as a run records them."""
+    if {
+        prefix + name for name in ("action_gap", "double", "dueling", "huber_delta")
+    } <= algo.keys():
+        algo.setdefault(f"{prefix}correct_returns", False)
 
 
 def _ranks_in(checkpoint: Data) -> list[Data]:
@@ -121,6 +139,7 @@ def _run_1_to_2(run: Data) -> None:
     upgrade_config(run["config"])
     if defaults := run["defaults"]:
         defaults["plain"].pop("policy.rescale_inputs", None)
+        _keep_uncorrected_returns(defaults["plain"], "algo.")
 
 
 def _replace_digests(tree: Any) -> list[str]:
@@ -140,6 +159,7 @@ def upgrade_config(config: Data) -> None:
     policy = _section(config, "model", "policy")
     # The checkpoint says how its weights read their inputs.
     policy.pop("rescale_inputs", None)
+    _keep_uncorrected_returns(_section(config, "model", "algo"))
 
 
 def _section(config: Data, owner: str, name: str) -> Data:
@@ -213,4 +233,6 @@ _STEPS: dict[Kind, list[Callable[[Data], None]]] = {
     "transitions": [],
     "replay part": [_replay_part_1_to_2],
     "registry": [],
+    "deals": [],
+    "submission": [],
 }

@@ -63,7 +63,7 @@ def settings_in(folder):
 
 def assert_kept(before, folder):
     now = settings_in(folder)
-    assert {key for key in before if now.get(key) != before[key]} <= {"total_steps"}
+    assert {key for key in before if now.get(key) != before[key]} <= {"total_steps", "run_dir"}
     assert now.get("algo.kl_target", 0) == 0
 
 

@@ -136,13 +136,13 @@ def _folder_at(place: Place, parser: Parser) -> RunFolder:
     kept = kept_settings(path, as_recorded(today), command, defaults)
     inherited = {} if holds_work(path) else inherited_settings(parser.dumped, command)
     # As the run's own defaults, so that it continues even once its source has gone.
-    defaults = replace(defaults, tuned=defaults.tuned | inherited)
+    defaults = replace(defaults, plain=defaults.plain | inherited, tuned=defaults.tuned | inherited)
     if changed := kept | inherited:
         parser.change(changed)
     _announce("Tuned settings (tuned=none turns them off)", command.tuned_in(today | changed))
-    _announce("To fit the weights of init_from, it has", inherited)
+    _announce("From init_from it has", inherited)
     _announce("Defaults have changed since this run began. It keeps", kept)
-    folder = RunFolder(path, as_recorded(parser.dumped), defaults, command.chosen)
+    folder = RunFolder(path, as_recorded(parser.dumped), defaults)
     folder.slurm_job = place.slurm_job
     folder.keeps_defaults = holds_work(path) and not command.tuned_family
     return folder

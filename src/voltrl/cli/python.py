@@ -31,6 +31,7 @@ from voltrl.cli.train import mended_hydra
 from voltrl.envs.detecting import as_env_settings, is_choice
 from voltrl.envs.saving import GlobalStreams
 from voltrl.plugins import CONFIGS
+from voltrl.policies.policy import Policy
 from voltrl.policies.stored import policy_from, read_checkpoint
 from voltrl.runs.folder import holds_work, recorded_defaults, stored_settings
 from voltrl.runs.result import Run
@@ -167,6 +168,9 @@ def _sorted_out(env: Any, settings: Mapping[str, Any], named: Flat) -> tuple[dic
     choices = {group: values.pop(group) for group in _GROUPS if group in values}
     if isinstance(module := values.get("module"), type):
         values["module"] = f"{module.__module__}.{module.__qualname__}"
+    if isinstance(run := values.get("init_from"), Run) and run.policy.settings.has_own_encoder:
+        # The program has imported it already, so it needs no trust.
+        values.setdefault("policy.encoder", run.policy.settings.encoder)
     return choices, values
 
 
@@ -179,8 +183,11 @@ def _spread(key: Any, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, Mapping) and "kwargs." not in key and not key.startswith("trainer."):
         yield from (pair for name, x in value.items() for pair in _spread(f"{key}.{name}", x))
     elif key in _GROUPS and not isinstance(value, str | None):
-        instead = {"algo": "module", "logger": "trainer.logger", "policy": "init_from"}.get(key)
+        policy = "init_from" if isinstance(value, Policy | Run) else None
+        instead = {"algo": "module", "logger": "trainer.logger", "policy": policy}.get(key)
         other = f", or pass this as {instead}" if instead else ""
+        if key == "policy" and isinstance(value, torch.nn.Module) and not instead:
+            other = ", or name an encoder's class as policy.encoder"
         raise SetupError(f"{key} cannot take {value!r:.60}. Give the name of a choice{other}.")
     else:
         yield key, value

@@ -109,17 +109,6 @@ def policy_weights(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
     return {k.removeprefix("policy."): v for k, v in weights if k.startswith("policy.")}
 
 
-def load_weights(policy: Policy, weights: dict[str, torch.Tensor], source: str) -> None:
-    try:
-        policy.load_state_dict(weights)
-    except RuntimeError as error:
-        cause = str(error).splitlines()[1].strip()[:200]
-        raise SetupError(
-            f"{source} has a network of another shape: {cause}\n"
-            "Use its policy settings, and an environment with the same spaces."
-        ) from error
-
-
 def stored_policy_settings(description: dict[str, Any]) -> PolicySettings:
     cls = PolicySettings if description["rescale_inputs"] else FixedScalePolicySettings
     return cls(**description["settings"])

@@ -35,14 +35,10 @@ class RunFolder:
         path: the folder.
         config: the command's settings, for `config.yaml`.
         defaults: those that the run began with, for `defaults.json`.
-        given: the keys that the command set, by name or by choosing a group.
     """
 
-    def __init__(
-        self, path: Path, config: dict[str, Any], defaults: Defaults, given: list[str]
-    ) -> None:
-        self.path, self.config, self.given = path, config, given
-        self._defaults = defaults
+    def __init__(self, path: Path, config: dict[str, Any], defaults: Defaults) -> None:
+        self.path, self.config, self._defaults = path, config, defaults
         self.keeps_defaults = False
         """Whether to leave `defaults.json` alone, as a command must that knows no tuned ones."""
         self.slurm_job: dict[str, Any] | None = None

@@ -35,12 +35,16 @@ class MetricsFile(Logger):
         self._axes = axes
         self.rows = 0
         """How many count. Any more in the file are from updates that were not saved."""
-        self._path = folder / "metrics.csv"
+        self.folder = folder
         self._columns: list[str] = []
 
     @property
     def save_dir(self) -> str:
-        return str(self._path.parent)
+        return str(self.folder)
+
+    @property
+    def _path(self) -> Path:
+        return self.folder / "metrics.csv"
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """The settings are in `config.yaml`."""

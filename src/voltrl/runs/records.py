@@ -29,6 +29,7 @@ class RunSummary(Callback):
     def setup(self, trainer: Trainer, algorithm: Algorithm, stage: str) -> None:
         # A rank that an outside launcher has started cannot know a new folder's number.
         self._folder.path = trainer.strategy.broadcast(self._folder.path)
+        self._metrics.folder = self._folder.path
 
     def on_train_start(self, trainer: Trainer, algorithm: Algorithm) -> None:
         # A folder needs a summary to count as a run, and its format must not run ahead of the rest.

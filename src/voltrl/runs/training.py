@@ -104,7 +104,7 @@ def _fit(training: Training, budget: Budget) -> None:
     )
     callbacks: list[Callback] = [budget, LearnerThreads(run.threads)]
     if run.init_from is not None and not continuing:
-        callbacks.append(WarmStart(run.init_from, algorithm, folder.given))
+        callbacks.append(WarmStart(run.init_from, algorithm))
         folder.origins |= origins.starting_weights(run.init_from)
     if run.logger.clip_every_steps is not None:
         callbacks.append(Clips(folder.path / "clips", run.logger))

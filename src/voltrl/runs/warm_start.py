@@ -1,7 +1,6 @@
 """Starting a run from the weights that `init_from` names."""
 
 import os
-from collections.abc import Collection
 from dataclasses import asdict
 from typing import Any
 
@@ -39,7 +38,7 @@ def inherited_settings(config: dict[str, Any], command: Command) -> Flat:
 class WarmStart(Callback):
     """Gives a new run the weights and normalisers of another."""
 
-    def __init__(self, run: str, algorithm: Algorithm, given: Collection[str] = ()) -> None:
+    def __init__(self, run: str, algorithm: Algorithm) -> None:
         self._source = _pretrained(run)
         algorithm.shape_for(self._source.settings)
 

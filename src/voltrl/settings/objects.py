@@ -79,5 +79,4 @@ def _is_found_by_name(value: Any) -> bool:
     return find_object(f"{value.__module__}:{value.__qualname__}") is value
 
 
-code_digest = str
 keeping_names = nullcontext

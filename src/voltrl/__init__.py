@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from voltrl.algorithms.ppo.appo import APPO as APPO, MAPPO as MAPPO
     from voltrl.algorithms.sac.sac import SAC as SAC
     from voltrl.cli.check import check as check
+    from voltrl.cli.evaluate import evaluate as evaluate
     from voltrl.cli.python import train as train
     from voltrl.collectors.trajectories import Trajectories as Trajectories
     from voltrl.data.replay import ReplayDataModule as ReplayDataModule
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     from voltrl.data.transitions import TransitionDataModule as TransitionDataModule
     from voltrl.envs.contract import BatchedEnv as BatchedEnv
     from voltrl.envs.env_spec import AgentGroup as AgentGroup, EnvSpec as EnvSpec
-    from voltrl.evaluation.measuring import evaluate as evaluate
     from voltrl.extensions.rnd import RND as RND
     from voltrl.learning.actor_critic import ActorCriticAlgorithm as ActorCriticAlgorithm
     from voltrl.learning.algorithm import Algorithm as Algorithm
@@ -49,6 +49,7 @@ _EXPORTS = {
     "algorithms.ppo.appo": ["APPO", "MAPPO"],
     "algorithms.sac.sac": ["SAC"],
     "cli.check": ["check"],
+    "cli.evaluate": ["evaluate"],
     "cli.python": ["train"],
     "collectors.trajectories": ["Trajectories"],
     "data.rollouts": ["RolloutDataModule"],
@@ -56,7 +57,6 @@ _EXPORTS = {
     "data.transitions": ["TransitionDataModule"],
     "envs.contract": ["BatchedEnv"],
     "envs.env_spec": ["AgentGroup", "EnvSpec"],
-    "evaluation.measuring": ["evaluate"],
     "extensions.rnd": ["RND"],
     "learning.actor_critic": ["ActorCriticAlgorithm"],
     "learning.algorithm": ["Algorithm"],

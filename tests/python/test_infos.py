@@ -4,7 +4,6 @@ import csv
 from pathlib import Path
 
 import gymnasium
-import numpy as np
 import pytest
 from harness import evaluate, learn, logged
 from tiny_parallel import Swap
@@ -81,12 +80,3 @@ def test_a_score_that_is_not_there_is_refused_before_anything_is_saved(score, sa
     with pytest.raises(SetupError, match=said):
         learn(Reporting, settings={"env.score": score})
     assert list(Path().rglob("*.ckpt")) == []
-
-
-def test_a_flag_that_is_never_false_is_pointed_out(caplog):
-    class Silent(Reporting):
-        def info(self):
-            return {key: x for key, x in super().info().items() if np.any(x)}
-
-    learn(Silent, 256)
-    assert "info/is_success leaves out the episodes that lack it" in caplog.text

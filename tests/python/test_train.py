@@ -231,8 +231,8 @@ def test_a_mistake_raises_the_commands_error_and_leaves_nothing(env, options, sa
 def test_a_run_is_evaluated_in_its_own_environment_unless_another_is_given():
     run = learn(Cue, 1024, settings={"env.kwargs.pay": 3})
     assert voltrl.evaluate(run, episodes=2)["return_mean"] == 12
-    with pytest.warns(UserWarning, match="env.kwargs={'pay': 3}"):
-        assert voltrl.evaluate(run.policy, Cue, 2)["return_mean"] == 4
+    assert voltrl.evaluate(run.policy, Cue, 2)["return_mean"] == 12
+    assert voltrl.evaluate(run.policy, lambda: Cue(), 2)["return_mean"] == 4
     with pytest.raises(SetupError, match="without the info beside it"):
         run.policy.predict(Cue().reset())
 

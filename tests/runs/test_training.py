@@ -5,11 +5,9 @@ import pytest
 import torch
 from harness import QUICK, TRAIN_PY, logged, python, steps_logged, summary, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tensordict import TensorDict
 
 import voltrl
 from voltrl.cli import main
-from voltrl.data.base import EnvDataModule
 from voltrl.policies.policy import has_bfloat16
 from voltrl.policies.stored import read_checkpoint
 
@@ -58,21 +56,6 @@ def test_a_run_ends_at_the_first_budget_met(budget, steps):
     ended = summary(train(*QUICK, budget))
     assert (ended["env_steps"], ended["stopped_by"]) == (steps, budget.partition("=")[0])
     assert ended["eval_score"] > 5
-
-
-def test_a_lucky_evaluation_does_not_end_a_run(monkeypatch):
-    poor, lucky, good = [[2, 4]], [[20, 20], [10, 10], [0, -6]], [[10, 10], [14, 14], [9, 9]]
-    rounds = iter([*poor, *lucky, *good])
-
-    def evaluate(self):
-        assert not torch.is_autocast_enabled("cpu")
-        return TensorDict({"return": torch.tensor(next(rounds)).double()}, batch_size=2)
-
-    monkeypatch.setattr(EnvDataModule, "evaluate", evaluate)
-    stop = ("total_steps=9000", "stop_at_score=10", "eval.confirm_episodes=6")
-    run = train(*QUICK, *stop, "precision=bf16-mixed")
-    assert logged(run, "eval/score") == [(512, 3), (1024, 9), (1536, 11)]
-    assert summary(run)["stopped_by"] == "stop_at_score"
 
 
 @pytest.mark.parametrize("first", [768, 1024])

@@ -20,3 +20,4 @@ algo:
 eval:
   every_steps: 100000
   episodes: 1
+  confirm_episodes: 2

@@ -27,7 +27,10 @@ def main(arguments: list[str]) -> None:
 
     # Environments like to print, and standard output is for the result alone.
     with redirect_stdout(sys.stderr):
-        metrics = measure(open_run(options), options.episodes, options.max_episode_steps)
+        run = open_run(options)
+        typed = [change.lstrip("+").partition("=")[0] for change in options.changes]
+        measuring.require_same_rivals(run.policy, run.env, typed)
+        metrics = measure(run, options.episodes, options.max_episode_steps)
     if options.json:
         print(json.dumps(without_nan(metrics)))
     else:

@@ -3,7 +3,7 @@
 from contextlib import closing
 
 from voltrl.cli.stored_run import make_parser, open_run, output_file
-from voltrl.envs.seeds import Purpose, env_seeds, seed_global_streams
+from voltrl.envs.seeds import Purpose, env_seeds
 from voltrl.evaluation.recording import Recorder
 from voltrl.runs.files import write_output
 from voltrl.settings import Range
@@ -22,7 +22,6 @@ def main(arguments: list[str]) -> None:
 
     policy, env, seed, deterministic, _ = open_run(options)
     (seed,) = env_seeds(seed, Purpose.TEST, 0, 1)
-    seed_global_streams(seed)
     with closing(Recorder(env, seed)) as recorder:
         gif = recorder.gif(policy, options.episodes, options.max_steps, deterministic)
     write_output(output, gif)

@@ -31,6 +31,7 @@ class OpponentWrapper(BatchedEnv):
         seed: of the draws, and of the opponents' actions.
         pool: of earlier selves, which `offer_to_pool` adds to.
         learner: a policy of the shape that they have.
+        deterministic: whether stored policies take their likeliest action.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class OpponentWrapper(BatchedEnv):
         seed: int,
         pool: OpponentPool | None = None,
         learner: Policy | None = None,
+        deterministic: bool = True,
     ) -> None:
         require_two_sides(game)
         groups = {name: replace(g, takes_turns=True) for name, g in game.env_spec.groups.items()}
@@ -47,13 +49,16 @@ class OpponentWrapper(BatchedEnv):
         super().__init__(spec, game.num_envs, game.time_limit)
         game.env_spec = replace(game.env_spec, groups=groups)
         self.steps_per_second, self.recorded_script = game.steps_per_second, game.recorded_script
+        self.distinct_episodes = game.distinct_episodes
         self.info_stats, self.applied_calls = game.info_stats, game.applied_calls
         self.info_stats.counts = lambda env, slot: bool(self._own(slot[0])[env, slot[1]])
         self._game, self._opponents = game, opponents
         self._pool, self._learner = pool, learner
         self._random = np.random.default_rng(seed)
         self._players: dict[str, Player] = {
-            name: make_opponent(name, game, seed + 1) for name in opponents if name not in SELVES
+            name: make_opponent(name, game, seed + 1, deterministic)
+            for name in opponents
+            if name not in SELVES
         }
         if "init_from" in opponents:
             assert pool and pool.initial and learner
@@ -64,7 +69,7 @@ class OpponentWrapper(BatchedEnv):
         for place in pool.members if pool else ():
             self._seat(place)
         self._sides = {name: torch.tensor(group.sides) for name, group in groups.items()}
-        self._own_side = torch.arange(seed, seed + self.num_envs) % 2
+        self._own_side = self._first_side = torch.arange(seed, seed + self.num_envs) % 2
         self._lead = torch.zeros(self.num_envs, dtype=torch.float64)
         self._playing = np.full(self.num_envs, "self", object)
         self._draw(np.ones(self.num_envs, bool))
@@ -107,6 +112,8 @@ class OpponentWrapper(BatchedEnv):
     def rewind(self, total_envs: int) -> None:
         self._game.steps_taken = self.steps_taken
         self._game.rewind(total_envs)
+        # So that every evaluation plays the two sides equally often. A reset changes the side.
+        self._own_side = self._first_side ^ (self.steps_taken > 0)
 
     def simulators(self) -> list[Any]:
         return self._game.simulators()

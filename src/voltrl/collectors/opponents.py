@@ -13,23 +13,40 @@ from voltrl.envs import spaces
 from voltrl.envs.contract import BatchedEnv
 from voltrl.envs.transfer import CPU, move
 from voltrl.policies.policy import Policy
-from voltrl.policies.stored import blank_cpu_policy, load
+from voltrl.policies.stored import blank_cpu_policy, policy_from, read_checkpoint
 from voltrl.settings import EnvSettings, PolicySettings, SetupError
-from voltrl.settings.games import SELVES, GameSettings, is_function
-from voltrl.settings.importing import DIGEST, import_object
+from voltrl.settings.games import (
+    SELVES,
+    GameSettings,
+    PinnedPlayer,
+    digest_of,
+    is_function,
+    is_stored,
+)
+from voltrl.settings.importing import import_object, untagged
 from voltrl.settings.references import MODEL_FILE
 
 
-def make_opponent(name: str, game: BatchedEnv, seed: int) -> Player:
-    """A checkpoint takes its likeliest action."""
+def pinned(name: str) -> str:
+    """The name, which from now on stands for the same weights whatever happens to their file."""
+    if isinstance(name, PinnedPlayer) or not is_stored(name):
+        return name
+    player, whole = PinnedPlayer(name), read_checkpoint(name)
+    player.checkpoint = {key: whole[key] for key in ("voltrl", "state_dict")}
+    player.digest = digest_of(name)
+    return player
+
+
+def make_opponent(name: str, game: BatchedEnv, seed: int, deterministic: bool = True) -> Player:
+    """A stored policy takes its likeliest action if `deterministic`. It may import no code."""
     if name == "random":
         return random_player(game, seed)
     if is_function(name):
         return _asking(name, game)
-    if Path(name).is_absolute():
-        policy = load(name)
+    if isinstance(stored := pinned(name), PinnedPlayer):
+        policy = policy_from(stored.checkpoint)
         policy.env_spec.require_compatible(game.env_spec)
-        return PolicyRunner(policy.to(game.tensor_device), game, seed, deterministic=True)
+        return PolicyRunner(policy.to(game.tensor_device), game, seed, deterministic)
     if ":" in name:
         # So that a script's file is refused now, and not in mid-rollout.
         game.scripted_actions(name)
@@ -56,9 +73,7 @@ def evaluation_opponents(settings: GameSettings, game: BatchedEnv) -> dict[str, 
     opponents = {} if main is None else {"rival": main}
     for number, name in enumerate(settings.other_rivals):
         path = Path(name)
-        label = (
-            DIGEST.sub("", name).rpartition(":")[2].strip("<>") if is_function(name) else path.stem
-        )
+        label = untagged(name).rpartition(":")[2].strip("<>") if is_function(name) else path.stem
         if path.name == MODEL_FILE:
             label = "_".join(path.parts[-3:-1])
         opponents[f"{label}_{number}" if label in opponents else label] = name

@@ -16,7 +16,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_only
 from tensordict import TensorDict
 
-from voltrl.collectors.opponents import pool_for, snapshot
+from voltrl.collectors.opponents import pinned, pool_for, snapshot
 from voltrl.collectors.rollouts import Collector
 from voltrl.collectors.workers.pool import WorkerPool
 from voltrl.collectors.workers.shipping import Shipped
@@ -31,6 +31,8 @@ from voltrl.envs.instances import SingleInstance
 from voltrl.envs.making import make_only_instance
 from voltrl.envs.seeds import Purpose
 from voltrl.envs.transfer import CPU
+from voltrl.evaluation.episodes import Place
+from voltrl.evaluation.streams import own_streams
 from voltrl.objectives.ranks import gather
 from voltrl.policies.policy import Policy
 from voltrl.settings import (
@@ -42,7 +44,7 @@ from voltrl.settings import (
 )
 from voltrl.settings.defaults import texts
 from voltrl.settings.envs import settings_to_plain
-from voltrl.settings.games import GameSettings
+from voltrl.settings.games import GameSettings, digest_of, fingerprints_of, is_stored
 
 Batch = TypeVar("Batch")
 if TYPE_CHECKING:
@@ -50,6 +52,7 @@ if TYPE_CHECKING:
 else:
     # The command line builds this argument from its annotation.
     Environment = EnvSettings
+_AUTO_EPOCH_STEPS = 50_000
 # Of each environment in an epoch, by default. With thousands of them, an evaluation would otherwise
 # take longer than its epoch, and in a single instance it would cut every training episode short.
 _LEAST_STEPS_OF_EACH = 4000
@@ -87,6 +90,9 @@ class EnvDataModule(Resources, Generic[Batch]):
         worker: when a worker is replaced, and which Ray to use.
     """
 
+    teacher: str | None = None
+    """Who decides in the policy's place, named as an opponent is."""
+
     def __init__(
         self,
         env: Environment,
@@ -98,7 +104,12 @@ class EnvDataModule(Resources, Generic[Batch]):
         worker: WorkerSettings | None = None,
     ) -> None:
         super().__init__()
+        _require_kind("rollout", rollout, RolloutSettings)
+        _require_kind("eval", eval, EvalSettings)
+        _require_kind("worker", worker, WorkerSettings)
         env = as_env_settings(env)
+        if workers != "auto" and not isinstance(workers, int | np.integer):
+            raise SetupError(f"workers cannot be {workers!r:.60}. Give a whole number, or auto.")
         if workers != "auto" and not 0 <= workers <= env.num_envs:
             raise SetupError(
                 f"workers={workers} cannot share env.num_envs={env.num_envs} environments. "
@@ -127,6 +138,9 @@ class EnvDataModule(Resources, Generic[Batch]):
         self._calls = CallLog(self._send)
         self._instance: SingleInstance | None = None
         self._loan = self._rollouts = 0
+        self._players: dict[str, str] = {}
+        self.evaluations_cut_training = False
+        """Whether they share an instance with training, and it cannot save its state."""
 
     @abstractmethod
     def collector_factory(self, worker: int, rollouts: int) -> Callable[..., Collector]:
@@ -187,12 +201,23 @@ class EnvDataModule(Resources, Generic[Batch]):
         here = isinstance(self._collector, WorkerPool) and self.worker.ray_address is None
         return cast(WorkerPool, self._collector).busy if here else 0
 
+    @property
+    def pinned_env(self) -> EnvSettings:
+        """The settings, with each stored opponent as it was when its file was first read."""
+        env = self.env
+        return env.with_players(self._pinned) if isinstance(env, GameSettings) else env
+
+    def fingerprints(self) -> dict[str, str]:
+        """The environment's, and the teacher's."""
+        teachers = [self._pinned(self.teacher)] if self.teacher else []
+        return self.pinned_env.fingerprints() | fingerprints_of({"teacher": teachers})
+
     def setup(self, stage: str) -> None:
         if self.probed.single_instance and not self._instance:
             env = make_only_instance(self.env, self.seed, self.learner_device)
             self._instance = SingleInstance(self.env, env)
         # So that too many episodes are refused now, and not after an epoch.
-        self._evaluations.env_count()
+        self._evaluations.env_count(self.evaluation.episodes)
         if self.worker.inference == "learner" and not self.batches_inference:
             raise SetupError(
                 "worker.inference=learner is for one policy whose workers are processes on this "
@@ -210,8 +235,9 @@ class EnvDataModule(Resources, Generic[Batch]):
     @property
     def rollouts_per_epoch(self) -> int:
         steps, envs = self.evaluation.every_steps, self.env.num_envs * self.ranks
-        if steps == EvalSettings.every_steps and (self._instance or self.env_device != CPU):
-            steps = max(steps, _LEAST_STEPS_OF_EACH * envs)
+        if steps == "auto":
+            costly = self._instance is not None or self.env_device != CPU
+            steps = max(_AUTO_EPOCH_STEPS, _LEAST_STEPS_OF_EACH * envs * costly)
         return math.ceil(steps / (self.rollout.steps * envs))
 
     def val_dataloader(self) -> Batches[TensorDict]:
@@ -251,13 +277,16 @@ class EnvDataModule(Resources, Generic[Batch]):
 
     def evaluate(self) -> TensorDict:
         """The metrics of this rank's evaluation episodes."""
-        # An environment that can have only one instance has been training meanwhile.
-        if self._instance:
-            self._evaluations.forget()
-        workers = self._collector if isinstance(self._collector, WorkerPool) else None
-        return self._evaluations.play(
-            self._calls.for_evaluation(), None if self._instance else workers
-        )
+        return self._play(self.evaluation.episodes, self._calls.for_evaluation(), Place())
+
+    def evaluate_further(self, place: Place) -> TensorDict:
+        """As many more episodes of the latest evaluation."""
+        return self._play(self.evaluation.episodes, self._calls.already_evaluated(), place)
+
+    def evaluate_afresh(self, episodes: int, place: Place) -> TensorDict:
+        """This rank's share of episodes that no evaluation has played, on test seeds if it can."""
+        # New environments could not be given the calls that the log has dropped.
+        return self._play(episodes, self._calls.already_evaluated(), place, self._calls.is_whole)
 
     def new_seeds(self, purpose: Purpose, count: int) -> list[int]:
         """This rank's next seeds. Every rank must ask for as many."""
@@ -266,9 +295,14 @@ class EnvDataModule(Resources, Generic[Batch]):
     def describe(self) -> dict[str, Any]:
         """What `voltrl eval` needs in order to make the same test, as plain data."""
         evaluation = asdict(self.evaluation)
-        env = replace(self.env.for_eval(), single_instance=self.probed.single_instance)
+        env = replace(self.pinned_env.for_eval(), single_instance=self.probed.single_instance)
+        rivals = {}
+        if isinstance(env, GameSettings):
+            names = (name for each in env.players().values() for name in each)
+            rivals = {str(name): digest_of(name) for name in names if is_stored(name)}
+            env = env.with_players(str)
         return {
-            "env": settings_to_plain(env, "env"),
+            "env": settings_to_plain(env, "env") | ({"rivals": rivals} if rivals else {}),
             "eval": evaluation,
             "seed": self.seed,
         }
@@ -332,7 +366,6 @@ class EnvDataModule(Resources, Generic[Batch]):
         elif self._saved:
             own = self._saved[self.rank]
             state, self._seeds = own["collector"], own["seeds"]
-            # First, since making environments may draw on the random streams that `state` restores.
             self._evaluations.load_state_dict(own["evaluator"], self._calls.already_evaluated())
         self._saved, self._started, self._rollouts = [], set(), 0
         policy, _ = self.acting_policy()
@@ -344,6 +377,32 @@ class EnvDataModule(Resources, Generic[Batch]):
         else:
             # So that a state that cannot be stored is refused now, and not at the first checkpoint.
             self._start_here(policy, state).state_dict()
+
+    def _pinned(self, name: str) -> str:
+        if name not in self._players:
+            self._players[name] = pinned(name)
+        return self._players[name]
+
+    def _play(
+        self, episodes: int, calls: list[EnvCall], place: Place, on_test_seeds: bool = False
+    ) -> TensorDict:
+        if not self._instance:
+            workers = self._collector if isinstance(self._collector, WorkerPool) else None
+            return self._evaluations.play(episodes, calls, workers, place, on_test_seeds)
+        # An environment that can have only one instance has been training meanwhile.
+        self._evaluations.forget()
+        lent = self._instance.loans != self._loan
+        paused = self._collector if isinstance(self._collector, Collector) and not lent else None
+        state = paused and paused.state_dict()
+        played = self._evaluations.play(episodes, calls, None, place, on_test_seeds)
+        if paused and (state or not self._rollouts):
+            # Training goes on as if nothing had come between, and so takes no spare seeds.
+            self._started.clear()
+            with own_streams():
+                self._start_here(self.acting_policy()[0], state)
+        elif paused:
+            self.evaluations_cut_training = True
+        return played
 
     def _make_pool(self, *arguments: Any) -> WorkerPool:
         return WorkerPool(*arguments)
@@ -369,7 +428,7 @@ class EnvDataModule(Resources, Generic[Batch]):
     def _shipped(self, worker: int, rollouts: int) -> Shipped:
         factory, policy = self._setup(worker, rollouts), self.acting_policy()[0].describe()
         named = [vars(self.env), self.env.adapter, policy["settings"], policy.get("network")]
-        return Shipped(factory, texts([*named, getattr(self, "teacher", None)]))
+        return Shipped(factory, texts([*named, self.teacher]))
 
     def _setup(self, worker: int, rollouts: int, state: Any = None) -> CollectorFactory:
         seeds = self._supply.spare(self.env.num_envs) if worker in self._started else self._seeds
@@ -378,4 +437,11 @@ class EnvDataModule(Resources, Generic[Batch]):
         pool = self._pool and self._pool.state_dict()
         factory = self.collector_factory(worker, rollouts)
         options = {"state": state, "pool": pool, "calls": self._calls.for_training()}
-        return partial(factory, self.env, share, self.rollout.steps, **options)
+        return partial(factory, self.pinned_env, share, self.rollout.steps, **options)
+
+
+def _require_kind(name: str, given: object, kind: type) -> None:
+    if not isinstance(given, kind | None):
+        raise SetupError(
+            f"{name} cannot be a {type(given).__name__}. Give a voltrl.settings.{kind.__name__}."
+        )

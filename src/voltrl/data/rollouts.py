@@ -16,8 +16,6 @@ from voltrl.policies.policy import is_large
 class RolloutDataModule(EnvDataModule[Rollout]):
     """Each batch is one rollout of all this rank's environments."""
 
-    teacher: str | None = None
-
     @property
     def batches_inference(self) -> bool:
         # A subclass's own collector may act in a way of its own.
@@ -32,7 +30,8 @@ class RolloutDataModule(EnvDataModule[Rollout]):
     def collector_factory(self, worker: int, rollouts: int) -> Callable[..., Collector]:
         if self.workers and self.batches_inference:
             return SteppingCollector
-        options = {"teacher": self.teacher, "noise_correlation": self.learner.noise_correlation}
+        teacher = self.teacher and self._pinned(self.teacher)
+        options = {"teacher": teacher, "noise_correlation": self.learner.noise_correlation}
         # A worker's process would spend longer on compiling than it would save.
         return partial(
             RolloutCollector, **options, compile=self.learner.compiles and not self.workers

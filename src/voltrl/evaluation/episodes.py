@@ -3,7 +3,8 @@
 import math
 import random
 from collections.abc import Generator, Iterator, Sequence
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,13 +20,15 @@ from voltrl.collectors.workers.pool import WorkerPool
 from voltrl.collectors.workers.shipping import Shipped
 from voltrl.envs.calls import EnvCall
 from voltrl.envs.contract import BatchedEnv
-from voltrl.envs.env_spec import INFO, rollout_bytes
+from voltrl.envs.env_spec import FLAG, INFO, rollout_bytes
 from voltrl.envs.instances import kept_instance
 from voltrl.envs.making import env_blame, follow_learner, make_env
-from voltrl.envs.transfer import CPU
-from voltrl.evaluation.metrics import VERSUS, require_reported
+from voltrl.envs.transfer import CPU, to_device
+from voltrl.evaluation.metrics import VERSUS
+from voltrl.evaluation.streams import own_streams
 from voltrl.policies.policy import Policy
 from voltrl.settings import EnvSettings, EvalSettings, GameSettings
+from voltrl.settings.games import is_stored
 from voltrl.settings.memory import Need, require_memory
 
 _STEPS_BETWEEN_COUNTS = 16
@@ -33,11 +36,30 @@ _STEPS_BETWEEN_COUNTS = 16
 _BYTES_PER_EPISODE = 32
 
 
+class Place(NamedTuple):
+    """Where a sample of episodes stands in an environment's fixed list, which wraps around."""
+
+    start: int = 0
+    played: int = 0
+    """How many of the sample's episodes have been played already, which are not to be repeated."""
+
+
+_BEGINNING = Place()
+
+
+class _Match(NamedTuple):
+    env: BatchedEnv
+    label: str | None
+    """The opponent's, if there is one."""
+    deterministic: bool
+
+
 class Evaluator:
     """Holds one environment per seed, for each of the settings' `evaluations` and opponents.
 
-    Each call of `play` starts new episodes in them. `total_envs` counts those of other processes
-    too, if the evaluation is shared out. `learner` is the device that `env.device=learner` means.
+    Each call of `play` starts new episodes in them. If the evaluation is shared out, `total_envs`
+    counts those of all processes, and `envs_before` those whose seeds come before these. `learner`
+    is the device that `env.device=learner` means.
     """
 
     def __init__(
@@ -46,78 +68,142 @@ class Evaluator:
         seeds: Sequence[int],
         settings: EvalSettings,
         total_envs: int = 0,
+        envs_before: int = 0,
         learner: torch.device = CPU,
     ) -> None:
         self._env_settings, self._total_envs = env, total_envs or len(seeds)
-        self._envs = [
-            x for each in env.evaluations() for x in _with_opponents(each, seeds, learner)
-        ]
+        self._numbers = range(envs_before, envs_before + len(seeds))
+        self._matches: list[_Match] = []
+        self.rival: str | None = None
+        """The opponent whose games give the score."""
+        for each in env.evaluations():
+            self._add_matches(each, seeds, settings, learner)
         cap = settings.max_episode_steps
-        for made, _ in self._envs:
+        for made, *_ in self._matches:
             made.use_global_state(central=False)
             made.time_limit = min(made.time_limit or cap, cap)
-        self.env_spec = self._envs[0][0].env_spec
+        self.env_spec = self._matches[0].env.env_spec
         # Not within a run, where the memory that updates have freed would look taken.
         if not total_envs:
             rollout = rollout_bytes(self.env_spec, len(seeds), _STEPS_BETWEEN_COUNTS)
             require_memory(Need(rollout, env_blame(env, "num_envs")))
         self._settings = settings
-        self._takes_turns = len(self._envs) > 1 and kept_instance(env) is not None
+        self._takes_turns = len(self._matches) > 1 and kept_instance(env) is not None
         """Whether all its opponents are played in one instance."""
         self.seeds = list(seeds)
         self._random = random.Random(seeds[0])
 
     @one_torch_thread()
-    def play(self, policy: Policy, episodes: int, calls: Sequence[EnvCall] = ()) -> TensorDict:
-        """The metrics of that many episodes; see `EpisodeStats.add`. Any new `calls` come first."""
-        return next(each for each in self.playing(policy, episodes, calls) if each is not None)
+    def play(
+        self,
+        policy: Policy,
+        episodes: int,
+        calls: Sequence[EnvCall] = (),
+        place: Place = _BEGINNING,
+    ) -> TensorDict:
+        """The metrics of its share of that many episodes; see `EpisodeStats.add`.
+
+        They are fewer if a fixed list has no more. Any new `calls` come first.
+        """
+        playing = self.playing(policy, episodes, calls, place)
+        *_, played = (each for each in playing if each is not None)
+        return played
 
     def playing(
-        self, policy: Policy, episodes: int, calls: Sequence[EnvCall] = ()
+        self, policy: Policy, episodes: int, calls: Sequence[EnvCall], place: Place
     ) -> Iterator[TensorDict | None]:
         """As `play`, but it yields None every few steps on the way."""
-        metrics = TensorDict(batch_size=episodes)
-        for env, opponent in self._envs:
+        passed, owed = self._shares(episodes, place)
+        metrics = TensorDict(batch_size=sum(owed))
+        for env, opponent, deterministic in self._matches:
             if env.applied_calls.apply(env, calls) or self._takes_turns:
                 env.restart_all()
-            played = yield from self._play(env, policy, episodes)
+            if not any(owed):
+                continue
+            with evaluation_mode(policy):
+                played = yield from self._play(env, policy, deterministic, passed, owed)
             if opponent is not None:
-                for name in ("return", env.env_spec.score, *OUTCOMES):
-                    metrics[f"{name}{VERSUS}{opponent}"] = played[
-                        require_reported(name, played.keys())
-                    ]
-                played = played.exclude(*OUTCOMES)
-            metrics.update(played.exclude(*metrics.keys()))
-        metrics["cut_short"] = (metrics["length"] >= self._settings.max_episode_steps).double()
+                score = env.env_spec.score
+                for name in {"return", score, FLAG + score, *OUTCOMES} & {*played.keys()}:
+                    metrics.setdefault(f"{name}{VERSUS}{opponent}", played[name])
+            if opponent in (None, "rival"):
+                metrics.update(played.exclude(*OUTCOMES, *metrics.keys()))
+        if any(owed):
+            metrics["cut_short"] = (metrics["length"] >= self._settings.max_episode_steps).double()
         yield metrics
 
     def state_dict(self) -> dict[str, Any] | None:
         """Between two evaluations; or None if the environments cannot save their state."""
-        envs = [env.state_dict() for env, _ in self._envs]
+        envs = [match.env.state_dict() for match in self._matches]
         if any(state is None for state in envs):
             return None
         return {"seeds": self.seeds, "envs": envs, "random": self._random.getstate()}
 
     def load_state_dict(self, state: dict[str, Any], calls: Sequence[EnvCall] = ()) -> None:
         self._random.setstate(state["random"])
-        for (env, _), own in zip(self._envs, state["envs"], strict=True):
+        for (env, *_), own in zip(self._matches, state["envs"], strict=True):
             env.applied_calls.apply(env, calls)
             env.load_state_dict(own)
             # This one only shows that state, and the next evaluation's then leaves it.
             env.reset()
 
     def close(self) -> None:
-        for env, _ in self._envs:
-            env.close()
+        for match in self._matches:
+            match.env.close()
+
+    def _add_matches(
+        self, env: EnvSettings, seeds: Sequence[int], settings: EvalSettings, learner: torch.device
+    ) -> None:
+        """One for each opponent. The first gives the score."""
+        game = make_env(env, seeds, learner)
+        opponents = evaluation_opponents(env, game) if isinstance(env, GameSettings) else {}
+        self.rival = self.rival or opponents.get("rival")
+        made = [] if "rival" in opponents else [_Match(game, None, bool(settings.deterministic))]
+        for label, name in opponents.items():
+            greedy = bool(settings.deterministic)
+            if settings.deterministic == "auto" and is_stored(name):
+                # Without chance, two greedy policies would repeat one game from each side.
+                greedy = game.distinct_episodes is not None
+            unused = make_env(env, seeds) if made else game
+            wrapped = OpponentWrapper(unused, [name], seeds[0], deterministic=greedy)
+            made.append(_Match(wrapped, label, greedy))
+        self._matches += made
+
+    def _shares(self, episodes: int, place: Place) -> tuple[list[int], list[int]]:
+        """How many episodes of a fixed list each environment passes over, and how many it plays.
+
+        The shares are fixed beforehand, since the first episodes to end would be the short ones.
+        """
+        lists = [x for env, *_ in self._matches if (x := env.distinct_episodes) is not None]
+        begin, end = 0, episodes
+        if lists:
+            begin = place.start + place.played
+            end = max(begin, min(begin + episodes, place.start + min(lists)))
+        passed, reached = (
+            [len(range(number, stop, self._total_envs)) for number in self._numbers]
+            for stop in (begin, end)
+        )
+        return passed, [last - first for first, last in zip(passed, reached, strict=True)]
 
     def _play(
-        self, env: BatchedEnv, policy: Policy, episodes: int
+        self,
+        env: BatchedEnv,
+        policy: Policy,
+        deterministic: bool,
+        passed: list[int],
+        shares: list[int],
     ) -> Generator[None, None, TensorDict]:
-        owed = episodes_of_each(episodes, env.num_envs)
+        owed = list(shares)
+        if env.num_envs != len(owed):
+            # A simulator with a size of its own.
+            owed = [len(range(index, sum(shares), env.num_envs)) for index in range(env.num_envs)]
         seed = self._random.getrandbits(63)
         follow_learner(self._env_settings, env, policy.device)
-        runner = PolicyRunner(policy, env, seed, self._settings.deterministic)
-        env.rewind(self._total_envs)
+        runner = PolicyRunner(policy, env, seed, deterministic)
+        if env.distinct_episodes is None:
+            env.rewind(self._total_envs)
+        else:
+            self._go_to(env, passed)
         collector = make_collector(env, runner, _STEPS_BETWEEN_COUNTS)
         stats = EpisodeStats(env.env_spec, env.info_stats)
         kept = []
@@ -139,23 +225,27 @@ class Evaluator:
             *(k for k, x in played.items() if k.startswith(INFO) and x.isnan().all())
         )
 
-
-def _with_opponents(
-    env: EnvSettings, seeds: Sequence[int], learner: torch.device
-) -> list[tuple[BatchedEnv, str | None]]:
-    """The environments to play, each with its opponent's label. The first gives the score."""
-    game = make_env(env, seeds, learner)
-    opponents = evaluation_opponents(env, game) if isinstance(env, GameSettings) else {}
-    made: list[tuple[BatchedEnv, str | None]] = [] if "rival" in opponents else [(game, None)]
-    for label, name in opponents.items():
-        unused = make_env(env, seeds) if made else game
-        made.append((OpponentWrapper(unused, [name], seeds[0]), label))
-    return made
+    def _go_to(self, env: BatchedEnv, passed: list[int]) -> None:
+        """Have each environment at the start of the episode that follows so many of its own."""
+        # As if all had begun, since all are restarted.
+        env.steps_taken.fill_(1)
+        env.rewind(self._total_envs)
+        env.restart_all()
+        counts = torch.tensor(np.resize(passed, env.num_envs))
+        for count in range(max(passed)):
+            env.reset_envs(to_device(counts > count, env.tensor_device))
 
 
-def episodes_of_each(episodes: int, envs: int) -> list[int]:
-    """Each environment's share is fixed beforehand. The first to end would be the short ones."""
-    return [len(range(index, episodes, envs)) for index in range(envs)]
+@contextmanager
+def evaluation_mode(policy: Policy) -> Iterator[None]:
+    """An encoder of the user's is to drop nothing out, and to leave its statistics alone."""
+    modes = {module: module.training for module in policy.modules()}
+    policy.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
 
 
 def env_count(episodes: int, at_most: int) -> int:
@@ -168,24 +258,50 @@ def env_count(episodes: int, at_most: int) -> int:
 class WorkerEvaluator:
     """An `Evaluator` whose environments are shared out among workers, who also close them."""
 
-    def __init__(self, workers: WorkerPool, env: EnvSettings, seeds: list[int], *more: Any) -> None:
-        self._workers, self._envs, count = workers, len(seeds), min(workers.count, len(seeds))
+    def __init__(
+        self,
+        workers: WorkerPool,
+        env: EnvSettings,
+        seeds: list[int],
+        settings: EvalSettings,
+        total_envs: int,
+        envs_before: int,
+    ) -> None:
+        self._workers, count = workers, min(workers.count, len(seeds))
         # In rows, since some environments count up from their first seed.
-        self._rows = [slice(x[0], x[-1] + 1) for x in np.array_split(range(len(seeds)), count)]
-        self._arguments = [Shipped((env, seeds[row], *more)) for row in self._rows]
+        rows = [(int(x[0]), int(x[-1]) + 1) for x in np.array_split(range(len(seeds)), count)]
+        self._arguments = {
+            seeds[first]: Shipped(
+                (env, seeds[first:end], settings, total_envs, envs_before + first)
+            )
+            for first, end in rows
+        }
+        self._plays = 0
 
-    def play(self, policy: Policy, episodes: int, calls: Sequence[EnvCall] = ()) -> TensorDict:
-        owed, each = (
-            episodes_of_each(episodes, self._envs),
-            zip(self._arguments, self._rows, strict=True),
-        )
-        shares = [(arguments, sum(owed[row]), Shipped(calls)) for arguments, row in each]
+    def play(
+        self, policy: Policy, episodes: int, calls: Sequence[EnvCall], place: Place
+    ) -> TensorDict:
+        self._plays += 1
+        job = (self._plays, episodes, Shipped(calls), place)
+        shares = [(*own, *job) for own in self._arguments.items()]
         return join_episodes(self._workers.map(_play, policy, shares))
 
 
 def _play(
-    policy: Policy, kept: dict[str, Any], arguments: Shipped, episodes: int, calls: Shipped
+    policy: Policy,
+    kept: dict[str, Any],
+    seed: int,
+    arguments: Shipped,
+    number: int,
+    episodes: int,
+    calls: Shipped,
+    place: Place,
 ) -> Iterator[Any]:
-    if "evaluator" not in kept:
-        kept["evaluator"] = Evaluator(*arguments.open())
-    return kept["evaluator"].playing(policy, episodes, calls.open())
+    with own_streams(seed, number):
+        if (key := f"evaluator {seed}") not in kept:
+            kept[key] = Evaluator(*arguments.open())
+        for played in kept[key].playing(policy, episodes, calls.open(), place):
+            if played is None:
+                yield None
+    # Only now, since a worker does not come back to a job that has given its result.
+    yield played

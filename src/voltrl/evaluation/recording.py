@@ -5,12 +5,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from io import BytesIO
 from itertools import islice
+from typing import Literal
 
 import numpy as np
 import torch
 
 from voltrl.collectors.runner import PolicyRunner
 from voltrl.envs.making import make_env
+from voltrl.evaluation.episodes import evaluation_mode
+from voltrl.evaluation.streams import own_streams
 from voltrl.policies.policy import Policy
 from voltrl.settings import EnvSettings
 from voltrl.settings.checks import missing_extra
@@ -30,19 +33,24 @@ class Recorder:
             raise missing_extra("Recording", "record") from error
         self._images = Image
         self._seed = seed
-        self._env = make_env(replace(env.for_eval(), render=True), [seed])
-        self._env.use_global_state(central=False)
-        # One that cannot draw is to say so now, and not in the middle of a run.
-        self._env.render()
+        with own_streams(seed):
+            self._env = make_env(replace(env.for_eval(), render=True), [seed])
+            self._env.use_global_state(central=False)
+            # One that cannot draw is to say so now, and not in the middle of a run.
+            self._env.render()
 
-    def gif(self, policy: Policy, episodes: int, max_steps: int, deterministic: bool) -> bytes:
+    def gif(
+        self, policy: Policy, episodes: int, max_steps: int, deterministic: bool | Literal["auto"]
+    ) -> bytes:
         """That many episodes one after another, cut at `max_steps` in all."""
         policy.env_spec.require_compatible(self._env.env_spec)
         frames = []
-        for pixels in islice(self._frames(policy, episodes, deterministic), max_steps + 1):
-            frame = self._images.fromarray(pixels)
-            frame = frame.reduce(math.ceil(max(frame.size) / _LONGEST_SIDE))
-            frames.append(frame.quantize(method=self._images.Quantize.FASTOCTREE))
+        with own_streams(self._seed, 1), evaluation_mode(policy):
+            shown = self._frames(policy, episodes, bool(deterministic))
+            for pixels in islice(shown, max_steps + 1):
+                frame = self._images.fromarray(pixels)
+                frame = frame.reduce(math.ceil(max(frame.size) / _LONGEST_SIDE))
+                frames.append(frame.quantize(method=self._images.Quantize.FASTOCTREE))
         duration = max(_SHORTEST_FRAME_MS, round(1000 / self._env.steps_per_second, -1))
         file = BytesIO()
         frames[0].save(

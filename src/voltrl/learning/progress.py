@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass, field
 
-from voltrl.evaluation.metrics import means
+from voltrl.envs.env_spec import FLAG, INFO
+from voltrl.evaluation.metrics import flags_in, means
 
 _RECENT_EPISODES = 32
 
@@ -24,6 +25,10 @@ class Progress:
     eval_score: float | None = None
     eval_env_steps: int | None = None
     """When that score was measured."""
+    confirmed_score: float | None = None
+    """If that evaluation reached `stop_at_score`, the score that new episodes then vouched for."""
+    confirmations: int = 0
+    """How many evaluations have reached `stop_at_score`."""
     recent: dict[str, list[float]] = field(default_factory=dict)
     """The metrics of the latest training episodes."""
 
@@ -36,9 +41,23 @@ class Progress:
         self.env_steps += env_steps
         ended = len(episodes["return"])
         self.episodes += ended
+        before = len(self.recent.get("return", ()))
         for name in sorted({*self.recent, *episodes}):
-            window = self.recent.get(name, []) + episodes.get(name, [math.nan] * ended)
+            new = episodes.get(name, [])
+            if name.startswith(INFO) or not new:
+                # A worker or a rank gives no column for a figure that none of its episodes had.
+                new = new + [math.nan] * (ended - len(new))
+            window = self.recent.get(name, [math.nan] * before) + new
             self.recent[name] = window[-max(ended, _RECENT_EPISODES) :]
+        # A flag stays one when the window has no episode left that had it.
+        for name in self.flags if ended else ():
+            if any(map(math.isnan, self.recent.get(name, ()))):
+                self.recent.setdefault(FLAG + name, [1.0])
+
+    @property
+    def flags(self) -> list[str]:
+        """The figures of `info` that training has shown to be flags."""
+        return flags_in(self.recent)
 
     def just_passed(self, interval: int | None) -> bool:
         """Whether the latest rollout took the steps to or past a multiple of the interval."""

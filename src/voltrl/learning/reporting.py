@@ -13,7 +13,10 @@ from tensordict import TensorDict
 from voltrl.collectors.monitor import join_episodes
 from voltrl.data.base import EnvDataModule
 from voltrl.envs.env_spec import INFO
-from voltrl.evaluation.metrics import require_reported, summarize
+from voltrl.evaluation.episodes import Place
+from voltrl.evaluation.measuring import TRAINED_ON
+from voltrl.evaluation.metrics import require_score, summarize
+from voltrl.learning.confirming import confirmed_score, confirming_episodes
 from voltrl.learning.progress import Progress
 from voltrl.learning.progress_bar import count_steps_in_the_bar
 from voltrl.objectives.ranks import gather
@@ -36,7 +39,7 @@ class Reporting(LightningModule):
         self.wall_clock: Callable[[], float] | None = None
         """The run's seconds so far. The `Budget` callback sets it."""
         self.stop_at_score: float | None = None
-        """And this, so that an evaluation knows when it has something to confirm."""
+        """The score that stops the run, or None. The `Budget` callback sets it."""
         self._warned: set[str] = set()
         self._clock = (0, 0.0)
         self._evaluation_due = False
@@ -60,8 +63,9 @@ class Reporting(LightningModule):
         vars(self.trainer._logger_connector).pop("log_metrics", None)
 
     def on_train_start(self) -> None:
+        TRAINED_ON[self.policy] = self.data.env
         if self.data.evaluation.at_start and not self.progress.env_steps:
-            self._log_evaluation(self.data.evaluate())
+            self._log_evaluation(self._summary(_of_all_ranks(self.data.evaluate())))
         elif (self._evaluation_due or self.trainer.should_stop) and not self.progress.evaluated:
             # Lightning would pass over the evaluation that a checkpoint was saved ahead of.
             self.trainer.validating, loop = True, self.trainer.fit_loop.epoch_loop.val_loop
@@ -77,9 +81,8 @@ class Reporting(LightningModule):
     def on_train_batch_end(self, *_: Any) -> None:
         bar = self.data.evaluation.min_train_return
         if bar is not None:
-            last_epoch = self.current_epoch + 1 == self.trainer.max_epochs
             worth_it = self.progress.recent_means().get("return", -math.inf) >= bar
-            self.trainer.limit_val_batches = int(worth_it or self.trainer.should_stop or last_epoch)
+            self.trainer.limit_val_batches = int(worth_it or self._is_ending)
 
     def validation_step(self, episodes: TensorDict, batch_idx: int) -> None:
         if self.trainer.sanity_checking:
@@ -87,8 +90,26 @@ class Reporting(LightningModule):
         if self.trainer.state.fn != "fit":
             self._report("eval", episodes)
             return
-        self.progress.eval_score = self._log_evaluation(episodes)
-        self.progress.eval_env_steps = self.progress.env_steps
+        played, progress = _of_all_ranks(episodes), self.progress
+        metrics, progress.confirmed_score = self._summary(played), None
+        if self.stop_at_score is not None:
+            if metrics["score"] >= self.stop_at_score:
+                progress.confirmed_score = self._confirm(self.stop_at_score, len(played))
+            if progress.confirmed_score is not None or self._is_ending:
+                # The episodes that have decided whether to stop are biased by that decision.
+                confirming = confirming_episodes(self.data.evaluation)
+                count = max(confirming // 2, self.data.evaluation.episodes)
+                metrics = self.evaluate_afresh(count, len(played) + confirming)
+        self._log_evaluation(metrics)
+        progress.eval_score, progress.eval_env_steps = metrics["score"], progress.env_steps
+
+    def evaluate_afresh(self, episodes: int, after: int) -> dict[str, float]:
+        """The metrics of episodes that take part in no decision. Every rank must ask for them.
+
+        In a fixed list of episodes, they come `after` so many.
+        """
+        with self.without_autocast():
+            return self._summary(_of_all_ranks(self.data.evaluate_afresh(episodes, Place(after))))
 
     def test_step(self, episodes: TensorDict, batch_idx: int) -> None:
         self._report("test", episodes)
@@ -109,7 +130,7 @@ class Reporting(LightningModule):
         ended = {name: [x for part in all_episodes for x in part.get(name, ())] for name in names}
         self.progress.add(sum(all_steps), ended)
         if ended["return"] and self.policy.env_spec.score.startswith(INFO):
-            require_reported(self.policy.env_spec.score, self.progress.recent)
+            require_score(self.policy.env_spec.score, self.progress.recent)
         if metrics is None:
             return
         steps_before, seconds_before = self._clock
@@ -161,42 +182,42 @@ class Reporting(LightningModule):
 
     def _report(self, prefix: str, episodes: TensorDict) -> None:
         """For `trainer.validate` and `trainer.test`, which return what is given to `self.log`."""
-        metrics = summarize(join_episodes(gather(episodes.cpu())), self.policy.env_spec.score)
+        metrics = self._summary(_of_all_ranks(episodes))
         named = {f"{prefix}/{name}": number for name, number in metrics.items()}
         # Every rank has the same numbers, so syncing changes nothing.
         self.log_dict(named, batch_size=1, sync_dist=True)
 
-    def _log_evaluation(self, episodes: TensorDict) -> float:
-        """Log all ranks' episodes, with any that confirm them, and return their score."""
-        played = join_episodes(gather(episodes.cpu()))
-        metrics = summarize(played, self.policy.env_spec.score)
-        # The first of many short evaluations to reach a score has often just been lucky.
-        while (
-            self.stop_at_score is not None
-            and metrics["score"] >= self.stop_at_score
-            and len(played) < self.data.evaluation.confirm_episodes
-        ):
-            with self.without_autocast():
-                played = join_episodes([played, *gather(self.data.evaluate())])
-            metrics = summarize(played, self.policy.env_spec.score)
+    @property
+    def _is_ending(self) -> bool:
+        return self.trainer.should_stop or self.current_epoch + 1 == self.trainer.max_epochs
+
+    def _summary(self, played: TensorDict) -> dict[str, float]:
+        return summarize(played, self.policy.env_spec.score, self.progress.flags)
+
+    def _confirm(self, target: float, after: int) -> float | None:
+        def play(played: int) -> TensorDict:
+            return _of_all_ranks(self.data.evaluate_further(Place(after, played)))
+
+        progress, score = self.progress, self.policy.env_spec.score
+        progress.confirmations += 1
+        with self.without_autocast():
+            return confirmed_score(
+                play, self.data.evaluation, target, progress.confirmations, score, progress.flags
+            )
+
+    def _log_evaluation(self, metrics: dict[str, float]) -> None:
         longest = self.data.rollouts_per_epoch * self.data.rollout.steps
-        if self.data.probed.single_instance and metrics["length"] > longest:
+        if self.data.evaluations_cut_training and metrics["length"] > longest:
             self.warn_once(
                 f"evaluations cut every training episode off within {longest:,} steps, and "
-                f"episodes last {metrics['length']:,.0f}. Raise eval.every_steps."
+                f"episodes last {metrics['length']:,.0f}. Raise eval.every_steps, or give the "
+                "environment state_dict and load_state_dict."
             )
-        for name, column in played.items():
-            # A flag that is given only when it is true would always have the mean 1.
-            if (
-                name.startswith(INFO)
-                and column.isnan().any()
-                and (metrics[name] == 1 or name == self.data.env.score)
-            ):
-                self.warn_once(
-                    f"{name} leaves out the episodes that lack it. Give it at every ending."
-                )
         self.log_metrics({f"eval/{name}": metric for name, metric in metrics.items()})
-        return metrics["score"]
+
+
+def _of_all_ranks(episodes: TensorDict) -> TensorDict:
+    return join_episodes(gather(episodes.cpu()))
 
 
 def _combine(name: str, ranks: tuple[dict[str, float], ...]) -> float:

@@ -16,7 +16,7 @@ class Budget(Callback):
         total_steps: environment steps over all ranks. Linear schedules end here.
         total_episodes: training episodes over all ranks.
         max_seconds: wall-clock time, counted from now and summed over continued runs.
-        stop_at_score: a score that an evaluation must reach.
+        stop_at_score: a score that an evaluation must reach, and new episodes must confirm.
     """
 
     def __init__(
@@ -57,7 +57,7 @@ class Budget(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         done = cast(Algorithm, pl_module).progress
-        spent = self.met(done.env_steps, done.episodes, self.seconds, done.eval_score)
+        spent = self.met(done.env_steps, done.episodes, self.seconds, done.confirmed_score)
         if spent and (done.evaluated or self.stopped_by):
             rank_zero_warn(
                 f"The Budget is already spent: {spent}={getattr(self, spent)} has been met, after "
@@ -89,5 +89,5 @@ class Budget(Callback):
         if self.max_seconds is not None:
             # The ranks share their counters but not their clocks, and must stop together.
             seconds = trainer.strategy.broadcast(seconds)
-        self.stopped_by = self.met(done.env_steps, done.episodes, seconds, done.eval_score)
+        self.stopped_by = self.met(done.env_steps, done.episodes, seconds, done.confirmed_score)
         trainer.should_stop |= self.stopped_by is not None

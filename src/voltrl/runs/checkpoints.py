@@ -1,5 +1,6 @@
 """Which checkpoints are written, and when."""
 
+import glob
 import logging
 import time
 from dataclasses import replace
@@ -12,9 +13,11 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 
+from voltrl.collectors.opponents import snapshot
 from voltrl.collectors.workers.pool import WorkersLost
 from voltrl.learning.algorithm import Algorithm
 from voltrl.learning.progress import Progress
+from voltrl.policies.stored import policy_weights, read_checkpoint
 from voltrl.runs.files import replacing
 from voltrl.runs.replay_files import ReplayFiles
 from voltrl.settings.run import CheckpointSettings
@@ -119,7 +122,10 @@ def _mark(progress: Progress) -> tuple[int | None, ...]:
 
 
 class BestCheckpoints(ModelCheckpoint):
-    """Keeps the best few as `best-<env_steps>-score=<score>.ckpt`."""
+    """Keeps the best few as `best-<env_steps>.ckpt`, and adds `-score=<score>` as the run ends.
+
+    The evaluations that chose them were partly lucky, so that score comes from new episodes.
+    """
 
     def __init__(self, folder: Path, keep: int) -> None:
         super().__init__(
@@ -132,18 +138,46 @@ class BestCheckpoints(ModelCheckpoint):
         )
 
     def on_validation_end(self, trainer: Trainer, algorithm: Algorithm) -> None:
-        progress = algorithm.progress
-        self.filename = f"best-{progress.env_steps}-score={progress.eval_score or 0:.4g}"
+        self.filename = f"best-{algorithm.progress.env_steps}"
         super().on_validation_end(trainer, algorithm)
 
+    def on_train_end(self, trainer: Trainer, algorithm: Algorithm) -> None:
+        super().on_train_end(trainer, algorithm)
+        # Until all places are taken, every evaluation is kept, and none was chosen over another.
+        chosen = len(self.best_k_models) == self.save_top_k
+        for path, ranked_by in self.best_k_models.items():
+            if trainer.strategy.broadcast(Path(path).exists()):
+                score = _fresh_score(trainer, algorithm, path) if chosen else float(ranked_by)
+                if trainer.is_global_zero:
+                    name = f"{_unscored(path)}-score={score:.4g}.ckpt"
+                    Path(path).replace(Path(path).with_name(name))
+        self.load_state_dict(self.state_dict())
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Take the stored names in this folder, since a run may have been copied or moved."""
+        """Find the stored names in this folder, since a run may have been moved or have ended."""
 
         def here(stored: str) -> str:
-            # Windows' paths take either separator.
-            return stored and str(Path(str(self.dirpath), PureWindowsPath(stored).name))
+            folder, name = Path(str(self.dirpath)), _unscored(stored)
+            scored = folder.glob(f"{glob.escape(name)}-score=*.ckpt")
+            return stored and str(next(scored, folder / f"{name}.ckpt"))
 
         paths = {key: here(value) for key, value in state_dict.items() if key.endswith("_path")}
         best = {here(path): score for path, score in state_dict["best_k_models"].items()}
         moved = {**paths, "best_k_models": best, "dirpath": self.dirpath}
         super().load_state_dict(state_dict | moved)
+
+
+def _unscored(path: str) -> str:
+    # Windows' paths take either separator.
+    return PureWindowsPath(path).stem.partition("-score=")[0]
+
+
+def _fresh_score(trainer: Trainer, algorithm: Algorithm, path: str) -> float:
+    # Other machines may not see the first rank's folder.
+    weights = policy_weights(read_checkpoint(path)) if trainer.is_global_zero else {}
+    latest, episodes = snapshot(algorithm.policy), algorithm.data.evaluation.episodes
+    algorithm.policy.load_state_dict(trainer.strategy.broadcast(weights))
+    try:
+        return algorithm.evaluate_afresh(episodes, after=episodes)["score"]
+    finally:
+        algorithm.policy.load_state_dict(latest)

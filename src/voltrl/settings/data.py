@@ -49,7 +49,7 @@ class ReplaySettings(Settings, prefix="replay."):
     """Sequences trained on for each one that is collected."""
     alpha: Fraction = 0.8
     """A sequence is drawn in proportion to its priority to this power. 0 is uniform replay."""
-    beta: Fraction = 0.6
+    beta: Fraction = 1.0
     """How fully the importance weights make up for that: not at all at 0, and wholly at 1."""
     min_priority: Positive = 0.01
     """Added to each priority, which is a mean absolute advantage in the critic's units."""
@@ -77,7 +77,7 @@ class TransitionSettings(Settings, prefix="replay."):
     """Gradient steps for each environment step, however many environments step together."""
     alpha: Fraction = 0.0
     """A transition is drawn in proportion to its priority to this power. 0 is uniform replay."""
-    beta: Fraction = 0.5
+    beta: Fraction = 1.0
     """How fully the importance weights make up for that: not at all at 0, and wholly at 1."""
     min_priority: Positive = 1e-3
     """Added to each priority, which is an absolute TD error in the critic's units."""
@@ -110,20 +110,24 @@ class ShortRolloutSettings(RolloutSettings):
 class EvalSettings(Settings, prefix="eval."):
     """The evaluations made during training and at its end."""
 
-    every_steps: PositiveInt = 50_000
+    every_steps: PositiveInt | Literal["auto"] = "auto"
     """Environment steps between evaluations, rounded up to whole rollouts. This is one epoch.
-    On a GPU or in a single instance, the default grows to 4,000 steps of each environment.
+    `auto` is 50,000, and on a GPU or in a single instance at least 4,000 of each environment.
     """
     episodes: PositiveInt = 10
     """Episodes per evaluation, over all ranks."""
-    confirm_episodes: NonNegativeInt = 0
-    """An evaluation plays on to this many episodes while its score is at `stop_at_score`."""
+    confirm_episodes: NonNegativeInt | Literal["auto"] = "auto"
+    """New episodes whose mean must pass `stop_at_score` by more than luck would explain. Half as
+    many more then give the run's score. `auto` is 120, or `eval.episodes` if that is more.
+    """
     at_start: bool = False
     """Also evaluate before any training."""
     min_train_return: float | None = None
     """Save time by skipping evaluations while `train/return` is below this. The last is kept."""
-    deterministic: bool = True
-    """Take the likeliest action instead of sampling one."""
+    deterministic: bool | Literal["auto"] = "auto"
+    """Take the likeliest action instead of sampling one. `auto` does, except against a stored
+    policy in a game without a fixed list of episodes, where both sides sample.
+    """
     max_episode_steps: PositiveInt = 30_000
     """Cut an episode here and score it as it stands, since a greedy policy can loop for ever."""
 

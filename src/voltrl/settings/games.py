@@ -1,19 +1,29 @@
 """Settings of the environments that can have opponents."""
 
 import re
+from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from voltrl.settings.checks import SetupError, suggest
 from voltrl.settings.envs import Arguments, EnvSettings, unless_an_environment, wrapper_paths
 from voltrl.settings.importing import Entries, is_object
 from voltrl.settings.ranges import PositiveInt
+from voltrl.settings.reading import file_digest
 from voltrl.settings.references import absolute, locate
 
 SELVES = ("self", "pool", "init_from")
 """The opponents that are the learner's own policy, now or earlier."""
+
+
+class PinnedPlayer(str):
+    """The name of a stored policy, with what its file held. It is sent along to workers."""
+
+    checkpoint: dict[str, Any]
+    digest: str
 
 
 @dataclass(kw_only=True)
@@ -50,12 +60,51 @@ class GameSettings(EnvSettings):
         return replace(self, opponents=["self"])
 
     def user_code(self) -> list[str]:
-        names = (*self.opponents, *self.other_rivals, self.rival or "")
-        return [name for name in names if is_function(name)]
+        return [name for names in self.players().values() for name in names if is_function(name)]
+
+    def fingerprints(self) -> dict[str, str]:
+        return super().fingerprints() | fingerprints_of(self.players())
+
+    def players(self) -> dict[str, list[str]]:
+        """The names under each setting that names opponents."""
+        rival = [self.rival] if self.rival else []
+        return {
+            "env.opponents": self.opponents,
+            "env.rival": rival,
+            "env.other_rivals": self.other_rivals,
+        }
+
+    def with_players(self, change: Callable[[str], str]) -> Self:
+        """A copy in which each opponent's name is changed. No file is looked for."""
+        changed = copy(self)
+        changed.opponents = [*map(change, self.opponents)]
+        changed.other_rivals = [*map(change, self.other_rivals)]
+        changed.rival = self.rival and change(self.rival)
+        return changed
+
+
+def fingerprints_of(players: dict[str, list[str]]) -> dict[str, str]:
+    """The digests of the stored policies that each setting names."""
+    found = {key: [digest_of(x) for x in names if is_stored(x)] for key, names in players.items()}
+    return {key: "+".join(digests) for key, digests in found.items() if digests}
+
+
+def digest_of(player: str) -> str:
+    if isinstance(player, PinnedPlayer):
+        return player.digest
+    path = Path(player)
+    return file_digest(path / "checkpoints" / "last.ckpt" if path.is_dir() else path)
+
+
+def is_stored(player: str) -> bool:
+    """Whether a name that `checked_player` has given is that of a stored policy."""
+    return Path(player).is_absolute()
 
 
 def checked_player(key: str, name: str, *special: str, scripts: tuple[str, ...]) -> str:
     """The name of an opponent or a teacher under a setting, as a checkpoint is to store it."""
+    if isinstance(name, PinnedPlayer):
+        return name
     known = ("random", *special, *scripts)
     script, _, file = name.partition(":")
     if f"{script}:FILE{Path(file).suffix.lower()}" in scripts:

@@ -1,5 +1,5 @@
 total_steps: 1000000
-# Above the usual mark of 18, since even a confirmed evaluation leans to the lucky side.
+# Above the usual mark of 18, so that the luck of a later evaluation does not take it below.
 stop_at_score: 18.5
 env:
   num_envs: 16
@@ -35,10 +35,14 @@ eval:
   # The mean of recent games lags far behind the policy.
   min_train_return: -9
   every_steps: 20480
-  episodes: 3
-  # A policy that averages +15 can win four games in a row by 20.
-  confirm_episodes: 18
+  episodes: 4
+  # With a frame skip of 4, the no-op starts lead a greedy policy into as few as four different
+  # games. These many are likely to meet the one that it plays worst.
+  confirm_episodes: 16
   max_episode_steps: 2500
+# Each one that is kept costs an evaluation at the end.
+checkpoint:
+  keep_best: 1
 # A GPU's time goes on the number of passes and not on their size, so it pays to make fewer.
 with_gpu:
   8:

@@ -10,6 +10,7 @@ import torch
 
 from voltrl.envs.env_spec import AGENTS
 from voltrl.settings import BridgeSettings, SetupError
+from voltrl.settings.reading import read_text
 from voltrl.tasks.bridge import auction as rules, notation, table
 from voltrl.tasks.bridge.env import BridgeEnv
 from voltrl.tasks.bridge.notation import CALLS, SEATS, VULNERABILITIES
@@ -20,8 +21,8 @@ from voltrl.tasks.bridge.table import WORST_SCORE
 def compare(auctions: Path) -> dict[str, tuple[float, float]]:
     env = BridgeEnv(BridgeSettings(duplicate=False), [0])
     wrong: Counter[str] = Counter()
+    lines = read_text(auctions).splitlines()
     try:
-        lines = auctions.read_text(encoding="utf-8-sig").splitlines()
         for case in map(json.loads, filter(str.strip, lines)):
             for key, ours in _replay(env, case).items():
                 wrong[key] += ours != case[key]

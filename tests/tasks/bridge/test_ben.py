@@ -55,6 +55,12 @@ def test_it_takes_its_likeliest_legal_call(auction, call):
     assert CALLS[after(auction).scripted_actions(script)["agents"][0, 0]] == call
 
 
+def test_a_new_environment_reads_a_replaced_file():
+    for call in ("1H", "2S"):
+        script = f"ben:{linear_bidder([call])}"
+        assert CALLS[after("").scripted_actions(script)["agents"][0, 0]] == call
+
+
 def test_it_teaches_and_is_a_rival_from_any_folder(capsys, monkeypatch):
     linear_bidder(["Pass"], "Bidder.ONNX")
     small = ("env=bridge", "workers=0", "env.num_envs=64", "eval.episodes=64", "total_steps=20000")

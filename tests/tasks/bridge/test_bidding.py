@@ -3,7 +3,7 @@ import pytest
 import torch
 from harness import fresh_policy, parity_failures, shared_file
 from hypothesis import given, strategies as st
-from tiny_bridge import DEAL, bid, pbn, write
+from tiny_bridge import DEAL, bid, write
 
 from voltrl.collectors.rollouts import RolloutCollector
 from voltrl.envs.seeds import Purpose, env_seeds
@@ -226,12 +226,6 @@ def test_every_evaluation_plays_the_same_boards_however_it_is_shared_out():
     halves = [Evaluator(env, seeds, EvalSettings(), 10) for seeds in (range(5), range(5, 10))]
     shared_out = sorted(result for half in halves for result in results(half, 20))
     assert results(whole, 40) == results(whole, 40) == shared_out
-
-
-def test_training_on_evaluations_deals_is_warned_of(caplog):
-    path = str(write(pbn()))
-    BridgeEnv(BridgeSettings(deals=path, eval_deals=path), env_seeds(0, Purpose.PROBE, 0, 1))
-    assert "1 deals of" in caplog.text
 
 
 def test_the_natural_bidder_beats_silence_and_competes_and_doubles():

@@ -1,3 +1,4 @@
+import os
 import pickle
 from pathlib import Path
 
@@ -5,14 +6,14 @@ import numpy as np
 import pytest
 from harness import shared_file
 from hypothesis import given, strategies as st
-from tiny_bridge import DEAL, TRICKS, pbn, write
+from tiny_bridge import DEAL, DIGITS, TRICKS, pbn, write
 
 from voltrl.cli import main
 from voltrl.settings import SetupError
 from voltrl.tasks.bridge import files
-from voltrl.tasks.bridge.files import read_auctions, read_deals
+from voltrl.tasks.bridge.files import UNSAID, read_auctions, read_boards, read_deals
 from voltrl.tasks.bridge.notation import CALLS, Deals, format_deal, pack, parse_deal, unpack
-from voltrl.tasks.bridge.pbn import _lists_only_contracts
+from voltrl.tasks.bridge.pbn import lists_only_contracts
 from voltrl.tasks.bridge.supply import SHIPPED
 
 pytestmark = pytest.mark.slow
@@ -73,8 +74,9 @@ def test_a_pickle_runs_nothing():
     [
         pbn().replace("\n", "\r\n").encode("utf-8-sig"),
         pbn().lower(),
+        pbn().replace("\n", "\r"),
         pbn().replace("\n", "\n\n"),
-        '% PBN 2.1\n{a\n\n[Deal "no"]}\n[West "Jörg; {x"]\n'.encode("latin1") + pbn().encode(),
+        '% PBN 2.1\n{a\n\n[Deal "no"]}\n[West "Jörg; {x"]\n' + pbn(),
         pbn().strip() + "\n" + pbn(deal="#", digits="#"),
         pbn("E:-.AKQJ1098765432.-.- ..AKQJT98765432. ...AKQJT98765432 AKQJT98765432..."),
         pbn(DEAL.replace(" .AKQJT98765432.. ", " - ")),
@@ -86,7 +88,7 @@ def test_a_pickle_runs_nothing():
             for column, seat in enumerate("NESW")
         ),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_pbn_as_people_save_it(text):
     assert_is_the_deal(write(text, "Deals.PBN"))
@@ -134,21 +136,73 @@ OTHER = "N:K4.Q5.9853.QJ842 QT9.KT9842.A6.97 AJ32.J.QJT72.T63 8765.A763.K4.AK5"
 
 
 @pytest.mark.parametrize("bad", [{"digits": "", "auction": "1H 1C AP"}, {"deal": "N:AK"}])
-def test_bad_boards_are_skipped_and_counted_in_one_warning(bad, caplog):
+def test_one_bad_board_among_good_ones_is_refused_with_its_line(bad):
     flawed = {"deal": OTHER, "auction": "1H AP", "board": 2} | bad
-    path = write(pbn(**flawed) + pbn(auction="1S=1 AP") + pbn(**flawed))
-    assert_is_the_deal(path)
-    assert [*map(named, read_auctions(path))] == ["1S Pass Pass Pass"]
-    deals, auctions = caplog.messages
-    assert "1 of its 2 deals cannot be used" in deals
-    assert "2 of its 3 auctions cannot be used" in auctions
-    assert "The first is board 2 at line 1" in auctions
+    path = write(pbn(auction="1S=1 AP") + pbn(**flawed))
+    for read in (read_deals, read_auctions):
+        with pytest.raises(SetupError, match=r"deals\.pbn: board 2 at line 9"):
+            read(path)
 
 
-def test_a_bad_line_of_openspiels_text_is_skipped(caplog):
-    line = " ".join(map(str, [*CARDS[0], 52, 52, 52, 52]))
-    assert len(read_auctions(write(f"{line}\n{line[:-9]}\n{line}", "train.txt"))) == 2
-    assert "1 of its 3 auctions" in caplog.text
+def test_the_first_few_bad_boards_are_named_and_the_rest_counted():
+    with pytest.raises(SetupError, match=r"line 1: .*line 8: .*line 15: .*; 2 more are faulty"):
+        read_deals(write(pbn("N:AK") * 5))
+
+
+@pytest.mark.parametrize("calls", [[52], [52, 52, 52, 52, 3, 55]])
+def test_a_bad_line_of_openspiels_text_is_named(calls):
+    good, bad = (" ".join(map(str, [*CARDS[0], *each])) for each in ([52] * 4, calls))
+    with pytest.raises(SetupError, match=r"train\.txt: line 2"):
+        read_auctions(write(f"{good}\n{bad}\n{good}", "train.txt"))
+
+
+def conditions(text):
+    return read_boards(write(text)).conditions.tolist()
+
+
+def test_a_board_keeps_its_dealer_and_vulnerability_and_counts_once():
+    bare = f'[Board "9"]\n[Deal "{DEAL}"]\n\n'
+    text = pbn(dealer="E", vulnerable="All") * 2 + bare + pbn(dealer="S")
+    assert conditions(text + pbn(OTHER, dealer="?", vulnerable="")) == [
+        [1, 3],
+        [2, 0],
+        [UNSAID] * 2,
+    ]
+
+
+def test_a_value_with_two_hashes_lasts_for_the_boards_that_lack_its_tag():
+    later = pbn(OTHER, board=2, dealer="W").replace('[Vulnerable "None"]\n', "")
+    assert conditions(pbn(dealer="##E", vulnerable="##EW") + later) == [[1, 2], [3, 2]]
+
+
+def test_a_tag_that_only_the_next_board_has_is_not_given_to_this_one():
+    first = f'[Deal "{DEAL}"]\n[DoubleDummyTricks "{DIGITS}"]\n\n'
+    assert conditions(first + pbn(OTHER, vulnerable="NS")) == [[UNSAID] * 2, [0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        (pbn() + "{ open\n" + pbn(OTHER) + "stray }\n", "{ at line 8 to the } at line 16 hides"),
+        ('{ open\n[Vulnerable "All"]\n}' + pbn(), "hides a Vulnerable tag"),
+        (pbn() + pbn(OTHER, board=2).replace("[Deal ", "[Dael "), "line 8: it has no Deal tag"),
+        (pbn() + pbn(digits="76" * 10), "two tables of tricks that differ, one at line 8"),
+        (pbn(vulnerable="Nobody"), "'Nobody' is not a vulnerability"),
+    ],
+    ids=range(5),
+)
+def test_nothing_that_a_board_says_is_lost(text, complaint):
+    with pytest.raises(SetupError, match=complaint):
+        read_deals(write(text))
+
+
+def test_a_rewritten_file_is_read_again_whatever_its_size_and_time():
+    path = write(pbn(auction="1S AP"))
+    before, read = path.stat(), (read_deals(path), read_auctions(path))
+    write(pbn(OTHER, auction="1H AP"))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert not np.array_equal(read_deals(path), read[0])
+    assert named(read_auctions(path)[0]).startswith("1H")
 
 
 @pytest.mark.parametrize("mark", "01")
@@ -158,29 +212,35 @@ def test_a_table_that_only_marks_who_makes_no_contract_is_not_taken_for_tricks(m
         read_deals(write(pbn(OTHER, digits)))
 
 
+def test_a_true_freak_is_kept_among_many_solved_tables():
+    owners = unpack(read_deals(SHIPPED / "train.npy")[:, :100]).owners
+    solved = "".join(pbn(format_deal(each), "76" * 10) for each in owners)
+    assert read_deals(write(solved + pbn(OTHER, "11111" * 2 + "ccbbc" * 2))).shape[1] == 101
+    with pytest.raises(SetupError, match="line 701: its table seems"):
+        read_deals(write(solved + pbn(OTHER, "11111" * 2 + "77177" * 2)))
+
+
 def test_such_tables_are_told_from_solved_ones():
     tables = unpack(read_deals(SHIPPED / "train.npy")).tricks
-    assert np.mean([*map(_lists_only_contracts, tables)]) < 0.002
+    assert np.mean([*map(lists_only_contracts, tables)]) < 0.002
     marked = np.where(tables < 7, 1, tables)
-    missed = [not _lists_only_contracts(table) for table in marked]
+    missed = [not lists_only_contracts(table) for table in marked]
     assert np.abs(marked - tables)[missed, :4].max(initial=0) <= 2
 
 
 @pytest.mark.parametrize("second", ["", '[Board "1"]\n', '[Room "Closed"]\n', f'[Deal "{DEAL}"]\n'])
 @pytest.mark.parametrize("line_end", ["\n", "\n\n"])
-def test_a_second_table_takes_what_it_leaves_out_from_the_first(second, line_end, caplog):
+def test_a_second_table_takes_what_it_leaves_out_from_the_first(second, line_end):
     text = pbn(auction="1S AP", dealer="W", vulnerable="EW") + f'{second}[Auction "W"]\n2S AP\n\n'
     path = write((text + pbn(OTHER, auction="3S AP", board=2, dealer="E")).replace("\n", line_end))
     found = [(format_deal(r.owners), *r[1:3], named(r)[:2]) for r in read_auctions(path)]
     assert found == [(DEAL, 3, 2, "1S"), (DEAL, 3, 2, "2S"), (OTHER, 1, 0, "3S")]
     assert read_deals(path).shape[1] == 2
-    assert not caplog.messages
 
 
-def test_another_board_does_not_take_the_cards_of_the_one_before(caplog):
-    path = write(pbn(auction="1S AP") + '[Board "2"]\n[Auction "N"]\n2S AP\n')
-    assert len(read_auctions(path)) == 1
-    assert "board 2 at line 9: it has no Deal tag" in caplog.text
+def test_another_board_does_not_take_the_cards_of_the_one_before():
+    with pytest.raises(SetupError, match="board 2 at line 9: it has no Deal tag"):
+        read_auctions(write(pbn(auction="1S AP") + '[Board "2"]\n[Auction "N"]\n2S AP\n'))
 
 
 @pytest.mark.parametrize("later", ["{closed}\n", ""])
@@ -199,11 +259,9 @@ def test_an_open_comment_ends_at_the_next_tag(later):
         f'{{ open\n[Deal "{OTHER}"]\n( closed }}\n[Auction "N"]\n1H AP',
     ],
 )
-def test_an_auction_is_never_given_the_cards_of_another_board(second, caplog):
-    assert [*map(named, read_auctions(write(pbn(auction="1S AP") + second)))] == [
-        "1S Pass Pass Pass"
-    ]
-    assert "1 of its 2 auctions" in caplog.text
+def test_an_auction_is_never_given_the_cards_of_another_board(second):
+    with pytest.raises(SetupError, match="at line 9"):
+        read_auctions(write(pbn(auction="1S AP") + second))
 
 
 def test_a_board_may_begin_with_a_tag_that_the_one_before_lacks():
@@ -218,20 +276,20 @@ def test_an_open_comment_does_not_swallow_calls():
         read_auctions(write(pbn(auction="1S {five Pass 2S {three} AP")))
 
 
-def test_an_auction_that_an_open_comment_swallows_whole_is_counted(caplog):
-    text = pbn(auction="{ a spade 1S AP") + pbn(OTHER, auction="1H AP { the end", board=2)
-    assert [*map(named, read_auctions(write(text)))] == ["1H Pass Pass Pass"]
-    assert "1 of its 2 auctions" in caplog.text
-    assert "is not closed" in caplog.text
+def test_an_auction_that_an_open_comment_swallows_whole_is_refused():
+    last = pbn(OTHER, auction="1H AP { the end", board=2)
+    assert [*map(named, read_auctions(write(last)))] == ["1H Pass Pass Pass"]
+    with pytest.raises(SetupError, match=r"board 1 at line 1: .*is not closed\. Mend"):
+        read_auctions(write(pbn(auction="{ a spade 1S AP") + last))
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-16", "latin1"])
 @pytest.mark.parametrize(
     ("read", "name"), [(read_deals, "a.pbn"), (read_auctions, "a.pbn"), (read_auctions, "a.txt")]
 )
 def test_a_file_that_is_not_utf8_is_told_so(encoding, read, name):
     with pytest.raises(SetupError, match="Save it as UTF-8"):
-        read(write(pbn(auction="1S AP").encode(encoding), name))
+        read(write(('[West "Jörg"]\n' + pbn(auction="1S AP")).encode(encoding), name))
 
 
 def npy(array):
@@ -268,9 +326,14 @@ def npy(array):
         ("a.pkl", lambda: pickle.dumps({"cards": CARDS, "ddts": TABLE + 9}), "board 1: .*no table"),
         ("a.pkl", lambda: pickle.dumps({"cards": CARDS}), "`ddts`"),
         ("a.pkl", lambda: "hello", "not a pickle"),
+        ("a.npy", lambda: (SHIPPED / "eval.npy").read_bytes() * 2, "more data after"),
+        ("a.npy", lambda: npy(read_deals(SHIPPED / "eval.npy") + np.int64(2**32)), "the range"),
+        ("a.npy", lambda: (SHIPPED / "eval.npy").read_bytes() + b'{"format": 2}', "has format 2"),
+        ("a.pkl", lambda: pickle.dumps({"cards": CARDS, "ddts": TABLE}) * 2, "more data after"),
+        ("a.pkl", lambda: pickle.dumps({"cards": [[0] * 10**5] * 10**5}), "`cards`"),
         ("a.csv", lambda: "", "not a file of deals"),
     ],
-    ids=range(15),
+    ids=range(20),
 )
 def test_a_bad_deal_is_named_with_its_file_and_board(name, content, complaint):
     with pytest.raises(SetupError, match=f"{name}.*{complaint}"):
@@ -305,4 +368,5 @@ def test_dealing_can_be_continued_and_made_the_deals_that_ship():
     train, for_eval = (read_deals(SHIPPED / name) for name in ("train.npy", "eval.npy"))
     assert (train.shape[1], for_eval.shape[1]) == (5000, 2000)
     assert np.array_equal(np.load("new.npy"), train[:, :3])
+    assert Path("new.npy").read_bytes().endswith(b'{"format": 1}')
     assert not {*map(tuple, train[0])} & {*map(tuple, for_eval[0])}

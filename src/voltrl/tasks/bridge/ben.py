@@ -1,7 +1,6 @@
 """The bidding network of BEN (github.com/lorserker/ben), from a file that the user has fetched."""
 
 import os
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +19,9 @@ _VULNERABLE, _POINTS, _LENGTHS, _HOLDINGS, _HISTORY = 2, 4, 5, 9, 33
 _INPUTS = _HISTORY + 4 * _CALLS
 
 
-def ben_calls(file: str, boards: np.ndarray, auctions: np.ndarray) -> np.ndarray:
+def ben_calls(network: Any, boards: np.ndarray, auctions: np.ndarray) -> np.ndarray:
     """The likeliest legal call of whoever is to call on each board."""
-    network, earlier_turns = _network(file), auctions["length"] // 4
+    earlier_turns = auctions["length"] // 4
     chances = np.empty((len(boards), rules.CALL_COUNT), np.float32)
     # Padding all to the longest auction would multiply the work.
     for count in np.unique(earlier_turns):
@@ -58,8 +57,7 @@ def encode(boards: np.ndarray, auctions: np.ndarray, rows: np.ndarray, count: in
     return inputs
 
 
-@lru_cache(2)
-def _network(file: str) -> Any:
+def read_network(file: str) -> Any:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
         import onnxruntime

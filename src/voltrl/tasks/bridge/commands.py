@@ -23,7 +23,7 @@ from voltrl.tasks.bridge.settings import BridgeSettings
 try:
     from voltrl.tasks.bridge import showing
     from voltrl.tasks.bridge.env import BridgeEnv
-    from voltrl.tasks.bridge.files import read_deals
+    from voltrl.tasks.bridge.files import read_deals, write_deals
 except ModuleNotFoundError as error:
     raise missing_extra("voltrl bridge", "bridge") from error
 
@@ -54,20 +54,18 @@ def _deal(arguments: list[str]) -> None:
     from voltrl.tasks.bridge.solving import MOST_AT_ONCE, new_deals
 
     seed = np.random.default_rng().integers(2**62) if options.seed is None else options.seed
-    read_deals.cache_clear()
     packed = read_deals(path) if path.exists() else np.zeros((2, 0, 4), np.int32)
     with tqdm(total=options.count, initial=packed.shape[1], unit=" deals") as bar:
         try:
             while numbers := range(packed.shape[1], options.count)[:MOST_AT_ONCE]:
                 packed = np.concatenate([packed, pack(new_deals(int(seed), numbers))], 1)
                 with replacing(path, binary=True) as file:
-                    np.save(file, packed)
+                    write_deals(file, packed)
                 bar.update(len(numbers))
         except KeyboardInterrupt:
             raise SystemExit("Stopped. The same command goes on from here.") from None
         except OSError as error:
             raise SetupError(f"Cannot write {path}: {error.strerror}. Name another.") from error
-    read_deals.cache_clear()
     print(f"{path} holds {packed.shape[1]:,} deals.")
 
 
@@ -87,7 +85,7 @@ def _show(arguments: list[str]) -> None:
         opponent = evaluation_opponents(settings, env).get("rival")
         ours, theirs = (PolicyRunner(policy, env, seed, deterministic) for _ in range(2))
         teams = (ours, theirs if opponent is None else make_opponent(opponent, env, seed))
-        for number in range(1, options.boards + 1):
+        for number in range(1, min(options.boards, env.distinct_episodes or options.boards) + 1):
             print(f"Board {number}. " + "\n".join(_bid_board(env, teams)), end="\n\n")
 
 

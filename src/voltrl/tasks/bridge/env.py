@@ -1,7 +1,7 @@
 """Bridge, as an environment of the contract."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.envs.env_spec import AGENTS, AgentGroup, EnvSpec, space_bytes
 from voltrl.tasks.bridge import bit_views, compact_view, critic_view, table
 from voltrl.tasks.bridge.auction import AUCTION, CALL_COUNT
-from voltrl.tasks.bridge.ben import ben_calls
+from voltrl.tasks.bridge.ben import ben_calls, read_network
 from voltrl.tasks.bridge.bidder import natural_calls
 from voltrl.tasks.bridge.notation import PASS
 from voltrl.tasks.bridge.settings import BridgeSettings
@@ -58,6 +58,8 @@ class BridgeEnv(BatchedEnv):
         self.recorded_script = "records" if settings.auctions else None
         self._duplicate = settings.duplicate and not settings.auctions
         self._supply = BoardSupply(settings, seeds)
+        self.distinct_episodes = self._supply.count if settings.evaluating else None
+        self._network = cache(read_network)
         self.boards = np.zeros(len(seeds), table.BOARD)
         self.auctions = np.zeros(len(seeds), AUCTION)
         self.reset_envs(torch.ones(len(seeds), dtype=torch.bool))
@@ -99,7 +101,8 @@ class BridgeEnv(BatchedEnv):
         if script == "rules":
             calls = natural_calls(self.boards, self.auctions)
         elif script.startswith("ben:"):
-            calls = ben_calls(script.removeprefix("ben:"), self.boards, self.auctions)
+            network = self._network(script.removeprefix("ben:"))
+            calls = ben_calls(network, self.boards, self.auctions)
         elif script == "records":
             records = (self._supply.records[number] for number in self._supply.numbers)
             turns = self.auctions["length"]

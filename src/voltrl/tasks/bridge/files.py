@@ -1,15 +1,18 @@
 """Reading deals and auctions from users' files."""
 
+import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
+from itertools import takewhile
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import IO, NamedTuple, TypeVar
 
 import numpy as np
 
+from voltrl.migrations import current_format
 from voltrl.settings import SetupError
-from voltrl.settings.checks import not_utf8, warn_about_input
+from voltrl.settings.reading import file_digest, read_text, upgraded
 from voltrl.tasks.bridge import pbn
 from voltrl.tasks.bridge.auction import first_fault
 from voltrl.tasks.bridge.notation import CALLS, SEATS, Deals, Flaw, owners_of, pack, unpack
@@ -18,6 +21,10 @@ from voltrl.tasks.bridge.pickles import read_arrays
 LARGEST_FILE_MB = 512
 _CHECKED_AT_ONCE = 2**16
 _CALL_OFFSET = 52
+_FLAWS_NAMED = 3
+_MOST_FREAKS = 0.01
+_LONGEST_FOOTER = 256
+UNSAID = -1
 
 Item = TypeVar("Item")
 Readings = Iterator[tuple[str, Callable[[], Item]]]
@@ -33,46 +40,68 @@ class Record(NamedTuple):
     calls: np.ndarray
 
 
-@lru_cache(4)
-def read_deals(path: Path) -> np.ndarray:
-    """Checked deals, packed as Pgx has them, which takes 32 bytes for each."""
-    readers = {".npy": _pgx_deals, ".pbn": _pbn_deals, ".pkl": _pickled_deals}
-    if path.suffix.lower() not in readers:
+class Boards(NamedTuple):
+    packed: np.ndarray
+    """[2, boards, 4]: checked deals, packed as Pgx has them, which takes 32 bytes for each."""
+    conditions: np.ndarray
+    """[boards, 2]: the dealer and the vulnerability, each `UNSAID` if the file does not give it."""
+
+
+def read_boards(path: Path) -> Boards:
+    if path.suffix.lower() not in (".npy", ".pbn", ".pkl"):
         raise SetupError(f"{path} is not a file of deals. Name a .npy, .pbn or .pkl file.")
     with _reading(path):
-        packed = readers[path.suffix.lower()](path)
-        if not packed.shape[1]:
-            raise Flaw("it has no deals")
-        for start in range(0, packed.shape[1], _CHECKED_AT_ONCE):
-            _check(unpack(packed[:, start : start + _CHECKED_AT_ONCE]), start)
-    return packed
+        return _boards(path, file_digest(path))
 
 
-@lru_cache(1)
+def read_deals(path: Path) -> np.ndarray:
+    return read_boards(path).packed
+
+
+def write_deals(file: IO[bytes], packed: np.ndarray) -> None:
+    """Pgx's array. The format's number follows it, where `np.load` does not look."""
+    np.save(file, packed)
+    file.write(json.dumps({"format": current_format("deals")}).encode())
+
+
 def read_auctions(path: Path) -> list[Record]:
     """From PBN, whose boards without an auction are passed over, or from OpenSpiel's text."""
     with _reading(path):
-        readings = _pbn_records if path.suffix.lower() == ".pbn" else _text_records
-        return _usable(path, readings, "auctions")
+        return _auctions(path, file_digest(path))
 
 
-def _usable(path: Path, readings: Callable[[str], Readings[Item]], what: str) -> list[Item]:
-    """Those of a text file's boards that can be read. The others are counted in one warning."""
-    # Players' names are often in Latin-1, and nothing that is needed has such letters.
-    text = path.read_text(encoding="utf-8-sig", errors="replace")
-    items, skipped, first = [], 0, ""
-    for place, read in readings(text):
+@lru_cache(4)
+def _boards(path: Path, digest: str) -> Boards:
+    """The digest keeps the cache from outliving a change to the file."""
+    if path.suffix.lower() == ".pbn":
+        return _pbn_boards(path)
+    packed = _pgx_deals(path) if path.suffix.lower() == ".npy" else _pickled_deals(path)
+    if not packed.shape[1]:
+        raise Flaw("it has no deals")
+    for start in range(0, packed.shape[1], _CHECKED_AT_ONCE):
+        _check(unpack(packed[:, start : start + _CHECKED_AT_ONCE]), start)
+    return Boards(packed, np.broadcast_to(np.int8(UNSAID), (packed.shape[1], 2)))
+
+
+@lru_cache(1)
+def _auctions(path: Path, digest: str) -> list[Record]:
+    readings = _pbn_records if path.suffix.lower() == ".pbn" else _text_records
+    return _read_all(readings(read_text(path)), "auctions")
+
+
+def _read_all(readings: Readings[Item], what: str) -> list[Item]:
+    """Every board, or a flaw that names the first few that cannot be used."""
+    items, flaws = [], []
+    for place, read in readings:
         try:
             items.append(read())
         except Flaw as flaw:
-            skipped, first = skipped + 1, first or f"{place}: {flaw}"
+            flaws.append(f"{place}: {flaw}")
+    if flaws:
+        more = len(flaws) - _FLAWS_NAMED
+        raise Flaw("; ".join(flaws[:_FLAWS_NAMED] + [f"{more:,} more are faulty"] * (more > 0)))
     if not items:
-        if "\0" in text or ("\ufffd" in text and not first):
-            raise not_utf8(path)
-        raise Flaw(first or f"it has no {what}")
-    if skipped:
-        counts = f"{skipped:,} of its {skipped + len(items):,} {what}"
-        warn_about_input(f"{path}: {counts} cannot be used, and are skipped. The first is {first}.")
+        raise Flaw(f"it has no {what}")
     return items
 
 
@@ -108,7 +137,23 @@ def _pgx_deals(path: Path) -> np.ndarray:
         raise Flaw(f"it is cut short or is not an array of numbers ({error})") from error
     if packed.dtype.kind not in "iu" or packed.ndim != 3 or packed.shape[::2] != (2, 4):
         raise Flaw(f"it holds {packed.dtype} {packed.shape}, and not integers (2, deals, 4)")
+    with path.open("rb") as file:
+        file.seek(packed.offset + packed.nbytes)
+        _check_footer(file.read(_LONGEST_FOOTER), path)
+    for part, bits in zip(packed, (26, 20), strict=True):
+        for board in np.flatnonzero(((part < 0) | (part >= np.int64(2**bits))).any(1))[:1]:
+            raise Flaw(f"board {board + 1}: a number is outside the range of Pgx's layout")
     return np.array(packed, np.int32)
+
+
+def _check_footer(footer: bytes, path: Path) -> None:
+    """A file that Pgx has written has none."""
+    found = None if footer else {}
+    with suppress(ValueError):
+        found = json.loads(footer)
+    if not isinstance(found, dict):
+        raise Flaw("it has more data after its array, as if two files had been joined")
+    upgraded("deals", found, path)
 
 
 def _pickled_deals(path: Path) -> np.ndarray:
@@ -124,26 +169,59 @@ def _pickled_deals(path: Path) -> np.ndarray:
     return pack(Deals(cards.argsort() % 4, tricks.reshape(-1, 5, 4)))
 
 
-def _pbn_deals(path: Path) -> np.ndarray:
-    owners, tricks = zip(*dict(_usable(path, _pbn_tables, "deals")).items(), strict=True)
-    return pack(Deals(np.frombuffer(b"".join(owners), np.int8), np.array(tricks)))
+def _pbn_boards(path: Path) -> Boards:
+    """A board that was played at many tables counts once, and any of them may have its tricks."""
+    written = list(pbn.boards(read_text(path)))
+    headings = _read_all(((x.place, partial(_heading, x)) for x in written), "deals")
+    deals: dict[bytes, list[tuple[pbn.Board, tuple[int, int]]]] = {}
+    for board, (owners, conditions) in zip(written, headings, strict=True):
+        deals.setdefault(owners, []).append((board, conditions))
+    played = [[board for board, _ in each] for each in deals.values()]
+    tables = _read_all(((x[0].place, partial(_agreed_table, x)) for x in played), "deals")
+    _require_solved([each[0].place for each in played], tables)
+    rows = [
+        (np.frombuffer(owners, np.int8), table, conditions)
+        for (owners, each), table in zip(deals.items(), tables, strict=True)
+        for conditions in _distinct([conditions for _, conditions in each])
+    ]
+    cards, tricks, said = map(np.array, zip(*rows, strict=True))
+    return Boards(pack(Deals(cards, tricks)), said)
 
 
-def _pbn_tables(text: str) -> Readings[tuple[bytes, np.ndarray]]:
-    """A deal that was played at many tables counts once, if any of them has its tricks."""
-    deals: dict[str, list[pbn.Board]] = {}
-    for board in pbn.boards(text):
-        deals.setdefault(board.tags.get("deal", board.place), []).append(board)
-    for played in deals.values():
-        yield played[0].place, partial(_any_table, played)
+def _heading(board: pbn.Board) -> tuple[bytes, tuple[int, int]]:
+    owners = board.owners().tobytes()
+    dealer, vulnerable = (UNSAID if x is None else x for x in (board.dealer(), board.vulnerable()))
+    return owners, (dealer, vulnerable)
 
 
-def _any_table(played: list[pbn.Board]) -> tuple[bytes, np.ndarray]:
-    owners = played[0].owners().tobytes()
-    for board in played[1:]:
-        with suppress(Flaw):
-            return owners, board.tricks()
-    return owners, played[0].tricks()
+def _distinct(conditions: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Of one deal. A table that says less than another is not a board of its own."""
+    vaguer = {
+        x for d, v in conditions for x in {(d, UNSAID), (UNSAID, v), (UNSAID,) * 2} - {(d, v)}
+    }
+    return [each for each in dict.fromkeys(conditions) if each not in vaguer]
+
+
+def _agreed_table(played: list[pbn.Board]) -> np.ndarray:
+    found = [(table, board.line) for board in played for table in board.tables()]
+    if not found:
+        raise Flaw("it has no table: no whole DoubleDummyTricks or OptimumResultTable")
+    found = [each for each in found if not pbn.lists_only_contracts(each[0])] or found
+    for table, line in found:
+        if not np.array_equal(table, found[0][0]):
+            raise Flaw(f"its deal has two tables of tricks that differ, one at line {line}")
+    return found[0][0]
+
+
+def _require_solved(places: list[str], tables: list[np.ndarray]) -> None:
+    """A table that seems to list only contracts is believed only among many that do not."""
+    odd = [pair for pair in zip(places, tables, strict=True) if pbn.lists_only_contracts(pair[1])]
+    for place, table in odd:
+        if len(odd) > _MOST_FREAKS * len(tables) or not pbn.may_be_a_freak(table):
+            raise Flaw(
+                f"{place}: its table seems to have {table.min()} for whoever makes no contract, "
+                "and not their tricks"
+            )
 
 
 def _pbn_records(text: str) -> Readings[Record]:
@@ -153,11 +231,11 @@ def _pbn_records(text: str) -> Readings[Record]:
 
 
 def _pbn_record(board: pbn.Board) -> Record:
-    return _record(board.owners(), board.dealer(), board.vulnerable(), board.calls())
+    return _record(board.owners(), board.first_caller(), board.vulnerable() or 0, board.calls())
 
 
 def _text_records(text: str) -> Readings[Record]:
-    for number, line in enumerate(text.splitlines(), 1):
+    for number, line in enumerate(text.split("\n"), 1):
         if words := line.split():
             yield f"line {number}", partial(_text_record, words)
 
@@ -167,7 +245,9 @@ def _text_record(words: list[str]) -> Record:
     if not all(word.isdecimal() and len(word) < 9 for word in words):
         raise Flaw("it is not whole numbers separated by spaces")
     numbers = [int(word) for word in words]
-    calls = [each - _CALL_OFFSET for each in numbers[52:] if each >= _CALL_OFFSET]
+    calls = [each - _CALL_OFFSET for each in takewhile(_CALL_OFFSET.__le__, numbers[52:])]
+    if max(numbers[52 + len(calls) :], default=0) >= _CALL_OFFSET:
+        raise Flaw("a call comes after a card has been played")
     return _record(owners_of([numbers[seat:52:4] for seat in range(4)]), 0, 0, calls)
 
 

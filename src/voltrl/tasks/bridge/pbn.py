@@ -20,10 +20,17 @@ _TOKEN = re.compile(
     re.MULTILINE,
 )
 _ANNOTATION = re.compile(r"=\d+=?|\$\d+|[!?*+\x1a]|^-+$")
-_DEAL_TAG = re.compile(r'\[[ \t]*deal[ \t]*"', re.IGNORECASE)
+_NEEDED_TAG = re.compile(
+    r'\[[ \t]*(deal(?=[ \t]*"[ \t]*(?:[NESW]:|#))|dealer|vulnerable|auction|doubledummytricks'
+    r'|optimumresulttable)[ \t]*"',
+    re.IGNORECASE,
+)
+_TABLE_TAGS = {"doubledummytricks", "optimumresulttable"}
 _VULNERABLE = {"none": 0, "love": 0, "ns": 1, "ew": 2, "all": 3, "both": 3}
 _SAME_AT_EVERY_TABLE = ("board", "dealer", "vulnerable", "deal")
 _FEWEST_FOR_A_CONTRACT = 7
+# Of the two sides together in a suit, in true tables that look as if they listed only contracts.
+_FEWEST_IN_A_FREAK = 9
 _TABLE_ORDER = [(strain, seat) for seat, strain in product((0, 2, 1, 3), (4, 3, 2, 1, 0))]
 
 
@@ -34,11 +41,14 @@ class Board:
     line: int
     tags: dict[str, str] = field(default_factory=dict)
     sections: dict[str, list[str]] = field(default_factory=dict)
-    may_inherit: bool = True
 
     @property
     def place(self) -> str:
         return f"board {self.tags.get('board', '?')[:20]} at line {self.line}"
+
+    @property
+    def has_table(self) -> bool:
+        return any(self.tags.get(tag) for tag in _TABLE_TAGS)
 
     def auction_words(self) -> list[str]:
         """Without their annotations."""
@@ -50,35 +60,40 @@ class Board:
             raise Flaw("it has no Deal tag")
         return notation.parse_deal(self.tags["deal"])
 
-    def dealer(self) -> int:
+    def dealer(self) -> int | None:
+        """None if the board does not say."""
+        named = self.tags.get("dealer", "").strip("?")
+        return notation.seat_number(named) if named else None
+
+    def first_caller(self) -> int:
         first = notation.seat_number(self.tags.get("auction") or self.tags.get("dealer", ""))
         # An auction may begin at another seat, with a hyphen for each before the dealer's.
         skipped = len([*takewhile("-".__eq__, self.sections.get("auction", []))])
-        dealer, named = (first + skipped) % 4, self.tags.get("dealer", "").strip("?")
-        if named and notation.seat_number(named) != dealer:
-            raise Flaw(f"the dealer is {named}, but {notation.SEATS[dealer]} calls first")
-        return dealer
+        caller = (first + skipped) % 4
+        if self.dealer() not in (None, caller):
+            raise Flaw(
+                f"the dealer is {self.tags['dealer']}, but {notation.SEATS[caller]} calls first"
+            )
+        return caller
 
-    def vulnerable(self) -> int:
-        name = self.tags.get("vulnerable", "").replace("-", "") or "none"
-        if name.lower() not in _VULNERABLE:
-            raise Flaw(f"{name[:20]!r} is not a vulnerability")
-        return _VULNERABLE[name.lower()]
+    def vulnerable(self) -> int | None:
+        """None if the board does not say."""
+        if not (written := self.tags.get("vulnerable", "").strip("?")):
+            return None
+        if (name := written.lower().replace("-", "") or "none") not in _VULNERABLE:
+            raise Flaw(f"{written[:20]!r} is not a vulnerability")
+        return _VULNERABLE[name]
 
-    def tricks(self) -> np.ndarray:
-        tricks, digits = np.full((5, 4), -1), self.tags.get("doubledummytricks", "").lower()
-        if re.fullmatch("[0-9a-d]{20}", digits):
+    def tables(self) -> list[np.ndarray]:
+        """Those of its two tags that give all 20 numbers of tricks, each as [5, 4]."""
+        short, long = np.full((2, 5, 4), -1)
+        if re.fullmatch("[0-9a-d]{20}", digits := self.tags.get("doubledummytricks", "").lower()):
             for cell, digit in zip(_TABLE_ORDER, digits, strict=True):
-                tricks[cell] = int(digit, 16)
-        else:
-            rows = " ".join(self.sections.get("optimumresulttable", [])).upper()
-            for seat, strain, taken in re.findall(r"\b([NESW]) (NT?|[CDHS]) (\d\d?)\b", rows):
-                tricks["CDHSN".index(strain[0]), notation.seat_number(seat)] = int(taken)
-        if tricks.min() < 0 or not 0 < tricks.max() <= 13:
-            raise Flaw("it has no table: no whole DoubleDummyTricks or OptimumResultTable")
-        if _lists_only_contracts(tricks):
-            raise Flaw(f"its table seems to have {tricks.min()} for whoever makes no contract")
-        return tricks
+                short[cell] = int(digit, 16)
+        rows = " ".join(self.sections.get("optimumresulttable", [])).upper()
+        for seat, strain, taken in re.findall(r"\b([NESW]) (NT?|[CDHS]) (\d\d?)\b", rows):
+            long["CDHSN".index(strain[0]), notation.seat_number(seat)] = int(taken)
+        return [table for table in (short, long) if table.min() >= 0 and 0 < table.max() <= 13]
 
     def calls(self) -> list[int]:
         calls: list[int] = []
@@ -94,13 +109,20 @@ class Board:
 
 
 def boards(text: str) -> Iterator[Board]:
-    """Those with a deal or an auction. A second table may leave out what the first has given."""
+    """Those with a deal, a table or an auction.
+
+    A second table may leave out what the first has given, and any board a tag that had `##`.
+    """
     first: dict[str, str] = {}
+    lasting: dict[str, str] = {}
     for board in _as_written(text):
+        for tag, value in board.tags.items():
+            if value.startswith("##") or tag in lasting:
+                lasting[tag] = board.tags[tag] = value.removeprefix("##").strip()
         tags = board.tags
-        if tags.get("deal") or board.sections.get("auction"):
+        if tags.get("deal") or board.has_table or board.sections.get("auction"):
             same = all(tags.get(tag) in (None, first.get(tag)) for tag in _SAME_AT_EVERY_TABLE)
-            board.tags = (first if same and board.may_inherit else {}) | tags
+            board.tags = lasting | (first if same else {}) | tags
             first = {tag: board.tags[tag] for tag in _SAME_AT_EVERY_TABLE if tag in board.tags}
             yield board
         else:
@@ -115,44 +137,58 @@ def _as_written(text: str) -> Iterator[Board]:
     before: dict[str, str] = {}
     heading = {"board", "dealer", "vulnerable"}
     line, counted, after_blank = 1, 0, False
+    double_spaced = not re.search(r"\][ \t]*\n?[ \t]*\[", text)
     for token in _TOKEN.finditer(text):
+        line, counted = line + text.count("\n", counted, token.start()), token.start()
         after_blank |= token["blank"] is not None
         if token["word"]:
             words.append(token["word"])
         elif token["open"] and (token["open"].endswith("}") or not words):
             # It may have swallowed calls: those up to a later comment's brace, or all of them.
             words.append("{")
-        elif token["comment"] and "deal" in board.tags and _DEAL_TAG.search(token["comment"]):
-            # It may be an open one that a stray brace has closed, in the midst of another board.
-            yield board
-            board, words = Board(line, may_inherit=False), []
+        elif token["comment"] and (hidden := _NEEDED_TAG.search(token["comment"])):
+            # It may be an open one that a stray brace has closed.
+            raise Flaw(
+                f"the comment from the {{ at line {line} to the }} at line "
+                f"{line + token[0].count(chr(10))} hides a {hidden[1]} tag"
+            )
         if not (tag := (token["tag"] or token["malformed"] or "").lower()):
             continue
         value = token["value"].strip() if token["tag"] else token[0]
         again = tag in board.tags and (
             after_blank or not {"deal", "auction"}.isdisjoint(board.tags)
         )
-        # A second table may lack the very tag with which the next board begins.
-        lacked = "auction" in board.tags and tag in heading and (after_blank or tag == "board")
+        # A board may lack the very tag with which the next one begins.
+        if "auction" in board.tags:
+            lacked = tag in heading and (after_blank or tag == "board")
+        else:
+            whole = "deal" in board.tags and board.has_table
+            lacked = tag in heading and after_blank and whole and not double_spaced
         if tag != "note" and (again or lacked):
             yield board
             before, board = before | board.tags, Board(line)
-        line, counted = line + text.count("\n", counted, token.start()), token.start()
         board.line = board.line if board.tags else line
         if tag == "auction":
             heading.update(board.tags)
-        board.tags[tag] = before.get(tag, "") if value == "#" else value
+        board.tags[tag] = before.get(tag, "") if value in ("#", "##") else value
         board.sections[tag] = words = []
         after_blank = False
     yield board
 
 
-def _lists_only_contracts(tricks: np.ndarray) -> bool:
+def lists_only_contracts(tricks: np.ndarray) -> bool:
     """Some hand records write 0 or 1 for any number of tricks that is too few for a contract.
 
-    A true table is mistaken for one of those only if it is a freak, which costs less than the
-    other mistake.
+    About one true table in 6,000 looks the same.
     """
     too_few = tricks[tricks < _FEWEST_FOR_A_CONTRACT]
-    both_sides = tricks[:4, ::2].max(1) + tricks[:4, 1::2].max(1)
-    return len(too_few) > 0 and too_few.max() <= 1 and both_sides.min() < 13
+    return len(too_few) > 0 and too_few.max() <= 1 and _least_of_both_sides(tricks) < 13
+
+
+def may_be_a_freak(tricks: np.ndarray) -> bool:
+    """Whether a table that seems to list only contracts could be a true one."""
+    return _least_of_both_sides(tricks) >= _FEWEST_IN_A_FREAK
+
+
+def _least_of_both_sides(tricks: np.ndarray) -> int:
+    return int((tricks[:4, ::2].max(1) + tricks[:4, 1::2].max(1)).min())

@@ -1,5 +1,6 @@
 """Integer arrays from a pickled dict, without running anything that the file names."""
 
+import operator
 import pickle
 from pathlib import Path
 from typing import Any
@@ -33,17 +34,20 @@ def read_arrays(path: Path, widths: dict[str, int]) -> list[np.ndarray]:
     try:
         with path.open("rb") as file:
             tree = _Inert(file, encoding="latin1").load()
+            more = file.read(1)
     except OSError:
         raise
     except Exception as error:  # The unpickler raises a dozen kinds on bytes that are not its own.
         raise Flaw(f"it is cut short or is not a pickle ({type(error).__name__})") from error
+    if more:
+        raise Flaw("it has more data after its dict, as if two files had been joined")
     arrays = []
     for key, width in widths.items():
         try:
             entry = tree[key]
-            array = np.array([*map(_rebuilt, entry)]) if type(entry) is list else _rebuilt(entry)
+            array = _stacked(entry, width) if type(entry) is list else _rebuilt(entry)
             fits = array.dtype.kind in "iu" and array.shape[1:] == (width,)
-        except (AttributeError, LookupError, TypeError, ValueError):
+        except (AttributeError, LookupError, OverflowError, TypeError, ValueError):
             fits = False
         if not fits:
             raise Flaw(f"it is not a dict with `{key}` as integers of shape (deals, {width})")
@@ -51,10 +55,15 @@ def read_arrays(path: Path, widths: dict[str, int]) -> list[np.ndarray]:
     return arrays
 
 
+def _stacked(rows: list[Any], width: int) -> np.ndarray:
+    """Each row is checked as it comes, since a small pickle can repeat a long one very often."""
+    return np.array([_rebuilt(row).reshape(width) for row in rows])
+
+
 def _rebuilt(entry: Any) -> np.ndarray:
     """A flat list, or an array in either of the two ways in which NumPy pickles one."""
     if type(entry) is list:
-        return np.fromiter(entry, np.int64)
+        return np.fromiter(map(operator.index, entry), np.int64)
     if entry.state is None:
         content, kind, shape, order = entry.arguments[:4]
     else:

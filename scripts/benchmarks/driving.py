@@ -15,7 +15,8 @@ from numpy.random import default_rng
 
 from benchmarks.measuring import HERE, Result, Run, at_least, at_most, output, runs, spread
 from voltrl.settings import DrivingSettings
-from voltrl.tasks.driving.supply import SceneSupply, scene_files
+from voltrl.tasks.driving.folders import scene_files
+from voltrl.tasks.driving.supply import SceneSupply
 
 REAL_SCENES = ("nocturne_280", "gpudrive_402")
 
@@ -43,6 +44,7 @@ def real_driving(options: argparse.Namespace) -> Iterator[Result]:
         yield Result("Real scenes", f"not run: {folder} is missing")
         return
     settings = ("algo=rmappo", "env=driving", f"env.scenes='{folder}'", "max_seconds=600")
+    settings += ("env.hold_out=false",)
     each = [
         (
             run.steps,
@@ -62,8 +64,7 @@ def real_driving(options: argparse.Namespace) -> Iterator[Result]:
 def waymo(options: argparse.Namespace) -> Iterator[Result]:
     training, validation, scenes = _real_scenes(options)
     trained = list(runs(options.seeds, "algo=mappo", "env=driving", *scenes))
-    # Which 20 vehicles of a dense scene are controlled is drawn anew each time.
-    found = [run.evaluate(4 * len(scene_files(validation))) for run in trained]
+    found = [run.evaluate(len(scene_files(validation))) for run in trained]
     yield from _rates("Validation", found, goals=0.95, collisions=0.04, ade=3.0)
     seen = [run.evaluate(len(scene_files(training)), scenes[0]) for run in trained]
     yield from _rates("Training's scenes", seen)
@@ -78,7 +79,7 @@ def waymo(options: argparse.Namespace) -> Iterator[Result]:
 def nocturne(options: argparse.Namespace) -> Iterator[Result]:
     _, validation, scenes = _real_scenes(options)
     trained = list(runs(options.seeds, "algo=mappo", "env=nocturne", *scenes))
-    found = [run.evaluate(4 * len(scene_files(validation))) for run in trained]
+    found = [run.evaluate(len(scene_files(validation))) for run in trained]
     yield from _rates("Nocturne's task", found, goals=0.717)
     yield at_most("Nocturne's task: seconds", [run.seconds for run in trained], ",.0f", 3600)
 
@@ -98,7 +99,7 @@ def _reading(run: Run, files: list[str]) -> tuple[float, float]:
         for number, file in zip(range(10_000), cycle(files)):
             Path(folder, f"{number}_{Path(file).name}").symlink_to(file)
         began = time.monotonic()
-        supply = SceneSupply(replace(stored, scenes=folder), default_rng(0))
+        supply = SceneSupply(replace(stored, scenes=folder, eval_scenes=None), default_rng(0))
         for _ in range(2):
             for _ in range(episodes // 2):
                 supply.draw()

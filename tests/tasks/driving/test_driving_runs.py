@@ -92,7 +92,9 @@ def test_evaluation_has_its_own_scenes_wherever_it_is_run(capsys, monkeypatch):
 def test_nocturnes_task_trains_on_few_vehicles_of_a_scene_and_evaluates_on_all():
     write(scene([car(0, y, speed=5) for y in range(0, 45, 9)]), "a.json")
     scenes = ("env.scenes=a.json", "env.generated_share=0", "env.max_episode_steps=4")
-    run = train("algo=mappo", "env=nocturne", *SMALL[1:], *scenes, "total_steps=64")
+    run = train(
+        "algo=mappo", "env=nocturne", *SMALL[1:], *scenes, "env.hold_out=false", "total_steps=64"
+    )
     assert logged(run, "train/vehicles")[-1][1] == 3
     assert logged(run, "eval/vehicles")[-1][1] == 5
     env = read_checkpoint(run)["voltrl"]["env"]["init_args"]
@@ -111,7 +113,7 @@ def test_a_continued_run_equals_the_unbroken_one(pool):
     write(scene([car(0, y, speed=5) for y in (0, 9, 18)]), "a.json")
     settings = ("algo=rmappo", *SMALL, "env.scenes=a.json", "algo.lr_schedule=constant")
     settings += (f"env.episodes_per_scene={1 + pool}", f"env.scene_pool={pool}")
-    settings += ("algo.entropy_schedule=constant",)
+    settings += ("algo.entropy_schedule=constant", "env.eval_scenes=a.json")
     train(*settings, "total_steps=640").rename("unbroken")
     train(*settings, "total_steps=240")
     train(*settings, "total_steps=640")

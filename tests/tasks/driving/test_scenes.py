@@ -30,7 +30,7 @@ def changed(**entries):
     return json.dumps(scene([{**CARS[0], **entries}])).encode()
 
 
-def test_where_both_units_fit_the_motion_the_keys_decide():
+def test_both_dialects_read_alike():
     nocturne = scene(CARS, dialect="nocturne")
     nocturne["objects"][0]["heading"][20] += 720
     found = tracks(write(nocturne))
@@ -54,10 +54,28 @@ def test_reversing_is_not_taken_for_another_unit():
     np.testing.assert_allclose(found[:, 10, 2], [3.0, 1.57])
 
 
+@pytest.mark.parametrize("heading", [0.15, -0.05, 3.13, -3.1])
+@pytest.mark.parametrize("dialect", ["gpudrive", "nocturne"])
+def test_traffic_near_the_x_axis_settles_the_unit_without_any_key(heading, dialect):
+    tree = scene([car(0, 0, heading, 5), car(0, 90, 1.57)], dialect=dialect)
+    tree.pop("scenario_id", None)
+    np.testing.assert_allclose(tracks(write(tree))[:, 10, 2], [heading, 1.57])
+
+
+def test_a_file_that_fits_both_units_must_say_which_it_has():
+    tree = {"objects": [car(0, 0, 0, 5), car(0, 90, 1.5)], "roads": []}
+    with pytest.raises(SetupError, match=r"either unit.*heading_unit"):
+        tracks(write(tree))
+    for unit, heading in {"radians": 1.5, "degrees": np.radians(1.5)}.items():
+        assert tracks(write(tree | {"heading_unit": unit}))[1, 10, 2] == pytest.approx(heading)
+
+
 def test_one_real_recording_in_both_units():
-    files = (f"../cases/files/headings_in_{unit}.json.gz" for unit in ("degrees", "radians"))
-    first, second = (tracks(shared_file(name)) for name in files)
-    assert np.cos(first[..., 2] - second[..., 2]).min() > 0.999
+    real = shared_file("driving/nocturne_280.json.gz")
+    tree = json.loads(gzip.decompress(real.read_bytes()))
+    for each in tree["objects"]:
+        each["heading"] = np.radians(each["heading"]).tolist()
+    np.testing.assert_allclose(tracks(write(tree)), tracks(real), atol=1e-9)
 
 
 @pytest.mark.parametrize(
@@ -66,10 +84,9 @@ def test_one_real_recording_in_both_units():
         ("a.json.gz", gzip.compress(TEXT.encode())),
         ("A.JSON.GZ", gzip.compress(TEXT.encode())),
         ("a.json", f"\n{TEXT}\n\n".replace("\n", "\r\n").encode("utf-8-sig")),
-        ("a.json", TEXT.encode("utf-16")),
         ("a.json", TEXT.replace("vehicle", " Vehicle ").encode()),
     ],
-    ids=range(5),
+    ids=range(4),
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(name, content):
     Path(name).write_bytes(content)
@@ -85,6 +102,10 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(name, content):
         ("a.json.gz", TEXT.encode(), "not gzip"),
         ("a.json", TEXT.replace("tiny", "Köln").encode("latin1"), "not UTF-8"),
         ("a.json", b"\x89PNG\r\n", "not UTF-8"),
+        ("a.json", TEXT.encode("utf-16"), "not UTF-8"),
+        ("a.json", TEXT.replace("road_edge", "road_egde").encode(), "the type 'road_egde'"),
+        ("a.json", changed(valid=[None] * 91), "true or false under `valid`"),
+        ("a.json", changed(heading=[90] * 91), "do not point the way"),
         ("a.json", b"[" * 100_000, "not JSON"),
         ("a.json", b'{"name": "a package"}', "lacks the `objects`"),
         ("a.json", changed(position={"x": [0] * 91, "y": [0] * 91}), "old layout"),
@@ -95,11 +116,11 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(name, content):
         ("a.json", changed(type="pedestrian"), "no controllable vehicle"),
         ("a.json", json.dumps(scene([car(0, 0)])).encode(), "no controllable vehicle"),
     ],
-    ids=range(15),
+    ids=range(19),
 )
 def test_a_bad_file_is_named_with_its_cause(name, content, cause):
     Path(name).write_bytes(content)
-    with pytest.raises(SetupError, match=f"{name} cannot be used, because .*{cause}"):
+    with pytest.raises(SetupError, match=f"{name} .*{cause}"):
         DrivingEnv(DrivingSettings(scenes=name), [0])
 
 
@@ -134,16 +155,16 @@ def test_any_damage_is_either_harmless_or_explained(data, value):
         assert env.rollout(2)["next", "agents", "observation"].isfinite().all()
 
 
-def test_a_folder_deals_each_good_scene_once_and_warns_once_of_a_bad_one(caplog):
+def test_a_folder_deals_each_scene_once_that_has_a_vehicle_to_control():
     for name in ("a.json", "b.json", "C.JSON"):
         write(GOOD, f"scenes/{name}")
-    for name in ("bad.json", "valid_files.json", "._a.json", "notes.txt"):
+    write(scene([car(0, 0)]), "scenes/parked.json")
+    for name in ("valid_files.json", "._a.json", "notes.txt"):
         write({}, f"scenes/{name}")
-    source = supply.SceneSupply(DrivingSettings(scenes="scenes"), np.random.default_rng(0))
+    settings = DrivingSettings(scenes="scenes", hold_out=False)
+    source = supply.SceneSupply(settings, np.random.default_rng(0))
     for _ in range(3):
         assert {Path(source.draw()[0]).name for _ in range(3)} == {"a.json", "b.json", "C.JSON"}
-    (warning,) = caplog.messages
-    assert "bad.json cannot be used" in warning
 
 
 def test_a_folder_with_nothing_to_drive_in_is_refused():
@@ -152,9 +173,8 @@ def test_a_folder_with_nothing_to_drive_in_is_refused():
     write(GOOD, "scenes/a.txt")
     with pytest.raises(SetupError, match=r"has no \.json"):
         DrivingEnv(DrivingSettings(scenes="scenes"), [0])
-    write({}, "scenes/a.json")
-    write({}, "scenes/b.json")
-    with pytest.raises(SetupError, match="No scene in"):
+    write(scene([car(0, 0)]), "scenes/a.json")
+    with pytest.raises(SetupError, match="no controllable vehicle"):
         DrivingEnv(DrivingSettings(scenes="scenes"), [0])
 
 
@@ -162,12 +182,16 @@ def test_ten_thousand_scenes_are_read_only_as_they_come_and_few_are_kept():
     original = write(GOOD, "scenes/0.json")
     for number in range(1, 10_000):
         os.link(original, f"scenes/{number}.json")
-    source = supply.SceneSupply(DrivingSettings(scenes="scenes"), np.random.default_rng(0))
+    source = supply.SceneSupply(
+        DrivingSettings(scenes="scenes", hold_out=False), np.random.default_rng(0)
+    )
     assert len({source.draw()[0] for _ in range(100)}) == 100
     cache = source.load.cache_info()
     assert (cache.misses, cache.currsize) == (100, 64)
 
-    settings = DrivingSettings(scenes="scenes", scene_pool=40, episodes_per_scene=16)
+    settings = DrivingSettings(
+        scenes="scenes", hold_out=False, scene_pool=40, episodes_per_scene=16
+    )
     source = supply.SceneSupply(settings, np.random.default_rng(0))
     drawn = [source.draw()[0] for _ in range(40 + 1600)]
     cache = source.load.cache_info()
@@ -179,7 +203,7 @@ def test_ten_thousand_scenes_are_read_only_as_they_come_and_few_are_kept():
 
 
 def test_a_pool_forgets_the_files_that_have_gone_when_a_run_continues():
-    settings = DrivingSettings(scenes="scenes", scene_pool=8)
+    settings = DrivingSettings(scenes="scenes", hold_out=False, scene_pool=8)
     gone, _ = (write(GOOD, f"scenes/{name}.json") for name in "ab")
     source = supply.SceneSupply(settings, np.random.default_rng(0))
     assert {Path(source.draw()[0]).name for _ in range(40)} == {"a.json", "b.json"}

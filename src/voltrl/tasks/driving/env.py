@@ -10,10 +10,12 @@ from torch import Tensor
 
 from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.envs.env_spec import AGENTS, WEIGHT, AgentGroup, EnvSpec
+from voltrl.envs.seeds import Purpose, purpose_of
 from voltrl.tasks.driving import compact_view, full_view, motion, tracked_view
 from voltrl.tasks.driving.picture import Camera
 from voltrl.tasks.driving.scene import DT, SAMPLES, WARM_UP, Scene, mirrored
 from voltrl.tasks.driving.settings import DrivingSettings
+from voltrl.tasks.driving.splitting import check_files
 from voltrl.tasks.driving.supply import SceneKey, SceneSupply
 from voltrl.tasks.driving.world import Worlds
 
@@ -79,7 +81,11 @@ class DrivingEnv(BatchedEnv):
         )
         self._look, self._shape = view.observe, (len(seeds), slots, view.SIZE)
         self._random = np.random.default_rng(list(seeds))
-        self._supply = SceneSupply(settings, self._random)
+        self._supply = SceneSupply(settings, self._random, seeds)
+        if self._supply.in_order:
+            self.distinct_episodes = len(self._supply.files)
+        elif purpose_of(seeds[0]) is Purpose.PROBE:
+            check_files(self._supply.files, settings.checked_mb)
         self.worlds = Worlds.empty(len(seeds), slots, remembering=tracked)
         self.episodes: dict[int, Episode] = {}
         self._observations = np.empty(self._shape, np.float32)
@@ -118,7 +124,7 @@ class DrivingEnv(BatchedEnv):
             last = self.episodes.get(index)
             in_a_row = 1 if self._settings.scene_pool else self._settings.episodes_per_scene
             if last is None or last.number >= in_a_row:
-                (key, scene), number = self._supply.draw(), 1
+                (key, scene), number = self._supply.draw(index), 1
                 mirror = self._settings.mirror and self._random.random() < 0.5
                 scene = mirrored(scene) if mirror else scene
             else:
@@ -126,6 +132,12 @@ class DrivingEnv(BatchedEnv):
             chosen = self._random.permutation(scene.controllable)[: self._settings.max_vehicles]
             self._begin(index, Episode(key, scene, number, np.sort(chosen), mirror))
         self._look_again(scenes)
+
+    def rewind(self, total_envs: int) -> None:
+        if self._supply.in_order:
+            self._supply.rewind(total_envs)
+            # So that the coming reset also replaces episodes that have not begun.
+            self.episode_steps.clamp_(min=1)
 
     def render(self) -> np.ndarray:
         episode = self.episodes[0]

@@ -2,27 +2,40 @@
 
 import gzip
 import json
+import os
+import re
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from voltrl.settings import SetupError
+from voltrl.settings.reading import as_text
+from voltrl.tasks.driving import headings
 from voltrl.tasks.driving.roads import KINDS, index_roads
 from voltrl.tasks.driving.scene import SAMPLES, Recording, Scene, set_up
 
 LARGEST_FILE_MB = 64
 MOST_VEHICLES = 1024
 _LARGEST_NUMBER = 1e7
-# In metres a second. The direction of a slower velocity is mostly noise.
-_SPEED_WITH_A_COURSE = 1.0
-_CLEAR_LEAD, _MOST_RADIANS = 0.02, 4 * np.pi
 _ROAD_USERS = ("vehicle", "pedestrian", "cyclist", "other", "unset")
+_OTHER_ROADS = ("driveway", "unknown", "unset")
+_UNIT_KEY, _UNITS = "heading_unit", ("degrees", "radians")
+# Without the -10000 that stands wherever a vehicle is not valid.
+_COORDINATE = re.compile(rb'"[xy]"\s*:\s*(?!-10000\b)(-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?)')
+_FIRST_COORDINATES, _END_BYTES = 32, 2**15
 
 
 class BadScene(SetupError):
     """A file that cannot be driven in. The text names it, and the cause."""
+
+
+class NobodyToControl(BadScene):
+    """A sound file that makes no episode, as some of Waymo's are."""
 
 
 class _Flaw(Exception):
@@ -30,54 +43,81 @@ class _Flaw(Exception):
 
 
 def read_scene(path: Path) -> Scene:
-    try:
-        scene = set_up(_to_recording(_parse(path)))
-        if not len(scene.controllable):
-            raise _Flaw(
-                "it has no controllable vehicle: each is parked, off the road, or has gone, "
-                "crashed or arrived within the first second"
-            )
-    except _Flaw as flaw:
-        raise BadScene(f"{path} cannot be used, because {flaw}.") from flaw
+    with _blaming(path):
+        limit = LARGEST_FILE_MB * 2**20
+        if len(content := _unpacked(path, limit + 1)) > limit:
+            raise _Flaw(f"it holds more than {LARGEST_FILE_MB} MB, which is the limit for a scene")
+        recording, doubt = _to_recording(_parsed(as_text(content, path)))
+        if recording is None or not len((scene := set_up(recording)).controllable):
+            raise NobodyToControl(f"{path} cannot be used, because it has no controllable vehicle.")
+        if doubt:
+            raise _Flaw(doubt)
     return scene
 
 
-def _parse(path: Path) -> Any:
-    limit = LARGEST_FILE_MB * 2**20
+def first_coordinates(path: Path) -> np.ndarray:
+    """The first few x and y, from the file's start alone. One that looks damaged is refused."""
+    with _blaming(path):
+        found = islice(_COORDINATE.finditer(_unpacked(path, _END_BYTES)), _FIRST_COORDINATES)
+        coordinates = np.array([float(match[1]) for match in found])
+        if not (len(coordinates) and (_is_packed(path) or _ends_with_a_brace(path))):
+            # Only reading all of it can say what is wrong, if anything is.
+            with suppress(NobodyToControl):
+                read_scene(path)
+    return coordinates
+
+
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
     try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            content = file.read(limit + 1)
-        if len(content) > limit:
-            raise _Flaw(f"it holds more than {LARGEST_FILE_MB} MB, which is the limit for a scene")
-        return json.loads(content)
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise _Flaw(f"it is cut short or is not gzip ({error})") from error
-    except OSError as error:
-        raise _Flaw(f"it cannot be read ({error.strerror})") from error
-    except UnicodeDecodeError as error:
-        raise _Flaw(
-            "it is not UTF-8 text; save it as UTF-8, or end a gzip's name in .gz"
-        ) from error
+        yield
+    except (_Flaw, EOFError, zlib.error, OSError) as error:
+        cause = str(error)
+        if isinstance(error, EOFError | zlib.error | gzip.BadGzipFile):
+            cause = f"it is cut short or is not gzip ({error})"
+        elif isinstance(error, OSError):
+            cause = f"it cannot be read ({error.strerror})"
+        raise BadScene(f"{path} cannot be used, because {cause}. Mend or remove it.") from error
+
+
+def _is_packed(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
+def _unpacked(path: Path, size: int) -> bytes:
+    with gzip.open(path) if _is_packed(path) else path.open("rb") as file:
+        return file.read(size)
+
+
+def _ends_with_a_brace(path: Path) -> bool:
+    with path.open("rb") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - 16, 0))
+        return file.read().rstrip().endswith(b"}")
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise _Flaw(f"it is cut short or is not JSON ({error})") from error
 
 
-def _to_recording(tree: Any) -> Recording:
+def _to_recording(tree: Any) -> tuple[Recording | None, str]:
+    """None if no vehicle is there at the start; and what is in doubt about its headings."""
     objects, roads = (_entry(tree, key, list, "it") for key in ("objects", "roads"))
     spawned = {
         index: user
         for index, user in enumerate(objects)
-        if _is_vehicle(user, f"object {index}")
-        and _numbers(user, "valid", (SAMPLES,), f"object {index}")[0]
+        if _is_vehicle(user, f"object {index}") and _valid(user, f"object {index}")[0]
     }
     if not spawned:
-        raise _Flaw("it has no controllable vehicle: there is none at its first sample")
+        return None, ""
     if len(spawned) > MOST_VEHICLES:
         raise _Flaw(f"it has {len(spawned)} vehicles, and the limit is {MOST_VEHICLES}")
     vehicles = [_vehicle(user, f"object {index}") for index, user in spawned.items()]
     tracks, courses, valid, sizes, goals = map(np.array, zip(*vehicles, strict=True))
-    from_gpudrive = "scenario_id" in tree or any("mark_as_expert" in user for user in objects)
-    if not _in_radians(tracks, courses, usually=from_gpudrive):
+    in_radians, doubt = _unit(tree, tracks, courses)
+    if not in_radians:
         tracks[..., 2] = np.radians(tracks[..., 2])
     tracks[..., 2] = (tracks[..., 2] + np.pi) % (2 * np.pi) - np.pi
 
@@ -87,24 +127,37 @@ def _to_recording(tree: Any) -> Recording:
     polylines = []
     for index, road in enumerate(roads):
         kind = _entry(road, "type", str, f"road {index}").strip().lower()
+        if kind not in (known := (*KINDS, *_OTHER_ROADS)):
+            raise _Flaw(
+                f"road {index} has the type {kind[:20]!r}, and not one of {', '.join(known)}"
+            )
         points = _points(_entry(road, "geometry", list, f"road {index}"), f"road {index}")
         _require_sane(points, f"road {index}")
         polylines.append((KINDS.index(kind if kind in KINDS else "other"), points - origin))
-    numbers = np.array(list(spawned))
-    return Recording(tracks, valid, sizes, goals - origin, numbers, index_roads(polylines), origin)
+    numbers, indexed = np.array(list(spawned)), index_roads(polylines)
+    return Recording(tracks, valid, sizes, goals - origin, numbers, indexed, origin), doubt
 
 
-def _in_radians(tracks: np.ndarray, courses: np.ndarray, usually: bool) -> bool:
-    """Whether moving vehicles then point the way that they go. GPUDrive has written both units."""
-    heading, moving = tracks[..., 2], tracks[..., 3] > _SPEED_WITH_A_COURSE
-    usually = usually and np.abs(heading).max() < _MOST_RADIANS
-    if not moving.any():
-        return usually
-    readings = (heading, np.radians(heading))
-    as_radians, as_degrees = (np.cos(each - courses)[moving] for each in readings)
-    # Vehicles also reverse; and along the x axis, both units fit.
-    lead = (np.abs(as_radians) if usually else as_radians).mean() - as_degrees.mean()
-    return lead > 0 if abs(lead) > _CLEAR_LEAD else usually
+def _unit(tree: dict[str, Any], tracks: np.ndarray, courses: np.ndarray) -> tuple[bool, str]:
+    """Whether headings are in radians, and why that cannot be relied on, if it cannot."""
+    ask = f'the file needs a key "{_UNIT_KEY}" that is "degrees" or "radians"'
+    if _UNIT_KEY in tree:
+        return tree[_UNIT_KEY] == "radians", "" if tree[_UNIT_KEY] in _UNITS else ask
+    from_gpudrive = "scenario_id" in tree or any("mark_as_expert" in x for x in tree["objects"])
+    found = headings.in_radians(tracks, courses, from_gpudrive)
+    if headings.fit_neither_unit(tracks, courses):
+        return bool(found), (
+            "its headings, taken anticlockwise from +x, do not point the way that its vehicles go; "
+            f"if they are right, {ask}"
+        )
+    return bool(found), f"its motion fits headings in either unit, so {ask}" * (found is None)
+
+
+def _valid(user: dict[str, Any], name: str) -> np.ndarray:
+    flags = _numbers(user, "valid", (SAMPLES,), name)
+    if not ((flags == 0) | (flags == 1)).all():
+        raise _Flaw(f"{name} has something other than true or false under `valid`")
+    return flags > 0
 
 
 def _is_vehicle(user: Any, name: str) -> bool:
@@ -126,7 +179,7 @@ def _vehicle(user: dict[str, Any], name: str) -> tuple[np.ndarray, ...]:
     if not len(position) == len(velocity) == SAMPLES:
         raise _Flaw(f"{name} does not have {SAMPLES} positions and {SAMPLES} velocities")
     heading = _numbers(user, "heading", (SAMPLES,), name)
-    valid = _numbers(user, "valid", (SAMPLES,), name) > 0
+    valid = _valid(user, name)
     size = np.array([_numbers(user, key, (), name) for key in ("length", "width")])
     (goal,) = _points([_entry(user, "goalPosition", dict, name)], f"{name}'s goalPosition")
     track = np.column_stack([position, heading, np.hypot(*velocity.T)])

@@ -1,12 +1,14 @@
 """Settings of driving."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal, Self
 
 from voltrl.settings.checks import SetupError
 from voltrl.settings.envs import EnvSettings
 from voltrl.settings.ranges import Fraction, NonNegative, NonNegativeInt, PositiveInt
 from voltrl.settings.references import absolute
+from voltrl.tasks.driving.folders import scenes_digest
 
 
 @dataclass(kw_only=True)
@@ -21,7 +23,7 @@ class DrivingSettings(EnvSettings):
     scenes: str | None = None
     """A Nocturne or GPUDrive scene file, or a folder of them; null generates scenes."""
     eval_scenes: str | None = None
-    """The file or folder to evaluate on; null takes `scenes`."""
+    """The file or folder to evaluate on; null holds out about a tenth of `scenes`."""
     generated_share: Fraction = 0.0
     """The share of training's scenes that are generated although `scenes` is given."""
     episodes_per_scene: PositiveInt = 8
@@ -54,6 +56,16 @@ class DrivingSettings(EnvSettings):
     """Play half of training's episodes with left and right swapped."""
     eval_vehicles: PositiveInt | None = None
     """Evaluation's `max_vehicles`; null takes training's."""
+    hold_out: bool = True
+    """Keep evaluation's scenes out of training. Otherwise a null `eval_scenes` takes `scenes`."""
+    max_eval_scenes: PositiveInt = 500
+    """Evaluation has at most this many scenes from files, since it reads them all to count them."""
+    checked_mb: NonNegativeInt = 256
+    """How much of `scenes`, unpacked, is read before training to find a damaged file."""
+    evaluating: bool = False
+    """Go through `scenes` in order. Evaluation sets this for itself."""
+    trained_on: str | None = None
+    """Training's `scenes`, of which evaluation plays only what was held out. It sets this too."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -62,11 +74,20 @@ class DrivingSettings(EnvSettings):
         self.scenes, self.eval_scenes = absolute(self.scenes), absolute(self.eval_scenes)
 
     def for_eval(self) -> Self:
-        scenes = self.eval_scenes or self.scenes
+        scenes, trained_on = self.eval_scenes or self.scenes, self.trained_on
+        if self.eval_scenes or not self.hold_out:
+            trained_on = None
+        elif not self.evaluating:
+            trained_on = self.scenes
         each_once = replace(self, generated_share=0.0, episodes_per_scene=1, scene_pool=0)
-        each_once = replace(each_once, scenes=scenes, eval_scenes=None, mirror=False)
+        each_once = replace(each_once, scenes=scenes, eval_scenes=None, trained_on=trained_on)
+        each_once = replace(each_once, mirror=False, evaluating=True)
         vehicles = self.eval_vehicles or self.max_vehicles
         return replace(each_once, max_vehicles=vehicles, eval_vehicles=None)
+
+    def fingerprints(self) -> dict[str, str]:
+        named = {"env.scenes": self.scenes, "env.eval_scenes": self.eval_scenes}
+        return {key: scenes_digest(Path(path)) for key, path in named.items() if path}
 
     def evaluations(self) -> list[Self]:
         rates = replace(self.for_eval(), baseline=True)

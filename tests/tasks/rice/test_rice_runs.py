@@ -53,6 +53,7 @@ def test_an_archive_holds_its_world_and_runs_its_protocol_only_when_trusted(caps
     world = write_world()
     settings = (
         *SMALL[:2],
+        f"env.region_defaults={world}/default.yml",
         f"env.regions={world}",
         "env.protocol=treaty.py:Treaty",
         "total_steps=1",

@@ -16,18 +16,17 @@ from voltrl.cli.stored_run import StoredRun, make_parser, open_run, output_file
 from voltrl.collectors.runner import PolicyRunner
 from voltrl.envs.seeds import Purpose, env_seeds
 from voltrl.evaluation.metrics import without_nan
+from voltrl.migrations import current_format
 from voltrl.policies import stored
 from voltrl.runs.files import write_output
 from voltrl.settings import SetupError
 from voltrl.settings.envs import settings_to_plain
-from voltrl.tasks.rice import files, loading
+from voltrl.tasks.rice import archive, files, loading
 from voltrl.tasks.rice.env import RiceEnv
 from voltrl.tasks.rice.scores import hypervolume
 from voltrl.tasks.rice.series import Series, series_files, series_of
 from voltrl.tasks.rice.settings import RiceSettings
 from voltrl.tasks.rice.world import World
-
-SUBMISSION_FORMAT = 1
 
 
 class _Played(NamedTuple):
@@ -98,7 +97,7 @@ def _submit(arguments: list[str]) -> None:
     protocol = loading.load_protocol(played.settings.chosen_protocol)
     env, checkpoint = settings_to_plain(played.settings, "env"), run.checkpoint
     del env["init_args"]["num_regions"], env["init_args"]["world_seed"]
-    env["init_args"]["regions"] = stored.THIS_ARCHIVE
+    env["init_args"] |= {"regions": stored.THIS_ARCHIVE, "region_defaults": None}
     for name in played.settings.user_code():
         env["init_args"]["protocol"] = f"{stored.THIS_ARCHIVE}:{name.rpartition(':')[2]}"
     facts = checkpoint["voltrl"] | {"env": env, "seed": run.seed}
@@ -114,18 +113,18 @@ def _submit(arguments: list[str]) -> None:
     }
     world = files.world_files(played.world)
     contents: dict[str, str | bytes] = {
-        "submission.json": _json(
-            {"format": SUBMISSION_FORMAT, **settings, "scores": played.scores}
+        archive.DESCRIPTION_FILE: _json(
+            {"format": current_format("submission"), **settings, "scores": played.scores}
         ),
         stored.CHECKPOINT_IN_ARCHIVE: weights.getvalue(),
-        loading.FILE_IN_ARCHIVE: protocol.source,
-        **{files.FOLDER_IN_ARCHIVE + name: text for name, text in world.items()},
+        archive.PROTOCOL_FILE: protocol.source,
+        **{archive.WORLD_FOLDER + name: text for name, text in world.items()},
         **series_files(played.series, played.years),
     }
     packed = BytesIO()
-    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as zipped:
         for name, content in contents.items():
-            archive.writestr(name, content)
+            zipped.writestr(name, content)
     for name in played.settings.user_code():
         loading.run_source(protocol.source, output.name, name.rpartition(":")[2])
     write_output(output, packed.getvalue())

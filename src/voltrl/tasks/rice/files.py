@@ -2,50 +2,87 @@
 
 import math
 import reprlib
-import zipfile
-import zlib
-from collections.abc import Iterator
-from contextlib import ExitStack, suppress
-from functools import partial
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from importlib.resources.abc import Traversable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import yaml
 
 from voltrl.settings import SetupError
-from voltrl.settings.checks import not_utf8, warn_about_input
+from voltrl.settings.checks import suggest
+from voltrl.settings.reading import as_text, parse_yaml
+from voltrl.tasks.rice import archive
 from voltrl.tasks.rice.settings import MOST_REGIONS
 from voltrl.tasks.rice.world import GLOBAL, REGIONAL, Parameter, World
 
 LARGEST_FILE_KB = 64
 MOST_PERIODS = 1000
-FOLDER_IN_ARCHIVE = "world/"
-_GLOBAL_MAP, _REGIONAL_MAP = "_DICE_CONSTANT", "_RICE_CONSTANT"
+_GLOBAL_MAP, _REGIONAL_MAP, _SYNTHETIC = "_DICE_CONSTANT", "_RICE_CONSTANT", "synthetic"
+# The competition's default.yml has these, and its simulator does not use them either.
 _WITHOUT_EFFECT = ("xeta", "xe_0", "xq_0", "xmu_0", "xT_2x", "xscale_1", "xscale_2")
+_SAME_IN_ALL_REGIONS = ("air_temperature", "ocean_temperature")
+
+
+class _Entry(NamedTuple):
+    key: str
+    line: int
+    value: Any
+
+
+class _Loader(yaml.CSafeLoader):
+    """Makes a map into `_Entry`s by their keys in lower case, and leaves scalars as text.
+
+    YAML's own rules would take 1e-3 for text, 010 for 8, and the later of two equal keys.
+    """
+
+    def entries(self, node: yaml.MappingNode) -> dict[str, _Entry]:
+        seen = set()
+        for key, _ in node.value:
+            if (name := str(key.value).lower()) in seen:
+                raise yaml.MarkedYAMLError(None, None, f"{key.value} comes twice", key.start_mark)
+            seen.add(name)
+        self.flatten_mapping(node)
+        found = (
+            _Entry(str(key.value)[:40], key.start_mark.line + 1, self.construct_object(value, True))
+            for key, value in node.value
+        )
+        return {entry.key.lower(): entry for entry in found}
+
+
+_Loader.add_constructor("tag:yaml.org,2002:map", _Loader.entries)
+for _kind in ("int", "float", "bool", "timestamp"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.construct_yaml_str)
 
 
 def read_world(path: Path, defaults: Path | None = None) -> World:
     """From a folder, or from a submission archive. `defaults` stands in for its default.yml."""
     if defaults is not None and not defaults.is_file():
         raise SetupError(f"env.region_defaults={defaults} is not a file. Name a default.yml.")
+    if path.suffix.lower() == ".zip":
+        with archive.opened(path) as root:
+            return _read_folder(root / archive.WORLD_FOLDER, defaults)
     try:
-        with ExitStack() as stack:
-            folder: Traversable = path
-            if path.suffix.lower() == ".zip":
-                folder = zipfile.Path(stack.enter_context(zipfile.ZipFile(path)), FOLDER_IN_ARCHIVE)
-            return _read_folder(folder, defaults)
-    except (OSError, zipfile.BadZipFile, zlib.error) as error:
+        world = _read_folder(path, defaults)
+    except OSError as error:
         raise SetupError(
             f"Cannot read env.regions={path}: {error}. Name a folder of region files."
         ) from error
+    for name in _SAME_IN_ALL_REGIONS:
+        if np.ptp(world.values[name]):
+            raise SetupError(
+                f"The regions of {path} differ in {REGIONAL[name].key}, but they share one "
+                "climate. Set it only in default.yml."
+            )
+    return world
 
 
 def world_files(world: World) -> dict[str, str]:
     """The names and texts of files that `read_world` reads as this very world."""
     constants = {each.key: world.values[name].tolist() for name, each in GLOBAL.items()}
-    files = {"default.yml": {"synthetic": world.synthetic, _GLOBAL_MAP: constants}}
+    files = {"default.yml": {_SYNTHETIC: world.synthetic, _GLOBAL_MAP: constants}}
     for region in range(world.regions):
         own = {each.key: float(world.values[name][region]) for name, each in REGIONAL.items()}
         files[f"{region:04}.yml"] = {_REGIONAL_MAP: own}
@@ -64,89 +101,76 @@ def _read_folder(folder: Traversable, named: Path | None) -> World:
             "If default.yml lies elsewhere, name it in env.region_defaults."
         )
     (default,) = defaults
-    common = _in_lower_case(_load(default))
-    unknown: dict[str, Traversable] = {}
-    numbers = partial(_numbers, unknown=unknown)
-    values = dict(numbers(default, common, _GLOBAL_MAP, GLOBAL))
+    common = _load(default, (_GLOBAL_MAP, _REGIONAL_MAP, _SYNTHETIC))
+    values = dict(_numbers(default, common, _GLOBAL_MAP, GLOBAL))
     _require_all(default, values, GLOBAL, f"its {_GLOBAL_MAP}")
     if values["periods"] % 1 or values["periods"] > MOST_PERIODS:
         raise SetupError(f"{default}: xN needs a whole number of periods, up to {MOST_PERIODS:,}.")
-    usual = dict(numbers(default, {_REGIONAL_MAP.lower(): {}} | common, _REGIONAL_MAP, REGIONAL))
-    loaded = [(file, _load(file)) for file in regions]
-    rows = [
-        usual | dict(numbers(file, _in_lower_case(content), _REGIONAL_MAP, REGIONAL))
-        for file, content in loaded
-    ]
-    _warn_of_strays(loaded)
-    for key, file in unknown.items():
-        warn_about_input(f"{file} sets {key}, which RICE-N lacks. It is ignored in every file.")
-    for file, row in zip(regions, rows, strict=True):
-        _require_all(file, row, REGIONAL, f"its {_REGIONAL_MAP}, or to that of {default.name}")
+    has_usual = _REGIONAL_MAP.lower() in common
+    usual = dict(_numbers(default, common, _REGIONAL_MAP, REGIONAL)) if has_usual else {}
+    rows = []
+    for file in regions:
+        own = _numbers(file, _load(file, (_REGIONAL_MAP,)), _REGIONAL_MAP, REGIONAL)
+        rows.append(usual | dict(own))
+        _require_all(file, rows[-1], REGIONAL, f"its {_REGIONAL_MAP}, or to that of {default.name}")
     values |= {name: np.array([row[name] for row in rows]) for name in REGIONAL}
-    return World(values, synthetic=common.get("synthetic") is True)
+    return World(values, synthetic=_SYNTHETIC in common and common[_SYNTHETIC].value == "true")
 
 
 def _is_yaml(file: Traversable) -> bool:
-    return file.name.lower().endswith((".yml", ".yaml")) and not file.name.startswith(".")
+    if (name := file.name.lower()).startswith("."):
+        return False
+    # Notepad adds this, and Explorer hides it.
+    if name.endswith((".yml.txt", ".yaml.txt")):
+        raise SetupError(f"{file} would be left out. Drop .txt from its name, or move it away.")
+    return name.endswith((".yml", ".yaml"))
 
 
 def _is_same(file: Traversable, other: Path | None) -> bool:
     return other is not None and isinstance(file, Path) and file.samefile(other)
 
 
-def _warn_of_strays(regions: list[tuple[Traversable, dict[str, Any]]]) -> None:
-    """A copy of default.yml has such a key, and so has a line that has lost its indentation."""
-    strays = {key.lower(): (key, file) for file, content in reversed(regions) for key in content}
-    for key, file in strays.values():
-        if key.lower() != _REGIONAL_MAP.lower():
-            warn_about_input(
-                f"{file} counts as a region, so its {key} is ignored, as is all that a region "
-                f"has outside {_REGIONAL_MAP}."
-            )
-
-
-def _load(file: Traversable) -> dict[str, Any]:
+def _load(file: Traversable, keys: Collection[str]) -> dict[str, _Entry]:
+    """A file that has only these keys at its top."""
     with file.open("rb") as stream:
         data = stream.read(LARGEST_FILE_KB * 1024 + 1)
     if len(data) > LARGEST_FILE_KB * 1024:
         raise SetupError(f"{file} is larger than {LARGEST_FILE_KB} kB, so it is no region file.")
-    try:
-        content = yaml.safe_load(data)
-    except yaml.reader.ReaderError as error:
-        raise not_utf8(file) from error
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        cause = " ".join(str(error).split())[:200]
-        raise SetupError(f"{file} is not plain YAML: {cause}. Correct it.") from error
-    return {str(k): v for k, v in content.items()} if isinstance(content, dict) else {}
-
-
-def _in_lower_case(content: dict[str, Any]) -> dict[str, Any]:
-    return {key.lower(): value for key, value in content.items()}
+    content = parse_yaml(as_text(data, file), file, _Loader)
+    content = content if isinstance(content, dict) else {}
+    for name, entry in content.items():
+        if name not in map(str.lower, keys):
+            raise SetupError(
+                f"{file}, line {entry.line}: {entry.key} is not one of {', '.join(keys)}. "
+                "Indent a constant under its map, or move a file that is no region elsewhere."
+            )
+    return content
 
 
 def _numbers(
-    file: Traversable,
-    content: dict[str, Any],
-    section: str,
-    parameters: dict[str, Parameter],
-    unknown: dict[str, Traversable],
+    file: Traversable, content: dict[str, _Entry], section: str, parameters: dict[str, Parameter]
 ) -> Iterator[tuple[str, np.ndarray]]:
-    """The parameters that one of a file's maps sets. Other keys are added to `unknown`."""
-    entries = content.get(section.lower())
-    if not isinstance(entries, dict):
+    """The parameters that one of a file's maps sets."""
+    found = content.get(section.lower())
+    if found is None or not isinstance(found.value, dict):
         raise SetupError(f"{file} has no map {section}. Add it, or move the file elsewhere.")
     names = {parameter.key.lower(): name for name, parameter in parameters.items()}
-    for key, written in entries.items():
-        if (name := names.get(str(key).lower())) is None:
-            if str(key).lower() not in map(str.lower, _WITHOUT_EFFECT):
-                unknown.setdefault(str(key), file)
+    for key, line, written in found.value.values():
+        if key.lower() in map(str.lower, _WITHOUT_EFFECT):
             continue
+        if (name := names.get(key.lower())) is None:
+            hint = suggest(key, (parameter.key for parameter in parameters.values()))
+            raise SetupError(
+                f"{file}, line {line}: {section} has no {key}. Correct or delete it. {hint}"
+            )
         shape, positive = np.shape(parameters[name].usual or 0), parameters[name].positive
         value = np.array(_as_floats(written, shape))
         if not np.isfinite(value).all() or (positive and value <= 0):
             wanted = " by ".join(map(str, shape)) + " numbers" if shape else "a number"
             wanted += " above 0" * positive
-            raise SetupError(f"{file}: {key} is {reprlib.repr(written)}. Give it {wanted}.")
+            raise SetupError(
+                f"{file}, line {line}: {key} is {reprlib.repr(written)}. Give it {wanted}."
+            )
         yield name, value
 
 
@@ -154,9 +178,8 @@ def _as_floats(written: Any, shape: tuple[int, ...]) -> Any:
     """NaN stands in for whatever does not fit."""
     if shape and isinstance(written, list) and len(written) == shape[0]:
         return [_as_floats(entry, shape[1:]) for entry in written]
-    # YAML takes 1e-3 for text.
-    if not shape and type(written) in (int, float, str):
-        with suppress(ValueError, OverflowError):
+    if not shape and isinstance(written, str):
+        with suppress(ValueError):
             return float(written)
     return np.full(shape, math.nan)
 

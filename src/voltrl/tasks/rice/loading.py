@@ -2,21 +2,18 @@
 
 import inspect
 import sys
-import zipfile
-import zlib
-from importlib.util import decode_source
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
 from voltrl.settings import SetupError
-from voltrl.settings.checks import not_utf8
 from voltrl.settings.importing import import_class
+from voltrl.settings.reading import read_text
+from voltrl.tasks.rice import archive
 from voltrl.tasks.rice.bilateral import Bilateral
 from voltrl.tasks.rice.club import Club
 from voltrl.tasks.rice.protocol import Protocol
 
-FILE_IN_ARCHIVE = "protocol.py"
 _SHIPPED = {"none": Protocol, "bilateral": Bilateral, "club": Club}
 
 
@@ -32,12 +29,7 @@ def load_protocol(name: str) -> LoadedProtocol:
     if Path(place).suffix.lower() not in (".py", ".zip"):
         cls = _SHIPPED.get(name) or import_class(name, Protocol)
         return LoadedProtocol(cls, inspect.getsource(sys.modules[place or cls.__module__]))
-    try:
-        source = decode_source(_read(Path(place)))
-    except (UnicodeDecodeError, SyntaxError) as error:
-        raise not_utf8(place) from error
-    except (OSError, KeyError, zipfile.BadZipFile, zlib.error) as error:
-        raise SetupError(f"Cannot read the protocol in {place}: {error}. Name another.") from error
+    source = read_source(Path(place))
     return LoadedProtocol(run_source(source, place, class_name), source)
 
 
@@ -55,8 +47,9 @@ def run_source(source: str, place: str, class_name: str) -> type[Protocol]:
     return found
 
 
-def _read(path: Path) -> bytes:
+def read_source(path: Path) -> str:
+    """Of a .py file, or of the protocol in a submission."""
     if path.suffix.lower() == ".py":
-        return path.read_bytes()
-    with zipfile.ZipFile(path) as archive:
-        return archive.read(FILE_IN_ARCHIVE)
+        return read_text(path)
+    with archive.opened(path) as root:
+        return read_text(root / archive.PROTOCOL_FILE)

@@ -1,6 +1,8 @@
 """Settings of RICE-N."""
 
+import hashlib
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated
 
 from voltrl.settings.checks import SetupError, suggest
@@ -62,6 +64,19 @@ class RiceSettings(EnvSettings):
     @property
     def chosen_protocol(self) -> str:
         return self.protocol or ("bilateral" if self.negotiation else "none")
+
+    def fingerprints(self) -> dict[str, str]:
+        """The world's is of its numbers, so it covers `region_defaults` and no comment counts."""
+        from voltrl.tasks.rice.files import read_world
+        from voltrl.tasks.rice.loading import read_source
+
+        contents = {}
+        if self.regions:
+            defaults = Path(self.region_defaults) if self.region_defaults else None
+            contents["env.regions"] = read_world(Path(self.regions), defaults).tobytes()
+        if (place := self.chosen_protocol.rpartition(":")[0]).lower().endswith((".py", ".zip")):
+            contents["env.protocol"] = read_source(Path(place)).encode()
+        return {key: hashlib.sha256(each).hexdigest()[:16] for key, each in contents.items()}
 
     def user_code(self) -> list[str]:
         return [] if self.chosen_protocol in _PROTOCOLS else [self.chosen_protocol]

@@ -82,8 +82,10 @@ class World:
     def label(self) -> str:
         if self.synthetic:
             return f"synthetic world of {self.regions} regions"
-        digest = zlib.crc32(b"".join(self.values[name].tobytes() for name in GLOBAL | REGIONAL))
-        return f"world {digest:08x} of {self.regions} regions"
+        return f"world {zlib.crc32(self.tobytes()):08x} of {self.regions} regions"
+
+    def tobytes(self) -> bytes:
+        return b"".join(self.values[name].tobytes() for name in GLOBAL | REGIONAL)
 
 
 def synthetic_world(regions: int, seed: int) -> World:

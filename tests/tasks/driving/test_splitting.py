@@ -72,7 +72,8 @@ def test_a_single_scene_is_evaluated_on_only_when_told():
 def test_a_scene_in_both_folders_is_not_trained_on_under_any_name_or_packing():
     fill("training", range(4))
     write(scene(tree(1)["objects"], dialect="nocturne"), "valid/a.json")
-    Path("valid/b.json.gz").write_bytes(gzip.compress(json.dumps(tree(2), indent=2).encode()))
+    text = json.dumps(tree(2), indent=2, sort_keys=True)
+    Path("valid/b.json.gz").write_bytes(gzip.compress(text.encode()))
     assert both(scenes="training", eval_scenes="valid") == ({"0", "3"}, {"a", "b"})
     with pytest.raises(SetupError, match="leaves none to train on"):
         both(scenes="valid", eval_scenes="training")

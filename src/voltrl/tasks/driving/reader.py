@@ -25,9 +25,10 @@ _LARGEST_NUMBER = 1e7
 _ROAD_USERS = ("vehicle", "pedestrian", "cyclist", "other", "unset")
 _OTHER_ROADS = ("driveway", "unknown", "unset")
 _UNIT_KEY, _UNITS = "heading_unit", ("degrees", "radians")
+_POSITIONS = re.compile(rb'"position"\s*:\s*\[[^\]]*\]')
 # Without the -10000 that stands wherever a vehicle is not valid.
-_COORDINATE = re.compile(rb'"[xy]"\s*:\s*(?!-10000\b)(-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?)')
-_FIRST_COORDINATES, _END_BYTES = 32, 2**15
+_COORDINATE = re.compile(rb'"[xy]"\s*:\s*"?(?!-10000\b)(-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?)')
+_FIRST_COORDINATES, _START_BYTES = 32, 2**15
 
 
 class BadScene(SetupError):
@@ -56,10 +57,18 @@ def read_scene(path: Path) -> Scene:
 
 
 def first_coordinates(path: Path) -> np.ndarray:
-    """The first few x and y, from the file's start alone. One that looks damaged is refused."""
+    """Those of the first few positions, sorted, and without parsing the file.
+
+    They do not depend on its spacing or on the order of its keys. A file that looks damaged is
+    refused.
+    """
     with _blaming(path):
-        found = islice(_COORDINATE.finditer(_unpacked(path, _END_BYTES)), _FIRST_COORDINATES)
-        coordinates = np.array([float(match[1]) for match in found])
+        for size in (_START_BYTES, LARGEST_FILE_MB * 2**20):
+            tracks = _POSITIONS.finditer(_unpacked(path, size))
+            found = (float(x[1]) for track in tracks for x in _COORDINATE.finditer(track[0]))
+            coordinates = np.sort([*islice(found, _FIRST_COORDINATES)])
+            if len(coordinates) == _FIRST_COORDINATES:
+                break
         if not (len(coordinates) and (_is_packed(path) or _ends_with_a_brace(path))):
             # Only reading all of it can say what is wrong, if anything is.
             with suppress(NobodyToControl):

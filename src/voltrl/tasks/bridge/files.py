@@ -110,6 +110,8 @@ def _reading(path: Path) -> Iterator[None]:
     try:
         if path.stat().st_size > LARGEST_FILE_MB * 2**20:
             raise Flaw(f"it is larger than the limit of {LARGEST_FILE_MB} MB")
+        if not path.is_file():
+            raise Flaw("it is not a plain file")
         yield
     except OSError as error:
         raise SetupError(f"Cannot read {path}: {error.strerror}. Check the name.") from error

@@ -66,12 +66,13 @@ def test_show_prints_hands_and_both_auctions(capsys):
     capsys.readouterr()
     main(["bridge", "show", str(run), "--boards", "2", f"env.eval_deals={write(pbn())}"])
     printed = capsys.readouterr().out
-    assert printed.count("S AKQJT98765432  -") == 2
+    # The file has one board, which is not shown again.
+    assert printed.count("S AKQJT98765432  -") == 1
     # The untrained policy passes, and the rival opens with East's hearts or North's spades.
     assert "Pass  1H    Pass  3NT               1S    Pass  3NT   Pass" in printed
     assert "6H by E, 13 tricks, NS -1010" in printed
     assert "6S by N, 13 tricks, NS +1010" in printed
-    assert printed.count("IMPs to the policy: -19") == 2
+    assert printed.count("IMPs to the policy: -19") == 1
 
 
 def test_a_continued_run_with_replay_and_a_pool_equals_the_unbroken_one(capsys):

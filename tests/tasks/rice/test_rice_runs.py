@@ -64,7 +64,7 @@ def test_an_archive_holds_its_world_and_runs_its_protocol_only_when_trusted(caps
     Path("treaty.py").write_text(TREATY.replace("0.9", "0.8"))
     with pytest.raises(SystemExit):
         train(*settings)
-    assert "restore those files" in capsys.readouterr().err
+    assert "another env.protocol" in capsys.readouterr().err
     shutil.rmtree(world)
     for name in ("treaty.py", "treaty-ran"):
         Path(name).unlink()

@@ -93,8 +93,6 @@ class BridgeEnv(BatchedEnv):
 
     def rewind(self, total_envs: int) -> None:
         self._supply.rewind(total_envs)
-        # So that the coming reset also replaces boards that have not begun.
-        self.episode_steps.clamp_(min=1)
 
     def scripted_actions(self, script: str) -> dict[str, Tensor]:
         calls = np.full(self.num_envs, PASS)

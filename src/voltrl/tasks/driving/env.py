@@ -134,10 +134,7 @@ class DrivingEnv(BatchedEnv):
         self._look_again(scenes)
 
     def rewind(self, total_envs: int) -> None:
-        if self._supply.in_order:
-            self._supply.rewind(total_envs)
-            # So that the coming reset also replaces episodes that have not begun.
-            self.episode_steps.clamp_(min=1)
+        self._supply.rewind(total_envs)
 
     def render(self) -> np.ndarray:
         episode = self.episodes[0]

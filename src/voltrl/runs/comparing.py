@@ -185,10 +185,9 @@ def _read(folder: Path, record: RunRecord, metric: str) -> tuple[Run, list[str]]
         raise SetupError(
             f"{file} has the status {status!r:.30}. Make it one of {', '.join(_STATUSES)}."
         )
-    goal = settings.get("stop_at_score")
-    stopped = summary.get("stopped_by") == "stop_at_score" and isinstance(goal, int | float)
+    bar, stopped = settings.get("stop_at_score"), summary.get("stopped_by") == "stop_at_score"
+    goal = bar if stopped and metric == "eval/score" and isinstance(bar, int | float) else None
     columns, logged, diverged = read_metric(folder / "metrics.csv", metric, status == "finished")
-    goal = goal if stopped and metric == "eval/score" else None
     return Run(folder, settings, machine, "failed" if diverged else status, goal, logged), columns
 
 

@@ -60,7 +60,8 @@ def evaluate(
     if env is None and own is None and isinstance(source, Policy):
         raise SetupError("Only a run knows its environment. Call evaluate(policy, env).")
     with own_streams():
-        if not isinstance(policy := source, Policy):
+        policy = source
+        if not isinstance(source, Policy):
             policy = policy_from(read_checkpoint(source), trust or named)
         run, own = policy.run_settings, own or TRAINED_ON.get(policy)
         stored = run.get("env", {"class_path": "", "init_args": {}, "lost": []})

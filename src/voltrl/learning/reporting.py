@@ -97,19 +97,20 @@ class Reporting(LightningModule):
                 progress.confirmed_score = self._confirm(self.stop_at_score, len(played))
             if progress.confirmed_score is not None or self._is_ending:
                 # The episodes that have decided whether to stop are biased by that decision.
-                confirming = confirming_episodes(self.data.evaluation)
-                count = max(confirming // 2, self.data.evaluation.episodes)
-                metrics = self.evaluate_afresh(count, len(played) + confirming)
+                metrics = self.evaluate_afresh()
         self._log_evaluation(metrics)
         progress.eval_score, progress.eval_env_steps = metrics["score"], progress.env_steps
 
-    def evaluate_afresh(self, episodes: int, after: int) -> dict[str, float]:
-        """The metrics of episodes that take part in no decision. Every rank must ask for them.
-
-        In a fixed list of episodes, they come `after` so many.
-        """
+    def evaluate_afresh(self) -> dict[str, float]:
+        """The metrics of episodes that take part in no decision. Every rank must ask for them."""
+        settings, stops = self.data.evaluation, self.stop_at_score is not None
+        confirming = confirming_episodes(settings) if stops else 0
+        count, place = (
+            max(confirming // 2, settings.episodes),
+            Place(settings.episodes + confirming),
+        )
         with self.without_autocast():
-            return self._summary(_of_all_ranks(self.data.evaluate_afresh(episodes, Place(after))))
+            return self._summary(_of_all_ranks(self.data.evaluate_afresh(count, place)))
 
     def test_step(self, episodes: TensorDict, batch_idx: int) -> None:
         self._report("test", episodes)

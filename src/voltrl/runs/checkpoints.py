@@ -173,11 +173,15 @@ def _unscored(path: str) -> str:
 
 
 def _fresh_score(trainer: Trainer, algorithm: Algorithm, path: str) -> float:
+    progress = algorithm.progress
+    if progress.confirmed_score is not None and _unscored(path) == f"best-{progress.env_steps}":
+        # The run has stopped on these weights, and has just scored them on new episodes.
+        return cast(float, progress.eval_score)
     # Other machines may not see the first rank's folder.
     weights = policy_weights(read_checkpoint(path)) if trainer.is_global_zero else {}
-    latest, episodes = snapshot(algorithm.policy), algorithm.data.evaluation.episodes
+    latest = snapshot(algorithm.policy)
     algorithm.policy.load_state_dict(trainer.strategy.broadcast(weights))
     try:
-        return algorithm.evaluate_afresh(episodes, after=episodes)["score"]
+        return algorithm.evaluate_afresh()["score"]
     finally:
         algorithm.policy.load_state_dict(latest)

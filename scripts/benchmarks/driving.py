@@ -44,7 +44,6 @@ def real_driving(options: argparse.Namespace) -> Iterator[Result]:
         yield Result("Real scenes", f"not run: {folder} is missing")
         return
     settings = ("algo=rmappo", "env=driving", f"env.scenes='{folder}'", "max_seconds=600")
-    settings += ("env.hold_out=false",)
     each = [
         (
             run.steps,
@@ -52,7 +51,7 @@ def real_driving(options: argparse.Namespace) -> Iterator[Result]:
             run.evaluate(1, f"env.scenes='{folder / 'unseen'}'"),
             run.evaluate(64, "env.scenes=null"),
         )
-        for run in runs(options.seeds, *settings)
+        for run in runs(options.seeds, *settings, "env.hold_out=false")
     ]
     steps, trained_on, unseen, generated = zip(*each, strict=True)
     yield Result("Real scenes: steps", spread(steps, ",.0f"))

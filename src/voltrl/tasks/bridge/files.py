@@ -150,7 +150,7 @@ def _pgx_deals(path: Path) -> np.ndarray:
 
 def _check_footer(footer: bytes, path: Path) -> None:
     """A file that Pgx has written has none."""
-    found = None if footer else {}
+    found: object = None if footer else {}
     with suppress(ValueError):
         found = json.loads(footer)
     if not isinstance(found, dict):

@@ -38,6 +38,9 @@ class _Loader(yaml.CSafeLoader):
     YAML's own rules would take 1e-3 for text, 010 for 8, and the later of two equal keys.
     """
 
+    def text(self, node: yaml.ScalarNode) -> str:
+        return str(self.construct_scalar(node))
+
     def entries(self, node: yaml.MappingNode) -> dict[str, _Entry]:
         seen = set()
         for key, _ in node.value:
@@ -54,7 +57,7 @@ class _Loader(yaml.CSafeLoader):
 
 _Loader.add_constructor("tag:yaml.org,2002:map", _Loader.entries)
 for _kind in ("int", "float", "bool", "timestamp"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.construct_yaml_str)
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.text)
 
 
 def read_world(path: Path, defaults: Path | None = None) -> World:
@@ -110,8 +113,8 @@ def _read_folder(folder: Traversable, named: Path | None) -> World:
     usual = dict(_numbers(default, common, _REGIONAL_MAP, REGIONAL)) if has_usual else {}
     rows = []
     for file in regions:
-        own = _numbers(file, _load(file, (_REGIONAL_MAP,)), _REGIONAL_MAP, REGIONAL)
-        rows.append(usual | dict(own))
+        given = _numbers(file, _load(file, (_REGIONAL_MAP,)), _REGIONAL_MAP, REGIONAL)
+        rows.append(usual | dict(given))
         _require_all(file, rows[-1], REGIONAL, f"its {_REGIONAL_MAP}, or to that of {default.name}")
     values |= {name: np.array([row[name] for row in rows]) for name in REGIONAL}
     return World(values, synthetic=_SYNTHETIC in common and common[_SYNTHETIC].value == "true")

@@ -223,8 +223,8 @@ def test_every_evaluation_plays_the_same_boards_however_it_is_shared_out():
         return sorted(evaluator.play(policy, episodes)["imps"].tolist())
 
     whole = Evaluator(env, range(10), EvalSettings())
-    halves = [Evaluator(env, seeds, EvalSettings(), 10) for seeds in (range(5), range(5, 10))]
-    shared_out = sorted(result for half in halves for result in results(half, 20))
+    halves = [Evaluator(env, range(n, n + 5), EvalSettings(), 10, n) for n in (0, 5)]
+    shared_out = sorted(result for half in halves for result in results(half, 40))
     assert results(whole, 40) == results(whole, 40) == shared_out
 
 

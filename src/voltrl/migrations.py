@@ -48,6 +48,7 @@ def upgrade(kind: Kind, data: Data) -> Data:
 # Checkpoints
 
 _ENVS_THAT_IGNORED_MASKS = ("GymSettings", "MujocoSettings", "EnvPoolSettings", "ProcgenSettings")
+_DRIVING = ("DrivingSettings", "NocturneSettings")
 _ALGO_DEFAULTS_OF_FORMAT_1 = {
     "optimizer": "adam",
     "lr": 3e-4,
@@ -80,7 +81,11 @@ def _checkpoint_2_to_3(checkpoint: Data) -> None:
     policy["env_spec"] = policy.pop("layout")
     policy["rescale_inputs"] = policy["settings"].pop("rescale_inputs")
     _rename(checkpoint.get("callbacks", {}), {"Usage": "PerfMonitor", "Records": "RunSummary"})
+    _name_evaluation_data(checkpoint["voltrl"]["env"])
+    progress = checkpoint["voltrl"]["progress"]
+    progress["confirmed_score"] = progress["eval_score"]
     for rank in _ranks_in(checkpoint):
+        _restore_auto_interval((rank["evaluator"] or {}).get("settings", {}))
         rank["collector"] = collector = rank.pop("source")
         rank.setdefault("calls", [])
         if collector:
@@ -89,6 +94,24 @@ def _checkpoint_2_to_3(checkpoint: Data) -> None:
             _rename(collector, names | {"tally": "episode_stats"})
             for key in names.values():
                 _rename_step_keys(collector[key])
+
+
+def _name_evaluation_data(env: Data) -> None:
+    """A checkpoint has evaluation's settings, which now say what they were derived from."""
+    settings, name = env["init_args"], env["class_path"].removeprefix("voltrl.settings.")
+    if name.endswith(_DRIVING):
+        settings["evaluating"] = True
+    if name == "BridgeSettings":
+        settings["halved_deals"], settings["eval_deals"] = settings.get("eval_deals"), None
+    # A submission holds its whole world, but also named its author's default.yml.
+    if name == "RiceSettings" and settings.get("regions") == "<archive>":
+        settings["region_defaults"] = None
+
+
+def _restore_auto_interval(evaluation: Data, prefix: str = "") -> None:
+    """The default interval was this number, which stood for what `auto` does now."""
+    if evaluation.get(f"{prefix}every_steps") == 50_000:
+        evaluation[f"{prefix}every_steps"] = "auto"
 
 
 def _keep_uncorrected_returns(algo: Data, prefix: str = "") -> None:
@@ -137,9 +160,19 @@ def _run_1_to_2(run: Data) -> None:
     if run["summary"]:
         run["summary"]["origins"] = origins
     upgrade_config(run["config"])
+    _restore_auto_interval(_section(run["config"], "data", "eval"))
     if defaults := run["defaults"]:
-        defaults["plain"].pop("policy.rescale_inputs", None)
-        _keep_uncorrected_returns(defaults["plain"], "algo.")
+        _upgrade_defaults(defaults)
+
+
+def _upgrade_defaults(defaults: Data) -> None:
+    """Those that a run of format 1 began with get the settings that have come since."""
+    plain = defaults["plain"]
+    plain.pop("policy.rescale_inputs", None)
+    _keep_uncorrected_returns(plain, "algo.")
+    _restore_auto_interval(plain, "eval.")
+    if defaults["classes"][-1] in ("BridgeSettings", *_DRIVING):
+        plain.setdefault("env.hold_out", False)
 
 
 def _replace_digests(tree: Any) -> list[str]:
@@ -184,12 +217,14 @@ def unrecorded_defaults(classes: list[str], task: str, env_id: Any, groups: Iter
     plain = table["plain"]["common"]
     for name in classes:
         plain |= table["plain"].get(name, {})
-    return {
+    defaults = {
         "classes": classes,
         "plain": plain,
         "tuned": table["tuned"].get(task, {}) | table["tuned"].get(f"{task}/{env_id}", {}),
         "groups": {name: table["groups"][name] for name in groups if name in table["groups"]},
     }
+    _upgrade_defaults(defaults)
+    return defaults
 
 
 # Replay

@@ -244,3 +244,14 @@ def test_experiments_are_described_apart_and_their_seeds_alike():
     assert found == {"callbacks": "Levels(levels=[1, 2])"}
     gymnasium.register("Wage-v0", Cue, kwargs={"pay": 5})
     assert origins({"env.id": "Wage-v0"}, []) == {"env.id (registration)": "pay=5"}
+
+
+def test_an_opponent_named_as_latest_stays_the_same_when_the_run_continues():
+    game, model = "pettingzoo.classic.tictactoe_v3", {"registry.name": "rival", "env.rival": None}
+    against = {"env.opponents": ["rival@latest"], "env.rival": None}
+    for seed, steps in enumerate((16, 32)):
+        call(game, settings=model, seed=seed)
+        run = call(game, steps, against, run_dir="run")
+    assert steps_logged(run.dir) == [16, 32]
+    assert "rival@1" in (run.dir / "config.yaml").read_text()
+    assert run.env.opponents == [str(Path("model_registry/rival/1/model.ckpt").absolute())]

@@ -31,6 +31,7 @@ from voltrl.runs.folder import (
     forbidden_changes,
     holds_work,
     leaving_no_empty_folders,
+    stored_settings,
 )
 from voltrl.runs.origins import origins
 from voltrl.runs.placing import Place, place_run
@@ -40,9 +41,9 @@ from voltrl.runs.training import AlreadyFinished, Training, command_line, say, t
 from voltrl.runs.warm_start import inherited_settings
 from voltrl.settings import EnvSettings, SetupError
 from voltrl.settings.checks import require_numbers
-from voltrl.settings.defaults import flatten
+from voltrl.settings.defaults import Flat, flatten
 from voltrl.settings.importing import as_recorded, class_path
-from voltrl.settings.references import REGISTRY_VARIABLE
+from voltrl.settings.references import REGISTRY_VARIABLE, with_version
 from voltrl.settings.run import RunSettings
 
 
@@ -137,7 +138,7 @@ def _folder_at(place: Place, parser: Parser) -> RunFolder:
     inherited = {} if holds_work(path) else inherited_settings(parser.dumped, command)
     # As the run's own defaults, so that it continues even once its source has gone.
     defaults = replace(defaults, plain=defaults.plain | inherited, tuned=defaults.tuned | inherited)
-    if changed := kept | inherited:
+    if changed := kept | inherited | _numbered_players(today, path):
         parser.change(changed)
     _announce("Tuned settings (tuned=none turns them off)", command.tuned_in(today | changed))
     _announce("From init_from it has", inherited)
@@ -146,6 +147,14 @@ def _folder_at(place: Place, parser: Parser) -> RunFolder:
     folder.slurm_job = place.slurm_job
     folder.keeps_defaults = holds_work(path) and not command.tuned_family
     return folder
+
+
+def _numbered_players(settings: Flat, folder: Path) -> Flat:
+    """An opponent or a teacher that is named as `@latest` stays the same for the whole run."""
+    stored = stored_settings(folder) if holds_work(folder) else {}
+    keys = (key for key in settings if key == "teacher" or key.rpartition(".")[0] == "env")
+    numbered = {key: with_version(settings[key], stored.get(key)) for key in keys}
+    return {key: value for key, value in numbered.items() if value != settings[key]}
 
 
 def _announce(heading: str, settings: dict[str, Any]) -> None:

@@ -17,9 +17,9 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 
+from voltrl.data.base import EnvDataModule
 from voltrl.policies.policy import Policy
 from voltrl.policies.stored import policy_weights, read_checkpoint
-from voltrl.settings import EnvSettings
 from voltrl.settings.defaults import Flat, texts
 from voltrl.settings.importing import given_object
 from voltrl.settings.objects import original
@@ -46,9 +46,9 @@ def origins(settings: Flat, callbacks: Iterable[Callback]) -> dict[str, str]:
     return found
 
 
-def contents(env: EnvSettings) -> dict[str, str]:
-    """A digest of each file or folder that the environment reads."""
-    return {f"{key} (content)": digest for key, digest in env.fingerprints().items()}
+def contents(data: EnvDataModule) -> dict[str, str]:
+    """A digest of each file or folder that the environment or a player is read from."""
+    return {f"{key} (content)": digest for key, digest in data.fingerprints().items()}
 
 
 def starting_weights(init_from: str | None) -> dict[str, str]:

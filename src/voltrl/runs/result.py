@@ -6,6 +6,7 @@ from io import BytesIO
 from pathlib import Path
 from typing import Any
 
+from voltrl.evaluation.measuring import TRAINED_ON
 from voltrl.policies.policy import Policy
 from voltrl.runs import comparing
 from voltrl.settings import EnvSettings
@@ -17,10 +18,13 @@ class Run:
 
     dir: Path
     score: float | None
-    """That of the last evaluation."""
+    """That of the last evaluation, whose episodes took no part in deciding when to stop."""
     policy: Policy = field(repr=False)
     env: EnvSettings = field(repr=False)
     """What it was trained on, which `voltrl.evaluate` plays unless it is given another."""
+
+    def __post_init__(self) -> None:
+        TRAINED_ON[self.policy] = self.env
 
     def __fspath__(self) -> str:
         return os.fspath(self.dir)

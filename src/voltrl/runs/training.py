@@ -73,7 +73,7 @@ def train(training: Training, startup_seconds: float) -> None:
         algorithm.compiles = run.compile
         budget = Budget(**{name: getattr(run, name) for name in BUDGETS})
         budget.add_seconds(startup_seconds)
-        folder.add_contents(origins.contents(data.env))
+        folder.add_contents(origins.contents(data))
         folder.add_origins(training.origins, origins.CALLBACKS)
         if folder.last_checkpoint.exists():
             checkpoint = read_checkpoint(folder.path)

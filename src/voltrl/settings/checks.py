@@ -1,14 +1,10 @@
 """The error that users see, and the checks that most settings share."""
 
-import logging
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
-from functools import cache
 from typing import Any
 
 from voltrl.settings.defaults import scalars
-
-_log = logging.getLogger(__name__)
 
 
 class SetupError(ValueError):
@@ -36,16 +32,6 @@ def unreadable(path: object, error: OSError) -> SetupError:
 
 def not_utf8(path: object) -> SetupError:
     return SetupError(f"{path} is not UTF-8 text. Save it as UTF-8.")
-
-
-@cache
-def warn_about_input(text: str) -> None:
-    """Once, for a file that is read whole. The learner reads it before any worker does."""
-    _log.warning("Warning: %s", text)
-
-
-def leave_warnings_to_the_learner() -> None:
-    _log.disabled = True
 
 
 def require_numbers(settings: Mapping[str, Any]) -> None:

@@ -18,7 +18,6 @@ Entries = list
 GIVEN: dict[str, Any] = {}
 """The program's own objects, under the names that `objects.name_of` has given them."""
 _TAG = re.compile(r"#([0-9a-f]{8}|object)(?=>?$)")
-DIGEST = _TAG
 
 _FIX = "Write it as module.Name, and run from a folder where that module can be imported."
 

@@ -6,7 +6,6 @@ name is valid in this process and its workers, and says nothing about the object
 
 import os
 import uuid
-from contextlib import nullcontext
 from types import FunctionType
 from typing import Any
 
@@ -77,6 +76,3 @@ def _is_found_by_name(value: Any) -> bool:
     if not isinstance(value, type | FunctionType) or "<" in value.__qualname__:
         return False
     return find_object(f"{value.__module__}:{value.__qualname__}") is value
-
-
-keeping_names = nullcontext

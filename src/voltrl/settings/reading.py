@@ -73,7 +73,7 @@ def upgraded(kind: migrations.Kind, data: dict[str, Any], source: object) -> dic
         return migrations.upgrade(kind, data)
     except migrations.NewerFormat as error:
         raise SetupError(f"{source} {error}. Upgrade voltrl.") from error
-    except (KeyError, TypeError, AttributeError) as error:
+    except (LookupError, TypeError, AttributeError) as error:
         raise SetupError(f"{source} is damaged ({error!r:.60}). Restore it.") from error
 
 

@@ -51,6 +51,19 @@ def locate(run: str | os.PathLike[str]) -> Path:
     return registry / name / number / MODEL_FILE
 
 
+def with_version(name: Any, stored: Any) -> Any:
+    """`name@latest` with the number of the `stored` name, or else with today's; or a list."""
+    if isinstance(name, list):
+        earlier = stored if isinstance(stored, list) else []
+        return [
+            with_version(*pair) for pair in zip(name, [*earlier, *[None] * len(name)], strict=False)
+        ]
+    model, _, version = str(name).rpartition("@")
+    if version.lower() != "latest" or not model or Path(name).exists():
+        return name
+    return stored if str(stored).startswith(f"{model}@") else f"{model}@{locate(name).parent.name}"
+
+
 def absolute(path: str | None) -> str | None:
     """For a setting that names a file, so that a checkpoint finds it from any folder."""
     return path and str(Path(path).expanduser().absolute())

@@ -15,7 +15,6 @@ from voltrl.collectors.rollouts import Collector
 from voltrl.collectors.workers.shipping import Shipped
 from voltrl.policies.stored import blank_cpu_policy
 from voltrl.settings import SetupError
-from voltrl.settings.checks import leave_warnings_to_the_learner
 
 CollectorFactory = Callable[..., Collector]
 Weights = dict[str, np.ndarray]
@@ -43,7 +42,6 @@ class RolloutWorker:
         faulthandler.enable(_STANDARD_ERROR)
         torch.set_num_threads(1)
         reuse_freed_memory()
-        leave_warnings_to_the_learner()
         self._kept: dict[str, Any] = {}
         self._job: Iterator[Any] | None = None
 

@@ -17,6 +17,7 @@ from voltrl.envs.adapting import group_by_spaces
 from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.envs.env_spec import AgentGroup, EnvSpec
 from voltrl.envs.placing import device_argument
+from voltrl.envs.streams import own_arguments, reseed_makers
 from voltrl.settings import SetupError, VmasSettings
 from voltrl.settings.checks import suggest
 from voltrl.settings.importing import import_class
@@ -28,10 +29,11 @@ class VmasEnv(BatchedEnv):
     steps_per_second = 10
 
     def __init__(self, settings: VmasSettings, seeds: Sequence[int]) -> None:
-        options = device_argument(vmas.make_env) | settings.kwargs
+        options = device_argument(vmas.make_env) | own_arguments(settings.kwargs)
+        reseed_makers([scenario := _scenario(settings.id), options], seeds[0])
         with _keeping_the_gpus_stream(torch.device(options.get("device", "cpu"))):
             world = vmas.make_env(
-                _scenario(settings.id),
+                scenario,
                 len(seeds),
                 continuous_actions=settings.continuous_actions,
                 seed=seeds[0],

@@ -11,6 +11,7 @@ from tiny_envs import BEST_ACTIONS
 import voltrl
 from voltrl.algorithms.dqn.settings import DQNSettings
 from voltrl.learning.off_policy import TransitionBatch
+from voltrl.objectives.advantages import traced_target
 from voltrl.settings import PettingZooSettings
 
 pytestmark = pytest.mark.slow
@@ -70,6 +71,16 @@ def test_it_learns_to_beat_an_opponent():
     settings = {"replay.updates_per_step": 0.125, "policy.hidden": [64], "eval.episodes": 100}
     # Random play scores 0.
     assert replaying(game, "dqn", 1200, settings | {"algo.epsilon_steps": 4000}).score > 0.6
+
+
+def test_a_trace_blends_the_corrected_rewards_with_the_best_value():
+    reward, valid = torch.tensor([[1.0, -4, 8]] * 2), torch.tensor([[1, 1, 1], [1, 1, 0]]).bool()
+    between = (torch.tensor([x] * 2) for x in ([6.0, 2.0], [4.0, 1e30], [0.5, 0.0]))
+    best, shortfall, trace = between
+    shortfall[0, 1], terminated = 9, torch.tensor([False, True])
+    found = traced_target(reward, valid, terminated, torch.ones(2), 0.5, (best, shortfall, trace))
+    # Half ends at the value 6. The other half earns -4 + 4, and then ends at 2, or is terminated.
+    assert found.tolist() == [1 + 0.5 * (3 + 0.5 * 0.5 * 2), 1 + 0.5 * 3]
 
 
 class Gamble(gymnasium.Env):

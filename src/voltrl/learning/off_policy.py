@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
 from voltrl.data.base import EnvDataModule
 from voltrl.data.transitions import TransitionDataModule, TransitionRollout
@@ -56,10 +55,6 @@ class TransitionBatch(NamedTuple):
 
     def td_target(self, next_value: Tensor, gamma: float) -> Tensor:
         return n_step_target(self.reward, self.valid, self.terminated, next_value, gamma)
-
-    def with_bonus(self, bonus: Tensor) -> "TransitionBatch":
-        """With a number for each step of `between` added to that step's reward."""
-        return self._replace(reward=self.reward + pad(bonus.view(len(self.reward), -1), (1, 0)))
 
 
 class OffPolicyAlgorithm(GradientAlgorithm):
@@ -144,7 +139,7 @@ class OffPolicyAlgorithm(GradientAlgorithm):
         with self.without_autocast():
             self.update_normalizers(self.make_batches(rollout.groups))
             updates = rollout.updates if self.warmed_up else 0
-            if updates and self.unmatched_rewards:
+            if updates and self.unmatched_rewards and self.algo.normalize_rewards:
                 self._match_rewards()
             with PriorityUpdates() as self._priorities:
                 for _ in range(updates):
@@ -164,12 +159,12 @@ class OffPolicyAlgorithm(GradientAlgorithm):
 
     def update_normalizers(self, groups: list[TrainBatch]) -> None:
         super().update_normalizers(groups)
-        for batch in groups if self.algo.normalize_rewards else ():
+        for batch in groups:
             reward = self._clipped(batch.at_decisions(batch.steps["reward"])).double()
             rewards = self.networks[batch.group].rewards
             scale = rewards.scale.clone()
             rewards.update(moments_of(reward, pooled=True))
-            if batch.group in self.unmatched_rewards:
+            if batch.group in self.unmatched_rewards or not self.algo.normalize_rewards:
                 rewards.scale.copy_(scale)
 
     def update_needs(self, data: EnvDataModule, size: PolicySize) -> list[Need]:

@@ -60,6 +60,29 @@ def n_step_target(
     return torch.addmv(later, reward.where(valid, 0), discounts[:-1].to(reward.dtype))
 
 
+def traced_target(
+    reward: Tensor,
+    valid: Tensor,
+    terminated: Tensor,
+    value: Tensor,
+    gamma: float,
+    between: tuple[Tensor, Tensor, Tensor],
+) -> Tensor:
+    """`n_step_target` for the greedy policy, from another's actions (arXiv:1606.02647, eq. 3).
+
+    Args:
+        between: three of [batch, n - 1], for the steps after the first: the best action's value,
+            the taken one's shortfall from that, and the trace. At a trace of 0 the sum ends with
+            that value. At 1 it goes on, and the shortfall is added back to the reward.
+    """
+    later = valid[:, 1:]
+    best, shortfall = (part.where(later, 0) for part in between[:2])
+    reach = pad(between[2].where(later, 1).cumprod(1), (1, 0), value=1)
+    ended = (reach[:, :-1] - reach[:, 1:]) * best
+    reward = reach * (reward + pad(shortfall, (1, 0))) + pad(ended, (1, 0))
+    return n_step_target(reward, valid, terminated, reach[:, -1] * value, gamma)
+
+
 def _td_errors(
     reward: Tensor, value: Tensor, terminated: Tensor, valid: Tensor, gamma: float
 ) -> tuple[Tensor, Tensor]:

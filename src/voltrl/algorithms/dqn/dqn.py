@@ -13,9 +13,14 @@ from voltrl.data.transitions import TransitionRollout
 from voltrl.learning.fine_tuning import Pretrained
 from voltrl.learning.off_policy import OffPolicyAlgorithm, StepsBetween, TransitionBatch
 from voltrl.objectives import losses
+from voltrl.objectives.advantages import traced_target
 from voltrl.settings import SetupError
 from voltrl.settings.defaults import Flat
 from voltrl.settings.policy import OffPolicyNetworkSettings
+
+# A target's sum fades out at an action that loses this many typical rewards. Adding back a larger
+# loss brings errors that inflate the values, and ending at every small one slows learning.
+_LARGEST_SHORTFALL = 2
 
 
 class DQN(OffPolicyAlgorithm):
@@ -42,17 +47,26 @@ class DQN(OffPolicyAlgorithm):
         algo, critic = self.algo, batch.network.critic
         with torch.no_grad():
             chooser = critic if algo.double else batch.target
-            if (between := batch.between) is not None:
-                # The action gap has widened each shortfall by the inverse of this factor.
-                batch = batch.with_bonus((1 - algo.action_gap) * _shortfall(batch.target, between))
             best = chooser(batch.next_inputs, batch.next_mask).argmax(2)
-            target = batch.td_target(_chosen(batch.target(batch.next_inputs), best), algo.gamma)
+            target = self._target(batch, _chosen(batch.target(batch.next_inputs), best))
             if algo.action_gap:
-                target -= algo.action_gap * _shortfall(batch.target, batch)
+                target -= algo.action_gap * _best_and_shortfall(batch.target, batch)[1]
         q = _chosen(critic(batch.inputs), batch.raw_action)
         loss = losses.value_loss(q, q, target, None, algo.huber_delta)
         self.record(value_loss=loss, q=q / batch.network.rewards.scale)
         return (batch.weights * loss).mean(), (q - target).abs()
+
+    def _target(self, batch: TransitionBatch, next_value: Tensor) -> Tensor:
+        if batch.between is None:
+            return batch.td_target(next_value, self.algo.gamma)
+        found = _best_and_shortfall(batch.target, batch.between)
+        best, widened = (part.view(len(next_value), -1) for part in found)
+        # The action gap has widened each shortfall by the inverse of this factor.
+        shortfall, rewards = (1 - self.algo.action_gap) * widened, batch.network.rewards
+        limit = (_LARGEST_SHORTFALL * rewards.root_mean_square * rewards.scale).float()
+        trace = (1 - shortfall / limit.clamp(min=1e-30)).clamp(min=0)
+        outcome = (batch.reward, batch.valid, batch.terminated, next_value)
+        return traced_target(*outcome, self.algo.gamma, (best, shortfall, trace))
 
     @property
     def reads_steps_between(self) -> bool:
@@ -93,10 +107,13 @@ class DQN(OffPolicyAlgorithm):
             network.get_buffer("epsilon").fill_(float(self._epsilon()))
 
 
-def _shortfall(critic: nn.Module, steps: TransitionBatch | StepsBetween) -> Tensor:
-    """By how much the value of each step's action is below that of the best allowed one."""
+def _best_and_shortfall(
+    critic: nn.Module, steps: TransitionBatch | StepsBetween
+) -> tuple[Tensor, Tensor]:
+    """The value of each step's best allowed action, and how far the taken one's is below it."""
     q = critic(steps.inputs, steps.mask)
-    return q.amax(2).mean(1) - _chosen(q, steps.raw_action)
+    best = q.amax(2).mean(1)
+    return best, best - _chosen(q, steps.raw_action)
 
 
 def _chosen(q: Tensor, raw_action: Tensor) -> Tensor:

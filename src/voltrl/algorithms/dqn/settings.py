@@ -21,8 +21,8 @@ class DQNSettings(OffPolicySettings):
     dueling: bool = True
     """An action's value is the state's value plus the action's advantage over the mean."""
     correct_returns: bool = True
-    """Add to each later reward of a target what its action lost against the best one. Otherwise
-    values include the cost of exploring, and the greedy policy is too careful.
+    """Correct a target's later rewards for actions that were not the best. Otherwise values include
+    the cost of exploring, and the greedy policy is too careful.
     """
     action_gap: Annotated[float, Range(at_least=0, at_most=0.99)] = 0.8
     """Lower a target by this share of its action's shortfall from the best (arXiv:1512.04860).

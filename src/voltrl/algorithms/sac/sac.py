@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 from torch.optim import Optimizer
 
 from voltrl.algorithms.sac.network import SoftActorCritic
@@ -46,7 +47,8 @@ class SAC(OffPolicyAlgorithm):
     def compute_loss(self, batch: TransitionBatch) -> tuple[Tensor, Tensor]:
         if (between := batch.between) is not None:
             arguments = (batch.network, between.inputs, self._noise(between))
-            batch = batch.with_bonus(self.compiled(self.entropy_bonus)(*arguments))
+            bonus = self.compiled(self.entropy_bonus)(*arguments).view(len(batch.reward), -1)
+            batch = batch._replace(reward=batch.reward + pad(bonus, (1, 0)))
         loss, error, features = self.compiled(self.critic_loss)(batch, self._noise(batch))
         if self._actor_learns:
             with _frozen(batch.network.critic):

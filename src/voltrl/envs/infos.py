@@ -52,7 +52,7 @@ class InfoStats:
             return
         self._batches[agent] = infos
         for env in np.flatnonzero(np.broadcast_to(stepped, len(self._last))) if self.summed else ():
-            self._add(env, agent, self._of_the_step(infos, env))
+            self._add(int(env), agent, self._of_the_step(infos, int(env)))
 
     def download_with(self, done: torch.Tensor) -> torch.Tensor:
         """Bring these flags to the host, and in the same copy the step's figures from a device."""

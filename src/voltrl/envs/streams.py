@@ -122,7 +122,8 @@ def _generators(root: Any, skips: Callable[[Any], bool], shared: bool = True) ->
     while waiting:
         value = waiting.pop()
         # By type, since a proxy may run code to answer `isinstance`.
-        if id(value) in seen or _is_closed(kind := type(value)) or skips(value):
+        kind: Any = type(value)
+        if id(value) in seen or _is_closed(kind) or skips(value):
             continue
         seen[id(value)] = value
         if issubclass(kind, kinds):

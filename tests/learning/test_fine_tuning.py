@@ -8,6 +8,7 @@ from gymnasium.spaces import Box, Discrete
 from lightning.pytorch import Trainer
 
 import voltrl
+from voltrl.learning.fine_tuning import Pretrained
 from voltrl.objectives.moments import moments_of
 from voltrl.policies.normalizers import ScaleFreeNormalizer, VirtualBatchNorm
 from voltrl.settings import (
@@ -171,3 +172,11 @@ def test_an_encoder_of_ones_own_must_be_named_unless_it_is_in_memory():
     for folder, settings, source in [("a", own, "first"), ("b", {}, first.policy)]:
         tuned = learn(Aim(), "ppo", folder, settings=settings, init_from=source)
         assert tuned.policy.settings.encoder == "tiny_parts.Plain"
+
+
+def test_a_source_sets_only_the_arguments_of_the_network():
+    arguments = {"dueling": False, "extensions": ["stranger.Code"]}
+    defaults = voltrl.DQN.fine_tuning_defaults(
+        Pretrained("", {}, {"network_args": arguments}, None)
+    )
+    assert {key: x for key, x in defaults.items() if "algo." in key} == {"algo.dueling": False}

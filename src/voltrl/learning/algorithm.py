@@ -124,7 +124,7 @@ class Algorithm(Reporting):
     @classmethod
     def fine_tuning_defaults(cls, source: Pretrained) -> Flat:
         """The settings that replace the defaults, and the source's own, in a start from it."""
-        arguments = source.description.get("network_args", {})
+        arguments = source.arguments_for(cls.network_class)
         own = {f"algo.{name}": value for name, value in arguments.items()}
         return own | {"policy.initial_std": None, "policy.normalizer_warmup_steps": 0}
 

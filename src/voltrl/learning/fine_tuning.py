@@ -1,5 +1,6 @@
 """A trained policy as the start of new training."""
 
+import inspect
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
@@ -47,6 +48,11 @@ class Pretrained(NamedTuple):
     @property
     def settings(self) -> PolicySettings:
         return stored_policy_settings(self.description)
+
+    def arguments_for(self, network: type[Network]) -> dict[str, Any]:
+        """Its `network_args` that this class takes. Others could name any setting, and so code."""
+        names = inspect.signature(network).parameters
+        return {k: v for k, v in self.description.get("network_args", {}).items() if k in names}
 
     def require_network(self, needed: type[Network], algorithm: str) -> None:
         """Refuse the network of another family of algorithms."""

@@ -21,10 +21,9 @@ def algorithm_from(cls: Any, checkpoint: Checkpoint, trust: bool, arguments: dic
     changes = inherited(cls, checkpoint, "policy", arguments.get("policy")) | given
     arguments["policy"] = replace(stored_policy_settings(stored["policy"]), **changes)
     if (algo := arguments.get("algo")) is not None:
-        Pretrained.of("This checkpoint", checkpoint).require_network(
-            cls.network_class, cls.__name__
-        )
-        shape = stored["policy"].get("network_args", {})
+        source = Pretrained.of("This checkpoint", checkpoint)
+        source.require_network(cls.network_class, cls.__name__)
+        shape = source.arguments_for(cls.network_class)
         unset = shape.keys() & vars(algo).keys() - _given(algo).keys()
         arguments["algo"] = replace(algo, **{name: shape[name] for name in unset})
     elif "algo" in stored:

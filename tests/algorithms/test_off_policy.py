@@ -244,13 +244,3 @@ def test_a_plain_trainer_gets_the_algorithms_own_defaults_and_loads_its_checkpoi
     loaded = voltrl.SAC.load_from_checkpoint("model.ckpt")
     assert loaded.algo.gamma == 0.5
     assert loaded.policy.value(np.ones(1)) == model.policy.value(np.ones(1)) != 0
-
-
-def test_sacs_value_has_the_entropy_bonus_of_every_step_that_a_target_sums():
-    settings = {"env.max_episode_steps": 5, "env.kwargs.continuous": True, "algo.tau": 1.0}
-    settings |= {"algo.gamma": 0.8, "algo.n_step": 3, "algo.normalize_rewards": False}
-    settings |= {"algo.initial_temperature": 1.0, "algo.temperature_lr": 0}
-    run = replaying("tiny_envs:Constant-v0", "sac", 300, settings)
-    # The action is free, so its entropy is the most that a squashed Gaussian has, which is 0.68.
-    # With the bonus of only the step that is bootstrapped from, this would be about 6.
-    assert run.policy.value(np.ones(1)) == pytest.approx((1 + 0.8 * 0.68) / 0.2, abs=0.15)

@@ -35,9 +35,10 @@ def test_the_entropy_settles_on_its_target_around_the_best_action(target):
     assert run.policy.predict(seen[0])[0] == pytest.approx([0.25, -25], rel=0.1)
 
 
-def test_a_value_includes_the_entropy_that_is_still_to_come():
+@pytest.mark.parametrize("n_step", [1, 3])
+def test_a_value_includes_the_entropy_that_is_still_to_come(n_step):
     settings = {"env.kwargs.continuous": True, "algo.gamma": 0.5, "algo.tau": 0.5}
-    settings |= {"algo.initial_temperature": 1, "algo.temperature_lr": 0, "algo.n_step": 1}
+    settings |= {"algo.initial_temperature": 1, "algo.temperature_lr": 0, "algo.n_step": n_step}
     settings |= {"algo.normalize_rewards": False, "env.max_episode_steps": 5}
     run = replaying("tiny_envs:Constant-v0", "sac", 300, settings)
     # The widest that a squashed normal gets is an entropy of 0.68.

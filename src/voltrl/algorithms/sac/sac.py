@@ -172,7 +172,7 @@ class SAC(OffPolicyAlgorithm):
 
     @property
     def reads_steps_between(self) -> bool:
-        return True
+        return self.algo.correct_returns
 
     @property
     def noise_correlation(self) -> NoiseCorrelation:

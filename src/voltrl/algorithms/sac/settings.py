@@ -45,6 +45,8 @@ class SACSettings(OffPolicySettings):
     family = "sac"
 
     n_step: int = 2
+    correct_returns: bool = True
+    """Add the entropy bonus to each of a target's later rewards, as the soft return has it."""
     critic_form: CriticForm = "mlp"
     """`mlp` is made as the actor is. `crossq` has batch norm and no target network, and `simba` has
     a residual block for each width.

@@ -16,7 +16,14 @@ from benchmarks.measuring import HERE, Result, at_least, at_most, output, runs, 
 _EPISODES = 30
 _TRAPPED = 203
 # With a margin, since the episodes that then judge it are other ones.
-_UNTIL_PAST_3000 = ("stop_at_score=3050", "eval.every_steps=100000", "eval.episodes=8")
+# Confirming a score would count in the time, and new episodes judge these runs afterwards.
+_UNCONFIRMED = "eval.confirm_episodes=0"
+_UNTIL_PAST_3000 = (
+    "stop_at_score=3050",
+    "eval.every_steps=100000",
+    "eval.episodes=8",
+    _UNCONFIRMED,
+)
 _SLOWER = 4
 
 
@@ -36,7 +43,7 @@ def swimmer(options: argparse.Namespace) -> Iterator[Result]:
 
 
 def walker2d(options: argparse.Namespace) -> Iterator[Result]:
-    yield from _reached(options, "walker2d", 2500, 1800, "stop_at_score=2800")
+    yield from _reached(options, "walker2d", 2500, 1800, "stop_at_score=2800", _UNCONFIRMED)
 
 
 def es_speed(options: argparse.Namespace) -> Iterator[Result]:

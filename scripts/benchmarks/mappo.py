@@ -22,6 +22,8 @@ def simple_spread(options: argparse.Namespace) -> Iterator[Result]:
     settings = ["algo=mappo", "env=pettingzoo", "env.id=mpe2.simple_spread_v3", "max_seconds=900"]
     # It stops once it is clearly past the mark.
     settings += ["stop_at_score=-9.5", "eval.every_steps=100000", "eval.episodes=288"]
+    # New episodes judge the run afterwards.
+    settings += ["eval.confirm_episodes=0"]
     each = [
         (run.seconds, run.steps, run.evaluate(500)["return_mean"])
         for run in runs(options.seeds, *settings)

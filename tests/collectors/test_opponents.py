@@ -139,7 +139,7 @@ def test_a_checkpoint_is_a_rival_in_training_and_in_evaluation(capsys):
     tiny = ("total_steps=1", "eval.episodes=2")
     train(*COMMAND, *tiny, "policy=gru", "policy.critic=central").rename("old")
     run = train(*COMMAND, *tiny, "env.opponents=[old,pool,self,random]", "env.other_rivals=[old]")
-    found = evaluate(capsys, "old", "env.rival=old", "--episodes", 2)
+    found = evaluate(capsys, "old", "env.rival=old", "--episodes", 2, "--no-sample")
     # The same game twice, from either side.
     assert found["return_vs_rival"] == 0
     assert "return_vs_old" in evaluate(capsys, run, "--episodes", 2)

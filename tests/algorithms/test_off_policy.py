@@ -136,7 +136,7 @@ def test_an_extensions_reward_counts_at_every_step_of_a_target():
             return torch.full_like(batch.steps["reward"], 2)
 
     settings = {"env.max_episode_steps": 5, "algo.extensions": [Bonus()], "algo.gamma": 0.5}
-    run = replaying("tiny_envs:Constant-v0", "dqn", 200, settings | {"algo.tau": 0.5})
+    run = replaying("tiny_envs:Constant-v0", "dqn", 400, settings | {"algo.tau": 0.5})
     assert run.policy.value(np.ones(1)) == pytest.approx(6, abs=0.05)
 
 

@@ -115,10 +115,10 @@ def _restore_auto_interval(evaluation: Data, prefix: str = "") -> None:
 
 
 def _keep_uncorrected_returns(algo: Data, prefix: str = "") -> None:
-    """In DQN's settings, if they are all spelt out as a run records them."""
-    if {
-        prefix + name for name in ("action_gap", "double", "dueling", "huber_delta")
-    } <= algo.keys():
+    """In DQN's or SAC's settings, if they are all spelt out as a run records them."""
+    dqn = ("action_gap", "double", "dueling", "huber_delta")
+    sac = ("critic_form", "dynamics_weight", "actor_every", "target_entropy")
+    if any(all(prefix + name in algo for name in names) for names in (dqn, sac)):
         algo.setdefault(f"{prefix}correct_returns", False)
 
 

@@ -29,7 +29,7 @@ from voltrl.cli.errors import ALIASES, explain_hydra, unknown_setting
 from voltrl.cli.resume import resumed_config
 from voltrl.cli.train import mended_hydra
 from voltrl.envs.detecting import as_env_settings, is_choice
-from voltrl.envs.saving import GlobalStreams
+from voltrl.evaluation.streams import own_streams
 from voltrl.plugins import CONFIGS
 from voltrl.policies.policy import Policy
 from voltrl.policies.stored import policy_from, read_checkpoint
@@ -86,16 +86,15 @@ def train(
 
 @contextmanager
 def _leaving_the_process_as_it_was() -> Iterator[None]:
-    streams, threads, variables = GlobalStreams(), torch.get_num_threads(), dict(os.environ)
-    state = streams.state_dict()
+    threads, variables = torch.get_num_threads(), dict(os.environ)
     try:
-        yield
+        with own_streams():
+            yield
     except SystemExit as stop:
         if stop.code == 128 + signal.SIGINT:
             raise KeyboardInterrupt from None
         raise
     finally:
-        streams.load_state_dict(state)
         torch.set_num_threads(threads)
         for name in os.environ.keys() - variables:
             del os.environ[name]

@@ -20,6 +20,7 @@ from torchrl.envs import GymWrapper, SerialEnv, StepCounter, TransformedEnv, Vec
 from voltrl.collectors.monitor import EpisodeStats
 from voltrl.envs.detecting import as_env_settings
 from voltrl.envs.making import make_env
+from voltrl.envs.streams import shared_generators_apart
 from voltrl.settings import GymSettings, SetupError
 
 OF_THE_MODULE = np.random.default_rng(0)
@@ -204,6 +205,22 @@ def test_a_generator_that_copies_share_goes_on_after_others_have_come_and_gone()
     before = OF_THE_MODULE.bit_generator.state
     played(lambda: Plain((lambda: OF_THE_MODULE.random(),)))
     assert OF_THE_MODULE.bit_generator.state == before
+
+
+def test_an_evaluation_takes_no_draws_from_a_generator_that_it_shares_with_training():
+    def trained(evaluates):
+        given = np.random.default_rng(0)
+
+        def make():
+            return Plain((given.random, lambda: OF_THE_MODULE.random()))
+
+        with closing(make_env(as_env_settings(make), [0])) as env:
+            with shared_generators_apart(1):
+                if evaluates:
+                    env.simulators()[0].see()
+            return env.simulators()[0].see().tolist()
+
+    assert trained(evaluates=True) == trained(evaluates=False)
 
 
 @pytest.mark.slow

@@ -108,7 +108,7 @@ def for_one_copy(settings: Any, maker: Any, seed: int) -> Any:
     own.kwargs, own.wrappers = own_arguments(settings.kwargs), own_arguments(settings.wrappers)
     # A probe's seed is arbitrary, and the probe may be kept as the only instance.
     if purpose_of(seed) != Purpose.PROBE:
-        reseed_makers([maker, own.kwargs, own.wrappers], seed)
+        reseed_makers([maker, own.wrappers], own.kwargs, seed)
     return own
 
 

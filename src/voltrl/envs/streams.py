@@ -11,8 +11,8 @@ import gc
 import random
 import site
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -23,7 +23,7 @@ from gymnasium.vector import AsyncVectorEnv
 
 from voltrl.envs.copying import copy_of
 from voltrl.envs.layers import in_subprocesses, layers
-from voltrl.envs.undoing import undo_on_close
+from voltrl.envs.undoing import collecting_changes, undo_on_close
 
 _ENV_CLASSES = {"Env", "VectorEnv", "ParallelEnv", "AECEnv", "EnvBase"}
 # Through a logger or a callback, an environment can reach all the rest of the program.
@@ -31,17 +31,26 @@ _NOT_ENTERED = ("logging", "lightning")
 _PLAIN = {int, float, bool, str, bytes, type(None), CodeType, FrameType, ModuleType}
 _LIBRARIES = (sys.prefix, sys.base_prefix, *site.getsitepackages(), site.getusersitepackages())
 
+_shared: list[Any] = []
+"""The generators of classes, modules and closures that open environments draw from."""
+
 
 def reseed(env: Any, seed: int | Sequence[int]) -> None:
     """Start every generator that the environment can reach anew. A vector may have many seeds."""
     own, seeds = layers(env), np.ravel(seed).tolist()
     # Other copies may be in reach, as through a list of all instances.
     kinds, ids = set(map(type, own)), set(map(id, own))
-    found = _generators(env, lambda x: type(x) in kinds and id(x) not in ids)
+
+    def is_another(value: Any) -> bool:
+        return type(value) in kinds and id(value) not in ids
+
+    found = _generators(env, is_another)
+    held = set(map(id, _generators(env, is_another, through=())))
     # Gymnasium's own exist only after a reset. They go last, so as not to shift the others' seeds.
     usual = (getattr(layer, "__dict__", {}).get("_np_random") for layer in own)
     late = {id(getattr(each, "bit_generator", None)) for each in usual}
     _seed_all(sorted(found, key=lambda generator: id(generator) in late), [seeds[0], 0])
+    _note_shared([generator for generator in found if id(generator) not in held])
     for vector in (layer for layer in own if isinstance(layer, AsyncVectorEnv)):
         each = np.random.SeedSequence(seeds).generate_state(vector.num_envs).tolist()
         in_subprocesses(vector, _reseed_process, each)
@@ -49,7 +58,7 @@ def reseed(env: Any, seed: int | Sequence[int]) -> None:
 
 def own_arguments(arguments: Any) -> Any:
     """These dicts and lists, with a copy of each value that has a generator. Others stay shared."""
-    if not _generators(arguments, _is_env, shared=False):
+    if not _generators(arguments, _is_env, through=("globals",)):
         return arguments
     if type(arguments) is dict:
         return {key: own_arguments(value) for key, value in arguments.items()}
@@ -61,9 +70,26 @@ def own_arguments(arguments: Any) -> Any:
     return arguments
 
 
-def reseed_makers(makers: Any, seed: int) -> None:
-    """Before an environment is made from these functions and arguments, which may draw as well."""
-    _seed_all(_generators(makers, _is_env), [seed, 1])
+def reseed_makers(maker: Any, arguments: Any, seed: int) -> None:
+    """Before an environment is made by this class or function, which may draw as well."""
+    _seed_all(_generators([maker, arguments], _is_env), [seed, 1])
+    _note_shared(_generators(maker, _is_env))
+
+
+@contextmanager
+def shared_generators_apart(*key: int) -> Iterator[None]:
+    """Meanwhile, those that environments share draw other numbers. Then they go on as before."""
+    with collecting_changes() as changes:
+        _seed_all([*{id(each): each for each in _shared}.values()], [*key, 2])
+    with changes:
+        yield
+
+
+def _note_shared(generators: list[Any]) -> None:
+    for each in generators:
+        generator = each.np_random.bit_generator if isinstance(each, Space) else each
+        if undo_on_close(_shared.remove, generator):
+            _shared.append(generator)
 
 
 def _reseed_process(env: Any, seed: int) -> None:
@@ -110,8 +136,10 @@ def _seed(generator: Any, seed: int) -> None:
         generator.manual_seed(seed)
 
 
-def _generators(root: Any, skips: Callable[[Any], bool], shared: bool = True) -> list[Any]:
-    """All in reach, in a fixed order; if `shared`, also those of the user's classes and modules.
+def _generators(
+    root: Any, skips: Callable[[Any], bool], through: Sequence[str] = ("classes", "globals")
+) -> list[Any]:
+    """All in reach, in a fixed order, also `through` the user's classes and functions' globals.
 
     A space that has yet to make its generator stands for that.
     """
@@ -131,18 +159,19 @@ def _generators(root: Any, skips: Callable[[Any], bool], shared: bool = True) ->
             continue
         if issubclass(kind, Space) and getattr(value, "_np_random", True) is None:
             found.append(value)
-        waiting += [part for part in _parts(value, shared) if type(part) not in _PLAIN]
+        waiting += [part for part in _parts(value, through) if type(part) not in _PLAIN]
     return found
 
 
-def _parts(value: Any, shared: bool) -> list[Any]:
+def _parts(value: Any, through: Sequence[str]) -> list[Any]:
     kind = type(value)
     if issubclass(kind, type):
-        is_open = shared and _is_the_users(value.__module__)
+        is_open = "classes" in through and _is_the_users(value.__module__)
         return [*vars(value).values(), *value.__bases__] if is_open else []
     if kind is FunctionType:
         own = [value.__closure__, value.__defaults__, value.__kwdefaults__]
-        return own + _globals_of(value) if _is_the_users(value.__module__) else own
+        is_open = "globals" in through and _is_the_users(value.__module__)
+        return own + _globals_of(value) if is_open else own
     if issubclass(kind, np.ndarray):
         return list(value.flat) if value.dtype == object else []
     return [value.bit_generator] if kind is np.random.Generator else gc.get_referents(value)

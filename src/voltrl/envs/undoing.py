@@ -22,7 +22,8 @@ def collecting_changes() -> Iterator[ExitStack]:
         _CHANGES.reset(token)
 
 
-def undo_on_close(function: Callable[..., Any], *arguments: Any) -> None:
-    """Have this called when the environment that is being made is closed."""
+def undo_on_close(function: Callable[..., Any], *arguments: Any) -> bool:
+    """Have this called when the environment that is being made is closed, if one is being made."""
     if (changes := _CHANGES.get()) is not None:
         changes.callback(function, *arguments)
+    return changes is not None

@@ -30,7 +30,7 @@ class VmasEnv(BatchedEnv):
 
     def __init__(self, settings: VmasSettings, seeds: Sequence[int]) -> None:
         options = device_argument(vmas.make_env) | own_arguments(settings.kwargs)
-        reseed_makers([scenario := _scenario(settings.id), options], seeds[0])
+        reseed_makers(scenario := _scenario(settings.id), options, seeds[0])
         with _keeping_the_gpus_stream(torch.device(options.get("device", "cpu"))):
             world = vmas.make_env(
                 scenario,

@@ -33,7 +33,7 @@ ALGOS = {
     "a2c": "algo=a2c env.kwargs.discrete=true env.kwargs.masked=true",
     "a2c_per": "algo=a2c_per replay.warmup=8 replay.batch_size=16 replay.sequence_length=4",
     "sac": f"algo=sac {REPLAY}",
-    "dqn": f"algo=dqn {REPLAY} env.kwargs.discrete=true",
+    "dqn": f"algo=dqn replay.alpha=0.5 {REPLAY} env.kwargs.discrete=true",
     "bc": "algo=bc teacher=random algo.minibatch_size=32",
     "es": "algo=es algo.batch_size=4",
 }

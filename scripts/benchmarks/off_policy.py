@@ -8,6 +8,8 @@ from math import inf
 from benchmarks.measuring import HERE, Result, Run, at_least, at_most, note, output, runs, spread
 
 _OFTEN = "eval.every_steps=10000"
+# These runs are timed, and `voltrl eval` judges them afterwards.
+_AT_ONCE = "eval.confirm_episodes=0"
 _CHEETAH = (
     "algo=sac",
     "env=halfcheetah",
@@ -29,7 +31,7 @@ def sac(options: argparse.Namespace) -> Iterator[Result]:
     # The most whole rollouts that fit in 10,000 steps.
     yield from _learns(options, "sac", "Pendulum-v1", -200, 9984, 100, "eval.every_steps=2000")
     yield from _learns(
-        options, "sac", "Walker2d-v5", 3000, 300_000, 20, "stop_at_score=3300", _OFTEN
+        options, "sac", "Walker2d-v5", 3000, 300_000, 20, "stop_at_score=3300", _AT_ONCE, _OFTEN
     )
 
 
@@ -67,7 +69,7 @@ def replay_memory(options: argparse.Namespace) -> Iterator[Result]:
 
 def sac_race(options: argparse.Namespace) -> Iterator[Result]:
     """A peer is stopped once it has had the time that the target allows it."""
-    trained = list(runs(options.seeds, *_CHEETAH, f"stop_at_score={_CHEETAH_MARK + 100}"))
+    trained = list(runs(options.seeds, *_CHEETAH, f"stop_at_score={_CHEETAH_MARK + 100}", _AT_ONCE))
     returns = [run.evaluate(10)["return_mean"] for run in trained]
     yield at_least("HalfCheetah-v5, sac", returns, ",.0f", _CHEETAH_MARK)
     steps, seconds = zip(*map(_at_the_mark, trained), strict=True)

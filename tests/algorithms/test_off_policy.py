@@ -30,7 +30,10 @@ from voltrl.settings import PolicySettings, SetupError, TransitionSettings
 
 pytestmark = pytest.mark.slow
 
-ENVS = {"sac": ("env=gym", "env.id=tiny_envs:Blank-v0"), "dqn": ("env=cartpole",)}
+ENVS = {
+    "sac": ("env=gym", "env.id=tiny_envs:Blank-v0"),
+    "dqn": ("env=cartpole", "replay.alpha=0.5"),
+}
 BRIEF = ("replay.warmup=64", "replay.batch_size=16", "policy.hidden=[8]", "eval.episodes=2")
 BRIEF += ("env.num_envs=8", "rollout.steps=16")
 BRIEF += ("replay.updates_per_step=0.05", "trainer.enable_progress_bar=false")

@@ -35,7 +35,7 @@ ALGORITHMS = {
     "a2c": ("algo=a2c", "env=cartpole", "eval.at_start=true"),
     "a2c_per": (*REPLAY, *DRIFT),
     "es": ("algo=es", *DRIFT, "algo.batch_size=4", "algo.archive_size=3", "algo.omega_min=0.5"),
-    "dqn": ("algo=dqn", *DRIFT, *TRANSITIONS, "env.max_episode_steps=5"),
+    "dqn": ("algo=dqn", "replay.alpha=0.5", *DRIFT, *TRANSITIONS, "env.max_episode_steps=5"),
     "sac": ("algo=sac", *DRIFT, *TRANSITIONS, "env.kwargs.continuous=true"),
     "bc": ("algo=bc", *DRIFT, "teacher=random"),
 }

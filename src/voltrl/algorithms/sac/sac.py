@@ -45,28 +45,26 @@ class SAC(OffPolicyAlgorithm):
             raise SetupError("SAC's critics have their own layers. Set policy.critic=auto.")
 
     def compute_loss(self, batch: TransitionBatch) -> tuple[Tensor, Tensor]:
-        if (between := batch.between) is not None:
-            arguments = (batch.network, between.inputs, self._noise(between))
-            bonus = self.compiled(self.entropy_bonus)(*arguments).view(len(batch.reward), -1)
-            batch = batch._replace(reward=batch.reward + pad(bonus, (1, 0)))
-        loss, error, features = self.compiled(self.critic_loss)(batch, self._noise(batch))
+        between = None if batch.between is None else self._noise(batch.between)
+        loss, error, features = self.compiled(self.critic_loss)(batch, self._noise(batch), between)
         if self._actor_learns:
             with _frozen(batch.network.critic):
                 loss = loss + self.compiled(self.actor_loss)(batch, features, self._noise(batch))
         return loss, error
 
-    def entropy_bonus(self, network: Any, inputs: list[Tensor], noise: Tensor) -> Tensor:
-        """The soft return has one at every step, also at those that a target sums over."""
-        with torch.no_grad():
-            _, log_prob = network.act(inputs)[0].with_log_prob(noise)
-            return -network.log_temperature.exp() * log_prob
-
-    def critic_loss(self, batch: TransitionBatch, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def critic_loss(
+        self, batch: TransitionBatch, noise: Tensor, noise_between: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """With the absolute TD errors, and the critics' features for the actor's loss."""
         network, critic = batch.network, batch.network.critic
         features = critic.encode(batch.inputs)
         with torch.no_grad():
             next_action, next_log_prob = network.act(batch.next_inputs)[0].with_log_prob(noise)
+            if batch.between is not None:
+                # The soft return has a bonus at every step, also at those that a target sums over.
+                _, log_prob = network.act(batch.between.inputs)[0].with_log_prob(noise_between)
+                bonus = -network.log_temperature.exp() * log_prob.view(len(noise), -1)
+                batch = batch._replace(reward=batch.reward + pad(bonus, (1, 0)))
         if self.algo.critic_form == "crossq":
             next_features = critic.encode(batch.next_inputs).detach()
             # One batch, so that both halves are normalised by the same statistics.

@@ -81,6 +81,7 @@ def _checkpoint_2_to_3(checkpoint: Data) -> None:
     policy["env_spec"] = policy.pop("layout")
     policy["rescale_inputs"] = policy["settings"].pop("rescale_inputs")
     _rename(checkpoint.get("callbacks", {}), {"Usage": "PerfMonitor", "Records": "RunSummary"})
+    _keep_mask_observed(checkpoint["voltrl"]["env"]["init_args"], policy["env_spec"])
     _name_evaluation_data(checkpoint["voltrl"]["env"])
     progress = checkpoint["voltrl"]["progress"]
     progress["confirmed_score"] = progress["eval_score"]
@@ -106,6 +107,13 @@ def _name_evaluation_data(env: Data) -> None:
     # A submission holds its whole world, but also named its author's default.yml.
     if name == "RiceSettings" and settings.get("regions") == "<archive>":
         settings["region_defaults"] = None
+
+
+def _keep_mask_observed(env: Data, spec: Data) -> None:
+    """An `action_mask` of the wrong size was only observed, and now needs that to be said."""
+    unmasked = (group for group in spec["groups"].values() if not group["masked"])
+    if any("action_mask" in group["observation"].get("entries", ()) for group in unmasked):
+        env |= {"obey_observed_mask": False} if "obey_observed_mask" in env else {}
 
 
 def _restore_auto_interval(evaluation: Data, prefix: str = "") -> None:
@@ -173,6 +181,8 @@ def _upgrade_defaults(defaults: Data) -> None:
     _restore_auto_interval(plain, "eval.")
     if defaults["classes"][-1] in ("BridgeSettings", *_DRIVING):
         plain.setdefault("env.hold_out", False)
+    if defaults["classes"][-1] in ("EnvPoolSettings", "ProcgenSettings"):
+        plain.setdefault("env.eval_levels", "training")
 
 
 def _replace_digests(tree: Any) -> list[str]:

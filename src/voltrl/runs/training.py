@@ -78,8 +78,7 @@ def train(training: Training, startup_seconds: float) -> None:
         if folder.last_checkpoint.exists():
             checkpoint = read_checkpoint(folder.path)
             stored = EnvSpec.from_plain(checkpoint["voltrl"]["policy"]["env_spec"])
-            _require_same_label(folder, stored.label, data.env_spec.label)
-            stored.require_compatible(data.env_spec)
+            _require_same_task(folder, stored, data.env_spec)
             algorithm.on_load_checkpoint(checkpoint)
         _require_unfinished(folder, budget)
         folder.require_nothing_lost()
@@ -151,11 +150,20 @@ def _fit(training: Training, budget: Budget) -> None:
                 vars(callback).pop(name, None)
 
 
-def _require_same_label(folder: RunFolder, was: str, label: str) -> None:
-    if was != label:
+def _require_same_task(folder: RunFolder, stored: EnvSpec, now: EnvSpec) -> None:
+    if stored.label != now.label:
         raise SetupError(
-            f"{folder.path} was trained on the {was}, and its files now give the {label}. "
-            "Choose another run_dir, or restore those files."
+            f"{folder.path} was trained on the {stored.label}, and its files now give the "
+            f"{now.label}. Choose another run_dir, or restore those files."
+        )
+    stored.require_compatible(now)
+    if changed := [
+        name for name, x in stored.groups.items() if x.masked != now.groups[name].masked
+    ]:
+        was = "with" if stored.groups[changed[0]].masked else "without"
+        raise SetupError(
+            f"{folder.path} was trained {was} action masks. Restore the environment and its "
+            f"settings, or start in another run_dir with init_from={folder.path}."
         )
 
 

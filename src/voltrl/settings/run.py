@@ -23,6 +23,8 @@ _MAY_CHANGE = (
     *("run_dir", "name", *BUDGETS, "accelerator", "strategy", "devices", "num_nodes"),
     *("threads", "workers", "backend", "worker", "trainer", "compile", "env.device"),
     *("logger", "checkpoint", "registry", "eval", "replay.memmap_dir"),
+    # Where this changes which actions are allowed, the checkpoint's spaces no longer fit.
+    "env.obey_observed_mask",
 )
 
 

@@ -99,6 +99,13 @@ def test_in_a_single_instance_an_attribute_is_put_back_for_evaluation():
 
 
 @slow
+def test_in_a_single_instance_a_call_cannot_leave_evaluation_alone():
+    promote = after(32, lambda data: data.call("promote"))
+    with pytest.raises(SetupError, match=r"calling promote would change it too.*evaluation=True"):
+        learn(OnlyOne, 64, settings={"env.num_envs": 1}, callbacks=[promote])
+
+
+@slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_misspelt_name_is_refused(workers):
     with pytest.raises(SetupError, match=r"Levels has no attribute levle\. Did you mean level"):

@@ -171,6 +171,11 @@ class EnvDataModule(Resources, Generic[Batch]):
         self, name: str, /, *arguments: Any, evaluation: bool = False, **keywords: Any
     ) -> None:
         """Call a method of every training environment, as `set_attr` sets an attribute."""
+        if not evaluation and self.probed.single_instance:
+            raise SetupError(
+                f"Evaluation plays in training's only instance, so calling {name} would change it "
+                "too. Use set_attr, which is undone for evaluation, or add evaluation=True."
+            )
         self._calls.add(name, arguments, keywords, evaluation)
 
     def replay_state(self) -> dict[str, Any] | None:

@@ -14,6 +14,7 @@ from voltrl.envs.env_spec import AGENTS, AgentGroup, EnvSpec
 from voltrl.settings import EnvSettings
 
 SEEN = np.ones(1, np.float32)
+SHARED = np.random.default_rng(0)
 
 
 class Noise(gymnasium.Env):
@@ -66,6 +67,11 @@ class GlobalDraws(Noise):
 
     def load_state_dict(self, state):
         self.time = state["time"]
+
+
+class SharedDraws(GlobalDraws):
+    def draw(self):
+        return SHARED.random()
 
 
 class HigherWins(ParallelEnv):

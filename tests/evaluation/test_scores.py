@@ -213,6 +213,7 @@ def data_for(kind, evaluation):
         )
     env = {
         "plain": draws,
+        "shared": GymSettings("tiny_scores:SharedDraws", 2),
         "opponents": PettingZooSettings(
             "tiny_scores:HigherWins", 2, opponents=["pool", "random"], rival="random"
         ),
@@ -221,7 +222,7 @@ def data_for(kind, evaluation):
     return voltrl.A2C(), voltrl.RolloutDataModule(env, rollout, evaluation, 0)
 
 
-@pytest.mark.parametrize("kind", ["plain", "es", "replay", "opponents", "one instance"])
+@pytest.mark.parametrize("kind", ["plain", "shared", "es", "replay", "opponents", "one instance"])
 def test_how_often_a_run_evaluates_does_not_change_what_it_learns(kind):
     def weights(**evaluation):
         seed_everything(0, verbose=False)

@@ -83,8 +83,10 @@ def _checkpoint_2_to_3(checkpoint: Data) -> None:
     _rename(checkpoint.get("callbacks", {}), {"Usage": "PerfMonitor", "Records": "RunSummary"})
     _keep_mask_observed(checkpoint["voltrl"]["env"]["init_args"], policy["env_spec"])
     _name_evaluation_data(checkpoint["voltrl"]["env"])
-    progress = checkpoint["voltrl"]["progress"]
-    progress["confirmed_score"] = progress["eval_score"]
+    for name, state in checkpoint.get("callbacks", {}).items():
+        if name.startswith("BestCheckpoints"):
+            # How many were dropped is unknown, and one is enough to make the others chosen.
+            state["candidates"] = len(state["best_k_models"]) + 1
     for rank in _ranks_in(checkpoint):
         _restore_auto_interval((rank["evaluator"] or {}).get("settings", {}))
         rank["collector"] = collector = rank.pop("source")
@@ -200,9 +202,9 @@ def _replace_digests(tree: Any) -> list[str]:
 def upgrade_config(config: Data) -> None:
     """A `config.yaml`, in place. Users copy these out of their runs, so this needs no format."""
     policy = _section(config, "model", "policy")
-    # The checkpoint says how its weights read their inputs.
-    policy.pop("rescale_inputs", None)
-    _keep_uncorrected_returns(_section(config, "model", "algo"))
+    # Only a recorded config has this key. The checkpoint says how its weights read their inputs.
+    if policy.pop("rescale_inputs", None) is not None:
+        _keep_uncorrected_returns(_section(config, "model", "algo"))
 
 
 def _section(config: Data, owner: str, name: str) -> Data:

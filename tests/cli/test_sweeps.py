@@ -51,7 +51,8 @@ def test_optuna_is_told_each_jobs_score_and_maximises_it():
     words += ("env.kwargs.pay=choice(1,3,2)", "algo.lr=0.005", "rollout.steps=32")
     Path("study").mkdir()
     Path("study/optimization_results.yaml").write_text("earlier")
-    python(TRAIN_PY, *words, "total_steps=768", "run_dir=study")
+    said = python(TRAIN_PY, *words, "total_steps=768", "run_dir=study").stdout
+    assert "return_mean" in said.partition("On new episodes")[2]
     found = yaml.safe_load(Path("study/optimization_results.yaml").read_text())
     assert (found["best_value"], list(found["best_params"].values())) == (12, [3])
     assert len(list(Path("study").rglob("summary.json"))) == 3

@@ -104,13 +104,12 @@ def test_one_instance_with_a_group_for_the_critic_is_learned_without_any_setting
         run.policy.value({"policy": np.zeros(3)})
 
 
-def test_evaluations_leave_one_instances_episodes_time_to_end_or_say_so(caplog):
+def test_evaluations_leave_one_instances_episodes_time_to_end_or_are_refused():
     many = {"env.num_envs": 4096, "rollout.steps": 2, "algo.epochs": 1, "algo.minibatch_size": 8192}
     run = learn(Lab, 8 * 8192, settings=many | {"policy.hidden": []})
     assert [steps for steps, _ in logged(run.dir, "eval/score")] == [8 * 8192]
-    assert "Raise eval.every_steps" not in caplog.text
-    learn(Lab, 32, "often", settings={"rollout.steps": 2, "eval.every_steps": 16})
-    assert "cut every training episode off within 2 steps" in caplog.text
+    with pytest.raises(SetupError, match="cut every training episode off within 2 steps"):
+        learn(Lab, 32, "often", settings={"rollout.steps": 2, "eval.every_steps": 16})
 
 
 def test_check_passes_one_instance(capsys):

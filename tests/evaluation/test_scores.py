@@ -10,7 +10,7 @@ import pytest
 import torch
 from harness import evaluate, fresh_policy, logged, refusal, summary
 from lightning.pytorch import Trainer, seed_everything
-from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback
 from tensordict import TensorDict
 from tiny_scores import GlobalDraws, HigherWins, Lottery, Noise, NumberedSettings
 
@@ -248,3 +248,23 @@ def test_only_auto_spaces_out_the_evaluations_of_one_instance(every, rollouts):
 def test_an_object_of_the_wrong_kind_is_refused(name, wrong):
     with pytest.raises(SetupError, match=f"^{name} cannot be"):
         voltrl.RolloutDataModule("CartPole-v1", **{name: wrong})
+
+
+def test_a_score_that_a_callback_stopped_on_is_measured_again():
+    stop = EarlyStopping("eval/score", mode="max", stopping_threshold=1, patience=99)
+    run = train(Noise, 3200, settings={"eval.every_steps": 32}, callbacks=stop)
+    (_, lucky), (steps, fresh) = logged(run.dir, "eval/score")[-2:]
+    assert lucky > 1
+    assert (run.score, summary(run.dir)["env_steps"]) == (fresh, steps)
+    assert fresh != lucky
+
+
+def test_a_lucky_score_does_not_come_back_when_a_run_is_extended():
+    often = {"eval.every_steps": 32}
+    run = train(Noise, 192, settings=often)
+    chosen_by = {
+        f"best-{steps}-score={score:.4g}" for steps, score in logged(run.dir, "eval/score")
+    }
+    train(Noise, 224, settings=often | {"checkpoint.keep_best": 9}, stop_at_score=run.score - 1e-9)
+    assert summary(run.dir)["env_steps"] == 224
+    assert chosen_by.isdisjoint(file.stem for file in run.dir.glob("checkpoints/best-*"))

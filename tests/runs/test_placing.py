@@ -6,6 +6,7 @@ import re
 import shlex
 import signal
 import weakref
+from enum import Enum
 from functools import partial
 from pathlib import Path
 
@@ -111,6 +112,39 @@ def test_a_finished_folder_is_returned_only_when_it_is_asked_for():
         voltrl.train(Cue, "ppo", run_dir="run", resume=True)
     with pytest.raises(SetupError, match="Name its folder as run_dir"):
         call(resume=True)
+
+
+def test_a_finished_run_is_not_taken_for_that_of_another_object():
+    call(partial(Cue, pay=1), run_dir="run")
+    for steps in (16, 32):
+        with pytest.raises(SetupError, match=r"was Cue\(pay=1\), not Cue\(pay=3\)"):
+            call(partial(Cue, pay=3), steps, run_dir="run", resume=True)
+
+
+def test_resuming_needs_the_objects_and_the_curriculum_again():
+    raising = LambdaCallback(on_train_start=lambda t, _: t.datamodule.set_attr("pay", 2))
+    given = {"env.kwargs.pay": np.array(1.0)}
+    call(settings=given, run_dir="run", callbacks=raising)
+    with pytest.raises(SetupError, match=r"got its env\.kwargs\.pay from a Python program"):
+        call(steps=32, run_dir="run", resume=True, callbacks=raising)
+    with pytest.raises(SetupError, match="has a curriculum"):
+        call(steps=32, settings=given, run_dir="run")
+
+
+def test_a_policy_does_not_act_without_its_wrappers_unless_it_is_told_to():
+    run = call(settings={"env.wrappers": [gymnasium.wrappers.FlattenObservation]})
+    for attempt in (partial(voltrl.evaluate, run.policy, Cue(2)), partial(call, init_from=run)):
+        with pytest.raises(SetupError, match=r"behind the wrappers .*FlattenObservation"):
+            attempt()
+        attempt(settings={"env.wrappers": []})
+
+
+def test_the_jobs_of_a_named_sweep_have_folders_of_their_own(monkeypatch):
+    jobs = []
+    monkeypatch.setattr("voltrl.cli.train._fit_in_new_process", lambda job, *_: jobs.append(job))
+    main(["train", "-m", "algo=ppo,a2c", "env=cartpole", "name=mine", "workers=0", "run_dir=study"])
+    folders = [f"study/mine_algo-{algo}_env-cartpole/seed0" for algo in ("ppo", "a2c")]
+    assert [Path(job["run_dir"]).as_posix() for job in jobs] == folders
 
 
 def test_a_run_that_a_callback_stopped_is_finished_too():
@@ -232,12 +266,21 @@ class Levels(Callback):
         self.levels, self.seed, self.reached = levels, seed, random.random()
 
 
+class Renames(Callback):
+    def __init__(self, level):
+        self.target = level
+
+
 def test_experiments_are_described_apart_and_their_seeds_alike():
     def closing_over(pay, seed):
         return lambda: Cue(pay + 0 * seed)
 
     makers = [Cue(1), Cue(2), partial(Cue, 1), partial(Cue, pay=3), lambda: Cue(1), lambda: Cue(2)]
     makers += [closing_over(1, 0), closing_over(2, 0), Cue(np.zeros(99)), Cue(np.ones(99))]
+    level = Enum("Level", "EASY HARD")
+    makers += [Cue(x) for x in (*level, range(1), range(2), Path("a"), Path("b"))]
+    makers += [Renames(1), Renames(2), Renames(1).on_fit_start, Renames(2).on_fit_start]
+    makers += [closing_over([1], 0), closing_over([2], 0)]
     assert len({describe(each) for each in makers}) == len(makers)
     assert describe(closing_over(1, 0)) == describe(closing_over(1, 5))
     found = origins({}, [Levels([1, 2], seed=3), LearningRateMonitor()])

@@ -140,6 +140,7 @@ WAYS = {
     "second file": put("data", in_a_file),
     "JSON text": put("data", lambda data: json.dumps(with_wrapper(data))),
     "JSON text within": put("trainer/profiler", json.dumps(CALLBACK)),
+    "more arguments": put("data/init_args/env/dict_kwargs", {"wrappers": ["run.note.X"]}),
     "config": put("config", "more.yaml"),
     "trust": put("trust", True),
     "argument": put(ENV, lambda env: env | RUN_PATH),
@@ -166,6 +167,19 @@ def test_a_runs_config_names_no_code_in_any_form(run, way, capsys):
     with pytest.raises(SetupError, match=r"trust|other settings"):
         voltrl.train("cartpole", run_dir=run, resume=True)
     assert not Path("ran").exists()
+
+
+def test_a_config_is_checked_however_it_is_named_and_whatever_lies_beside_it(
+    run, capsys, monkeypatch
+):
+    config = yaml.safe_load((run / "config.yaml").read_text())
+    with_wrapper(config["data"])
+    (run / "config.yaml").write_text(yaml.safe_dump(config))
+    (run / "summary.json").unlink()
+    (run / "defaults.json").unlink()
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    for words in (["--config=~/run/config.yaml"], ["-crun/config.yaml"], ["-c", "run/config.yaml"]):
+        assert "--trust" in refusal(capsys, "fit", *words)
 
 
 def test_no_other_option_reads_settings_from_a_run(run, capsys):

@@ -19,7 +19,7 @@ from voltrl.settings.trust import import_from_here, is_run_folder
 
 STARTED_AT = time.monotonic()
 SCORE_VARIABLE = "VOLTRL_SCORE_FILE"
-"""Names the file in which a sweep's job is to leave its score."""
+"""Names the file in which a sweep's job is to leave its score and its folder."""
 
 _COMMANDS = {
     "train": "train with settings such as algo=NAME env=NAME",
@@ -35,13 +35,17 @@ _COMMANDS = {
 _MAY_EXIT = ("voltrl", "hydra", "jsonargparse", "lightning")
 
 
+def command_function(name: str) -> Callable[[Any], None]:
+    return import_object(_commands()[name][1])
+
+
 @cache
 def subcommand(name: str) -> Callable[[Any], None]:
     # The libraries make a million lasting objects. Searching those for garbage would take a sixth
     # of the time that importing does.
     gc.disable()
     try:
-        return import_object(_commands()[name][1])
+        return command_function(name)
     finally:
         gc.freeze()
         gc.enable()

@@ -17,6 +17,7 @@ from voltrl.policies.stored import policy_from, read_checkpoint
 from voltrl.settings import EnvSettings, EvalSettings, SetupError
 from voltrl.settings.checks import suggest
 from voltrl.settings.defaults import kwargs_in, texts
+from voltrl.settings.envs import require_no_wrappers
 from voltrl.settings.importing import GIVEN, class_path
 from voltrl.settings.objects import as_plain, same_object, with_named_paths
 from voltrl.settings.trust import Trust, received_with, require_trust
@@ -74,6 +75,8 @@ def evaluate(
         made = replace(
             made, **_changed(made, _inherited(made, stored, own, given, changes), changes)
         )
+        if getattr(made, "wrappers", None) == [] and "env.wrappers" not in {*given, *changes}:
+            require_no_wrappers(stored, "The policy")
         for path in made.user_code():
             require_trust(path, trust or {*named, *GIVEN})
         require_same_rivals(policy, made, {*given, *changes})

@@ -17,12 +17,13 @@ from jsonargparse import Namespace
 from lightning.pytorch import seed_everything
 from lightning.pytorch.utilities import rank_zero_only
 
-from voltrl.cli import SCORE_VARIABLE, STARTED_AT, subcommand
+from voltrl.cli import SCORE_VARIABLE, STARTED_AT, command_function
 from voltrl.cli.parser import Parser
 from voltrl.cli.printing import wrapped
 from voltrl.cli.received import require_harmless
 from voltrl.cli.settings_files import checked_arguments
 from voltrl.collectors.workers.pool import WorkersLost
+from voltrl.data.base import EnvDataModule
 from voltrl.learning.algorithm import Algorithm
 from voltrl.policies.stored import user_code
 from voltrl.runs.defaults import defaults_in, kept_settings
@@ -103,26 +104,30 @@ def _built(
     model, data, trainer = built["model"], built["data"], dict(built["trainer"].items())
     data.trust = parser.trust
     found = origins(flatten(parser.dumped), listed(trainer["callbacks"]))
-    advice = partial(_how_to_continue, folder, finish is None)
+    advice = partial(_how_to_continue, folder, data, finish is None)
     return Training(run, model, data, trainer, folder, found, advice, owns_process=finish is None)
 
 
-def _how_to_continue(folder: RunFolder, owns_process: bool) -> str:
+def _how_to_continue(folder: RunFolder, data: EnvDataModule, owns_process: bool) -> str:
+    trust = data.needs_trust
     if not owns_process:
-        return f"repeat the call with run_dir={str(folder.path)!r}, resume=True"
+        arguments = f"run_dir={str(folder.path)!r}, resume=True" + ", trust=True" * trust
+        return f"repeat the call with {arguments}"
     if not (folder.path / "config.yaml").exists():
         return "repeat the command."
     try:
         require_harmless(folder.config, folder.path, False)
     except SetupError:
-        return f"run: {command_line('resume', folder.path, trust=True)}"
-    return f"run: {command_line('resume', folder.path, trust=False)}"
+        trust = True
+    return f"run: {command_line('resume', folder.path, trust)}"
 
 
 @rank_zero_only
 def _report_score(folder: Path) -> None:
     if file := os.environ.get(SCORE_VARIABLE):
-        Path(file).write_text(json.dumps(read_record(folder / "summary.json")["eval_score"]))
+        Path(file).write_text(
+            json.dumps([read_record(folder / "summary.json")["eval_score"], str(folder)])
+        )
 
 
 def _has_settings(parser: Parser, folder: Path) -> bool:
@@ -138,6 +143,8 @@ def _folder_at(place: Place, parser: Parser) -> RunFolder:
     inherited = {} if holds_work(path) else inherited_settings(parser.dumped, command)
     # As the run's own defaults, so that it continues even once its source has gone.
     defaults = replace(defaults, plain=defaults.plain | inherited, tuned=defaults.tuned | inherited)
+    for choice, values in defaults.groups.items():
+        defaults.groups[choice] = values | {k: x for k, x in inherited.items() if k in values}
     if changed := kept | inherited | _numbered_players(today, path):
         parser.change(changed)
     _announce("Tuned settings (tuned=none turns them off)", command.tuned_in(today | changed))
@@ -171,7 +178,7 @@ def _close(algorithm: Algorithm, env: EnvSettings, folder: Path) -> None:
         named += user_code(algorithm.policy.describe())
         whole = [*words, str(folder.absolute())]
         try:
-            subcommand(whole[0])([*whole[1:], *(f"--named={name}" for name in named)])
+            command_function(whole[0])([*whole[1:], *(f"--named={name}" for name in named)])
         except SetupError as error:
             print(f"{error}\nThe run is saved. Then run: voltrl {shlex.join(whole)}")
 

@@ -24,6 +24,7 @@ _SECTIONS = (
     *("", "model", "data", "trainer", "logger", "checkpoint", "registry"),
     *("algo", "policy", "env", "rollout", "replay", "eval", "worker"),
 )
+_CLASSES = ("model", "data", "env")
 _OPTIONS = ("config", "trust", "command", "resume")
 """Options of `voltrl fit` that are no settings."""
 
@@ -63,6 +64,9 @@ def _require_plain(node: Any, file: Path, trust: Trust, key: str = "") -> None:
     odd = is_section and not isinstance(node, dict | None)
     if isinstance(node, dict) and "kwargs" not in key:
         odd |= not all(isinstance(name, str) and name.isidentifier() for name in node)
+    if short_name(key) in _CLASSES and isinstance(node, dict):
+        # The parser would take anything beside these for further arguments.
+        odd |= not node.keys() <= {"class_path", "init_args"} or "class_path" not in node
     if odd or key in _OPTIONS:
         raise SetupError(
             f"{file} is not as training wrote it, at {key or 'the top'}, and could name code to "

@@ -14,7 +14,7 @@ from voltrl.runs.origins import CALLBACKS
 from voltrl.runs.stored import read_run
 from voltrl.settings import SetupError, trust
 from voltrl.settings.defaults import Flat, flatten, texts
-from voltrl.settings.importing import is_object
+from voltrl.settings.importing import GIVEN, is_object
 from voltrl.settings.run import MachineSettings, RunSettings
 
 _SYNONYMS = {"logger": "logger.kind"}
@@ -26,7 +26,7 @@ def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="voltrl resume", description=__doc__)
     parser.add_argument("run", help="a run folder")
     parser.add_argument(
-        "changes", nargs="*", metavar="KEY=VALUE", help="such as a larger total_steps"
+        "changes", nargs="*", default=[], metavar="KEY=VALUE", help="such as a larger total_steps"
     )
     parser.add_argument("--trust", action="store_true", help="run the code that the run names")
     options = parser.parse_intermixed_args(arguments)
@@ -35,7 +35,7 @@ def main(arguments: list[str]) -> None:
     trust.import_from_here(received and not options.trust, texts(changes))
     if "run_dir" in changes:
         raise SetupError("resume goes on in the run's own folder. Copy that, and resume the copy.")
-    _require_no_program(folder)
+    _require_no_callbacks(folder)
     fit.main(resumed_config(folder, changes, options.trust))
 
 
@@ -51,6 +51,9 @@ def resumed_config(folder: Path, changes: Flat, trusted: bool) -> dict[str, Any]
     changes = {_SYNONYMS.get(key, key): value for key, value in changes.items()}
     for key, value in changes.items():
         _put(config, key, value)
+    for key, value in flatten(config).items():
+        if key != "init_from" and any(is_object(x) and x not in GIVEN for x in texts(value)):
+            raise _from_a_program(folder, key)
     require_harmless(config, folder, trusted or named_by(changes))
     return config | {"run_dir": str(folder), "trust": trusted}
 
@@ -76,17 +79,16 @@ def _put(config: dict[str, Any], key: str, value: Any) -> None:
     config[name] = value
 
 
-def _require_no_program(folder: Path) -> None:
-    """A folder does not hold the objects or callbacks that a Python program gave to `train`."""
+def _require_no_callbacks(folder: Path) -> None:
     run = read_run(folder)
-    settings = flatten(run.config)
-    needed = [
-        key for key, x in settings.items() if key != "init_from" and any(map(is_object, texts(x)))
-    ]
-    if run.summary.get("origins", {}).get(CALLBACKS) and not settings.get("trainer.callbacks"):
-        needed.append(CALLBACKS)
-    if needed:
-        raise SetupError(
-            f"{folder} got its {needed[0]} from a Python program. Continue it there: repeat the "
-            f"call of voltrl.train with run_dir={str(folder)!r}, resume=True."
-        )
+    in_settings = flatten(run.config).get("trainer.callbacks")
+    if run.summary.get("origins", {}).get(CALLBACKS) and not in_settings:
+        raise _from_a_program(folder, CALLBACKS)
+
+
+def _from_a_program(folder: Path, key: str) -> SetupError:
+    """A folder does not hold the objects or callbacks that a Python program gave to `train`."""
+    return SetupError(
+        f"{folder} got its {key} from a Python program. Give that again, in a call of voltrl.train "
+        f"with run_dir={str(folder)!r}, resume=True."
+    )

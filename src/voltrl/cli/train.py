@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -34,7 +35,8 @@ from voltrl.cli.errors import explain_hydra
 from voltrl.cli.typed import as_override
 from voltrl.collectors.workers.launching import worker_context
 from voltrl.plugins import CONFIGS
-from voltrl.settings.reading import read_json, read_text, read_yaml
+from voltrl.settings.checks import SetupError
+from voltrl.settings.reading import read_json, read_yaml
 from voltrl.settings.run import STOP_SIGNALS, may_change
 from voltrl.settings.trust import require_trust, run_folder_of
 
@@ -54,6 +56,8 @@ def main(arguments: list[str]) -> None:
 def compose_or_sweep(arguments: list[str]) -> list[dict[str, Any]]:
     """Run Hydra. A sweep's jobs are run here; a single job is returned, to be run outside Hydra."""
     single, failed, results = [], dict[str, int](), list[Path]()
+    runs: dict[float | None, str] = {}
+    """The folder of a job that has had each score."""
     trust = [word for word in arguments if word == "--trust"]
 
     @hydra.main(str(CONFIGS), "train", version_base="1.3")
@@ -72,7 +76,8 @@ def compose_or_sweep(arguments: list[str]) -> list[dict[str, Any]]:
             file = Path(folder, "score")
             if status := _fit_in_new_process(config, trust, file):
                 failed[" ".join(HydraConfig.get().overrides.task)] = status
-            score = read_json(file) if file.exists() else None
+            score, run = read_json(file) if file.exists() else (None, None)
+        runs.setdefault(score, run)
         # For a sweeper that searches, to which NaN is a trial that failed.
         return math.nan if score is None else score
 
@@ -108,7 +113,7 @@ def compose_or_sweep(arguments: list[str]) -> list[dict[str, Any]]:
         except (HydraException, OmegaConfBaseException) as error:
             raise explain_hydra(error) from error
     for file in results if searching else ():
-        print(f"The best trial, as {file} has it:\n{read_text(file)}")
+        _show_best_trial(file, runs, trust)
     if failed:
         print("Error: these jobs failed:", *failed, sep="\n  ", file=sys.stderr)
         raise SystemExit(max(failed.values()))
@@ -132,12 +137,25 @@ def _give_own_folder(config: dict[str, Any], arguments: list[str], interpolated:
     job = {x.key_or_group: x.get_value_string() for x in parse([*HydraConfig.get().overrides.task])}
     if not config["run_dir"] or interpolated or "run_dir" in job.keys() - fixed:
         return
-    unnamed = {"algo", "env", "seed", *filter(may_change, fixed)}
+    unnamed = {"seed", *filter(may_change, fixed), *([] if "name" in job else ["algo", "env"])}
     words = [config["name"], *(f"{key}-{job[key]}" for key in sorted(job.keys() - unnamed))]
     name = re.sub(r"[^\w.+-]", "-", "_".join(words))
     if len(name.encode()) > _LONGEST_NAME:
         name = f"{name[:50]}-{zlib.crc32(name.encode()):08x}"
     config["run_dir"] = str(Path(config["run_dir"], name, f"seed{config['seed']}"))
+
+
+def _show_best_trial(results: Path, runs: dict[float | None, str], trust: list[str]) -> None:
+    """The highest of many scores was partly luck, so its policy plays new episodes."""
+    best = read_yaml(results)
+    settings = (f"{key.lstrip('+')}={value}" for key, value in best["best_params"].items())
+    print(f"The best trial, which {results} names, had", *settings)
+    print("Its score there was chosen for being the best. On new episodes it has:", flush=True)
+    run = runs[best["best_value"]]
+    try:
+        subcommand("eval")([run, *trust])
+    except SetupError as error:
+        print(f"{error}\nThen run: voltrl eval {shlex.quote(run)}")
 
 
 def _keep_earlier(results: Path) -> None:

@@ -178,6 +178,16 @@ class EnvDataModule(Resources, Generic[Batch]):
             )
         self._calls.add(name, arguments, keywords, evaluation)
 
+    @property
+    def needs_trust(self) -> bool:
+        """Whether continuing the run would call methods of the environment."""
+        return self._calls.has_methods
+
+    def has_calls(self, checkpoint: dict[str, Any]) -> bool:
+        """Whether a checkpoint holds anything that `set_attr` or `call` did."""
+        ranks = checkpoint.get(type(self).__qualname__, {}).get("ranks", ())
+        return any(own["calls"] for own in ranks)
+
     def replay_state(self) -> dict[str, Any] | None:
         """This rank's own state, if it has some that is too large to go into every checkpoint."""
         return None

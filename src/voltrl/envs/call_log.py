@@ -53,6 +53,10 @@ class CallLog:
         kept = sum(entry.call.times for entry in self._entries if entry.call.is_method)
         return kept == self._counts.total()
 
+    @property
+    def has_methods(self) -> bool:
+        return bool(self._counts.total())
+
     def add(self, name: str, arguments: tuple, keywords: Any, evaluation: bool) -> None:
         call = EnvCall(_checked(name), *deepcopy((arguments, keywords)), evaluation)
         for place, old in enumerate(self._entries):

@@ -17,6 +17,7 @@ from voltrl.envs.calls import AppliedCalls
 from voltrl.envs.env_spec import EnvSpec
 from voltrl.envs.infos import InfoStats
 from voltrl.envs.joint import joint_state
+from voltrl.envs.seeds import Purpose
 from voltrl.envs.transfer import CPU, to_device
 from voltrl.settings import SetupError
 
@@ -146,6 +147,12 @@ class BatchedEnv(EnvBase):
 
         The evaluation has that many environments in all processes, with seeds in a row. The one
         with seed `s` is to play episodes `s`, `s + total_envs` and so on, modulo their number.
+        """
+
+    def split_list(self, purpose: Purpose) -> None:
+        """Called once for an evaluation within a run, if the fixed list is to be halved.
+
+        The half for `VALIDATION` chooses checkpoints, and the half for `TEST` then scores them.
         """
 
     def scripted_actions(self, script: str) -> dict[str, Tensor]:

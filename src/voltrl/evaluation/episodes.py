@@ -23,6 +23,7 @@ from voltrl.envs.contract import BatchedEnv
 from voltrl.envs.env_spec import FLAG, INFO, rollout_bytes
 from voltrl.envs.instances import kept_instance
 from voltrl.envs.making import env_blame, follow_learner, make_env
+from voltrl.envs.seeds import purpose_of
 from voltrl.envs.transfer import CPU, to_device
 from voltrl.evaluation.metrics import VERSUS
 from voltrl.evaluation.streams import own_streams
@@ -72,6 +73,7 @@ class Evaluator:
         learner: torch.device = CPU,
     ) -> None:
         self._env_settings, self._total_envs = env, total_envs or len(seeds)
+        self._within_a_run = bool(total_envs)
         self._numbers = range(envs_before, envs_before + len(seeds))
         self._matches: list[_Match] = []
         self.rival: str | None = None
@@ -84,7 +86,7 @@ class Evaluator:
             made.time_limit = min(made.time_limit or cap, cap)
         self.env_spec = self._matches[0].env.env_spec
         # Not within a run, where the memory that updates have freed would look taken.
-        if not total_envs:
+        if not self._within_a_run:
             rollout = rollout_bytes(self.env_spec, len(seeds), _STEPS_BETWEEN_COUNTS)
             require_memory(Need(rollout, env_blame(env, "num_envs")))
         self._settings = settings
@@ -156,6 +158,8 @@ class Evaluator:
     ) -> None:
         """One for each opponent. The first gives the score."""
         game = make_env(env, seeds, learner)
+        if self._within_a_run:
+            game.split_list(purpose_of(seeds[0]))
         opponents = evaluation_opponents(env, game) if isinstance(env, GameSettings) else {}
         self.rival = self.rival or opponents.get("rival")
         made = [] if "rival" in opponents else [_Match(game, None, bool(settings.deterministic))]

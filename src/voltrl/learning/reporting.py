@@ -42,7 +42,7 @@ class Reporting(LightningModule):
         """The score that stops the run, or None. The `Budget` callback sets it."""
         self._warned: set[str] = set()
         self._clock = (0, 0.0)
-        self._evaluation_due = False
+        self._evaluation_due = self._score_may_decide = False
 
     @property
     def data(self) -> EnvDataModule:
@@ -100,6 +100,15 @@ class Reporting(LightningModule):
                 metrics = self.evaluate_afresh()
         self._log_evaluation(metrics)
         progress.eval_score, progress.eval_env_steps = metrics["score"], progress.env_steps
+        self._score_may_decide = progress.confirmed_score is None and not self._is_ending
+        if self._score_may_decide:
+            self._require_whole_episodes(metrics["length"])
+
+    def settle_score(self) -> None:
+        """If a callback has stopped the run on seeing its score, get one that it has not seen."""
+        if self._score_may_decide and self.progress.evaluated:
+            self._log_evaluation(metrics := self.evaluate_afresh())
+            self.progress.eval_score, self._score_may_decide = metrics["score"], False
 
     def evaluate_afresh(self) -> dict[str, float]:
         """The metrics of episodes that take part in no decision. Every rank must ask for them."""
@@ -206,14 +215,16 @@ class Reporting(LightningModule):
                 play, self.data.evaluation, target, progress.confirmations, score, progress.flags
             )
 
-    def _log_evaluation(self, metrics: dict[str, float]) -> None:
+    def _require_whole_episodes(self, length: float) -> None:
         longest = self.data.rollouts_per_epoch * self.data.rollout.steps
-        if self.data.evaluations_cut_training and metrics["length"] > longest:
-            self.warn_once(
-                f"evaluations cut every training episode off within {longest:,} steps, and "
-                f"episodes last {metrics['length']:,.0f}. Raise eval.every_steps, or give the "
+        if self.data.evaluations_cut_training and length > longest:
+            raise SetupError(
+                f"Evaluations cut every training episode off within {longest:,} steps, and "
+                f"episodes last {length:,.0f}. Go on with a larger eval.every_steps, or give the "
                 "environment state_dict and load_state_dict."
             )
+
+    def _log_evaluation(self, metrics: dict[str, float]) -> None:
         self.log_metrics({f"eval/{name}": metric for name, metric in metrics.items()})
 
 

@@ -78,6 +78,10 @@ class Budget(Callback):
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             self._check(trainer, cast(Algorithm, pl_module))
 
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.stopped_by is None:
+            cast(Algorithm, pl_module).settle_score()
+
     def state_dict(self) -> dict[str, Any]:
         return {"seconds": self.seconds}
 

@@ -117,8 +117,8 @@ def saves_soon(trainer: Trainer) -> bool:
     return trainer.is_last_batch or trainer.should_stop
 
 
-def _mark(progress: Progress) -> tuple[int | None, ...]:
-    return progress.env_steps, progress.updates, progress.eval_env_steps
+def _mark(progress: Progress) -> tuple[object, ...]:
+    return progress.env_steps, progress.updates, progress.eval_env_steps, repr(progress.eval_score)
 
 
 class BestCheckpoints(ModelCheckpoint):
@@ -136,15 +136,21 @@ class BestCheckpoints(ModelCheckpoint):
             save_on_train_epoch_end=False,
             enable_version_counter=False,
         )
+        self._candidates = 0
+        """How many evaluations there have been to choose from."""
 
     def on_validation_end(self, trainer: Trainer, algorithm: Algorithm) -> None:
         self.filename = f"best-{algorithm.progress.env_steps}"
+        self._candidates += 1
         super().on_validation_end(trainer, algorithm)
 
     def on_train_end(self, trainer: Trainer, algorithm: Algorithm) -> None:
         super().on_train_end(trainer, algorithm)
         # Until all places are taken, every evaluation is kept, and none was chosen over another.
-        chosen = len(self.best_k_models) == self.save_top_k
+        chosen = (
+            len(self.best_k_models) == self.save_top_k
+            or len(self.best_k_models) != self._candidates
+        )
         for path, ranked_by in self.best_k_models.items():
             if trainer.strategy.broadcast(Path(path).exists()):
                 score = _fresh_score(trainer, algorithm, path) if chosen else float(ranked_by)
@@ -152,6 +158,9 @@ class BestCheckpoints(ModelCheckpoint):
                     name = f"{_unscored(path)}-score={score:.4g}.ckpt"
                     Path(path).replace(Path(path).with_name(name))
         self.load_state_dict(self.state_dict())
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"candidates": self._candidates}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Find the stored names in this folder, since a run may have been moved or have ended."""
@@ -165,6 +174,7 @@ class BestCheckpoints(ModelCheckpoint):
         best = {here(path): score for path, score in state_dict["best_k_models"].items()}
         moved = {**paths, "best_k_models": best, "dirpath": self.dirpath}
         super().load_state_dict(state_dict | moved)
+        self._candidates = state_dict["candidates"]
 
 
 def _unscored(path: str) -> str:

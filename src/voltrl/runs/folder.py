@@ -89,14 +89,25 @@ class RunFolder:
                     f"another run_dir with init_from={self.path}."
                 )
 
-    def add_origins(self, now: dict[str, str], followed: str) -> None:
-        """Record these for a new run. A continued run adds only a change in `followed`."""
+    def add_origins(self, now: dict[str, str], callbacks: str) -> None:
+        """Record these. A run that goes on with others records both, unless it was finished.
+
+        `callbacks` is the key of those that may be added or dropped, and change their arguments.
+        """
         if not holds_work(self.path):
             self.origins |= now
             return
-        before, after = self.origins.get(followed, "none"), now.get(followed, "none")
-        if _names_in(before.rpartition(", then ")[2]) != _names_in(after):
-            self.origins[followed] = f"{before}, then {after}"
+        for key in {callbacks} | (now.keys() & self.origins):
+            before, after = self.origins.get(key, "none"), now.get(key, "none")
+            latest = before.rpartition(", then ")[2]
+            if _names_in(latest) == _names_in(after) if key == callbacks else latest == after:
+                continue
+            if key != callbacks and self.summary.get("status") == "finished":
+                raise SetupError(
+                    f"{self.path} is finished, and its {key} was {latest:.100}, not {after:.100}. "
+                    f"Choose another run_dir, with init_from={self.path} to keep the weights."
+                )
+            self.origins[key] = f"{before}, then {after}"
 
     def require_nothing_lost(self) -> None:
         """Refuse to start again over the results of a run that cannot be continued."""

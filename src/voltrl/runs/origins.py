@@ -7,8 +7,11 @@ import hashlib
 import inspect
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from datetime import date, timedelta
+from enum import Enum
 from functools import partial
-from types import FunctionType
+from pathlib import PurePath
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 import gymnasium
@@ -26,8 +29,9 @@ from voltrl.settings.objects import original
 
 CALLBACKS = "callbacks"
 # Arguments that differ between the seeds of one experiment, or that only say how to watch it.
-_NOT_OF_THE_EXPERIMENT = ("self", "seed", "render_mode", "verbose", "device")
+_NOT_OF_THE_EXPERIMENT = ("seed", "render_mode", "verbose", "device")
 _WATCHERS = ("Monitor", "Summary")
+_DATA = (str, int, float, list, tuple, dict, set, frozenset, range, Enum, PurePath, np.ndarray)
 _DEEPEST, _LONGEST = 4, 200
 
 
@@ -66,13 +70,17 @@ def starting_weights(init_from: str | None) -> dict[str, str]:
 def describe(value: Any, depth: int = 0) -> str:
     """As the call that made it, such as `Curriculum(levels=[1, 2])`, as far as it shows that."""
     inner = partial(describe, depth=depth + 1)
-    if isinstance(value, str | int | float | np.generic | None):
+    if isinstance(value, str | int | float | np.generic | None) and not isinstance(value, Enum):
         return repr(value.item() if isinstance(value, np.generic) else value)
     if isinstance(value, np.ndarray | torch.Tensor) and not isinstance(
         value.dtype, np.dtypes.ObjectDType
     ):
         return inner(value.tolist()) if np.prod(value.shape) <= 8 else f"array {_digest([value])}"
-    if isinstance(value, type) or depth > _DEEPEST:
+    if isinstance(value, Enum | PurePath | range | bytes | complex | date | timedelta):
+        return _shortened(repr(value))
+    if isinstance(value, MethodType):
+        return f"{inner(value.__self__)}.{value.__name__}"
+    if isinstance(value, type | BuiltinFunctionType) or depth > _DEEPEST:
         return getattr(value, "__name__", type(value).__name__)
     if isinstance(value, Mapping):
         return _shortened(f"{{{_arguments(value, depth)}}}")
@@ -90,7 +98,7 @@ def describe(value: Any, depth: int = 0) -> str:
 
 
 def _function(function: FunctionType, depth: int) -> str:
-    """With the numbers and words that it takes from outside, and for a lambda, those within it."""
+    """With the plain data that it takes from outside, and for a lambda, its own constants."""
     outside = {}
     # A variable that is yet to be assigned has no value to read.
     with suppress(ValueError):
@@ -98,7 +106,7 @@ def _function(function: FunctionType, depth: int) -> str:
         outside = {**variables.globals, **variables.nonlocals}
     defaults = inspect.signature(function).parameters.values()
     outside |= {each.name: each.default for each in defaults}
-    plain = {name: x for name, x in outside.items() if isinstance(x, str | int | float)}
+    plain = {name: x for name, x in outside.items() if isinstance(x, _DATA)}
     name, code = function.__name__, function.__code__
     if name == "<lambda>":
         constants = (repr(x) for x in code.co_consts if isinstance(x, str | int | float | tuple))
@@ -107,13 +115,19 @@ def _function(function: FunctionType, depth: int) -> str:
 
 
 def _constructor_arguments(instance: Any) -> dict[str, Any]:
-    """The attributes that are named like its constructor's arguments, as scikit-learn has them."""
-    own = getattr(instance, "__dict__", {})
-    codes = (
-        getattr(vars(base).get("__init__"), "__code__", None) for base in type(instance).__mro__
-    )
-    names = (n for c in codes if c for n in c.co_varnames[: c.co_argcount + c.co_kwonlyargcount])
-    return {name: own[key] for name in names for key in (f"_{name}", name) if key in own}
+    """The attributes that are named like its constructor's arguments, as scikit-learn has them.
+
+    If an argument has none, it may be kept under any name, so all plain attributes count.
+    """
+    own, bases = getattr(instance, "__dict__", {}), type(instance).__mro__
+    codes = [getattr(vars(base).get("__init__"), "__code__", None) for base in bases]
+    each = [
+        code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount] for code in codes if code
+    ]
+    found = {n: own[key] for names in each for n in names for key in (f"_{n}", n) if key in own}
+    if each and set(each[0]) - found.keys() - set(_NOT_OF_THE_EXPERIMENT):
+        found |= {name: x for name, x in own.items() if isinstance(x, _DATA) and name[0] != "_"}
+    return found
 
 
 def _arguments(named: Mapping[Any, Any], depth: int) -> str:

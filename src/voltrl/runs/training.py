@@ -74,13 +74,21 @@ def train(training: Training, startup_seconds: float) -> None:
         budget = Budget(**{name: getattr(run, name) for name in BUDGETS})
         budget.add_seconds(startup_seconds)
         folder.add_contents(origins.contents(data))
+        dropped = origins.CALLBACKS in folder.origins.keys() - training.origins
         folder.add_origins(training.origins, origins.CALLBACKS)
+        has_calls = False
         if folder.last_checkpoint.exists():
             checkpoint = read_checkpoint(folder.path)
             stored = EnvSpec.from_plain(checkpoint["voltrl"]["policy"]["env_spec"])
             _require_same_task(folder, stored, data.env_spec)
             algorithm.on_load_checkpoint(checkpoint)
-        _require_unfinished(folder, budget)
+            has_calls = data.has_calls(checkpoint)
+        _require_unfinished(folder, budget, algorithm.progress.confirmed_score)
+        if dropped and has_calls:
+            raise SetupError(
+                f"{folder.path} has a curriculum, which would stand still without its callbacks. "
+                "Give them again."
+            )
         folder.require_nothing_lost()
         rank_zero_only(folder.remove_drafts)()
         _fit(training, budget)
@@ -167,15 +175,17 @@ def _require_same_task(folder: RunFolder, stored: EnvSpec, now: EnvSpec) -> None
         )
 
 
-def _require_unfinished(folder: RunFolder, budget: Budget) -> None:
+def _require_unfinished(folder: RunFolder, budget: Budget, confirmed_score: float | None) -> None:
     """A finished run goes on only if what stopped it has changed, and no other limit is met."""
     summary = folder.summary
     if summary.get("status") != "finished":
         return
     stopped_by, changed = summary.get("stopped_by"), folder.changed_settings()
-    figures = (summary[key] for key in ("env_steps", "episodes", "wall_seconds", "eval_score"))
+    steps, episodes, seconds = (summary[key] for key in ("env_steps", "episodes", "wall_seconds"))
     limit = (
-        stopped_by if stopped_by in BUDGETS and stopped_by not in changed else budget.met(*figures)
+        stopped_by
+        if stopped_by in BUDGETS and stopped_by not in changed
+        else budget.met(steps, episodes, seconds, confirmed_score)
     )
     # A callback or the Trainer may have stopped it.
     if limit is None and any(key in BUDGETS or key.startswith("trainer.") for key in changed):

@@ -12,6 +12,7 @@ from voltrl.policies.policy import Policy
 from voltrl.policies.stored import read_checkpoint
 from voltrl.settings import EnvSettings, SetupError
 from voltrl.settings.defaults import Command, Flat, defaults_of, flatten
+from voltrl.settings.envs import require_no_wrappers
 from voltrl.settings.importing import given_object, import_class
 from voltrl.settings.trust import require_trust
 
@@ -28,11 +29,16 @@ def inherited_settings(config: dict[str, Any], command: Command) -> Flat:
     if policy.has_own_encoder and "policy.encoder" not in command.chosen:
         require_trust(policy.encoder, in_memory, "name it as policy.encoder")
 
+    if "env.wrappers" not in command.chosen and settings.get("env.wrappers") == []:
+        require_no_wrappers(source.env, "init_from")
+
     # The algorithm merges the encoder's arguments, since a command has no keys for them.
     theirs = {f"policy.{k}": v for k, v in asdict(policy).items() if k != "encoder_kwargs"}
     theirs |= _space_settings(source, config["data"]["init_args"]["env"]["class_path"])
-    theirs |= module.fine_tuning_defaults(source)
-    return {k: v for k, v in theirs.items() if k not in command.chosen and settings.get(k, v) != v}
+    theirs = {key: value for key, value in theirs.items() if key not in command.chosen}
+    # These go over an algorithm's preset too, which has only where a new policy starts.
+    theirs |= {k: v for k, v in module.fine_tuning_defaults(source).items() if k not in command.own}
+    return {key: value for key, value in theirs.items() if settings.get(key, value) != value}
 
 
 class WarmStart(Callback):

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import numpy as np
 
 from voltrl.settings.checks import SetupError
-from voltrl.settings.importing import Entries, class_path, find_object, read_entries
+from voltrl.settings.importing import Entries, class_path, find_object, read_entries, untagged
 from voltrl.settings.ranges import Fraction, NonNegativeInt, PositiveInt, Range, Settings
 
 # Given `dict[str, Any]`, jsonargparse would read "007" as 7 and build any class that a value names.
@@ -255,6 +255,16 @@ class TorchRLSettings(EnvSettings):
 
 def wrapper_paths(given: Entries) -> list[str]:
     return [path for path, _ in read_entries("env.wrappers", given)]
+
+
+def require_no_wrappers(trained_on: dict[str, Any] | None, policy: str) -> None:
+    """For a policy that is about to act without wrappers, and is not said to do so on purpose."""
+    if trained_on and (wrappers := trained_on["init_args"].get("wrappers")):
+        names = ", ".join(map(untagged, wrapper_paths(wrappers)))
+        raise SetupError(
+            f"{policy} was trained behind the wrappers {names}, and this environment has none. "
+            "Give them as env.wrappers, or set that to [] if the environment needs none."
+        )
 
 
 def unless_an_environment(env_id: str) -> list[str]:

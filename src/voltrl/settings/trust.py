@@ -50,15 +50,21 @@ def lies_with(name: str, received: Path) -> bool:
 
 
 def is_run_folder(folder: Path) -> bool:
-    return (folder / "summary.json").exists() and (folder / "checkpoints").is_dir()
+    """Whether it has a file that only voltrl writes there, and another of a run's beside it."""
+    names = (*_FILES_OF_A_RUN, "defaults.json", "checkpoints")
+    found = {name for name in names if (folder / name).exists()}
+    own = found & {"summary.json", "defaults.json"}
+    return bool(own) and ("checkpoints" in found or len(found) > 2)
 
 
 def run_folder_of(path: Path) -> Path | None:
-    """The run folder that a path is or lies in, with or without its checkpoints."""
+    """The run folder that a path is or lies in. Beside a `config.yaml`, any trace of one counts."""
+    traces = ("summary.json", "defaults.json", "metrics.csv", "checkpoints/last.ckpt")
     for place in (path.absolute(), path.resolve()):
-        for folder in (place, *place.parents):
-            if is_run_folder(folder) or all((folder / x).exists() for x in _FILES_OF_A_RUN):
-                return folder
+        if place.name == "config.yaml" and any((place.parent / name).exists() for name in traces):
+            return place.parent
+        if folder := next(filter(is_run_folder, (place, *place.parents)), None):
+            return folder
     return None
 
 

@@ -12,7 +12,8 @@ import pytest
 from tiny_scenes import car, scene, write
 
 from voltrl.envs.seeds import Purpose, env_seeds
-from voltrl.settings import DrivingSettings, SetupError
+from voltrl.evaluation.episodes import Evaluator
+from voltrl.settings import DrivingSettings, EvalSettings, SetupError
 from voltrl.tasks.driving import DrivingEnv, folders
 from voltrl.tasks.driving.supply import SceneSupply
 
@@ -130,3 +131,11 @@ def test_a_fingerprint_follows_the_contents_and_not_the_place_or_the_times(whole
     write(tree(3), "a/0.json")
     fill("b", [3])
     assert all(DrivingSettings(scenes=each).fingerprints() != before for each in "ab")
+
+
+def test_the_scenes_that_score_a_choice_within_a_run_took_no_part_in_it():
+    settings, played = DrivingSettings(eval_scenes=fill("valid", range(5))), []
+    for purpose in (Purpose.VALIDATION, Purpose.TEST):
+        evaluator = Evaluator(settings, env_seeds(0, purpose, 0, 1), EvalSettings(), total_envs=1)
+        played.append(set(evaluator._matches[0].env._supply.files))
+    assert ([*map(len, played)], played[0] & played[1]) == ([2, 3], set())

@@ -82,6 +82,7 @@ class DrivingEnv(BatchedEnv):
         self._look, self._shape = view.observe, (len(seeds), slots, view.SIZE)
         self._random = np.random.default_rng(list(seeds))
         self._supply = SceneSupply(settings, self._random, seeds)
+        self._holds_out = settings.hold_out
         if self._supply.in_order:
             self.distinct_episodes = len(self._supply.files)
         elif purpose_of(seeds[0]) is Purpose.PROBE:
@@ -132,6 +133,13 @@ class DrivingEnv(BatchedEnv):
             chosen = self._random.permutation(scene.controllable)[: self._settings.max_vehicles]
             self._begin(index, Episode(key, scene, number, np.sort(chosen), mirror))
         self._look_again(scenes)
+
+    def split_list(self, purpose: Purpose) -> None:
+        files = self._supply.files
+        if self._supply.in_order and self._holds_out and len(files) > 1:
+            middle = len(files) // 2
+            self._supply.files = files[middle:] if purpose is Purpose.TEST else files[:middle]
+            self.distinct_episodes = len(self._supply.files)
 
     def rewind(self, total_envs: int) -> None:
         self._supply.rewind(total_envs)

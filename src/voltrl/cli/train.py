@@ -76,7 +76,7 @@ def compose_or_sweep(arguments: list[str]) -> list[dict[str, Any]]:
             file = Path(folder, "score")
             if status := _fit_in_new_process(config, trust, file):
                 failed[" ".join(HydraConfig.get().overrides.task)] = status
-            score, run = read_json(file) if file.exists() else (None, None)
+            score, run = read_json(file) if file.exists() else (None, "")
         runs.setdefault(score, run)
         # For a sweeper that searches, to which NaN is a trial that failed.
         return math.nan if score is None else score

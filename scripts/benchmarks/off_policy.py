@@ -37,9 +37,9 @@ def sac(options: argparse.Namespace) -> Iterator[Result]:
 
 def dqn(options: argparse.Namespace) -> Iterator[Result]:
     for name, mark, stop in [
+        ("LunarLander-v3", 200, 230),
         ("CartPole-v1", 475, 495),
         ("MountainCar-v0", -120, -110),
-        ("LunarLander-v3", 200, 230),
     ]:
         until = (f"stop_at_score={stop}", "eval.confirm_episodes=30", _OFTEN)
         yield from _learns(options, "dqn", name, mark, 200_000, 100, *until)

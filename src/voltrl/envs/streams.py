@@ -166,7 +166,7 @@ def _generators(
 def _parts(value: Any, through: Sequence[str]) -> list[Any]:
     kind = type(value)
     if issubclass(kind, type):
-        is_open = "classes" in through and _is_the_users(value.__module__)
+        is_open = "classes" in through and _is_the_users(getattr(value, "__module__", ""))
         return [*vars(value).values(), *value.__bases__] if is_open else []
     if kind is FunctionType:
         own = [value.__closure__, value.__defaults__, value.__kwdefaults__]
@@ -204,7 +204,8 @@ def _is_the_users(module: str | None) -> bool:
 
 @lru_cache(4096)
 def _is_closed(kind: type) -> bool:
-    packages = (str(base.__module__).partition(".")[0] for base in kind.__mro__)
+    # SWIG's types, such as Box2D's, have no module.
+    packages = (str(getattr(base, "__module__", "")).partition(".")[0] for base in kind.__mro__)
     return issubclass(kind, ModuleType | random.SystemRandom) or any(
         package in _NOT_ENTERED for package in packages
     )

@@ -100,7 +100,7 @@ def test_a_curve_ends_where_an_unfinished_run_does():
 
 def test_every_difference_is_named_and_only_those_that_change_learning_part_runs(capsys):
     base = {"algo": {"lr": 1, "n": 1}, "worker": {"inference": "auto", "restarts": 1}}
-    write_run("runs/0", [9], **base)
+    write_run("runs/0", [9], summary={"device": "cpu"}, **base)
     write_run("runs/1", [9], **base | {"algo": {"lr": 1.0, "n": 1}, "logger": {"kind": "wandb"}})
     write_run("runs/2", [9], summary={"device": "cuda"}, **base)
     write_run("runs/3", [8], **base | {"algo": {"lr": 2, "n": 2}})

@@ -149,11 +149,16 @@ def test_the_slurm_script_requeues_only_after_the_warning_signal(status, requeue
 @pytest.mark.parametrize("algo", ["appo", "a2c_per", "bc"])
 def test_ranks_train_two_extensions_alike(algo):
     own = {"a2c_per": ("replay.warmup=8", "replay.batch_size=8"), "bc": ("teacher=random",)}
-    extensions = "algo.extensions=[{path:voltrl.RND,lr:0.004},tiny_seams.PredictAction]"
+    # Cloning has no use for RND's rewards.
+    first = "tiny_seams.PredictAction" if algo == "bc" else "{path:voltrl.RND,lr:0.004}"
+    extensions = f"algo.extensions=[{first},tiny_seams.PredictAction]"
     settings = (f"algo={algo}", extensions, *own.get(algo, ()), "workers=0", "total_steps=512")
     python(TRAIN_PY, *DDP, *SEED_LOG, *settings, "run_dir=run")
     first, second = (torch.load(f"run/module{rank}.pt") for rank in (0, 1))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
+    if algo == "bc":
+        assert {key.split(".")[1] for key in first if key.startswith("extensions.")} == {"0", "1"}
+        return
     # Replay has not yet been given the 4 steps of each environment's unfinished episode.
     assert first["extensions.0.groups.0.totals"][0] == (480 if algo == "a2c_per" else 512)
     losses = [loss for _, loss in logged(Path("run"), "learn/rnd_loss")]

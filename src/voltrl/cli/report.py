@@ -96,7 +96,7 @@ def _notes(groups: list[Group], metric: str) -> Iterator[str]:
     if lucky := [run for run in stopped if run.settings.get("eval.confirm_episodes") == 0]:
         yield (
             "With eval.confirm_episodes=0, a run may stop on a lucky score. "
-            f"Measure these runs with voltrl eval before you quote them: {_folders(lucky)}."
+            f"Measure these runs with voltrl eval before you quote it: {_folders(lucky)}."
         )
     if any(group.begins_late for group in groups):
         yield "A curve begins only once all its runs have logged. Try --metric train/return."

@@ -170,7 +170,7 @@ def test_a_damaged_or_newer_checkpoint_is_named_as_such(capsys):
         LAST.write_bytes(content)
         with pytest.raises(SetupError, match=r"last\.ckpt cannot be read .* damaged"):
             voltrl.load(RUN)
-    checkpoint["voltrl"]["format"] = 3
+    checkpoint["voltrl"]["format"] += 1
     torch.save(checkpoint, LAST)
     with pytest.raises(SystemExit):
         train(*QUICK, "total_steps=512")

@@ -121,14 +121,10 @@ def test_a_finished_run_is_not_taken_for_that_of_another_object():
             call(partial(Cue, pay=3), steps, run_dir="run", resume=True)
 
 
-def test_resuming_needs_the_objects_and_the_curriculum_again():
-    raising = LambdaCallback(on_train_start=lambda t, _: t.datamodule.set_attr("pay", 2))
-    given = {"env.kwargs.pay": np.array(1.0)}
-    call(settings=given, run_dir="run", callbacks=raising)
+def test_resuming_needs_the_objects_again():
+    call(settings={"env.kwargs.pay": np.array(1.0)}, run_dir="run")
     with pytest.raises(SetupError, match=r"got its env\.kwargs\.pay from a Python program"):
-        call(steps=32, run_dir="run", resume=True, callbacks=raising)
-    with pytest.raises(SetupError, match="has a curriculum"):
-        call(steps=32, settings=given, run_dir="run")
+        call(steps=32, run_dir="run", resume=True)
 
 
 def test_a_policy_does_not_act_without_its_wrappers_unless_it_is_told_to():

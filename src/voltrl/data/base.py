@@ -183,11 +183,6 @@ class EnvDataModule(Resources, Generic[Batch]):
         """Whether continuing the run would call methods of the environment."""
         return self._calls.has_methods
 
-    def has_calls(self, checkpoint: dict[str, Any]) -> bool:
-        """Whether a checkpoint holds anything that `set_attr` or `call` did."""
-        ranks = checkpoint.get(type(self).__qualname__, {}).get("ranks", ())
-        return any(own["calls"] for own in ranks)
-
     def replay_state(self) -> dict[str, Any] | None:
         """This rank's own state, if it has some that is too large to go into every checkpoint."""
         return None

@@ -102,7 +102,7 @@ class Reporting(LightningModule):
         progress.eval_score, progress.eval_env_steps = metrics["score"], progress.env_steps
         self._score_may_decide = progress.confirmed_score is None and not self._is_ending
         if self._score_may_decide:
-            self._require_whole_episodes(metrics["length"])
+            self._require_whole_episodes(metrics)
 
     def settle_score(self) -> None:
         """If a callback has stopped the run on seeing its score, get one that it has not seen."""
@@ -215,9 +215,9 @@ class Reporting(LightningModule):
                 play, self.data.evaluation, target, progress.confirmations, score, progress.flags
             )
 
-    def _require_whole_episodes(self, length: float) -> None:
+    def _require_whole_episodes(self, metrics: dict[str, float]) -> None:
         longest = self.data.rollouts_per_epoch * self.data.rollout.steps
-        if self.data.evaluations_cut_training and length > longest:
+        if self.data.evaluations_cut_training and (length := metrics["length"]) > longest:
             raise SetupError(
                 f"Evaluations cut every training episode off within {longest:,} steps, and "
                 f"episodes last {length:,.0f}. Go on with a larger eval.every_steps, or give the "

@@ -74,21 +74,13 @@ def train(training: Training, startup_seconds: float) -> None:
         budget = Budget(**{name: getattr(run, name) for name in BUDGETS})
         budget.add_seconds(startup_seconds)
         folder.add_contents(origins.contents(data))
-        dropped = origins.CALLBACKS in folder.origins.keys() - training.origins
         folder.add_origins(training.origins, origins.CALLBACKS)
-        has_calls = False
         if folder.last_checkpoint.exists():
             checkpoint = read_checkpoint(folder.path)
             stored = EnvSpec.from_plain(checkpoint["voltrl"]["policy"]["env_spec"])
             _require_same_task(folder, stored, data.env_spec)
             algorithm.on_load_checkpoint(checkpoint)
-            has_calls = data.has_calls(checkpoint)
         _require_unfinished(folder, budget, algorithm.progress.confirmed_score)
-        if dropped and has_calls:
-            raise SetupError(
-                f"{folder.path} has a curriculum, which would stand still without its callbacks. "
-                "Give them again."
-            )
         folder.require_nothing_lost()
         rank_zero_only(folder.remove_drafts)()
         _fit(training, budget)

@@ -128,7 +128,7 @@ def test_what_all_regions_see_is_stored_and_encoded_once_per_world():
     policy = fresh_policy(env)
     network = policy.groups[0]
     sequences = RolloutCollector(env, [0, 1], 5, policy).collect(0).groups["agents"]
-    assert sequences.world["shared"].shape == (2 * 6, 12**2 + 10 * 12 + 8)
+    assert sequences.global_obs["shared"].shape == (2 * 6, 12**2 + 10 * 12 + 8)
     seen = sequences.observations()
     inputs = network.prepare(seen)
     assert len(inputs[1].table) == 2 * 6

@@ -21,7 +21,7 @@ def test_a_network_acts_in_workers_and_is_loaded_only_with_trust(capsys):
     assert summary(run)["eval_score"] == 1
     # The workers' probabilities are the learner's.
     assert logged(run, "learn/behavior_ratio_error")[0][1] < 1e-5
-    assert read_checkpoint(run)["voltrl"]["format"] == 2
+    assert read_checkpoint(run)["voltrl"]["format"] == 3
     with pytest.raises(SetupError, match=r"needs tiny_seams\.Scaled.*trust"):
         voltrl.load(run)
     assert "--trust" in refusal(capsys, "eval", run)

@@ -98,7 +98,7 @@ def test_the_target_starts_from_the_weights_of_init_from(algo):
         assert torch.equal(now[name], before[name.replace("targets.0", "policy.groups.0.critic")])
 
 
-def test_a_checkpoint_writes_only_what_is_new_and_removes_what_is_overwritten(caplog):
+def test_a_checkpoint_writes_only_what_is_new_and_removes_what_is_overwritten(caplog, capsys):
     settings, listed = brief("dqn", "eval.every_steps=128", "replay.capacity=300"), []
     for steps in (256, 384, 512):
         run = train(*settings, f"total_steps={steps}")
@@ -106,11 +106,16 @@ def test_a_checkpoint_writes_only_what_is_new_and_removes_what_is_overwritten(ca
     assert [len(files) for files in listed] == [2, 3, 3]
     assert listed[0].items() < listed[1].items()
     assert len(listed[1].items() & listed[2].items()) == 2
-    assert {torch.load(file)["count"] for file in listed[2]} == {128}
+    assert {torch.load(file)["part"]["count"] for file in listed[2]} == {128}
 
     next(iter(listed[2])).unlink()
+    with pytest.raises(SystemExit):
+        train(*settings, "total_steps=640")
+    assert "To go on without that replay, delete" in capsys.readouterr().err
+    assert len([*run.glob("*/replay-part-*")]) == 2
+    (run / "checkpoints/replay-512-rank0.pt").unlink()
     train(*settings, "total_steps=640")
-    assert "is left out" in caplog.text
+    assert "Replay starts empty" in caplog.text
     assert logged(run, "replay/transitions")[-1][1] <= 128
 
 

@@ -6,7 +6,6 @@ from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
 from docstring_parser import DocstringStyle, parse_from_object
 
 from voltrl.cli.errors import ALIASES, STABLE_BASELINES
@@ -14,7 +13,7 @@ from voltrl.cli.printing import wrapped
 from voltrl.plugins import CONFIGS, config_folders, offered
 from voltrl.settings import AlgoSettings, EnvSettings
 from voltrl.settings.defaults import default_of
-from voltrl.settings.reading import read_text
+from voltrl.settings.reading import read_text, read_yaml
 from voltrl.settings.run import sections
 
 _USAGE = """\
@@ -52,7 +51,7 @@ def _files(group: str) -> dict[str, Path]:
 
 
 def _parents(file: Path) -> list[Any]:
-    return (yaml.safe_load(file.read_bytes()) or {}).get("defaults", [])
+    return (read_yaml(file) or {}).get("defaults", [])
 
 
 def _comment(file: Path) -> str:

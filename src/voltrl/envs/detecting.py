@@ -8,7 +8,6 @@ from types import ModuleType
 from typing import Any
 
 import gymnasium
-import yaml
 from gymnasium.vector import VectorEnv
 from torchrl.envs import EnvBase
 
@@ -28,6 +27,7 @@ from voltrl.settings import (
 )
 from voltrl.settings.importing import checking_arguments, find_object
 from voltrl.settings.objects import innermost, name_of, with_named_paths
+from voltrl.settings.reading import read_yaml
 
 _KINDS = (
     "Give a Gymnasium id; a Gymnasium, PettingZoo or TorchRL environment, its class, or a function "
@@ -93,7 +93,7 @@ def _choice(name: str) -> Callable[..., EnvSettings] | None:
         return offered("envs").get(name)
 
     def from_preset(**changes: Any) -> EnvSettings:
-        values = yaml.safe_load(file.read_bytes())
+        values = read_yaml(file)
         parents = (_choice(each) for each in values.pop("defaults", []) if isinstance(each, str))
         if (parent := next(filter(None, parents), None)) is None:
             raise SetupError(f"Only train can compose env={name}. Give its settings object.")

@@ -24,7 +24,7 @@ def defaults_in(folder: Path, command: Command) -> Defaults:
     if not holds_work(folder):
         return today
     then = recorded_defaults(folder)
-    then = then or _first_release(command, stored_settings(folder).get("env.id"))
+    then = then or _unrecorded(command, stored_settings(folder).get("env.id"))
     return replace(then, plain=today.plain | then.plain) if then.classes == today.classes else today
 
 
@@ -45,8 +45,8 @@ def kept_settings(folder: Path, settings: Flat, command: Command, then: Defaults
     }
     if all(map(is_harmless, differing.values())):
         return differing
-    released = command.filled_in(_first_release(command, settings.get("env.id")))
-    return {k: v for k, v in differing.items() if is_harmless(v) or v == released[k]}
+    shipped = command.filled_in(_unrecorded(command, settings.get("env.id")))
+    return {k: v for k, v in differing.items() if is_harmless(v) or v == shipped[k]}
 
 
 def is_harmless(value: Any) -> bool:
@@ -55,7 +55,7 @@ def is_harmless(value: Any) -> bool:
     return all(words) and "{" not in json.dumps(value)
 
 
-def _first_release(command: Command, env_id: str | None) -> Defaults:
+def _unrecorded(command: Command, env_id: str | None) -> Defaults:
     today = command.defaults
     return Defaults(
         **unrecorded_defaults(today.classes, command.tuned_family, env_id, today.groups)

@@ -13,6 +13,7 @@ from voltrl.migrations import current_format
 from voltrl.objectives.ranks import gather
 from voltrl.policies.stored import read_safely
 from voltrl.runs.files import replacing
+from voltrl.settings import SetupError
 from voltrl.settings.reading import upgraded
 
 _log = logging.getLogger(__name__)
@@ -67,8 +68,7 @@ class ReplayFiles:
             fix = f"To go on without that replay, delete {path}."
             parts = {name: self._part(name) for name in state.get("parts", ())}
             if missing := [part for part in parts.values() if not part.exists()]:
-                _log.warning("The replay in %s is left out, since %s is gone.", path, missing[0])
-                continue
+                raise SetupError(f"{missing[0]} is gone. Restore it. {fix}")
             if parts:
                 state["parts"] = {name: partial(_read_part, x, fix) for name, x in parts.items()}
             algorithm.data.load_replay_state(state, share)

@@ -180,11 +180,14 @@ def test_a_run_does_not_go_on_with_other_input_files(monkeypatch):
 
 
 def test_a_requeued_job_finds_its_folders_and_another_job_does_not(monkeypatch):
+    # What a run inherits is in its folder, and not in its command.
+    source = call(run_dir="source", settings={"policy.hidden": [7]})
+
     def job(number, restarts, steps):
         monkeypatch.setattr("voltrl.runs.placing._folders", [])
         monkeypatch.setenv("SLURM_JOB_ID", str(number))
         monkeypatch.setenv("SLURM_RESTART_COUNT", str(restarts))
-        return [call(steps=count).dir.name for count in steps]
+        return [call(steps=count, init_from=source).dir.name for count in steps]
 
     assert job(7, 0, [16, 16]) == ["version_0", "version_1"]
     assert job(8, 1, [16]) == ["version_2"]

@@ -131,8 +131,10 @@ def _report_score(folder: Path) -> None:
 
 
 def _has_settings(parser: Parser, folder: Path) -> bool:
-    stored = flatten(read_run(folder).config)
-    return not forbidden_changes(stored, as_recorded(parser.dumped), parser.command.defaults)
+    """Whether the command could go on with the run there, given what a continued run keeps."""
+    today, defaults = as_recorded(flatten(parser.dumped)), defaults_in(folder, parser.command)
+    kept = kept_settings(folder, today, parser.command, defaults) | _numbered_players(today, folder)
+    return not forbidden_changes(flatten(read_run(folder).config), today | kept, defaults)
 
 
 def _folder_at(place: Place, parser: Parser) -> RunFolder:

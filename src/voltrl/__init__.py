@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from voltrl.cli.evaluate import evaluate as evaluate
     from voltrl.cli.python import train as train
     from voltrl.collectors.trajectories import Trajectories as Trajectories
+    from voltrl.data.collector import CollectorDataModule as CollectorDataModule
     from voltrl.data.replay import ReplayDataModule as ReplayDataModule
     from voltrl.data.rollouts import RolloutDataModule as RolloutDataModule
     from voltrl.data.transitions import TransitionDataModule as TransitionDataModule
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from voltrl.learning.batch import PolicyOutput as PolicyOutput, TrainBatch as TrainBatch
     from voltrl.learning.extension import Extension as Extension
     from voltrl.learning.gradient import GradientAlgorithm as GradientAlgorithm
+    from voltrl.learning.loss_algorithm import LossAlgorithm as LossAlgorithm
     from voltrl.objectives.advantages import gae as gae
     from voltrl.objectives.ranks import sum_over_ranks as sum_over_ranks
     from voltrl.plugins import Plugin as Plugin
@@ -52,6 +54,7 @@ _EXPORTS = {
     "cli.evaluate": ["evaluate"],
     "cli.python": ["train"],
     "collectors.trajectories": ["Trajectories"],
+    "data.collector": ["CollectorDataModule"],
     "data.rollouts": ["RolloutDataModule"],
     "data.replay": ["ReplayDataModule"],
     "data.transitions": ["TransitionDataModule"],
@@ -63,6 +66,7 @@ _EXPORTS = {
     "learning.batch": ["PolicyOutput", "TrainBatch"],
     "learning.extension": ["Extension"],
     "learning.gradient": ["GradientAlgorithm"],
+    "learning.loss_algorithm": ["LossAlgorithm"],
     "objectives.advantages": ["gae"],
     "objectives.ranks": ["sum_over_ranks"],
     "plugins": ["Plugin"],

@@ -20,6 +20,7 @@ Kind = Literal[
     "registry",
     "deals",
     "submission",
+    "collector",
 ]
 Data = dict[str, Any]
 
@@ -282,4 +283,5 @@ _STEPS: dict[Kind, list[Callable[[Data], None]]] = {
     "registry": [],
     "deals": [],
     "submission": [],
+    "collector": [],
 }

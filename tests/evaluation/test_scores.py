@@ -17,10 +17,10 @@ from tiny_scores import GlobalDraws, HigherWins, Lottery, Noise, NumberedSetting
 import voltrl
 from voltrl import settings as kinds
 from voltrl.collectors.monitor import join_episodes
+from voltrl.data.progress import Progress
 from voltrl.evaluation.episodes import Evaluator, Place
 from voltrl.evaluation.metrics import summarize
 from voltrl.learning.confirming import confirmed_score
-from voltrl.learning.progress import Progress
 from voltrl.settings import (
     EvalSettings,
     GymSettings,

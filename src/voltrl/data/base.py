@@ -4,12 +4,12 @@ import logging
 import math
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
 from statistics import fmean
 from threading import Event
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, Literal, cast
 
 import numpy as np
 from lightning.pytorch import Trainer
@@ -21,6 +21,7 @@ from voltrl.collectors.rollouts import Collector
 from voltrl.collectors.workers.pool import WorkerPool
 from voltrl.collectors.workers.shipping import Shipped
 from voltrl.collectors.workers.worker import CollectorFactory
+from voltrl.data.batches import Batch, Batches
 from voltrl.data.evaluating import Evaluations
 from voltrl.data.resources import Resources
 from voltrl.data.seeds import SeedSupply
@@ -46,7 +47,6 @@ from voltrl.settings.defaults import texts
 from voltrl.settings.envs import settings_to_plain
 from voltrl.settings.games import GameSettings, digest_of, fingerprints_of, is_stored
 
-Batch = TypeVar("Batch")
 if TYPE_CHECKING:
     Environment = Any
 else:
@@ -57,23 +57,6 @@ _AUTO_EPOCH_STEPS = 50_000
 # take longer than its epoch, and in a single instance it would cut every training episode short.
 _LEAST_STEPS_OF_EACH = 4000
 _log = logging.getLogger(__name__)
-
-
-class Batches(Generic[Batch]):
-    """Makes each batch when it is asked for.
-
-    It has a length because Lightning reads one batch ahead from an iterable without one, which
-    would silently make on-policy data an update old.
-    """
-
-    def __init__(self, make: Callable[[], Batch], length: int) -> None:
-        self._make, self._length = make, length
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __iter__(self) -> Iterator[Batch]:
-        return (self._make() for _ in range(self._length))
 
 
 class EnvDataModule(Resources, Generic[Batch]):

@@ -11,10 +11,10 @@ from torch.optim import Optimizer
 
 from voltrl.collectors.noise import NoiseCorrelation
 from voltrl.data.base import EnvDataModule
+from voltrl.data.progress import Progress
 from voltrl.envs.making import env_blame
 from voltrl.learning.fine_tuning import Pretrained
 from voltrl.learning.loading import algorithm_from, inherited
-from voltrl.learning.progress import Progress
 from voltrl.learning.reporting import Reporting
 from voltrl.migrations import current_format
 from voltrl.objectives.moments import Moments

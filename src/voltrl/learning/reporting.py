@@ -12,12 +12,12 @@ from tensordict import TensorDict
 
 from voltrl.collectors.monitor import join_episodes
 from voltrl.data.base import EnvDataModule
+from voltrl.data.progress import Progress
 from voltrl.envs.env_spec import INFO
 from voltrl.evaluation.episodes import Place
 from voltrl.evaluation.measuring import TRAINED_ON
 from voltrl.evaluation.metrics import require_score, summarize
 from voltrl.learning.confirming import confirmed_score, confirming_episodes
-from voltrl.learning.progress import Progress
 from voltrl.learning.progress_bar import count_steps_in_the_bar
 from voltrl.objectives.ranks import gather
 from voltrl.policies.policy import Policy

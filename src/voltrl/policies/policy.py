@@ -199,6 +199,22 @@ class Policy(nn.Module):
         value = network.value(inputs, *self._memory(network, rows, state, episode_start), **options)
         return value.cpu().numpy().reshape(batch)[()]
 
+    def as_tensordict_module(self, env: Any = None, deterministic: bool | None = None) -> Any:
+        """A module for TorchRL's `env.rollout` and collectors.
+
+        It reads `observation` and any `action_mask`, and writes `action`. Memory is carried as
+        `recurrent_state`, and is cleared when an episode begins.
+
+        Args:
+            env: the TorchRL environment whose encoding of actions to use. By default it is the one
+                whose rollout or collector calls the module. Without any, a choice is its index.
+            deterministic: take the likeliest action. By default it samples only under TorchRL's
+                `ExplorationType.RANDOM`, which is how collectors act.
+        """
+        from voltrl.policies.tensordict_module import PolicyModule
+
+        return PolicyModule(self, env, deterministic)
+
     def _act(
         self, observation: Any, state: Any, starts: Any, masks: Any, group: str | None, shared: Any
     ) -> tuple[Network, tuple[int, ...], Distribution, Tensor | None]:

@@ -6,7 +6,9 @@ from typing import Any, cast
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
+from voltrl.data.progress import Progress
 from voltrl.learning.algorithm import Algorithm
+from voltrl.settings import SetupError
 
 
 class Budget(Callback):
@@ -51,12 +53,17 @@ class Budget(Callback):
         return None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self.stop_at_score is not None and not isinstance(pl_module, Algorithm):
+            raise SetupError(
+                "stop_at_score needs evaluations, which only voltrl's own algorithms make. Use "
+                "total_steps, or Lightning's EarlyStopping on train/return."
+            )
         algorithm = cast(Algorithm, pl_module)
         algorithm.total_steps, algorithm.wall_clock = self.total_steps, lambda: self.seconds
         algorithm.stop_at_score = self.stop_at_score
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        done = cast(Algorithm, pl_module).progress
+        done = _progress(trainer)
         spent = self.met(done.env_steps, done.episodes, self.seconds, done.confirmed_score)
         if spent and (done.evaluated or self.stopped_by):
             rank_zero_warn(
@@ -68,19 +75,19 @@ class Budget(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A run may have been stopped after it met a limit, and before it had finished.
-        if cast(Algorithm, pl_module).progress.env_steps:
-            self._check(trainer, cast(Algorithm, pl_module))
+        if _progress(trainer).env_steps:
+            self._check(trainer)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        self._check(trainer, cast(Algorithm, pl_module))
+        self._check(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            self._check(trainer, cast(Algorithm, pl_module))
+            self._check(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.stopped_by is None:
-            cast(Algorithm, pl_module).settle_score()
+        if self.stopped_by is None and isinstance(pl_module, Algorithm):
+            pl_module.settle_score()
 
     def state_dict(self) -> dict[str, Any]:
         return {"seconds": self.seconds}
@@ -88,10 +95,18 @@ class Budget(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.add_seconds(state_dict["seconds"])
 
-    def _check(self, trainer: Trainer, algorithm: Algorithm) -> None:
-        done, seconds = algorithm.progress, self.seconds
+    def _check(self, trainer: Trainer) -> None:
+        done, seconds = _progress(trainer), self.seconds
         if self.max_seconds is not None:
             # The ranks share their counters but not their clocks, and must stop together.
             seconds = trainer.strategy.broadcast(seconds)
         self.stopped_by = self.met(done.env_steps, done.episodes, seconds, done.confirmed_score)
         trainer.should_stop |= self.stopped_by is not None
+
+
+def _progress(trainer: Trainer) -> Progress:
+    """A `CollectorDataModule` keeps the counts for a LightningModule that knows nothing of them."""
+    for owner in (getattr(trainer, "datamodule", None), trainer.lightning_module):
+        if isinstance(progress := getattr(owner, "progress", None), Progress):
+            return progress
+    raise SetupError("Budget counts environment steps. Pass one of voltrl's DataModules to fit.")

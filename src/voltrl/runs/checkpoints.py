@@ -15,8 +15,8 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 
 from voltrl.collectors.opponents import snapshot
 from voltrl.collectors.workers.pool import WorkersLost
+from voltrl.data.progress import Progress
 from voltrl.learning.algorithm import Algorithm
-from voltrl.learning.progress import Progress
 from voltrl.policies.stored import policy_weights, read_checkpoint
 from voltrl.runs.files import replacing
 from voltrl.runs.replay_files import ReplayFiles

@@ -1,0 +1,203 @@
+"""TorchRL's collectors, buffers and losses under the Trainer, and our policies in its rollouts."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from harness import TESTS, fresh_policy, python
+from lightning.pytorch import LightningModule, Trainer, seed_everything
+from lightning.pytorch.callbacks import LambdaCallback
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule, TensorDictSequential
+from torch import nn
+from torch.distributions import Categorical
+from torchrl.collectors import Collector
+from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
+from torchrl.envs import GymEnv, InitTracker, SerialEnv, TransformedEnv
+from torchrl.modules import EGreedyModule, ProbabilisticActor, QValueActor, ValueOperator
+from torchrl.objectives import A2CLoss, ClipPPOLoss, DQNLoss, HardUpdate
+
+import voltrl
+from voltrl.settings import GymSettings, SetupError
+
+QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+QUIET |= {"enable_model_summary": False, "accelerator": "cpu", "max_epochs": -1}
+
+
+def fit(model, data, steps, *callbacks, resume=None, **options):
+    trainer = Trainer(callbacks=[voltrl.Budget(steps), *callbacks], **QUIET | options)
+    trainer.fit(model, data, ckpt_path=resume, weights_only=True)
+    return trainer
+
+
+def cartpole(**options):
+    return GymEnv("CartPole-v1", categorical_action_encoding=True, **options)
+
+
+def on_policy(kind=ClipPPOLoss, **options):
+    logits = TensorDictModule(nn.Linear(4, 2), ["observation"], ["logits"])
+    actor = ProbabilisticActor(
+        logits, ["logits"], distribution_class=Categorical, return_log_prob=True
+    )
+    loss = kind(actor, ValueOperator(nn.Linear(4, 1), ["observation"]))
+    return voltrl.LossAlgorithm(loss, actor, lr=0.01, **options)
+
+
+def dqn(capacity=48):
+    """On CartPole with a time limit, where a step is worth 1 and no episode terminates."""
+    seed_everything(0, verbose=False)
+    env = cartpole(max_episode_steps=4)
+    values = QValueActor(nn.Linear(4, 2), spec=env.action_spec)
+    policy = TensorDictSequential(values, EGreedyModule(env.action_spec, 1.0, 0.0, 400))
+    loss = DQNLoss(values, action_space="categorical", loss_function="l2")
+    loss.make_value_estimator(gamma=0.5)
+    model = voltrl.LossAlgorithm(
+        loss, policy, HardUpdate(loss, value_network_update_interval=15), 0.05
+    )
+    buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(capacity), batch_size=32)
+    return model, voltrl.CollectorDataModule(Collector(env, policy, frames_per_batch=20), buffer)
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_a_loss_with_a_buffer_and_target_networks_learns_the_value_known_by_hand(precision):
+    model, data = dqn()
+    trainer = fit(model, data, 220, precision=precision)
+    # A reward of 1 for ever, at a discount of 0.5.
+    found = model.loss_module.value_network(TensorDict(observation=torch.zeros(4)))["action_value"]
+    assert found.tolist() == pytest.approx([2, 2], abs=0.1)
+    assert (data.progress.env_steps, data.progress.episodes) == (220, 55)
+    assert float(trainer.callback_metrics["train/return"]) == 4
+    assert float(model.policy[1].eps) == pytest.approx(1 - 220 / 400, abs=1e-4)
+
+
+def test_a_checkpoint_restores_the_buffer_the_counts_and_the_targets():
+    model, data = dqn()
+    fit(model, data, 100).save_checkpoint("dqn.ckpt")
+    stored = data.replay_buffer.storage[:]["observation"].roll(-(100 % 48), 0)
+    again, more = dqn()
+    seen = []
+
+    def look(*_):
+        seen.append((more.replay_buffer.storage[:]["observation"].clone(), more.progress.env_steps))
+        torch.testing.assert_close(again.state_dict(), model.state_dict())
+
+    fit(again, more, 140, LambdaCallback(on_train_start=look), resume="dqn.ckpt")
+    torch.testing.assert_close(seen, [(stored, 100)])
+    assert (more.progress.env_steps, float(again.policy[1].eps)) == (140, pytest.approx(0.65))
+
+
+@pytest.mark.parametrize("kind", [ClipPPOLoss, A2CLoss])
+def test_on_policy_batches_come_from_the_present_weights(kind):
+    model, gaps = on_policy(kind, epochs=2, minibatch_size=16), []
+
+    def compare(trainer, model, batch, _):
+        now = model.policy.get_dist(batch.select("observation")).log_prob(batch["action"])
+        gaps.append(float((now.detach() - batch["action_log_prob"]).abs().max()))
+
+    data = voltrl.CollectorDataModule(
+        lambda _: Collector(cartpole(), model.policy, frames_per_batch=32)
+    )
+    trainer = fit(model, data, 96, LambdaCallback(on_train_batch_start=compare))
+    assert (len(gaps), trainer.global_step) == (3, 3 * 2 * 2)
+    assert max(gaps) < 1e-5
+
+
+def test_a_loss_that_makes_parts_on_first_use_is_restored():
+    def parts():
+        model = on_policy()
+        collector = Collector(cartpole(), model.policy, frames_per_batch=16)
+        return model, voltrl.CollectorDataModule(collector)
+
+    fit(*parts(), 16).save_checkpoint("ppo.ckpt")
+    assert fit(*parts(), 48, resume="ppo.ckpt").global_step == 3
+
+
+def test_it_feeds_a_module_that_knows_nothing_of_voltrl_until_the_collector_ends():
+    class Plain(LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.shapes = nn.Linear(4, 1), []
+
+        def training_step(self, batch):
+            self.shapes.append(batch.shape)
+            return self.layer(batch["observation"]).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    for budget, batches in ((32, 2), (999, 3)):
+        collector = Collector(SerialEnv(2, cartpole), frames_per_batch=16, total_frames=48)
+        fit(model := Plain(), voltrl.CollectorDataModule(collector), budget)
+        assert model.shapes == [(2, 8)] * batches
+
+
+def test_what_would_learn_wrongly_or_is_of_the_wrong_kind_is_refused():
+    model, data = dqn()
+    ppo = on_policy()
+    collector = Collector(cartpole(), ppo.policy, frames_per_batch=32)
+    for mistake, said in [
+        (lambda: voltrl.LossAlgorithm(model.loss_module, model.policy), "would never move"),
+        (lambda: voltrl.LossAlgorithm(model.policy, model.policy), "loss_module cannot be"),
+        (lambda: voltrl.CollectorDataModule(cartpole()), "is not a TorchRL collector"),
+        (lambda: voltrl.CollectorDataModule(collector, TensorDictReplayBuffer()), "batch_size"),
+        (lambda: fit(ppo, voltrl.CollectorDataModule(collector, data.replay_buffer), 1), "order"),
+    ]:
+        with pytest.raises(SetupError, match=said):
+            mistake()
+
+
+@pytest.mark.parametrize("one_hot", [False, True])
+@pytest.mark.parametrize("tracked", [False, True])
+def test_a_policy_with_memory_acts_in_a_rollout_as_it_does_in_predict(one_hot, tracked):
+    policy = fresh_policy(GymSettings("CartPole-v1"), recurrent="gru")
+    nn.init.normal_(policy.groups[0].action_head.linear.weight, std=5)
+    env = GymEnv("CartPole-v1", categorical_action_encoding=not one_hot, max_episode_steps=5)
+    env = TransformedEnv(env, InitTracker()) if tracked else env
+    module = policy.as_tensordict_module()
+    state = None
+    for step in env.rollout(12, module, break_when_any_done=False):
+        action, state = policy.predict(step["observation"].numpy(), state)
+        assert action == (step["action"].long().argmax() if one_hot else step["action"])
+        torch.testing.assert_close(step["recurrent_state"], torch.tensor(state[0]))
+        state = None if step["next", "done"] else state
+
+
+def test_a_policy_obeys_the_masks_of_a_batch_and_samples_for_a_collector():
+    policy = fresh_policy(GymSettings("CartPole-v1"))
+    module = policy.as_tensordict_module()
+    masks = torch.eye(2, dtype=torch.bool)[torch.tensor([[0, 1, 1], [1, 0, 0]])]
+    step = TensorDict(observation=torch.zeros(2, 3, 4), action_mask=masks, batch_size=[2, 3])
+    assert module(step)["action"].tolist() == [[0, 1, 1], [1, 0, 0]]
+    one_hot = GymEnv("CartPole-v1", categorical_action_encoding=False)
+    assert policy.as_tensordict_module(one_hot)(step)["action"].tolist() == masks.tolist()
+    assert Collector(one_hot, module, frames_per_batch=4).next()["action"].shape == (4, 2)
+    batch = Collector(cartpole(), module, frames_per_batch=32).next()
+    assert batch["action"].tolist() != policy.predict(batch["observation"].numpy())[0].tolist()
+
+
+RANKS = """
+import runpy, sys, torch, voltrl
+def leave(self, trainer, model):
+    torch.save((model.state_dict(), seen), f"rank{trainer.global_rank}.pt")
+def look(self, trainer, model, batch, _):
+    seen[:] = [batch["observation"], trainer.datamodule.progress.env_steps]
+seen = []
+voltrl.Budget.on_fit_end, voltrl.Budget.on_train_batch_start = leave, look
+exec(open(EXAMPLE).read())
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "steps"), [("td3", 2200), ("ppo", 2048)])
+def test_an_example_has_equal_weights_and_different_experience_on_two_ranks(name, steps):
+    example = TESTS.parent / "examples" / f"torchrl_{name}.py"
+    Path("ranks.py").write_text(f"EXAMPLE = {str(example)!r}{RANKS}")
+    python("ranks.py", steps, 2, GLOO_SOCKET_IFNAME="lo")
+    (first, seen), (second, other) = (torch.load(f"rank{rank}.pt") for rank in (0, 1))
+    torch.testing.assert_close(
+        *({k: x for k, x in w.items() if torch.is_tensor(x)} for w in (first, second)),
+        rtol=0,
+        atol=0,
+    )
+    assert not torch.equal(seen[0], other[0])
+    assert seen[1] == other[1] == steps

@@ -10,12 +10,12 @@ import torch
 
 from voltrl.envs.env_spec import AGENTS
 from voltrl.settings import BridgeSettings, SetupError
-from voltrl.settings.reading import read_text
 from voltrl.tasks.bridge import auction as rules, notation, table
 from voltrl.tasks.bridge.env import BridgeEnv
 from voltrl.tasks.bridge.notation import CALLS, SEATS, VULNERABILITIES
 from voltrl.tasks.bridge.showing import contract_name
 from voltrl.tasks.bridge.table import WORST_SCORE
+from voltrl.utils.reading import read_text
 
 
 def compare(auctions: Path) -> dict[str, tuple[float, float]]:

@@ -9,12 +9,12 @@ import pytest
 import voltrl
 from voltrl.collectors.rollouts import Collector
 from voltrl.plugins import offered
-from voltrl.settings.exports import HOMES
+from voltrl.utils.exports import HOMES
 
 CORE = [
     *("cli", "runs", "learning", "data"),
     *("evaluation", "replay", "collectors", "policies", "objectives", "envs", "settings"),
-    *("plugins", "migrations"),
+    *("utils", "plugins", "migrations"),
 ]
 ABOVE = ("algorithms", "tasks", "extensions")
 SOURCE = Path(voltrl.__file__).parent
@@ -61,7 +61,7 @@ def test_a_core_package_imports_only_from_those_below_it(package):
     level = CORE.index(package)
     forbidden = tuple(f"voltrl.{above}." for above in (*ABOVE, *CORE[:level]))
     forbidden += ("lightning",) * (level > CORE.index("data"))
-    forbidden += ("torch",) * (level >= CORE.index("settings"))
+    forbidden += ("torch",) * (level >= CORE.index("settings") and package != "utils")
     forbidden += tuple(f"voltrl.settings.{name}" for name in HOMES)
     assert [name for name in imports(package) if name.startswith(forbidden)] == []
 

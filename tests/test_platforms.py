@@ -13,7 +13,7 @@ from voltrl.cli.train import mended_hydra
 from voltrl.runs.files import replacing
 from voltrl.runs.publishing import drafting, publish
 from voltrl.settings.games import is_function
-from voltrl.settings.references import locate
+from voltrl.utils.references import locate
 
 # Nothing in it imports torch.
 STUCK_WORKER = """

@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import gymnasium
 
-from voltrl.collectors.machine import usable_cores
+from voltrl.utils.machine import usable_cores
 
 SECONDS = 10
 

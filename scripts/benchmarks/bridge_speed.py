@@ -8,10 +8,10 @@ import time
 
 import torch
 
-from voltrl.collectors.machine import reuse_freed_memory
 from voltrl.envs.env_spec import AGENTS
 from voltrl.settings import BridgeSettings
 from voltrl.tasks.bridge.env import BridgeEnv
+from voltrl.utils.machine import reuse_freed_memory
 
 ENVS, WARM_UP_STEPS, STEPS = 2048, 30, 300
 

@@ -10,11 +10,11 @@ import time
 
 import torch
 
-from voltrl.collectors.machine import reuse_freed_memory
 from voltrl.envs.env_spec import AGENTS
 from voltrl.settings import DrivingSettings
 from voltrl.tasks.driving import DrivingEnv
 from voltrl.tasks.driving.motion import DO_NOTHING
+from voltrl.utils.machine import reuse_freed_memory
 
 WARM_UP_STEPS = 80
 

@@ -9,12 +9,12 @@ import torch
 import voltrl
 from benchmarks import page
 from benchmarks.measuring import Result, at_least, at_most, output, runs, spread
-from voltrl.collectors.machine import one_torch_thread
 from voltrl.envs.env_spec import AGENTS
 from voltrl.envs.making import make_env
 from voltrl.envs.spaces import choice_counts
 from voltrl.policies.stored import read_checkpoint
 from voltrl.settings import PongDuelSettings
+from voltrl.utils.machine import one_torch_thread
 
 _GAMES_A_SIDE, _STEPS = 8, 1500
 

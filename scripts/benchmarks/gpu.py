@@ -16,7 +16,7 @@ import torch
 from benchmarks import gpu_marks
 from benchmarks.command_server import CommandFailed, CommandHung, CommandServer
 from benchmarks.measuring import Result, Run, note
-from voltrl.collectors.machine import usable_cores
+from voltrl.utils.machine import usable_cores
 
 
 class Workload(NamedTuple):

@@ -13,10 +13,10 @@ import time
 import psutil
 import torch
 
-from voltrl.collectors.machine import reuse_freed_memory
 from voltrl.envs.env_spec import AGENTS
 from voltrl.settings import RiceSettings
 from voltrl.tasks.rice.env import RiceEnv
+from voltrl.utils.machine import reuse_freed_memory
 
 WARM_UP_STEPS, STEPS = 12, 120
 

@@ -9,8 +9,8 @@ from voltrl.cli.errors import STABLE_BASELINES
 from voltrl.cli.train import compose_or_sweep
 from voltrl.plugins import CONFIGS
 from voltrl.settings import A2CPERSettings, APPOSettings, DQNSettings, GymSettings
-from voltrl.settings.defaults import Command, flatten
 from voltrl.settings.run import all_defaults
+from voltrl.utils.flat import Command, flatten
 
 
 def composed(*arguments):
@@ -33,7 +33,7 @@ def tuned_file(name):
 def gpu_with(monkeypatch):
     def pretend(cores):
         monkeypatch.setattr("voltrl.cli.hardware.has_gpu", lambda: True)
-        monkeypatch.setattr("voltrl.collectors.machine.usable_cores", lambda: cores)
+        monkeypatch.setattr("voltrl.utils.machine.usable_cores", lambda: cores)
 
     return pretend
 

@@ -8,7 +8,7 @@ from wandb.sdk.launch.sweeps.utils import create_sweep_command, create_sweep_com
 
 from voltrl import Budget
 from voltrl.cli import main
-from voltrl.settings.defaults import flatten
+from voltrl.utils.flat import flatten
 
 pytestmark = pytest.mark.slow
 

@@ -13,7 +13,7 @@ from voltrl.cli import main
 from voltrl.cli.parser import Parser
 from voltrl.cli.train import compose_or_sweep
 from voltrl.cli.typed import as_override
-from voltrl.settings.defaults import flatten
+from voltrl.utils.flat import flatten
 
 SMALL = ("algo=ppo", "env=cartpole", "env.num_envs=2", "rollout.steps=16", "eval.episodes=1")
 OWN = "# @package _global_\n# réglages\ndefaults:\n  - /schema/A2CSettings@algo\n  - _self_\n"

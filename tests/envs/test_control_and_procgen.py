@@ -69,7 +69,7 @@ def test_procgen_keeps_a_time_limit():
 
 
 def test_procgen_says_which_libraries_it_lacks(monkeypatch):
-    monkeypatch.setattr("voltrl.envs.envpool.find_library", lambda name: None)
+    monkeypatch.setattr("voltrl.envs.adapters.envpool.find_library", lambda name: None)
     with pytest.raises(SetupError, match="libqt5gui5"):
         make_env(ProcgenSettings(), [0])
 
@@ -87,7 +87,7 @@ def test_procgen_is_evaluated_on_the_levels_after_trainings(env, wanted, monkeyp
     def make(name, start_level=0, **_):
         raise ValueError(f"it starts at {start_level}.")
 
-    monkeypatch.setattr("voltrl.envs.envpool.find_library", lambda name: name)
+    monkeypatch.setattr("voltrl.envs.adapters.envpool.find_library", lambda name: name)
     monkeypatch.setattr("envpool.list_all_envs", lambda: [env.id])
     monkeypatch.setattr("envpool.make_gymnasium", make)
     # Twice, as a checkpoint holds evaluation's settings.

@@ -3,8 +3,8 @@ import torch
 from hypothesis import given, strategies as st
 
 from voltrl.collectors.workers.shared_arrays import Array, SharedArrays
-from voltrl.envs.transfer import CPU, as_bytes
 from voltrl.objectives.moments import moments_of
+from voltrl.utils.devices import CPU, as_bytes
 
 TYPES = st.sampled_from([torch.bool, torch.uint8, torch.float32, torch.int64, torch.float64])
 

@@ -13,8 +13,9 @@ from torch import nn
 from voltrl.envs.env_spec import AGENTS, AgentGroup, EnvSpec, rollout_bytes
 from voltrl.policies.policy import Policy
 from voltrl.policies.sizes import policy_size
-from voltrl.settings import GymSettings, PolicySettings, SetupError, memory
-from voltrl.settings.memory import Need, blame, out_of_memory, require_memory, within_memory
+from voltrl.settings import GymSettings, PolicySettings, SetupError
+from voltrl.utils import memory
+from voltrl.utils.memory import Need, blame, out_of_memory, require_memory, within_memory
 
 GB = 10**9
 VECTORS = EnvSpec({AGENTS: AgentGroup(Box(-1, 1, (4,)), Discrete(2))})

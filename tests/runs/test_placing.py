@@ -24,9 +24,9 @@ from tiny_users import Cue
 
 import voltrl
 from voltrl.cli import main
-from voltrl.collectors.machine import cores_of_a_rank
 from voltrl.runs.origins import describe, origins
 from voltrl.settings import GymSettings, SetupError
+from voltrl.utils.machine import cores_of_a_rank
 
 pytestmark = pytest.mark.slow
 
@@ -216,7 +216,7 @@ def test_a_lone_rank_writes_its_folder_whichever_task_of_slurm_it_is(monkeypatch
 def test_four_ranks_share_only_the_cores_that_they_have_in_common(
     affinity, variables, cores, monkeypatch
 ):
-    monkeypatch.setattr("voltrl.collectors.machine.usable_cores", lambda: affinity)
+    monkeypatch.setattr("voltrl.utils.machine.usable_cores", lambda: affinity)
     for name, value in variables.items():
         monkeypatch.setenv(name, str(value))
     assert cores_of_a_rank(4) == cores

@@ -11,7 +11,7 @@ import voltrl
 from voltrl.cli import main
 from voltrl.policies.stored import read_checkpoint
 from voltrl.settings import BridgeSettings, SetupError
-from voltrl.settings.references import locate, versions_of
+from voltrl.utils.references import locate, versions_of
 
 NAMED = (*QUICK, "registry.name=pole", "registry.every_updates=2", "total_steps=1280")
 WRITER = """

@@ -12,7 +12,7 @@ from released.test_released import folders, same_command, unpack
 
 from voltrl.cli import main
 from voltrl.runs.folder import changes
-from voltrl.settings.defaults import flatten
+from voltrl.utils.flat import flatten
 
 pytestmark = pytest.mark.slow
 

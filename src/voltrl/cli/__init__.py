@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from voltrl.plugins import offered
-from voltrl.settings.checks import SetupError, suggest
-from voltrl.settings.importing import import_object
-from voltrl.settings.memory import out_of_memory
-from voltrl.settings.trust import import_from_here, is_run_folder
+from voltrl.utils.errors import SetupError, suggest
+from voltrl.utils.imports import import_object
+from voltrl.utils.memory import out_of_memory
+from voltrl.utils.trust import import_from_here, is_run_folder
 
 STARTED_AT = time.monotonic()
 SCORE_VARIABLE = "VOLTRL_SCORE_FILE"

@@ -10,10 +10,10 @@ from voltrl.cli.printing import wrapped
 from voltrl.cli.stored_run import env_settings
 from voltrl.cli.train import compose_or_sweep
 from voltrl.cli.typed import whole_number
-from voltrl.collectors.machine import one_torch_thread, usable_cores
 from voltrl.envs.detecting import as_env_settings
 from voltrl.evaluation.checking import EnvChecker
 from voltrl.settings import EnvSettings, Range, SetupError
+from voltrl.utils.machine import one_torch_thread, usable_cores
 
 # What a small policy and the collector cost for each step of a whole batch.
 _SECONDS_PER_BATCH_STEP = 4e-4

@@ -9,9 +9,9 @@ from omegaconf import DictConfig, OmegaConf
 
 from voltrl.cli import schema
 from voltrl.plugins import config_folders
-from voltrl.settings.defaults import Command, Defaults, Flat, flatten
-from voltrl.settings.reading import read_text
 from voltrl.settings.run import MachineSettings, all_defaults
+from voltrl.utils.flat import Command, Defaults, Flat, flatten
+from voltrl.utils.reading import read_text
 
 _FOR_THE_TRAINER = tuple(setting.name for setting in fields(MachineSettings))
 

@@ -6,9 +6,9 @@ from difflib import get_close_matches
 
 from voltrl.plugins import offered
 from voltrl.settings.algorithms import AlgoSettings
-from voltrl.settings.checks import SetupError, missing_extra, suggest
-from voltrl.settings.defaults import short_name
 from voltrl.settings.run import all_defaults
+from voltrl.utils.errors import SetupError, missing_extra, suggest
+from voltrl.utils.flat import short_name
 
 ALIASES = {"env.eval_opponent": "env.rival", "env.eval_opponents": "env.other_rivals"}
 """The command line takes these for the settings themselves."""

@@ -15,12 +15,12 @@ from voltrl.plugins import is_installed
 from voltrl.policies.policy import Policy
 from voltrl.policies.stored import policy_from, read_checkpoint
 from voltrl.settings import EnvSettings, EvalSettings, SetupError
-from voltrl.settings.checks import suggest
-from voltrl.settings.defaults import kwargs_in, texts
 from voltrl.settings.envs import require_no_wrappers
-from voltrl.settings.importing import GIVEN, class_path
-from voltrl.settings.objects import as_plain, same_object, with_named_paths
-from voltrl.settings.trust import Trust, received_with, require_trust
+from voltrl.utils.errors import suggest
+from voltrl.utils.flat import kwargs_in, texts
+from voltrl.utils.imports import GIVEN, class_path
+from voltrl.utils.objects import as_plain, same_object, with_named_paths
+from voltrl.utils.trust import Trust, received_with, require_trust
 
 # How a run measured its environment and showed it to the policy, as opposed to what that was.
 _OF_THE_RUN = {"score", "info_sums", "max_items", "critic_only", "obey_observed_mask"}

@@ -41,11 +41,11 @@ from voltrl.runs.trainer import as_rank, listed
 from voltrl.runs.training import AlreadyFinished, Training, command_line, say, train
 from voltrl.runs.warm_start import inherited_settings
 from voltrl.settings import EnvSettings, SetupError
-from voltrl.settings.checks import require_numbers
-from voltrl.settings.defaults import Flat, flatten
-from voltrl.settings.importing import as_recorded, class_path
-from voltrl.settings.references import REGISTRY_VARIABLE, with_version
 from voltrl.settings.run import RunSettings
+from voltrl.utils.errors import require_numbers
+from voltrl.utils.flat import Flat, flatten
+from voltrl.utils.imports import as_recorded, class_path
+from voltrl.utils.references import REGISTRY_VARIABLE, with_version
 
 
 def main(arguments: list[str] | dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from voltrl.settings.defaults import Flat, flatten
+from voltrl.utils.flat import Flat, flatten
 
 _ON_A_GPU, _SIMULATED_THERE = "with_gpu", "with_env_on_gpu"
 
@@ -20,7 +20,7 @@ def for_this_machine(tuned: dict[Any, Any], composed: DictConfig) -> Flat:
     found = flatten({k: v for k, v in tuned.items() if k not in (_ON_A_GPU, _SIMULATED_THERE)})
     if tuned.keys() & {_ON_A_GPU, _SIMULATED_THERE} and _learns_on_gpu(composed):
         # Only now, since it imports torch.
-        from voltrl.collectors.machine import cores_of_a_rank
+        from voltrl.utils.machine import cores_of_a_rank
 
         cores = cores_of_a_rank(_gpus_used(_chosen(composed, "devices", 1)))
         for least, settings in sorted(tuned.get(_ON_A_GPU, {}).items()):

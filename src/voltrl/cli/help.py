@@ -12,9 +12,9 @@ from voltrl.cli.errors import ALIASES, STABLE_BASELINES
 from voltrl.cli.printing import wrapped
 from voltrl.plugins import CONFIGS, config_folders, offered
 from voltrl.settings import AlgoSettings, EnvSettings
-from voltrl.settings.defaults import default_of
-from voltrl.settings.reading import read_text, read_yaml
 from voltrl.settings.run import sections
+from voltrl.utils.flat import default_of
+from voltrl.utils.reading import read_text, read_yaml
 
 _USAGE = """\
 usage: voltrl train [GROUP=CHOICE ...] [KEY=VALUE ...] [--multirun] [--config-dir FOLDER]

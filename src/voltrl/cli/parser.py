@@ -19,11 +19,12 @@ from voltrl.data.base import EnvDataModule
 from voltrl.learning.algorithm import Algorithm
 from voltrl.plugins import is_installed
 from voltrl.runs.trainer import TRAINER_DEFAULTS
-from voltrl.settings import EnvSettings, defaults
-from voltrl.settings.defaults import Command, Defaults, Flat, defaults_of, flatten, leaves
-from voltrl.settings.exports import public_path
-from voltrl.settings.importing import import_class
+from voltrl.settings import EnvSettings
 from voltrl.settings.run import RunSettings
+from voltrl.utils import flat
+from voltrl.utils.exports import public_path
+from voltrl.utils.flat import Command, Defaults, Flat, defaults_of, flatten, leaves
+from voltrl.utils.imports import import_class
 
 
 class Parser(LightningCLI):
@@ -78,7 +79,7 @@ class Parser(LightningCLI):
         """Not before the seed has been checked."""
 
     def change(self, settings: Flat) -> None:
-        whole_keys = {defaults.short_name(key): key for key, _ in leaves(self.config.as_dict())}
+        whole_keys = {flat.short_name(key): key for key, _ in leaves(self.config.as_dict())}
         for key, value in settings.items():
             self.config[whole_keys[key]] = value
         with _explaining():

@@ -38,10 +38,10 @@ from voltrl.runs.result import Run
 from voltrl.runs.stored import read_record
 from voltrl.runs.trainer import listed
 from voltrl.settings import AlgoSettings, EnvSettings, SetupError
-from voltrl.settings.defaults import Command, Flat, flatten, kwargs_in, scalars
-from voltrl.settings.importing import class_path, untagged
-from voltrl.settings.objects import as_plain, with_named_paths
 from voltrl.settings.ranges import Settings
+from voltrl.utils.flat import Command, Flat, flatten, kwargs_in, scalars
+from voltrl.utils.imports import class_path, untagged
+from voltrl.utils.objects import as_plain, with_named_paths
 
 _GROUPS = ("algo", "env", "policy", "logger", "tuned")
 _DEFAULT: Any = ...

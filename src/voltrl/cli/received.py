@@ -12,9 +12,9 @@ from typing import Any
 from voltrl.cli.stored_run import env_settings, require_trusted_env
 from voltrl.plugins import is_installed
 from voltrl.settings import SetupError
-from voltrl.settings.defaults import Flat, flatten, short_name, texts
-from voltrl.settings.importing import class_path, find_object, is_object
-from voltrl.settings.trust import Trust, lies_with, require_trust
+from voltrl.utils.flat import Flat, flatten, short_name, texts
+from voltrl.utils.imports import class_path, find_object, is_object
+from voltrl.utils.trust import Trust, lies_with, require_trust
 
 _NO_CODE = ("name", "run_dir", "init_from", "logger", "registry", "replay.memmap_dir")
 """Settings whose text is a name or a path, and is never imported."""

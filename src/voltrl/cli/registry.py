@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from voltrl.cli.printing import aligned
-from voltrl.settings import SetupError, references
-from voltrl.settings.references import locate, models_in, read_metadata, versions_of
+from voltrl.settings import SetupError
+from voltrl.utils import references
+from voltrl.utils.references import locate, models_in, read_metadata, versions_of
 
 _COLUMNS = ("created", "algorithm", "environment", "env_steps", "eval_score")
 

@@ -12,10 +12,11 @@ from voltrl.cli.received import named_by, require_harmless
 from voltrl.cli.stored_run import read_overrides
 from voltrl.runs.origins import CALLBACKS
 from voltrl.runs.stored import read_run
-from voltrl.settings import SetupError, trust
-from voltrl.settings.defaults import Flat, flatten, texts
-from voltrl.settings.importing import GIVEN, is_object
+from voltrl.settings import SetupError
 from voltrl.settings.run import MachineSettings, RunSettings
+from voltrl.utils import trust
+from voltrl.utils.flat import Flat, flatten, texts
+from voltrl.utils.imports import GIVEN, is_object
 
 _SYNONYMS = {"logger": "logger.kind"}
 _SYNONYMS |= {each.name: f"trainer.{each.name}" for each in fields(MachineSettings)}

@@ -19,9 +19,9 @@ from omegaconf import DictConfig, OmegaConf
 from voltrl.cli.hardware import for_this_machine
 from voltrl.plugins import config_folders, offered
 from voltrl.settings import AlgoSettings, EnvSettings, ReplaySettings
-from voltrl.settings.defaults import Flat, defaults_of
-from voltrl.settings.importing import class_path, given_object, import_class
 from voltrl.settings.run import all_defaults
+from voltrl.utils.flat import Flat, defaults_of
+from voltrl.utils.imports import class_path, given_object, import_class
 
 UNSET = "${tuned:"
 """How the value of a setting that nobody has set begins."""

@@ -8,9 +8,9 @@ import yaml
 
 from voltrl.cli.received import require_harmless
 from voltrl.migrations import upgrade_config
-from voltrl.settings.checks import SetupError
-from voltrl.settings.reading import read_yaml
-from voltrl.settings.trust import require_trust, run_folder_of
+from voltrl.utils.errors import SetupError
+from voltrl.utils.reading import read_yaml
+from voltrl.utils.trust import require_trust, run_folder_of
 
 _SUFFIXES = (".yaml", ".yml", ".json")
 _TAKE_FILES = ("--model", "--data", "--trainer")

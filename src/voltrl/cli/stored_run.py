@@ -15,10 +15,11 @@ from voltrl.cli.typed import as_override, taking_whole_floats, whole_number
 from voltrl.plugins import is_installed
 from voltrl.policies.policy import Policy
 from voltrl.policies.stored import Checkpoint, policy_from, read_checkpoint
-from voltrl.settings import EnvSettings, SetupError, trust
-from voltrl.settings.defaults import texts
-from voltrl.settings.importing import GIVEN, import_class, import_object, is_object
-from voltrl.settings.trust import Trust, require_trust
+from voltrl.settings import EnvSettings, SetupError
+from voltrl.utils import trust
+from voltrl.utils.flat import texts
+from voltrl.utils.imports import GIVEN, import_class, import_object, is_object
+from voltrl.utils.trust import Trust, require_trust
 
 
 class StoredRun(NamedTuple):

@@ -35,10 +35,10 @@ from voltrl.cli.errors import explain_hydra
 from voltrl.cli.typed import as_override
 from voltrl.collectors.workers.launching import worker_context
 from voltrl.plugins import CONFIGS
-from voltrl.settings.checks import SetupError
-from voltrl.settings.reading import read_json, read_yaml
 from voltrl.settings.run import STOP_SIGNALS, may_change
-from voltrl.settings.trust import require_trust, run_folder_of
+from voltrl.utils.errors import SetupError
+from voltrl.utils.reading import read_json, read_yaml
+from voltrl.utils.trust import require_trust, run_folder_of
 
 _LONGEST_NAME = 250
 

@@ -11,7 +11,6 @@ from torch import Tensor
 from voltrl.collectors.runner import Player, PolicyRunner
 from voltrl.envs import spaces
 from voltrl.envs.contract import BatchedEnv
-from voltrl.envs.transfer import CPU, move
 from voltrl.policies.policy import Policy
 from voltrl.policies.stored import blank_cpu_policy, policy_from, read_checkpoint
 from voltrl.settings import EnvSettings, PolicySettings, SetupError
@@ -23,8 +22,9 @@ from voltrl.settings.games import (
     is_function,
     is_stored,
 )
-from voltrl.settings.importing import import_object, untagged
-from voltrl.settings.references import MODEL_FILE
+from voltrl.utils.devices import CPU, move
+from voltrl.utils.imports import import_object, untagged
+from voltrl.utils.references import MODEL_FILE
 
 
 def pinned(name: str) -> str:

@@ -10,7 +10,6 @@ import torch
 from tensordict import TensorDict
 
 from voltrl.collectors import trajectories
-from voltrl.collectors.machine import one_torch_thread
 from voltrl.collectors.monitor import EpisodeStats, join_episodes, require_finite
 from voltrl.collectors.noise import NoiseCorrelation
 from voltrl.collectors.opponent_wrapper import OpponentWrapper
@@ -23,6 +22,7 @@ from voltrl.envs.saving import GlobalStreams
 from voltrl.envs.seeds import seed_global_streams
 from voltrl.policies.policy import Policy
 from voltrl.settings import EnvSettings, GameSettings, SetupError
+from voltrl.utils.machine import one_torch_thread
 
 
 @dataclass

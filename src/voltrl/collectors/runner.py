@@ -14,11 +14,11 @@ from voltrl.collectors.small_mlp import SmallMLP, is_small_mlp
 from voltrl.envs import spaces
 from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.envs.env_spec import GLOBAL_KEYS, EnvSpec
-from voltrl.envs.transfer import CPU, map_tensors, move
 from voltrl.policies.compiling import compiled
 from voltrl.policies.heads import BoxHead, Gaussians
 from voltrl.policies.network import Distribution
 from voltrl.policies.policy import Policy
+from voltrl.utils.devices import CPU, map_tensors, move
 
 Player = Callable[[TensorDict], TensorDict]
 """Writes each group's `action` into a step. It need only mean those of the agents that act."""

@@ -10,7 +10,7 @@ from torchrl.collectors import Collector
 
 from voltrl.collectors.runner import Player, PolicyRunner
 from voltrl.envs.contract import BatchedEnv, Tree
-from voltrl.envs.transfer import CPU, DEVICE_KEYS, move, on_host, tensors_in
+from voltrl.utils.devices import CPU, DEVICE_KEYS, move, on_host, tensors_in
 
 _SHOWN = ("observation", "shared", "state", "action_mask")
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from voltrl.envs.env_spec import GLOBAL_KEYS, EnvSpec
-from voltrl.envs.transfer import CPU, device_of, map_tensors, to_device
+from voltrl.utils.devices import CPU, device_of, map_tensors, to_device
 
 _MEMORY_KEYS = ("rnn_state", "episode_start")
 _SHOWN_KEYS = ("observation", "action_mask")

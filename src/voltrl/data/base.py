@@ -31,7 +31,6 @@ from voltrl.envs.detecting import as_env_settings
 from voltrl.envs.instances import SingleInstance
 from voltrl.envs.making import make_only_instance
 from voltrl.envs.seeds import Purpose
-from voltrl.envs.transfer import CPU
 from voltrl.evaluation.episodes import Place
 from voltrl.evaluation.streams import own_streams
 from voltrl.objectives.ranks import gather
@@ -43,9 +42,10 @@ from voltrl.settings import (
     SetupError,
     WorkerSettings,
 )
-from voltrl.settings.defaults import texts
 from voltrl.settings.envs import settings_to_plain
 from voltrl.settings.games import GameSettings, digest_of, fingerprints_of, is_stored
+from voltrl.utils.devices import CPU
+from voltrl.utils.flat import texts
 
 if TYPE_CHECKING:
     Environment = Any

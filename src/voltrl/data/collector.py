@@ -19,7 +19,7 @@ from voltrl.envs.seeds import seed_global_streams
 from voltrl.migrations import current_format
 from voltrl.objectives.ranks import gather
 from voltrl.settings import Range, SetupError
-from voltrl.settings.reading import upgraded
+from voltrl.utils.reading import upgraded
 
 
 class CollectorDataModule(LightningDataModule):

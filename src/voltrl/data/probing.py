@@ -19,8 +19,8 @@ from voltrl.envs.making import (
     makes_batches,
 )
 from voltrl.envs.seeds import Purpose, env_seeds
-from voltrl.envs.transfer import CPU
 from voltrl.settings import EnvSettings, GameSettings, SetupError
+from voltrl.utils.devices import CPU
 
 
 class Probe(NamedTuple):

@@ -15,9 +15,9 @@ from voltrl.policies.policy import Policy
 from voltrl.replay.buffer import ReplayBuffer
 from voltrl.settings import EvalSettings, ReplaySettings, RolloutSettings, SetupError
 from voltrl.settings.data import WorkerSettings
-from voltrl.settings.importing import import_class
-from voltrl.settings.memory import Blame, Need, blame, total_memory
-from voltrl.settings.reading import upgraded
+from voltrl.utils.imports import import_class
+from voltrl.utils.memory import Blame, Need, blame, total_memory
+from voltrl.utils.reading import upgraded
 
 # A sequence's place in the sampler's two trees, and its priority. These are filled at once.
 _BYTES_PER_PRIORITY = 20

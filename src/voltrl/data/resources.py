@@ -8,15 +8,15 @@ from typing import Any, Literal, cast
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
 
-from voltrl.collectors.machine import cores_of_a_rank
 from voltrl.collectors.workers.processes import Processes
 from voltrl.data.probing import Probe, probe
 from voltrl.envs.env_spec import AgentGroup, EnvSpec, rollout_bytes
 from voltrl.envs.instances import SingleInstance, kept_instance
 from voltrl.envs.making import env_blame, env_needs
-from voltrl.envs.transfer import CPU
 from voltrl.settings import EnvSettings, RolloutSettings, SetupError, WorkerSettings
-from voltrl.settings.memory import Blame, Need, Place, blame, require_memory
+from voltrl.utils.devices import CPU
+from voltrl.utils.machine import cores_of_a_rank
+from voltrl.utils.memory import Blame, Need, Place, blame, require_memory
 
 # With fewer, a worker spends its time on the fixed cost of a step and not on its environments.
 _ENVS_PER_AUTO_WORKER = 8

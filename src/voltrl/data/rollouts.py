@@ -9,8 +9,8 @@ from voltrl.collectors.workers.inference import InferencePool
 from voltrl.collectors.workers.pool import WorkerPool
 from voltrl.collectors.workers.stepper import SteppingCollector
 from voltrl.data.base import EnvDataModule
-from voltrl.envs.transfer import CPU
 from voltrl.policies.policy import is_large
+from voltrl.utils.devices import CPU
 
 
 class RolloutDataModule(EnvDataModule[Rollout]):

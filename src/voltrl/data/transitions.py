@@ -22,9 +22,9 @@ from voltrl.replay.storage import frame_count
 from voltrl.replay.transitions import Part, TransitionBuffer
 from voltrl.settings import EvalSettings, SetupError, TransitionSettings
 from voltrl.settings.data import ShortRolloutSettings, WorkerSettings
-from voltrl.settings.importing import import_class
-from voltrl.settings.memory import Blame, Need, amount, blame, total_memory
-from voltrl.settings.reading import upgraded
+from voltrl.utils.imports import import_class
+from voltrl.utils.memory import Blame, Need, amount, blame, total_memory
+from voltrl.utils.reading import upgraded
 
 # A row's link to its successor, and whether it has one.
 _BYTES_PER_LINK = 9

@@ -16,9 +16,9 @@ from voltrl.envs.env_spec import AGENTS, ROOT_KEYS, WEIGHT
 from voltrl.envs.seeds import Purpose, purpose_of
 from voltrl.envs.spaces import to_tensors
 from voltrl.envs.streams import own_arguments, reseed_makers
-from voltrl.envs.transfer import DEVICE_KEYS
 from voltrl.settings import EnvSettings, SetupError
-from voltrl.settings.importing import checking_arguments
+from voltrl.utils.devices import DEVICE_KEYS
+from voltrl.utils.imports import checking_arguments
 
 Agent = TypeVar("Agent", bound=Hashable)
 

@@ -12,7 +12,7 @@ from gymnasium.vector import AsyncVectorEnv
 
 from voltrl.envs.saving import to_stored
 from voltrl.settings import SetupError
-from voltrl.settings.checks import suggest
+from voltrl.utils.errors import suggest
 
 SETTERS = "setter_methods"
 """The attribute in which an environment names the methods of which only the latest call matters."""

@@ -18,8 +18,8 @@ from voltrl.envs.env_spec import EnvSpec
 from voltrl.envs.infos import InfoStats
 from voltrl.envs.joint import joint_state
 from voltrl.envs.seeds import Purpose
-from voltrl.envs.transfer import CPU, to_device
 from voltrl.settings import SetupError
+from voltrl.utils.devices import CPU, to_device
 
 _FEW_FLAGS = 256
 Tree = dict[str, Any]

@@ -11,9 +11,9 @@ import gymnasium
 from gymnasium.vector import VectorEnv
 from torchrl.envs import EnvBase
 
+from voltrl.envs.adapters.gym_rules import is_vector, takes_num_envs
 from voltrl.envs.contract import BatchedEnv
 from voltrl.envs.copying import Borrowed, Copies
-from voltrl.envs.gym_rules import is_vector, takes_num_envs
 from voltrl.envs.instances import close
 from voltrl.envs.streams import own_arguments
 from voltrl.plugins import config_folders, offered
@@ -25,9 +25,9 @@ from voltrl.settings import (
     SetupError,
     TorchRLSettings,
 )
-from voltrl.settings.importing import checking_arguments, find_object
-from voltrl.settings.objects import innermost, name_of, with_named_paths
-from voltrl.settings.reading import read_yaml
+from voltrl.utils.imports import checking_arguments, find_object
+from voltrl.utils.objects import innermost, name_of, with_named_paths
+from voltrl.utils.reading import read_yaml
 
 _KINDS = (
     "Give a Gymnasium id; a Gymnasium, PettingZoo or TorchRL environment, its class, or a function "

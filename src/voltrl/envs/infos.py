@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from voltrl.envs.env_spec import FLAG, INFO
-from voltrl.envs.transfer import CPU, move
 from voltrl.settings import SetupError
+from voltrl.utils.devices import CPU, move
 
 MOST_FIGURES = 100
 """Each is a column of `metrics.csv`, and some environments make up a key for every object."""

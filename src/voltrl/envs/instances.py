@@ -5,8 +5,8 @@ from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from voltrl.settings import EnvSettings, SetupError
-from voltrl.settings.memory import within_memory
-from voltrl.settings.objects import innermost
+from voltrl.utils.memory import within_memory
+from voltrl.utils.objects import innermost
 
 Start = TypeVar("Start")
 

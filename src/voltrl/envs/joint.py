@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Dict, MultiBinary, MultiDiscrete
 from torch import Tensor
 
 from voltrl.envs import spaces
-from voltrl.envs.transfer import to_device
+from voltrl.utils.devices import to_device
 
 
 def joint_space(observation: Space, agents: int) -> Space:

@@ -13,13 +13,13 @@ from voltrl.envs.env_spec import INFO
 from voltrl.envs.instances import OneInstanceOnly, SingleInstance, kept_instance
 from voltrl.envs.placing import placing
 from voltrl.envs.seeds import Purpose, env_seeds
-from voltrl.envs.transfer import CPU
 from voltrl.envs.undoing import collecting_changes
 from voltrl.settings import EnvSettings, SetupError
-from voltrl.settings.checks import missing_extra
-from voltrl.settings.importing import GIVEN, import_class
-from voltrl.settings.memory import Blame, Need, Place, blame, require_memory
-from voltrl.settings.objects import innermost
+from voltrl.utils.devices import CPU
+from voltrl.utils.errors import missing_extra
+from voltrl.utils.imports import GIVEN, import_class
+from voltrl.utils.memory import Blame, Need, Place, blame, require_memory
+from voltrl.utils.objects import innermost
 
 Result = TypeVar("Result")
 

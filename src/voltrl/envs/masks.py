@@ -11,7 +11,7 @@ from gymnasium.spaces import Dict
 
 from voltrl.envs.spaces import children, choice_counts, leaves, tensor_keys
 from voltrl.settings import SetupError
-from voltrl.settings.checks import suggest
+from voltrl.utils.errors import suggest
 
 
 def shows_mask(observation: Space, action: Space) -> bool:

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from voltrl.envs.transfer import CPU
 from voltrl.settings import EnvSettings
+from voltrl.utils.devices import CPU
 
 # Not an argument, since users write adapters too, and theirs take only settings and seeds.
 _WANTED: ContextVar[torch.device | None] = ContextVar("wanted_device", default=None)

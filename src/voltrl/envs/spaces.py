@@ -11,8 +11,8 @@ import torch
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
-from voltrl.envs.transfer import to_device
 from voltrl.settings import SetupError
+from voltrl.utils.devices import to_device
 
 ArraySpace = Box | Discrete | MultiDiscrete | MultiBinary
 Path = tuple[str, ...]

@@ -11,7 +11,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from voltrl.envs.encoded import BagOfWords, PaddedSequence
 from voltrl.envs.saving import require_tree
 from voltrl.envs.spaces import children, tensor_keys
-from voltrl.settings.memory import Need, require_memory
+from voltrl.utils.memory import Need, require_memory
 
 # At the least: two bounds, and a flag for each.
 _BYTES_PER_BOX_NUMBER = 4

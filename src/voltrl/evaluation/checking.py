@@ -26,8 +26,8 @@ from voltrl.envs.env_spec import EnvSpec
 from voltrl.envs.instances import OneInstanceOnly
 from voltrl.envs.making import allows_another, make_env, makes_batches, sharing_if_needed
 from voltrl.envs.saving import GlobalStreams
-from voltrl.envs.transfer import on_host
 from voltrl.settings import EnvSettings, SetupError
+from voltrl.utils.devices import on_host
 
 _STEPS_AT_ONCE = 50
 _SECONDS_TO_COMPILE = 40

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from voltrl.collectors.machine import one_torch_thread
 from voltrl.collectors.monitor import EpisodeStats, join_episodes, require_finite
 from voltrl.collectors.opponent_wrapper import OUTCOMES, OpponentWrapper
 from voltrl.collectors.opponents import evaluation_opponents
@@ -24,13 +23,14 @@ from voltrl.envs.env_spec import FLAG, INFO, rollout_bytes
 from voltrl.envs.instances import kept_instance
 from voltrl.envs.making import env_blame, follow_learner, make_env
 from voltrl.envs.seeds import purpose_of
-from voltrl.envs.transfer import CPU, to_device
 from voltrl.evaluation.metrics import VERSUS
 from voltrl.evaluation.streams import own_streams
 from voltrl.policies.policy import Policy
 from voltrl.settings import EnvSettings, EvalSettings, GameSettings
 from voltrl.settings.games import is_stored
-from voltrl.settings.memory import Need, require_memory
+from voltrl.utils.devices import CPU, to_device
+from voltrl.utils.machine import one_torch_thread
+from voltrl.utils.memory import Need, require_memory
 
 _STEPS_BETWEEN_COUNTS = 16
 # Its return and its length, before and after they are joined with the others'.

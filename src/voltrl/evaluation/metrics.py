@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from tensordict import TensorDict
 
 from voltrl.envs.env_spec import FLAG, INFO, WEIGHT
-from voltrl.settings.checks import SetupError, suggest
+from voltrl.utils.errors import SetupError, suggest
 
 VERSUS = "_vs_"
 

@@ -16,7 +16,7 @@ from voltrl.evaluation.episodes import evaluation_mode
 from voltrl.evaluation.streams import own_streams
 from voltrl.policies.policy import Policy
 from voltrl.settings import EnvSettings
-from voltrl.settings.checks import missing_extra
+from voltrl.utils.errors import missing_extra
 
 _LONGEST_SIDE = 720
 # Browsers slow down a GIF whose frames are shorter than this.

@@ -27,12 +27,12 @@ from voltrl.policies.sizes import PolicySize, policy_size
 from voltrl.policies.stored import read_checkpoint, stored_policy_settings
 from voltrl.settings import PolicySettings, SetupError
 from voltrl.settings.algorithms import AlgoSettings, Schedule, schedule_factor
-from voltrl.settings.defaults import Flat
 from voltrl.settings.envs import settings_to_plain
-from voltrl.settings.importing import import_class, untagged
-from voltrl.settings.memory import Need
 from voltrl.settings.policy import FixedScalePolicySettings
-from voltrl.settings.reading import upgraded
+from voltrl.utils.flat import Flat
+from voltrl.utils.imports import import_class, untagged
+from voltrl.utils.memory import Need
+from voltrl.utils.reading import upgraded
 
 _COMPUTE_DTYPES = {
     "32-true": torch.float32,

@@ -8,13 +8,13 @@ import torch
 from torch import Generator, Tensor
 
 from voltrl.collectors.trajectories import Trajectories
-from voltrl.envs.transfer import device_of, to_device
 from voltrl.objectives.advantages import successor
 from voltrl.objectives.moments import Moments
 from voltrl.objectives.ranks import count_over_ranks
 from voltrl.policies.compiling import pad_rows
 from voltrl.policies.encoders import Repeated
 from voltrl.policies.network import Network
+from voltrl.utils.devices import device_of, to_device
 
 
 class PolicyOutput(NamedTuple):

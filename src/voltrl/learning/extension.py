@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from voltrl.learning.batch import Minibatch, PolicyOutput, TrainBatch
 from voltrl.policies.policy import Policy
 from voltrl.settings import SetupError
-from voltrl.settings.importing import factories, given_object
-from voltrl.settings.objects import with_named_paths
+from voltrl.utils.imports import factories, given_object
+from voltrl.utils.objects import with_named_paths
 
 _METHODS = ("setup", "reward", "loss", "update")
 

@@ -15,7 +15,7 @@ from voltrl.policies.network import Network
 from voltrl.policies.policy import Policy
 from voltrl.policies.stored import Checkpoint, policy_weights, stored_policy_settings
 from voltrl.settings import PolicySettings, SetupError
-from voltrl.settings.importing import import_class
+from voltrl.utils.imports import import_class
 
 Weights = dict[str, Tensor]
 

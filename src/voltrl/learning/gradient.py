@@ -25,7 +25,7 @@ from voltrl.objectives.ranks import copy_from_first_rank
 from voltrl.policies.compiling import Function
 from voltrl.policies.sizes import PolicySize
 from voltrl.settings import GradientSettings, PolicySettings, SetupError
-from voltrl.settings.memory import Need, blame
+from voltrl.utils.memory import Need, blame
 
 _MOST_AUTO_MINIBATCHES = 16
 

@@ -9,9 +9,9 @@ from voltrl.learning.fine_tuning import Pretrained
 from voltrl.plugins import is_installed
 from voltrl.policies.stored import Checkpoint, policy_from, stored_policy_settings
 from voltrl.settings import AlgoSettings, SetupError
-from voltrl.settings.importing import class_path, find_object, import_class
 from voltrl.settings.ranges import Settings
-from voltrl.settings.trust import require_trust
+from voltrl.utils.imports import class_path, find_object, import_class
+from voltrl.utils.trust import require_trust
 
 
 def algorithm_from(cls: Any, checkpoint: Checkpoint, trust: bool, arguments: dict[str, Any]) -> Any:

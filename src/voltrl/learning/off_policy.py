@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from voltrl.data.base import EnvDataModule
 from voltrl.data.transitions import TransitionDataModule, TransitionRollout
-from voltrl.envs.transfer import move
 from voltrl.learning.batch import Minibatch, TrainBatch
 from voltrl.learning.fine_tuning import OTHER_UNITS, Pretrained
 from voltrl.learning.gradient import GradientAlgorithm
@@ -22,7 +21,8 @@ from voltrl.policies.sizes import PolicySize
 from voltrl.replay.priorities import PriorityUpdates
 from voltrl.replay.transitions import TransitionBuffer
 from voltrl.settings import OffPolicySettings, PolicySettings, SetupError
-from voltrl.settings.memory import Need
+from voltrl.utils.devices import move
+from voltrl.utils.memory import Need
 
 
 class StepsBetween(NamedTuple):

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from voltrl.envs.transfer import CPU, move
 from voltrl.policies.compiling import Function, compiled, pad_rows, padded_size
+from voltrl.utils.devices import CPU, move
 
 
 class Summary(NamedTuple):

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from voltrl.envs.transfer import on_host
+from voltrl.utils.devices import on_host
 
 T = TypeVar("T")
 

@@ -19,8 +19,8 @@ from voltrl.policies.compiling import has_fixed_shapes
 from voltrl.policies.inputs import conv_output_size, covered_size
 from voltrl.policies.normalizers import VirtualBatchNorm
 from voltrl.settings import PolicySettings, SetupError
-from voltrl.settings.importing import import_class
-from voltrl.settings.memory import Need, out_of_memory, require_memory
+from voltrl.utils.imports import import_class
+from voltrl.utils.memory import Need, out_of_memory, require_memory
 
 # Enough for dropout to show.
 _PROBE_ROWS = 32

@@ -18,7 +18,7 @@ from voltrl.policies.heads import CompositeHead
 from voltrl.policies.normalizers import ScaleFreeNormalizer
 from voltrl.policies.policy import Policy
 from voltrl.policies.stored import blank_cpu_policy
-from voltrl.settings.checks import SetupError, missing_extra
+from voltrl.utils.errors import SetupError, missing_extra
 
 _MOST_DEVIATIONS_IN_FLOAT32 = 1e3
 

@@ -12,7 +12,6 @@ from torch import Generator, Tensor, nn
 
 from voltrl.envs import spaces
 from voltrl.envs.env_spec import GLOBAL_KEYS, AgentGroup, EnvSpec
-from voltrl.envs.transfer import to_device
 from voltrl.objectives.moments import Moments
 from voltrl.policies.encoders import Repeated
 from voltrl.policies.heads import ActionHead, make_head
@@ -20,6 +19,7 @@ from voltrl.policies.inputs import ImageInput, make_input
 from voltrl.policies.normalizers import Normalizer, ValueHead
 from voltrl.policies.trunk import Trunk
 from voltrl.settings import PolicySettings, SetupError
+from voltrl.utils.devices import to_device
 
 # A narrower array is copied for each agent, since finding the distinct rows would cost more.
 _WORTH_SHARING = 256

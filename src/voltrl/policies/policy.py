@@ -21,7 +21,7 @@ from voltrl.policies.heads import Categoricals
 from voltrl.policies.inputs import is_image
 from voltrl.policies.network import Distribution, Network
 from voltrl.settings import PolicySettings, SetupError
-from voltrl.settings.importing import class_path
+from voltrl.utils.imports import class_path
 
 _WIDE_LAYER = 256
 _NO_MASK = (

@@ -14,7 +14,7 @@ from voltrl.policies.inputs import Input
 from voltrl.policies.policy import Policy
 from voltrl.policies.trunk import Trunk
 from voltrl.settings import PolicySettings
-from voltrl.settings.memory import Blame, blame
+from voltrl.utils.memory import Blame, blame
 
 _WIDTHS = ("hidden", "public_hidden", "memory_size", "conv", "conv_features", "impala_channels")
 

@@ -16,13 +16,13 @@ from voltrl.policies.actor_critic import ActorCritic
 from voltrl.policies.network import Network
 from voltrl.policies.policy import Policy, has_bfloat16
 from voltrl.settings import PolicySettings, SetupError
-from voltrl.settings.checks import unreadable
-from voltrl.settings.importing import import_class
-from voltrl.settings.memory import out_of_memory
 from voltrl.settings.policy import FixedScalePolicySettings
-from voltrl.settings.reading import upgraded
-from voltrl.settings.references import locate
-from voltrl.settings.trust import Trust, require_trust
+from voltrl.utils.errors import unreadable
+from voltrl.utils.imports import import_class
+from voltrl.utils.memory import out_of_memory
+from voltrl.utils.reading import upgraded
+from voltrl.utils.references import locate
+from voltrl.utils.trust import Trust, require_trust
 
 LAST_CHECKPOINT = Path("checkpoints", "last.ckpt")
 CHECKPOINT_IN_ARCHIVE = "policy.ckpt"

@@ -7,8 +7,8 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from voltrl.envs.transfer import DEVICE_KEYS, map_tensors, to_device
 from voltrl.replay.storage import Storage
+from voltrl.utils.devices import DEVICE_KEYS, map_tensors, to_device
 
 
 class DeviceRows:

@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from voltrl.envs.transfer import CPU, move
+from voltrl.utils.devices import CPU, move
 
 
 class PriorityUpdates:

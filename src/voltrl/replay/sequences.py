@@ -9,11 +9,11 @@ from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 
 from voltrl.collectors.trajectories import Trajectories
 from voltrl.envs.env_spec import AgentGroup
-from voltrl.envs.transfer import CPU, DEVICE_KEYS, move, on_host
 from voltrl.replay.buffer import ReplayBuffer, ReplaySample
 from voltrl.replay.device_rows import DeviceRows
 from voltrl.replay.sum_tree import SumTreeSampler
 from voltrl.settings import ReplaySettings
+from voltrl.utils.devices import CPU, DEVICE_KEYS, move, on_host
 
 
 class _WholeRowStorage(LazyTensorStorage):

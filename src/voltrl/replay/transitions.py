@@ -14,11 +14,11 @@ from torch.nn.functional import pad
 
 from voltrl.collectors.trajectories import Trajectories, take_rows
 from voltrl.envs.env_spec import GLOBAL_KEYS, AgentGroup
-from voltrl.envs.transfer import CPU, move
 from voltrl.replay.device_rows import DeviceStorage
 from voltrl.replay.storage import Storage, unpack
 from voltrl.replay.sum_tree import SumTree
 from voltrl.settings import TransitionSettings
+from voltrl.utils.devices import CPU, move
 
 _SHOWN = ("observation", *GLOBAL_KEYS, "agent", "action_mask", "raw_action", "version")
 _OUTCOME = ("reward", "terminated", "truncated", "valid")

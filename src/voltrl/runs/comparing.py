@@ -13,8 +13,8 @@ import numpy as np
 from voltrl.runs.intervals import bootstrap_interval, interquartile_mean
 from voltrl.runs.logged import read_metric
 from voltrl.runs.stored import DEFAULTS_FILE, RunRecord, read_run
-from voltrl.settings.checks import SetupError, suggest, unreadable
-from voltrl.settings.defaults import Flat, flatten
+from voltrl.utils.errors import SetupError, suggest, unreadable
+from voltrl.utils.flat import Flat, flatten
 
 _POINTS = 200
 # These say where a run is kept and how it is watched. None changes what it learns.

@@ -6,8 +6,8 @@ from io import BytesIO
 
 from voltrl.runs.comparing import Group
 from voltrl.runs.logged import AXES
-from voltrl.settings.checks import missing_extra
-from voltrl.settings.importing import untagged
+from voltrl.utils.errors import missing_extra
+from voltrl.utils.imports import untagged
 
 try:
     from matplotlib import rc_context, rcParams

@@ -12,7 +12,7 @@ from typing import Any
 
 from voltrl.migrations import unrecorded_defaults
 from voltrl.runs.folder import holds_work, recorded_defaults, stored_settings
-from voltrl.settings.defaults import Command, Defaults, Flat, texts
+from voltrl.utils.flat import Command, Defaults, Flat, texts
 
 # These say where things go, which is not for a folder to decide.
 _NEVER_KEPT = ("name", "seed", "run_dir", "init_from", "logger.", "registry.", "worker.ray_address")

@@ -20,10 +20,10 @@ from voltrl.migrations import current_format
 from voltrl.policies.stored import LAST_CHECKPOINT
 from voltrl.runs.files import replacing
 from voltrl.runs.stored import DEFAULTS_FILE, read_record, read_run
-from voltrl.settings.checks import SetupError
-from voltrl.settings.defaults import Defaults, Flat, flatten
-from voltrl.settings.importing import untagged
 from voltrl.settings.run import may_change
+from voltrl.utils.errors import SetupError
+from voltrl.utils.flat import Defaults, Flat, flatten
+from voltrl.utils.imports import untagged
 
 _LIBRARIES = ("voltrl", "torch", "torchrl", "tensordict", "lightning", "gymnasium")
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from voltrl.migrations import with_axes
-from voltrl.settings.checks import SetupError
-from voltrl.settings.reading import read_text
+from voltrl.utils.errors import SetupError
+from voltrl.utils.reading import read_text
 
 AXES = ("env_steps", "wall_seconds")
 

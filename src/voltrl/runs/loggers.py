@@ -18,9 +18,9 @@ from voltrl.envs.seeds import Purpose, env_seeds
 from voltrl.evaluation.recording import Recorder
 from voltrl.learning.algorithm import Algorithm
 from voltrl.runs.files import replacing
-from voltrl.settings.checks import SetupError, missing_extra
-from voltrl.settings.reading import read_text
 from voltrl.settings.run import LoggerSettings
+from voltrl.utils.errors import SetupError, missing_extra
+from voltrl.utils.reading import read_text
 
 _CLIP_KEY = "eval/clip"
 

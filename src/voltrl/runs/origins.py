@@ -23,9 +23,9 @@ from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from voltrl.data.base import EnvDataModule
 from voltrl.policies.policy import Policy
 from voltrl.policies.stored import policy_weights, read_checkpoint
-from voltrl.settings.defaults import Flat, texts
-from voltrl.settings.importing import given_object
-from voltrl.settings.objects import original
+from voltrl.utils.flat import Flat, texts
+from voltrl.utils.imports import given_object
+from voltrl.utils.objects import original
 
 CALLBACKS = "callbacks"
 # Arguments that differ between the seeds of one experiment, or that only say how to watch it.

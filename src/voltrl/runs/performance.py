@@ -9,9 +9,9 @@ import psutil
 import torch
 from lightning.pytorch import Callback, Trainer
 
-from voltrl.collectors.machine import reuse_freed_memory
 from voltrl.learning.algorithm import Algorithm
 from voltrl.learning.progress_bar import PARTS
+from voltrl.utils.machine import reuse_freed_memory
 
 # Past this, a minibatch is too little work per thread.
 _MOST_THREADS = 8

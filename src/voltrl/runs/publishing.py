@@ -20,9 +20,10 @@ from voltrl.learning.algorithm import Algorithm
 from voltrl.migrations import current_format
 from voltrl.runs.files import once_free, replacing
 from voltrl.runs.folder import RunFolder, library_versions
-from voltrl.settings import SetupError, references
-from voltrl.settings.references import MODEL_FILE, registry_folder, versions_of
+from voltrl.settings import SetupError
 from voltrl.settings.run import RegistrySettings
+from voltrl.utils import references
+from voltrl.utils.references import MODEL_FILE, registry_folder, versions_of
 
 
 class Publish(Callback):

@@ -14,7 +14,7 @@ from voltrl.objectives.ranks import gather
 from voltrl.policies.stored import read_safely
 from voltrl.runs.files import replacing
 from voltrl.settings import SetupError
-from voltrl.settings.reading import upgraded
+from voltrl.utils.reading import upgraded
 
 _log = logging.getLogger(__name__)
 

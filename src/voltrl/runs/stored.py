@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from voltrl.settings.checks import SetupError
-from voltrl.settings.reading import read_json, read_yaml, upgraded
+from voltrl.utils.errors import SetupError
+from voltrl.utils.reading import read_json, read_yaml, upgraded
 
 DEFAULTS_FILE = "defaults.json"
 

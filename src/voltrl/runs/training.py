@@ -35,9 +35,9 @@ from voltrl.runs.trainer import expected_device, listed, make_trainer
 from voltrl.runs.warm_start import WarmStart
 from voltrl.settings import EnvSettings, SetupError
 from voltrl.settings.algorithms import describe_new_budget
-from voltrl.settings.importing import class_path
 from voltrl.settings.run import BUDGETS, RunSettings
-from voltrl.settings.trust import lies_with
+from voltrl.utils.imports import class_path
+from voltrl.utils.trust import lies_with
 
 say = rank_zero_only(functools.partial(print, flush=True))
 

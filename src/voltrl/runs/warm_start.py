@@ -11,10 +11,10 @@ from voltrl.learning.fine_tuning import Pretrained
 from voltrl.policies.policy import Policy
 from voltrl.policies.stored import read_checkpoint
 from voltrl.settings import EnvSettings, SetupError
-from voltrl.settings.defaults import Command, Flat, defaults_of, flatten
 from voltrl.settings.envs import require_no_wrappers
-from voltrl.settings.importing import given_object, import_class
-from voltrl.settings.trust import require_trust
+from voltrl.utils.flat import Command, Flat, defaults_of, flatten
+from voltrl.utils.imports import given_object, import_class
+from voltrl.utils.trust import require_trust
 
 
 def inherited_settings(config: dict[str, Any], command: Command) -> Flat:

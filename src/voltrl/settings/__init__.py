@@ -6,7 +6,6 @@ from voltrl.settings.algorithms import (
     GradientSettings,
     OffPolicySettings,
 )
-from voltrl.settings.checks import SetupError
 from voltrl.settings.data import (
     DataSettings,
     EvalSettings,
@@ -27,10 +26,11 @@ from voltrl.settings.envs import (
     TorchRLSettings,
     VmasSettings,
 )
-from voltrl.settings.exports import HOMES, exported_settings
 from voltrl.settings.games import GameSettings, PettingZooSettings, PongDuelSettings
 from voltrl.settings.policy import PolicySettings
 from voltrl.settings.ranges import Range
+from voltrl.utils.errors import SetupError
+from voltrl.utils.exports import HOMES, exported_settings
 
 __all__ = ["AlgoSettings", "GradientSettings", "PolicySettings", "Range", "SetupError"]
 __all__ += ["DataSettings", "EvalSettings", "RolloutSettings", "WorkerSettings"]

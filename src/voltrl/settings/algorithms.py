@@ -6,12 +6,12 @@ from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 
-from voltrl.settings.checks import SetupError
 from voltrl.settings.data import DataSettings, TransitionDataSettings
 from voltrl.settings.envs import EnvSettings
-from voltrl.settings.importing import Entries, read_entries
 from voltrl.settings.policy import OffPolicyNetworkSettings, PolicySettings
 from voltrl.settings.ranges import Fraction, NonNegative, Positive, PositiveInt, Range, Settings
+from voltrl.utils.errors import SetupError
+from voltrl.utils.imports import Entries, read_entries
 
 Schedule = Literal["constant", "linear", "auto"] | list[list[float]]
 """`linear` falls from 1 to 0 at `total_steps`, and so does `auto` if there is such a limit. A list

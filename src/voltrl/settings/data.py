@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from voltrl.settings.checks import SetupError
 from voltrl.settings.ranges import Fraction, NonNegativeInt, Positive, PositiveInt, Range, Settings
+from voltrl.utils.errors import SetupError
 
 
 @dataclass

@@ -6,9 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 
-from voltrl.settings.checks import SetupError
-from voltrl.settings.importing import Entries, class_path, find_object, read_entries, untagged
 from voltrl.settings.ranges import Fraction, NonNegativeInt, PositiveInt, Range, Settings
+from voltrl.utils.errors import SetupError
+from voltrl.utils.imports import Entries, class_path, find_object, read_entries, untagged
 
 # Given `dict[str, Any]`, jsonargparse would read "007" as 7 and build any class that a value names.
 Arguments = dict
@@ -96,7 +96,7 @@ class GymSettings(EnvSettings):
     function that makes one or a vector environment, and needs no registering.
     """
 
-    adapter = "voltrl.envs.gym.GymEnv"
+    adapter = "voltrl.envs.adapters.gym.GymEnv"
     family = "gym"
     example_id = "CartPole-v1"
 
@@ -121,7 +121,7 @@ class GymSettings(EnvSettings):
 class MujocoSettings(GymSettings):
     """Any of Gymnasium's MuJoCo tasks, such as env.id=Hopper-v5."""
 
-    adapter = "voltrl.envs.mujoco.MujocoEnv"
+    adapter = "voltrl.envs.adapters.mujoco.MujocoEnv"
     family = "mujoco"
     example_id = "Hopper-v5"
 
@@ -130,7 +130,7 @@ class MujocoSettings(GymSettings):
 class AtariSettings(EnvSettings):
     """Any Atari game, as stacks of grey frames. Name its ROM, as in env.id=ms_pacman."""
 
-    adapter = "voltrl.envs.atari.AtariEnv"
+    adapter = "voltrl.envs.adapters.atari.AtariEnv"
     family = "atari"
     space_settings = ("frame_stack", "frame_size", "crop_top", "crop_bottom")
     example_id = "breakout"
@@ -163,7 +163,7 @@ class AtariSettings(EnvSettings):
 class EnvPoolSettings(EnvSettings):
     """Any single-agent task of EnvPool, named by env.id."""
 
-    adapter = "voltrl.envs.envpool.EnvPoolEnv"
+    adapter = "voltrl.envs.adapters.envpool.EnvPoolEnv"
     family = "envpool"
     example_id = "CartPole-v1"
     extra = "envpool"
@@ -194,7 +194,7 @@ class EnvPoolSettings(EnvSettings):
 class ProcgenSettings(EnvPoolSettings):
     """A Procgen game, named as EnvPool names it, such as env.id=StarpilotHard-v0."""
 
-    adapter = "voltrl.envs.envpool.ProcgenEnv"
+    adapter = "voltrl.envs.adapters.envpool.ProcgenEnv"
     family = "procgen"
 
     id: str = "CoinrunEasy-v0"
@@ -207,7 +207,7 @@ class ProcgenSettings(EnvPoolSettings):
 class VmasSettings(EnvSettings):
     """Any VMAS scenario. env.id names one of its own, or my_module:MyScenario."""
 
-    adapter = "voltrl.envs.vmas.VmasEnv"
+    adapter = "voltrl.envs.adapters.vmas.VmasEnv"
     family = "vmas"
     example_id = "navigation"
     extra = "vmas"
@@ -240,7 +240,7 @@ class TorchRLSettings(EnvSettings):
     If that takes `num_envs`, it is called once and must give a batch of that size.
     """
 
-    adapter = "voltrl.envs.torchrl.TorchRLEnv"
+    adapter = "voltrl.envs.adapters.torchrl.TorchRLEnv"
     family = "torchrl"
     example_id = "my_module:MyEnv"
 

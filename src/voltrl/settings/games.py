@@ -8,12 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from voltrl.settings.checks import SetupError, suggest
 from voltrl.settings.envs import Arguments, EnvSettings, unless_an_environment, wrapper_paths
-from voltrl.settings.importing import Entries, is_object
 from voltrl.settings.ranges import PositiveInt
-from voltrl.settings.reading import file_digest
-from voltrl.settings.references import absolute, locate
+from voltrl.utils.errors import SetupError, suggest
+from voltrl.utils.imports import Entries, is_object
+from voltrl.utils.reading import file_digest
+from voltrl.utils.references import absolute, locate
 
 SELVES = ("self", "pool", "init_from")
 """The opponents that are the learner's own policy, now or earlier."""
@@ -135,7 +135,7 @@ class PettingZooSettings(GameSettings):
     `my_module:make`, where that is any class or function that makes one.
     """
 
-    adapter = "voltrl.envs.pettingzoo.PettingZooEnv"
+    adapter = "voltrl.envs.adapters.pettingzoo.PettingZooEnv"
     family = "pettingzoo"
     example_id = "mpe2.simple_spread_v3"
 
@@ -158,7 +158,7 @@ class PettingZooSettings(GameSettings):
 class PongDuelSettings(GameSettings):
     """PettingZoo's two-player Atari Pong, as stacks of grey frames."""
 
-    adapter = "voltrl.envs.pong_duel.PongDuelEnv"
+    adapter = "voltrl.envs.adapters.pong_duel.PongDuelEnv"
     family = "pong_duel"
     extra = "pong-duel"
     space_settings = ("frame_stack", "frame_size", "crop")

@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
-from voltrl.settings.checks import SetupError, suggest
 from voltrl.settings.envs import Arguments
 from voltrl.settings.ranges import NonNegativeInt, Positive, PositiveInt, Settings
+from voltrl.utils.errors import SetupError, suggest
 
 _ENCODERS = ("auto", "mlp", "cnn", "impala")
 

@@ -9,8 +9,8 @@ from inspect import get_annotations
 from itertools import islice
 from typing import Annotated, Any, ClassVar, Self, cast, get_args
 
-from voltrl.settings.checks import SetupError
-from voltrl.settings.defaults import default_of
+from voltrl.utils.errors import SetupError
+from voltrl.utils.flat import default_of
 
 # Not on the object itself, whose `vars` are to be its fields alone.
 _PASSED: dict[int, set[str]] = {}

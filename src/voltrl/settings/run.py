@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from voltrl.settings.algorithms import AlgoSettings
-from voltrl.settings.checks import SetupError
-from voltrl.settings.defaults import Flat, defaults_of
 from voltrl.settings.ranges import NonNegativeInt, Positive, PositiveInt, Range, Settings
-from voltrl.settings.references import MODEL_NAME
+from voltrl.utils.errors import SetupError
+from voltrl.utils.flat import Flat, defaults_of
+from voltrl.utils.references import MODEL_NAME
 
 STOP_SIGNALS = tuple(
     each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGBREAK")

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from voltrl.algorithms.a2c.settings import A2CPERSettings, A2CSettings
 from voltrl.data.replay import ReplayRollout
-from voltrl.envs.transfer import CPU, move, to_device
 from voltrl.learning.actor_critic import ActorCriticAlgorithm
 from voltrl.learning.batch import Minibatch, PolicyOutput, TrainBatch
 from voltrl.objectives import losses
 from voltrl.replay.buffer import ReplayBuffer
 from voltrl.replay.priorities import PriorityUpdates
 from voltrl.settings import PolicySettings
+from voltrl.utils.devices import CPU, move, to_device
 
 # The clip leaves a bad action's ratio unbounded, so one old sample could swamp a whole batch.
 _LARGEST_LOG_RATIO = math.log(20)

@@ -15,8 +15,8 @@ from voltrl.learning.gradient import GradientAlgorithm
 from voltrl.settings import EvalSettings, PolicySettings, RolloutSettings, SetupError
 from voltrl.settings.data import WorkerSettings
 from voltrl.settings.games import checked_player
-from voltrl.settings.importing import given_object
-from voltrl.settings.objects import as_plain
+from voltrl.utils.imports import given_object
+from voltrl.utils.objects import as_plain
 
 _DATA_FILES = (".npz", ".npy", ".csv", ".h5", ".hdf5", ".parquet", ".pkl", ".json")
 

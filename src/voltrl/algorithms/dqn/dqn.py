@@ -15,8 +15,8 @@ from voltrl.learning.off_policy import OffPolicyAlgorithm, StepsBetween, Transit
 from voltrl.objectives import losses
 from voltrl.objectives.advantages import traced_target
 from voltrl.settings import SetupError
-from voltrl.settings.defaults import Flat
 from voltrl.settings.policy import OffPolicyNetworkSettings
+from voltrl.utils.flat import Flat
 
 # A target's sum fades out at an action that loses this many typical rewards. Adding back a larger
 # loss brings errors that inflate the values, and ending at every small one slows learning.

@@ -10,9 +10,9 @@ from torch import Tensor
 from voltrl.algorithms.es.search import distances
 from voltrl.algorithms.es.settings import ESSettings
 from voltrl.algorithms.es.variants import Variants, actor_weights
-from voltrl.envs.transfer import CPU, move
 from voltrl.policies.heads import Categoricals, Mixed
 from voltrl.policies.policy import Policy
+from voltrl.utils.devices import CPU, move
 
 _AT_ONCE = 32
 

@@ -13,14 +13,14 @@ from torch import Tensor
 
 from voltrl.algorithms.es.population import EVALUATING, RESTING, Population, Time
 from voltrl.algorithms.es.settings import ESSettings
-from voltrl.collectors.machine import one_torch_thread
 from voltrl.collectors.opponents import random_player
 from voltrl.collectors.rollouts import Collector
 from voltrl.collectors.runner import Player
 from voltrl.collectors.stepping import make_collector
 from voltrl.envs.making import make_env
-from voltrl.envs.transfer import CPU, map_tensors, move, on_host
 from voltrl.settings import EnvSettings
+from voltrl.utils.devices import CPU, map_tensors, move, on_host
+from voltrl.utils.machine import one_torch_thread
 
 _STEPS_PER_STATE = 4
 _STATES_PER_REPORT = 2

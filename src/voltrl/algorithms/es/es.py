@@ -22,7 +22,6 @@ from voltrl.algorithms.es.variants import actor_weights, as_vector, noise, set_b
 from voltrl.data.base import EnvDataModule
 from voltrl.envs.env_spec import rollout_bytes
 from voltrl.envs.spaces import choice_counts
-from voltrl.envs.transfer import CPU, move, to_device
 from voltrl.learning.algorithm import Algorithm, require_settings
 from voltrl.learning.fine_tuning import Pretrained
 from voltrl.objectives.moments import Moments
@@ -30,9 +29,10 @@ from voltrl.objectives.ranks import sum_over_ranks
 from voltrl.policies.normalizers import VirtualBatchNorm
 from voltrl.policies.sizes import PolicySize
 from voltrl.settings import PolicySettings, SetupError
-from voltrl.settings.defaults import Flat
-from voltrl.settings.importing import import_class
-from voltrl.settings.memory import Need, blame
+from voltrl.utils.devices import CPU, move, to_device
+from voltrl.utils.flat import Flat
+from voltrl.utils.imports import import_class
+from voltrl.utils.memory import Need, blame
 
 _UPDATES_TO_JUDGE = 30
 _WEIGHTS_AT_ONCE = 2**19

@@ -13,8 +13,8 @@ from voltrl.algorithms.es import variants
 from voltrl.algorithms.es.settings import ESSettings
 from voltrl.collectors.runner import restore_generator
 from voltrl.envs.contract import BatchedEnv
-from voltrl.envs.transfer import CPU, move, to_device
 from voltrl.policies.policy import Policy
+from voltrl.utils.devices import CPU, move, to_device
 
 RESTING, PERTURBED, EVALUATING = range(3)
 """The `role` that `Population` writes into each step, for each environment."""

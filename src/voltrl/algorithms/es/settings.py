@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from voltrl.settings.algorithms import AlgoSettings, Schedule
-from voltrl.settings.checks import SetupError
 from voltrl.settings.envs import Arguments
 from voltrl.settings.ranges import (
     Fraction,
@@ -15,6 +14,7 @@ from voltrl.settings.ranges import (
     PositiveInt,
     Range,
 )
+from voltrl.utils.errors import SetupError
 
 
 @dataclass(kw_only=True)

@@ -20,7 +20,7 @@ from voltrl.objectives import losses
 from voltrl.objectives.ranks import gather
 from voltrl.policies.sizes import PolicySize
 from voltrl.settings import PolicySettings, SetupError
-from voltrl.settings.memory import Need, blame
+from voltrl.utils.memory import Need, blame
 
 
 class Targets(NamedTuple):

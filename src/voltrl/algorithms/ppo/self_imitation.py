@@ -10,8 +10,8 @@ from voltrl import Network, TrainBatch
 from voltrl.algorithms.ppo.settings import APPOSettings
 from voltrl.collectors.trajectories import take_rows
 from voltrl.envs.env_spec import GLOBAL_KEYS
-from voltrl.envs.transfer import to_device
 from voltrl.objectives.advantages import gae
+from voltrl.utils.devices import to_device
 
 # So that a decision is tried again after the critic has once caught up with it.
 _MIN_PRIORITY = 0.01

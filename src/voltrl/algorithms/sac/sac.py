@@ -15,7 +15,6 @@ from voltrl.algorithms.sac.network import SoftActorCritic
 from voltrl.algorithms.sac.settings import SACNetworkSettings, SACSettings
 from voltrl.collectors.noise import NoiseCorrelation
 from voltrl.data.base import EnvDataModule
-from voltrl.envs.transfer import to_device
 from voltrl.learning.batch import TrainBatch
 from voltrl.learning.fine_tuning import Pretrained
 from voltrl.learning.off_policy import OffPolicyAlgorithm, StepsBetween, TransitionBatch
@@ -23,8 +22,9 @@ from voltrl.objectives.ranks import copy_from_first_rank, sum_over_ranks
 from voltrl.policies.action_values import ActionValueNetwork
 from voltrl.policies.sizes import PolicySize
 from voltrl.settings import SetupError
-from voltrl.settings.defaults import Flat
-from voltrl.settings.memory import Need, blame
+from voltrl.utils.devices import to_device
+from voltrl.utils.flat import Flat
+from voltrl.utils.memory import Need, blame
 
 
 class SAC(OffPolicyAlgorithm):

@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 from voltrl.collectors.workers.pool import Backend, WorkerHandle
 from voltrl.collectors.workers.worker import RolloutWorker, Weights
-from voltrl.settings.checks import SetupError, missing_extra
+from voltrl.utils.errors import SetupError, missing_extra
 
 try:
     import ray

@@ -26,8 +26,8 @@ from voltrl.collectors.workers.stepper import Place, Steps
 from voltrl.collectors.workers.worker import Job
 from voltrl.envs.contract import Tree, as_tensordict
 from voltrl.envs.env_spec import EnvSpec
-from voltrl.envs.transfer import map_tensors, move, tensors_in
 from voltrl.policies.policy import Policy
+from voltrl.utils.devices import map_tensors, move, tensors_in
 
 _SECONDS_BETWEEN_LOOKS = 0.05
 

@@ -17,9 +17,9 @@ from typing import Any, Protocol
 
 from voltrl.collectors.workers.shipping import Shipped
 from voltrl.collectors.workers.worker import Failure, Job, Weights
-from voltrl.envs.transfer import CPU, move
 from voltrl.policies.policy import Policy
 from voltrl.settings import SetupError, WorkerSettings
+from voltrl.utils.devices import CPU, move
 
 _SECONDS_TO_START = 120
 _SECONDS_TO_CLOSE = 2

@@ -11,7 +11,7 @@ from torch import Tensor
 from voltrl.envs import spaces
 from voltrl.envs.contract import Tree
 from voltrl.envs.env_spec import EnvSpec
-from voltrl.envs.transfer import as_bytes
+from voltrl.utils.devices import as_bytes
 
 
 class Array(NamedTuple):

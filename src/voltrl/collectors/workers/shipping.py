@@ -13,7 +13,7 @@ import gymnasium
 
 from voltrl.envs.copying import Pickler
 from voltrl.settings import SetupError
-from voltrl.settings.importing import GIVEN, find_object
+from voltrl.utils.imports import GIVEN, find_object
 
 _FIX = "Set workers=0, or define it in a module that can be imported."
 

@@ -15,7 +15,7 @@ from voltrl.collectors.stepping import arrays_of, without_arrays
 from voltrl.collectors.workers.shared_arrays import SharedArrays, nested
 from voltrl.envs import spaces
 from voltrl.envs.contract import Tree
-from voltrl.envs.transfer import map_tensors
+from voltrl.utils.devices import map_tensors
 
 _SECONDS_OF_A_LONG_WAIT = 1
 

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from voltrl.collectors.machine import reuse_freed_memory
 from voltrl.collectors.rollouts import Collector
 from voltrl.collectors.workers.shipping import Shipped
 from voltrl.policies.stored import blank_cpu_policy
 from voltrl.settings import SetupError
+from voltrl.utils.machine import reuse_freed_memory
 
 CollectorFactory = Callable[..., Collector]
 Weights = dict[str, np.ndarray]

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from voltrl.envs.compiling import compiled
-from voltrl.settings.checks import SetupError, missing_extra
 from voltrl.tasks.bridge import auction as rules
 from voltrl.tasks.bridge.table import turns
+from voltrl.utils.errors import SetupError, missing_extra
 
 LARGEST_FILE_MB = 256
 # Its first two numbers stand for the times before and after the auction.

@@ -15,10 +15,10 @@ from voltrl.collectors.runner import Player, PolicyRunner
 from voltrl.envs.env_spec import AGENTS
 from voltrl.envs.seeds import Purpose, env_seeds
 from voltrl.runs.files import replacing
-from voltrl.settings.checks import SetupError, missing_extra
 from voltrl.settings.ranges import Range
 from voltrl.tasks.bridge.notation import pack
 from voltrl.tasks.bridge.settings import BridgeSettings
+from voltrl.utils.errors import SetupError, missing_extra
 
 try:
     from voltrl.tasks.bridge import showing

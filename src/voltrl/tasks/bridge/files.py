@@ -12,11 +12,11 @@ import numpy as np
 
 from voltrl.migrations import current_format
 from voltrl.settings import SetupError
-from voltrl.settings.reading import file_digest, read_text, upgraded
 from voltrl.tasks.bridge import pbn
 from voltrl.tasks.bridge.auction import first_fault
 from voltrl.tasks.bridge.notation import CALLS, SEATS, Deals, Flaw, owners_of, pack, unpack
 from voltrl.tasks.bridge.pickles import read_arrays
+from voltrl.utils.reading import file_digest, read_text, upgraded
 
 LARGEST_FILE_MB = 512
 _CHECKED_AT_ONCE = 2**16

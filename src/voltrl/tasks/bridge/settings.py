@@ -4,10 +4,10 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import Literal, Self
 
-from voltrl.settings.checks import SetupError
 from voltrl.settings.games import GameSettings
-from voltrl.settings.reading import file_digest
-from voltrl.settings.references import absolute
+from voltrl.utils.errors import SetupError
+from voltrl.utils.reading import file_digest
+from voltrl.utils.references import absolute
 
 
 @dataclass

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from voltrl.settings.checks import missing_extra
 from voltrl.tasks.bridge.notation import Deals, format_deal
+from voltrl.utils.errors import missing_extra
 
 try:
     from endplay.dds import calc_all_tables

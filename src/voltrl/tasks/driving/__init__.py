@@ -6,8 +6,8 @@ Units are metres, seconds and radians, and angles grow anticlockwise from +x.
 from typing import TYPE_CHECKING
 
 from voltrl.plugins import Plugin
-from voltrl.settings.importing import lazy_attributes
 from voltrl.tasks.driving.settings import DrivingSettings, NocturneSettings
+from voltrl.utils.imports import lazy_attributes
 
 if TYPE_CHECKING:
     from voltrl.tasks.driving.env import DrivingEnv

@@ -4,8 +4,8 @@ import hashlib
 import os
 from pathlib import Path
 
-from voltrl.settings.checks import SetupError, unreadable
-from voltrl.settings.reading import file_digest
+from voltrl.utils.errors import SetupError, unreadable
+from voltrl.utils.reading import file_digest
 
 _SUFFIXES = (".json", ".json.gz")
 _NOCTURNES_INDEX = "valid_files.json"

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from voltrl.settings import SetupError
-from voltrl.settings.reading import as_text
 from voltrl.tasks.driving import headings
 from voltrl.tasks.driving.roads import KINDS, index_roads
 from voltrl.tasks.driving.scene import SAMPLES, Recording, Scene, set_up
+from voltrl.utils.reading import as_text
 
 LARGEST_FILE_MB = 64
 MOST_VEHICLES = 1024

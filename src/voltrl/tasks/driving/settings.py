@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, Self
 
-from voltrl.settings.checks import SetupError
 from voltrl.settings.envs import EnvSettings
 from voltrl.settings.ranges import Fraction, NonNegative, NonNegativeInt, PositiveInt
-from voltrl.settings.references import absolute
 from voltrl.tasks.driving.folders import scenes_digest
+from voltrl.utils.errors import SetupError
+from voltrl.utils.references import absolute
 
 
 @dataclass(kw_only=True)

@@ -12,10 +12,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from voltrl.settings.checks import SetupError, unreadable
 from voltrl.tasks.driving.folders import scene_files
 from voltrl.tasks.driving.reader import NobodyToControl, first_coordinates, read_scene
 from voltrl.tasks.driving.settings import DrivingSettings
+from voltrl.utils.errors import SetupError, unreadable
 
 HELD_OUT_SHARE = 0.1
 _GZIP_RATIO = 6

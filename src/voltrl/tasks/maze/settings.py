@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from voltrl.settings.checks import SetupError
 from voltrl.settings.envs import EnvSettings
+from voltrl.utils.errors import SetupError
 
 
 @dataclass(kw_only=True)

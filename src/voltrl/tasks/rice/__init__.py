@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING
 
 from voltrl.plugins import Plugin
-from voltrl.settings.importing import lazy_attributes
 from voltrl.tasks.rice.settings import RiceSettings
+from voltrl.utils.imports import lazy_attributes
 
 if TYPE_CHECKING:
     from voltrl.tasks.rice.protocol import Choice, Protocol

@@ -7,9 +7,9 @@ import torch
 from gymnasium.spaces import MultiDiscrete
 from torch import Tensor
 
-from voltrl.envs.transfer import CPU, move
 from voltrl.settings import SetupError
 from voltrl.tasks.rice.protocol import Choice, Protocol
+from voltrl.utils.devices import CPU, move
 
 
 class Actions:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from voltrl.settings import SetupError
-from voltrl.settings.reading import read_json, upgraded
+from voltrl.utils.reading import read_json, upgraded
 
 DESCRIPTION_FILE, PROTOCOL_FILE, WORLD_FOLDER = "submission.json", "protocol.py", "world/"
 _LARGEST_TEXT_MB = 1

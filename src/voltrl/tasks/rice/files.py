@@ -12,11 +12,11 @@ import numpy as np
 import yaml
 
 from voltrl.settings import SetupError
-from voltrl.settings.checks import suggest
-from voltrl.settings.reading import as_text, parse_yaml
 from voltrl.tasks.rice import archive
 from voltrl.tasks.rice.settings import MOST_REGIONS
 from voltrl.tasks.rice.world import GLOBAL, REGIONAL, Parameter, World
+from voltrl.utils.errors import suggest
+from voltrl.utils.reading import as_text, parse_yaml
 
 LARGEST_FILE_KB = 64
 MOST_PERIODS = 1000

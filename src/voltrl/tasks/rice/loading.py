@@ -7,12 +7,12 @@ from types import ModuleType
 from typing import NamedTuple
 
 from voltrl.settings import SetupError
-from voltrl.settings.importing import import_class
-from voltrl.settings.reading import read_text
 from voltrl.tasks.rice import archive
 from voltrl.tasks.rice.bilateral import Bilateral
 from voltrl.tasks.rice.club import Club
 from voltrl.tasks.rice.protocol import Protocol
+from voltrl.utils.imports import import_class
+from voltrl.utils.reading import read_text
 
 _SHIPPED = {"none": Protocol, "bilateral": Bilateral, "club": Club}
 

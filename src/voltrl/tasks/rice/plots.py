@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from voltrl.settings.checks import missing_extra
 from voltrl.tasks.rice.scores import front, hypervolume
 from voltrl.tasks.rice.series import Series
+from voltrl.utils.errors import missing_extra
 
 try:
     from matplotlib.figure import Figure

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from voltrl.settings.checks import SetupError, suggest
 from voltrl.settings.envs import EnvSettings
 from voltrl.settings.ranges import NonNegativeInt, Range
-from voltrl.settings.references import absolute
+from voltrl.utils.errors import SetupError, suggest
+from voltrl.utils.references import absolute
 
 MOST_REGIONS = 1000
 _PROTOCOLS = ("none", "bilateral", "club")

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any
 
-from voltrl.settings.defaults import scalars
+from voltrl.utils.flat import scalars
 
 
 class SetupError(ValueError):

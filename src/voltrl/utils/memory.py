@@ -16,8 +16,8 @@ from typing import Any, Literal, NamedTuple
 
 import psutil
 
-from voltrl.settings.checks import SetupError
-from voltrl.settings.defaults import default_of
+from voltrl.utils.errors import SetupError
+from voltrl.utils.flat import default_of
 
 Blame = dict[str, float]
 """For each `setting=value` that a size grows with, how many times its default the value is."""

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from voltrl import migrations
-from voltrl.settings.checks import SetupError, not_utf8, unreadable
+from voltrl.utils.errors import SetupError, not_utf8, unreadable
 
 _DEEPEST, _MOST_VALUES = 50, 200_000
 

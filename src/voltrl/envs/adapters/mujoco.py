@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from voltrl.envs.adapters.gym import GymEnv
 from voltrl.envs.adapting import single_agent_outcome
 from voltrl.envs.contract import Tree
 from voltrl.envs.env_spec import AGENTS
-from voltrl.envs.gym import GymEnv
 from voltrl.envs.saving import from_stored, to_stored
 from voltrl.settings import MujocoSettings
-from voltrl.settings.checks import missing_extra
+from voltrl.utils.errors import missing_extra
 
 
 class _Rules(NamedTuple):

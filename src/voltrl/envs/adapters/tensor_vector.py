@@ -9,11 +9,12 @@ import torch
 from gymnasium import Space
 from torch import Tensor
 
-from voltrl.envs import adapting, gym_rules, masks, spaces
+from voltrl.envs import adapting, masks, spaces
+from voltrl.envs.adapters import gym_rules
 from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.envs.env_spec import AGENTS
-from voltrl.envs.transfer import device_of, map_tensors, to_device
 from voltrl.settings import SetupError
+from voltrl.utils.devices import device_of, map_tensors, to_device
 
 _FINAL = ("final_obs", "final_observation")
 

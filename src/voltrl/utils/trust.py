@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable, Iterator
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from voltrl.settings.checks import SetupError
-from voltrl.settings.references import MODEL_FILE, locate
+from voltrl.utils.errors import SetupError
+from voltrl.utils.references import MODEL_FILE, locate
 
 Trust = bool | Collection[str]
 """In everything, in nothing, or in just these import paths."""

@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from voltrl.settings.checks import SetupError
-from voltrl.settings.exports import public_path
+from voltrl.utils.errors import SetupError
+from voltrl.utils.exports import public_path
 
 # Given `list[Any]`, jsonargparse would build any class that an entry names.
 Entries = list

@@ -10,14 +10,15 @@ import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from torch import Tensor
 
-from voltrl.envs import adapting, gym_rules, masks, spaces
+from voltrl.envs import adapting, masks, spaces
+from voltrl.envs.adapters import gym_rules
+from voltrl.envs.adapters.tensor_vector import TensorVectorEnv
 from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.envs.env_spec import AGENTS
 from voltrl.envs.infos import row_of
 from voltrl.envs.seeds import env_seeds, purpose_of
-from voltrl.envs.tensor_vector import TensorVectorEnv
-from voltrl.envs.transfer import CPU, device_of, tensors_in
 from voltrl.settings import SetupError
+from voltrl.utils.devices import CPU, device_of, tensors_in
 
 _OF_COPIES = (SyncVectorEnv, AsyncVectorEnv)
 

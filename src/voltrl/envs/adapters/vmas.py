@@ -19,8 +19,8 @@ from voltrl.envs.env_spec import AgentGroup, EnvSpec
 from voltrl.envs.placing import device_argument
 from voltrl.envs.streams import own_arguments, reseed_makers
 from voltrl.settings import SetupError, VmasSettings
-from voltrl.settings.checks import suggest
-from voltrl.settings.importing import import_class
+from voltrl.utils.errors import suggest
+from voltrl.utils.imports import import_class
 
 
 class VmasEnv(BatchedEnv):

@@ -9,10 +9,11 @@ import torch
 from gymnasium import Space
 from torch import Tensor
 
-from voltrl.envs import adapting, gym_rules, masks, saving, spaces
+from voltrl.envs import adapting, masks, saving, spaces
+from voltrl.envs.adapters import gym_rules
+from voltrl.envs.adapters.gym_vector import adapt_vector
 from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.envs.env_spec import AGENTS
-from voltrl.envs.gym_vector import adapt_vector
 from voltrl.envs.instances import make_copies
 from voltrl.settings import GymSettings
 

@@ -22,8 +22,8 @@ from voltrl.envs.layers import layers, refuse_running_statistics, replace_time_l
 from voltrl.envs.placing import device_argument, takes
 from voltrl.envs.streams import reseed
 from voltrl.settings import GymSettings, SetupError
-from voltrl.settings.checks import suggest
-from voltrl.settings.importing import GIVEN, factories, find_object, import_object, is_object
+from voltrl.utils.errors import suggest
+from voltrl.utils.imports import GIVEN, factories, find_object, import_object, is_object
 
 # Packages that register ids as they are imported, by how those ids begin.
 _REGISTERING = {"MiniGrid-": "minigrid", "BabyAI-": "minigrid", "ALE/": "ale_py"}

@@ -12,13 +12,13 @@ from gymnasium.spaces import Box, Dict
 from torch import Tensor
 
 from voltrl.envs import spaces
+from voltrl.envs.adapters.gym_rules import describe
 from voltrl.envs.adapting import single_agent_outcome, single_agent_view
 from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.envs.env_spec import AGENTS, EnvSpec
-from voltrl.envs.gym_rules import describe
 from voltrl.envs.masks import read_mask, shows_mask
 from voltrl.settings import EnvPoolSettings, ProcgenSettings, SetupError
-from voltrl.settings.checks import suggest
+from voltrl.utils.errors import suggest
 
 # Procgen numbers its levels with signed 32-bit integers.
 _LEVELS = 2**31 - 1

@@ -12,6 +12,8 @@ from gymnasium import Space
 from torch import Tensor
 
 from voltrl.envs import spaces
+from voltrl.envs.adapters.gym_rules import broken_step, reset
+from voltrl.envs.adapters.turns import OneAtATime
 from voltrl.envs.adapting import (
     checked_frame,
     checking_kwargs,
@@ -22,15 +24,13 @@ from voltrl.envs.adapting import (
 from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.envs.encoded import learnable
 from voltrl.envs.env_spec import AgentGroup, EnvSpec
-from voltrl.envs.gym_rules import broken_step, reset
 from voltrl.envs.instances import make_copies
 from voltrl.envs.layers import layers, refuse_running_statistics, replace_time_limits
 from voltrl.envs.masks import checked_mask, last_mask
 from voltrl.envs.saving import from_stored, offers_state, to_stored
-from voltrl.envs.turns import OneAtATime
 from voltrl.settings import PettingZooSettings, SetupError
-from voltrl.settings.checks import missing_extra, suggest
-from voltrl.settings.importing import factories, find_object, import_object
+from voltrl.utils.errors import missing_extra, suggest
+from voltrl.utils.imports import factories, find_object, import_object
 
 
 class PettingZooEnv(BatchedEnv):

@@ -24,21 +24,21 @@ from torchrl.envs import (
     step_mdp,
 )
 
+from voltrl.envs.adapters.gym_rules import takes_num_envs
+from voltrl.envs.adapters.gym_vector import adapt_vector
 from voltrl.envs.adapting import checking_kwargs, for_one_copy, group_names
 from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.envs.env_spec import AGENTS, AgentGroup, EnvSpec
-from voltrl.envs.gym_rules import takes_num_envs
-from voltrl.envs.gym_vector import adapt_vector
 from voltrl.envs.instances import close, make_copies
 from voltrl.envs.layers import layers, refuse_running_statistics, replace_time_limits
 from voltrl.envs.masks import require_an_option, wrong_size
 from voltrl.envs.placing import device_argument, wanted_device
 from voltrl.envs.spaces import Path, choice_counts, copy_tensors, tensor_keys
 from voltrl.envs.streams import reseed
-from voltrl.envs.transfer import device_of
 from voltrl.envs.undoing import undo_on_close
 from voltrl.settings import SetupError, TorchRLSettings
-from voltrl.settings.importing import factories, import_object
+from voltrl.utils.devices import device_of
+from voltrl.utils.imports import factories, import_object
 
 _NOT_SEEN = ("action_mask", "info", "step_count", "is_init", "episode_reward")
 

@@ -14,7 +14,7 @@ from voltrl.envs.adapting import single_agent_outcome, single_agent_view
 from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.envs.env_spec import AGENTS, AgentGroup, EnvSpec
 from voltrl.settings import AtariSettings, SetupError
-from voltrl.settings.checks import suggest
+from voltrl.utils.errors import suggest
 
 # ale-py ships these ROMs, but exits the process when it is given one.
 _TWO_PLAYER_ONLY = {"combat", "joust", "maze_craze", "warlords"}

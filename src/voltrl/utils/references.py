@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from voltrl.settings.checks import SetupError, suggest
-from voltrl.settings.reading import read_json, upgraded
+from voltrl.utils.errors import SetupError, suggest
+from voltrl.utils.reading import read_json, upgraded
 
 REGISTRY_VARIABLE = "VOLTRL_REGISTRY"
 MODEL_FILE, METADATA_FILE = "model.ckpt", "metadata.json"

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from voltrl.settings.importing import GIVEN, find_object
+from voltrl.utils.imports import GIVEN, find_object
 
 _SCALARS = (str, int, float, bool, type(None))
 

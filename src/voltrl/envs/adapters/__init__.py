@@ -1,0 +1,1 @@
+"""One adapter to the environment contract for each outside library."""

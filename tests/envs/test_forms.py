@@ -20,7 +20,7 @@ from torchrl.envs import GymWrapper, SerialEnv, StepCounter, TransformedEnv, Vec
 from voltrl.collectors.monitor import EpisodeStats
 from voltrl.envs.detecting import as_env_settings
 from voltrl.envs.making import make_env
-from voltrl.envs.streams import shared_generators_apart
+from voltrl.envs.seeds import shared_generators_apart
 from voltrl.settings import GymSettings, SetupError
 
 OF_THE_MODULE = np.random.default_rng(0)

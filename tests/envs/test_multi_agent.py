@@ -8,7 +8,7 @@ from mpe2 import simple_spread_v3
 from pettingzoo.classic.tictactoe import tictactoe
 
 from voltrl.collectors.rollouts import RolloutCollector
-from voltrl.envs.adapting import group_by_spaces
+from voltrl.envs.adapters.common import group_by_spaces
 from voltrl.envs.detecting import as_env_settings
 from voltrl.envs.making import make_env
 from voltrl.settings import PettingZooSettings, PongDuelSettings, SetupError, VmasSettings

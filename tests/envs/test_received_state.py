@@ -5,7 +5,7 @@ import torch
 
 from voltrl.envs.making import make_env
 from voltrl.envs.saving import GlobalStreams, from_stored, to_stored
-from voltrl.envs.stored_spaces import space_from_plain
+from voltrl.envs.spaces import space_from_plain
 from voltrl.settings import GymSettings, SetupError
 
 

@@ -5,8 +5,7 @@ import pickle
 import numpy as np
 import pytest
 
-from voltrl.envs.call_log import CallLog
-from voltrl.envs.calls import AppliedCalls
+from voltrl.envs.curriculum import AppliedCalls, CallLog
 from voltrl.settings import SetupError
 
 

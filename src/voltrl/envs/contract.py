@@ -7,16 +7,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.spaces import Discrete, MultiDiscrete
+from gymnasium import Space
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from tensordict import TensorDict
 from torch import Tensor
+from torchrl.data import Bounded, Categorical, Composite, TensorSpec, Unbounded
 from torchrl.envs import EnvBase
 
-from voltrl.envs import spaces, torchrl_specs
-from voltrl.envs.calls import AppliedCalls
-from voltrl.envs.env_spec import EnvSpec
+from voltrl.envs import spaces
+from voltrl.envs.curriculum import AppliedCalls
+from voltrl.envs.env_spec import EnvSpec, joint_state
 from voltrl.envs.infos import InfoStats
-from voltrl.envs.joint import joint_state
 from voltrl.envs.seeds import Purpose
 from voltrl.settings import SetupError
 from voltrl.utils.devices import CPU, to_device
@@ -63,7 +64,7 @@ class BatchedEnv(EnvBase):
     ) -> None:
         super().__init__(batch_size=[num_envs])
         self.env_spec, self.num_envs, self.time_limit = spec, num_envs, time_limit
-        torchrl_specs.describe(self, spec)
+        _set_torchrl_specs(self, spec)
         self._keep_flags_on(device)
         self.steps_taken = torch.zeros(num_envs, dtype=torch.int64)
         """In each one's episode. This is on the CPU, and `episode_steps` is on its own device."""
@@ -201,7 +202,7 @@ class BatchedEnv(EnvBase):
     def use_global_state(self, central: bool) -> None:
         """Show a state from now on only if the critic is central, and then show one in any case."""
         self.env_spec = self.env_spec.for_critic(central)
-        torchrl_specs.describe(self, self.env_spec)
+        _set_torchrl_specs(self, self.env_spec)
 
     def run_on(self, device: torch.device) -> None:
         """Spare a policy on that device the copying at each step, where the simulation allows."""
@@ -395,3 +396,57 @@ def _any(flags: Tensor) -> bool:
 
 def _stopped(outcome: Tree) -> Tensor:
     return outcome["truncated"] & ~outcome["terminated"]
+
+
+def _set_torchrl_specs(env: Any, spec: EnvSpec) -> None:
+    """Set the specs of an environment: of what it shows, what it takes and what a step gives."""
+    batch = list(env.batch_size)
+    shown, taken, given = (Composite(shape=batch) for _ in range(3))
+    shown.update(
+        {key: _observation_spec(space, *batch) for key, space in spec.global_spaces.items()}
+    )
+    given.update({("metrics", metric): Unbounded(batch) for metric in spec.metrics})
+    for name, group in spec.groups.items():
+        slots = (*batch, group.agents)
+        own = {
+            "observation": _observation_spec(group.observation, *slots),
+            "reset_rnn": _flags_spec(*slots),
+        }
+        if group.masked:
+            own["action_mask"] = _flags_spec(*slots, sum(spaces.choice_counts(group.action)))
+        if group.takes_turns:
+            own["active_mask"] = _flags_spec(*slots)
+        endings = {"terminated": _flags_spec(*slots), "truncated": _flags_spec(*slots)}
+        shown[name] = Composite(own, shape=slots)
+        taken[name] = Composite(action=_action_spec(group.action, *slots), shape=slots)
+        given[name] = Composite(reward=Unbounded(slots), **endings, shape=slots)
+    env.full_observation_spec, env.full_action_spec, env.full_reward_spec = shown, taken, given
+    env.full_done_spec = Composite(
+        done=_flags_spec(*batch), terminated=_flags_spec(*batch), shape=batch
+    )
+
+
+def _flags_spec(*shape: int) -> TensorSpec:
+    return Categorical(2, shape, dtype=torch.bool)
+
+
+def _observation_spec(space: Space, *batch: int) -> TensorSpec:
+    entries = spaces.children(space)
+    if entries is not None:
+        return Composite({k: _observation_spec(v, *batch) for k, v in entries.items()}, shape=batch)
+    dtype = getattr(torch, spaces.storage_dtype(space).name)
+    return Unbounded(space.shape, dtype=dtype).expand(*batch, *(space.shape or ()))
+
+
+def _action_spec(space: Space, *batch: int) -> TensorSpec:
+    if (entries := spaces.children(space)) is not None:
+        return Composite({k: _action_spec(v, *batch) for k, v in entries.items()}, shape=batch)
+    shape = (*batch, *(space.shape or ()))
+    if isinstance(space, Box):
+        dtype = space.dtype if space.dtype.kind == "f" else np.int64
+        most = space.high if space.dtype != np.uint64 else space.high.clip(max=2**63 - 1)
+        low, high = (torch.tensor(np.asarray(bound).astype(dtype)) for bound in (space.low, most))
+    else:
+        low = torch.tensor(spaces.lowest(space).astype(np.int64))
+        high = low + torch.tensor(spaces.choice_counts(space)).reshape(low.shape) - 1
+    return Bounded(low.expand(shape), high.expand(shape), shape, dtype=low.dtype)

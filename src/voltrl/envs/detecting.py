@@ -11,11 +11,10 @@ import gymnasium
 from gymnasium.vector import VectorEnv
 from torchrl.envs import EnvBase
 
-from voltrl.envs.adapters.gym_rules import is_vector, takes_num_envs
+from voltrl.envs.adapters.common import close, is_vector, takes_num_envs
 from voltrl.envs.contract import BatchedEnv
 from voltrl.envs.copying import Borrowed, Copies
-from voltrl.envs.instances import close
-from voltrl.envs.streams import own_arguments
+from voltrl.envs.seeds import own_arguments
 from voltrl.plugins import config_folders, offered
 from voltrl.settings import (
     EnvSettings,

@@ -4,8 +4,9 @@ The processes of an `AsyncVectorEnv` import this module, so it must not import t
 """
 
 import gc
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from itertools import cycle
 from typing import Any
 
@@ -13,7 +14,6 @@ from gymnasium import Env
 from gymnasium.vector import AsyncVectorEnv
 from gymnasium.wrappers import TimeLimit
 
-from voltrl.envs.undoing import undo_on_close
 from voltrl.settings import SetupError
 
 # Where the libraries' wrappers and batches keep what they hold.
@@ -100,3 +100,27 @@ def _restore_limits(vector: AsyncVectorEnv, limits: Sequence[list[int]]) -> None
     # After a crash or an interruption, its processes may be gone or in the middle of a step.
     with suppress(Exception):
         in_subprocesses(vector, _swap_limits, limits)
+
+
+# Not an argument, since users write adapters too, and theirs take only settings and seeds.
+_CHANGES: ContextVar[ExitStack | None] = ContextVar("changes", default=None)
+
+
+@contextmanager
+def collecting_changes() -> Iterator[ExitStack]:
+    """Closing the stack undoes them. That happens at once if there is an error."""
+    token = _CHANGES.set(changes := ExitStack())
+    try:
+        yield changes
+    except BaseException:
+        changes.close()
+        raise
+    finally:
+        _CHANGES.reset(token)
+
+
+def undo_on_close(function: Callable[..., Any], *arguments: Any) -> bool:
+    """Have this called when the environment that is being made is closed, if one is being made."""
+    if (changes := _CHANGES.get()) is not None:
+        changes.callback(function, *arguments)
+    return changes is not None

@@ -7,13 +7,12 @@ from typing import Any, TypeVar
 
 from torch import device
 
+from voltrl.envs.adapters.common import OneInstanceOnly, placing
 from voltrl.envs.contract import BatchedEnv
 from voltrl.envs.copying import Borrowed
 from voltrl.envs.env_spec import INFO
-from voltrl.envs.instances import OneInstanceOnly, SingleInstance, kept_instance
-from voltrl.envs.placing import placing
+from voltrl.envs.layers import collecting_changes
 from voltrl.envs.seeds import Purpose, env_seeds
-from voltrl.envs.undoing import collecting_changes
 from voltrl.settings import EnvSettings, SetupError
 from voltrl.utils.devices import CPU
 from voltrl.utils.errors import missing_extra
@@ -118,3 +117,40 @@ def _adapter(settings: EnvSettings) -> Any:
         if settings.extra and isinstance(error.__cause__, ModuleNotFoundError):
             raise missing_extra(f"env={settings.family}", settings.extra) from error
         raise
+
+
+class SingleInstance:
+    """Until it is closed, whoever makes that environment in this process is lent this one."""
+
+    def __init__(self, settings: EnvSettings, env: Any) -> None:
+        self.loans = 0
+        """Each one ends the episodes that the borrower before was playing."""
+        self._env, self._key = env, _key(settings)
+        self._spec, self._time_limit = env.env_spec, env.time_limit
+        self._close, env.close = env.close, lambda **_: None
+        _KEPT[self._key] = self
+
+    def lend(self, seeds: Sequence[int]) -> Any:
+        env, self.loans = self._env, self.loans + 1
+        env.env_spec, env.time_limit = self._spec, self._time_limit
+        env.resting[:], env.info_stats.counts = False, lambda env, agent: True
+        env.applied_calls.undo_assignments()
+        env.restart_all([seeds[0] + index for index in range(env.num_envs)])
+        return env
+
+    def close(self) -> None:
+        if _KEPT.get(self._key) is self:
+            del _KEPT[self._key]
+            self._env.applied_calls.undo_assignments()
+            self._close(raise_if_closed=False)
+
+
+_KEPT: dict[str, SingleInstance] = {}
+
+
+def kept_instance(settings: EnvSettings) -> SingleInstance | None:
+    return _KEPT.get(_key(settings)) if _KEPT else None
+
+
+def _key(settings: EnvSettings) -> str:
+    return repr((settings.adapter, settings.id, getattr(settings, "kwargs", None)))

@@ -1,10 +1,23 @@
 """Environment seeds that cannot collide."""
 
+import dis
+import gc
 import random
+import site
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from enum import IntEnum
+from functools import cache, lru_cache
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
 
 import numpy as np
-import torch
+from gymnasium import Space
+from gymnasium.vector import AsyncVectorEnv
+
+from voltrl.envs.copying import copy_of
+from voltrl.envs.layers import collecting_changes, in_subprocesses, layers, undo_on_close
 
 # Emulators take signed 32-bit seeds. That leaves 29 bits once two have named the purpose.
 _SPAN = 2**29
@@ -40,4 +53,195 @@ def seed_global_streams(seed: int) -> None:
     """For environments that draw from these instead of from a generator of their own."""
     random.seed(seed)
     np.random.seed(seed)
-    torch.manual_seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)
+
+
+_ENV_CLASSES = {"Env", "VectorEnv", "ParallelEnv", "AECEnv", "EnvBase"}
+# Through a logger or a callback, an environment can reach all the rest of the program.
+_NOT_ENTERED = ("logging", "lightning")
+_PLAIN = {int, float, bool, str, bytes, type(None), CodeType, FrameType, ModuleType}
+_LIBRARIES = (sys.prefix, sys.base_prefix, *site.getsitepackages(), site.getusersitepackages())
+
+_shared: list[Any] = []
+"""The generators of classes, modules and closures that open environments draw from."""
+
+
+def reseed(env: Any, seed: int | Sequence[int]) -> None:
+    """Start every generator that the environment can reach anew. A vector may have many seeds."""
+    own, seeds = layers(env), np.ravel(seed).tolist()
+    # Other copies may be in reach, as through a list of all instances.
+    kinds, ids = set(map(type, own)), set(map(id, own))
+
+    def is_another(value: Any) -> bool:
+        return type(value) in kinds and id(value) not in ids
+
+    found = _generators(env, is_another)
+    held = set(map(id, _generators(env, is_another, through=())))
+    # Gymnasium's own exist only after a reset. They go last, so as not to shift the others' seeds.
+    usual = (getattr(layer, "__dict__", {}).get("_np_random") for layer in own)
+    late = {id(getattr(each, "bit_generator", None)) for each in usual}
+    _seed_all(sorted(found, key=lambda generator: id(generator) in late), [seeds[0], 0])
+    _note_shared([generator for generator in found if id(generator) not in held])
+    for vector in (layer for layer in own if isinstance(layer, AsyncVectorEnv)):
+        each = np.random.SeedSequence(seeds).generate_state(vector.num_envs).tolist()
+        in_subprocesses(vector, _reseed_process, each)
+
+
+def own_arguments(arguments: Any) -> Any:
+    """These dicts and lists, with a copy of each value that has a generator. Others stay shared."""
+    if not _generators(arguments, _is_env, through=("globals",)):
+        return arguments
+    if type(arguments) is dict:
+        return {key: own_arguments(value) for key, value in arguments.items()}
+    if type(arguments) is list:
+        return [own_arguments(value) for value in arguments]
+    # Each library has its own error for a socket, a lock or a handle.
+    with suppress(Exception):
+        return copy_of(arguments, sharing_large_arrays=True)
+    return arguments
+
+
+def reseed_makers(maker: Any, arguments: Any, seed: int) -> None:
+    """Before an environment is made by this class or function, which may draw as well."""
+    _seed_all(_generators([maker, arguments], _is_env), [seed, 1])
+    _note_shared(_generators(maker, _is_env))
+
+
+@contextmanager
+def shared_generators_apart(*key: int) -> Iterator[None]:
+    """Meanwhile, those that environments share draw other numbers. Then they go on as before."""
+    with collecting_changes() as changes:
+        _seed_all([*{id(each): each for each in _shared}.values()], [*key, 2])
+    with changes:
+        yield
+
+
+def _note_shared(generators: list[Any]) -> None:
+    for each in generators:
+        generator = each.np_random.bit_generator if isinstance(each, Space) else each
+        if undo_on_close(_shared.remove, generator):
+            _shared.append(generator)
+
+
+def _reseed_process(env: Any, seed: int) -> None:
+    """A forked process begins with its parent's global streams."""
+    random.seed(seed)
+    np.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed)
+    reseed(env, seed)
+
+
+def _seed_all(generators: list[Any], entropy: list[int]) -> None:
+    torch = sys.modules.get("torch")
+    # Whoever steps the environments seeds these.
+    process_wide = [
+        np.random.mtrand._rand,
+        vars(random)["_inst"],
+        torch and torch.default_generator,
+    ]
+    own = [each for each in generators if not any(each is other for other in process_wide)]
+    seeds = np.random.SeedSequence(entropy).generate_state(len(own), np.uint64).tolist()
+    for generator, seed in zip(own, seeds, strict=True):
+        _seed(generator, seed)
+
+
+def _seed(generator: Any, seed: int) -> None:
+    """In place, since bound methods and helper objects hold on to it."""
+    if isinstance(generator, Space):
+        undo_on_close(setattr, generator, "_np_random", None)
+        Space.seed(generator, seed)
+    elif isinstance(generator, np.random.RandomState):
+        undo_on_close(generator.set_state, generator.get_state(legacy=False))
+        fresh = np.random.RandomState(type(generator._bit_generator)(seed))
+        generator.set_state(fresh.get_state(legacy=False))
+    elif isinstance(generator, np.random.BitGenerator):
+        undo_on_close(setattr, generator, "state", generator.state)
+        # Unlike a new `state`, this also changes what `spawn` gives.
+        type(generator).__init__(generator, seed)
+    elif isinstance(generator, random.Random):
+        undo_on_close(generator.setstate, generator.getstate())
+        generator.seed(seed)
+    else:
+        undo_on_close(generator.set_state, generator.get_state())
+        generator.manual_seed(seed)
+
+
+def _generators(
+    root: Any, skips: Callable[[Any], bool], through: Sequence[str] = ("classes", "globals")
+) -> list[Any]:
+    """All in reach, in a fixed order, also `through` the user's classes and functions' globals.
+
+    A space that has yet to make its generator stands for that.
+    """
+    torch = sys.modules.get("torch")
+    kinds: tuple[type, ...] = (np.random.BitGenerator, np.random.RandomState, random.Random)
+    kinds += (torch.Generator,) if torch else ()
+    found, waiting, seen = [], [root], dict[int, Any]()
+    while waiting:
+        value = waiting.pop()
+        # By type, since a proxy may run code to answer `isinstance`.
+        kind: Any = type(value)
+        if id(value) in seen or _is_closed(kind) or skips(value):
+            continue
+        seen[id(value)] = value
+        if issubclass(kind, kinds):
+            found.append(value)
+            continue
+        if issubclass(kind, Space) and getattr(value, "_np_random", True) is None:
+            found.append(value)
+        waiting += [part for part in _parts(value, through) if type(part) not in _PLAIN]
+    return found
+
+
+def _parts(value: Any, through: Sequence[str]) -> list[Any]:
+    kind = type(value)
+    if issubclass(kind, type):
+        is_open = "classes" in through and _is_the_users(getattr(value, "__module__", ""))
+        return [*vars(value).values(), *value.__bases__] if is_open else []
+    if kind is FunctionType:
+        own = [value.__closure__, value.__defaults__, value.__kwdefaults__]
+        is_open = "globals" in through and _is_the_users(value.__module__)
+        return own + _globals_of(value) if is_open else own
+    if issubclass(kind, np.ndarray):
+        return list(value.flat) if value.dtype == object else []
+    return [value.bit_generator] if kind is np.random.Generator else gc.get_referents(value)
+
+
+def _globals_of(function: FunctionType) -> list[Any]:
+    """Those that it reads, and what it reads of the user's modules, such as `config.RNG`."""
+    loaded, names = _names_in(function.__code__)
+    used = [function.__globals__.get(name) for name in loaded]
+    modules = [x for x in used if type(x) is ModuleType and _is_the_users(x.__name__)]
+    return used + [vars(module).get(name) for module in modules for name in names]
+
+
+@lru_cache(4096)
+def _names_in(code: CodeType) -> tuple[list[str], list[str]]:
+    """Of the globals that it loads, and of those and all attributes."""
+    loaded = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
+    names = list(code.co_names)
+    for inner in (_names_in(each) for each in code.co_consts if isinstance(each, CodeType)):
+        loaded, names = loaded + inner[0], names + inner[1]
+    return loaded, names
+
+
+@cache
+def _is_the_users(module: str | None) -> bool:
+    package = str(module).partition(".")[0]
+    file = getattr(sys.modules.get(str(module)), "__file__", None) or ""
+    return package not in ("voltrl", *sys.stdlib_module_names) and not file.startswith(_LIBRARIES)
+
+
+@lru_cache(4096)
+def _is_closed(kind: type) -> bool:
+    # SWIG's types, such as Box2D's, have no module.
+    packages = (str(getattr(base, "__module__", "")).partition(".")[0] for base in kind.__mro__)
+    return issubclass(kind, ModuleType | random.SystemRandom) or any(
+        package in _NOT_ENTERED for package in packages
+    )
+
+
+def _is_env(value: Any) -> bool:
+    return any(base.__name__ in _ENV_CLASSES for base in type(value).__mro__)

@@ -1,18 +1,33 @@
 """Gymnasium spaces: which are supported, and how their values become tensors and back."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
+import gymnasium
 import numpy as np
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import (
+    Box,
+    Dict,
+    Discrete,
+    MultiBinary,
+    MultiDiscrete,
+    Tuple,
+    flatdim,
+)
 
+from voltrl.envs.saving import require_tree
 from voltrl.settings import SetupError
 from voltrl.utils.devices import to_device
+from voltrl.utils.memory import Need, require_memory
 
 ArraySpace = Box | Discrete | MultiDiscrete | MultiBinary
 Path = tuple[str, ...]
@@ -280,3 +295,167 @@ def _unsupported(space: Space) -> list[Space]:
     if entries := children(space):
         return [found for entry in entries.values() for found in _unsupported(entry)]
     return [] if isinstance(space, ArraySpace) and 0 not in (space.shape or ()) else [space]
+
+
+_BINS = 256
+
+
+class PaddedSequence(Encoded):
+    """[max_items, 1 + numbers]: for each item a 1 and its numbers, and then rows of zeros."""
+
+    def __init__(self, item: Space, stacked: bool, max_items: int) -> None:
+        self._arrays = list(leaves(item))
+        if not all(isinstance(array, ArraySpace) for _, array in self._arrays):
+            raise SetupError(
+                f"A Sequence of {item} is not supported. Give each item a fixed size: Box, "
+                "Discrete, MultiDiscrete or MultiBinary, or Dicts and Tuples of them."
+            )
+        super().__init__(-np.inf, np.inf, (max_items, 1 + flatdim(item)), np.float32)
+        self.item, self.stacked = item, stacked
+
+    def __repr__(self) -> str:
+        return f"Sequence({self.item})"
+
+    def encode(self, items: Any) -> np.ndarray:
+        parts = [
+            _numbers(array, pick(items, path) if self.stacked else [pick(x, path) for x in items])
+            for path, array in self._arrays
+        ]
+        if (count := len(parts[0])) > self.shape[0]:
+            raise SetupError(
+                f"A sequence has {count} items, and env.max_items={self.shape[0]}. Raise that."
+            )
+        padded = np.zeros(self.shape, np.float32)
+        padded[:count, 0], padded[:count, 1:] = 1, np.hstack(parts)
+        return padded
+
+
+def _numbers(space: Space, values: Any) -> np.ndarray:
+    """[items, numbers], with a discrete value as one-hot."""
+    array = np.asarray(values)
+    if array.shape[1:] != space.shape and array.shape != (0,):
+        raise ValueError(f"its items have the shape {array.shape[1:]}")
+    rows = array.reshape(len(array), math.prod(space.shape or ()))
+    if not isinstance(space, Discrete | MultiDiscrete):
+        return rows
+    options = rows - np.ravel(space.start)
+    each = zip(options.T, choice_counts(space), strict=True)
+    return np.hstack([column[:, None] == np.arange(count) for column, count in each])
+
+
+class BagOfWords(Encoded):
+    """Flags for a text's words and pairs of neighbouring words, which are hashed into bins."""
+
+    def __init__(self) -> None:
+        super().__init__(0, 1, (_BINS,), np.uint8)
+
+    def __repr__(self) -> str:
+        return "Text"
+
+    def encode(self, text: Any) -> np.ndarray:
+        if not isinstance(text, str):
+            raise ValueError(f"it is a {type(text).__name__}")
+        return _flags(text)
+
+
+@lru_cache(4096)
+def _flags(text: str) -> np.ndarray:
+    words, flags = re.findall(r"\w+|\S", text), np.zeros(_BINS, np.uint8)
+    for token in (*words, *map(" ".join, pairwise(words))):
+        # Two bins each, so that words which share one can still be told apart.
+        flags[list(zlib.crc32(token.encode(errors="replace")).to_bytes(4)[:2])] = 1
+    return flags
+
+
+def learnable(space: Space, max_items: int) -> Space:
+    """An observation space with its sequences and texts encoded, and without what is empty."""
+    if (found := _learnable(space, max_items)) is None:
+        raise SetupError(f"The observation space {space} is empty. Show at least one number.")
+    return found
+
+
+def _learnable(space: Space, max_items: int) -> Space | None:
+    if isinstance(space, gymnasium.spaces.Sequence):
+        return PaddedSequence(space.feature_space, space.stack, max_items)
+    if (entries := children(space)) is None:
+        # By its type of value, since MiniGrid's missions are not in a `Text`.
+        if getattr(getattr(space, "dtype", None), "kind", "") == "U":
+            return BagOfWords()
+        return None if isinstance(space, ArraySpace) and 0 in (space.shape or ()) else space
+    new = {key: _learnable(entry, max_items) for key, entry in entries.items()}
+    if new and all(new[key] is entries[key] for key in new):
+        return space
+    kept = [(key, entry) for key, entry in new.items() if entry is not None]
+    return Dict(kept) if kept else None
+
+
+# At the least: two bounds, and a flag for each.
+_BYTES_PER_BOX_NUMBER = 4
+
+
+def space_to_plain(space: Space) -> dict[str, Any]:
+    if isinstance(space, Dict | Tuple):
+        entries = {key: space_to_plain(entry) for key, entry in (children(space) or {}).items()}
+        if isinstance(space, Tuple):
+            return {"kind": "Tuple", "entries": entries}
+        own = {
+            name: _plain_key(key) for key, name in tensor_keys(space.spaces).items() if name != key
+        }
+        return {"kind": "Dict", "entries": entries, **({"keys": own} if own else {})}
+    if isinstance(space, Discrete):
+        return {"kind": "Discrete", "n": int(space.n), "start": int(space.start)}
+    if isinstance(space, MultiBinary):
+        return {"kind": "MultiBinary", "shape": [*map(int, space.shape)]}
+    if isinstance(space, MultiDiscrete):
+        counts = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
+        return {"kind": "MultiDiscrete", "dtype": str(space.dtype), **counts}
+    if isinstance(space, PaddedSequence):
+        sizes = {"stacked": space.stacked, "max_items": space.shape[0]}
+        return {"kind": "Sequence", "item": space_to_plain(space.item), **sizes}
+    if isinstance(space, BagOfWords):
+        return {"kind": "Text"}
+    assert isinstance(space, Box)
+    low, high = (
+        (bound.flat[0] if bound.size and np.all(bound == bound.flat[0]) else bound).tolist()
+        for bound in (space.low, space.high)
+    )
+    shape = list(space.shape)
+    return {"kind": "Box", "dtype": str(space.dtype), "shape": shape, "low": low, "high": high}
+
+
+def _plain_key(key: Any) -> Any:
+    if type(key) is tuple:
+        return tuple(map(_plain_key, key))
+    if type(key) in (bool, float, type(None)):
+        return key
+    is_number = isinstance(key, int | np.integer) and str(key).lstrip("-").isdigit()
+    return int(key) if is_number else str(key)
+
+
+def space_from_plain(plain: Mapping[str, Any]) -> Space:
+    require_tree(plain)
+    return _from_plain(plain)
+
+
+def _from_plain(plain: Mapping[str, Any]) -> Space:
+    match plain["kind"]:
+        case "Dict":
+            keys, entries = plain.get("keys", {}), plain["entries"].items()
+            return Dict([(keys.get(key, key), _from_plain(entry)) for key, entry in entries])
+        case "Tuple":
+            return Tuple(map(_from_plain, plain["entries"].values()))
+        case "Discrete":
+            return Discrete(plain["n"], start=plain["start"])
+        case "MultiBinary":
+            return MultiBinary(plain["shape"])
+        case "MultiDiscrete":
+            return MultiDiscrete(plain["nvec"], plain["dtype"], start=plain["start"])
+        case "Sequence":
+            item = _from_plain(plain["item"])
+            return PaddedSequence(item, plain["stacked"], plain["max_items"])
+        case "Text":
+            return BagOfWords()
+    size = math.prod(map(int, plain["shape"])) * _BYTES_PER_BOX_NUMBER
+    require_memory(Need(size, {"The checkpoint's spaces": 1}))
+    low, high = (np.full(plain["shape"], plain[key], plain["dtype"]) for key in ("low", "high"))
+    return Box(low, high, dtype=plain["dtype"])

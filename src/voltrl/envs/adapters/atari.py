@@ -10,7 +10,7 @@ from ale_py.vector_env import AtariVectorEnv
 from gymnasium.spaces import Box
 from torch import Tensor
 
-from voltrl.envs.adapting import single_agent_outcome, single_agent_view
+from voltrl.envs.adapters.common import single_agent_outcome, single_agent_view
 from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.envs.env_spec import AGENTS, AgentGroup, EnvSpec
 from voltrl.settings import AtariSettings, SetupError

@@ -12,8 +12,7 @@ from gymnasium.spaces import Box, Dict
 from torch import Tensor
 
 from voltrl.envs import spaces
-from voltrl.envs.adapters.gym_rules import describe
-from voltrl.envs.adapting import single_agent_outcome, single_agent_view
+from voltrl.envs.adapters.common import describe, single_agent_outcome, single_agent_view
 from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.envs.env_spec import AGENTS, EnvSpec
 from voltrl.envs.masks import read_mask, shows_mask

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from voltrl.envs.adapters.common import single_agent_outcome
 from voltrl.envs.adapters.gym import GymEnv
-from voltrl.envs.adapting import single_agent_outcome
 from voltrl.envs.contract import Tree
 from voltrl.envs.env_spec import AGENTS
 from voltrl.envs.saving import from_stored, to_stored

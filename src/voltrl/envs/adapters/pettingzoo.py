@@ -12,22 +12,22 @@ from gymnasium import Space
 from torch import Tensor
 
 from voltrl.envs import spaces
-from voltrl.envs.adapters.gym_rules import broken_step, reset
-from voltrl.envs.adapters.turns import OneAtATime
-from voltrl.envs.adapting import (
+from voltrl.envs.adapters.common import (
+    broken_step,
     checked_frame,
     checking_kwargs,
     for_one_copy,
     group_by_spaces,
+    make_copies,
+    reset,
     sides_of,
 )
 from voltrl.envs.contract import BatchedEnv, Tree
-from voltrl.envs.encoded import learnable
 from voltrl.envs.env_spec import AgentGroup, EnvSpec
-from voltrl.envs.instances import make_copies
 from voltrl.envs.layers import layers, refuse_running_statistics, replace_time_limits
 from voltrl.envs.masks import checked_mask, last_mask
 from voltrl.envs.saving import from_stored, offers_state, to_stored
+from voltrl.envs.spaces import learnable
 from voltrl.settings import PettingZooSettings, SetupError
 from voltrl.utils.errors import missing_extra, suggest
 from voltrl.utils.imports import factories, find_object, import_object
@@ -285,3 +285,56 @@ def _any_member(space: Space) -> Any:
     space = deepcopy(space)
     space.seed(0)
     return space.sample()
+
+
+_TABLES = ("rewards", "terminations", "truncations", "infos")
+
+
+class OneAtATime:
+    """Makes a turn-based game look like a parallel one, whose `agents` are to move now."""
+
+    def __init__(self, game: Any) -> None:
+        self.env = game
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.env, name)
+
+    @property
+    def unwrapped(self) -> Any:
+        return getattr(self.env, "unwrapped", self.env)
+
+    @property
+    def agents(self) -> list[Any]:
+        return [self.env.agent_selection] if self.env.agents else []
+
+    def reset(self, seed: int | None = None) -> tuple[dict, dict]:
+        self.env.reset(seed=seed)
+        if absent := [
+            n for n in ("agents", "agent_selection", *_TABLES) if not hasattr(self.env, n)
+        ]:
+            raise SetupError(
+                f"{type(self.unwrapped).__name__} has no {absent[0]}. Set it in reset."
+            )
+        return self._observations(), dict(self.env.infos)
+
+    def step(self, moves: dict[Any, Any]) -> tuple[dict, ...]:
+        game = self.env
+        game.step(moves[game.agent_selection])
+        rewards, terminated, truncated, infos = (dict(getattr(game, name)) for name in _TABLES)
+        observations = self._observations()
+        # An agent that has ended gets one more turn, only to be taken out.
+        for _ in range(len(game.agents) + 1):
+            if not any(
+                game.terminations[agent] or game.truncations[agent] for agent in self.agents
+            ):
+                return observations, rewards, terminated, truncated, infos
+            game.step(None)
+        raise SetupError(
+            f"{type(self.unwrapped).__name__} keeps an agent that has ended. Begin its step with: "
+            "if that agent is terminated or truncated, return self._was_dead_step(action)."
+        )
+
+    def _observations(self) -> dict[Any, Any]:
+        # Also of those who wait: a time limit may make it their last.
+        # Each is copied at once, since `observe` may fill the same array for them all.
+        return {agent: deepcopy(self.env.observe(agent)) for agent in self.env.agents}

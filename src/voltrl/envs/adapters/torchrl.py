@@ -24,18 +24,23 @@ from torchrl.envs import (
     step_mdp,
 )
 
-from voltrl.envs.adapters.gym_rules import takes_num_envs
-from voltrl.envs.adapters.gym_vector import adapt_vector
-from voltrl.envs.adapting import checking_kwargs, for_one_copy, group_names
+from voltrl.envs.adapters.common import (
+    checking_kwargs,
+    close,
+    device_argument,
+    for_one_copy,
+    group_names,
+    make_copies,
+    takes_num_envs,
+    wanted_device,
+)
+from voltrl.envs.adapters.gym import adapt_vector
 from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.envs.env_spec import AGENTS, AgentGroup, EnvSpec
-from voltrl.envs.instances import close, make_copies
-from voltrl.envs.layers import layers, refuse_running_statistics, replace_time_limits
+from voltrl.envs.layers import layers, refuse_running_statistics, replace_time_limits, undo_on_close
 from voltrl.envs.masks import require_an_option, wrong_size
-from voltrl.envs.placing import device_argument, wanted_device
+from voltrl.envs.seeds import reseed
 from voltrl.envs.spaces import Path, choice_counts, copy_tensors, tensor_keys
-from voltrl.envs.streams import reseed
-from voltrl.envs.undoing import undo_on_close
 from voltrl.settings import SetupError, TorchRLSettings
 from voltrl.utils.devices import device_of
 from voltrl.utils.imports import factories, import_object

@@ -13,11 +13,10 @@ from torch import Tensor
 from vmas.simulator.environment import Environment
 from vmas.simulator.scenario import BaseScenario
 
-from voltrl.envs.adapting import group_by_spaces
+from voltrl.envs.adapters.common import device_argument, group_by_spaces
 from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.envs.env_spec import AgentGroup, EnvSpec
-from voltrl.envs.placing import device_argument
-from voltrl.envs.streams import own_arguments, reseed_makers
+from voltrl.envs.seeds import own_arguments, reseed_makers
 from voltrl.settings import SetupError, VmasSettings
 from voltrl.utils.errors import suggest
 from voltrl.utils.imports import import_class

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from voltrl.envs.compiling import Record, compiled, inner
 from voltrl.tasks.bridge.notation import CALLS, DOUBLE, FIRST_BID, PASS, REDOUBLE
+from voltrl.utils.compiling import Record, compiled, inner
 
 LONGEST_AUCTION = 319
 CALL_COUNT = len(CALLS)

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from voltrl.envs.compiling import compiled
 from voltrl.tasks.bridge import auction as rules
 from voltrl.tasks.bridge.table import turns
+from voltrl.utils.compiling import compiled
 from voltrl.utils.errors import SetupError, missing_extra
 
 LARGEST_FILE_MB = 256

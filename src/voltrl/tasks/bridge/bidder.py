@@ -6,9 +6,9 @@ its level. A player adds its own hand to partner's promises, and bids what the t
 
 import numpy as np
 
-from voltrl.envs.compiling import Record, compiled, inner
 from voltrl.tasks.bridge import auction as rules
 from voltrl.tasks.bridge.notation import DOUBLE, FIRST_BID, NO_TRUMP, PASS
+from voltrl.utils.compiling import Record, compiled, inner
 
 # The points that a partnership needs, by level.
 _FOR_A_SUIT = (0, 18, 20, 23, 25, 29, 32, 36)

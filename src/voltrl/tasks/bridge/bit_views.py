@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from voltrl.envs.compiling import Record, compiled, inner
 from voltrl.tasks.bridge import auction as rules
 from voltrl.tasks.bridge.notation import FIRST_BID, PASS
+from voltrl.utils.compiling import Record, compiled, inner
 
 PUBLIC = {"canonical": 8 + 35 * 12, "detailed": 8 + 35 * 24}
 """The bits of each observation that come before the player's own 52 cards."""

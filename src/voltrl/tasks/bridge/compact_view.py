@@ -6,9 +6,9 @@ and so are two spades in the hand, so a network must learn what they share from 
 
 import numpy as np
 
-from voltrl.envs.compiling import Record, compiled, inner
 from voltrl.tasks.bridge import auction as rules
 from voltrl.tasks.bridge.notation import DOUBLE, FIRST_BID, NO_TRUMP, PASS
+from voltrl.utils.compiling import Record, compiled, inner
 
 # Seats count from the caller. A `steps` array has a 1 for each threshold that is reached.
 _PUBLIC = {

@@ -5,10 +5,10 @@ From the cards alone it would have to learn to play them, and that from very noi
 
 import numpy as np
 
-from voltrl.envs.compiling import Record, compiled, inner
 from voltrl.tasks.bridge import auction as rules
 from voltrl.tasks.bridge.notation import FIRST_BID
 from voltrl.tasks.bridge.table import WORST_SCORE, contract_score, imps, north_south_score
+from voltrl.utils.compiling import Record, compiled, inner
 
 # Seats and sides count from the caller. Scores are the caller's side's, in IMPs against the other
 # table: against its result if it has one, and otherwise against par.

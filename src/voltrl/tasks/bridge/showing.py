@@ -4,9 +4,9 @@ from itertools import zip_longest
 
 import numpy as np
 
-from voltrl.envs.compiling import Record
 from voltrl.tasks.bridge import auction as rules, table
 from voltrl.tasks.bridge.notation import CALLS, SEATS, SUITS, VULNERABILITIES, holding
+from voltrl.utils.compiling import Record
 
 
 def show_deal(board: Record, dealer: int) -> list[str]:

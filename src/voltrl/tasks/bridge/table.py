@@ -6,9 +6,9 @@ players 0 and 2 are a team that holds first the North-South cards and then the E
 
 import numpy as np
 
-from voltrl.envs.compiling import Record, compiled, inner
 from voltrl.tasks.bridge import auction as rules
 from voltrl.tasks.bridge.notation import FIRST_BID, NO_TRUMP
+from voltrl.utils.compiling import Record, compiled, inner
 
 WORST_SCORE, MOST_IMPS = 7600, 24
 

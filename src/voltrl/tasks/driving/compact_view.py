@@ -8,11 +8,11 @@ import math
 
 import numpy as np
 
-from voltrl.envs.compiling import Record, compiled, inner
 from voltrl.tasks.driving import sight
 from voltrl.tasks.driving.geometry import norm, ray_to_box, reach, seen_from, turned_back, wrap
 from voltrl.tasks.driving.scene import DT, SAMPLES
 from voltrl.tasks.driving.world import Worlds
+from voltrl.utils.compiling import Record, compiled, inner
 
 _TO_THE_LEFT = np.array([4, 11, 20, 32, 48, 68, 90, 115])
 RAY_ANGLES = np.radians([0, 180, *_TO_THE_LEFT, *-_TO_THE_LEFT, 150, -150])

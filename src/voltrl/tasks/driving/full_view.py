@@ -6,11 +6,11 @@ import numpy as np
 from gymnasium.spaces import Box, Dict
 from torch import Tensor
 
-from voltrl.envs.compiling import Record, compiled, inner
-from voltrl.envs.encoded import PaddedSequence
+from voltrl.envs.spaces import PaddedSequence
 from voltrl.tasks.driving import sight
 from voltrl.tasks.driving.geometry import norm, turned_back, wrap
 from voltrl.tasks.driving.world import Worlds
+from voltrl.utils.compiling import Record, compiled, inner
 
 VEHICLES, MOST_VEHICLES = 10, 16
 POINTS, MOST_POINTS = 218, 1000

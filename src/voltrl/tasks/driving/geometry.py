@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from voltrl.envs.compiling import Record, inner
+from voltrl.utils.compiling import Record, inner
 
 GOAL = ("goal_x", "goal_y", "goal_heading", "goal_speed")
 VEHICLE = np.dtype(

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from voltrl.envs.compiling import Record, compiled, inner
 from voltrl.tasks.driving.geometry import boxes_touch, norm, place, wrap
 from voltrl.tasks.driving.roads import touches_edge
 from voltrl.tasks.driving.scene import DT, SAMPLES, WARM_UP
 from voltrl.tasks.driving.tracking import SWEEP
 from voltrl.tasks.driving.world import Worlds
+from voltrl.utils.compiling import Record, compiled, inner
 
 ACTION_GRID = (6, 21, 5)
 """Accelerations, steering angles and head angles."""

@@ -3,10 +3,10 @@
 import numpy as np
 from PIL import Image, ImageDraw
 
-from voltrl.envs.compiling import Record
 from voltrl.tasks.driving import sight
 from voltrl.tasks.driving.roads import EDGE, LANE
 from voltrl.tasks.driving.scene import WARM_UP, Scene
+from voltrl.utils.compiling import Record
 
 _WIDTH, _HEIGHT = 720, 480
 _OVERSAMPLING = 2

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from voltrl.envs.compiling import Record, compiled, inner
 from voltrl.tasks.driving.geometry import distance_to_segment, norm, reach, segment_touches
+from voltrl.utils.compiling import Record, compiled, inner
 
 KINDS = ("none", "lane", "road_line", "road_edge", "stop_sign", "crosswalk", "speed_bump", "other")
 LANE, LINE, EDGE, STOP_SIGN = (KINDS.index(kind) for kind in KINDS[1:5])

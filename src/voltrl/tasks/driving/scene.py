@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from voltrl.envs.compiling import compiled
 from voltrl.tasks.driving.geometry import VEHICLE, boxes_touch, place
 from voltrl.tasks.driving.roads import Roads, mirrored_roads, touches_edge
+from voltrl.utils.compiling import compiled
 
 DT = 0.1
 SAMPLES = 91

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from voltrl.envs.compiling import Record, inner
 from voltrl.tasks.driving.geometry import norm, ray_to_box, reach, turned_back
+from voltrl.utils.compiling import Record, inner
 
 RADIUS = 80.0
 HALF_OPENING = 1.05

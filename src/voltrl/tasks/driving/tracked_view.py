@@ -7,12 +7,12 @@ import math
 
 import numpy as np
 
-from voltrl.envs.compiling import Record, compiled, inner
 from voltrl.tasks.driving import compact_view, sight, tracking
 from voltrl.tasks.driving.compact_view import RAY_COS, RAY_RANGE, RAY_SIN, RAYS, squashed
 from voltrl.tasks.driving.geometry import VEHICLE, norm, seen_from, turned_back, wrap
 from voltrl.tasks.driving.scene import DT, SAMPLES
 from voltrl.tasks.driving.world import Worlds
+from voltrl.utils.compiling import Record, compiled, inner
 
 MOST_VEHICLES, ROW = 4, 11
 ROUTE = compact_view.VEHICLES

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from voltrl.envs.compiling import Record, inner
 from voltrl.tasks.driving import sight
 from voltrl.tasks.driving.scene import DT
+from voltrl.utils.compiling import Record, inner
 
 SIGHTING = np.dtype([*((n, "f8") for n in ("x", "y", "cos", "sin", "speed")), ("sample", "i8")])
 """Where one vehicle last saw another, and when. Sample 0 means never."""

@@ -1,0 +1,470 @@
+"""Setting attributes of environments and calling their methods, as a curriculum does."""
+
+import ast
+import inspect
+import pickle
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from copy import deepcopy
+from itertools import islice
+from textwrap import dedent
+from types import MemberDescriptorType
+from typing import Any, NamedTuple
+
+from gymnasium.vector import AsyncVectorEnv
+
+from voltrl.envs.saving import from_stored, to_stored
+from voltrl.settings import SetupError
+from voltrl.utils.errors import suggest
+
+TRUST_ADVICE = "If you trust the run's author, pass --trust (in Python, trust=True)."
+
+Series = tuple[str, bool, bool]
+"""A name, whether it is a method's, and whether evaluation's environments get the calls too."""
+
+
+SETTERS = "setter_methods"
+"""The attribute in which an environment names the methods of which only the latest call matters."""
+# Where the libraries' wrappers keep what they wrap.
+_INNER = ("env", "aec_env", "base_env", "_env")
+_MOST_LAYERS = 64
+# The packages whose `__setattr__` only stores the value.
+_STORE_PLAINLY = ("builtins", "torch", "torchrl")
+
+
+class Attribute:
+    def __init__(self, owner: Any, name: str) -> None:
+        self.owner, self.name = owner, name
+
+    def get(self) -> Any:
+        return getattr(self.owner, self.name)
+
+    def set(self, value: Any) -> None:
+        setattr(self.owner, self.name, value)
+
+    restore = set
+
+    def call(self, arguments: tuple, keywords: dict[str, Any]) -> None:
+        if not callable(method := self.get()):
+            raise SetupError(f"The environment's {self.name} is not a method. Use set_attr.")
+        method(*arguments, **keywords)
+
+    def is_plain_data(self) -> bool:
+        """Whether it holds what a checkpoint can, and setting it runs no environment's code."""
+        if _runs_code_when_set(self.owner, self.name):
+            return False
+        try:
+            to_stored(self.get())
+        except SetupError:
+            return False
+        return True
+
+    def is_setter(self) -> bool:
+        """Whether a call of this method is known to leave no trace of the calls before it."""
+        return self.name in getattr(self.owner, SETTERS, ()) or _only_assigns(self.get())
+
+
+class _InSubprocesses(Attribute):
+    """Its code cannot be inspected from this process."""
+
+    def get(self) -> Any:
+        return self.owner.get_attr(self.name)
+
+    def set(self, value: Any) -> None:
+        self.restore([value] * self.owner.num_envs)
+
+    def restore(self, value: Any) -> None:
+        self.owner.set_attr(self.name, value)
+
+    def call(self, arguments: tuple, keywords: dict[str, Any]) -> None:
+        self.owner.call(self.name, *arguments, **keywords)
+
+    def is_plain_data(self) -> bool:
+        return False
+
+    def is_setter(self) -> bool:
+        declared = all(self.owner.call("has_wrapper_attr", SETTERS))
+        return declared and all(self.name in names for names in self.owner.get_attr(SETTERS))
+
+
+def find_attribute(env: Any, name: str) -> Attribute:
+    """On the layer that has it. Set on a wrapper, it would never reach the environment."""
+    layers = list(islice(_layers(env), _MOST_LAYERS))
+    for layer in layers:
+        if name in dir(layer) or inspect.getattr_static(layer, name, env) is not env:
+            return Attribute(layer, name)
+        if isinstance(layer, AsyncVectorEnv) and all(layer.call("has_wrapper_attr", name)):
+            return _InSubprocesses(layer, name)
+    known = {each for each in dir(layers[-1]) if not each.startswith("_")}
+    raise SetupError(
+        f"{type(layers[-1]).__name__} has no attribute {name}. {suggest(name, known)} "
+        "To add one, set it in the constructor."
+    )
+
+
+def _layers(env: Any) -> Iterator[Any]:
+    while env is not None:
+        yield env
+        own = getattr(env, "__dict__", {}) | getattr(env, "__dict__", {}).get("_modules", {})
+        env = next((own[key] for key in _INNER if key in own), None)
+
+
+def _runs_code_when_set(owner: Any, name: str) -> bool:
+    declared = inspect.getattr_static(type(owner), name, None)
+    if inspect.isdatadescriptor(declared) and not isinstance(declared, MemberDescriptorType):
+        return True
+    storing = next(each for each in type(owner).__mro__ if "__setattr__" in vars(each))
+    return storing.__module__.partition(".")[0] not in _STORE_PLAINLY
+
+
+def _only_assigns(method: Any) -> bool:
+    """Whether each statement is `self.name = value`, and no value reads the environment."""
+    if not inspect.ismethod(method):
+        return False
+    try:
+        definition = ast.parse(dedent(inspect.getsource(method))).body[0]
+    except (OSError, TypeError, SyntaxError):
+        return False
+    if not isinstance(definition, ast.FunctionDef) or definition.decorator_list:
+        return False
+    own = next(iter(method.__code__.co_varnames), None)
+    for statement in definition.body[ast.get_docstring(definition) is not None :]:
+        match statement:
+            case ast.Assign([ast.Attribute(ast.Name(owner), name)], value) if owner == own:
+                read = {each.id for each in ast.walk(value) if isinstance(each, ast.Name)}
+                if read & {own, "super"} or _runs_code_when_set(method.__self__, name):
+                    return False
+            case _:
+                return False
+    return True
+
+
+class EnvCall(NamedTuple):
+    name: str
+    arguments: tuple
+    keywords: dict[str, Any] | None
+    """None if the attribute is to be set to the only argument."""
+    evaluation: bool
+    """Whether evaluation's environments get it too."""
+    earlier: int = 0
+    """How many calls of a method's series came before it, which shows whether any were missed."""
+    times: int = 1
+    """How often it was made in a row."""
+    number: int = 0
+    """Its place among all calls. Each of its `times` takes a number, and this is the first."""
+    trusted: bool = True
+
+    @property
+    def is_method(self) -> bool:
+        return self.keywords is not None
+
+    @property
+    def series(self) -> Series:
+        return self.name, self.is_method, self.evaluation
+
+
+class AppliedCalls:
+    """Makes each call once in a batch of environments, however often it is passed."""
+
+    def __init__(self) -> None:
+        self._made: dict[Series, int] = {}
+        """How many calls of each method's series the environments have had."""
+        self._assigned: dict[str, int] = {}
+        """The number of each attribute's latest assignment."""
+        self._before: dict[str, list[tuple[Attribute, Any]]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._made or self._assigned)
+
+    def apply(self, env: Any, calls: Iterable[EnvCall]) -> bool:
+        """Returns whether any was new."""
+        new = [call for call in calls if self._times_owed(call) > 0]
+        for call in (call for call in new if not call.trusted):
+            if not all(each.is_plain_data() for each in _attributes(env, call)):
+                raise SetupError(
+                    f"The checkpoint sets the environment's {call.name}, which is not known to be "
+                    f"plain data, so that could run the environment's code. {TRUST_ADVICE}"
+                )
+        for call in new:
+            attributes = _attributes(env, call)
+            if call.keywords is None:
+                self._assign(attributes, call)
+            else:
+                self._call(attributes, call)
+        return bool(new)
+
+    def undo_assignments(self) -> None:
+        for attribute, value in (pair for pairs in self._before.values() for pair in pairs):
+            attribute.restore(value)
+        self._before, self._assigned = {}, {}
+
+    def _times_owed(self, call: EnvCall) -> int:
+        if not call.is_method:
+            return call.number > self._assigned.get(call.name, -1)
+        return min(call.times, call.earlier + call.times - self._made.get(call.series, 0))
+
+    def _assign(self, attributes: list[Attribute], call: EnvCall) -> None:
+        if call.name not in self._before:
+            self._before[call.name] = [(each, each.get()) for each in attributes]
+        for attribute in attributes:
+            # A copy for each, since an environment may change what it is given.
+            attribute.set(*deepcopy(call.arguments))
+        self._assigned[call.name] = call.number
+
+    def _call(self, attributes: list[Attribute], call: EnvCall) -> None:
+        missed = call.earlier > self._made.get(call.series, 0)
+        if missed and not all(each.is_setter() for each in attributes):
+            raise SetupError(
+                f"These environments need the run's earlier calls of {call.name}, which were too "
+                "many or could not be stored. If only its latest call matters, give the class "
+                f'that has it the attribute {SETTERS} = ["{call.name}"], and continue the run. If '
+                "its calls add up, pass their total to set_attr instead, in a new run that has "
+                "this one as init_from."
+            )
+        for attribute in attributes:
+            for _ in range(self._times_owed(call)):
+                attribute.call(*deepcopy((call.arguments, call.keywords or {})))
+        self._made[call.series] = call.earlier + call.times
+
+
+def _attributes(env: Any, call: EnvCall) -> list[Attribute]:
+    return [find_attribute(each, call.name) for each in env.simulators()]
+
+
+# All of a method's calls are kept until they are both more and larger than this.
+_FEW_CALLS, _FEW_BYTES = 8, 64 << 10
+_MOST_BYTES_AWAITING_EVALUATION = 32 << 20
+
+
+class _Entry(NamedTuple):
+    call: EnvCall
+    size: int
+    """Bytes of its arguments."""
+    is_storable: bool
+    is_missing: bool = False
+    """Whether it is from a checkpoint that could not hold its arguments."""
+
+
+class CallLog:
+    """Holds the calls that may still matter, in a bounded space.
+
+    A method that is called too often keeps only its latest call. An environment that has missed
+    the others takes that call if the method is known to be a setter, and refuses it otherwise.
+
+    Args:
+        send: passes a call to the training environments, and returns False if there are none now.
+    """
+
+    def __init__(self, send: Callable[[EnvCall], bool]) -> None:
+        self._send = send
+        self._entries: list[_Entry] = []
+        self._counts: Counter[Series] = Counter()
+        self._next_number = 0
+        self._evaluated = 0
+        """Evaluation has been given the calls with lower numbers."""
+        self._shortened: set[Series] = set()
+        self._awaiting_evaluation: list[_Entry] = []
+        """Calls that were dropped since the last evaluation, whose environments need them all."""
+        self._own: dict[Series, EnvCall] = {}
+        """The latest calls of this program, as opposed to a checkpoint's."""
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether a new environment is sure to take these calls."""
+        kept = sum(entry.call.times for entry in self._entries if entry.call.is_method)
+        return kept == self._counts.total()
+
+    @property
+    def has_methods(self) -> bool:
+        return bool(self._counts.total())
+
+    def add(self, name: str, arguments: tuple, keywords: Any, evaluation: bool) -> None:
+        call = EnvCall(_checked(name), *deepcopy((arguments, keywords)), evaluation)
+        for place, old in enumerate(self._entries):
+            if old.is_missing and old.call.series == call.series:
+                call = old.call._replace(arguments=call.arguments, keywords=call.keywords)
+                self._send(call := call._replace(trusted=True))
+                self._entries[place], self._own[call.series] = _entry(call), call
+                return
+        call = call._replace(earlier=self._counts[call.series], number=self._next_number)
+        # First, so that a call which raises is not recorded.
+        was_sent = self._send(call)
+        self._own[call.series] = call
+        self._append(_entry(call))
+        if was_sent or not self._shortened:
+            self._drop_overwritten()
+        while was_sent and (series := self._too_long()):
+            self._shortened.add(series)
+            self._drop_overwritten()
+
+    def for_training(self) -> list[EnvCall]:
+        return self._replayed(self._entries)
+
+    def for_evaluation(self) -> list[EnvCall]:
+        """For the environments that are about to be evaluated in, which count as having them."""
+        self.require_given_again()
+        entries = sorted(self._entries + self._awaiting_evaluation, key=lambda x: x.call.number)
+        self._evaluated, self._awaiting_evaluation = self._next_number, []
+        return [call for call in self._replayed(entries) if call.evaluation]
+
+    def already_evaluated(self) -> list[EnvCall]:
+        """The calls whose effects the saved state of evaluation's environments has."""
+        return [
+            call._replace(times=times)
+            for call in self.for_training()
+            if call.evaluation and (times := call.times - self._times_unevaluated(call))
+        ]
+
+    def require_given_again(self) -> None:
+        """Refuse to play without an object that the checkpoint could not hold."""
+        missing = {entry.call.series: entry.call for entry in self._entries if entry.is_missing}
+        for series, call in missing.items():
+            if series not in self._own:
+                raise _not_given(call, 1)
+        if missing:
+            self._entries = [entry for entry in self._entries if not entry.is_missing]
+        for series in missing:
+            # It was given fewer times than before. A gap in the count lets only a setter pass.
+            self._counts[series] += self._own[series].is_method
+            self.add(*self._own[series][:4])
+
+    def state_dict(self) -> list[Any]:
+        state = []
+        for call, _, is_storable, _ in self._entries:
+            given = call[1:3] if is_storable else (None, {} if call.is_method else None)
+            counts = (call.earlier, call.times, self._times_unevaluated(call))
+            state.append(to_stored((call.name, *given, call.evaluation, *counts)))
+        return state
+
+    def load_state_dict(self, state: list[Any], trust: bool) -> None:
+        """What a program has set before it continues a run yields to what the run set later."""
+        before = [entry.call for entry in self._entries if entry.call.series in self._own]
+        self._entries, self._counts, self._evaluated = [], Counter(), self._next_number
+        self._awaiting_evaluation = []
+        for stored in state:
+            self._restore(trust, *from_stored(stored))
+        missing = Counter(entry.call.series for entry in self._entries if entry.is_missing)
+        names = {entry.call.name for entry in self._entries}
+        for call in before:
+            if missing[call.series] > 0 or call.name not in names:
+                missing[call.series] -= 1
+                for _ in range(call.times):
+                    self.add(*call[:4])
+
+    def _restore(
+        self,
+        trust: bool,
+        name: str,
+        arguments: tuple | None,
+        keywords: dict[str, Any] | None,
+        evaluation: bool,
+        earlier: int = 0,
+        times: int = 1,
+        unevaluated: int = 0,
+    ) -> None:
+        call = EnvCall(_checked(name), arguments or (), keywords, evaluation, times=times)
+        earlier = max(earlier, self._counts[call.series])
+        call = call._replace(earlier=earlier, number=self._next_number, trusted=trust)
+        missing = _Entry(call, 0, is_storable=False, is_missing=True)
+        self._append(missing if arguments is None else _entry(call))
+        if unevaluated < times:
+            self._evaluated = self._next_number - unevaluated
+
+    def _append(self, entry: _Entry) -> None:
+        call = entry.call
+        if call.is_method:
+            self._counts[call.series] = call.earlier + call.times
+        self._next_number += call.times
+        if self._entries and _repeats(entry, last := self._entries[-1]):
+            call = self._entries.pop().call._replace(times=last.call.times + call.times)
+        self._entries.append(entry._replace(call=call))
+
+    def _replayed(self, entries: list[_Entry]) -> list[EnvCall]:
+        calls: list[EnvCall] = []
+        missing: list[EnvCall] = []
+        own = {series[:2] for series in self._own}
+        for call, _, _, is_missing in entries:
+            if is_missing:
+                missing.append(call)
+                continue
+            call = call._replace(trusted=call.trusted or call.series[:2] in own)
+            if call.is_method and not call.trusted:
+                raise SetupError(
+                    f"The checkpoint calls the environment's method {call.name}, as a curriculum "
+                    f"did before. {TRUST_ADVICE}"
+                )
+            if call.is_method and missing:
+                # The method may read the object, so that cannot come later.
+                times = sum(x.is_missing and x.call.series == missing[0].series for x in entries)
+                raise _not_given(missing[0], times)
+            calls.append(call)
+        return calls
+
+    def _times_unevaluated(self, call: EnvCall) -> int:
+        return min(max(call.number + call.times - self._evaluated, 0), call.times)
+
+    def _too_long(self) -> Series | None:
+        """The method to shorten next, if what later calls may have overwritten is too much."""
+        latest = {entry.call.series: entry.size for entry in self._entries}
+        if sum(entry.size for entry in self._entries) - sum(latest.values()) <= _FEW_BYTES:
+            return None
+        counts = Counter(entry.call.series for entry in self._entries if entry.call.is_method)
+        many = [x for x, count in counts.most_common() if count > _FEW_CALLS]
+        return next((series for series in many if series not in self._shortened), None)
+
+    def _drop_overwritten(self) -> None:
+        kept: list[_Entry] = []
+        overwritten: set[Series] = set()
+        seen: set[Series] = set()
+        for entry in reversed(self._entries):
+            call, series = entry.call, entry.call.series
+            if series in overwritten:
+                if self._shortened and call.evaluation and self._times_unevaluated(call):
+                    self._awaiting_evaluation.append(entry)
+                continue
+            if call.is_method and not (series in self._shortened and series in seen):
+                # The method may have read what was set before it.
+                overwritten = set()
+            if not call.is_method:
+                overwritten |= {series, (call.name, False, False)}
+            elif series in self._shortened:
+                overwritten.add(series)
+            seen.add(series)
+            kept.append(entry)
+        self._entries = kept[::-1]
+        if sum(entry.size for entry in self._awaiting_evaluation) > _MOST_BYTES_AWAITING_EVALUATION:
+            self._awaiting_evaluation = []
+
+
+def _checked(name: str) -> str:
+    if not name.isidentifier() or name.startswith("__"):
+        raise SetupError(f"{name!r} is not the name of an attribute or a method. Give one.")
+    return name
+
+
+def _entry(call: EnvCall) -> _Entry:
+    try:
+        to_stored(call[1:3])
+    except SetupError:
+        # Its size is unknown, so it counts as large.
+        return _Entry(call, _FEW_BYTES, is_storable=False)
+    return _Entry(call, len(pickle.dumps(call)), is_storable=True)
+
+
+def _repeats(new: _Entry, old: _Entry) -> bool:
+    """Whether one entry can stand for both, as it can for `level_up()` called again."""
+    then, now = old.call, new.call
+    follows = (then.earlier + then.times, then.number + then.times) == (now.earlier, now.number)
+    if not (follows and now.series == then.series and new.is_storable and old.is_storable):
+        return False
+    return now.is_method and pickle.dumps(now[1:3]) == pickle.dumps(then[1:3])
+
+
+def _not_given(call: EnvCall, times: int) -> SetupError:
+    how = f"call({call.name!r}, ..." if call.is_method else f"set_attr({call.name!r}, ..."
+    return SetupError(
+        f"The run gave its environments' {call.name} an object that a checkpoint cannot hold. To "
+        f"continue, give it again in a callback's on_fit_start: trainer.datamodule.{how}"
+        f"{', evaluation=True' if call.evaluation else ''})."
+        + (f" Do so for each of the {times} objects, in their order." if times > 1 else "")
+    )

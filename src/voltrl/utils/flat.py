@@ -8,6 +8,8 @@ from typing import Any
 
 Flat = dict[str, Any]
 """Values under dotted keys, such as `algo.lr`."""
+Tree = dict[str, Any]
+"""Values in nested dicts, as a YAML file has them."""
 
 
 def default_of(setting: Field[Any]) -> Any:
@@ -89,6 +91,27 @@ def leaves(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield from leaves(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
+
+
+def nested(values: Flat) -> Tree:
+    """The tree that dotted keys stand for. What follows `kwargs.` is one name, dots and all."""
+    tree: Tree = {}
+    for key, value in values.items():
+        head, kwargs, argument = key.partition("kwargs.")
+        for name in reversed([*f"{head}kwargs".split("."), argument] if kwargs else key.split(".")):
+            value = {name: value}
+        tree = merged(tree, value)
+    return tree
+
+
+def merged(*trees: Tree) -> Tree:
+    """Later values replace earlier ones, except that two dicts are merged in turn."""
+    result: Tree = {}
+    for tree in trees:
+        for key, value in tree.items():
+            both_dicts = isinstance(value, dict) and isinstance(result.get(key), dict)
+            result[key] = merged(result[key], value) if both_dicts else value
+    return result
 
 
 def scalars(value: Any) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from importlib.resources.abc import Traversable
 from io import BytesIO, TextIOWrapper
 from pathlib import Path
@@ -13,6 +14,25 @@ from voltrl import migrations
 from voltrl.utils.errors import SetupError, not_utf8, unreadable
 
 _DEEPEST, _MOST_VALUES = 50, 200_000
+
+
+class SettingsLoader(yaml.CSafeLoader):
+    """Reads YAML as Hydra does: 1e-3 is a number, a date is text, and no key may come twice."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value in seen:
+                problem = f"{key.value} comes twice"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+SettingsLoader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
+)
+SettingsLoader.add_constructor("tag:yaml.org,2002:timestamp", SettingsLoader.construct_yaml_str)
 
 
 def as_text(content: bytes, source: object) -> str:
@@ -33,6 +53,14 @@ def read_text(file: Traversable) -> str:
 
 def read_yaml(file: Traversable) -> Any:
     return parse_yaml(read_text(file), file)
+
+
+def read_settings(file: Traversable) -> dict[str, Any]:
+    """A YAML file of settings that a person may have written."""
+    content = parse_yaml(read_text(file), file, SettingsLoader)
+    if not isinstance(content, dict | None):
+        raise SetupError(f"{file} has no settings. Write each as `name: value`.")
+    return content or {}
 
 
 def parse_yaml(text: str, source: object, loader: Any = yaml.CSafeLoader) -> Any:

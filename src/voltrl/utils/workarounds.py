@@ -1,0 +1,93 @@
+"""Every place where voltrl changes a library's internals, because the library has no other way.
+
+Each names the version that needs it. A library is imported only when its workaround is used.
+"""
+
+import os
+from argparse import ArgumentParser
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+@contextmanager
+def hydras_help_unchecked() -> Iterator[None]:
+    """Let Hydra 1.3 build its argument parser.
+
+    From Python 3.14, argparse checks each help text, and one of Hydra's is not a string.
+    """
+    if not hasattr(ArgumentParser, "_check_help"):
+        yield
+        return
+    with _replaced(ArgumentParser, "_check_help", lambda *_: None):
+        yield
+
+
+@contextmanager
+def lightning_rank(rank: int) -> Iterator[None]:
+    """Make `rank_zero_only` take this process for that rank.
+
+    Lightning 2.6 reads the rank from SLURM's task number when it is imported. A task that trains
+    alone would then write no files unless it were task 0.
+    """
+    from lightning.pytorch.utilities import rank_zero_only
+
+    with _replaced(rank_zero_only, "rank", rank):
+        yield
+
+
+@contextmanager
+def ray_on_loopback() -> Iterator[None]:
+    """Start Ray inside this, so that it listens only on loopback and contacts no other host.
+
+    Ray 2.61 reads its loopback switch once, on import. Even with the dashboard and the usage
+    statistics off, it starts a process that queries three clouds' metadata services, and it has no
+    setting against that.
+    """
+    from ray._private import node, ray_constants
+
+    def no_api_server(self: Any, **_: Any) -> None:
+        self._webui_url = ""
+
+    with (
+        environment_variables(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"),
+        _replaced(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        _replaced(node.Node, "start_api_server", no_api_server),
+    ):
+        yield
+
+
+@contextmanager
+def vmas_random_stream(state: list[Any]) -> Iterator[None]:
+    """Make VMAS draw from this random state, which is updated in place. An empty one takes VMAS's.
+
+    VMAS 1.5 keeps one state for the whole process, so an evaluation would reseed training.
+    """
+    from vmas.simulator.environment import Environment
+
+    Environment.vmas_random_state[:] = state or Environment.vmas_random_state
+    yield
+    state[:] = Environment.vmas_random_state
+
+
+@contextmanager
+def environment_variables(**values: str) -> Iterator[None]:
+    """Set these variables for a library that takes an option in no other form."""
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+@contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)

@@ -18,8 +18,18 @@ jobs:
         with:
           python-version: "3.13"
       - run: make quick
-        env:
-          PIP_NO_CACHE_DIR: "1"
+
+  exhaustive:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - name: Install Procgen's libraries
+        run: sudo apt-get update && sudo apt-get install -y libqt5gui5
+      - run: make exhaustive
 
   test:
     runs-on: ubuntu-latest
@@ -42,9 +52,6 @@ jobs:
       - name: Install Procgen's libraries
         run: sudo apt-get update && sudo apt-get install -y libqt5gui5
       - run: make test
-        env:
-          # torch's CUDA libraries would fill the runner's disk if they were also cached.
-          PIP_NO_CACHE_DIR: "1"
 
   platforms:
     runs-on: ${{ matrix.os }}

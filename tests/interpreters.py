@@ -1,4 +1,4 @@
-"""Python processes that start without the ten seconds that importing the libraries takes.
+"""Python processes that start without the seconds that importing the libraries takes.
 
 A template process imports the libraries, but not voltrl, and forks whenever Python is to start.
 Each fork becomes a true child of the process that asked, with its files, variables and process
@@ -6,6 +6,7 @@ group, so signals and exit statuses are real. It first forks a template of its o
 ranks, workers and jobs start quickly too. This needs Linux; elsewhere Python starts as usual.
 """
 
+import atexit
 import ctypes
 import gc
 import os
@@ -15,7 +16,8 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager
+import threading
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from importlib import import_module
 from multiprocessing import util
@@ -24,16 +26,17 @@ from types import ModuleType
 from unittest.mock import patch
 
 TEMPLATE = "template"
-"""The name of such a process."""
+"""The process name of a template."""
 
 _LIBRARIES = ("lightning.pytorch.cli", "torchrl.collectors", "gymnasium", "hydra", "jsonargparse")
 _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
-_LARGEST_ORDER = 2**17
+_LARGEST_REQUEST = 2**17
 _SPARE_FILES = 900
 
 
 @contextmanager
 def starting_quickly(unless=False):
+    """Within this, `subprocess` forks its Python processes from the template."""
     if unless or sys.platform != "linux":
         yield
         return
@@ -45,8 +48,10 @@ def starting_quickly(unless=False):
 def _first_template():
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with theirs:
-        command = [sys.executable, "-P", __file__, str(theirs.fileno())]
-        variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        # With no interpreter flags, since multiprocessing would hand those on.
+        command = [sys.executable, __file__, str(theirs.fileno())]
+        unset = ("PYTHONPATH", "PYTHONSAFEPATH")
+        variables = {name: value for name, value in os.environ.items() if name not in unset}
         _first_template.process = subprocess.Popen(
             command, pass_fds=[theirs.fileno()], env=variables, cwd="/"
         )
@@ -55,6 +60,7 @@ def _first_template():
 
 
 def _fork_exec(template, *arguments):
+    """Stands in for the function with which `subprocess` starts a process."""
     command, _, _, kept, folder, variables = arguments[:6]
     if not _can_be_forked(command):
         return import_module("_posixsubprocess").fork_exec(*arguments)
@@ -63,13 +69,14 @@ def _fork_exec(template, *arguments):
     files |= {fd: fd for fd in kept if fd != errors}
     if variables is not None:
         variables = dict(os.fsdecode(pair).split("=", 1) for pair in variables)
-    return _order(template, command, files, folder, variables, new_session=arguments[15])
+    return _request_fork(template, command, files, folder, variables, new_session=arguments[15])
 
 
 def _spawn(template, path, command, kept, usual=util.spawnv_passfds):
-    if "multiprocessing.forkserver" not in command[-1] or not _can_be_forked(command):
+    """Stands in for the function with which `multiprocessing` starts its fork server."""
+    if "multiprocessing.forkserver" not in os.fsdecode(command[-1]) or not _can_be_forked(command):
         return usual(path, command, kept)
-    return _order(template, command, {fd: fd for fd in (0, 1, 2, *kept)}, None, None, False)
+    return _request_fork(template, command, {fd: fd for fd in (0, 1, 2, *kept)}, None, None, False)
 
 
 def _can_be_forked(command):
@@ -78,8 +85,9 @@ def _can_be_forked(command):
     return program == sys.executable and (first in ("-c", "-m") or first.endswith(".py"))
 
 
-def _order(template, command, files, folder, variables, new_session):
-    order = {
+def _request_fork(template, command, files, folder, variables, new_session):
+    """Have the template run the command, and return the new process's id."""
+    request = {
         "words": [os.fsdecode(word) for word in command[1:]],
         "numbers": list(files),
         "folder": Path(os.fsdecode(folder or ".")).absolute(),
@@ -87,60 +95,62 @@ def _order(template, command, files, folder, variables, new_session):
         "new_session": new_session,
         "blocked": signal.pthread_sigmask(signal.SIG_BLOCK, ()),
     }
-    socket.send_fds(template, [pickle.dumps(order)], list(files.values()))
+    socket.send_fds(template, [pickle.dumps(request)], list(files.values()))
     return int(template.recv(32))
 
 
-def _serve(line):
-    """Returns only in a fork, with what that is to run."""
+def _serve(connection):
+    """Fork for each request. This returns only in a fork, with its request and its files."""
     _prctl(_PR_SET_NAME, TEMPLATE.encode())
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     while True:
-        order, files, *_ = socket.recv_fds(line, _LARGEST_ORDER, 64)
-        if not order:
+        request, files, *_ = socket.recv_fds(connection, _LARGEST_REQUEST, 64)
+        if not request:
             os._exit(0)
         reading, writing = os.pipe()
-        # Twice, so that the orphan goes to the process that asked.
+        # Fork twice, so that the process that asked adopts the orphan.
         if not (middle := os.fork()):
             if pid := os.fork():
                 os.write(writing, str(pid).encode())
                 os._exit(0)
-            line.detach()
-            return pickle.loads(order), files
+            connection.detach()
+            return pickle.loads(request), files
         os.waitpid(middle, 0)
-        line.send(os.read(reading, 32))
+        connection.send(os.read(reading, 32))
         for fd in (reading, writing, *files):
             os.close(fd)
 
 
-def _become(order, files):
-    if order["new_session"]:
+def _take_surroundings(request, files):
+    """Give this fork the session, files, folder and variables that were asked for."""
+    if request["new_session"]:
         os.setsid()
-    # Out of the way first, since one may have the number that another is to get.
+    # Move the files out of the way first, since one may have the number that another is to get.
     moved = [os.dup2(fd, _SPARE_FILES + place) for place, fd in enumerate(files)]
     os.closerange(0, _SPARE_FILES)
-    for number, fd in zip(order["numbers"], moved, strict=True):
+    for number, fd in zip(request["numbers"], moved, strict=True):
         os.dup2(fd, number)
         os.close(fd)
-    os.chdir(order["folder"])
+    os.chdir(request["folder"])
     os.environ.clear()
-    os.environ.update(order["variables"])
+    os.environ.update(request["variables"])
 
 
-def _run(order, template):
+def _run(request, template):
+    """Run the request's command as a new interpreter would."""
     _prctl(_PR_SET_NAME, b"python")
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     if template is not None:
         subprocess._fork_exec = partial(_fork_exec, template)
         util.spawnv_passfds = partial(_spawn, template)
-    # What the libraries read or draw as they are imported.
+    # The libraries read the rank and draw their seeds as they are imported.
     rank_zero = import_module("lightning.fabric.utilities.rank_zero")
     rank_zero.rank_zero_only.rank = rank_zero._get_rank() or 0
     import_module("numpy.random").seed()
     import_module("torch").seed()
-    signal.pthread_sigmask(signal.SIG_SETMASK, order["blocked"])
+    signal.pthread_sigmask(signal.SIG_SETMASK, request["blocked"])
 
-    words = order["words"]
+    words = request["words"]
     while words[0] in ("-B", "-u"):
         sys.dont_write_bytecode |= words.pop(0) == "-B"
     first = str(Path.cwd() if words[0] in ("-c", "-m") else Path(words[0]).absolute().parent)
@@ -158,32 +168,49 @@ def _run(order, template):
         runpy.run_path(str(Path(words[0]).absolute()), run_name="__main__")
 
 
+def _exit(status):
+    """End as Python does, but skip the half second of freeing the libraries' modules."""
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status)
+
+
 def _prctl(option, value):
     ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
 def _main():
+    del sys.path[0]  # This file's folder.
     gc.disable()
     for name in _LIBRARIES:
         import_module(name)
     gc.freeze()
     gc.enable()
-    line = socket.socket(fileno=int(sys.argv[1]))
+    connection = socket.socket(fileno=int(sys.argv[1]))
     while True:
-        order, files = _serve(line)
-        _become(order, files)
+        request, files = _serve(connection)
+        _take_surroundings(request, files)
         # The server that workers are forked from starts nothing else.
-        if "multiprocessing.forkserver" in order["words"][-1]:
-            return _run(order, None)
-        ours, line = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        if "multiprocessing.forkserver" in request["words"][-1]:
+            return _run(request, None)
+        ours, connection = socket.socketpair(type=socket.SOCK_SEQPACKET)
         if os.fork():
-            line.close()
-            return _run(order, ours)
+            connection.close()
+            return _run(request, ours)
         ours.detach()
-        # Or whoever reads this process's output would wait for its template too.
-        os.closerange(0, line.fileno())
-        os.closerange(line.fileno() + 1, _SPARE_FILES)
+        # Otherwise whoever reads the command's output would wait for its template too.
+        os.closerange(0, connection.fileno())
+        os.closerange(connection.fileno() + 1, _SPARE_FILES)
 
 
 if __name__ == "__main__":
-    _main()
+    try:
+        _main()
+    except SystemExit as stop:
+        if not isinstance(stop.code, int):
+            raise
+        _exit(stop.code)
+    _exit(0)

@@ -1,4 +1,4 @@
-"""Short ways into the real pipeline."""
+"""Helpers that train, evaluate and start processes through the real code."""
 
 import csv
 import json
@@ -42,14 +42,27 @@ QUICK = (
 )
 """Settings under which a rollout is 256 steps and an epoch is two rollouts."""
 
-needs_qt = pytest.mark.skipif(not find_library("Qt5Gui"), reason="Qt 5 is not installed")
+HAS_QT = bool(find_library("Qt5Gui"))
+needs_qt = pytest.mark.skipif(not HAS_QT, reason="Qt 5 is not installed")
+
+
+def sampled(cases, default):
+    """Parameters for all the `cases`, of which `make test` runs only those in `default`."""
+    cases, default = list(cases), list(default)
+    assert set(default) <= set(cases)
+    return [
+        pytest.param(*case, marks=() if case in default else pytest.mark.exhaustive)
+        for case in cases
+    ]
 
 
 def tiny(name, num_envs=8, **kwargs):
+    """Settings for an environment of `tiny_envs.py`."""
     return GymSettings(f"tiny_envs:{name}-v0", num_envs, kwargs=kwargs)
 
 
 def parallel(name, num_envs=8, **kwargs):
+    """Settings for a game of `tiny_parallel.py`."""
     return PettingZooSettings(f"tiny_parallel:{name}", num_envs, kwargs=kwargs)
 
 
@@ -72,6 +85,8 @@ class Trained(Callback):
 
 
 class Rows(Logger):
+    """A logger that appends each row to a list."""
+
     name = version = ""
 
     def __init__(self, rows):
@@ -100,6 +115,7 @@ def fit(
     data=(),
     **trainer,
 ):
+    """Train through a plain Trainer, with no run folder. This is the quickest way to train."""
     seed_everything(0, verbose=False)
     run = Trained()
     name = kind.upper().replace("_", "")
@@ -142,7 +158,7 @@ def evaluate(capsys, *arguments):
 
 
 def refusal(capsys, *arguments):
-    """What a command says as it ends with the status of a mistake."""
+    """The error message of a command, which must exit with status 2."""
     capsys.readouterr()
     with pytest.raises(SystemExit) as stop:
         main([*map(str, arguments)])
@@ -181,7 +197,7 @@ def child_environment():
 
 
 def python(*arguments, check=True, fresh=False, **variables):
-    """Unless it is to be `fresh`, the process starts with the libraries imported."""
+    """Run a Python command. Unless it is `fresh`, it starts with the libraries imported."""
     command, variables = [sys.executable, *map(str, arguments)], child_environment() | variables
     with starting_quickly(unless=fresh):
         done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=300)

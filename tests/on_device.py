@@ -10,7 +10,6 @@ import math
 import os
 import sys
 from contextlib import redirect_stderr, redirect_stdout
-from itertools import product
 from pathlib import Path
 
 import pytest
@@ -41,7 +40,7 @@ phases = []
 
 
 def train(folder, settings, rollouts=3, accelerator="sim"):
-    """Of two settings with one key, the later counts."""
+    """Run `voltrl train`, and return its output. Of two settings with one key, the later wins."""
     words = f"{BRIEF} total_steps={rollouts * ROLLOUT} accelerator={accelerator} {settings}".split()
     phases.clear()
     with redirect_stdout(printed := io.StringIO()):
@@ -49,7 +48,7 @@ def train(folder, settings, rollouts=3, accelerator="sim"):
     return printed.getvalue()
 
 
-def of(name):
+def phases_of(name):
     found = [phase for phase in phases if phase.name == name]
     assert found
     return found
@@ -60,7 +59,7 @@ def summary(folder):
 
 
 def logged(folder, name):
-    """As `harness` has it, which takes seconds to import."""
+    """One column of `metrics.csv`. `harness` has this too, but takes seconds to import."""
     with Path(folder, "metrics.csv").open(newline="") as file:
         return [float(row[name]) for row in csv.DictReader(file) if row[name]]
 
@@ -75,10 +74,8 @@ def refusal(settings):
     return printed.getvalue()
 
 
-def whole_life(*algos):
-    for algo, precision in product(algos, ["32-true", "bf16-mixed", "16-mixed"]):
-        if algo == "es" and precision != "32-true":
-            continue
+def whole_life(precision, *algos):
+    for algo in algos:
         folder, updates = Path(algo + precision), 0
         for part, accelerator in enumerate(["sim", "cpu", "sim"], 1):
             settings = f"{POINTING} {ALGOS[algo]} precision={precision}"
@@ -89,7 +86,7 @@ def whole_life(*algos):
         with redirect_stdout(printed := io.StringIO()):
             main(["eval", str(folder), "--episodes", "4", "--json", "--trust"])
         assert math.isfinite(json.loads(printed.getvalue())["return_mean"])
-        # It fails by itself unless ONNX Runtime acts as the policy does.
+        # The command fails unless ONNX Runtime acts as the policy does.
         main(["export", str(folder), "--trust"])
         assert (folder / "policy.onnx").exists()
 
@@ -113,8 +110,8 @@ def _require_few_reads(steps=STEPS, ignored=None):
         )
         return sum(n for kind, n in own if kind in ("d2h", "item", "shape"))
 
-    # The first also makes the environments.
-    for collect, learn in list(zip(of("collect"), of("learn"), strict=True))[1:]:
+    # The first rollout also makes the environments.
+    for collect, learn in list(zip(phases_of("collect"), phases_of("learn"), strict=True))[1:]:
         assert max(0, reads(collect) - steps) + reads(learn) <= 5, (collect.sites, learn.sites)
 
 
@@ -127,7 +124,9 @@ def few_reads_and_no_observation(*cases):
             train(f"{number}-{width}", settings, 3)
             _require_few_reads()
             kinds = ("collect", "learn", "evaluate")
-            crossed.append([sum(x.counts["d2h_bytes"] for x in of(kind)[-2:]) for kind in kinds])
+            crossed.append(
+                [sum(x.counts["d2h_bytes"] for x in phases_of(kind)[-2:]) for kind in kinds]
+            )
         # ES sends the observations' means and variances, in float64.
         crossed[0][0] += 2 * (300 - 3) * 2 * 8 * (case == "es")
         assert crossed[0] == crossed[1], case
@@ -143,12 +142,12 @@ def simulators_of_several_agents():
     vmas = "env=vmas env.id=simple_speaker_listener env.max_episode_steps=5 env.device=learner"
     train("vmas", f"algo=mappo algo.epochs=1 {vmas}", 2)
     _require_few_reads(ignored="envs/vmas.py")
-    assert all(phase.counts["d2h_bytes"] < 40 * ROLLOUT for phase in of("collect")[1:])
+    assert all(phase.counts["d2h_bytes"] < 40 * ROLLOUT for phase in phases_of("collect")[1:])
 
 
 def same_weights(*cases):
     second_device.draw_as_the_cpu_does()
-    # It draws a whole rollout's noise at once, which gives other numbers.
+    # The NumPy policy draws a whole rollout's noise at once, which gives other numbers.
     small_mlp._MOST_WORK = 0
     for number, case in enumerate(cases):
         settings = case if "env=rice" in case else f"{POINTING} {ALGOS.get(case, case)}"
@@ -207,10 +206,10 @@ def one_copy_each_way():
     frames = ENVS * 4 * 42 * 42
     for workers, batches, site in [(0, STEPS, "runner.py"), (4, 2 * STEPS, "shared_arrays.py")]:
         train(f"pong{workers}", f"{pong} workers={workers}", 2)
-        collect, learn = of("collect")[-1], of("learn")[-1]
+        collect, learn = phases_of("collect")[-1], phases_of("learn")[-1]
         uploads = sum(n for (kind, at), n in collect.sites.items() if kind == "h2d" and site in at)
         assert uploads == collect.counts["d2h"] == collect.reads == batches
-        # One more step's, for the values at which the rollout stopped; and flags and indices.
+        # One more step's frames, for the values where the rollout stopped, plus flags and indices.
         uploaded = collect.counts["h2d_bytes"] + learn.counts["h2d_bytes"]
         assert (STEPS + 1) * frames < uploaded < (STEPS + 1.2) * frames, uploaded / frames
         assert learn.reads <= 5
@@ -230,7 +229,7 @@ def refusals():
             "32",
         ]
     )
-    # One that is on the device of its own accord gets no workers.
+    # An environment that puts itself on the device gets no workers.
     train("own", f"{POINTING} env.device=auto env.kwargs.device=sim workers=auto")
     _require_few_reads()
 

@@ -1,11 +1,14 @@
-"""Everything on `second_device.py`, which is as strict as CUDA and counts what crosses to it."""
+"""Training on a simulated device, which is as strict as CUDA and counts what crosses to it."""
+
+from itertools import product
 
 import pytest
-from harness import TESTS, python
+from harness import TESTS, python, sampled
 
 pytestmark = pytest.mark.slow
 
 ALGOS = ("appo", "mappo", "a2c", "a2c_per", "sac", "dqn", "bc", "es")
+A2C_ALGOS, OTHER_GRADIENT_ALGOS = "a2c a2c_per", "appo mappo sac dqn bc"
 LAB = "algo=ppo env.id=tiny_tensors:Lab policy.recurrent=lstm"
 TORCHRL = "algo=ppo env=torchrl env.id=tiny_tensors:Drift"
 
@@ -14,9 +17,19 @@ def passes(*words):
     assert python(TESTS / "on_device.py", *words).returncode == 0
 
 
-@pytest.mark.parametrize("algos", [ALGOS[:4], ALGOS[4:]])
-def test_it_trains_continues_on_either_device_evaluates_and_exports_in_each_precision(algos):
-    passes("whole_life", *algos)
+# The tests of two ranks and of equal weights train each algorithm in its other two precisions.
+@pytest.mark.parametrize(
+    ("algos", "precision"),
+    sampled(
+        [
+            *product([A2C_ALGOS, OTHER_GRADIENT_ALGOS], ["32-true", "bf16-mixed", "16-mixed"]),
+            ("es", "32-true"),
+        ],
+        default=[(A2C_ALGOS, "bf16-mixed"), (OTHER_GRADIENT_ALGOS, "16-mixed"), ("es", "32-true")],
+    ),
+)
+def test_it_trains_continues_on_either_device_evaluates_and_exports(algos, precision):
+    passes("whole_life", precision, *algos.split())
 
 
 def test_every_algorithm_trains_and_continues_on_two_ranks_and_pickles_no_device_tensor():

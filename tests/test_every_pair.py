@@ -1,9 +1,10 @@
 """Every algorithm on every kind of environment."""
 
 import math
+from itertools import product
 
 import pytest
-from harness import evaluate, needs_qt, summary, train
+from harness import HAS_QT, evaluate, sampled, summary, train
 
 from voltrl.policies.stored import read_checkpoint
 
@@ -43,16 +44,31 @@ KINDS = {
     "bridge": ("env=bridge",),
     "rice": ("env=rice", "env.num_regions=2", "env.negotiation=true", SHORT),
 }
+# Each algorithm meets at least four kinds by default, and each refusal is met once.
+DEFAULT = {
+    "appo": ("dict, masks and memory", "pixels", "duel", "driving"),
+    "mappo": ("procgen", "parallel", "vmas", "rice"),
+    "a2c": ("discrete", "envpool", "maze", "bridge"),
+    "a2c_per": ("dict, masks and memory", "pixels", "parallel", "turns", "rice"),
+    "es": ("continuous", "dict, masks and memory", "parallel", "turns", "maze", "bridge"),
+    "bc": ("continuous", "dict, masks and memory", "torchrl", "bridge"),
+    "sac": ("discrete", "continuous", "envpool", "vmas"),
+    "dqn": ("continuous", "dict, masks and memory", "torchrl", "turns", "driving"),
+}
 CONTINUOUS = ("continuous", "envpool", "vmas")
 TINY = ("tuned=none", "workers=0", "env.num_envs=2", "rollout.steps=12", "total_steps=48")
 TINY += ("eval.episodes=1", "policy.hidden=[8]", "trainer.enable_progress_bar=false")
 
 
 @pytest.mark.parametrize(
-    "kind", [pytest.param(kind, marks=needs_qt if kind == "procgen" else ()) for kind in KINDS]
+    ("algo", "kind"),
+    sampled(
+        product(ALGORITHMS, KINDS), [(algo, kind) for algo in DEFAULT for kind in DEFAULT[algo]]
+    ),
 )
-@pytest.mark.parametrize("algo", ALGORITHMS)
 def test_it_trains_saves_loads_and_evaluates_or_says_why_not(algo, kind, capsys, monkeypatch):
+    if kind == "procgen" and not HAS_QT:
+        pytest.skip("Qt 5 is not installed")
     # RICE-N's figures and archive have a test of their own.
     monkeypatch.setattr("voltrl.settings.RiceSettings.closing_commands", ())
     settings = (f"algo={algo}", *ALGORITHMS[algo], *KINDS[kind], *TINY)

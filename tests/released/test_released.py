@@ -1,6 +1,8 @@
 """What each release stored opens whole, acts as it did, and continues."""
 
+import io
 import json
+import lzma
 import shutil
 import tarfile
 from functools import cache
@@ -8,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import evaluate, steps_logged, summary
+from harness import evaluate, sampled, steps_logged, summary
 from lightning.pytorch import Trainer
 from released import record
 
@@ -22,19 +24,29 @@ RELEASES = sorted(ARCHIVES)
 
 
 @cache
+def decompressed(release):
+    return lzma.decompress(ARCHIVES[release].read_bytes())
+
+
+def open_archive(release):
+    return tarfile.open(fileobj=io.BytesIO(decompressed(release)))
+
+
+@cache
 def facts(release):
-    with tarfile.open(ARCHIVES[release]) as archive:
+    """What `record.py` noted about the release's runs."""
+    with open_archive(release) as archive:
         return json.load(archive.extractfile("./facts.json"))
 
 
 def unpack(release):
-    shutil.unpack_archive(ARCHIVES[release], filter="data")
+    with open_archive(release) as archive:
+        archive.extractall(filter="data")
     return facts(release)
 
 
-def each(part):
-    pairs = [(release, name) for release in RELEASES for name in facts(release)[part]]
-    return pytest.mark.parametrize(("release", "name"), pairs)
+def stored(part):
+    return [(release, name) for release in RELEASES for name in facts(release)[part]]
 
 
 def same_command(run):
@@ -58,16 +70,28 @@ def folders():
     return sorted(file.parent for file in Path().rglob("summary.json"))
 
 
+@pytest.mark.parametrize(("release", "name"), stored("runs"))
+def test_a_run_scores_as_it_did(release, name, capsys):
+    run = unpack(release)["runs"][name]
+    assert_scores_as_it_did(capsys, run["folder"], run["eval"])
+
+
+CONTINUED = [(*run, how) for run in stored("runs") for how in (same_command, resume)]
+# An interrupted run, a finished one, one that replays and one that began under `voltrl fit`.
+RESUMED = ("ppo", "a2c", "a2c_per", "fit")
+
+
 @pytest.mark.slow
-@each("runs")
-@pytest.mark.parametrize("how", [same_command, resume])
-def test_a_run_evaluates_and_goes_on_to_the_weights_that_the_release_reached(
-    release, name, how, capsys
-):
+@pytest.mark.parametrize(
+    ("release", "name", "how"),
+    sampled(
+        CONTINUED,
+        [(*run, how) for *run, how in CONTINUED if how is same_command or run[1] in RESUMED],
+    ),
+)
+def test_a_run_goes_on_to_the_weights_that_the_release_reached(release, name, how, capsys):
     run, before = unpack(release)["runs"][name], folders()
     folder = Path(run["folder"])
-    if how is resume:
-        assert_scores_as_it_did(capsys, folder, run["eval"])
     rows = steps_logged(folder)
     main(how(run))
     assert f"Continuing {folder}" in capsys.readouterr().out
@@ -84,7 +108,7 @@ def test_a_run_evaluates_and_goes_on_to_the_weights_that_the_release_reached(
     assert len(list(folder.glob("checkpoints/best-*"))) == 1
 
 
-@each("others")
+@pytest.mark.parametrize(("release", "name"), stored("others"))
 def test_a_model_a_submission_and_a_lone_checkpoint_score_as_they_did(release, name, capsys):
     assert_scores_as_it_did(capsys, name, unpack(release)["others"][name])
 

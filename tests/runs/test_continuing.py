@@ -1,5 +1,8 @@
+"""A run that is stopped and continued, and the environment states that it stores."""
+
 import csv
 import re
+from itertools import product
 from pathlib import Path
 
 import gymnasium
@@ -7,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from faults import Killed, stop_at
-from harness import QUICK, logged, play, steps_logged, summary, tiny, train
+from harness import QUICK, logged, play, sampled, steps_logged, summary, tiny, train
 from hypothesis import given, strategies as st
 from hypothesis.extra.numpy import arrays, scalar_dtypes
 from tiny_envs import Drift
@@ -16,8 +19,6 @@ from voltrl.envs.making import make_env
 from voltrl.envs.saving import from_stored, to_stored
 from voltrl.policies.stored import read_checkpoint
 from voltrl.settings import GymSettings, SetupError
-
-pytestmark = pytest.mark.slow
 
 SHORT = ("workers=0", "env.num_envs=4", "rollout.steps=8", "eval.episodes=2")
 SHORT += ("eval.every_steps=96", "total_steps=352", "trainer.enable_progress_bar=false")
@@ -39,6 +40,27 @@ ALGORITHMS = {
     "sac": ("algo=sac", *DRIFT, *TRANSITIONS, "env.kwargs.continuous=true"),
     "bc": ("algo=bc", *DRIFT, "teacher=random"),
 }
+# Each stop's hook and step, and whether it is a kill or a signal.
+# An epoch is three rollouts of 32 steps, and the budget ends in the middle of the fourth.
+STOPS = {
+    "every": [
+        ("on_train_batch_end", 32, True),
+        ("on_train_batch_start", 0, False),
+        ("on_train_batch_start", 64, False),
+        ("on_validation_end", 96, True),
+        ("on_train_batch_end", 160, True),
+        ("on_validation_batch_start", 192, False),
+        ("on_train_batch_start", 320, False),
+        ("on_train_end", 352, True),
+    ],
+    "three": [
+        ("on_train_batch_end", 160, True),
+        ("on_train_batch_start", 224, False),
+        ("on_train_end", 352, True),
+    ],
+}
+# One algorithm that learns from rollouts, one that replays and one that has no gradient.
+STOPPED_EVERYWHERE = ("a2c", "dqn", "es")
 
 
 def untimed_rows(run):
@@ -49,21 +71,18 @@ def untimed_rows(run):
         ]
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
-def test_a_run_stopped_at_every_kind_of_moment_equals_the_unbroken_one(name, caplog):
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "stops"),
+    sampled(
+        product(ALGORITHMS, STOPS),
+        [(name, "every" if name in STOPPED_EVERYWHERE else "three") for name in ALGORITHMS],
+    ),
+)
+def test_a_run_that_is_stopped_again_and_again_equals_the_unbroken_one(name, stops, caplog):
     settings = (*ALGORITHMS[name], *SHORT)
     whole = train(*settings).rename("whole")
-    # An epoch is three rollouts of 32 steps, and the budget ends in the middle of the fourth.
-    for hook, steps, kill in [
-        ("on_train_batch_end", 32, True),
-        ("on_train_batch_start", 0, False),
-        ("on_train_batch_start", 64, False),
-        ("on_validation_end", 96, True),
-        ("on_train_batch_end", 160, True),
-        ("on_validation_batch_start", 192, False),
-        ("on_train_batch_start", 320, False),
-        ("on_train_end", 352, True),
-    ]:
+    for hook, steps, kill in STOPS[stops]:
         with pytest.raises(Killed if kill else SystemExit):
             train(*settings, stop_at(hook, steps, kill))
         assert kill or summary(Path("run"))["status"] == "interrupted"
@@ -73,13 +92,14 @@ def test_a_run_stopped_at_every_kind_of_moment_equals_the_unbroken_one(name, cap
     assert "new episodes" not in caplog.text
     ends = [read_checkpoint(folder)["state_dict"] for folder in (whole, run)]
     torch.testing.assert_close(*ends, rtol=0, atol=0)
-    # The row of the last epoch's times is the only one that is not made up for.
+    # The last kill loses only the row of the last epoch's timings.
     assert untimed_rows(run) == untimed_rows(whole)[:-1]
     assert [steps for steps, _ in logged(run, "eval/score")][-4:] == [96, 192, 288, 352]
     best = [sorted(file.name for file in each.glob("*/best*")) for each in (whole, run)]
     assert best[0] == best[1] != []
 
 
+@pytest.mark.slow
 def test_the_pool_and_the_buffer_go_on_where_episodes_cannot_and_workers_change(caplog):
     game = ("env=pettingzoo", "env.id=pettingzoo.classic.tictactoe_v3", "env.opponents=[pool]")
     settings = (
@@ -102,6 +122,7 @@ def test_the_pool_and_the_buffer_go_on_where_episodes_cannot_and_workers_change(
     assert steps_logged(run) == list(range(32, 257, 32))
 
 
+@pytest.mark.slow
 def test_a_raised_budget_says_what_becomes_of_the_schedules(capsys):
     settings = (*QUICK, "algo.clip_schedule=constant", "algo.lr_schedule=linear", "algo.lr=0.01")
     train(*settings, "total_steps=512")

@@ -1,3 +1,5 @@
+"""Training on two ranks, under Lightning's launcher, torchrun and SLURM."""
+
 import json
 import socket
 import subprocess
@@ -124,9 +126,10 @@ def test_ranks_that_slurm_starts_share_one_new_folder():
     job = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2"}
     job |= {"SLURM_NODEID": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     words = (TRAIN_PY, *SEED_LOG, *DDP, "algo=a2c_per", "workers=0", "total_steps=128")
+    # The second is fresh, since Lightning reads a process's rank as it is imported.
     with (
         running(*words, **job, SLURM_PROCID="1", SLURM_LOCALID="1", fresh=True) as second,
-        running(*words, **job, SLURM_PROCID="0", SLURM_LOCALID="0", fresh=True) as first,
+        running(*words, **job, SLURM_PROCID="0", SLURM_LOCALID="0") as first,
     ):
         assert (first.wait(200), second.wait(60)) == (0, 0), Path("output").read_text()
     (run,) = Path("lightning_logs").glob("*/*")

@@ -1,6 +1,6 @@
 import torch
 
-from voltrl.collectors.runner import restore_generator
+from voltrl.policies.actor import restore_generator
 
 
 def draws_after(state):

@@ -6,8 +6,7 @@ import torch
 from harness import evaluate, fit, fresh_policy, logged, parallel, play, train
 from pettingzoo.classic import tictactoe_v3
 
-from voltrl.collectors.opponent_wrapper import OpponentWrapper
-from voltrl.collectors.opponents import OpponentPool
+from voltrl.collectors.opponents import OpponentPool, OpponentWrapper
 from voltrl.collectors.rollouts import RolloutCollector
 from voltrl.envs.adapting import sides_of
 from voltrl.envs.making import make_env

@@ -4,10 +4,9 @@ import torch
 from harness import fresh_policy, tiny
 from tiny_games import ChaosSettings
 
-from voltrl.collectors.noise import NoiseCorrelation
-from voltrl.collectors.runner import PolicyRunner
-from voltrl.collectors.stepping import DictCollector, make_collector
+from voltrl.collectors.direct import DictCollector, DirectCollector
 from voltrl.envs.making import make_env
+from voltrl.policies.actor import Actor, NoiseCorrelation
 from voltrl.settings import GymSettings
 
 SMALL = [
@@ -41,26 +40,26 @@ def policy_for(settings, options):
 def rollout(settings, policy, steps, deterministic, by_torchrl=False, correlation=0.0):
     env = make_env(settings, range(4))
     env.use_global_state(central=False)
-    runner = PolicyRunner(policy, env, 0, deterministic)
-    runner.noise_correlation = correlation
+    actor = Actor(policy, env, 0, deterministic)
+    actor.noise_correlation = correlation
 
     def player(step):
-        return runner(step)
+        return actor(step)
 
-    player.out_keys = runner.out_keys
-    collector = make_collector(env, player if by_torchrl else runner, steps)
+    player.out_keys = actor.out_keys
+    collector = DirectCollector(env, player if by_torchrl else actor, steps)
     assert isinstance(collector, DictCollector) != by_torchrl
-    return collector.rollout(), runner
+    return collector.rollout(), actor
 
 
 @pytest.mark.parametrize(("settings", "options"), SMALL + OTHERS)
 def test_a_rollout_is_what_torchrls_collector_gives(settings, options):
     policy = policy_for(settings, options)
-    ours, runner = rollout(settings, policy, 12, True)
+    ours, actor = rollout(settings, policy, 12, True)
     theirs, _ = rollout(settings, policy, 12, True, by_torchrl=True)
     torch.testing.assert_close(ours.to_dict(), theirs.to_dict(), atol=2e-4, rtol=1e-4)
     with torch.no_grad():
-        assert bool(runner.small_mlps(1)) == ((settings, options) in SMALL)
+        assert bool(actor.small_mlps(1)) == ((settings, options) in SMALL)
 
 
 def test_actions_are_drawn_as_often_as_the_policy_says():

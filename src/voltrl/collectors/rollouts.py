@@ -1,4 +1,4 @@
-"""One batch of environments and the collector that steps it."""
+"""The collectors of training: each makes its environments, and turns their steps into results."""
 
 import time
 from abc import ABC, abstractmethod
@@ -8,18 +8,18 @@ from typing import Any, cast
 
 import torch
 from tensordict import TensorDict
+from torchrl.collectors import BaseCollector
 
 from voltrl.collectors import trajectories
+from voltrl.collectors.direct import DirectCollector
 from voltrl.collectors.monitor import EpisodeStats, join_episodes, require_finite
-from voltrl.collectors.noise import NoiseCorrelation
-from voltrl.collectors.opponent_wrapper import OpponentWrapper
-from voltrl.collectors.opponents import make_teacher, pool_for, training_opponents
-from voltrl.collectors.runner import Player, PolicyRunner
-from voltrl.collectors.stepping import make_collector
+from voltrl.collectors.opponents import OpponentWrapper, make_teacher, pool_for, training_opponents
+from voltrl.collectors.supplied import CollectorMaker, SuppliedCollector
 from voltrl.envs.calls import EnvCall
 from voltrl.envs.making import follow_learner, make_env
 from voltrl.envs.saving import GlobalStreams
 from voltrl.envs.seeds import seed_global_streams
+from voltrl.policies.actor import Actor, NoiseCorrelation, Player
 from voltrl.policies.policy import Policy
 from voltrl.settings import EnvSettings, GameSettings, SetupError
 from voltrl.utils.machine import one_torch_thread
@@ -31,13 +31,13 @@ class Rollout:
 
     groups: dict[str, trajectories.Trajectories]
     episodes: TensorDict
-    """[episodes]: the metrics of those that ended; see `EpisodeStats.add`."""
+    """[episodes]: the metrics of the episodes that ended; see `EpisodeStats.add`."""
     env_steps: int
     began_at: float
-    """When its first and last steps were taken, by the wall clock."""
+    """The wall-clock time of the first step. `ended_at` is that of the last."""
     ended_at: float
     restarted: torch.Tensor
-    """[envs]: those that are new, and so do not go on from the rollout before."""
+    """[envs]: true where the steps do not continue those of the previous rollout."""
 
     @property
     def seconds(self) -> float:
@@ -45,6 +45,7 @@ class Rollout:
 
 
 def join(parts: list[Rollout]) -> Rollout:
+    """The rollouts of several workers as one."""
     if len(parts) == 1:
         return parts[0]
     return Rollout(
@@ -61,15 +62,16 @@ def join(parts: list[Rollout]) -> Rollout:
 
 
 class Collector(ABC):
-    """A batch of environments and what acts in them, with whatever weights `policy` has then.
+    """Owns a batch of training environments, their player, and the TorchRL collector of the two.
 
     Args:
-        env, seeds: what to make, and a seed for each.
-        steps: of each environment, per rollout.
-        state: from `state_dict`, to go on exactly where that collector was.
+        env, seeds: the environments to make, and a seed for each.
+        steps: of each environment, in one rollout.
+        policy: each rollout uses the weights that it has at the time.
+        state: a `state_dict` from which to continue exactly.
         pool: the state of an `OpponentPool` to begin with.
-        calls: those that the run has made on its environments so far.
-        options: for `make_player`.
+        calls: the calls that the run has made on its environments so far.
+        options: keywords for `make_player`.
     """
 
     def __init__(
@@ -83,7 +85,9 @@ class Collector(ABC):
         calls: Sequence[EnvCall] = (),
         **options: Any,
     ) -> None:
-        self.policy, self.seeds, self._steps, self.is_new = policy, seeds, steps, state is None
+        self.policy, self.seeds = policy, seeds
+        self.is_new = state is None
+        """Whether the next rollout does not continue an earlier one."""
         seed_global_streams(seeds[0])
         self.env = make_env(env, seeds, policy.device)
         if (made := self.env.num_envs) != len(seeds):
@@ -92,7 +96,7 @@ class Collector(ABC):
                 f"{env.id} makes {made} environments at once, not {len(seeds)}. "
                 f"Set env.num_envs={made} workers=0, or env.num_envs to {made} for each worker."
             )
-        # Before any saved state is loaded, which has what they did already.
+        # The calls come before any saved state, which already includes their effects.
         if self.env.applied_calls.apply(self.env, calls) and state is None:
             self.env.restart_all()
         self._has_begun = state is not None
@@ -106,26 +110,41 @@ class Collector(ABC):
         if state is not None:
             self.env.load_state_dict(state["env"])
         follow_learner(env, self.env, policy.device)
-        self._player, own = self.make_player(**options)
+        player, stateful = self.make_player(**options)
         self._parts = {
             "env": self.env,
             "episode_stats": self.stats,
-            **own,
+            **stateful,
             "streams": GlobalStreams(),
         }
         for key in list(self._parts)[1:] if state is not None else ():
             self._parts[key].load_state_dict(cast(dict, state)[key])
-        self._collector = make_collector(self.env, self._player, steps)
+        self._loop = self.make_loop(player, steps)
+        self._left_at = self._position()
 
     @abstractmethod
     def make_player(self, *arguments: Any, **options: Any) -> tuple[Player, dict[str, Any]]:
-        """What acts; and the parts that have a `state_dict`, by their keys in a checkpoint."""
+        """The player, and the objects with a `state_dict` by their keys in a checkpoint."""
 
     @abstractmethod
     def collect(self, version: int) -> Any:
-        """What the learner is sent of one rollout. It has the `seconds` that this took."""
+        """The result of one rollout, for the learner. It must have an attribute `seconds`."""
+
+    def make_loop(self, player: Player, steps: int) -> DirectCollector | SuppliedCollector:
+        return DirectCollector(self.env, player, steps, self.policy)
+
+    @property
+    def torchrl_collector(self) -> BaseCollector:
+        """The collector that steps the environments: voltrl's own, or the user's."""
+        return self._loop.collector if isinstance(self._loop, SuppliedCollector) else self._loop
+
+    @property
+    def steps(self) -> int:
+        """The steps of each environment in one rollout."""
+        return self._loop.steps
 
     def apply(self, calls: Sequence[EnvCall]) -> None:
+        """Make these calls on the environments. Before the first step, they also restart them."""
         if self.env.applied_calls.apply(self.env, calls) and not self._has_begun:
             self.env.restart_all()
             self.reset()
@@ -136,51 +155,76 @@ class Collector(ABC):
 
     def rollout(self) -> TensorDict:
         """The next steps, [envs, steps]."""
-        steps, self._has_begun = self._collector.rollout(), True
+        if self._position() != self._left_at:
+            self.recover()
+        steps, self._has_begun = self._loop.rollout(), True
+        self._left_at = self._position()
         require_finite(steps, self.policy.networks, self.seeds)
         return steps
 
     def reset(self) -> None:
-        self._collector.shutdown(close_env=False)
-        self._collector = make_collector(self.env, self._player, self._steps)
+        """Abandon the episodes that are under way, and begin new ones."""
+        self._loop.reset()
         self.stats.load_state_dict({})
+        self._left_at = self._position()
+
+    def recover(self) -> None:
+        """Called if someone else has stepped or reset the `torchrl_collector` since a rollout."""
+        raise SetupError(
+            f"The collector was used outside training, so {type(self).__name__} has lost track of "
+            "its episodes. Use datamodule.collector only after training."
+        )
 
     def state_dict(self) -> dict[str, Any] | None:
-        """All but the weights and the pool, or None if the environment cannot save its state."""
+        """All but the weights and the pool, or None if training could not continue from it."""
         state = {key: part.state_dict() for key, part in self._parts.items()}
-        return None if state["env"] is None else state
+        return None if state["env"] is None or self._position() != self._left_at else state
 
     def close(self) -> None:
-        self._collector.shutdown()
+        self._loop.shutdown()
+
+    def _position(self) -> tuple[int, list[int]]:
+        return self._loop.frames, self.env.steps_taken.tolist()
 
 
 class RolloutCollector(Collector):
-    """Gives trajectories. A `teacher` makes every decision in the policy's place."""
+    """Packs each rollout into the agents' trajectories."""
 
     def make_player(
         self,
         teacher: str | None = None,
         noise_correlation: NoiseCorrelation | None = None,
         compile: bool = False,
+        collector: CollectorMaker | None = None,
     ) -> tuple[Player, dict[str, Any]]:
-        spec, overruling = self.env.env_spec, make_teacher(teacher, self.env, self.seeds[0])
-        self._runner = PolicyRunner(
-            self.policy, self.env, self.seeds[0], False, overruling, compile
-        )
-        self._correlation = noise_correlation or NoiseCorrelation()
+        """A `teacher` decides in the policy's place. A `collector` replaces voltrl's own loop."""
+        spec, seed = self.env.env_spec, self.seeds[0]
+        teaching = make_teacher(teacher, self.env, seed)
+        self._actor = Actor(self.policy, self.env, seed, False, teaching, compile)
+        self._correlation, self._supplied = noise_correlation or NoiseCorrelation(), collector
         self._builders = {name: trajectories.TrajectoryBuilder(spec, name) for name in spec.groups}
-        parts: dict[str, Any] = {
-            f"trajectories/{name}": each for name, each in self._builders.items()
-        }
-        parts |= {"teacher": overruling} if isinstance(overruling, PolicyRunner) else {}
-        return self._runner, parts | {"actor": self._runner}
+        stateful: dict[str, Any] = {f"trajectories/{k}": x for k, x in self._builders.items()}
+        if isinstance(teaching, Actor):
+            stateful["teacher"] = teaching
+        return self._actor, stateful | {"actor": self._actor}
+
+    def make_loop(self, player: Player, steps: int) -> DirectCollector | SuppliedCollector:
+        if self._supplied is None:
+            return super().make_loop(player, steps)
+        return SuppliedCollector(self._supplied, self.env, self._actor)
 
     @one_torch_thread()
     def collect(self, version: int) -> Rollout:
         self.offer_to_pool(version)
-        self._runner.noise_correlation = self._correlation.after(version)
+        self._actor.noise_correlation = self._correlation.after(version)
         began_at, steps = time.time(), self.rollout()
         groups = {name: build(steps, version) for name, build in self._builders.items()}
         _, episodes = self.stats.add(steps)
         restarted, self.is_new = torch.full([len(steps)], self.is_new), False
         return Rollout(groups, episodes, steps.numel(), began_at, time.time(), restarted)
+
+    def recover(self) -> None:
+        self.reset()
+        self.is_new = True
+        for builder in self._builders.values():
+            builder.load_state_dict({})

@@ -29,7 +29,7 @@ class Trajectories:
     """
 
     steps: TensorDict
-    """[agents, steps]: what `PolicyRunner` saw and recorded, the `version` of its weights, which
+    """[agents, steps]: what `Actor` saw and recorded, the `version` of its weights, which
     `agent` of the group it is, and `reward`, `terminated`, `truncated`, `valid` and `filled`.
     Padding comes last in a trajectory. It repeats some real step, so it is safe to compute on.
     If it was collected on a device, only its `DEVICE_KEYS` are there.

@@ -17,9 +17,9 @@ from gymnasium.spaces import Box, MultiBinary
 from tensordict import TensorDict
 from torch import Tensor
 
+from voltrl.collectors.direct import DirectCollector
 from voltrl.collectors.monitor import EpisodeStats, require_finite
 from voltrl.collectors.opponents import random_player
-from voltrl.collectors.stepping import make_collector
 from voltrl.envs import spaces
 from voltrl.envs.contract import BatchedEnv
 from voltrl.envs.env_spec import EnvSpec
@@ -95,7 +95,7 @@ class EnvChecker:
             self.env_spec, stats = env.env_spec, EpisodeStats(env.env_spec)
             for name in ("step_envs", "reset_envs", "observe"):
                 setattr(env, name, self._timed(getattr(env, name)))
-            collector = make_collector(env, random_player(env, 0), _STEPS_AT_ONCE)
+            collector = DirectCollector(env, random_player(env, 0), _STEPS_AT_ONCE)
             # The first steps may compile the simulator.
             until = None
             while self._steps_each < steps and time.monotonic() < (until or np.inf):
@@ -277,8 +277,7 @@ def _begin_episodes(
         before_step()
         return act(step)
 
-    player.out_keys = act.out_keys  # type: ignore[attr-defined]
-    steps = on_host(make_collector(env, player, _STEPS_AT_ONCE).rollout())
+    steps = on_host(DirectCollector(env, player, _STEPS_AT_ONCE).rollout())
     parts = (steps["next", name].select("observation", "reward") for name in env.env_spec.groups)
     return [x.nan_to_num() for part in parts for x in part.values(True, True)]
 
@@ -292,7 +291,7 @@ def _beside_another(settings: EnvSettings, seeds: list[int], others: list[int]) 
         if makes_batches(settings) and not allows_another(settings, env):
             raise OneInstanceOnly(settings.id)
         with closing(make_env(settings, others)) as other:
-            collector = make_collector(other, random_player(other, 1), 1)
+            collector = DirectCollector(other, random_player(other, 1), 1)
             streams.load_state_dict(before)
 
             def step_the_other() -> None:

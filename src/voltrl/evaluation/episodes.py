@@ -2,32 +2,34 @@
 
 import math
 import random
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+import sys
+from collections.abc import Collection, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from tensordict import TensorDict
 
+from voltrl.collectors.direct import DirectCollector
 from voltrl.collectors.monitor import EpisodeStats, join_episodes, require_finite
-from voltrl.collectors.opponent_wrapper import OUTCOMES, OpponentWrapper
-from voltrl.collectors.opponents import evaluation_opponents
-from voltrl.collectors.runner import PolicyRunner
-from voltrl.collectors.stepping import make_collector
+from voltrl.collectors.opponents import OUTCOMES, OpponentWrapper, evaluation_opponents
 from voltrl.collectors.workers.pool import WorkerPool
 from voltrl.collectors.workers.shipping import Shipped
 from voltrl.envs.calls import EnvCall
 from voltrl.envs.contract import BatchedEnv
 from voltrl.envs.env_spec import FLAG, INFO, rollout_bytes
 from voltrl.envs.instances import kept_instance
-from voltrl.envs.making import env_blame, follow_learner, make_env
-from voltrl.envs.seeds import purpose_of
-from voltrl.evaluation.metrics import VERSUS
-from voltrl.evaluation.streams import own_streams
+from voltrl.envs.making import env_blame, follow_learner, make_env, sharing_if_needed
+from voltrl.envs.saving import GlobalStreams
+from voltrl.envs.seeds import Purpose, env_seeds, purpose_of, seed_global_streams
+from voltrl.envs.streams import shared_generators_apart
+from voltrl.evaluation.metrics import VERSUS, summarize
+from voltrl.policies.actor import Actor
 from voltrl.policies.policy import Policy
-from voltrl.settings import EnvSettings, EvalSettings, GameSettings
-from voltrl.settings.games import is_stored
+from voltrl.settings import EnvSettings, EvalSettings, GameSettings, SetupError
+from voltrl.settings.games import digest_of, is_stored
 from voltrl.utils.devices import CPU, to_device
 from voltrl.utils.machine import one_torch_thread
 from voltrl.utils.memory import Need, require_memory
@@ -203,12 +205,12 @@ class Evaluator:
             owed = [len(range(index, sum(shares), env.num_envs)) for index in range(env.num_envs)]
         seed = self._random.getrandbits(63)
         follow_learner(self._env_settings, env, policy.device)
-        runner = PolicyRunner(policy, env, seed, deterministic)
+        actor = Actor(policy, env, seed, deterministic)
         if env.distinct_episodes is None:
             env.rewind(self._total_envs)
         else:
             self._go_to(env, passed)
-        collector = make_collector(env, runner, _STEPS_BETWEEN_COUNTS)
+        collector = DirectCollector(env, actor, _STEPS_BETWEEN_COUNTS)
         stats = EpisodeStats(env.env_spec, env.info_stats)
         kept = []
         while any(owed):
@@ -309,3 +311,62 @@ def _play(
                 yield None
     # Only now, since a worker does not come back to a job that has given its result.
     yield played
+
+
+TRAINED_ON: WeakKeyDictionary[Policy, EnvSettings] = WeakKeyDictionary()
+"""For each policy that this program has trained. Its own settings need no trust, and keep the
+objects that a checkpoint cannot hold.
+"""
+
+
+def require_same_rivals(policy: Policy, env: EnvSettings, given: Collection[str]) -> None:
+    """Refuse a stored opponent that is no longer the run's, unless its setting has been `given`."""
+    digests = policy.run_settings.get("env", {}).get("rivals", {})
+    for key, names in env.players().items() if isinstance(env, GameSettings) else ():
+        for name in names if key not in given else ():
+            if name in digests and digest_of(name) != digests[name]:
+                raise SetupError(
+                    f"The opponent {name} has changed since this run played it. Restore it, or "
+                    f"set {key} yourself, to this opponent as it is now or to another."
+                )
+
+
+def measure(policy: Policy, env: EnvSettings, seed: int, settings: EvalSettings) -> dict[str, Any]:
+    return sharing_if_needed(env, lambda env: _measure(policy, env, seed, settings))
+
+
+def _measure(policy: Policy, env: EnvSettings, seed: int, settings: EvalSettings) -> dict[str, Any]:
+    seeds = env_seeds(seed, Purpose.TEST, 0, env_count(settings.episodes, env.num_envs))
+    seed_global_streams(seeds[0])
+    with closing(Evaluator(env, seeds, settings, learner=policy.device)) as evaluator:
+        policy.env_spec.require_compatible(spec := evaluator.env_spec)
+        if (trained := policy.env_spec.label) != spec.label:
+            print(
+                f"Note: it was trained on the {trained}, and this is the {spec.label}.",
+                file=sys.stderr,
+            )
+        episodes = evaluator.play(policy, settings.episodes)
+    if len(episodes) < settings.episodes:
+        print(f"Note: there are only {len(episodes):,} episodes to play.", file=sys.stderr)
+    metrics = summarize(episodes, spec.score)
+    return {
+        **({"label": spec.label} if spec.label else {}),
+        **({"rival": str(evaluator.rival)} if evaluator.rival else {}),
+        "episodes": len(episodes),
+        "return_mean": metrics.pop("return"),
+        "return_sem": metrics.pop("return_sem"),
+        **metrics,
+    }
+
+
+@contextmanager
+def own_streams(*key: int) -> Iterator[None]:
+    """Put back the global streams and those that environments share. `key` seeds them first."""
+    before = GlobalStreams().state_dict()
+    try:
+        if key:
+            seed_global_streams(int(np.random.SeedSequence(key).generate_state(1)[0]))
+        with shared_generators_apart(*key):
+            yield
+    finally:
+        GlobalStreams().load_state_dict(before)

@@ -10,10 +10,9 @@ from typing import Literal
 import numpy as np
 import torch
 
-from voltrl.collectors.runner import PolicyRunner
 from voltrl.envs.making import make_env
-from voltrl.evaluation.episodes import evaluation_mode
-from voltrl.evaluation.streams import own_streams
+from voltrl.evaluation.episodes import evaluation_mode, own_streams
+from voltrl.policies.actor import Actor
 from voltrl.policies.policy import Policy
 from voltrl.settings import EnvSettings
 from voltrl.utils.errors import missing_extra
@@ -63,10 +62,10 @@ class Recorder:
 
     @torch.no_grad()
     def _frames(self, policy: Policy, episodes: int, deterministic: bool) -> Iterator[np.ndarray]:
-        runner = PolicyRunner(policy, self._env, self._seed, deterministic)
+        actor = Actor(policy, self._env, self._seed, deterministic)
         for _ in range(episodes):
             step = self._env.reset()
             yield self._env.render()
             while not step["done"][0]:
-                step = self._env.step(runner(step))["next"]
+                step = self._env.step(actor(step))["next"]
                 yield self._env.render()

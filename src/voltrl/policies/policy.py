@@ -15,11 +15,10 @@ from voltrl.envs import spaces
 from voltrl.envs.env_spec import EnvSpec
 from voltrl.envs.joint import joint_state
 from voltrl.envs.masks import allows_nothing, read_mask
-from voltrl.policies.actor_critic import ActorCritic
 from voltrl.policies.encoders import Encoder
 from voltrl.policies.heads import Categoricals
 from voltrl.policies.inputs import is_image
-from voltrl.policies.network import Distribution, Network
+from voltrl.policies.network import ActorCritic, Distribution, Network
 from voltrl.settings import PolicySettings, SetupError
 from voltrl.utils.imports import class_path
 
@@ -203,7 +202,8 @@ class Policy(nn.Module):
         """A module for TorchRL's `env.rollout` and collectors.
 
         It reads `observation` and any `action_mask`, and writes `action`. Memory is carried as
-        `recurrent_state`, and is cleared when an episode begins.
+        `recurrent_state`, and is cleared when an episode begins. In one of voltrl's environments it
+        reads and writes under each group's name, and the module holds the memory itself.
 
         Args:
             env: the TorchRL environment whose encoding of actions to use. By default it is the one

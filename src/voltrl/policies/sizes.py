@@ -9,10 +9,10 @@ from torch import nn
 
 from voltrl.envs import spaces
 from voltrl.envs.env_spec import EnvSpec, decision_bytes
-from voltrl.policies.actor_critic import ActorCritic
+from voltrl.policies.encoders import Trunk
 from voltrl.policies.inputs import Input
+from voltrl.policies.network import ActorCritic
 from voltrl.policies.policy import Policy
-from voltrl.policies.trunk import Trunk
 from voltrl.settings import PolicySettings
 from voltrl.utils.memory import Blame, blame
 

@@ -12,8 +12,7 @@ import torch
 
 from voltrl.envs.env_spec import EnvSpec
 from voltrl.plugins import is_installed
-from voltrl.policies.actor_critic import ActorCritic
-from voltrl.policies.network import Network
+from voltrl.policies.network import ActorCritic, Network
 from voltrl.policies.policy import Policy, has_bfloat16
 from voltrl.settings import PolicySettings, SetupError
 from voltrl.settings.policy import FixedScalePolicySettings

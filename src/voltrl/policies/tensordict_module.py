@@ -1,8 +1,8 @@
-"""A policy as TorchRL's environments and collectors call one."""
+"""A policy as a TensorDict module, for TorchRL's rollouts and collectors."""
 
 import inspect
 import traceback
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,33 +14,61 @@ from torchrl.collectors import BaseCollector
 from torchrl.data import Composite, OneHot
 from torchrl.envs import EnvBase
 
+from voltrl.envs.contract import BatchedEnv
+from voltrl.policies.actor import Actor, EnvShape, with_turns
 from voltrl.settings import SetupError
-
-if TYPE_CHECKING:
-    from voltrl.policies.policy import Policy
 
 _MEMORY = "recurrent_state"
 
 
 class PolicyModule(TensorDictModuleBase):
-    """See `Policy.as_tensordict_module`."""
+    """See `Policy.as_tensordict_module`. A step may be flat, or in voltrl's groups of agents."""
 
-    def __init__(self, policy: "Policy", env: EnvBase | None, deterministic: bool | None) -> None:
+    def __init__(self, policy: Any, env: EnvBase | None, deterministic: bool | None) -> None:
         super().__init__()
-        if len(policy.networks) > 1 or policy.env_spec.shared is not None:
-            raise SetupError(
-                "This policy has several groups of agents, or a shared observation. Call its "
-                "predict with group= and shared=."
-            )
-        (network,) = policy.networks.values()
         self.policy, self._deterministic = policy, deterministic
-        self._space, self._action_spec = network.group.observation, _action_spec_of(env)
+        self._action_spec = _action_spec_of(env)
         self._previous: TensorDictBase | None = None
-        keys = [*self._space] if isinstance(self._space, spaces.Dict) else ["observation"]
-        self.in_keys = [*dict.fromkeys([*keys, *["action_mask"] * network.group.masked])]
-        self.out_keys = ["action", *[_MEMORY] * bool(network.memory_size)]
+        self._actor: Actor | None = None
+        self._actor_key: Any = None
+        network, *others = policy.networks.values()
+        self._space = network.group.observation
+        self._needs_groups = bool(others) or policy.env_spec.shared is not None
+        if self._needs_groups or isinstance(env, BatchedEnv):
+            self.in_keys = [(name, "observation") for name in policy.networks]
+            self.out_keys = [(name, "action") for name in policy.networks]
+        else:
+            keys = [*self._space] if isinstance(self._space, spaces.Dict) else ["observation"]
+            self.in_keys = [*dict.fromkeys([*keys, *["action_mask"] * network.group.masked])]
+            self.out_keys = ["action", *[_MEMORY] * bool(network.memory_size)]
 
     def forward(self, step: TensorDictBase) -> TensorDictBase:
+        deterministic = self._deterministic
+        if deterministic is None:
+            deterministic = interaction_type() is not InteractionType.RANDOM
+        if all((name, "reset_rnn") in step for name in self.policy.networks):
+            return self._act_in_groups(step, deterministic)
+        if self._needs_groups:
+            raise SetupError(
+                "This policy has several groups of agents, or a shared observation. Use it in one "
+                "of voltrl's environments, or call its predict with group= and shared=."
+            )
+        return self._act_on_flat_step(step, deterministic)
+
+    @torch.no_grad()
+    def _act_in_groups(self, step: Any, deterministic: bool) -> TensorDictBase:
+        """voltrl's environments carry nothing from step to step, so an actor holds the memory."""
+        if step.ndim != 1:
+            raise SetupError(f"Give the policy one step [envs], and not {list(step.shape)}.")
+        turns = ["active_mask" in step[name] for name in self.policy.networks]
+        if self._actor is None or self._actor_key != (len(step), turns, self.policy.device):
+            shape = EnvShape(with_turns(self.policy.env_spec, step), len(step))
+            self._actor = Actor(self.policy, shape, int(torch.randint(2**62, ())), deterministic)
+            self._actor_key = len(step), turns, self.policy.device
+        self._actor.deterministic = deterministic
+        return self._actor(step)
+
+    def _act_on_flat_step(self, step: TensorDictBase, deterministic: bool) -> TensorDictBase:
         rows, space = step.reshape(-1), self._space
         # TorchRL puts the entries of a Dict observation at the root of a step.
         at_root = isinstance(space, spaces.Dict) and all(key in rows for key in space)
@@ -49,12 +77,11 @@ class PolicyModule(TensorDictModuleBase):
         if state is not None and starts is None:
             starts = self._just_ended()
         self._previous = step
-        samples = interaction_type() is InteractionType.RANDOM
         action, state = self.policy.predict(
             observation,
             None if state is None else state.cpu().numpy(),
             None if starts is None else starts.cpu().numpy().reshape(-1),
-            not samples if self._deterministic is None else self._deterministic,
+            deterministic,
             None if mask is None else mask.cpu().numpy().reshape(len(rows), -1),
         )
         spec = _action_spec_of(_calling_env()) if self._action_spec is None else self._action_spec
@@ -64,7 +91,7 @@ class PolicyModule(TensorDictModuleBase):
         return step.update(written.reshape(step.batch_size).to(step.device))
 
     def _just_ended(self) -> torch.Tensor:
-        """In place of `is_init`. An environment writes its outcome into the step it is given."""
+        """Stands in for `is_init`: the environment has written `next` into the previous step."""
         ended = None if self._previous is None else self._previous.get(("next", "done"), None)
         if ended is None:
             raise SetupError(
@@ -77,7 +104,8 @@ class PolicyModule(TensorDictModuleBase):
 def _calling_env() -> EnvBase | None:
     """The environment whose rollout or collector is calling the module.
 
-    TorchRL tells a policy nothing of it, and a one-hot environment takes any index for action 0.
+    `env.rollout` tells a policy nothing about the environment, so only the call stack can.
+    Guessing is not safe: a one-hot environment silently takes any index for action 0.
     """
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if frame.f_globals.get("__name__", "").startswith("torchrl."):

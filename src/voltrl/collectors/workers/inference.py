@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from copy import deepcopy
-from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any, cast
 
@@ -13,58 +12,59 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from voltrl.collectors.direct import inputs_of, stacked, update
 from voltrl.collectors.monitor import join_episodes
-from voltrl.collectors.noise import NoiseCorrelation
 from voltrl.collectors.rollouts import Rollout
-from voltrl.collectors.runner import EnvShape, PolicyRunner
-from voltrl.collectors.stepping import arrays_of, stacked, update
 from voltrl.collectors.trajectories import TrajectoryBuilder
 from voltrl.collectors.workers.pool import Supervisor, WorkerPool, WorkersLost
 from voltrl.collectors.workers.processes import WorkerProcess
-from voltrl.collectors.workers.shared_arrays import SharedArrays, answer_arrays, shown_arrays
-from voltrl.collectors.workers.stepper import Place, Steps
+from voltrl.collectors.workers.stepper import (
+    Place,
+    SharedArrays,
+    Steps,
+    answer_arrays,
+    input_arrays,
+)
 from voltrl.collectors.workers.worker import Job
 from voltrl.envs.contract import Tree, as_tensordict
-from voltrl.envs.env_spec import EnvSpec
+from voltrl.policies.actor import Actor, EnvShape, NoiseCorrelation, with_turns
 from voltrl.policies.policy import Policy
-from voltrl.utils.devices import map_tensors, move, tensors_in
+from voltrl.utils.devices import CPU, map_tensors, move, tensors_in
 
 _SECONDS_BETWEEN_LOOKS = 0.05
 
 
 class _Half:
-    """Some of the workers, for which one pass of the network acts."""
+    """Half of the workers. One pass of the network acts for all their environments."""
 
-    def __init__(
-        self, runner: PolicyRunner, shape: EnvShape, policy: Policy, numbers: range
-    ) -> None:
+    def __init__(self, actor: Actor, shape: EnvShape, policy: Policy, numbers: range) -> None:
         memory = {name: bool(network.memory_size) for name, network in policy.networks.items()}
-        self.runner, self.numbers = runner, numbers
-        self.shown = SharedArrays(shown_arrays(shape.env_spec), shape.num_envs)
+        self.actor, self.numbers = actor, numbers
+        self.inputs = SharedArrays(input_arrays(shape.env_spec), shape.num_envs)
         self.answers = SharedArrays(answer_arrays(shape.env_spec, memory), shape.num_envs)
 
     def act(self) -> Tree:
-        """The arrays of the step that stay on the device."""
-        shown = self.shown.upload(self.runner.device)
-        records = self.runner.decide(shown)
+        """Answer the workers' inputs. Returns the step's arrays that stay on the device."""
+        inputs = self.inputs.upload(self.actor.device)
+        records = self.actor.decide(inputs)
         self.answers.download(records)
-        step = arrays_of(shown)
+        step = inputs_of(inputs)
         for name, record in records.items():
             step[name] |= {k: x for k, x in record.items() if k not in ("action", "episode_start")}
         return step
 
 
 class InferencePool(WorkerPool):
-    """Its workers only step. While one half of them does, the policy acts for the other.
+    """A pool whose workers only step. While one half of them does, the policy acts for the other.
 
-    It gives whole rollouts, each made by one version of the weights. Those that are requested ahead
-    are collected by a thread, with a copy of the weights, while the learner learns.
+    Each rollout covers all the workers, and is made by one version of the weights. Rollouts that
+    are requested ahead are collected by a thread, with a copy of the weights.
 
     Args:
         pool: as for `WorkerPool`.
         seeds: of each worker's environments.
         steps: of each environment, per rollout.
-        has_opponents: whether they may play some of the agents, with weights of earlier selves.
+        has_opponents: whether the workers play opponents, and so need the weights for their pools.
     """
 
     def __init__(
@@ -85,9 +85,7 @@ class InferencePool(WorkerPool):
 
     def __post_init__(self) -> None:
         self._acting, spec = deepcopy(self.policy).requires_grad_(False), self.policy.env_spec
-        if self._has_opponents:
-            groups = {name: replace(own, takes_turns=True) for name, own in spec.groups.items()}
-            spec = replace(spec, groups=groups)
+        spec = with_turns(spec) if self._has_opponents else spec
         device = self._acting.device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._halves: list[_Half] = []
@@ -96,41 +94,61 @@ class InferencePool(WorkerPool):
         for numbers in filter(None, (range(middle), range(middle, self.count))):
             ends = [0, *accumulate(len(self._seeds[number]) for number in numbers)]
             shape, seed = EnvShape(spec, ends[-1]), self._seeds[numbers[0]][0]
-            runner = PolicyRunner(self._acting, shape, seed, False, compile=self._compile)
-            self._halves.append(half := _Half(runner, shape, self._acting, numbers))
-            self._places += [Place(half.shown, half.answers, slice(*x)) for x in pairwise(ends)]
+            actor = Actor(self._acting, shape, seed, False, compile=self._compile)
+            self._halves.append(half := _Half(actor, shape, self._acting, numbers))
+            self._places += [Place(half.inputs, half.answers, slice(*x)) for x in pairwise(ends)]
         for arrays in self._pinned:
             arrays.pin()
         super().__post_init__()
+        self.actors = [half.actor for half in self._halves]
 
     def start_options(self, number: int) -> dict[str, Any]:
         return {"place": self._places[number]}
 
     def apply(self, call: Any) -> None:
-        # In its turn, so that it does not reach a rollout which was requested before it.
+        # Queued, so that the call does not affect a rollout that was requested before it.
         self._thread.submit(super().apply, call)
 
-    def collect(self, version: int, max_lag: int, freely: bool = False) -> list[tuple[int, Any]]:
+    def collect(
+        self, version: int, max_lag: int, asynchronous: bool = False
+    ) -> list[tuple[int, Any]]:
+        self._require_open()
         weights = {name: each.clone() for name, each in self.policy.state_dict().items()}
-        # torch's compiler and CUDA graphs do not bear a second thread.
+        # torch's compiler and CUDA graphs do not work from a second thread.
         if self._compile:
-            self._thread.submit(lambda: None).result()
+            self._finish_requests()
             return [(0, self._rollout(weights, version))]
         while len(self._requested) <= max_lag:
             self._requested.append(self._thread.submit(self._rollout_beside, weights, version))
         return [(0, self._requested.popleft().result())]
 
+    def next_batches(self) -> list[TensorDict]:
+        self._finish_requests()
+        arrays, batches, _ = self._exchange(self.policy.state_dict(), "invoke", "next")
+        start = 0
+        for batch in batches:
+            rows, start = slice(start, start + len(batch)), start + len(batch)
+            for name in self.policy.networks:
+                records = {k: x[rows] for k, x in arrays[name].items() if k not in batch[name]}
+                batch[name].update(move(records, CPU))
+        return batches
+
+    def invoke(self, number: int, method: str, *arguments: Any) -> Any:
+        self._finish_requests()
+        return super().invoke(number, method, *arguments)
+
     def map(self, job: Job, policy: Policy, shares: Sequence[tuple]) -> list[Any]:
-        for rollout in self._requested:
-            rollout.result()
+        self._finish_requests()
         return super().map(job, policy, shares)
 
     def close(self) -> None:
+        if self.closed:
+            return
         self._closing = True
         self._thread.shutdown(cancel_futures=True)
         for worker in self._workers:
-            # One that waits for actions then gives up its rollout.
-            _process(worker).line.close()
+            # A worker that is waiting for actions then gives up its rollout.
+            _process(worker).action_pipe.close()
         super().close()
         for arrays in self._pinned:
             arrays.unpin()
@@ -142,10 +160,17 @@ class InferencePool(WorkerPool):
     @property
     def _pinned(self) -> list[SharedArrays]:
         halves = self._halves if self._acting.device.type == "cuda" else []
-        return [arrays for half in halves for arrays in (half.shown, half.answers)]
+        return [arrays for half in halves for arrays in (half.inputs, half.answers)]
+
+    def _finish_requests(self) -> None:
+        """Wait for the thread, so that only one thread talks to the workers."""
+        self._require_open()
+        self._thread.submit(lambda: None).result()
+        for rollout in self._requested:
+            rollout.result()
 
     def _rollout_beside(self, weights: dict[str, Tensor], version: int) -> Rollout:
-        """On a stream of its own, or every step would wait for what the learner has queued."""
+        """Collect on a separate CUDA stream, so that no step waits for the learner's work."""
         if self._stream is None:
             return self._rollout(weights, version)
         learners = torch.cuda.current_stream(self._acting.device)
@@ -155,26 +180,35 @@ class InferencePool(WorkerPool):
         learners.wait_stream(self._stream)
         for tensor in tensors_in([[x.steps, x.global_obs] for x in rollout.groups.values()]):
             if not tensor.is_cpu:
-                # Or its memory could be written to here while the learner still reads it.
+                # Otherwise this stream could reuse the memory while the learner still reads it.
                 tensor.record_stream(learners)
         return rollout
 
-    @torch.no_grad()
     def _rollout(self, weights: dict[str, Tensor], version: int) -> Rollout:
-        """If a worker fails, all the others' steps are dropped too, and they collect anew."""
+        for actor in self.actors:
+            actor.noise_correlation = self._correlation.after(version)
+        return self._packed(*self._exchange(weights, "collect", version), version)
+
+    @torch.no_grad()
+    def _exchange(
+        self, weights: dict[str, Tensor], method: str, argument: Any
+    ) -> tuple[Tree, list[Any], list[Any]]:
+        """Act for the workers through a call that takes one rollout's steps.
+
+        If a worker fails, the others' answers are dropped, and all start again. Returns the arrays
+        on the device, each worker's answer, and the dropped answers.
+        """
         self._acting.load_state_dict(weights)
-        for half in self._halves:
-            half.runner.noise_correlation = self._correlation.after(version)
         theirs = self._share(self._acting) if self._has_opponents else None
-        dropped: list[Steps] = []
+        dropped: list[Any] = []
         while True:
             for worker in self._workers:
-                worker.request_rollouts(1, theirs, version)
+                worker.request(1, method, theirs, argument)
             arrays, serving = self._serve()
             done = [worker for worker in serving if worker.settles(worker.requests[0])]
             parts = [worker.result(worker.requests.popleft()) for worker in done]
             if len(parts) == self.count:
-                return self._packed(arrays, parts, dropped, version)
+                return arrays, parts, dropped
             dropped += parts
 
     def _serve(self) -> tuple[Tree, list[Supervisor]]:
@@ -184,7 +218,7 @@ class InferencePool(WorkerPool):
             for half, taken in zip(self._halves, steps, strict=True):
                 for worker in [each for each in serving if each.number in half.numbers]:
                     while not self._hears(worker):
-                        # Its successor starts the rollout again, which at first is no loss.
+                        # The replacement starts the rollout again, so it can join only at step 0.
                         if step:
                             serving.remove(worker)
                             break
@@ -194,15 +228,15 @@ class InferencePool(WorkerPool):
         return map_tensors(lambda *halves: torch.cat(halves), *map(stacked, steps)), serving
 
     def _hears(self, worker: Supervisor) -> bool:
-        """Wait until it asks for actions; or return False once it has been replaced."""
-        line = _process(worker).line
+        """Wait until the worker asks for actions. Returns False if it has been replaced."""
+        pipe = _process(worker).action_pipe
         try:
-            while not line.poll(_SECONDS_BETWEEN_LOOKS):
+            while not pipe.poll(_SECONDS_BETWEEN_LOOKS):
                 if self._closing:
                     raise WorkersLost("The run has ended.")
-                if not worker.outlasts(_SECONDS_BETWEEN_LOOKS):
+                if not worker.survives_wait(_SECONDS_BETWEEN_LOOKS):
                     return False
-            line.recv_bytes()
+            pipe.recv_bytes()
         except (EOFError, OSError):
             return worker.settles(worker.requests[0])
         if self._closing:
@@ -213,18 +247,19 @@ class InferencePool(WorkerPool):
         self, whole: Tree, parts: list[Steps], dropped: list[Steps], version: int
     ) -> Rollout:
         device = self._acting.device
-        flags, last = (_joined([getattr(x, key) for x in parts]) for key in ("flags", "last"))
+        flags = _joined([part.flags for part in parts])
+        final = _joined([part.final_observation for part in parts])
         closes = torch.from_numpy(np.concatenate([part.closes for part in parts]))
-        places, last = move((closes.flatten().nonzero()[:, 0], last), device)
+        places, final = move((closes.flatten().nonzero()[:, 0], final), device)
 
         def spread(rows: Tensor, like: Tensor) -> Tensor:
-            """The other steps' next observations are never read."""
+            """Put final observations at their steps. The other steps' are never read."""
             nothing = like.new_zeros(closes.numel(), *like.shape[2:])
             return nothing.index_copy_(0, places, rows.to(like.dtype)).view_as(like)
 
-        update(flags["next"], map_tensors(spread, last, whole))
+        update(flags["next"], map_tensors(spread, final, whole))
         update(flags, whole)
-        spec = self._spec_of(flags)
+        spec = with_turns(self._acting.env_spec, flags)
         steps = as_tensordict(flags, spec, closes.shape)
         each = zip(parts, self._seeds, strict=True)
         restarted = torch.tensor([part.is_new or bool(dropped) for part, own in each for _ in own])
@@ -236,12 +271,6 @@ class InferencePool(WorkerPool):
         episodes = [TensorDict(x.episodes, len(x.episodes["return"])) for x in [*dropped, *parts]]
         times = min(part.began_at for part in parts), max(part.ended_at for part in parts)
         return Rollout(groups, join_episodes(episodes), steps.numel(), *times, restarted)
-
-    def _spec_of(self, steps: Tree) -> EnvSpec:
-        spec = self._acting.env_spec
-        turns = {name: "active_mask" in steps[name] for name in spec.groups}
-        groups = {name: replace(own, takes_turns=turns[name]) for name, own in spec.groups.items()}
-        return replace(spec, groups=groups)
 
 
 def _process(worker: Supervisor) -> WorkerProcess:

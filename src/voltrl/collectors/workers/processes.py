@@ -1,6 +1,6 @@
 """Workers as processes on this machine.
 
-Not under `ProcessPoolExecutor`, which waits for ever if its worker dies in mid-answer.
+`ProcessPoolExecutor` is not used, because it waits for ever if its worker dies in mid-answer.
 """
 
 import multiprocessing
@@ -26,13 +26,13 @@ class WorkerProcess(WorkerHandle):
     def __init__(self) -> None:
         context = launching.worker_context()
         self._pipe, theirs = context.Pipe()
-        self.line, their_line = context.Pipe()
-        """On this, a worker that only steps asks for actions. A call would take too long."""
-        self._process = context.Process(target=_serve, args=(theirs, their_line))
+        self.action_pipe, their_action_pipe = context.Pipe()
+        """The pipe on which a worker that only steps asks for actions. A call would be too slow."""
+        self._process = context.Process(target=_serve, args=(theirs, their_action_pipe))
         with launching.blocking_stop_signals(), launching.hiding_an_unguarded_script():
             self._process.start()
         theirs.close()
-        their_line.close()
+        their_action_pipe.close()
         self._sending, self._receiving = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._started = self._sending.submit(self._handshake, dict(os.environ))
 
@@ -41,9 +41,9 @@ class WorkerProcess(WorkerHandle):
         return self._receiving.submit(self._answer, sent)
 
     def wake(self) -> None:
-        # If it has died, that shows when it is next waited for.
+        """Tell the worker that its actions are ready. Its death shows at the next wait."""
         with suppress(OSError):
-            self.line.send_bytes(b"")
+            self.action_pipe.send_bytes(b"")
 
     def kill(self) -> None:
         self._process.kill()
@@ -51,10 +51,11 @@ class WorkerProcess(WorkerHandle):
         for threads in (self._sending, self._receiving):
             threads.shutdown(cancel_futures=True)
         self._pipe.close()
-        self.line.close()
+        self.action_pipe.close()
 
     def _handshake(self, variables: dict[str, str]) -> None:
-        """On Windows, the pipe stays open if the process dies before it has taken its end."""
+        """Wait for the process to start, and send it the environment variables."""
+        # On Windows, the pipe stays open if the process dies before it has taken its end.
         if self._pipe not in wait([self._pipe, self._process.sentinel]):
             raise EOFError
         self._pipe.recv()
@@ -77,25 +78,25 @@ class WorkerProcess(WorkerHandle):
             raise ChildProcessError(f"its process ended {how}") from error
 
 
-def _serve(pipe: Connection, line: Connection) -> None:
+def _serve(pipe: Connection, action_pipe: Connection) -> None:
     learner = multiprocessing.parent_process()
     assert learner is not None
     launching.leave_signals_to(learner)
     launching.end_with(learner)
-    for each in (pipe, line) if hasattr(os, "register_at_fork") else ():
-        # A child of the environment's would otherwise hold the pipe, and hide this one's death.
+    for each in (pipe, action_pipe) if hasattr(os, "register_at_fork") else ():
+        # A simulator's child process would otherwise hold the pipe, and hide this worker's death.
         os.set_inheritable(each.fileno(), False)
         os.register_at_fork(after_in_child=each.close)
     with suppress(EOFError, ConnectionError):
         pipe.send(None)
         os.environ.update(pipe.recv())
-        worker = RolloutWorker(line)
+        worker = RolloutWorker(action_pipe)
         while True:
             pipe.send(_in_few_blocks(worker.call(*pipe.recv())))
 
 
 def _in_few_blocks(answer: Any) -> Any:
-    """Tensors travel in shared memory, and each block of it costs a handshake."""
+    """Consolidate a rollout's tensors, since each block of shared memory costs a handshake."""
     for trajectories in answer.groups.values() if isinstance(answer, Rollout) else ():
         trajectories.steps = trajectories.steps.consolidate(share_memory=True)
     return answer

@@ -19,34 +19,38 @@ from voltrl.utils.machine import reuse_freed_memory
 CollectorFactory = Callable[..., Collector]
 Weights = dict[str, np.ndarray]
 Job = Callable[..., Iterator[Any]]
-"""Takes the policy, the worker's own dict and its share. Yields None until it has the result."""
+"""Takes the policy, the worker's resources and its share. Yields None until it has the result."""
 
 _STANDARD_ERROR = 2
 _SECONDS_PER_TURN = 1.0
 
 
 class Failure(NamedTuple):
-    """Text, since an exception of the user's own may not survive pickling."""
+    """A worker's exception as text, since a user's exception may not survive pickling."""
 
     text: str
     is_setup_error: bool = False
 
 
 class RolloutWorker:
-    """Answers one call at a time."""
+    """Holds one `Collector`, and answers the learner's calls one at a time.
 
-    def __init__(self, line: Any = None) -> None:
-        self._line = line
-        # Searching the libraries' objects for garbage would copy the memory that workers share.
+    Args:
+        pipe: the connection on which a `SteppingCollector` asks the learner for actions.
+    """
+
+    def __init__(self, pipe: Any = None) -> None:
+        self._pipe = pipe
+        # Garbage collection of the libraries' objects would copy the memory that workers share.
         gc.freeze()
         faulthandler.enable(_STANDARD_ERROR)
         torch.set_num_threads(1)
         reuse_freed_memory()
-        self._kept: dict[str, Any] = {}
+        self._resources: dict[str, Any] = {}
         self._job: Iterator[Any] | None = None
 
     def call(self, method: str, timeout: float, *arguments: Any) -> Any:
-        """The method's result or `Failure`. One that is stuck says where, before it is given up."""
+        """The method's result, or a `Failure`. A call near its timeout prints its stack."""
         faulthandler.dump_traceback_later(0.9 * timeout, file=_STANDARD_ERROR)
         try:
             return getattr(self, method)(*arguments)
@@ -57,25 +61,28 @@ class RolloutWorker:
         finally:
             faulthandler.cancel_dump_traceback_later()
 
-    def start(self, factory: Shipped, policy: dict[str, Any], options: dict[str, Any]) -> None:
+    def start(self, factory: Shipped, policy: dict[str, Any], options: dict[str, Any]) -> int:
+        """Make the collector. Returns the steps of each environment in one rollout."""
         make: CollectorFactory = factory.open()
         acting = blank_cpu_policy(policy).round_for_acting()
-        self._collector = self._kept["collector"] = make(
-            acting, **(options and options | {"line": self._line})
-        )
+        options = options and options | {"pipe": self._pipe}
+        self._collector = self._resources["collector"] = make(acting, **options)
+        return self._collector.steps
 
-    def collect(self, weights: Weights | None, version: int, calls: Shipped | None) -> Any:
-        if weights is not None:
-            self._load(weights)
-        if calls is not None:
-            self._collector.apply(calls.open())
+    def collect(self, calls: Shipped | None, weights: Weights | None, version: int) -> Any:
+        self._prepare(calls, weights)
         return self._collector.collect(version)
 
+    def invoke(self, calls: Shipped | None, weights: Weights | None, name: str, *given: Any) -> Any:
+        """Call a method of the TorchRL collector."""
+        self._prepare(calls, weights)
+        return getattr(self._collector.torchrl_collector, name)(*given)
+
     def work_on(self, weights: Weights, job: Job, share: tuple) -> Any:
-        """Begin the job or go on with it, for so short a time that it is not taken for a hang."""
+        """Run the job for about a second, so that a long job is not taken for a hang."""
         if self._job is None:
-            self._load(weights)
-            self._job = job(self._collector.policy, self._kept, *share)
+            self._prepare(None, weights)
+            self._job = job(self._collector.policy, self._resources, *share)
         until = time.monotonic() + _SECONDS_PER_TURN
         while (result := next(self._job)) is None:
             if time.monotonic() > until:
@@ -84,9 +91,12 @@ class RolloutWorker:
         return result
 
     def stop(self) -> None:
-        for resource in self._kept.values():
+        for resource in self._resources.values():
             resource.close()
 
-    def _load(self, weights: Weights) -> None:
-        # Copied, since Ray's arrays are read-only.
-        self._collector.policy.load_state_dict({k: torch.tensor(v) for k, v in weights.items()})
+    def _prepare(self, calls: Shipped | None, weights: Weights | None) -> None:
+        if weights is not None:
+            # Copied, since Ray's arrays are read-only.
+            self._collector.policy.load_state_dict({k: torch.tensor(v) for k, v in weights.items()})
+        if calls is not None:
+            self._collector.apply(calls.open())

@@ -3,8 +3,10 @@ import pytest
 import torch
 from harness import fresh_policy, tiny
 from tiny_games import ChaosSettings
+from torchrl.collectors import Collector
 
-from voltrl.collectors.direct import DictCollector, DirectCollector
+from voltrl.collectors.direct import DirectCollector
+from voltrl.collectors.supplied import LoggedActor
 from voltrl.envs.making import make_env
 from voltrl.policies.actor import Actor, NoiseCorrelation
 from voltrl.settings import GymSettings
@@ -42,14 +44,10 @@ def rollout(settings, policy, steps, deterministic, by_torchrl=False, correlatio
     env.use_global_state(central=False)
     actor = Actor(policy, env, 0, deterministic)
     actor.noise_correlation = correlation
-
-    def player(step):
-        return actor(step)
-
-    player.out_keys = actor.out_keys
-    collector = DirectCollector(env, player if by_torchrl else actor, steps)
-    assert isinstance(collector, DictCollector) != by_torchrl
-    return collector.rollout(), actor
+    if not by_torchrl:
+        return DirectCollector(env, actor, steps).next(), actor
+    module = LoggedActor(actor, env)
+    return Collector(env, module, frames_per_batch=4 * steps, use_buffers=False).next(), actor
 
 
 @pytest.mark.parametrize(("settings", "options"), SMALL + OTHERS)
@@ -58,8 +56,8 @@ def test_a_rollout_is_what_torchrls_collector_gives(settings, options):
     ours, actor = rollout(settings, policy, 12, True)
     theirs, _ = rollout(settings, policy, 12, True, by_torchrl=True)
     torch.testing.assert_close(ours.to_dict(), theirs.to_dict(), atol=2e-4, rtol=1e-4)
-    with torch.no_grad():
-        assert bool(actor.small_mlps(1)) == ((settings, options) in SMALL)
+    assert ours.names == theirs.names
+    assert actor.can_use_numpy == ((settings, options) in SMALL)
 
 
 def test_actions_are_drawn_as_often_as_the_policy_says():

@@ -38,6 +38,10 @@ class Trajectories:
     """`shared` and `state`, stored once in a table that each step's `state_index` points into.
     Without the table, steps hold their own.
     """
+    terminal_obs: TensorDict | None = None
+    """The `observation`, `shared` and `state` that each terminated decision led to, in the order
+    of `steps`; or None. No value is learned from them, and they may hold anything, even NaN.
+    """
 
     def observations(self) -> dict[str, Any]:
         """What a network is shown: flat rows, agent after agent, and the global table."""
@@ -46,7 +50,7 @@ class Trajectories:
         return {**rows, **({} if self.global_obs is None else self.global_obs)}
 
     def to(self, device: torch.device) -> "Trajectories":
-        whole = (self.steps, self.global_obs)
+        whole = (self.steps, self.global_obs, self.terminal_obs)
         if device == CPU == device_of(whole):
             return Trajectories(*whole)
         return Trajectories(*map_tensors(lambda tensor: to_device(tensor, device), whole))
@@ -66,7 +70,8 @@ def join(parts: list[Trajectories]) -> Trajectories:
             rows["valid"][:, own:] = rows["filled"][:, own:] = False
         padded.append(rows)
     tables = [part.global_obs for part in parts if part.global_obs is not None]
-    return Trajectories(torch.cat(padded), torch.cat(tables) if tables else None)
+    terminal = [part.terminal_obs for part in parts if part.terminal_obs is not None]
+    return Trajectories(*(torch.cat(each) if each else None for each in (padded, tables, terminal)))
 
 
 class TrajectoryBuilder:
@@ -131,10 +136,11 @@ class TrajectoryBuilder:
         for key, ends in {"terminated": terminated, "truncated": truncated}.items():
             rows[key] = credit(ends.long()) > 0
         rows.update({"reward": reward, "valid": valid, "filled": source >= 0})
+        terminal_obs = self._terminal_obs(rollout, (terminated & pending)[:, 1:])
         if tables is None:
-            return Trajectories(rows)
+            return Trajectories(rows, None, terminal_obs)
         used, rows["state_index"] = rows["state_index"].unique(return_inverse=True)
-        return Trajectories(rows, take_rows(tables, used))
+        return Trajectories(rows, take_rows(tables, used), terminal_obs)
 
     def forget(self, slots: Tensor) -> None:
         """Drop what is held for the flagged slots, whose episodes will never go on."""
@@ -189,13 +195,28 @@ class TrajectoryBuilder:
         steps["filled"][:, count:] = goes_on.view(-1, 1)
         slot = torch.arange(shape[0], device=goes_on.device)[:, None].expand(shape)
         steps |= {"version": torch.full_like(slot, version), "agent": slot % agents}
+        terminal_obs = self._terminal_obs(rollout, _by_slot(terminated))
         if not self._global_keys:
-            return Trajectories(TensorDict(steps, shape))
+            return Trajectories(TensorDict(steps, shape), None, terminal_obs)
         env, time = slot // agents, torch.arange(shape[1], device=slot.device)
         index = torch.where(time < count, env * count + time, envs * count + env)
         steps["state_index"] = index * steps["filled"]
         now, last = (td.select(*self._global_keys) for td in (rollout, rollout["next"]))
-        return Trajectories(TensorDict(steps, shape), cat_rows([now.reshape(-1), last[:, -1]]))
+        tables = cat_rows([now.reshape(-1), last[:, -1]])
+        return Trajectories(TensorDict(steps, shape), tables, terminal_obs)
+
+    def _terminal_obs(self, rollout: TensorDict, ends: Tensor) -> TensorDict | None:
+        """What was shown after the flagged steps of [slots, steps]."""
+        if not ends.any():
+            return None
+        after, (slot, step) = rollout["next"], ends.nonzero(as_tuple=True)
+        _, steps, agents = after[self._name].shape
+        places = slot // agents * steps + step
+        own = after[self._name].select("observation").flatten(0, 2)
+        shown = take_rows(own, places * agents + slot % agents)
+        if self._global_keys:
+            shown.update(take_rows(after.select(*self._global_keys).reshape(-1), places))
+        return shown
 
     def _timeline(self, rollout: TensorDict) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Who acts, is terminated, gets a closing observation, is paid: [slots, 1 + steps]."""

@@ -4,16 +4,14 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from voltrl.collectors.workers.pool import Backend, WorkerHandle
 from voltrl.collectors.workers.worker import RolloutWorker, Weights
 from voltrl.utils.errors import SetupError, missing_extra
+from voltrl.utils.workarounds import ray_on_loopback
 
 try:
     import ray
@@ -26,32 +24,13 @@ _SECONDS_TO_BE_PLACED = 1
 _SECONDS_BETWEEN_LOOKS = 1.0
 
 
-@contextmanager
-def keeping_to_this_machine() -> Iterator[None]:
-    """For starting a Ray that listens on loopback alone, and calls nobody."""
-    quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    with (
-        patch.dict(os.environ, quiet),
-        # The same variable, as this process read it on import. Ray's default is every interface.
-        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        # With the dashboard and the statistics off, this process's only act is to ask three
-        # clouds' metadata services where it is running. Ray has no setting against that.
-        patch("ray._private.node.Node.start_api_server", _no_api_server),
-    ):
-        yield
-
-
-def _no_api_server(node: Any, **_: Any) -> None:
-    node._webui_url = ""
-
-
 class Cluster(Backend):
-    """The Ray that the caller has joined; or that at `address`; or a new one with so many cores."""
+    """Uses the Ray that the caller has joined, or the one at `address`, or starts a local one."""
 
     def __init__(self, address: str | None, cores: int) -> None:
         self._own = not ray.is_initialized()
         if self._own and address in (None, "local"):
-            with keeping_to_this_machine():
+            with ray_on_loopback():
                 ray.init(
                     "local",
                     num_cpus=cores,
@@ -82,7 +61,7 @@ class Cluster(Backend):
 
 
 class RayWorker(WorkerHandle):
-    """It shares a core with other workers until the `core` that it has asked for is `placed`."""
+    """A Ray actor. It shares a core with other workers until its own `core` has been `placed`."""
 
     def __init__(self, core: PlacementGroup, placed: bool) -> None:
         self._core: PlacementGroup | None = core
@@ -113,7 +92,7 @@ class RayWorker(WorkerHandle):
 @ray.remote
 class _Actor(RolloutWorker):
     def __init__(self, import_paths: list[str], folder: Path) -> None:
-        """The user's modules and files are found where the learner finds them."""
+        """Take the learner's import paths and folder, to find the user's modules and files."""
         sys.path += [entry for entry in import_paths if entry not in sys.path]
         if folder.is_dir():
             os.chdir(folder)

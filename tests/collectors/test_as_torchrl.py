@@ -25,7 +25,14 @@ from voltrl.collectors.workers.shipping import Shipped
 from voltrl.collectors.workers.stepper import SteppingCollector
 from voltrl.envs.making import make_env
 from voltrl.policies.actor import NoiseCorrelation
-from voltrl.settings import GymSettings, PettingZooSettings, SetupError, WorkerSettings
+from voltrl.policies.policy import Policy
+from voltrl.settings import (
+    GymSettings,
+    PettingZooSettings,
+    PolicySettings,
+    SetupError,
+    WorkerSettings,
+)
 
 CARTPOLE = GymSettings("CartPole-v1", max_episode_steps=7)
 TICTACTOE = PettingZooSettings("pettingzoo.classic.tictactoe_v3", opponents=["pool", "random"])
@@ -134,15 +141,17 @@ def test_environments_that_take_no_new_seed_say_so():
         (RelaySettings(), GRU | {"critic": "central"}, {}),
         (parallel("Unlike"), {"critic": "central", "layer_norm": True}, {}),
         (TICTACTOE, {}, {}),
-        (GymSettings("tiny_tensors:Pointing", 4, kwargs={"final": False}), GRU, {}),
+        (GymSettings("tiny_tensors:Lab", 4), GRU, {}),
     ],
 )
 def test_torchrls_collector_gives_the_trajectories_that_ours_does(env, policy, options):
-    policy, found = fresh_policy(env, **policy), []
+    with closing(make_env(env, range(4))) as made:
+        policy, found = Policy(made.env_spec, PolicySettings(**policy)), []
     for steps, collector in [(5, None), (99, torchrls())]:
         source = RolloutCollector(env, range(4), steps, policy, collector=collector, **options)
-        assert source.steps == 5
-        found.append([source.collect(version) for version in range(4)])
+        with closing(source):
+            assert source.steps == 5
+            found.append([source.collect(version) for version in range(4)])
     assert type(source.torchrl_collector) is Collector
     for ours, theirs in zip(*found, strict=True):
         assert_equal(ours.episodes, theirs.episodes)
@@ -184,7 +193,7 @@ def around(wrap):
     return lambda env, policy: Collector(env, wrap(policy), frames_per_batch=20)
 
 
-@pytest.mark.filterwarnings("ignore:split_trajs")
+@pytest.mark.filterwarnings("ignore:split_trajs", "ignore:SharedMemWeightSyncScheme")
 @pytest.mark.parametrize(
     ("collector", "said"),
     [

@@ -47,7 +47,8 @@ def rollout(settings, policy, steps, deterministic, by_torchrl=False, correlatio
     if not by_torchrl:
         return DirectCollector(env, actor, steps).next(), actor
     module = LoggedActor(actor, env)
-    return Collector(env, module, frames_per_batch=4 * steps, use_buffers=False).next(), actor
+    options = {"use_buffers": False, "auto_register_policy_transforms": False}
+    return Collector(env, module, frames_per_batch=4 * steps, **options).next(), actor
 
 
 @pytest.mark.parametrize(("settings", "options"), SMALL + OTHERS)

@@ -4,7 +4,9 @@ Learning is right only if a batch holds the policy's own decisions in consecutiv
 given environments. So the policy logs each of its calls, and every batch is compared with that log.
 """
 
+import warnings
 from collections.abc import Callable
+from pickle import PicklingError
 from typing import Any, NoReturn
 
 import torch
@@ -139,7 +141,7 @@ class SuppliedCollector:
         # TorchRL calls the policy once to see what it writes, which must leave no trace.
         actors = [x for x in (self._actor, self._actor.teacher) if isinstance(x, Actor)]
         states = [actor.state_dict() for actor in actors]
-        collector = self._make(self._env, self._module)
+        collector = self._made()
         for actor, state in zip(actors, states, strict=True):
             actor.load_state_dict(state)
         self._module.calls = 0
@@ -155,6 +157,18 @@ class SuppliedCollector:
             raise
         self.collector, self._batches = collector, iter(collector)
 
+    def _made(self) -> Any:
+        with warnings.catch_warnings():
+            # TorchRL advises an InitTracker for every module. The actor reads `reset_rnn` instead.
+            warnings.filterwarnings("ignore", r".*required by the policy \(InitTracker\)")
+            try:
+                return self._make(self._env, self._module)
+            except (AttributeError, TypeError, PicklingError) as error:
+                # A collector with workers may fail to send the environments before the policy.
+                if "pickle" in str(error):
+                    raise SetupError(_NO_COPY) from error
+                raise
+
     def _steps_per_batch(self, collector: Any) -> int:
         """The length of a rollout. Settings that are known to spoil training are refused here."""
         if hasattr(collector, "num_workers"):
@@ -163,8 +177,8 @@ class SuppliedCollector:
             raise SetupError(
                 "collector= must step the very environment that the function is given, since "
                 "evaluation and the saved policy use that one. Give transforms to the DataModule "
-                "in its TorchRL environment, and set env.max_episode_steps in place of "
-                "max_frames_per_traj."
+                "in its TorchRL environment, leave out auto_register_policy_transforms, and set "
+                "env.max_episode_steps in place of max_frames_per_traj."
             )
         if getattr(collector, "init_random_frames", None):
             raise SetupError(f"collector= takes random actions at first. {_NO_RANDOM_FRAMES}")

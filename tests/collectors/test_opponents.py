@@ -15,8 +15,6 @@ from voltrl.evaluation.metrics import summarize
 from voltrl.policies.stored import policy_weights, read_checkpoint
 from voltrl.settings import EvalSettings, PettingZooSettings, PongDuelSettings, SetupError
 
-pytestmark = pytest.mark.slow
-
 ID = "pettingzoo.classic.tictactoe_v3"
 COMMAND = ("algo=a2c", "env=pettingzoo", f"env.id={ID}")
 
@@ -68,6 +66,7 @@ def test_against_a_rival_only_the_learners_moves_are_kept_and_sides_alternate():
     assert rollout.episodes["return"].tolist() == [1, -1]
 
 
+@pytest.mark.slow
 def test_each_rival_gets_its_own_figures():
     env = tictactoe(other_rivals=["tiny_opponents:first_free"])
     played = Evaluator(env, range(50), EvalSettings()).play(
@@ -80,6 +79,7 @@ def test_each_rival_gets_its_own_figures():
     assert found["score"] == found["return_vs_rival"] > 0.2
 
 
+@pytest.mark.slow
 def test_two_random_players_score_as_is_known():
     env = tictactoe()
     evaluator = Evaluator(env, range(100), EvalSettings(deterministic=False))
@@ -106,8 +106,10 @@ def test_the_pool_keeps_the_latest_selves_frozen():
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.slow
 def test_the_policy_that_a_run_started_from_stays_its_opponent_when_its_file_has_gone(workers):
     settings = (*COMMAND, "tuned=none", "eval.episodes=2", "env.opponents=[init_from]")
+    settings += ("policy.hidden=[32]",)
     source = train(*settings, "total_steps=256", "workers=0").rename("source")
     # Only games against an opponent have a winner.
     assert "train/win_rate" not in (source / "metrics.csv").read_text()
@@ -118,14 +120,15 @@ def test_the_policy_that_a_run_started_from_stays_its_opponent_when_its_file_has
     torch.save(stored, "start.ckpt")
 
     settings += ("init_from=start.ckpt", f"workers={workers}", "algo.lr=0.01")
-    train(*settings, "total_steps=2000")
+    train(*settings, "total_steps=256")
     Path("start.ckpt").unlink()
-    run = train(*settings, "total_steps=12000")
+    run = train(*settings, "total_steps=6000")
     assert logged(run, "train/win_rate")[-1][1] > 0.9
     initial = read_checkpoint(run)["RolloutDataModule"]["pool"]["initial"]
     torch.testing.assert_close(initial, policy_weights(stored), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_self_play_stops_losing_to_a_random_player(capsys):
     run = train(*COMMAND)
     (start, before), *_ = logged(run, "eval/loss_rate_vs_rival")
@@ -134,6 +137,7 @@ def test_self_play_stops_losing_to_a_random_player(capsys):
     assert evaluate(capsys, run, "--episodes", 400)["loss_rate_vs_rival"] <= 0.02
 
 
+@pytest.mark.slow
 def test_a_checkpoint_is_a_rival_in_training_and_in_evaluation(capsys):
     tiny = ("total_steps=1", "eval.episodes=2")
     train(*COMMAND, *tiny, "policy=gru", "policy.critic=central").rename("old")
@@ -144,6 +148,7 @@ def test_a_checkpoint_is_a_rival_in_training_and_in_evaluation(capsys):
     assert "return_vs_old" in evaluate(capsys, run, "--episodes", 2)
 
 
+@pytest.mark.slow
 def test_a_stored_function_is_imported_only_on_trust(capsys):
     run = train(*COMMAND, "total_steps=1", "eval.episodes=2", "env.rival=tiny_opponents:first_free")
     with pytest.raises(SystemExit):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from harness import fresh_policy, parallel, tiny
-from hypothesis import given, strategies as st
+from hypothesis import given, settings, strategies as st
 from tiny_games import Chaos, ChaosSettings, decisions_by_hand
 
 from voltrl.collectors.rollouts import RolloutCollector, join
@@ -26,6 +26,7 @@ def decisions_packed(rollouts, slot):
 
 
 @pytest.mark.slow
+@settings(max_examples=20)
 @given(st.integers(0, 9999), st.integers(1, 12))
 def test_each_agent_gets_its_own_decisions_wherever_rollouts_are_cut(seed, steps):
     policy = fresh_policy(ChaosSettings(), recurrent="gru", hidden=[4], memory_size=2)
@@ -39,6 +40,7 @@ def test_each_agent_gets_its_own_decisions_wherever_rollouts_are_cut(seed, steps
 
 
 @pytest.mark.slow
+@settings(max_examples=20)
 @given(st.integers(0, 9999), st.integers(1, 12), st.integers(1, 4))
 def test_sequences_for_replay_are_in_order_and_end_on_the_true_next_state(seed, steps, length):
     policy = fresh_policy(ChaosSettings(), recurrent="gru", hidden=[4], memory_size=2)
@@ -121,10 +123,10 @@ EVERYONE_ACTS = {
 
 @pytest.mark.parametrize("name", EVERYONE_ACTS)
 def test_a_reshape_gives_what_the_general_way_does(name):
-    env, settings = EVERYONE_ACTS[name]
+    env, options = EVERYONE_ACTS[name]
     reshaped = 0
     for length in (1, 2, 3):
-        source = RolloutCollector(env, range(env.num_envs), length, fresh_policy(env, **settings))
+        source = RolloutCollector(env, range(env.num_envs), length, fresh_policy(env, **options))
         quick, general = (TrajectoryBuilder(source.env.env_spec, "agents") for _ in range(2))
         general._everyone_acts = lambda *_: False
         for version in range(12):

@@ -26,11 +26,11 @@ def accident_after(rollouts):
     [
         ("raise", "in go_wrong\n    raise ZeroDivisionError"),
         ("SIGKILL", "ended on SIGKILL"),
-        ("SIGSTOP", "no answer within worker.timeout=6"),
+        ("SIGSTOP", "no answer within worker.timeout=3"),
     ],
 )
 def test_a_worker_that_fails_is_replaced_and_no_rollout_is_smaller(how, said, caplog):
-    data = {"worker": WorkerSettings(timeout=6 if how == "SIGSTOP" else 300)}
+    data = {"worker": WorkerSettings(timeout=3 if how == "SIGSTOP" else 300)}
     options = {"workers": 2, "data": data, "callbacks": [accident_after(1)]}
     run = fit(tiny("Accident", how=how), 8, **options)
     assert said in caplog.text
@@ -45,7 +45,7 @@ def test_one_that_crashes_or_hangs_shows_where():
     settings = ("env=gym", "env.id=tiny_envs:Accident-v0", "env.kwargs.how=crash_or_hang")
     settings += (
         "workers=1",
-        "worker.timeout=6",
+        "worker.timeout=3",
         "eval.episodes=1",
         "total_steps=1024",
         "run_dir=run",

@@ -246,14 +246,14 @@ class DirectCollector(PolicyCollector):
         return super()._finish(steps.exclude("finite").set(TRAJECTORY_IDS, ids[:, :-1].clone()))
 
     def _acting_state(self) -> dict[str, Any]:
-        actor = self._actor and self._actor.state_dict()
-        return {"env_state_dict": self.env.state_dict(), "actor": actor}
+        player = getattr(self._player, "state_dict", dict)()
+        return {"env_state_dict": self.env.state_dict(), "player": player}
 
     def _load_acting_state(self, state: dict[str, Any]) -> None:
         if state["env_state_dict"] is not None:
             self.env.load_state_dict(state["env_state_dict"])
-        if self._actor is not None:
-            self._actor.load_state_dict(state["actor"])
+        if hasattr(self._player, "load_state_dict"):
+            self._player.load_state_dict(state["player"])
         self.reset()
 
 

@@ -1,4 +1,4 @@
-"""Watching rollouts: for the metrics of finished episodes, and for the first NaN or infinity."""
+"""The metrics of the episodes that end in a rollout, and the search for NaN or infinity."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,9 +24,9 @@ class EpisodeStats:
         """The episodes that ended in a rollout [envs, steps], in the order in which they ended.
 
         Returns:
-            Each one's environment; and its `length`, its `return` averaged over the agents that
-            took part, `return/<group>` if there are several groups, the spec's metrics, and
-            `info/<key>`, which is NaN for an episode that lacks it.
+            Each episode's environment, and its metrics. These are `length`, `return` averaged over
+            the agents that took part, `return/<group>` if there are several groups, the spec's
+            metrics, and `info/<key>`, which is NaN for an episode that lacks it.
         """
         done = rollout["next", "done"]
         step, env = done.T.nonzero(as_tuple=True)
@@ -69,7 +69,7 @@ class EpisodeStats:
 
 
 def join_episodes(parts: Sequence[TensorDict]) -> TensorDict:
-    """A metric that some of them lack is NaN there."""
+    """Concatenate the metrics of episodes. A metric is NaN in a part that lacks it."""
     columns = {name: column for part in parts for name, column in part.items()}
     return TensorDict(
         {
@@ -85,7 +85,7 @@ def join_episodes(parts: Sequence[TensorDict]) -> TensorDict:
 def require_finite(
     steps: TensorDict, groups: Iterable[str], seeds: Sequence[int], during: str = "training"
 ) -> None:
-    """Of a rollout [envs, steps]. What nobody reads, such as an absent agent's view, may be NaN."""
+    """Refuse NaN or infinity in a rollout, except in unread entries such as an absent agent's."""
     faults, suspect = [], "finite" not in steps or not steps["finite"].all()
     for later, (name, numbers, read) in enumerate(_arrays(steps, groups)):
         # A sum is far quicker than a search, and is finite only if all its terms are.
@@ -104,7 +104,7 @@ def require_finite(
 
 
 def _arrays(steps: TensorDict, groups: Iterable[str]) -> Iterator[tuple[str, Tensor, Tensor]]:
-    """In the order in which a step gives them, each with its name and where it is read."""
+    """Each array's name, values and mask of read entries, in the order that a step makes them."""
     after, groups = steps["next"], list(groups)
     always = torch.ones_like(after["done"])
     for side in (steps, after):

@@ -1,4 +1,4 @@
-"""Frozen players from their names, and the pool of a policy's earlier selves."""
+"""Opponents and teachers, the pool of a policy's earlier selves, and games against them."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -29,7 +29,7 @@ from voltrl.utils.references import MODEL_FILE
 
 
 def pinned(name: str) -> str:
-    """The name, which from now on stands for the same weights whatever happens to their file."""
+    """A stored player's name with its checkpoint attached, so that its file may later change."""
     if isinstance(name, PinnedPlayer) or not is_stored(name):
         return name
     player, whole = PinnedPlayer(name), read_checkpoint(name)
@@ -39,23 +39,23 @@ def pinned(name: str) -> str:
 
 
 def make_opponent(name: str, game: BatchedEnv, seed: int, deterministic: bool = True) -> Player:
-    """A stored policy takes its likeliest action if `deterministic`. It may import no code."""
+    """The named player. A stored policy is greedy if `deterministic`, and may import no code."""
     if name == "random":
         return random_player(game, seed)
     if is_function(name):
-        return _asking(name, game)
+        return _function_player(name, game)
     if isinstance(stored := pinned(name), PinnedPlayer):
         policy = policy_from(stored.checkpoint)
         policy.env_spec.require_compatible(game.env_spec)
         return Actor(policy.to(game.tensor_device), game, seed, deterministic)
     if ":" in name:
-        # So that a script's file is refused now, and not in mid-rollout.
+        # Run the script once, so that a bad file is refused now and not in mid-rollout.
         game.scripted_actions(name)
     return lambda step: _with_actions(step, game.scripted_actions(name))
 
 
 def make_teacher(name: str | None, game: BatchedEnv, seed: int) -> Player | None:
-    """`auto` is the script of the game's recordings, or else its default opponent if not random."""
+    """The named teacher. `auto` is the game's recordings, or else its default opponent."""
     if game.recorded_script is not None and name != "auto":
         raise SetupError("Recorded episodes are only for behaviour cloning, with teacher=auto.")
     if name == "auto":
@@ -69,7 +69,7 @@ def make_teacher(name: str | None, game: BatchedEnv, seed: int) -> Player | None
 
 
 def evaluation_opponents(settings: GameSettings, game: BatchedEnv) -> dict[str, str]:
-    """By the label of their metrics. `rival`, if there is one, comes first."""
+    """The opponents' names by the labels of their metrics. Any `rival` comes first."""
     main = game.default_opponent if settings.rival == "auto" else settings.rival
     opponents = {} if main is None else {"rival": main}
     for number, name in enumerate(settings.other_rivals):
@@ -82,7 +82,7 @@ def evaluation_opponents(settings: GameSettings, game: BatchedEnv) -> dict[str, 
 
 
 def check_opponents(settings: GameSettings, game: BatchedEnv) -> None:
-    """Raise now whatever making them would raise later."""
+    """Make every opponent once, so that a bad one is refused before training."""
     names = {*settings.opponents, *evaluation_opponents(settings, game).values()} - {"self"}
     if names:
         require_two_sides(game)
@@ -99,7 +99,7 @@ def require_two_sides(game: BatchedEnv) -> None:
 
 
 def random_player(game: BatchedEnv, seed: int) -> Actor:
-    """Uniform over the allowed options, or Gaussian in a Box."""
+    """A player that is uniform over the allowed options, or Gaussian in a Box."""
     settings = vars(PolicySettings(encoder="mlp", hidden=[], critic="shared"))
     spec = game.env_spec.for_critic(central=False).to_plain()
     described = {"env_spec": spec, "settings": settings, "dtype": "float32", "rescale_inputs": True}
@@ -111,7 +111,8 @@ def random_player(game: BatchedEnv, seed: int) -> Actor:
     return Actor(policy.to(game.tensor_device), game, seed, deterministic=False)
 
 
-def _asking(name: str, game: BatchedEnv) -> Player:
+def _function_player(name: str, game: BatchedEnv) -> Player:
+    """A player that calls the user's `choose(observation, mask)` for each active agent."""
     choose, groups = import_object(name, "the opponent "), game.env_spec.groups
 
     def opponent(step: TensorDict) -> TensorDict:
@@ -137,21 +138,21 @@ def _with_actions(step: TensorDict, actions: dict[str, Tensor]) -> TensorDict:
 
 
 class OpponentPool:
-    """The weights of the latest `size` that joined, which one does `every` so many versions.
+    """The latest `size` snapshots of a policy, taken `every` so many versions.
 
-    The learner and each of its workers keep one, and make it the same offers.
+    The learner and each worker keep their own pool, and offer it the same versions.
     """
 
     def __init__(self, size: int, every: int) -> None:
         self._size, self._every = size, every
         self._joined = self._next_version = 0
         self.members: dict[int, dict[str, Tensor]] = {}
-        """By their places."""
+        """The snapshots, by their places in the pool."""
         self.initial: dict[str, Tensor] | None = None
-        """Those that `init_from` gave the run. They have no place, and never leave."""
+        """The weights that the run started from under `init_from`. They are never replaced."""
 
     def offer(self, policy: Policy, version: int) -> int | None:
-        """The place that it takes, if it joins."""
+        """Take a snapshot if one is due, and return its place."""
         if version < self._next_version or not self._size:
             return None
         place = self._joined % self._size
@@ -179,7 +180,7 @@ def pool_for(env: EnvSettings) -> OpponentPool | None:
 
 
 def training_opponents(env: GameSettings, pool: OpponentPool | None) -> list[str]:
-    """A run from nothing plays itself in place of `init_from`."""
+    """The opponents' names. A run without `init_from` plays itself in that opponent's place."""
     if "init_from" not in env.opponents or (pool and pool.initial):
         return env.opponents
     names = ["self" if name == "init_from" else name for name in env.opponents]
@@ -191,17 +192,17 @@ OUTCOMES = ("win_rate", "loss_rate")
 
 
 class OpponentWrapper(BatchedEnv):
-    """The game as the learner meets it: the other side's agents never act, and earn nothing.
+    """A game in which opponents play one side. To the learner, that side never acts or earns.
 
     Each episode draws an opponent, and the learner changes sides from one to the next.
 
     Args:
-        game: it is stepped only from here.
-        opponents: their names; `self`, for an episode in which the learner has both sides;
-            `pool`, for one of the `pool`; and `init_from`, for its `initial` weights.
+        game: the game, which nothing else may step.
+        opponents: their names. Under `self` the learner has both sides, `pool` is a member of the
+            `pool`, and `init_from` is the pool's `initial` weights.
         seed: of the draws, and of the opponents' actions.
-        pool: of earlier selves, which `offer_to_pool` adds to.
-        learner: a policy of the shape that they have.
+        pool: the learner's earlier selves, to which `offer_to_pool` adds.
+        learner: the policy whose shape the pool's members have.
         deterministic: whether stored policies take their likeliest action.
     """
 
@@ -282,7 +283,7 @@ class OpponentWrapper(BatchedEnv):
     def rewind(self, total_envs: int) -> None:
         self._game.steps_taken = self.steps_taken
         self._game.rewind(total_envs)
-        # So that every evaluation plays the two sides equally often. A reset changes the side.
+        # Every evaluation must play both sides equally often, and the coming reset changes sides.
         self._own_side = self._first_side ^ (self.steps_taken > 0)
 
     def simulators(self) -> list[Any]:

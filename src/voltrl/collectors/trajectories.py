@@ -1,6 +1,6 @@
 """From the steps of an environment to each agent's own sequence of decisions.
 
-Algorithms see only what comes out of here, so they need not know about turns or resets.
+Algorithms see only these trajectories, so they need not know about turns or resets.
 """
 
 from dataclasses import dataclass
@@ -25,14 +25,14 @@ class Trajectories:
 
     The step after a decision is its successor, unless the decision is `terminated`. Where that
     successor is not itself a complete decision (the last observation before a time limit, or the
-    point at which the rollout stopped), it is `filled` but not `valid`: it only lends a value.
+    end of the rollout), it is `filled` but not `valid`, and serves only to bootstrap a value.
     """
 
     steps: TensorDict
     """[agents, steps]: what `Actor` saw and recorded, the `version` of its weights, which
     `agent` of the group it is, and `reward`, `terminated`, `truncated`, `valid` and `filled`.
     Padding comes last in a trajectory. It repeats some real step, so it is safe to compute on.
-    If it was collected on a device, only its `DEVICE_KEYS` are there.
+    After collection on a device, only the `DEVICE_KEYS` are on that device.
     """
     global_obs: TensorDict | None = None
     """`shared` and `state`, stored once in a table that each step's `state_index` points into.
@@ -44,7 +44,7 @@ class Trajectories:
     """
 
     def observations(self) -> dict[str, Any]:
-        """What a network is shown: flat rows, agent after agent, and the global table."""
+        """A network's inputs: flat rows, agent after agent, and the table `global_obs`."""
         keys = ("observation", *GLOBAL_KEYS, "agent", "state_index")
         rows = self.steps.select(*keys, strict=False).reshape(-1)
         return {**rows, **({} if self.global_obs is None else self.global_obs)}
@@ -143,7 +143,7 @@ class TrajectoryBuilder:
         return Trajectories(rows, take_rows(tables, used), terminal_obs)
 
     def forget(self, slots: Tensor) -> None:
-        """Drop what is held for the flagged slots, whose episodes will never go on."""
+        """Drop the held decisions of the flagged slots, whose episodes will not continue."""
         if self._held is not None:
             kept = (~slots[self._held["slot"]]).nonzero()[:, 0]
             self._held = take_rows(self._held, kept) if len(kept) else None
@@ -155,7 +155,8 @@ class TrajectoryBuilder:
         self._held = TensorDict(state, state["slot"].shape) if state else None
 
     def _everyone_acts(self, before: TensorDict, after: TensorDict) -> bool:
-        """A time limit before the last step counts against it: that needs a step of its own."""
+        """Whether every agent decides at every step, so that the rollout need only be reshaped."""
+        # A truncation before the last step needs an extra row for its final observation.
         if after["truncated"][:, :-1].any() or ("blind" in after and after["blind"].any()):
             return False
         if not self._takes_turns:
@@ -164,7 +165,7 @@ class TrajectoryBuilder:
         return bool(before["active_mask"].all() and settled[:, -1].all())
 
     def _reshape(self, rollout: TensorDict, version: int) -> Trajectories:
-        """The rollout as it is, and one more step for the observations at which it stopped."""
+        """Pack the rollout as it is, with one more step for its final observations."""
         before, after = rollout[self._name], rollout["next", self._name]
         envs, count, agents = before.shape
         terminated = after["terminated"] | rollout["next", "done"][..., None] & ~after["truncated"]
@@ -172,14 +173,14 @@ class TrajectoryBuilder:
         extra = int(goes_on.any())
         shape = (envs * agents, count + extra)
 
-        def joined(steps: Any, last: Any) -> Any:
-            """[envs, steps, agents, ...] and [envs, agents, ...], in a single copy."""
+        def joined(steps: Any, final: Any) -> Any:
+            """Append `final` [envs, agents, ...] to `steps` [envs, steps, agents, ...]."""
             if not isinstance(steps, Tensor):
-                return TensorDict({key: joined(x, last[key]) for key, x in steps.items()}, shape)
+                return TensorDict({key: joined(x, final[key]) for key, x in steps.items()}, shape)
             # What follows a termination may be anything, even NaN.
-            real = to_device(goes_on, steps.device).view(envs, agents, *[1] * (last.ndim - 2))
-            last = to_device(last, steps.device).where(real, steps[:, -1])
-            return torch.cat([steps.transpose(1, 2), *[last[:, :, None]] * extra], 2).flatten(0, 1)
+            real = to_device(goes_on, steps.device).view(envs, agents, *[1] * (final.ndim - 2))
+            final = to_device(final, steps.device).where(real, steps[:, -1])
+            return torch.cat([steps.transpose(1, 2), *[final[:, :, None]] * extra], 2).flatten(0, 1)
 
         shown = {key: after[key] for key in _SHOWN_KEYS if key in before}
         shown["episode_start"] = after["reset_rnn"]
@@ -201,12 +202,12 @@ class TrajectoryBuilder:
         env, time = slot // agents, torch.arange(shape[1], device=slot.device)
         index = torch.where(time < count, env * count + time, envs * count + env)
         steps["state_index"] = index * steps["filled"]
-        now, last = (td.select(*self._global_keys) for td in (rollout, rollout["next"]))
-        tables = cat_rows([now.reshape(-1), last[:, -1]])
+        now, following = (td.select(*self._global_keys) for td in (rollout, rollout["next"]))
+        tables = cat_rows([now.reshape(-1), following[:, -1]])
         return Trajectories(TensorDict(steps, shape), tables, terminal_obs)
 
     def _terminal_obs(self, rollout: TensorDict, ends: Tensor) -> TensorDict | None:
-        """What was shown after the flagged steps of [slots, steps]."""
+        """The observations that follow the flagged steps of [slots, steps]."""
         if not ends.any():
             return None
         after, (slot, step) = rollout["next"], ends.nonzero(as_tuple=True)
@@ -219,7 +220,7 @@ class TrajectoryBuilder:
         return shown
 
     def _timeline(self, rollout: TensorDict) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Who acts, is terminated, gets a closing observation, is paid: [slots, 1 + steps]."""
+        """For [slots, 1 + steps]: who acts, who terminates, who gets a closing row, and rewards."""
         after = rollout["next", self._name]
         done = rollout["next", "done"][..., None]
         everyone = torch.ones_like(after["terminated"])
@@ -229,8 +230,8 @@ class TrajectoryBuilder:
         closes[:, -1] |= (after["active_mask"] if self._takes_turns else everyone)[:, -1]
         reward = after["reward"]
         if (blind := after.get("blind", None)) is not None:
-            # What a dropped decision saw closes off the one before it. That one may be the last of
-            # a rollout, and is held back until this is known.
+            # A decision with an unknown outcome is dropped, and its observation closes the decision
+            # before it. So a rollout's last decision is held back until its successor is known.
             dropped = blind & after["truncated"] & ~terminated
             active, reward = active & ~dropped, reward.masked_fill(dropped, 0)
             closes = closes.where(~blind, after["truncated"])
@@ -304,7 +305,7 @@ def take_rows(rows: Any, index: Tensor) -> Any:
 
 
 def cat_rows(parts: list[TensorDict]) -> TensorDict:
-    """`torch.cat`, in which an entry goes to a device if it is there in any part."""
+    """`torch.cat`, which puts an entry on a device if any part has it on that device."""
 
     def cat(*each: Any) -> Any:
         if isinstance(first := each[0], Tensor):

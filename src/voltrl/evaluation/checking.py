@@ -38,12 +38,12 @@ _WILD_OBSERVATION, _WILD_REWARD = 1e6, 1e3
 
 class Finding(NamedTuple):
     certain: bool
-    """Otherwise it may be as the environment's author meant it."""
+    """False if the environment's author may have intended this."""
     text: str
 
 
 class EnvChecker:
-    """Random play in a few copies of an environment, for so many `steps` of each or `seconds`."""
+    """Plays randomly in a few copies of an environment, for `steps` of each or for `seconds`."""
 
     def __init__(self, settings: EnvSettings, steps: int, seconds: float) -> None:
         self.env_spec: EnvSpec | None = None
@@ -59,7 +59,7 @@ class EnvChecker:
         try:
             sharing_if_needed(settings, lambda settings: self._examine(settings, steps, seconds))
         except SetupError as error:
-            # What cannot even be made is a mistake in the command, as it is for training.
+            # An environment that cannot be made is an error in the command, and not a finding.
             if self.env_spec is None:
                 raise
             self._found["stopped"] = Finding(
@@ -81,7 +81,7 @@ class EnvChecker:
 
     @property
     def seconds_per_step(self) -> float | None:
-        """In the environment and its adapter, if there were enough steps to tell."""
+        """The time of a step in the environment and its adapter, or None after too few steps."""
         timed = self.steps - self._untimed_steps
         return self._seconds / timed if timed else None
 
@@ -222,7 +222,7 @@ def _largest(numbers: Tensor) -> float:
 def _outside(space: Any, rows: Tensor) -> float | None:
     values = rows.numpy()
     if isinstance(space, Box):
-        # As the space's own type would hold them, which is how its bounds were rounded.
+        # Round the values to the space's type, as its bounds were rounded.
         values = values.astype(space.dtype) if space.dtype.kind == "f" else values
         low, high = space.low, space.high
     elif isinstance(space, MultiBinary):

@@ -1,4 +1,4 @@
-"""Playing whole episodes, in this process or in the workers."""
+"""Evaluating a policy on whole episodes, in this process or in the workers."""
 
 import math
 import random
@@ -35,7 +35,7 @@ from voltrl.utils.machine import one_torch_thread
 from voltrl.utils.memory import Need, require_memory
 
 _STEPS_BETWEEN_COUNTS = 16
-# Its return and its length, before and after they are joined with the others'.
+# An episode's return and length, each stored twice while the results are joined.
 _BYTES_PER_EPISODE = 32
 
 
@@ -53,7 +53,7 @@ _BEGINNING = Place()
 class _Match(NamedTuple):
     env: BatchedEnv
     label: str | None
-    """The opponent's, if there is one."""
+    """The opponent's label, or None without an opponent."""
     deterministic: bool
 
 
@@ -61,8 +61,8 @@ class Evaluator:
     """Holds one environment per seed, for each of the settings' `evaluations` and opponents.
 
     Each call of `play` starts new episodes in them. If the evaluation is shared out, `total_envs`
-    counts those of all processes, and `envs_before` those whose seeds come before these. `learner`
-    is the device that `env.device=learner` means.
+    counts the environments of all processes, and `envs_before` counts those with earlier seeds.
+    `learner` is the device that `env.device=learner` means.
     """
 
     def __init__(
@@ -87,13 +87,13 @@ class Evaluator:
             made.use_global_state(central=False)
             made.time_limit = min(made.time_limit or cap, cap)
         self.env_spec = self._matches[0].env.env_spec
-        # Not within a run, where the memory that updates have freed would look taken.
+        # Within a run, memory that updates have freed would look taken, so it is not checked.
         if not self._within_a_run:
             rollout = rollout_bytes(self.env_spec, len(seeds), _STEPS_BETWEEN_COUNTS)
             require_memory(Need(rollout, env_blame(env, "num_envs")))
         self._settings = settings
-        self._takes_turns = len(self._matches) > 1 and kept_instance(env) is not None
-        """Whether all its opponents are played in one instance."""
+        self._shares_instance = len(self._matches) > 1 and kept_instance(env) is not None
+        """Whether all the opponents are played in one instance of the simulator."""
         self.seeds = list(seeds)
         self._random = random.Random(seeds[0])
 
@@ -105,9 +105,9 @@ class Evaluator:
         calls: Sequence[EnvCall] = (),
         place: Place = _BEGINNING,
     ) -> TensorDict:
-        """The metrics of its share of that many episodes; see `EpisodeStats.add`.
+        """The metrics of this evaluator's share of that many episodes; see `EpisodeStats.add`.
 
-        They are fewer if a fixed list has no more. Any new `calls` come first.
+        There are fewer if a fixed list runs out. New `calls` are made on the environments first.
         """
         playing = self.playing(policy, episodes, calls, place)
         *_, played = (each for each in playing if each is not None)
@@ -120,7 +120,7 @@ class Evaluator:
         passed, owed = self._shares(episodes, place)
         metrics = TensorDict(batch_size=sum(owed))
         for env, opponent, deterministic in self._matches:
-            if env.applied_calls.apply(env, calls) or self._takes_turns:
+            if env.applied_calls.apply(env, calls) or self._shares_instance:
                 env.restart_all()
             if not any(owed):
                 continue
@@ -137,7 +137,7 @@ class Evaluator:
         yield metrics
 
     def state_dict(self) -> dict[str, Any] | None:
-        """Between two evaluations; or None if the environments cannot save their state."""
+        """The state between two evaluations, or None if the environments cannot save theirs."""
         envs = [match.env.state_dict() for match in self._matches]
         if any(state is None for state in envs):
             return None
@@ -148,7 +148,7 @@ class Evaluator:
         for (env, *_), own in zip(self._matches, state["envs"], strict=True):
             env.applied_calls.apply(env, calls)
             env.load_state_dict(own)
-            # This one only shows that state, and the next evaluation's then leaves it.
+            # This reset only shows the loaded state. The next evaluation's reset then leaves it.
             env.reset()
 
     def close(self) -> None:
@@ -158,7 +158,7 @@ class Evaluator:
     def _add_matches(
         self, env: EnvSettings, seeds: Sequence[int], settings: EvalSettings, learner: torch.device
     ) -> None:
-        """One for each opponent. The first gives the score."""
+        """Add a match for each opponent. The first match gives the score."""
         game = make_env(env, seeds, learner)
         if self._within_a_run:
             game.split_list(purpose_of(seeds[0]))
@@ -201,7 +201,7 @@ class Evaluator:
     ) -> Generator[None, None, TensorDict]:
         owed = list(shares)
         if env.num_envs != len(owed):
-            # A simulator with a size of its own.
+            # The simulator has a fixed number of environments.
             owed = [len(range(index, sum(shares), env.num_envs)) for index in range(env.num_envs)]
         seed = self._random.getrandbits(63)
         follow_learner(self._env_settings, env, policy.device)
@@ -226,14 +226,14 @@ class Evaluator:
             yield
         collector.shutdown(close_env=False)
         played = join_episodes(kept)
-        # Keys that only the episodes beyond those owed have had.
+        # Drop the info keys that only surplus episodes had.
         return played.exclude(
             *(k for k, x in played.items() if k.startswith(INFO) and x.isnan().all())
         )
 
     def _go_to(self, env: BatchedEnv, passed: list[int]) -> None:
-        """Have each environment at the start of the episode that follows so many of its own."""
-        # As if all had begun, since all are restarted.
+        """Move each environment past that many episodes of its fixed list."""
+        # All the environments are about to be restarted, so `rewind` must count them as begun.
         env.steps_taken.fill_(1)
         env.rewind(self._total_envs)
         env.restart_all()
@@ -244,7 +244,7 @@ class Evaluator:
 
 @contextmanager
 def evaluation_mode(policy: Policy) -> Iterator[None]:
-    """An encoder of the user's is to drop nothing out, and to leave its statistics alone."""
+    """Put the policy in eval mode, and afterwards restore the mode of each of its modules."""
     modes = {module: module.training for module in policy.modules()}
     policy.eval()
     try:
@@ -256,7 +256,7 @@ def evaluation_mode(policy: Policy) -> Iterator[None]:
 
 def env_count(episodes: int, at_most: int) -> int:
     """The fewest environments that play the episodes in as few rounds as `at_most` would."""
-    # Here, since the caller goes on to list a seed for each.
+    # Checked here, before the caller makes a list of seeds that may be too long.
     require_memory(Need(episodes * _BYTES_PER_EPISODE, {f"eval.episodes={episodes:,}": 1}))
     return math.ceil(episodes / math.ceil(episodes / at_most))
 
@@ -274,7 +274,7 @@ class WorkerEvaluator:
         envs_before: int,
     ) -> None:
         self._workers, count = workers, min(workers.count, len(seeds))
-        # In rows, since some environments count up from their first seed.
+        # Each worker gets consecutive seeds, since some environments count up from their first.
         rows = [(int(x[0]), int(x[-1]) + 1) for x in np.array_split(range(len(seeds)), count)]
         self._arguments = {
             seeds[first]: Shipped(
@@ -309,13 +309,13 @@ def _play(
         for played in kept[key].playing(policy, episodes, calls.open(), place):
             if played is None:
                 yield None
-    # Only now, since a worker does not come back to a job that has given its result.
+    # Yield outside the `with`, since a worker never resumes a job that has given its result.
     yield played
 
 
 TRAINED_ON: WeakKeyDictionary[Policy, EnvSettings] = WeakKeyDictionary()
-"""For each policy that this program has trained. Its own settings need no trust, and keep the
-objects that a checkpoint cannot hold.
+"""The environment of each policy that this program has trained. These settings need no trust, and
+keep the objects that a checkpoint cannot hold.
 """
 
 
@@ -332,6 +332,7 @@ def require_same_rivals(policy: Policy, env: EnvSettings, given: Collection[str]
 
 
 def measure(policy: Policy, env: EnvSettings, seed: int, settings: EvalSettings) -> dict[str, Any]:
+    """A policy's results on episodes whose seeds training never used."""
     return sharing_if_needed(env, lambda env: _measure(policy, env, seed, settings))
 
 
@@ -361,7 +362,7 @@ def _measure(policy: Policy, env: EnvSettings, seed: int, settings: EvalSettings
 
 @contextmanager
 def own_streams(*key: int) -> Iterator[None]:
-    """Put back the global streams and those that environments share. `key` seeds them first."""
+    """Restore the global and shared random streams on exit. A `key` seeds them on entry."""
     before = GlobalStreams().state_dict()
     try:
         if key:

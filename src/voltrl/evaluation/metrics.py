@@ -30,7 +30,7 @@ def flags_in(episodes: Mapping[str, ArrayLike]) -> list[str]:
 
 
 def means(episodes: Mapping[str, ArrayLike]) -> dict[str, float]:
-    """Each metric's mean over the episodes that have it, by the weights that it comes with.
+    """Each metric's mean over the episodes that have it, weighted if the metric has weights.
 
     A flag is false in the episodes that lack it.
     """
@@ -44,7 +44,7 @@ def means(episodes: Mapping[str, ArrayLike]) -> dict[str, float]:
 
 
 def summarize(episodes: TensorDict, score: str, flags: Collection[str] = ()) -> dict[str, float]:
-    """Each metric's mean, and the `score`. `flags` are known as such from other episodes.
+    """Each metric's mean, and the `score`. `flags` names metrics known to be booleans.
 
     The return, and returns and scores against opponents, also get a `_sem`: NaN for one episode.
     """
@@ -66,7 +66,7 @@ def score_and_error(
 
 
 def require_score(score: str, episodes: Mapping[str, ArrayLike]) -> None:
-    """A mean over only the episodes that have a figure would leave out the failures."""
+    """Refuse a score that some episodes lack, since its mean would leave out the failures."""
     columns = _completed(episodes)
     if score not in columns:
         raise SetupError(
@@ -92,7 +92,7 @@ def _columns(episodes: TensorDict, score: str, flags: Collection[str]) -> dict[s
 
 
 def _completed(episodes: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
-    """With 0 for each missing flag, and without the columns that mark the flags."""
+    """The columns with 0 for each missing flag, and without the markers of the flags."""
     columns = {name: np.asarray(column, float) for name, column in episodes.items()}
     for name in flags_in(columns):
         missing = name not in columns
@@ -107,7 +107,7 @@ def _standard_error(column: np.ndarray) -> float:
 
 
 def without_nan(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """JSON has no word for NaN or infinity, so those become null."""
+    """The metrics with None for NaN and infinity, which JSON cannot hold."""
     return {
         name: None if isinstance(metric, float) and not math.isfinite(metric) else metric
         for name, metric in metrics.items()

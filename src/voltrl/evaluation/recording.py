@@ -35,13 +35,13 @@ class Recorder:
         with own_streams(seed):
             self._env = make_env(replace(env.for_eval(), render=True), [seed])
             self._env.use_global_state(central=False)
-            # One that cannot draw is to say so now, and not in the middle of a run.
+            # An environment that cannot render must fail now, and not in the middle of a run.
             self._env.render()
 
     def gif(
         self, policy: Policy, episodes: int, max_steps: int, deterministic: bool | Literal["auto"]
     ) -> bytes:
-        """That many episodes one after another, cut at `max_steps` in all."""
+        """A GIF of that many episodes in a row, cut off after `max_steps` in all."""
         policy.env_spec.require_compatible(self._env.env_spec)
         frames = []
         with own_streams(self._seed, 1), evaluation_mode(policy):

@@ -16,7 +16,7 @@ _FEWEST_ROWS = 8
 
 
 def compiled(function: Function, device: torch.device) -> Function:
-    """It is compiled anew for each shape of its arguments, so those should be few."""
+    """The compiled function. It is recompiled for each shape of its arguments, so use few."""
     graphs = device.type == "cuda"
     own = torch.compile(function, mode="reduce-overhead" if graphs else None, dynamic=False)
     limits = torch._dynamo.config
@@ -38,11 +38,11 @@ def padded_size(rows: int) -> int:
 
 
 def pad_rows(rows: Tensor) -> Tensor:
-    """To their `padded_size`, with copies of the last. There must be at least one."""
+    """Pad at least one row to the `padded_size`, with copies of the last row."""
     spare = padded_size(len(rows)) - len(rows)
     return torch.cat([rows, rows[-1:].expand(spare, *rows.shape[1:])]) if spare else rows
 
 
 def has_fixed_shapes(tensor: Tensor) -> bool:
-    """Whether a shape must not depend on its numbers: they are on a device, or being compiled."""
+    """Whether no shape may depend on the tensor's values, as on a device or under a compiler."""
     return not tensor.is_cpu or torch.compiler.is_compiling()

@@ -1,4 +1,4 @@
-"""Networks that turn prepared inputs into one vector of features."""
+"""Encoders and recurrent cores, which turn prepared inputs into one vector of features."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ from voltrl.settings import PolicySettings, SetupError
 from voltrl.utils.imports import import_class
 from voltrl.utils.memory import Need, out_of_memory, require_memory
 
-# Enough for dropout to show.
+# The rows with which a user's encoder is tried. They are enough for dropout to show.
 _PROBE_ROWS = 32
 _ITEM_FEATURES = 16
 _WORTH_CHECKING = 10**7
@@ -65,7 +65,7 @@ class MLP(nn.Sequential):
             self.append(_ACTIVATIONS[activation]())
 
     def on_parts(self, parts: Sequence[Tensor | Repeated]) -> Tensor:
-        """As on the parts side by side, but rows that repeat go through the first layer once."""
+        """The output for the concatenated parts. Repeated rows pass the first layer only once."""
         plain = [part for part in parts if isinstance(part, Tensor)]
         if len(plain) == len(parts):
             return self(side_by_side(plain))
@@ -73,7 +73,7 @@ class MLP(nn.Sequential):
             return side_by_side([_through(self, part) for part in parts])
         first, *others = cast(list[nn.Linear], list(self))
         widths = [(part if isinstance(part, Tensor) else part.table).shape[1] for part in parts]
-        # As `round_for_acting` stores it, or workers would add in another precision.
+        # Round the bias as `round_for_acting` does, or workers would add in another precision.
         features: Tensor = first.bias.to(plain[0].dtype)
         for part, weight in zip(parts, first.weight.split(widths, 1), strict=True):
             features = features + _through(partial(linear, weight=weight), part)
@@ -83,7 +83,7 @@ class MLP(nn.Sequential):
 
 
 class CNN(nn.Module):
-    """Takes [rows, height, width, channels]."""
+    """Convolutions and one dense layer, over images [rows, height, width, channels]."""
 
     def __init__(self, shape: tuple[int, ...], settings: PolicySettings) -> None:
         super().__init__()
@@ -125,7 +125,7 @@ class SetEncoder(nn.Module):
 
     def forward(self, sets: Tensor) -> Tensor:
         if not (has_fixed_shapes(sets) or torch.compiler.is_exporting() or is_batchedtensor(sets)):
-            # Most of it is often padding.
+            # Drop the items that are padding in every row, which are often most of them.
             sets = sets[:, : max(1, int(sets[..., 0].any(0).sum()))]
         present = sets[..., :1]
         each, count = self.items(sets[..., 1:]) * present, present.sum(1)
@@ -213,10 +213,10 @@ def _convolution(channels: int, width: int) -> nn.Conv2d:
 
 
 class OwnEncoder(nn.Module):
-    """Makes it as `cls(shapes, **encoder_kwargs)`, and calls it with one tensor for each shape.
+    """A user's encoder, made as `cls(shapes, **encoder_kwargs)` and given one tensor per shape.
 
-    Those are normalised vectors [rows, size], images [rows, channels, height, width], and padded
-    sequences [rows, 1 + numbers, items].
+    The tensors are normalised vectors [rows, size], images [rows, channels, height, width], and
+    padded sequences [rows, 1 + numbers, items].
     """
 
     def __init__(self, shapes: Sequence[tuple[int, ...]], settings: PolicySettings) -> None:
@@ -298,7 +298,7 @@ class RecurrentCore(nn.Module):
         return torch.cat(outputs), rnn_state
 
     def _spelled_out(self, rows: Tensor, rnn_state: Tensor) -> Tensor:
-        """For weights that `vmap` has batched, since it cannot batch torch's own cells."""
+        """One step of the cell in plain operations, since `vmap` cannot batch torch's cells."""
         cell = self.cell
         new = nn.functional.linear(rows, cell.weight_ih, cell.bias_ih)
         old = nn.functional.linear(rnn_state[:, : self.features], cell.weight_hh, cell.bias_hh)

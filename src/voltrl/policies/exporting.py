@@ -27,7 +27,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 def to_onnx(policy: Policy, group: str) -> bytes:
-    """It computes in float32, on a batch of any size. `Acting` lists its inputs and outputs."""
+    """A float32 model for batches of any size. `Acting` lists its inputs and outputs."""
     if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise missing_extra("Exporting", "onnx")
     acting = Acting(in_float32(policy), group).eval()
@@ -113,13 +113,13 @@ class Acting(nn.Module):
 
 
 def _names(paths: list[spaces.Path]) -> list[str]:
-    """Dotted, and numbered where keys that have dots themselves make two alike."""
+    """The paths as dotted names. Duplicates, which keys with dots can cause, are numbered."""
     names = [".".join(path) for path in paths]
     return [f"{name}.{n}" if name in names[:n] else name for n, name in enumerate(names)]
 
 
 def _example(space: Any, stage: nn.Module) -> Tensor:
-    """It is float64 only if float32 could not tell this input's values apart."""
+    """An example input. It is float64 only if float32 could not tell its values apart."""
     rows = np.broadcast_to(0 if isinstance(space, Box) else spaces.lowest(space), (3, *space.shape))
     example, normalizer = spaces.to_tensors(space, rows, (3,)), getattr(stage, "normalizer", None)
     if example.dtype != torch.float64:

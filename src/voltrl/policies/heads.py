@@ -66,15 +66,15 @@ class Categoricals:
 
 
 def _along_options(operation: Callable[[Tensor, int], Tensor], grid: Tensor) -> Tensor:
-    """These operations would first copy a grid that has the choices side by side in memory."""
+    """Apply an operation along the options, without copying a grid that is stored transposed."""
     return operation(grid, 2) if grid.is_contiguous() else operation(grid.mT, 1).mT
 
 
 class Gaussians:
     """Independent normal variables, from means [rows, size] and logs of their deviations.
 
-    If some have bounds of zero width, `free` [size] flags the others. Only those count in a density
-    or an entropy, since no draw changes the rest.
+    If some variables have bounds of zero width, `free` [size] flags the others. Only free variables
+    count in a density or an entropy.
     """
 
     def __init__(
@@ -144,7 +144,7 @@ class DiscreteHead(nn.Module):
 
     def __init__(self, features: int, space: Space, initial_logits: list[list[float]]) -> None:
         super().__init__()
-        # These are read here, even while the weights are being sized on the meta device.
+        # The counts must be readable even while the weights are being sized on the meta device.
         counts = torch.tensor(choice_counts(space), device="cpu")
         exists = torch.arange(int(counts.max()), device="cpu") < counts[:, None]
         self.shape = space.shape or ()
@@ -168,11 +168,11 @@ class DiscreteHead(nn.Module):
         return Categoricals(self.logits(features, mask))
 
     def logits(self, features: Tensor, mask: Tensor | None) -> Tensor:
-        """[rows, choices, options]. One that is masked or does not exist is `FORBIDDEN` or less."""
+        """Logits [rows, choices, options]. A masked or absent option has `FORBIDDEN` or less."""
         weight: Tensor = self.linear.weight
         bias: Tensor = self.linear.bias
         if self._rearranged:
-            # Lower still, so that even a mask that allows nothing cannot leave the space.
+            # Absent options rank below masked ones, so even an empty mask cannot leave the space.
             weight, bias = weight[self.source], bias[self.source].where(self.exists, 2 * FORBIDDEN)
             if mask is not None:
                 # `index_select` takes three times as long on booleans.
@@ -312,13 +312,13 @@ def make_head(features: int, space: Space, settings: PolicySettings) -> ActionHe
 
 
 def _bounds(space: Box) -> np.ndarray:
-    """[2, numbers]. Integers are kept to those that float64 holds exactly."""
+    """Low and high bounds [2, numbers]. Integers are limited to what float64 holds exactly."""
     bounds = np.stack([np.ravel(space.low), np.ravel(space.high)]).astype(float)
     return bounds if space.dtype.kind == "f" else bounds.clip(-(2**53), 2**53)
 
 
 def _small_linear(features: int, outputs: int) -> nn.Linear:
-    """Starts near zero, so that the first policy is the same everywhere and favours nothing."""
+    """A layer that starts near zero, so that the first policy favours no action anywhere."""
     linear = nn.Linear(features, outputs)
     nn.init.orthogonal_(linear.weight, 0.01)
     nn.init.zeros_(linear.bias)

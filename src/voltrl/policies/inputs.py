@@ -22,9 +22,9 @@ _FRAMES_PER_SAMPLE = 13
 
 
 class Input(nn.Module):
-    """Takes a batch [rows, *space.shape] and gives [rows, *self.shape].
+    """Prepares one array of an observation: from [rows, *space.shape] to [rows, *self.shape].
 
-    Whatever acts counts rows by `shape[0]`, since `len` would fix the batch's size in an export.
+    Code that acts counts rows by `shape[0]`, since `len` would fix the batch size in an export.
     """
 
     shape: tuple[int, ...]
@@ -34,7 +34,7 @@ class Input(nn.Module):
         self.clip = clip
 
     def moments(self, raw: Tensor, rows: Tensor, pooled: bool) -> Moments | None:
-        """What these rows of a batch add to its `normalizer`, if it keeps statistics."""
+        """The moments of these rows for the `normalizer`, or None if it keeps no statistics."""
         return None
 
     def _standardized(self, normalizer: Normalizer | None, numbers: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""What every network shares, and what the rest of voltrl asks of one."""
+"""The base class of networks, the default actor-critic, and the base of action-value networks."""
 
 import math
 from abc import ABC, abstractmethod
@@ -25,7 +25,7 @@ _WORTH_SHARING = 256
 
 
 class Distribution(Protocol):
-    """Over raw actions, which are [rows, parts]. The last two methods give [rows]."""
+    """A distribution over raw actions [rows, parts]. `log_prob` and `entropy` give [rows]."""
 
     def mode(self) -> Tensor: ...
 
@@ -48,13 +48,13 @@ class Network(nn.Module, ABC):
     memory_size = 0
     """The width of `rnn_state`."""
     has_trunk = False
-    """It is sure to call `make_trunk`, so settings that cannot fit in memory are refused first."""
+    """Whether the class always calls `make_trunk`, so that its size can be checked beforehand."""
     value_takes_mask = False
     """Whether `value` has the keyword `mask`."""
     action_head: ActionHead
-    """From `make_action_head`. A network that has none writes `to_action` and `to_raw` itself."""
+    """The result of `make_action_head`. A network without one writes `to_action` and `to_raw`."""
     value_head: ValueHead
-    """Only in a network that has a critic."""
+    """The critic's last layer, in a network that has a critic."""
 
     def __init__(
         self, group: AgentGroup, spec: EnvSpec, settings: PolicySettings, dtype: torch.dtype
@@ -81,7 +81,7 @@ class Network(nn.Module, ABC):
             )
 
     def make_trunk(self, critic: bool = False, recurrent: bool = True, **changes: Any) -> Trunk:
-        """A new encoder and memory, by the settings and `changes`. A `critic`'s sees the state."""
+        """A new encoder and memory, by the settings and `changes`. A critic's also sees `state`."""
         shapes = [stage.shape for stage in self._inputs[: None if critic else self._actor_arrays]]
         changes |= {} if recurrent else {"recurrent": "none", "public_hidden": []}
         return Trunk(shapes, self.group.public, replace(self.settings, **changes))
@@ -99,15 +99,15 @@ class Network(nn.Module, ABC):
     def forward(
         self, inputs: Sequence[Tensor], mask: Tensor | None = None, *memory: Any
     ) -> tuple[Distribution, Tensor | None, Tensor | None, Tensor | None]:
-        """For learning: as `act`, but also each row's value and features, if there are any."""
+        """The pass for learning: the results of `act`, then the values and features or None."""
         return *self.act(inputs, mask, *memory), None, None
 
     def value(self, inputs: Sequence[Tensor], *memory: Any) -> Tensor:
-        """In the environment's reward units."""
+        """Each row's value, in the environment's reward units."""
         raise SetupError(f"{type(self).__name__} has no critic. Use only the policy's predict.")
 
     def to_action(self, raw: Tensor) -> Tensor:
-        """What the environment takes, from what a `Distribution` gives."""
+        """The action that the environment takes, from a raw action of a `Distribution`."""
         return self.action_head.to_action(raw)
 
     def to_raw(self, action: Tensor) -> Tensor:
@@ -135,7 +135,7 @@ class Network(nn.Module, ABC):
     def observation_moments(
         self, observations: Mapping[str, Any], rows: Tensor, pooled: bool = False
     ) -> dict[int, Moments]:
-        """Of these rows, for each array that is normalised, by its place among the inputs.
+        """The moments of these rows of each normalised array, by its place among the inputs.
 
         `rows` and any `state_index` are best left on the host.
         """
@@ -170,7 +170,7 @@ class ActorCritic(Network):
         if not (settings.critic == "shared" or (settings.critic == "auto" and self.sees_images)):
             self._trunks.append(self.make_trunk(critic=True))
         self.trunks = nn.ModuleList(self._trunks)
-        """The actor's, then the critic's if it has its own."""
+        """The actor's trunk, then the critic's if it has its own."""
         self.memory_size = sum(trunk.memory_size for trunk in self._trunks)
         self.action_head = self.make_action_head(self._trunks[0].features)
         self.value_head = ValueHead(self._trunks[-1].features)
@@ -178,7 +178,7 @@ class ActorCritic(Network):
     def act(
         self, inputs: Sequence[Tensor], mask: Tensor | None = None, *memory: Any
     ) -> tuple[Distribution, Tensor | None]:
-        # A separate critic runs only if it has a memory to keep up to date, and all that it sees.
+        # A separate critic runs only if it has a memory to keep up to date, and all its inputs.
         whole = self.memory_size and len(inputs) == len(self.inputs)
         features, rnn_state = self._run(self._trunks[: None if whole else 1], inputs, *memory)
         return self.action_head(features[0], mask), rnn_state
@@ -202,7 +202,7 @@ class ActorCritic(Network):
         return [[*trunk.parameters(), *head.parameters()] for trunk, head in pairs]
 
     def critic_names(self, names: Iterable[str]) -> list[str]:
-        """Those of these keys of a `state_dict` that acting does not depend on."""
+        """The keys, among these of a `state_dict`, on which acting does not depend."""
         actors = tuple(f"inputs.{place}." for place in range(self._actor_arrays))
         critics = ("trunks.1.", "value_head.", "inputs.")
         return [name for name in names if name.startswith(critics) and not name.startswith(actors)]
@@ -217,7 +217,7 @@ class ActorCritic(Network):
 
 
 class ActionValueNetwork(Network):
-    """Its `critic` gives values in the units of rewards that `rewards` has scaled."""
+    """A network whose `critic` values actions, in units of the rewards scaled by `rewards`."""
 
     critic: nn.Module
     has_trunk = True

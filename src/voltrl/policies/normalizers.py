@@ -36,7 +36,7 @@ class Normalizer(nn.Module):
 
     def update(self, batch: Moments) -> None:
         seen = Moments(self.samples, self.mean, self.variance)
-        # In place, since a traced pass holds on to these.
+        # In place, since a traced pass holds on to these buffers.
         for old, new in zip(seen, merge(seen, batch), strict=True):
             old.copy_(new)
         self._apply_unless(batch.samples == 0)
@@ -46,13 +46,13 @@ class Normalizer(nn.Module):
         return (self.variance + self.mean.square()).sqrt()
 
     def update_gradually(self, batch: Moments, most: float) -> None:
-        """The mean moves by at most so many deviations, and the deviation by that share."""
+        """Update, moving the mean by at most `most` deviations and the deviation by that share."""
         is_new, mean, variance = self.samples == 0, self.mean.clone(), self.variance.clone()
         std, factor = 1 / self.scale.double(), 1 + most
         self.update(batch)
         near = self.mean.clamp(mean - most * std, mean + most * std)
         self.mean.copy_(self.mean.where(is_new, near))
-        # From no variance at all it goes to that which stood in, or the scale would jump.
+        # A variance of 0 starts from the value that stood in for it, or the scale would jump.
         least = variance.where((variance > 0) | (self.variance == 0), std.square())
         near = self.variance.clamp(least / factor**2, (factor * std).square().maximum(least))
         self.variance.copy_(self.variance.where(is_new, near))
@@ -77,7 +77,7 @@ class Normalizer(nn.Module):
 
 
 class ScaleFreeNormalizer(Normalizer):
-    """For numbers of any size. `min_std` holds only for one that has never varied.
+    """Standardises numbers of any size. `min_std` applies only to one that has never varied.
 
     Args:
         low, high: the bounds of one sample. If they are far from -1 and 1, they stand in for the
@@ -98,12 +98,12 @@ class ScaleFreeNormalizer(Normalizer):
     def forward(self, raw: Tensor) -> Tensor:
         centred = raw - self.shift
         if raw.dtype == torch.float64:
-            # What float32 has rounded off the mean.
+            # Also subtract the part of the mean that float32 has rounded off.
             centred = centred - (self.mean - self.mean.float())
         return centred * self.scale
 
     def _apply_statistics(self) -> None:
-        # So that mere rounding is not blown up.
+        # The floor keeps rounding errors from being blown up.
         std = self.variance.sqrt().maximum(self._precision * self.mean.abs()).clamp(min=1e-30)
         self.shift.copy_(self.mean)
         self.scale.copy_(1 / std.where(self.variance > 0, std.clamp(min=self.min_std)))
@@ -138,7 +138,7 @@ class ValueHead(nn.Module):
         nn.init.zeros_(self.linear.weight)
         nn.init.zeros_(self.linear.bias)
         self.normalizer = Normalizer((), min_std=1e-2)
-        # What the learner multiplied rewards by, so that values can be given in the raw units.
+        # The learner's factor on rewards, kept so that values can be given in raw units.
         self.register_buffer("reward_scale", torch.ones(()))
 
     def forward(self, features: Tensor) -> Tensor:
@@ -146,7 +146,7 @@ class ValueHead(nn.Module):
 
     @torch.no_grad()
     def update(self, returns: Moments) -> None:
-        # If it has learned nothing, the mean return is a better guess than 0.
+        # For a head that has learned nothing, the mean return is a better guess than 0.
         is_new = (self.normalizer.samples == 0) & ~self.linear.weight.any()
         old_bias = self.normalizer.restore(self.linear.bias)
         old_weight = self.linear.weight / self.normalizer.scale
@@ -156,7 +156,7 @@ class ValueHead(nn.Module):
 
     @torch.no_grad()
     def scale_values(self, factor: Tensor | float) -> None:
-        """Multiply its predictions, and its statistics with them."""
+        """Multiply the head's predictions and its statistics by a factor."""
         normalizer = self.normalizer
         normalizer.mean *= factor
         normalizer.variance *= factor**2
@@ -165,7 +165,7 @@ class ValueHead(nn.Module):
 
     @torch.no_grad()
     def drop_statistics(self) -> None:
-        """From now on it predicts the returns as they are. Its predictions stay the same."""
+        """Fold the statistics into the weights, so that the head predicts unscaled returns."""
         self.linear.bias.copy_(self.normalizer.restore(self.linear.bias))
         self.linear.weight /= self.normalizer.scale
         for buffer in self.normalizer.buffers():
@@ -174,7 +174,7 @@ class ValueHead(nn.Module):
 
 
 class RewardNormalizer(Normalizer):
-    """Its `scale` brings the rewards so far to a fixed root mean square. It shifts nothing."""
+    """Scales the rewards so far to a fixed root mean square, without shifting them."""
 
     # Where every step pays alike, values then come to about 10, which a new network soon reaches.
     _SIZE = 0.1

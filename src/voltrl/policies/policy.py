@@ -58,7 +58,7 @@ class Policy(nn.Module):
         self.groups = nn.ModuleList(self.networks.values())
         self.is_large = is_large(spec, settings)
         self.run_settings: dict[str, Any] = {}
-        """If it was loaded, its run's `env`, `eval` and `seed` as plain data."""
+        """For a loaded policy, its run's `env`, `eval` and `seed` as plain data."""
 
     @property
     def device(self) -> torch.device:
@@ -75,9 +75,9 @@ class Policy(nn.Module):
         }
 
     def round_for_acting(self) -> "Policy":
-        """Store the encoders' weights as autocast would round them, to spare it that at each step.
+        """Round the encoders' weights once, as autocast would at every step.
 
-        Its outputs stay the same, but the policy is no longer fit to train.
+        The outputs stay the same, but the policy is no longer fit to train.
         """
         for encoder in (part for part in self.modules() if isinstance(part, Encoder)):
             for layer in encoder.modules():
@@ -273,7 +273,7 @@ class Policy(nn.Module):
     def _read_state(
         self, group: str, observation: Any, batch: tuple[int, ...], world: Any
     ) -> dict[str, Any]:
-        """What only a central critic sees."""
+        """The rows of `state` and `agent`, which only a central critic sees."""
         spec, agents = self.env_spec, self.env_spec.groups[group].agents
         assert spec.state is not None
         if math.prod(batch) != agents and (agents > 1 or spec.joint_state):
@@ -346,7 +346,7 @@ def _fits(space: Space, observation: Any) -> bool:
 
 
 def _encoded(space: Space, raw: Any) -> Any:
-    """One value or a batch. An array in the encoded form is taken as it is."""
+    """Encode one value or a batch. An array that is already encoded is left as it is."""
     if not isinstance(space, spaces.Encoded):
         return raw
     if isinstance(raw, np.ndarray) and raw.shape[-len(space.shape) :] == space.shape:

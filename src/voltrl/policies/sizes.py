@@ -25,9 +25,9 @@ class PolicySize(NamedTuple):
     widest: int
     """The largest output of one of an actor's layers, for one decision."""
     inputs: dict[str, int]
-    """For one decision of each group: its record, and what the encoders are given."""
+    """For each group, the bytes of one decision's record and of its prepared inputs."""
     activations: dict[str, int]
-    """Likewise, what is kept for the backward pass."""
+    """For each group, the bytes that one decision keeps for the backward pass."""
 
 
 def policy_size(
@@ -35,7 +35,7 @@ def policy_size(
 ) -> PolicySize:
     suspects = blame("policy.", settings, *_WIDTHS, "encoder_kwargs")
     if settings.has_own_encoder or own_network:
-        # Its code may load files, draw numbers or cache tensors, so the least MLP stands in for it.
+        # A user's code may load files, draw numbers or cache tensors, so a tiny MLP stands in.
         least: dict = {"hidden": [1], "public_hidden": [], "encoder_kwargs": {}}
         settings = replace(settings, encoder="mlp", critic="shared", **least)
     widest, inputs, activations = 0, dict.fromkeys(spec.groups, 0), dict.fromkeys(spec.groups, 0)

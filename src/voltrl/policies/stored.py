@@ -114,7 +114,7 @@ def stored_policy_settings(description: dict[str, Any]) -> PolicySettings:
 
 
 def user_code(description: dict[str, Any]) -> list[str]:
-    """What building this policy would import, besides voltrl and its installed plugins."""
+    """The classes that building this policy would import, outside voltrl and its plugins."""
     settings, network = stored_policy_settings(description), description.get("network")
     own_network = [network] if network and not is_installed(network) else []
     return [settings.encoder] * settings.has_own_encoder + own_network
@@ -131,7 +131,7 @@ def policy_from(checkpoint: Checkpoint, trust: Trust = False) -> Policy:
 
 def blank_cpu_policy(description: dict[str, Any]) -> Policy:
     """A policy shaped as `Policy.describe` says, ready for weights."""
-    # It may have been trained on other hardware.
+    # The policy may have been trained on other hardware.
     low_precision = description["dtype"] == "bfloat16" and has_bfloat16("cpu")
     # Drawing weights that are about to be replaced should not move the caller's random stream.
     with torch.random.fork_rng(devices=[]):

@@ -41,7 +41,7 @@ def move(tree: Any, device: torch.device) -> Any:
 
 
 def as_bytes(tensors: Sequence[Tensor]) -> Tensor:
-    """All their numbers, end to end."""
+    """The bytes of all the tensors, end to end."""
     # A lone number counts as contiguous whatever its stride, and `view` would refuse that.
     flat = (x.detach().contiguous().as_strided([x.numel()], [1]) for x in tensors)
     return torch.cat([numbers.view(torch.uint8) for numbers in flat])
@@ -56,7 +56,7 @@ def tensors_in(tree: Any) -> Iterator[Tensor]:
 
 
 def map_tensors(function: Callable[..., Any], tree: Any, *alike: Any) -> Any:
-    """The function of each tensor, and of what lies in its place in the trees `alike`."""
+    """Apply a function to each tensor, together with its counterparts in the trees `alike`."""
     if isinstance(tree, Tensor):
         return function(tree, *alike)
     if type(tree) in (list, tuple):
@@ -68,10 +68,10 @@ def map_tensors(function: Callable[..., Any], tree: Any, *alike: Any) -> Any:
 
 
 def on_host(tree: Any) -> Any:
-    """For a file or another rank. Unlike those of `move`, the tensors share no storage."""
+    """The tree on the CPU, to be saved or sent. Unlike after `move`, tensors share no storage."""
     return tree if device_of(tree) == CPU else map_tensors(Tensor.cpu, tree)
 
 
 def device_of(tree: Any) -> torch.device:
-    """Where those of its tensors are that are not on the host."""
+    """The device of the tree's first tensor that is not on the CPU, or else the CPU."""
     return next((tensor.device for tensor in tensors_in(tree) if not tensor.is_cpu), CPU)

@@ -38,7 +38,7 @@ def cores_of_a_rank(ranks_here: int) -> int:
 
 @contextmanager
 def one_torch_thread() -> Iterator[None]:
-    """For acting on small batches, where torch's idle threads would spin on an emulator's cores."""
+    """Limit torch to one thread, since its idle threads would spin on an emulator's cores."""
     before = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

@@ -22,13 +22,13 @@ _WT_EXECUTEONLYONCE = 8
 
 
 def worker_context() -> Any:
-    """Workers are forked from a server that has imported the libraries once, and has used none.
+    """The context for workers. They are forked from a server that has only imported libraries.
 
-    The first call starts that server, and does not wait for it. Windows cannot fork, and macOS's
+    The first call starts the server, and does not wait for it. Windows cannot fork, and macOS's
     system libraries may crash after a fork, so there each worker is a new interpreter.
     """
     if sys.platform != "win32":
-        # By itself, since starting it lifts the block.
+        # In a block of its own, since starting the tracker unblocks the signals.
         with blocking_stop_signals():
             resource_tracker.ensure_running()
     if sys.platform == "darwin" or "forkserver" not in multiprocessing.get_all_start_methods():
@@ -43,7 +43,7 @@ def worker_context() -> Any:
 
 @contextmanager
 def blocking_stop_signals() -> Iterator[None]:
-    """A process inherits the block, which shields a worker until that has handlers of its own."""
+    """Block the stop signals. A new worker inherits the block until it has its own handlers."""
     if sys.platform != "win32" and POSIX_SIGNALS:
         before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
@@ -56,7 +56,7 @@ def blocking_stop_signals() -> Iterator[None]:
 
 @contextmanager
 def hiding_an_unguarded_script() -> Iterator[None]:
-    """A new process imports the script, and would train too unless that tests `__name__`."""
+    """Hide a script that never tests `__name__`, since a new process would run it again."""
     main = sys.modules["__main__"]
     source = "".join(linecache.getlines(getattr(main, "__file__", None) or ""))
     guarded = re.search(r"(?<!\.)__name__\s*(==|!=|in\b)|==\s*__name__", source)
@@ -68,10 +68,10 @@ def hiding_an_unguarded_script() -> Iterator[None]:
 
 
 def leave_signals_to(learner: BaseProcess) -> None:
-    """It is for the learner to wind down."""
+    """Forward stop signals to the learner, which then winds down its workers."""
 
     def pass_on(number: int, _: Any) -> None:
-        # Ctrl-C reaches it anyway, and twice means "at once".
+        # Ctrl-C reaches the learner anyway, and a second one would stop it without saving.
         if number != signal.SIGINT and learner.pid and learner.is_alive():
             os.kill(learner.pid, number)
 
@@ -83,13 +83,13 @@ def leave_signals_to(learner: BaseProcess) -> None:
 
 
 def end_with(learner: BaseProcess) -> None:
-    """End this process once the learner is gone, wherever this one is stuck."""
+    """End this process once the learner is gone, even if this process is stuck."""
 
     def watch() -> None:
         learner.join()
         os._exit(1)
 
-    # This also sees a learner that is gone already. But it needs the GIL, which a simulator's
+    # The thread also sees a learner that is already gone. But it needs the GIL, which a simulator's
     # compiled code may never release, so the system is given a C function to call as well.
     Thread(target=watch, daemon=True).start()
     if sys.platform == "win32":
@@ -98,14 +98,14 @@ def end_with(learner: BaseProcess) -> None:
             ctypes.byref(handle()),
             handle(learner.sentinel),
             kernel.TerminateProcess,
-            handle(-1),  # Its argument, which stands for this process.
+            handle(-1),  # The argument of TerminateProcess: this process.
             ctypes.c_ulong(_INFINITE),
             _WT_EXECUTEONLYONCE,
         )
     elif POSIX_SIGNALS:
         import fcntl
 
-        # The learner's end closes this pipe, which raises SIGIO. By default macOS ignores that.
+        # The learner's exit closes this pipe, which raises SIGIO. By default macOS ignores that.
         libc = ctypes.CDLL(None)
         libc.signal(signal.SIGIO, libc._exit)
         fcntl.fcntl(learner.sentinel, fcntl.F_SETOWN, os.getpid())

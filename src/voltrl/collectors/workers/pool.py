@@ -200,7 +200,10 @@ class WorkerPool:
 
 
 class PoolCollector(PolicyCollector):
-    """A worker pool as a TorchRL collector. A batch has all the workers' environments in order."""
+    """A worker pool as a TorchRL collector. A batch has all the workers' environments in order.
+
+    Its hooks and counts cover the batches that are taken from it, and not training's rollouts.
+    """
 
     def __init__(self, pool: WorkerPool) -> None:
         self._pool, self._numbers, self.steps = pool, range(pool.count), pool.steps

@@ -19,7 +19,7 @@ _FIX = "Set workers=0, or define it in a module that can be imported."
 
 
 class Shipped:
-    """A value, and the objects behind any of these `names` that a worker would not find."""
+    """A pickled value, with the objects behind those `names` that a worker could not import."""
 
     def __init__(self, value: Any, names: Iterable[str] = ()) -> None:
         found = {name: _only_here(name) for name in names}
@@ -37,6 +37,7 @@ class Shipped:
 
 
 def _only_here(name: str) -> Any:
+    """The object or Gymnasium spec behind a name, if a worker might not find it, or None."""
     if name in GIVEN:
         return GIVEN[name]
     module, _, env_id = name.rpartition(":")
@@ -58,6 +59,8 @@ def _is_hidden(package: str) -> bool:
 
 
 class _ByValue(Pickler):
+    """Pickles the contents of modules that a worker could not import, instead of their names."""
+
     def reducer_override(self, value: Any) -> Any:
         module = sys.modules.get(str(getattr(value, "__module__", ""))) if callable(value) else None
         if module is not None and module.__name__ not in _looked_at:
@@ -74,7 +77,7 @@ def _pickled(value: Any, name: str) -> bytes:
     try:
         _ByValue(file := BytesIO()).dump(value)
     except Exception as error:  # Each library has its own error for a socket, a lock or a handle.
-        # A script's class still reaches a worker by name, since that imports the script.
+        # A script's class still reaches a worker by name, since the worker imports the script.
         with suppress(Exception):
             if hasattr(sys.modules["__main__"], "__file__"):
                 return pickle.dumps(value)

@@ -11,9 +11,7 @@ if TYPE_CHECKING:
     from voltrl.algorithms.es.es import ES as ES
     from voltrl.algorithms.ppo.appo import APPO as APPO, MAPPO as MAPPO
     from voltrl.algorithms.sac.sac import SAC as SAC
-    from voltrl.cli.check import check as check
-    from voltrl.cli.evaluate import evaluate as evaluate
-    from voltrl.cli.python import train as train
+    from voltrl.api import Run as Run, check as check, evaluate as evaluate, train as train
     from voltrl.collectors.trajectories import Trajectories as Trajectories
     from voltrl.data.collector import CollectorDataModule as CollectorDataModule
     from voltrl.data.replay import ReplayDataModule as ReplayDataModule
@@ -39,7 +37,6 @@ if TYPE_CHECKING:
     from voltrl.replay.sequences import SequenceBuffer as SequenceBuffer
     from voltrl.replay.transitions import TransitionBuffer as TransitionBuffer
     from voltrl.runs.budget import Budget as Budget
-    from voltrl.runs.result import Run as Run
 
 # Imported on first use, so that workers, `load` and `--help` do not pay for Lightning.
 _EXPORTS = {
@@ -50,9 +47,7 @@ _EXPORTS = {
     "algorithms.es.es": ["ES"],
     "algorithms.ppo.appo": ["APPO", "MAPPO"],
     "algorithms.sac.sac": ["SAC"],
-    "cli.check": ["check"],
-    "cli.evaluate": ["evaluate"],
-    "cli.python": ["train"],
+    "api": ["Run", "check", "evaluate", "train"],
     "collectors.trajectories": ["Trajectories"],
     "data.collector": ["CollectorDataModule"],
     "data.rollouts": ["RolloutDataModule"],
@@ -78,7 +73,6 @@ _EXPORTS = {
     "replay.sequences": ["SequenceBuffer"],
     "replay.transitions": ["TransitionBuffer"],
     "runs.budget": ["Budget"],
-    "runs.result": ["Run"],
 }
 __all__ = sorted(name for names in _EXPORTS.values() for name in names)
 

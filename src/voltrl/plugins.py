@@ -43,7 +43,8 @@ def plugins() -> dict[str, Plugin]:
         for parent in ("algorithms", "tasks")
         for folder in pkgutil.iter_modules([str(_PACKAGE / parent)])
     )
-    built_in = [EntryPoint(name, f"voltrl.{name}:PLUGIN", _GROUP) for name in ("envs", *folders)]
+    packages = ("cli", "envs", *folders)
+    built_in = [EntryPoint(name, f"voltrl.{name}:PLUGIN", _GROUP) for name in packages]
     found: dict[str, Plugin] = {}
     for point in (*built_in, *sorted(entry_points(group=_GROUP), key=lambda point: point.value)):
         try:

@@ -288,7 +288,9 @@ def test_repeating_a_multirun_finishes_only_what_is_unfinished():
 
 def test_swept_budgets_get_folders_of_their_own_and_a_failed_job_holds_up_no_other(monkeypatch):
     jobs = []
-    monkeypatch.setattr("voltrl.cli.train._fit_in_new_process", lambda j, *_: jobs.append(j) or 2)
+    monkeypatch.setattr(
+        "voltrl.cli.train._train_in_new_process", lambda j, *_: jobs.append(j.config) or 2
+    )
     with pytest.raises(SystemExit, match="2"):
         main(["train", "-m", "env=cartpole", "total_steps=100,200", "run_dir=study"])
     assert len({job["run_dir"] for job in jobs}) == 2

@@ -1,28 +1,31 @@
+import re
 from pathlib import Path
 
 import pytest
 import yaml
 from harness import QUICK, TRAIN_PY, python, summary, train
 
-from voltrl.cli import main
-from voltrl.cli.errors import STABLE_BASELINES
+import voltrl
+from voltrl import presets
+from voltrl.cli import fit, main
 from voltrl.cli.train import compose_or_sweep
 from voltrl.plugins import CONFIGS
-from voltrl.settings import A2CPERSettings, APPOSettings, DQNSettings, GymSettings
-from voltrl.settings.run import all_defaults
-from voltrl.utils.flat import Command, flatten
+from voltrl.runs.building import build, completed
+from voltrl.runs.keys import STABLE_BASELINES, known_keys
+from voltrl.runs.resolver import resolve_call
+from voltrl.settings import APPOSettings, PolicySettings, SetupError
+from voltrl.utils.flat import flatten
 
 
 def composed(*arguments):
-    (config,) = compose_or_sweep(list(arguments))
-    del config["command"]
-    return flatten(config)
+    (command,) = compose_or_sweep(list(arguments))
+    return flatten(command.config)
 
 
 def announced(*arguments):
     """The tuned settings that a run would print."""
-    (config,) = compose_or_sweep(list(arguments))
-    return Command.from_plain(config.pop("command")).tuned_in(flatten(config))
+    (command,) = compose_or_sweep(list(arguments))
+    return command.tuned_in(flatten(command.config))
 
 
 def tuned_file(name):
@@ -32,7 +35,7 @@ def tuned_file(name):
 @pytest.fixture
 def gpu_with(monkeypatch):
     def pretend(cores):
-        monkeypatch.setattr("voltrl.cli.hardware.has_gpu", lambda: True)
+        monkeypatch.setattr("voltrl.runs.resolver.has_gpu", lambda: True)
         monkeypatch.setattr("voltrl.utils.machine.usable_cores", lambda: cores)
 
     return pretend
@@ -106,21 +109,102 @@ def test_ppo_is_appo_without_workers():
     assert {key for key in ppo if ppo[key] != appo[key]} == {"name"}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "file", sorted((CONFIGS / "tuned").glob("*/**/*.yaml")), ids=lambda file: file.stem
 )
 def test_every_tuned_key_is_a_setting(file, gpu_with):
     algo, family, *task = file.relative_to(CONFIGS / "tuned").with_suffix("").parts
     family, task = ("gym", ["Any-v0"]) if family == "any" else (family, task)
-    command = (f"algo={algo}", f"env={family}", *(f"env.id={name}" for name in task))
     tuned = yaml.safe_load(file.read_text())
     by_cores, there = tuned.pop("with_gpu", {}), tuned.pop("with_env_on_gpu", {})
-    assert composed(*command).items() >= flatten(tuned).items()
+
+    def resolved(keys):
+        keys |= {"env.id": task[0]} if task else {}
+        return flatten(completed(resolve_call({"algo": algo, "env": family}, keys)).config)
+
+    assert resolved({}).items() >= flatten(tuned).items()
     for cores, settings in by_cores.items():
         gpu_with(cores)
-        found = composed(*command, "env.device=learner")
+        found = resolved({"env.device": "learner"})
         assert found.items() >= (flatten(settings) | flatten(there)).items()
+
+
+@pytest.mark.parametrize(
+    ("group", "name"), [(group, name) for group in presets.GROUPS for name in presets.files(group)]
+)
+def test_hydra_and_python_read_a_preset_alike(group, name):
+    choices = {"algo": "sac", "env": "pong", group: name}
+    (command,) = compose_or_sweep([*(f"{k}={v}" for k, v in choices.items()), "seed=3"])
+    called = resolve_call(choices, {"seed": 3})
+    assert called == command
+
+
+def test_a_runs_config_gives_the_lightning_cli_the_same_settings():
+    callback = "{class_path:lightning.pytorch.callbacks.EarlyStopping,init_args:{monitor:x}}"
+    (command,) = compose_or_sweep(["algo=dqn", "env=pong", f"trainer.callbacks=[{callback}]"])
+    config = completed(command).config
+    Path("mine.yaml").write_text(yaml.safe_dump(config))
+    assert completed(fit.parse(["--config", "mine.yaml"])).config == config
+    assert build(config).trainer_arguments["callbacks"][0].monitor == "x"
+
+
+def test_fit_takes_lightnings_short_names_and_prints_its_config(capsys):
+    words = "--model APPO --model.algo.epochs 1e1 --data RolloutDataModule --data.env GymSettings"
+    main(["fit", *words.split(), "--data.env.id=CartPole-v1", "--print_config"])
+    shown = flatten(yaml.safe_load(capsys.readouterr().out))
+    assert (shown["algo.epochs"], shown["env.id"], shown["rollout.steps"]) == (
+        10,
+        "CartPole-v1",
+        128,
+    )
+
+
+@pytest.mark.slow
+def test_python_needs_neither_hydra_nor_a_parser():
+    program = (
+        "import sys, voltrl\nvoltrl.train('cartpole', total_steps=1, settings={'rollout.steps': 2})"
+    )
+    program += "\nprint([m for m in ('hydra', 'lightning.pytorch.cli') if m in sys.modules])"
+    assert python("-c", program, fresh=True).stdout.endswith("[]\n")
+
+
+class Decaying(voltrl.APPO):
+    def __init__(self, decay: float = 0.5, sizes: tuple[int, int] = (1, 2), act=print, **kwargs):
+        super().__init__(**kwargs)
+        self.given = decay, sizes, act
+
+
+def test_a_module_of_ones_own_gets_typed_arguments_and_passes_on_the_rest(monkeypatch):
+    monkeypatch.setattr(voltrl, "Decaying", Decaying, raising=False)
+
+    def model(**arguments):
+        keys = {f"module_kwargs.{name}": value for name, value in arguments.items()}
+        keys |= {"module": "voltrl.Decaying", "policy.hidden": [3]}
+        return build(completed(resolve_call({"env": "cartpole"}, keys)).config).algorithm
+
+    assert model().given == (0.5, (1, 2), print)
+    made = model(decay="1e-2", sizes=[3, 4])
+    assert made.given == (0.01, (3, 4), print)
+    assert (made.algo, made.policy_settings) == (APPOSettings(), PolicySettings(hidden=[3]))
+    with pytest.raises(SetupError, match="decay cannot take True"):
+        model(decay=True)
+    with pytest.raises(SetupError, match="decoy is not a setting"):
+        model(decoy=1)
+
+
+def test_a_file_of_ones_own_may_choose_groups_and_loses_to_a_later_group_and_a_key():
+    for group in ("experiment", "algo"):
+        Path("conf", group).mkdir(parents=True)
+    header = "# @package _global_\ndefaults: "
+    Path("conf/algo/deep.yaml").write_text(header + "[ppo, _self_]\npolicy: {hidden: [9]}")
+    Path("conf/experiment/a.yaml").write_text(
+        header + "[override /algo: deep, override /env: cartpole]\nalgo: {lr: 1e-5, epochs: 7}"
+    )
+    words = ("--config-dir", "conf", "+experiment=a", "algo.epochs=2")
+    found = composed(*words)
+    keys = ("name", "workers", "policy.hidden", "algo.lr", "algo.epochs")
+    assert [found[key] for key in keys] == ["deep-cartpole", 0, [9], 1e-5, 2]
+    assert composed(*words, "policy=mlp")["policy.hidden"] == [64, 64]
 
 
 def test_the_kinds_of_mappo_differ_in_one_setting():
@@ -134,7 +218,6 @@ def test_the_kinds_of_mappo_differ_in_one_setting():
         }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mistake", "advice"),
     [
@@ -175,6 +258,11 @@ def test_the_kinds_of_mappo_differ_in_one_setting():
         ("trainer.gradient_clip_val=1", "Set algo.max_grad_norm"),
         ("trainer.accumulate_grad_batches=2", "Set algo.minibatch_size"),
         ("init_from=nowhere", "There is no checkpoint at nowhere"),
+        ("total_steps=true", "total_steps cannot take True. Give it a whole number, or null."),
+        ("policy.hidden=[1.5]", "a list in square brackets, with each entry a whole number"),
+        ("run_dir=${sead}", "run_dir: Interpolation key 'sead' not found"),
+        ("trainer.callbacks=[Nothing]", "trainer.callbacks"),
+        ("algo=null", "algo=null is unknown"),
         ("seed", "KEY=VALUE"),
     ],
 )
@@ -189,7 +277,7 @@ def test_a_mistake_gets_a_few_lines_and_leaves_nothing_behind(mistake, advice, c
 
 
 def test_fit_explains_a_mistake_in_a_file(capsys):
-    config = compose_or_sweep(list(QUICK))[0]
+    config = compose_or_sweep(list(QUICK))[0].config
     config["model"]["init_args"]["algo"]["epoch"] = 3
     Path("config.yaml").write_text(yaml.safe_dump(config))
     with pytest.raises(SystemExit):
@@ -205,10 +293,23 @@ def test_help_lists_the_choices_without_importing_torch():
     assert " torch" not in done.stderr
 
 
+@pytest.mark.parametrize("algo", ["ppo", "sac", "dqn", "a2c_per", "bc", "es"])
+def test_help_shows_the_common_settings_unless_it_is_asked_for_all(algo, capsys):
+    def keys(*more):
+        main(["train", "--help", f"algo={algo}", "env=cartpole", *more])
+        lines = re.findall(r"^([\w.]+)=\S", capsys.readouterr().out, re.MULTILINE)
+        return set(lines) - set(presets.GROUPS)
+
+    common = keys()
+    assert 18 <= len(common) <= 28
+    assert {"algo.lr", "env.id", "total_steps"} <= common < keys("--all")
+    assert keys("--all") >= {
+        key for key in composed(f"algo={algo}", "env=cartpole") if "." not in key
+    }
+
+
 def test_each_of_stable_baselines_names_leads_to_a_setting():
-    keys = all_defaults(APPOSettings, GymSettings) | all_defaults(A2CPERSettings)
-    keys |= all_defaults(DQNSettings)
-    assert set(STABLE_BASELINES.values()) <= keys.keys()
+    assert set(STABLE_BASELINES.values()) <= known_keys()
 
 
 def test_the_evaluation_opponent_has_two_names():

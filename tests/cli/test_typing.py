@@ -10,9 +10,10 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given, strategies as st
 
 from voltrl.cli import main
-from voltrl.cli.parser import Parser
+from voltrl.cli.fit import parse
 from voltrl.cli.train import compose_or_sweep
 from voltrl.cli.typed import as_override
+from voltrl.runs.building import completed
 from voltrl.utils.flat import flatten
 
 SMALL = ("algo=ppo", "env=cartpole", "env.num_envs=2", "rollout.steps=16", "eval.episodes=1")
@@ -36,11 +37,10 @@ def test_a_run_takes_exponents_and_letters_of_any_language(capsys):
 
 def test_only_settings_that_count_are_made_whole():
     changes = ("total_steps=1e6", "algo.lr=1e0", "env.kwargs.size=1e3", "trainer.max_epochs=1e1")
-    (config,) = compose_or_sweep([*SMALL, *changes, "trainer.limit_train_batches=1.0"])
-    del config["command"]
-    Path("config.json").write_text(json.dumps(config))
+    (command,) = compose_or_sweep([*SMALL, *changes, "trainer.limit_train_batches=1.0"])
+    Path("config.json").write_text(json.dumps(command.config))
     more = ["--total_episodes", "2E3", "--trainer.limit_val_batches=1.0"]
-    found = flatten(Parser(["--config", "config.json", *more], None).dumped)
+    found = flatten(completed(parse(["--config", "config.json", *more])).config)
     wanted = {
         "total_steps": 1_000_000,
         "total_episodes": 2000,
@@ -50,6 +50,9 @@ def test_only_settings_that_count_are_made_whole():
         "trainer.limit_train_batches": 1.0,
         "trainer.limit_val_batches": 1.0,
     }
+    assert repr({key: found[key] for key in wanted}) == repr(wanted)
+    found = flatten(completed(command).config)
+    del wanted["total_episodes"], wanted["trainer.limit_val_batches"]
     assert repr({key: found[key] for key in wanted}) == repr(wanted)
 
 
@@ -97,15 +100,16 @@ def test_a_file_that_cannot_be_read_gets_one_line(front_end, content, cause, cap
 def test_a_byte_order_mark_and_windows_line_ends_change_nothing():
     Path("conf/algo").mkdir(parents=True)
     Path("conf/algo/own.yaml").write_text(OWN, "utf-8-sig", newline="\r\n")
-    (config,) = compose_or_sweep(["--config-dir", "conf", "algo=own", "env=cartpole"])
-    del config["command"]
-    Path("config.yaml").write_text(yaml.safe_dump(config), "utf-8-sig", newline="\r\n")
-    assert flatten(Parser(["--config", "config.yaml"], None).dumped)["algo.lr"] == 0.5
+    (command,) = compose_or_sweep(["--config-dir", "conf", "algo=own", "env=cartpole"])
+    Path("config.yaml").write_text(yaml.safe_dump(command.config), "utf-8-sig", newline="\r\n")
+    assert flatten(parse(["--config", "config.yaml"]).config)["algo.lr"] == 0.5
 
 
 def test_a_setting_can_still_ask_for_a_sweep(monkeypatch):
     jobs = []
-    monkeypatch.setattr("voltrl.cli.train._fit_in_new_process", lambda job, *_: jobs.append(job))
+    monkeypatch.setattr(
+        "voltrl.cli.train._train_in_new_process", lambda job, *_: jobs.append(job.config)
+    )
     main(["train", "env=cartpole", "hydra.mode=MULTIRUN", "seed=1,2", "algo.lr=${algo.gamma}"])
     assert [(job["seed"], job["model"]["init_args"]["algo"]["lr"]) for job in jobs] == [
         (1, 0.995),

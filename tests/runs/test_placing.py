@@ -137,7 +137,9 @@ def test_a_policy_does_not_act_without_its_wrappers_unless_it_is_told_to():
 
 def test_the_jobs_of_a_named_sweep_have_folders_of_their_own(monkeypatch):
     jobs = []
-    monkeypatch.setattr("voltrl.cli.train._fit_in_new_process", lambda job, *_: jobs.append(job))
+    monkeypatch.setattr(
+        "voltrl.cli.train._train_in_new_process", lambda job, *_: jobs.append(job.config)
+    )
     main(["train", "-m", "algo=ppo,a2c", "env=cartpole", "name=mine", "workers=0", "run_dir=study"])
     folders = [f"study/mine_algo-{algo}_env-cartpole/seed0" for algo in ("ppo", "a2c")]
     assert [Path(job["run_dir"]).as_posix() for job in jobs] == folders

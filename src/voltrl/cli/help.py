@@ -2,19 +2,20 @@
 
 import inspect
 import json
+import re
+from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
-from pathlib import Path
 from typing import Any
 
 from docstring_parser import DocstringStyle, parse_from_object
 
-from voltrl.cli.errors import ALIASES, STABLE_BASELINES
-from voltrl.cli.printing import wrapped
-from voltrl.plugins import CONFIGS, config_folders, offered
+from voltrl import presets
+from voltrl.runs.keys import ALIASES, STABLE_BASELINES, sections
 from voltrl.settings import AlgoSettings, EnvSettings
-from voltrl.settings.run import sections
-from voltrl.utils.flat import default_of
-from voltrl.utils.reading import read_text, read_yaml
+from voltrl.utils.flat import Flat, default_of, flatten, merged
+from voltrl.utils.imports import import_class
+from voltrl.utils.printing import wrapped
+from voltrl.utils.reading import read_text
 
 _USAGE = """\
 usage: voltrl train [GROUP=CHOICE ...] [KEY=VALUE ...] [--multirun] [--config-dir FOLDER]
@@ -25,63 +26,74 @@ _OTHERS = {
     "module=null": "The import path of your own LightningModule, with module_kwargs.NAME=VALUE.",
     "trainer.NAME=VALUE": "Any other argument of Lightning's Trainer.",
 }
+_COMMON = {
+    *("seed", "run_dir", "init_from", "total_steps", "max_seconds", "stop_at_score"),
+    *("accelerator", "devices", "workers", "teacher", "rollout.steps"),
+    *("eval.every_steps", "eval.episodes", "policy.hidden", "policy.recurrent"),
+    *("replay.capacity", "replay.warmup", "replay.batch_size", "replay.updates_per_step"),
+    *("algo.lr", "algo.gamma", "algo.gae_lambda", "algo.entropy_weight", "algo.epochs"),
+    *("algo.minibatch_size", "algo.n_step", "algo.epsilon_steps", "algo.sigma", "algo.batch_size"),
+    *("env.id", "env.num_envs", "env.max_episode_steps", "env.kwargs", "env.wrappers"),
+    *("env.opponents", "env.rival"),
+}
+"""The settings that people change most. A task's or a plugin's own settings count too."""
 _ALSO = {key: f" (Stable-Baselines3: {name})" for name, key in STABLE_BASELINES.items()}
 _ALSO |= {key: f" (Also: {name})" for name, key in ALIASES.items()}
 
 
 def help_text(arguments: list[str]) -> str:
-    chosen = dict(x.popitem() for x in _parents(CONFIGS / "train.yaml") if type(x) is dict)
-    chosen |= dict(word.partition("=")[::2] for word in arguments)
-    classes = {"algo": offered("algos"), "env": offered("envs")}
+    """The common settings of the chosen algorithm and environment, or with `--all`, all of them."""
+    show_all = "--all" in arguments
+    typed = dict(word.partition("=")[::2] for word in arguments)
+    choices = {
+        group: x for group in presets.GROUPS if (x := typed.get(group)) in presets.names(group)
+    }
+    chosen = presets.choose(choices, "train")
+    values = flatten(merged(*(preset.values for preset in chosen.values())))
+    algo = import_class(values["algo.class_path"], AlgoSettings)
+    env = import_class(values["env.class_path"], EnvSettings)
+    values = algo.env_defaults(env) | values
+
     parts = [_USAGE]
-    for group in ("algo", "env", "policy", "logger", "tuned"):
-        docs = {name: inspect.getdoc(cls) or "" for name, cls in classes.get(group, {}).items()}
-        about = {name: text.partition("\n")[0] for name, text in docs.items()}
-        about |= {name: _comment(file) for name, file in _files(group).items()}
-        parts.append(_listing({f"{group}={name}": about[name] for name in sorted(about)}))
-    algo = _class_of("algo", chosen["algo"], classes["algo"]) or AlgoSettings
-    env = _class_of("env", chosen["env"], classes["env"]) or EnvSettings
-    changed = algo.env_defaults(env)
-    described = (_described(cls, prefix, changed) for prefix, cls in sections(algo, env))
-    return "\n\n".join([*parts, *map(_listing, filter(None, described)), _listing(_OTHERS)])
+    if show_all:
+        parts += [_listing(_choices(group)) for group in presets.GROUPS]
+    else:
+        parts.append(_listing({f"{x}=": ", ".join(presets.names(x)) for x in presets.GROUPS}))
+        described = _choices("algo") | _choices("env")
+        parts.append(_listing({key: described[key] for key in chosen if key in described}))
+    settings = [
+        dict(_settings(cls, prefix, values, show_all)) for prefix, cls in sections(algo, env)
+    ]
+    if show_all:
+        return "\n\n".join([*parts, *map(_listing, filter(None, [*settings, _OTHERS]))])
+    closing = "These are the common settings. Add --all for every setting and every choice."
+    return "\n\n".join([*parts, _listing(merged(*settings)), closing])
 
 
-def _files(group: str) -> dict[str, Path]:
-    return {f.stem: f for folder in config_folders()[::-1] for f in folder.glob(f"{group}/*.yaml")}
+def _choices(group: str) -> dict[str, str]:
+    """A line about each choice: its file's first comment, or else its class's docstring."""
+    about = {name: inspect.getdoc(cls) or "" for name, cls in presets.classes(group).items()}
+    for name, file in presets.files(group).items():
+        comment = re.search(r"^# ([^@\n]*)$", read_text(file), re.MULTILINE)
+        about[name] = comment[1] if comment else ""
+    return {f"{group}={name}": about[name].partition("\n")[0] for name in sorted(about)}
 
 
-def _parents(file: Path) -> list[Any]:
-    return (read_yaml(file) or {}).get("defaults", [])
-
-
-def _comment(file: Path) -> str:
-    lines = read_text(file).splitlines()
-    return next((line[2:] for line in lines if line.startswith("# ") and "@" not in line), "")
-
-
-def _class_of(group: str, choice: str, classes: dict[str, type]) -> Any:
-    """A preset names a class, or another choice, in its defaults list."""
-    known = classes | {cls.__name__: cls for cls in classes.values()}
-    if choice in known or choice not in _files(group):
-        return known.get(choice)
-    parents = (Path(str(each).partition("@")[0]).name for each in _parents(_files(group)[choice]))
-    return next(filter(None, (_class_of(group, name, classes) for name in parents)), None)
-
-
-def _described(cls: type, prefix: str, changed: dict[str, int]) -> dict[str, str]:
-    bases = filter(is_dataclass, reversed(cls.__mro__))
+def _settings(cls: type, prefix: str, values: Flat, show_all: bool) -> Iterator[tuple[str, str]]:
+    """Each field as `key=default`, with its docstring. `values` replace the class's defaults."""
+    bases = [base for base in reversed(cls.__mro__) if is_dataclass(base)]
     found = (parse_from_object(base, DocstringStyle.GOOGLE).params for base in bases)
     meanings = {each.arg_name: each.description for params in found for each in params}
-    entries: dict[str, str] = {}
+    core = (x for x in bases if x.__module__.startswith(("voltrl.settings.", "voltrl.algorithms.")))
+    of_the_core = {setting.name for base in core for setting in fields(base)}
     for setting in fields(cls):
         key = prefix + setting.name
-        default = changed.get(key, default_of(setting))
+        default: Any = values.get(key, default_of(setting))
         if is_dataclass(default):
-            entries |= _described(type(default), f"{key}.", changed)
-        else:
+            yield from _settings(type(default), f"{key}.", values, show_all)
+        elif show_all or key in _COMMON or setting.name not in of_the_core:
             value = json.dumps(default, separators=(",", ":"), default=str).replace('"', "")
-            entries[f"{key}={value}"] = (meanings.get(setting.name) or "") + _ALSO.get(key, "")
-    return entries
+            yield f"{key}={value}", (meanings.get(setting.name) or "") + _ALSO.get(key, "")
 
 
 def _listing(entries: dict[str, str]) -> str:

@@ -5,9 +5,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from voltrl.cli.printing import aligned
 from voltrl.settings import SetupError
 from voltrl.utils import references
+from voltrl.utils.printing import aligned
 from voltrl.utils.references import locate, models_in, read_metadata, versions_of
 
 _COLUMNS = ("created", "algorithm", "environment", "env_steps", "eval_score")

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from voltrl.cli.printing import aligned, wrapped
 from voltrl.runs.comparing import Group, Run, group_runs, read_runs
 from voltrl.runs.curves import MOST_CURVES, draw, printable
 from voltrl.runs.files import write_output
 from voltrl.runs.intervals import bootstrap_interval, interquartile_mean
 from voltrl.runs.logged import AXES
+from voltrl.utils.printing import aligned, wrapped
 
 _MOST_FOLDERS_NAMED = 10
 

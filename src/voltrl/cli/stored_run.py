@@ -1,25 +1,16 @@
 """What the commands that play a trained policy share: their arguments, and the run's settings."""
 
 import argparse
-from copy import deepcopy
-from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jsonargparse
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException
-
-from voltrl.cli.errors import explain_hydra, explain_jsonargparse
-from voltrl.cli.typed import as_override, taking_whole_floats, whole_number
-from voltrl.plugins import is_installed
+from voltrl.cli.typed import read_overrides, whole_number
 from voltrl.policies.policy import Policy
 from voltrl.policies.stored import Checkpoint, policy_from, read_checkpoint
+from voltrl.runs.received import stored_env
 from voltrl.settings import EnvSettings, SetupError
 from voltrl.utils import trust
 from voltrl.utils.flat import texts
-from voltrl.utils.imports import GIVEN, import_class, import_object, is_object
-from voltrl.utils.trust import Trust, require_trust
 
 
 class StoredRun(NamedTuple):
@@ -35,7 +26,14 @@ class StoredRun(NamedTuple):
 def make_parser(
     command: str, about: str | None, output: str = "", several: bool = False, sampling: bool = True
 ) -> argparse.ArgumentParser:
-    """With `several`, further runs come among the `changes`, for the caller to pick out."""
+    """The arguments for playing a run.
+
+    Args:
+        command, about: the command's name and description.
+        output: the default name of the file that it writes, if it writes one.
+        several: it takes more runs, which the caller picks out of `changes`.
+        sampling: it takes `--sample`.
+    """
     parser = argparse.ArgumentParser(prog=f"voltrl {command}", description=about)
     parser.register("type", int, whole_number)
     parser.add_argument("run", help="a run folder, a checkpoint, or a registry's name@version")
@@ -57,13 +55,13 @@ def make_parser(
         )
     parser.add_argument("--seed", type=int, help="for other episodes (default: the run's seed)")
     parser.add_argument("--trust", action="store_true", help="import classes that the run names")
-    # What the command that has just trained the run named, and so is trusted.
+    # Code that the command which has just trained the run named itself, and which is so trusted.
     parser.add_argument("--named", action="append", default=[], help=argparse.SUPPRESS)
     return parser
 
 
 def output_file(options: argparse.Namespace, name: str) -> Path:
-    """`--output`; or that name in a run folder; or its suffix on a checkpoint's or model's name."""
+    """Where to write: `--output`, or `name` in a run folder, or a file named after a checkpoint."""
     run, suffix = Path(options.run).expanduser(), Path(name).suffix
     beside = run.with_suffix(suffix) if run.is_file() else Path(run.name + suffix)
     path = (options.output or (run / name if run.is_dir() else beside)).expanduser()
@@ -82,64 +80,13 @@ def open_run(options: argparse.Namespace) -> StoredRun:
     if not options.named:
         trust.import_from_here(trust.is_inside(Path.cwd(), received) and not options.trust, typed)
 
-    if not is_installed(named := stored["env"]["class_path"]):
-        require_trust(named, trusted)
-    policy, env = policy_from(checkpoint, trusted), env_settings(stored["env"], changes)
-    # Archives are passed around, so one may not even choose a module that is installed.
-    if Path(options.run).suffix.lower() == ".zip" and env.id_module():
-        require_trust(env.id, trusted)
-    require_trusted_env(env, received, trusted)
     return StoredRun(
-        policy,
-        env,
+        policy_from(checkpoint, trusted),
+        stored_env(options.run, stored["env"], changes, trusted),
         stored["seed"] if options.seed is None else options.seed,
         stored["eval"]["deterministic"] if options.sample is None else not options.sample,
         checkpoint,
     )
-
-
-def require_trusted_env(env: EnvSettings, received: Path, trusted: Trust) -> None:
-    """Refuse stored settings that would run code of the folder's, or any but an environment's."""
-    if is_object(env.id) and "__main__" in env.id and env.id not in GIVEN:
-        # No trust would help, since this program's `__main__` is another.
-        import_object(f"<{env.id.partition(':')[2]}>", "env.id=")
-    if (module := env.id_module()) and trust.lies_with(module, received):
-        require_trust(env.id, trusted)
-    # Only now, since this imports the id's module to see what the id names.
-    for path in env.user_code():
-        require_trust(path, trusted)
-
-
-def env_settings(stored: dict[str, Any], changes: dict[str, Any]) -> EnvSettings:
-    cls = import_class(stored["class_path"], EnvSettings)
-    config = {"env": deepcopy(stored["init_args"])}
-    for name, value in changes.items():
-        *parents, key = name.split(".")
-        reduce(lambda node, name: node.setdefault(name, {}), parents, config)[key] = value
-    for name in stored["lost"]:
-        if not f"{name}.".startswith(tuple(f"{key}." for key in changes)):
-            raise SetupError(
-                f"{name} was an object that a checkpoint cannot hold. Give it as {name}=VALUE, "
-                "or evaluate from Python with voltrl.load."
-            )
-    parser = jsonargparse.ArgumentParser(exit_on_error=False)
-    parser.add_class_arguments(cls, "env")
-    try:
-        with taking_whole_floats():
-            return parser.instantiate(parser.parse_object(config)).env
-    except (jsonargparse.ArgumentError, ValueError) as error:
-        raise explain_jsonargparse(str(error)) from error
-
-
-def read_overrides(words: list[str]) -> dict[str, Any]:
-    """The value of each `KEY=VALUE`."""
-    try:
-        overrides = OverridesParser.create().parse_overrides([*map(as_override, words)])
-    except HydraException as error:
-        raise explain_hydra(error) from error
-    if sweeps := [each.input_line for each in overrides if each.is_sweep_override()]:
-        raise SetupError(f"{sweeps[0]} has several values. Give one, or a list in brackets.")
-    return {override.key_or_group: override.value() for override in overrides}
 
 
 def _read_changes(words: list[str]) -> dict[str, Any]:

@@ -1,180 +1,216 @@
-"""`voltrl train` and `train.py`: the Hydra front end."""
+"""`voltrl train` and `train.py`: the Hydra front end, for single runs and for sweeps."""
 
 import json
 import math
-import os
 import re
 import shlex
 import signal
 import subprocess
 import sys
 import zlib
-from argparse import ArgumentParser
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
-from unittest.mock import PropertyMock, patch
 
-import hydra
+import yaml
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException
-from hydra.plugins.config_source import ConfigResult, ConfigSource
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-from yaml import YAMLError
+from omegaconf import DictConfig
 
-from voltrl.cli import SCORE_VARIABLE, schema, subcommand
-from voltrl.cli.compose import command_of, to_fit_config
-from voltrl.cli.errors import explain_hydra
+from voltrl.cli import STARTED_AT, import_quickly, subcommand
+from voltrl.cli.composing import chosen_in, command_of, compose, overrides_of, run_hydra
 from voltrl.cli.typed import as_override
 from voltrl.collectors.workers.launching import worker_context
-from voltrl.plugins import CONFIGS
-from voltrl.settings.run import STOP_SIGNALS, may_change
+from voltrl.runs.keys import may_change
+from voltrl.runs.resolver import Command, Defaults, layered
+from voltrl.runs.stored import read_record
+from voltrl.settings.run import STOP_SIGNALS
 from voltrl.utils.errors import SetupError
-from voltrl.utils.reading import read_json, read_yaml
-from voltrl.utils.trust import require_trust, run_folder_of
+from voltrl.utils.reading import read_yaml
 
 _LONGEST_NAME = 250
 
 
 def main(arguments: list[str]) -> None:
-    for config in compose_or_sweep(arguments):
-        data = config["data"]["init_args"]
-        if data["workers"] != 0 and data["backend"] == "process":
-            # The workers' imports then go on beside the learner's.
-            worker_context()
-        # Only now, since importing Lightning takes seconds that `--help` and a typo should not.
-        subcommand("fit")(config)
+    if arguments[:1] == ["--job"]:
+        _train_job(*arguments[1:3])
+    else:
+        for command in compose_or_sweep(arguments):
+            _train(command)
 
 
-def compose_or_sweep(arguments: list[str]) -> list[dict[str, Any]]:
-    """Run Hydra. A sweep's jobs are run here; a single job is returned, to be run outside Hydra."""
-    single, failed, results = [], dict[str, int](), list[Path]()
-    runs: dict[float | None, str] = {}
-    """The folder of a job that has had each score."""
-    trust = [word for word in arguments if word == "--trust"]
+def compose_or_sweep(arguments: list[str]) -> list[Command]:
+    """Run a sweep's jobs. A single job is returned instead, to be trained outside Hydra."""
+    options, words = _read_options(arguments)
+    folders, trust = [*options.config_dir, *options.config_path], options.trust
+    single: list[Command] = []
 
-    @hydra.main(str(CONFIGS), "train", version_base="1.3")
+    def take(composed: DictConfig, hydra_config: Any) -> None:
+        command = command_of(composed, hydra_config, trust)
+        if options.cfg:
+            _show(composed, options.package)
+        else:
+            single.append(command)
+
     def job(composed: DictConfig) -> float | None:
-        chosen = HydraConfig.get().runtime.choices
-        config = to_fit_config(composed, name=f"{chosen['algo']}-{chosen['env']}")
-        config["command"] = asdict(command_of(composed, chosen, HydraConfig.get().overrides.task))
-        if HydraConfig.get().mode != RunMode.MULTIRUN:
-            single.append(config | {"trust": bool(trust)})
+        if options.cfg or HydraConfig.get().mode != RunMode.MULTIRUN:
+            take(composed, HydraConfig.get())
             return None
-        _give_own_folder(config, arguments, OmegaConf.is_interpolation(composed, "run_dir"))
-        results[:] = [Path(HydraConfig.get().sweep.dir, "optimization_results.yaml")]
-        if searching:
-            _keep_earlier(results[0])
-        with TemporaryDirectory() as folder:
-            file = Path(folder, "score")
-            if status := _fit_in_new_process(config, trust, file):
-                failed[" ".join(HydraConfig.get().overrides.task)] = status
-            score, run = read_json(file) if file.exists() else (None, "")
-        runs.setdefault(score, run)
-        # For a sweeper that searches, to which NaN is a trial that failed.
-        return math.nan if score is None else score
+        return sweep.run_job(composed)
 
-    schema.register()
-    folders = _config_folders(arguments)
-    for folder in map(Path, folders):
-        # Hydra's files can name code to run.
-        if run_folder_of(folder):
-            require_trust(str(folder), bool(trust))
-    # Any argument of the Trainer or of a user's class may be set, so none needs Hydra's `+`.
-    # A user's file may name a settings class of their own, whose keys Hydra does not know either.
-    free = "trainer|[\\w.]*kwargs" + "|algo|env" * bool(folders)
-    arguments = [re.sub(rf"^\+?(?=({free})\.)", "++", word) for word in arguments]
-    arguments = [as_override(word) for word in arguments if word not in trust]
-    # Of two settings, the user's own comes later and wins.
-    homes = [word.partition("=")[2] for word in arguments if re.match(r"run_dir=[^$,]+$", word)]
-    if {"--multirun", "-m"} & set(arguments):
-        arguments[:0] = [f"hydra.sweep.dir={home}" for home in homes]
-    if searching := "hydra/sweeper=optuna" in arguments:
-        # The sweeper would minimise.
-        arguments.insert(0, "hydra.sweeper.direction=maximize")
-    with (
-        patch.object(sys, "argv", [sys.argv[0], *arguments]),
-        patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
-        mended_hydra(may_set_mode=bool(folders) or any("hydra" in word for word in arguments)),
-    ):
-        try:
-            job()
-        except (UnicodeDecodeError, YAMLError, RecursionError):
-            for file in sorted(file for each in folders for file in Path(each).rglob("*.yaml")):
-                read_yaml(file)
-            raise
-        except (HydraException, OmegaConfBaseException) as error:
-            raise explain_hydra(error) from error
-    for file in results if searching else ():
-        _show_best_trial(file, runs, trust)
-    if failed:
-        print("Error: these jobs failed:", *failed, sep="\n  ", file=sys.stderr)
-        raise SystemExit(max(failed.values()))
+    # A file or a `hydra.` key may ask for a sweep. Finding that out takes a second composition.
+    if not (folders or any(word.startswith("-") or "hydra" in word for word in words)):
+        take(*compose(words, [], trust))
+        return single
+    sweep = _Sweep(words, trust)
+    run_hydra(job, [*sweep.hydra_settings(), *words], folders, trust)
+    sweep.finish()
     return single
 
 
-def _config_folders(arguments: list[str]) -> list[str]:
-    parser = ArgumentParser(add_help=False)
-    parser.add_argument("--config-dir", "-cd", "--config-path", "-cp", action="append", default=[])
-    return parser.parse_known_args(arguments)[0].config_dir
+def _read_options(arguments: list[str]) -> tuple[Namespace, list[str]]:
+    """The options that we act on, and the words for Hydra."""
+    parser = ArgumentParser(prog="voltrl train", add_help=False)
+    parser.add_argument("--config-dir", "-cd", action="append", default=[])
+    parser.add_argument("--config-path", "-cp", action="append", default=[])
+    parser.add_argument("--config-name", "-cn")
+    parser.add_argument("--cfg", "-c")
+    parser.add_argument("--package", "-p")
+    parser.add_argument("--resolve", action="store_true")
+    parser.add_argument("--trust", action="store_true")
+    options, words = parser.parse_known_args(arguments)
+    # Hydra knows neither the defaults nor the tuned values, so we show the job's config ourselves.
+    passed_on = ["config_path", "config_name"]
+    passed_on += [] if options.cfg == "job" else ["cfg", "package", "resolve"]
+    for name in (name for name in passed_on if getattr(options, name)):
+        value = getattr(options, name)
+        value = Path(value[-1]).absolute() if name == "config_path" else value
+        words.append(f"--{name.replace('_', '-')}" + f"={value}" * (value is not True))
+    return options, words
 
 
-def _give_own_folder(config: dict[str, Any], arguments: list[str], interpolated: bool) -> None:
-    """Within the sweep's `run_dir`, a job's folder is named after its settings and its seed.
-
-    Those that a continued run may change are left out of the name, unless they are swept.
-    """
-    parse = OverridesParser.create().parse_overrides
-    typed = parse([word for word in arguments if "=" in word and not word.startswith("-")])
-    fixed = {each.key_or_group for each in typed if not each.is_sweep_override()}
-    job = {x.key_or_group: x.get_value_string() for x in parse([*HydraConfig.get().overrides.task])}
-    if not config["run_dir"] or interpolated or "run_dir" in job.keys() - fixed:
-        return
-    unnamed = {"seed", *filter(may_change, fixed), *([] if "name" in job else ["algo", "env"])}
-    words = [config["name"], *(f"{key}-{job[key]}" for key in sorted(job.keys() - unnamed))]
-    name = re.sub(r"[^\w.+-]", "-", "_".join(words))
-    if len(name.encode()) > _LONGEST_NAME:
-        name = f"{name[:50]}-{zlib.crc32(name.encode()):08x}"
-    config["run_dir"] = str(Path(config["run_dir"], name, f"seed{config['seed']}"))
+def _show(composed: DictConfig, package: str | None) -> None:
+    values: Any = layered(chosen_in(composed))[0]
+    for name in package.split(".") if package not in (None, "_global_") and package else ():
+        if not (isinstance(values, dict) and name in values):
+            raise SetupError(f"--package {package} is not among the settings. Leave it out.")
+        values = values[name]
+    print(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), end="")
 
 
-def _show_best_trial(results: Path, runs: dict[float | None, str], trust: list[str]) -> None:
-    """The highest of many scores was partly luck, so its policy plays new episodes."""
-    best = read_yaml(results)
-    settings = (f"{key.lstrip('+')}={value}" for key, value in best["best_params"].items())
-    print(f"The best trial, which {results} names, had", *settings)
-    print("Its score there was chosen for being the best. On new episodes it has:", flush=True)
-    run = runs[best["best_value"]]
-    try:
-        subcommand("eval")([run, *trust])
-    except SetupError as error:
-        print(f"{error}\nThen run: voltrl eval {shlex.quote(run)}")
+def _train(command: Command) -> Any:
+    data = command.config["data"]["init_args"]
+    if data["workers"] != 0 and data["backend"] == "process":
+        # The workers' imports then run beside the learner's.
+        worker_context()
+    # Importing Lightning takes seconds, which a misspelt key should not have to wait for.
+    return import_quickly("voltrl.runs.training:train")(command, STARTED_AT)
+
+
+class _Sweep:
+    """Trains each job in a new process and in a folder of its own, and reports on them all."""
+
+    def __init__(self, words: list[str], trust: bool) -> None:
+        self._words, self._trust = words, trust
+        self._is_search = "hydra/sweeper=optuna" in words
+        self._results: Path | None = None
+        """The file in which a search names its best trial."""
+        self._folders: dict[float | None, str] = {}
+        """The folder of a job that has had each score."""
+        self._failed: dict[str, int] = {}
+        """The exit status of each job that failed, by its overrides."""
+
+    def hydra_settings(self) -> list[str]:
+        """Overrides that go before the user's, so that theirs win."""
+        settings = ["hydra.sweeper.direction=maximize"] * self._is_search
+        if {"--multirun", "-m"} & set(self._words):
+            homes = (re.fullmatch(r"run_dir=([^$,]+)", word) for word in self._words)
+            settings += [f"hydra.sweep.dir={home[1]}" for home in homes if home]
+        return settings
+
+    def run_job(self, composed: DictConfig) -> float:
+        """The job's score, or NaN, which tells a searching sweeper that the trial failed."""
+        hydra_config = HydraConfig.get()
+        command = command_of(composed, hydra_config, self._trust)
+        overrides = overrides_of(hydra_config)
+        if command.config["run_dir"] and "${" not in str(chosen_in(composed).get("run_dir")):
+            command.config["run_dir"] = self._folder_of(command.config, overrides)
+        if self._is_search:
+            self._results = Path(hydra_config.sweep.dir, "optimization_results.yaml")
+            _keep_earlier(self._results)
+        with TemporaryDirectory() as folder:
+            file = Path(folder, "run")
+            if status := _train_in_new_process(command, file):
+                self._failed[" ".join(word.lstrip("+") for word in overrides)] = status
+            if not file.exists():
+                return math.nan
+            run = json.loads(file.read_text())
+        score = read_record(Path(run, "summary.json"))["eval_score"]
+        self._folders.setdefault(score, run)
+        return math.nan if score is None else score
+
+    def finish(self) -> None:
+        if self._results:
+            self._show_best_trial(self._results)
+        if self._failed:
+            print("Error: these jobs failed:", *self._failed, sep="\n  ", file=sys.stderr)
+            raise SystemExit(max(self._failed.values()))
+
+    def _folder_of(self, config: dict[str, Any], overrides: list[str]) -> str:
+        """A folder within the sweep's `run_dir`, named after the job's settings and its seed.
+
+        Settings that a continued run may change are left out of the name, unless they are swept.
+        """
+        parse = OverridesParser.create().parse_overrides
+        typed = parse([as_override(x) for x in self._words if "=" in x and not x.startswith("-")])
+        fixed = {each.key_or_group for each in typed if not each.is_sweep_override()}
+        job = {each.key_or_group: each.get_value_string() for each in parse(overrides)}
+        if "run_dir" in job.keys() - fixed:
+            return config["run_dir"]
+        unnamed = {"seed", *filter(may_change, fixed), *([] if "name" in job else ["algo", "env"])}
+        words = [config["name"], *(f"{key}-{job[key]}" for key in sorted(job.keys() - unnamed))]
+        name = re.sub(r"[^\w.+-]", "-", "_".join(words))
+        if len(name.encode()) > _LONGEST_NAME:
+            name = f"{name[:50]}-{zlib.crc32(name.encode()):08x}"
+        return str(Path(config["run_dir"], name, f"seed{config['seed']}"))
+
+    def _show_best_trial(self, results: Path) -> None:
+        """The highest of many scores was partly luck, so its policy plays new episodes."""
+        best = read_yaml(results)
+        settings = (f"{key.lstrip('+')}={value}" for key, value in best["best_params"].items())
+        print(f"The best trial, which {results} names, had", *settings)
+        print("Its score there was chosen for being the best. On new episodes it has:", flush=True)
+        run = self._folders[best["best_value"]]
+        try:
+            subcommand("eval")([run, *["--trust"] * self._trust])
+        except SetupError as error:
+            print(f"{error}\nThen run: voltrl eval {shlex.quote(run)}")
 
 
 def _keep_earlier(results: Path) -> None:
-    """The sweeper is about to write its results there."""
+    """Rename the results of an earlier search, which the sweeper is about to overwrite."""
     if results.exists():
         names = (results.with_stem(f"{results.stem}_{number}") for number in count(1))
         results.rename(next(name for name in names if not name.exists()))
 
 
-def _fit_in_new_process(config: dict[str, Any], trust: list[str], score_file: Path) -> int:
-    """DDP starts its ranks by repeating the command, which must be a job's and not the sweep's."""
-    command = [sys.executable, "-m", "voltrl", "fit", "--config", json.dumps(config), *trust]
+def _train_in_new_process(command: Command, folder_file: Path) -> int:
+    """Run one job of a sweep, and return its exit status.
+
+    DDP starts its ranks by repeating the process's command, which must be the job's alone.
+    """
+    job = ["--job", json.dumps(asdict(command)), str(folder_file), *["--trust"] * command.trust]
     received = []
 
     def pass_on(number: int, _: Any) -> None:
         received.append(number)
         child.send_signal(number)
 
-    with subprocess.Popen(command, env=os.environ | {SCORE_VARIABLE: str(score_file)}) as child:
+    with subprocess.Popen([sys.executable, "-m", "voltrl", "train", *job]) as child:
         before = {number: signal.signal(number, pass_on) for number in STOP_SIGNALS}
         status = child.wait()
         for number, handler in before.items():
@@ -184,24 +220,9 @@ def _fit_in_new_process(config: dict[str, Any], trust: list[str], score_file: Pa
     return status if status >= 0 else 128 - status
 
 
-@contextmanager
-def mended_hydra(may_set_mode: bool) -> Iterator[None]:
-    """`may_set_mode` is whether a setting could ask for a sweep, in place of `--multirun`."""
-    read_header = ConfigSource._get_header_dict
-    fixes: list[Any] = [
-        # From Python 3.14 argparse checks each help text, and one of Hydra's is no str.
-        patch.object(ArgumentParser, "_check_help", lambda *_: None, create=True),
-        # It would refuse an option between two settings.
-        patch.object(ArgumentParser, "parse_args", ArgumentParser.parse_intermixed_args),
-        # After a byte-order mark or `---` it would miss a file's `# @package` line.
-        patch.object(ConfigSource, "_get_header_dict", lambda t: read_header(t.lstrip("\ufeff-"))),
-        # It would refuse a file that has the name of one of a plugin's choices.
-        patch.object(ConfigResult, "is_schema_source", PropertyMock(return_value=True)),
-    ]
-    if not may_set_mode:
-        # It would compose the whole config a second time to find that out.
-        fixes.append(patch("hydra._internal.hydra.Hydra.get_mode", return_value=None))
-    with ExitStack() as stack:
-        for fix in fixes:
-            stack.enter_context(fix)
-        yield
+def _train_job(text: str, folder_file: str) -> None:
+    """Train the command that a sweep has sent as JSON, and tell the sweep the run's folder."""
+    fields = json.loads(text)
+    training = _train(Command(**fields | {"defaults": Defaults(**fields["defaults"])}))
+    if training.rank == 0:
+        Path(folder_file).write_text(json.dumps(str(training.folder.path)))

@@ -1,22 +1,22 @@
 """Settings as people type them: without quotes, by another name, or with 1e6 for a whole number."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any, get_args
-from unittest.mock import patch
+from contextlib import suppress
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from voltrl.cli.errors import ALIASES
+from voltrl.presets import unknown_choice
+from voltrl.runs.keys import ALIASES, unknown_setting
+from voltrl.utils.errors import SetupError, missing_extra
 
 # What lies between the commas and brackets of a sweep, a list or a dict.
 _PIECE = re.compile(r"""'[^']*'|"[^"]*"|(?P<bare>(?:\$\{[^}]*\}|[^][{},'"])+)""")
 
 
 def as_override(word: str) -> str:
-    """Hydra takes letters outside ASCII, and a few signs such as ~, only between quotes."""
+    """Replace an alias, and add the quotes that Hydra needs around ~ and letters outside ASCII."""
     key, equals, value = word.partition("=")
     key = ALIASES.get(key.lstrip("+"), key)
     word = key + equals + value
@@ -37,6 +37,8 @@ def as_override(word: str) -> str:
 
 
 def _is_readable(word: str) -> bool:
+    if re.fullmatch(r"[\w.]+=[\w./-]+", word, re.ASCII):
+        return True
     try:
         OverridesParser.create().parse_overrides([word])
     except HydraException:
@@ -44,29 +46,40 @@ def _is_readable(word: str) -> bool:
     return True
 
 
+def read_overrides(words: list[str]) -> dict[str, Any]:
+    """The value of each `KEY=VALUE`."""
+    try:
+        overrides = OverridesParser.create().parse_overrides([*map(as_override, words)])
+    except HydraException as error:
+        raise explain_hydra(error) from error
+    if sweeps := [each.input_line for each in overrides if each.is_sweep_override()]:
+        raise SetupError(f"{sweeps[0]} has several values. Give one, or a list in brackets.")
+    return {override.key_or_group: override.value() for override in overrides}
+
+
+def explain_hydra(error: Exception) -> SetupError:
+    """Cut Hydra's error down to the cause and the fix."""
+    text = str(error)
+    if "Could not find 'hydra/sweeper/optuna'" in text:
+        return missing_extra("hydra/sweeper=optuna", "optuna")
+    if missing := re.search(r"Could not find '(\w+)/(.*)'", text):
+        group, choice = missing.groups()
+        choices = re.findall(r"^\t([\w.-]+)$", text, re.MULTILINE)
+        return unknown_choice(group, choice, choices)
+    if unknown := re.search(r"Could not override '([^']*)'", text):
+        return unknown_setting(unknown[1])
+    if unreadable := re.search(r"Error parsing override '(.*)'", text):
+        return SetupError(
+            f"Cannot read {unreadable[1]}. Write each setting as KEY=VALUE, and quote a value "
+            "with unusual characters, as in \"run_dir='runs/a (2)'\"."
+        )
+    return SetupError("\n".join(text.splitlines()[:5]))
+
+
 def whole_number(text: str) -> int:
-    """For argparse."""
-    return int(str(_whole(text)))
-
-
-@contextmanager
-def taking_whole_floats() -> Iterator[None]:
-    """Have jsonargparse take them for an int. It has no setting for that."""
-    from jsonargparse._typehints import adapt_typehints
-
-    def adapt(value: Any, hint: Any, *arguments: Any, **options: Any) -> Any:
-        # To the Trainer, 1.0 can mean all the batches and 1 just one.
-        if {int, float} <= set(filter(callable, get_args(hint))) and _whole(value) is not value:
-            return float(value)
-        return adapt_typehints(_whole(value) if hint is int else value, hint, *arguments, **options)
-
-    with patch("jsonargparse._typehints.adapt_typehints", adapt):
-        yield
-
-
-def _whole(value: Any) -> Any:
-    if isinstance(value, float) or (isinstance(value, str) and {".", "e"} & set(value.lower())):
-        with suppress(ValueError):
-            if float(value).is_integer():
-                return int(float(value))
-    return value
+    """An argparse type that takes 1e6 as well as 1000000."""
+    with suppress(ValueError):
+        return int(text)
+    if not float(text).is_integer():
+        raise ValueError(text)
+    return int(float(text))

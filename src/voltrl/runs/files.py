@@ -1,6 +1,5 @@
 """Writing files so that a crash leaves either the old one or the new one."""
 
-import errno
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -48,15 +47,6 @@ def once_free(move: Callable[[Path], Path], target: Path) -> Path:
             if getattr(error, "winerror", None) not in _IN_USE or time.monotonic() > deadline:
                 raise
         time.sleep(0.05)
-
-
-def lack_of_space(error: BaseException | None) -> OSError | None:
-    """The error's cause, if that is a full disk. torch reports it as a fault of its own."""
-    while error is not None:
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            return error
-        error = error.__context__
-    return None
 
 
 def write_output(path: Path, content: bytes) -> None:

@@ -19,10 +19,11 @@ from voltrl.evaluation.metrics import without_nan
 from voltrl.migrations import current_format
 from voltrl.policies.stored import LAST_CHECKPOINT
 from voltrl.runs.files import replacing
+from voltrl.runs.keys import may_change
+from voltrl.runs.resolver import Defaults
 from voltrl.runs.stored import DEFAULTS_FILE, read_record, read_run
-from voltrl.settings.run import may_change
 from voltrl.utils.errors import SetupError
-from voltrl.utils.flat import Defaults, Flat, flatten
+from voltrl.utils.flat import Flat, flatten
 from voltrl.utils.imports import untagged
 
 _LIBRARIES = ("voltrl", "torch", "torchrl", "tensordict", "lightning", "gymnasium")

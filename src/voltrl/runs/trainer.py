@@ -2,8 +2,6 @@
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -95,16 +93,10 @@ def has_one_rank(arguments: dict[str, Any]) -> bool:
     return one and arguments["num_nodes"] == 1 and arguments["strategy"] == "auto"
 
 
-@contextmanager
-def as_rank(arguments: dict[str, Any]) -> Iterator[int]:
-    """This process's rank. Lightning takes it from SLURM's task number, even for a lone rank."""
+def rank_of(arguments: dict[str, Any]) -> int:
+    """This process's rank. A task of a launcher that trains alone has rank 0."""
     gate: Any = rank_zero_only
-    before = gate.rank
-    gate.rank = 0 if has_one_rank(arguments) else before
-    try:
-        yield gate.rank
-    finally:
-        gate.rank = before
+    return 0 if has_one_rank(arguments) else gate.rank
 
 
 def _accelerator(arguments: dict[str, Any]) -> Any:

@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import asdict
-from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
@@ -10,15 +9,17 @@ from voltrl.learning.algorithm import Algorithm
 from voltrl.learning.fine_tuning import Pretrained
 from voltrl.policies.policy import Policy
 from voltrl.policies.stored import read_checkpoint
+from voltrl.runs.resolver import Command
 from voltrl.settings import EnvSettings, SetupError
 from voltrl.settings.envs import require_no_wrappers
-from voltrl.utils.flat import Command, Flat, defaults_of, flatten
+from voltrl.utils.flat import Flat, defaults_of, flatten
 from voltrl.utils.imports import given_object, import_class
 from voltrl.utils.trust import require_trust
 
 
-def inherited_settings(config: dict[str, Any], command: Command) -> Flat:
+def inherited_settings(command: Command) -> Flat:
     """What the run takes from `init_from` in place of defaults and tuned settings."""
+    config = command.config
     if config["init_from"] is None:
         return {}
     source, settings = _pretrained(config["init_from"]), flatten(config)

@@ -3,12 +3,10 @@
 import re
 import signal
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from voltrl.settings.algorithms import AlgoSettings
 from voltrl.settings.ranges import NonNegativeInt, Positive, PositiveInt, Range, Settings
 from voltrl.utils.errors import SetupError
-from voltrl.utils.flat import Flat, defaults_of
 from voltrl.utils.references import MODEL_NAME
 
 STOP_SIGNALS = tuple(
@@ -18,14 +16,6 @@ STOP_SIGNALS = tuple(
 POSIX_SIGNALS = hasattr(signal, "pthread_sigmask")
 """Whether signals can be blocked and passed on. On Windows `os.kill` ends its target at once, and
 Ctrl-C and Ctrl-Break reach every process of the console anyway."""
-BUDGETS = ("total_steps", "total_episodes", "max_seconds", "stop_at_score")
-_MAY_CHANGE = (
-    *("run_dir", "name", *BUDGETS, "accelerator", "strategy", "devices", "num_nodes"),
-    *("threads", "workers", "backend", "worker", "trainer", "compile", "env.device"),
-    *("logger", "checkpoint", "registry", "eval", "replay.memmap_dir"),
-    # Where this changes which actions are allowed, the checkpoint's spaces no longer fit.
-    "env.obey_observed_mask",
-)
 
 
 @dataclass
@@ -132,20 +122,3 @@ class MachineSettings:
     """Machines that take part."""
     precision: str | None = None
     """32-true, bf16-mixed or 16-mixed; null takes bf16 for a large network, if it can."""
-
-
-def sections(algo: type[AlgoSettings] = AlgoSettings, *envs: type) -> list[tuple[str, type]]:
-    """The classes that declare a command's settings, each after the prefix of its keys."""
-    top = (("", cls) for cls in (RunSettings, MachineSettings, algo.data_settings))
-    return [*top, ("policy.", algo.policy_settings), ("algo.", algo), *(("env.", x) for x in envs)]
-
-
-def all_defaults(*classes: Any) -> Flat:
-    """Of every setting in those `sections`."""
-    return {k: v for prefix, cls in sections(*classes) for k, v in defaults_of(cls, prefix).items()}
-
-
-def may_change(key: str) -> bool:
-    """Whether a run may go on with another value: one that says how long, where or how visibly."""
-    # The optimiser's state is of a kind that suits the precision.
-    return key != "trainer.precision" and not {key, key.partition(".")[0]}.isdisjoint(_MAY_CHANGE)

@@ -1,10 +1,7 @@
-"""The error that users see, and the checks that most settings share."""
+"""The error that users see, and the messages that several modules share."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from difflib import get_close_matches
-from typing import Any
-
-from voltrl.utils.flat import scalars
 
 
 class SetupError(ValueError):
@@ -32,10 +29,3 @@ def unreadable(path: object, error: OSError) -> SetupError:
 
 def not_utf8(path: object) -> SetupError:
     return SetupError(f"{path} is not UTF-8 text. Save it as UTF-8.")
-
-
-def require_numbers(settings: Mapping[str, Any]) -> None:
-    """Refuse NaN, which no comparison is true of. The user's own classes may have a use for it."""
-    for key, value in settings.items():
-        if "kwargs." not in key and key != "env.wrappers" and any(x != x for x in scalars(value)):
-            raise SetupError(f"{key}={value} is not a number. Give it one, or leave it out.")

@@ -1,20 +1,30 @@
-"""What the settings in a run's folder may ask for without `--trust`.
+"""What a stored run's settings may ask for without `--trust`.
 
-The folder may be a stranger's. So its settings may build voltrl's own classes and an environment
-that does not lie in the folder, and nothing else.
+The run may be a stranger's. So its settings may build voltrl's own classes and an environment that
+did not come with the run, and nothing else.
 """
 
+import os
 import re
 from collections.abc import Iterator
+from copy import deepcopy
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from voltrl.cli.stored_run import env_settings, require_trusted_env
 from voltrl.plugins import is_installed
-from voltrl.settings import SetupError
-from voltrl.utils.flat import Flat, flatten, short_name, texts
-from voltrl.utils.imports import class_path, find_object, is_object
-from voltrl.utils.trust import Trust, lies_with, require_trust
+from voltrl.runs.validating import built, validated
+from voltrl.settings import EnvSettings, SetupError
+from voltrl.utils.flat import Flat, Tree, flatten, short_name, texts
+from voltrl.utils.imports import (
+    GIVEN,
+    class_path,
+    find_object,
+    import_class,
+    import_object,
+    is_object,
+)
+from voltrl.utils.trust import Trust, lies_with, received_with, require_trust
 
 _NO_CODE = ("name", "run_dir", "init_from", "logger", "registry", "replay.memmap_dir")
 """Settings whose text is a name or a path, and is never imported."""
@@ -25,7 +35,7 @@ _SECTIONS = (
     *("algo", "policy", "env", "rollout", "replay", "eval", "worker"),
 )
 _CLASSES = ("model", "data", "env")
-_OPTIONS = ("config", "trust", "command", "resume")
+_OPTIONS = ("config", "trust")
 """Options of `voltrl fit` that are no settings."""
 
 
@@ -52,12 +62,56 @@ def require_harmless(config: Any, folder: Path, trust: Trust) -> None:
             require_trust(text, trust)
     env = ((config.get("data") or {}).get("init_args") or {}).get("env") or {}
     if "class_path" in env:
-        stored = {"class_path": env["class_path"], "init_args": env.get("init_args") or {}}
-        require_trusted_env(env_settings(stored | {"lost": []}, {}), folder.absolute(), trust)
+        _require_trusted_env(env_settings(env, {}), folder.absolute(), trust)
+
+
+def stored_env(
+    run: str | os.PathLike[str], stored: Tree, changes: Flat, trust: Trust
+) -> EnvSettings:
+    """The environment's settings in a run's checkpoint, with the user's changes."""
+    if not is_installed(stored["class_path"]):
+        require_trust(stored["class_path"], trust)
+    env = env_settings(stored, changes)
+    # Archives are passed around, so one may not even choose a module that is installed.
+    if Path(run).suffix.lower() == ".zip" and env.id_module():
+        require_trust(env.id, trust)
+    _require_trusted_env(env, received_with(run), trust)
+    return env
+
+
+def env_settings(stored: Tree, changes: Flat) -> EnvSettings:
+    """Build the settings that a `class_path` and `init_args` describe. No trust is checked."""
+    cls = import_class(stored["class_path"], EnvSettings)
+    config = {"env": deepcopy(stored.get("init_args") or {})}
+    for name, value in changes.items():
+        *parents, key = name.split(".")
+        reduce(lambda node, name: node.setdefault(name, {}), parents, config)[key] = value
+    for name in stored.get("lost", ()):
+        if not f"{name}.".startswith(tuple(f"{key}." for key in changes)):
+            raise SetupError(
+                f"{name} was an object that a checkpoint cannot hold. Give it as {name}=VALUE, "
+                "or evaluate from Python with voltrl.load."
+            )
+    return built(cls, validated(cls, config["env"], "env."), "env.")
+
+
+def _require_trusted_env(env: EnvSettings, received: Path, trust: Trust) -> None:
+    """Refuse code that came with the run, and any code that is not an environment."""
+    if is_object(env.id) and "__main__" in env.id and env.id not in GIVEN:
+        # No trust would help, since this program's `__main__` is another.
+        import_object(f"<{env.id.partition(':')[2]}>", "env.id=")
+    if (module := env.id_module()) and lies_with(module, received):
+        require_trust(env.id, trust)
+    # This comes last, since `user_code` imports the id's module to see what the id names.
+    for path in env.user_code():
+        require_trust(path, trust)
 
 
 def _require_plain(node: Any, file: Path, trust: Trust, key: str = "") -> None:
-    """The parser would read more settings from a file or from JSON text in a section's place."""
+    """Refuse a config of another shape than training writes.
+
+    In a section's place, Lightning's parser would read more settings from a file or from JSON text.
+    """
     if key.endswith("class_path") and not _is_installed_class(node):
         require_trust(str(node), trust)
     is_section = short_name(key) in _SECTIONS or key.endswith("init_args")
@@ -101,7 +155,10 @@ def _is_data(key: str) -> bool:
 
 
 def _is_installed_class(path: Any) -> bool:
-    """A path that begins in voltrl can lead out of it, through the modules that it imports."""
+    """Whether the path leads to a class of voltrl's or a plugin's, or to a torch optimiser.
+
+    A path that begins in voltrl can lead out of it, through the modules that voltrl imports.
+    """
     if not isinstance(path, str):
         return False
     if re.fullmatch(r"torch\.optim\.[A-Z]\w+", path):

@@ -1,0 +1,440 @@
+"""`voltrl.train`, `voltrl.evaluate` and `voltrl.check`: the commands, as Python functions."""
+
+import gc
+import math
+import os
+import signal
+import sys
+import textwrap
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
+from io import BytesIO
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from voltrl import presets
+from voltrl.envs.detecting import as_env_settings
+from voltrl.evaluation.checking import EnvChecker
+from voltrl.evaluation.measuring import TRAINED_ON, measure, require_same_rivals
+from voltrl.evaluation.metrics import without_nan
+from voltrl.evaluation.streams import own_streams
+from voltrl.policies.policy import Policy
+from voltrl.policies.stored import policy_from, read_checkpoint
+from voltrl.runs import comparing
+from voltrl.runs.continuing import resumed
+from voltrl.runs.failures import explaining_failures
+from voltrl.runs.folder import holds_work, recorded_defaults, stored_settings
+from voltrl.runs.keys import ALIASES, as_stored, unknown_setting
+from voltrl.runs.received import stored_env
+from voltrl.runs.resolver import Command, resolve_call
+from voltrl.runs.stored import read_record
+from voltrl.settings import AlgoSettings, EnvSettings, EvalSettings, SetupError
+from voltrl.settings.envs import require_no_wrappers
+from voltrl.settings.ranges import Settings
+from voltrl.utils.errors import suggest
+from voltrl.utils.flat import Flat, flatten, scalars, texts
+from voltrl.utils.imports import GIVEN, class_path, untagged
+from voltrl.utils.machine import one_torch_thread, usable_cores
+from voltrl.utils.objects import as_plain, same_object, with_named_paths
+from voltrl.utils.printing import wrapped
+from voltrl.utils.trust import require_trust
+
+# Only `train` imports Lightning, which takes seconds.
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback
+
+    from voltrl.runs.building import Parts
+
+_DEFAULT: Any = ...
+# The settings that say how an environment is measured and shown to the policy, not what it is.
+_OF_THE_RUN = {"score", "info_sums", "max_items", "critic_only", "obey_observed_mask"}
+# What a small policy and the collector cost for each step of a whole batch.
+_SECONDS_PER_BATCH_STEP = 4e-4
+_FEWEST_ENVS_EACH, _MOST_ENVS_EACH = 4, 64
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run. It stands for its folder wherever a path is taken."""
+
+    dir: Path
+    score: float | None
+    """The score of the last evaluation, whose episodes took no part in deciding when to stop."""
+    policy: Policy = field(repr=False)
+    env: EnvSettings = field(repr=False)
+    """The environment that it was trained on, which `voltrl.evaluate` plays by default."""
+
+    def __post_init__(self) -> None:
+        TRAINED_ON[self.policy] = self.env
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.dir)
+
+    def plot(self, *metrics: str) -> Any:
+        """A Matplotlib figure with a row for each metric, or else for `eval/score`."""
+        from voltrl.runs import curves
+
+        rows = [
+            (metric, comparing.group_runs(comparing.read_runs([self.dir], metric)))
+            for metric in metrics or ["eval/score"]
+        ]
+        figure: Any = curves.figure_of(rows)
+        figure.savefig(png := BytesIO(), format="png")
+        # A notebook shows it by this, whether or not pyplot has been imported.
+        figure._repr_png_ = png.getvalue
+        return figure
+
+
+def train(
+    env: Any,
+    algo: str | AlgoSettings = _DEFAULT,
+    total_steps: int | None = _DEFAULT,
+    seed: int = _DEFAULT,
+    run_dir: str | os.PathLike[str] | None = _DEFAULT,
+    callbacks: "Sequence[Callback] | Callback | None" = (),
+    settings: Mapping[str, Any] | None = None,
+    *,
+    resume: bool = False,
+    trust: bool = False,
+    **top_level: Any,
+) -> Run:
+    """Train as `voltrl train` does, with the same tuned settings and run folder.
+
+    Args:
+        env: a Gymnasium id or a choice of `env=`; a Gymnasium, PettingZoo or TorchRL environment,
+            its class, or a function that makes one; or an `EnvSettings`.
+        algo: a choice of `algo=`, or its settings. `configs/python.yaml` has the default.
+        total_steps, seed, run_dir: as on the command line, and with its defaults.
+        callbacks: Lightning callbacks.
+        settings: any keys of the command line, such as `{"algo.lr": 1e-3, "policy": "lstm"}`. A
+            class or a function may stand where the command takes an import path.
+        resume: go on with the run in `run_dir`, under its stored settings where none are given, and
+            return it even if it is finished. If the folder holds no run, one is started.
+        trust: let that folder's settings and checkpoint run the code that they name.
+        top_level: settings without a dot, such as `workers=2` or `init_from=run`.
+    """
+    from voltrl.runs import training
+
+    began = time.monotonic()
+    if "callback" in top_level:
+        raise SetupError("callback is not a setting. Did you mean callbacks?")
+    named = {"algo": algo, "total_steps": total_steps, "seed": seed, "run_dir": run_dir}
+    with _leaving_the_process_as_it_was(), explaining_failures():
+        choices, values = _choices_and_keys(env, settings or {}, named | top_level)
+        # Objects for the Trainer say how to watch a run, so they are not recorded as its settings.
+        objects = {k: v for k, v in values.items() if k.startswith("trainer.") and _has_objects(v)}
+        keys = {key: as_plain(value) for key, value in values.items() if key not in objects}
+        command = replace(resolve_call(choices, keys), trust=bool(trust))
+        if resume:
+            command = _with_stored_settings(command, choices, values)
+        give_objects = partial(_give_objects, values, objects, _checked_callbacks(callbacks))
+        caller = training.Caller(give_objects, accepts_finished=resume)
+        return _finished_run(training.train(command, began, caller))
+
+
+def evaluate(
+    policy: Any,
+    env: Any = None,
+    episodes: int = 100,
+    deterministic: bool | None = None,
+    seed: int | None = None,
+    settings: Mapping[str, Any] | None = None,
+    trust: bool = False,
+) -> dict[str, Any]:
+    """What `voltrl eval --json` prints: `episodes`, `return_mean`, `return_sem` and other metrics.
+
+    Args:
+        policy: or a run, an algorithm, or whatever `voltrl.load` takes.
+        env: whatever `voltrl.train` takes. A run or a path has its own. Given the run's own id,
+            class or function, it is made with the run's settings, arguments and wrappers.
+        episodes: how many to play.
+        deterministic: take the likeliest action. By default, as the run's evaluations did.
+        seed: chooses the episodes. By default it is the run's.
+        settings: keys of the command line that begin with `env.`, and `eval.max_episode_steps`.
+        trust: allow importing the classes and functions that a stored run names.
+    """
+    changes = dict(settings or {})
+    cut = changes.pop("eval.max_episode_steps", EvalSettings.max_episode_steps)
+    if other := [key for key in changes if not key.startswith("env.")]:
+        raise SetupError(f"{other[0]} cannot be changed here. Give only keys that begin with env.")
+    typed = texts(as_plain(changes))
+    named = {*typed, *(str(Path(text).absolute()) for text in typed), *GIVEN}
+    source, own = getattr(policy, "policy", policy), getattr(policy, "env", None)
+    if not isinstance(source, Policy | str | os.PathLike):
+        raise SetupError(
+            f"A {type(source).__name__} cannot be evaluated. Give a run, a policy or a path."
+        )
+    if env is None and own is None and isinstance(source, Policy):
+        raise SetupError("Only a run knows its environment. Call evaluate(policy, env).")
+    with own_streams():
+        policy = source
+        if not isinstance(source, Policy):
+            policy = policy_from(read_checkpoint(source), trust or named)
+        run, own = policy.run_settings, own or TRAINED_ON.get(policy)
+        stored = run.get("env", {"class_path": "", "init_args": {}, "lost": []})
+        if env is not None:
+            made = _given_env(env, stored, own, changes)
+        else:
+            made = own or stored_env(source, stored, as_plain(changes), trust or named)
+        given = set() if env is None else {f"env.{name}" for name in made.given_fields()}
+        named.update(made.user_code(), own.user_code() if own else ())
+        made = replace(
+            made, **_changed(made, _inherited(made, stored, own, given, changes), changes)
+        )
+        if getattr(made, "wrappers", None) == [] and "env.wrappers" not in {*given, *changes}:
+            require_no_wrappers(stored, "The policy")
+        for path in made.user_code():
+            require_trust(path, trust or {*named, *GIVEN})
+        require_same_rivals(policy, made, {*given, *changes})
+        usual = run.get("eval", {}).get("deterministic", EvalSettings.deterministic)
+        evaluation = EvalSettings(
+            episodes=episodes,
+            deterministic=usual if deterministic is None else deterministic,
+            max_episode_steps=cut,
+        )
+        seed = run.get("seed", 0) if seed is None else seed
+        return without_nan(measure(policy, made.for_eval(), seed, evaluation))
+
+
+def check(env: Any, steps: int = 2500, seconds: float = 20) -> list[str]:
+    """Print what `voltrl check` would, and return the problems that are certain.
+
+    Args:
+        env: whatever `voltrl.train` takes.
+        steps, seconds: how long each of a few copies is played, at most.
+    """
+    with explaining_failures(), one_torch_thread():
+        checker = EnvChecker(as_env_settings(env), steps, seconds)
+
+    for name, group in checker.env_spec.groups.items() if checker.env_spec else ():
+        _say(f"{name} ({group.agents}): sees {group.observation}, and chooses {group.action}.")
+    _say(f"Played {checker.steps:,} steps and {len(checker.lengths):,} whole episodes.")
+    if each := checker.seconds_per_step:
+        advice = "" if checker.single_instance else f" Try {_suggestion(each)}."
+        _say(f"It takes {1 / each:,.0f} steps a second on one core.{advice}")
+    for certain, text in checker.findings:
+        _say(f"{'Problem' if certain else 'Warning'}: {text}")
+    if not checker.findings:
+        _say("Nothing is amiss.")
+    return [text for certain, text in checker.findings if certain]
+
+
+# Training
+
+
+@contextmanager
+def _leaving_the_process_as_it_was() -> Iterator[None]:
+    threads, variables = torch.get_num_threads(), dict(os.environ)
+    try:
+        with own_streams():
+            yield
+    except SystemExit as stop:
+        if stop.code == 128 + signal.SIGINT:
+            raise KeyboardInterrupt from None
+        raise
+    finally:
+        torch.set_num_threads(threads)
+        for name in os.environ.keys() - variables:
+            del os.environ[name]
+        os.environ.update(variables)
+        # The Trainer, the algorithm and the replay buffers refer to one another.
+        gc.collect()
+
+
+def _finished_run(training: Any) -> Run:
+    algorithm, folder = training.parts.algorithm, training.folder.path
+    checkpoint = read_checkpoint(folder)
+    named_here = [algorithm.policy_settings.encoder, class_path(algorithm.network_class)]
+    stored = checkpoint["voltrl"]["policy"]["settings"]
+    if untagged(stored["encoder"]) == untagged(named_here[0]):
+        # A finished run's checkpoint has the name that an earlier process gave the encoder.
+        stored["encoder"] = named_here[0]
+    score = read_record(folder / "summary.json")["eval_score"]
+    return Run(
+        folder.absolute(), score, policy_from(checkpoint, named_here), training.parts.data.env
+    )
+
+
+def _with_stored_settings(command: Command, choices: presets.Choices, values: Flat) -> Command:
+    """The settings of the run in `run_dir`, and over them all that the call has chosen."""
+    if not command.config["run_dir"]:
+        raise SetupError("resume=True needs the run to go on with. Name its folder as run_dir.")
+    if not holds_work(folder := Path(command.config["run_dir"]).expanduser()):
+        return command
+    keys = {*as_stored(values), "env.class_path"}
+    for choice, preset in command.defaults.groups.items():
+        keys |= preset.keys() if choice.partition("=")[0] in choices else set()
+    keys |= {"model.class_path", "data.class_path"} if "algo" in choices else set()
+    keys |= {"model.class_path"} if "module" in values else set()
+    starts, stored = tuple(f"{key}." for key in keys), stored_settings(folder)
+    chosen = {key: x for key, x in flatten(command.config).items() if f"{key}.".startswith(starts)}
+    began_with = recorded_defaults(folder) or command.defaults
+    other_algo = "algo" in choices and began_with.classes[0] != command.defaults.classes[0]
+    if other_algo or any(chosen[k] != stored.get(k) for k in chosen if k.endswith("class_path")):
+        # The folder will refuse this command, and name the differences.
+        return command
+    return resumed(folder, chosen, command.trust)
+
+
+def _choices_and_keys(
+    env: Any, settings: Mapping[str, Any], named: Flat
+) -> tuple[presets.Choices, Flat]:
+    """The choice for each group, and the other settings under their dotted keys."""
+    given = [*settings.items(), *(pair for pair in named.items() if pair[1] is not _DEFAULT)]
+    pairs = [pair for key, value in given for pair in _spread(key, value)]
+    if "env" in dict(pairs):
+        raise SetupError("The environment is train's first argument. Take env out of settings.")
+    if isinstance(env, str) and env in presets.names("env"):
+        pairs.insert(0, ("env", env))
+    else:
+        pairs[:0] = _spread("env", as_env_settings(env, _kwargs_in(dict(pairs))))
+    values = dict(pairs)
+    choices = {group: values.pop(group) for group in presets.GROUPS if group in values}
+    if isinstance(module := values.get("module"), type):
+        values["module"] = f"{module.__module__}.{module.__qualname__}"
+    if isinstance(run := values.get("init_from"), Run) and run.policy.settings.has_own_encoder:
+        # The program has imported it already, so it needs no trust.
+        values.setdefault("policy.encoder", run.policy.settings.encoder)
+    return choices, values
+
+
+def _spread(key: Any, value: Any) -> Iterator[tuple[str, Any]]:
+    """The dotted keys that a settings object or a nested dict stands for."""
+    key = ALIASES.get(key := str(key).lstrip("+"), key)
+    if isinstance(value, AlgoSettings | EnvSettings):
+        yield key, type(value)
+    if isinstance(value, Settings):
+        value = {name: getattr(value, name) for name in value.given_fields()}
+    if isinstance(value, Mapping) and "kwargs." not in key and not key.startswith("trainer."):
+        yield from (pair for name, x in value.items() for pair in _spread(f"{key}.{name}", x))
+    elif key in presets.GROUPS and not isinstance(value, str | None):
+        policy = "init_from" if isinstance(value, Policy | Run) else None
+        instead = {"algo": "module", "logger": "trainer.logger", "policy": policy}.get(key)
+        other = f", or pass this as {instead}" if instead else ""
+        if key == "policy" and isinstance(value, torch.nn.Module) and not instead:
+            other = ", or name an encoder's class as policy.encoder"
+        raise SetupError(f"{key} cannot take {value!r:.60}. Give the name of a choice{other}.")
+    else:
+        yield key, value
+
+
+def _checked_callbacks(callbacks: Any) -> list["Callback"]:
+    from lightning.pytorch import Callback
+
+    from voltrl.runs.trainer import listed
+
+    for each in listed(callbacks):
+        if not isinstance(each, Callback):
+            raise SetupError(
+                f"callbacks has a {type(each).__name__}. Give instances of lightning.Callback."
+            )
+    return listed(callbacks)
+
+
+def _has_objects(value: Any) -> bool:
+    return not all(isinstance(x, str | int | float | None) for x in scalars(value))
+
+
+def _give_objects(values: Flat, for_trainer: Flat, callbacks: list[Any], parts: "Parts") -> None:
+    """Put in the program's own objects, for which the config has only names."""
+    from voltrl.runs.trainer import listed
+
+    env: Any = parts.data.env
+    algorithm: Any = parts.algorithm
+    trainer = parts.trainer_arguments
+    if kwargs := _kwargs_in(values):
+        env.kwargs = env.kwargs | kwargs
+    if "env.wrappers" in values:
+        env.wrappers = with_named_paths(values["env.wrappers"])
+    if "algo.extensions" in values:
+        algorithm.algo.extensions = with_named_paths(values["algo.extensions"])
+    for key, value in for_trainer.items():
+        if (name := key.removeprefix("trainer.")) not in trainer:
+            raise unknown_setting(key)
+        trainer[name] = value
+    trainer["callbacks"] = [*listed(trainer["callbacks"]), *callbacks]
+    devices = trainer["devices"]
+    several = len(devices) > 1 if isinstance(devices, list) else str(devices) not in ("1", "auto")
+    if several and not hasattr(sys.modules["__main__"], "__file__"):
+        raise SetupError(
+            "Each device runs the program again, which a notebook cannot. Use a script."
+        )
+
+
+def _kwargs_in(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The environment's arguments among dotted settings."""
+    each = ((key.partition("env.kwargs."), value) for key, value in settings.items())
+    return settings.get("env.kwargs", {}) | {name: x for (_, _, name), x in each if name}
+
+
+# Evaluating
+
+
+def _given_env(
+    env: Any, stored: dict[str, Any], own: EnvSettings | None, changes: dict[str, Any]
+) -> EnvSettings:
+    """Settings for the caller's environment. The run's own function gets the run's arguments."""
+    then, kwargs = vars(own) if own else stored["init_args"], _kwargs_in(changes)
+    is_named = isinstance(env, str) or hasattr(env, "__name__")
+    if is_named and "env.kwargs" not in changes and same_object(as_plain(env), then.get("id", "")):
+        kwargs = then.get("kwargs", {}) | kwargs
+    return as_env_settings(env, kwargs)
+
+
+def _inherited(
+    env: EnvSettings,
+    stored: dict[str, Any],
+    own: EnvSettings | None,
+    given: set[str],
+    changes: dict[str, Any],
+) -> dict[str, Any]:
+    """The run's values of the settings that the caller has left alone."""
+    then = stored["init_args"]
+    names = then.keys() & {each.name for each in fields(env)}
+    if stored["class_path"] != class_path(type(env)) or not same_object(then["id"], env.id):
+        names &= _OF_THE_RUN
+    values = {name: then[name] for name in names if f"env.{name}" not in {*given, *changes}}
+    for key in stored["lost"]:
+        if (name := key.split(".")[1]) in values and own:
+            values[name] = getattr(own, name)
+        elif name in values and not any(f"{key}.".startswith(f"{each}.") for each in changes):
+            raise SetupError(
+                f"{key} was an object that a checkpoint cannot hold. Give it in settings."
+            )
+    return values
+
+
+def _changed(env: EnvSettings, values: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """The values of the environment's fields, with the caller's changes."""
+    known, values = {each.name for each in fields(env)}, dict(values)
+    for key, value in changes.items():
+        if (name := key.split(".")[1]) not in known:
+            raise SetupError(
+                f"{key} cannot be changed here. {suggest(key, (f'env.{n}' for n in known))}"
+            )
+        if name == "kwargs":
+            before = {} if "env.kwargs" in changes else values.get(name, vars(env)[name])
+            values[name] = before | _kwargs_in(changes)
+        else:
+            values[name] = with_named_paths(value) if name == "wrappers" else as_plain(value)
+    return values
+
+
+# Checking
+
+
+def _suggestion(seconds_per_step: float) -> str:
+    """Enough environments each to outweigh the policy's cost, and more workers if they are slow."""
+    each = 2 ** math.ceil(math.log2(_SECONDS_PER_BATCH_STEP / seconds_per_step))
+    each, cores = min(max(each, _FEWEST_ENVS_EACH), _MOST_ENVS_EACH), usable_cores()
+    workers = cores if each == _FEWEST_ENVS_EACH else cores // 2
+    return f"workers={workers if cores > 1 else 0} env.num_envs={each * max(workers, 1)}"
+
+
+def _say(text: str) -> None:
+    print(wrapped(textwrap.shorten(text, 600)))

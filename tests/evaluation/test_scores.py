@@ -20,7 +20,7 @@ from voltrl.collectors.monitor import join_episodes
 from voltrl.data.progress import Progress
 from voltrl.evaluation.episodes import Evaluator, Place
 from voltrl.evaluation.metrics import summarize
-from voltrl.learning.confirming import confirmed_score
+from voltrl.learning.scoring import confirmed_score
 from voltrl.settings import (
     EvalSettings,
     GymSettings,
@@ -239,7 +239,7 @@ def test_only_auto_spaces_out_the_evaluations_of_one_instance(every, rollouts):
     env = GymSettings("tiny_tensors:Lab", 256, single_instance=True)
     data = voltrl.RolloutDataModule(env, RolloutSettings(8), EvalSettings(every), workers=0)
     data.setup("test")
-    assert data.rollouts_per_epoch == rollouts
+    assert data.batches_per_epoch == rollouts
     data.close()
 
 

@@ -1,4 +1,4 @@
-"""What every DataModule shares: starting, running, saving and closing its collectors."""
+"""The DataModule over an environment: it starts, runs, saves and closes the collectors."""
 
 import logging
 import math
@@ -6,12 +6,13 @@ import time
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import asdict, replace
-from functools import partial
+from functools import cached_property, partial
 from statistics import fmean
 from threading import Event
-from typing import TYPE_CHECKING, Any, Generic, Literal, cast
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import numpy as np
+import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_only
 from tensordict import TensorDict
@@ -19,17 +20,19 @@ from tensordict import TensorDict
 from voltrl.collectors.opponents import pinned, pool_for, snapshot
 from voltrl.collectors.rollouts import Collector
 from voltrl.collectors.workers.pool import WorkerPool
+from voltrl.collectors.workers.processes import Processes
 from voltrl.collectors.workers.shipping import Shipped
 from voltrl.collectors.workers.worker import CollectorFactory
-from voltrl.data.batches import Batch, Batches
 from voltrl.data.evaluating import Evaluations
-from voltrl.data.resources import Resources
+from voltrl.data.probing import Probe, probe
 from voltrl.data.seeds import SeedSupply
+from voltrl.data.source import Acting, Batch, Batches, DataModule
 from voltrl.envs.call_log import CallLog
 from voltrl.envs.calls import EnvCall
 from voltrl.envs.detecting import as_env_settings
-from voltrl.envs.instances import SingleInstance
-from voltrl.envs.making import make_only_instance
+from voltrl.envs.env_spec import AgentGroup, EnvSpec, rollout_bytes
+from voltrl.envs.instances import SingleInstance, kept_instance
+from voltrl.envs.making import env_blame, env_needs, make_only_instance
 from voltrl.envs.seeds import Purpose
 from voltrl.evaluation.episodes import Place
 from voltrl.evaluation.streams import own_streams
@@ -44,8 +47,11 @@ from voltrl.settings import (
 )
 from voltrl.settings.envs import settings_to_plain
 from voltrl.settings.games import GameSettings, digest_of, fingerprints_of, is_stored
+from voltrl.utils import memory
 from voltrl.utils.devices import CPU
 from voltrl.utils.flat import texts
+from voltrl.utils.machine import cores_of_a_rank
+from voltrl.utils.memory import Blame, Need, blame
 
 if TYPE_CHECKING:
     Environment = Any
@@ -53,14 +59,20 @@ else:
     # The command line builds this argument from its annotation.
     Environment = EnvSettings
 _AUTO_EPOCH_STEPS = 50_000
-# Of each environment in an epoch, by default. With thousands of them, an evaluation would otherwise
-# take longer than its epoch, and in a single instance it would cut every training episode short.
+# Each environment's fewest steps in a default epoch. With thousands of environments an evaluation
+# would otherwise outlast its epoch, and in a single instance it would cut every episode short.
 _LEAST_STEPS_OF_EACH = 4000
+# With fewer environments, a worker spends its time on the fixed cost of a step.
+_ENVS_PER_AUTO_WORKER = 8
+# The same limit for a worker that runs no network.
+_ENVS_PER_STEPPER = 4
+# The memory that a worker does not share with the process that it was forked from.
+_BYTES_PER_WORKER = 15 * 10**6
 _log = logging.getLogger(__name__)
 
 
-class EnvDataModule(Resources, Generic[Batch]):
-    """The base of the DataModules. A Lightning epoch is the rollouts between two evaluations.
+class EnvDataModule(DataModule[Batch]):
+    """Collects from an environment. A Lightning epoch is the rollouts between two evaluations.
 
     Args:
         env: the environment's settings, or whatever else `voltrl.train` takes.
@@ -68,13 +80,13 @@ class EnvDataModule(Resources, Generic[Batch]):
         eval: how often and how to evaluate.
         workers: processes per rank that collect while the learner learns. With 0 the learner
             collects by itself between updates; `auto` fits them to the cores.
-        seed: of the environments and of the actions sampled in them.
+        seed: seeds the environments, and the actions that are sampled in them.
         backend: whether workers are processes on this machine, or actors of Ray.
         worker: when a worker is replaced, and which Ray to use.
     """
 
     teacher: str | None = None
-    """Who decides in the policy's place, named as an opponent is."""
+    """The player that decides in the policy's place, named as an opponent is."""
 
     def __init__(
         self,
@@ -105,12 +117,13 @@ class EnvDataModule(Resources, Generic[Batch]):
         if backend != "ray" and self.worker.ray_address is not None:
             raise SetupError("worker.ray_address is for Ray's workers. Add backend=ray.")
         self.seconds = {"acting": 0.0, "waiting": 0.0}
-        """Of the latest batch: how long it took to collect, and the learner stood idle for it."""
+        """How long the latest batch took to collect, and how long the learner waited for it."""
         self.stop_requested = Event()
-        """Set it when the run is about to be stopped, and workers are no longer waited long for."""
+        """Set when the run is about to stop, so that slow workers are no longer waited for."""
         self.trust = False
-        """Whether a checkpoint may call the environment's methods, as a curriculum did before."""
-        self._supply, self._evaluations = SeedSupply(self), Evaluations(self)
+        """Whether a checkpoint may repeat a curriculum's calls of the environment's methods."""
+        self._supply = SeedSupply(seed)
+        self._evaluations: Evaluations | None = None
         self._workers_asked, self._backend_name = workers, backend
         self._collector: Collector | WorkerPool | None = None
         self._pool = pool_for(env)
@@ -122,20 +135,16 @@ class EnvDataModule(Resources, Generic[Batch]):
         self._instance: SingleInstance | None = None
         self._loan = self._rollouts = 0
         self._players: dict[str, str] = {}
-        self.evaluations_cut_training = False
-        """Whether they share an instance with training, and it cannot save its state."""
+        self._evaluations_cut_training = False
+        """Whether evaluations borrow training's only instance, which cannot save its state."""
 
     @abstractmethod
     def collector_factory(self, worker: int, rollouts: int) -> Callable[..., Collector]:
         """What makes the `Collector` of a worker that starts after so many rollouts."""
 
-    @abstractmethod
-    def next_batch(self) -> Batch:
-        """What `training_step` is given, made from what `collect` gives."""
-
     def acting_policy(self) -> tuple[Policy, int]:
         """The policy that collects, which is always the same object, and its present version."""
-        return self.learner.policy, self.learner.version
+        return self.acting.policy, self.acting.version
 
     def keep_initial(self, policy: Policy) -> None:
         """Freeze the policy that `init_from` gave, if it is to be an opponent."""
@@ -166,27 +175,68 @@ class EnvDataModule(Resources, Generic[Batch]):
         """Whether continuing the run would call methods of the environment."""
         return self._calls.has_methods
 
-    def replay_state(self) -> dict[str, Any] | None:
-        """This rank's own state, if it has some that is too large to go into every checkpoint."""
-        return None
-
-    def replay_parts(self) -> dict[str, Callable[[], dict[str, Any]]]:
-        """What makes each piece of that state which never changes, by a name that no other has.
-
-        A piece is written once, and deleted when it is no longer listed. `load_replay_state` finds
-        what reads each under `state["parts"]`.
-        """
-        return {}
-
-    def load_replay_state(self, state: dict[str, Any], share: slice | None = None) -> None:
-        """Called after `load_state_dict`, if there is such state.
-
-        If the number of ranks has changed, each rank is given a `share` of each earlier one's.
-        """
-
     @property
     def learner(self) -> Any:
         return cast(Trainer, self.trainer).lightning_module
+
+    def require_memory(self, *needs: Need) -> None:
+        memory.require_memory(*needs)
+
+    @cached_property
+    def probed(self) -> Probe:
+        found = probe(self.env, self.seed, self._workers_asked, self.learner_device)
+        self._instance = kept_instance(self.env) if found.single_instance else None
+        return found
+
+    @cached_property
+    def env_spec(self) -> EnvSpec:  # type: ignore[override]
+        return self.probed.spec
+
+    @property
+    def env_device(self) -> torch.device:
+        """Where the observations are when the learner is given them."""
+        return CPU if self.workers else self.probed.moved_to
+
+    @property
+    def replay_place(self) -> memory.Place:
+        return "learner" if self.env_device == CPU else "device"
+
+    @property
+    def cores(self) -> int:
+        """This rank's share of the machine's cores."""
+        return cores_of_a_rank(self.trainer.num_devices) if self.trainer else 1
+
+    @cached_property
+    def workers(self) -> int:
+        """How many workers this rank has."""
+        asked, processes = self._workers_asked, self.probed.processes
+        if self.env.device == "learner" or self.probed.made_on != CPU:
+            if asked not in ("auto", 0) or self._backend_name == "ray":
+                raise SetupError(
+                    "Environments on the learner's device are stepped by the learner. "
+                    "Set workers=0 backend=process, or env.device=cpu."
+                )
+            return 0
+        if processes == 1 and self.probed.single_instance:
+            if asked not in ("auto", 0):
+                _log.warning(
+                    "Warning: workers=0 is used, since there can be only one %s.", self.env.id
+                )
+            return 0
+        return (processes or self._auto_workers()) if asked == "auto" else asked
+
+    @property
+    def local_workers(self) -> int:
+        return self.workers if self.worker.ray_address is None else 0
+
+    @property
+    def batches_inference(self) -> bool:
+        """Whether workers only step, while the learner's process acts for all of them."""
+        return False
+
+    def max_auto_workers(self) -> int:
+        # One more than half, so that a core is not left idle whenever the learner is waiting.
+        return self.cores // 2 + 1
 
     @property
     def busy_cores(self) -> int:
@@ -196,42 +246,70 @@ class EnvDataModule(Resources, Generic[Batch]):
 
     @property
     def pinned_env(self) -> EnvSettings:
-        """The settings, with each stored opponent as it was when its file was first read."""
+        """The environment's settings, with each stored opponent as it was when first read."""
         env = self.env
         return env.with_players(self._pinned) if isinstance(env, GameSettings) else env
 
     def fingerprints(self) -> dict[str, str]:
-        """The environment's, and the teacher's."""
+        """The digests of the files that the environment and the teacher read."""
         teachers = [self._pinned(self.teacher)] if self.teacher else []
         return self.pinned_env.fingerprints() | fingerprints_of({"teacher": teachers})
+
+    def batch_decisions(self, group: AgentGroup) -> tuple[int, Blame]:
+        everyone_acts = not (group.takes_turns or group.sides)
+        each = group.agents if everyone_acts else int(len(self.env_spec.groups) == 1)
+        return each * self.env.num_envs * self.rollout.steps, self._rollout_blame
+
+    def memory_needs(self) -> list[Need]:
+        workers = Need(_BYTES_PER_WORKER, {f"workers={self.workers:,}": self.workers}, "worker")
+        return [*env_needs(self.env, *self._envs_of_a_process), workers]
+
+    def rollout_need(self) -> Need:
+        envs, place = self._envs_of_a_process
+        size = rollout_bytes(self.env_spec, envs, self.rollout.steps)
+        return Need(size, self._rollout_blame, place)
+
+    def acting_need(self, per_env: int, suspects: Blame) -> Need:
+        """The memory of an actor that takes so many bytes for each environment."""
+        envs, place = self._envs_of_a_process
+        suspects = suspects | blame("env.", self.env, "num_envs")
+        return Need(envs * per_env, suspects, "device" if place == "learner" else place)
 
     def setup(self, stage: str) -> None:
         if self.probed.single_instance and not self._instance:
             env = make_only_instance(self.env, self.seed, self.learner_device)
             self._instance = SingleInstance(self.env, env)
-        # So that too many episodes are refused now, and not after an epoch.
-        self._evaluations.env_count(self.evaluation.episodes)
+        self._supply.rank, self._supply.ranks = self.rank, self.ranks
+        purpose = Purpose.TEST if stage == "test" else Purpose.VALIDATION
+        self._evaluations = self._evaluations or Evaluations(
+            self.pinned_env, self.evaluation, self._supply, purpose, self.learner_device
+        )
+
+    def attach(self, acting: Acting) -> None:
+        super().attach(acting)
         if self.worker.inference == "learner" and not self.batches_inference:
             raise SetupError(
                 "worker.inference=learner is for one policy whose workers are processes on this "
                 "machine: not for Ray, a teacher or a population. Set worker.inference=auto."
             )
-        if stage == "fit":
-            self.require_memory(self.rollout_need())
-
-    def train_dataloader(self) -> Batches[Batch]:
-        # Not in `setup`: a checkpoint is loaded between that and this.
-        if self._collector is None:
-            self._start()
-        return Batches(self.next_batch, self.rollouts_per_epoch)
 
     @property
-    def rollouts_per_epoch(self) -> int:
+    def batches_per_epoch(self) -> int:
         steps, envs = self.evaluation.every_steps, self.env.num_envs * self.ranks
         if steps == "auto":
             costly = self._instance is not None or self.env_device != CPU
             steps = max(_AUTO_EPOCH_STEPS, _LEAST_STEPS_OF_EACH * envs * costly)
         return math.ceil(steps / (self.rollout.steps * envs))
+
+    def require_whole_episodes(self, length: float) -> None:
+        """Refuse to go on if evaluations cut off every training episode of this length."""
+        longest = self.batches_per_epoch * self.rollout.steps
+        if self._evaluations_cut_training and length > longest:
+            raise SetupError(
+                f"Evaluations cut every training episode off within {longest:,} steps, and "
+                f"episodes last {length:,.0f}. Go on with a larger eval.every_steps, or give the "
+                "environment state_dict and load_state_dict."
+            )
 
     def val_dataloader(self) -> Batches[TensorDict]:
         return Batches(self.evaluate, 1)
@@ -239,16 +317,15 @@ class EnvDataModule(Resources, Generic[Batch]):
     def test_dataloader(self) -> Batches[TensorDict]:
         return Batches(self.evaluate, 1)
 
-    def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
-        # The learner moves what it needs. Replay buffers and metrics stay on the CPU.
-        return batch
-
     def collect(self) -> list[Any]:
-        """What one rollout gives, worker by worker."""
+        """One rollout, as each worker's part of it."""
         return [part for _, part in self.collect_by_worker()]
 
-    def collect_by_worker(self, freely: bool = False) -> list[tuple[int, Any]]:
-        """With each worker's number. `freely`, fast workers give the parts of slow ones too."""
+    def collect_by_worker(self, asynchronous: bool = False) -> list[tuple[int, Any]]:
+        """The parts of one rollout, each with its worker's number.
+
+        If `asynchronous`, a fast worker may give more parts in place of a slow one.
+        """
         assert self._collector is not None
         self._calls.require_given_again()
         policy, version = self.acting_policy()
@@ -263,7 +340,7 @@ class EnvDataModule(Resources, Generic[Batch]):
             self.seconds["acting"] = time.perf_counter() - began
             return [(0, part)]
         self._collector.may_move = self._calls.is_whole
-        parts = self._collector.collect(version, self.rollout.max_lag, freely)
+        parts = self._collector.collect(version, self.rollout.max_lag, asynchronous)
         acting = fmean(part.seconds for _, part in parts)
         self.seconds = {"acting": acting, "waiting": time.perf_counter() - began}
         return parts
@@ -273,7 +350,7 @@ class EnvDataModule(Resources, Generic[Batch]):
         return self._play(self.evaluation.episodes, self._calls.for_evaluation(), Place())
 
     def evaluate_further(self, place: Place) -> TensorDict:
-        """As many more episodes of the latest evaluation."""
+        """Play as many episodes again as the latest evaluation did, starting at `place`."""
         return self._play(self.evaluation.episodes, self._calls.already_evaluated(), place)
 
     def evaluate_afresh(self, episodes: int, place: Place) -> TensorDict:
@@ -301,10 +378,10 @@ class EnvDataModule(Resources, Generic[Batch]):
         }
 
     def state_dict(self) -> dict[str, Any]:
-        evaluator = self._evaluations.state_dict()
+        evaluator = self._evaluations and self._evaluations.state_dict()
         local = self._collector if isinstance(self._collector, Collector) else None
         if self._instance:
-            # Training and evaluation each have only a part of its history.
+            # Training and evaluation each know only a part of a single instance's history.
             local = evaluator = None
         own = {
             "collector": local and local.state_dict(),
@@ -319,9 +396,8 @@ class EnvDataModule(Resources, Generic[Batch]):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._saved = state_dict["ranks"]
-        self._supply.restore(
-            state_dict["seeds_used"], max(own["spare_seeds"] for own in self._saved)
-        )
+        self._supply.used = dict(state_dict["seeds_used"])
+        self._supply.spare_blocks = max(own["spare_seeds"] for own in self._saved)
         self._calls.load_state_dict(self._saved[self.rank % len(self._saved)]["calls"], self.trust)
         if self._pool:
             self._pool.load_state_dict(state_dict["pool"])
@@ -336,23 +412,20 @@ class EnvDataModule(Resources, Generic[Batch]):
             return "their state could not be saved"
         return None
 
-    def teardown(self, stage: str) -> None:
-        self.close()
-
-    def on_exception(self, exception: BaseException) -> None:
-        # Lightning skips `teardown` after an exception.
-        self.close()
-
     def close(self) -> None:
         if self._collector is not None:
             self._collector.close()
-        self._evaluations.close()
+        if self._evaluations:
+            self._evaluations.close()
         if self._instance:
             self._instance.close()
-        self._collector = self._instance = None
+        self._collector = self._instance = self._evaluations = None
         vars(self).pop("_backend", None)
 
-    def _start(self) -> None:
+    def start(self) -> None:
+        if self._collector is not None:
+            return
+        assert self._evaluations is not None
         state, self._seeds = None, self.new_seeds(Purpose.TRAINING, self.env.num_envs)
         if self._saved and (reason := self.why_not_exact()):
             rank_zero_only(_log.warning)("Environments start new episodes, since %s.", reason)
@@ -368,8 +441,36 @@ class EnvDataModule(Resources, Generic[Batch]):
                 self._backend, self.workers, policy, self._shipped, *limits
             )
         else:
-            # So that a state that cannot be stored is refused now, and not at the first checkpoint.
+            # The state is taken once now, so that one which cannot be stored is refused early.
             self._start_here(policy, state).state_dict()
+
+    def _auto_workers(self) -> int:
+        if self.batches_inference and self.cores > 1:
+            # The workers step in two alternating halves, so each free core can serve two.
+            return min(2 * (self.cores - 1), math.ceil(self.env.num_envs / _ENVS_PER_STEPPER))
+        fitting = self.max_auto_workers() if self.cores > 1 or self._backend_name == "ray" else 0
+        if self.worker.ray_address is not None:
+            fitting = max(1, self._backend.cores // self.ranks)
+        return min(fitting, math.ceil(self.env.num_envs / _ENVS_PER_AUTO_WORKER))
+
+    @property
+    def _envs_of_a_process(self) -> tuple[int, memory.Place]:
+        """The fewest environments in a collecting process on this machine, and which that is."""
+        if self.worker.ray_address is not None:
+            return 0, "worker"
+        return self.env.num_envs // max(self.workers, 1), "worker" if self.workers else "learner"
+
+    @property
+    def _rollout_blame(self) -> Blame:
+        return env_blame(self.env, "num_envs") | blame("rollout.", self.rollout, "steps")
+
+    @cached_property
+    def _backend(self) -> Any:
+        if self._backend_name == "process":
+            return Processes()
+        from voltrl.collectors.workers.cluster import Cluster
+
+        return Cluster(self.worker.ray_address, self.cores)
 
     def _pinned(self, name: str) -> str:
         if name not in self._players:
@@ -379,22 +480,25 @@ class EnvDataModule(Resources, Generic[Batch]):
     def _play(
         self, episodes: int, calls: list[EnvCall], place: Place, on_test_seeds: bool = False
     ) -> TensorDict:
+        assert self._evaluations is not None
         if not self._instance:
             workers = self._collector if isinstance(self._collector, WorkerPool) else None
-            return self._evaluations.play(episodes, calls, workers, place, on_test_seeds)
-        # An environment that can have only one instance has been training meanwhile.
+            return self._evaluations.play(
+                self.acting, episodes, calls, workers, place, on_test_seeds
+            )
+        # Training has used the only instance since the last evaluation.
         self._evaluations.forget()
         lent = self._instance.loans != self._loan
         paused = self._collector if isinstance(self._collector, Collector) and not lent else None
         state = paused and paused.state_dict()
-        played = self._evaluations.play(episodes, calls, None, place, on_test_seeds)
+        played = self._evaluations.play(self.acting, episodes, calls, None, place, on_test_seeds)
         if paused and (state or not self._rollouts):
             # Training goes on as if nothing had come between, and so takes no spare seeds.
             self._started.clear()
             with own_streams():
                 self._start_here(self.acting_policy()[0], state)
         elif paused:
-            self.evaluations_cut_training = True
+            self._evaluations_cut_training = True
         return played
 
     def _make_pool(self, *arguments: Any) -> WorkerPool:

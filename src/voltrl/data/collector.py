@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningDataModule
 from tensordict import TensorDictBase
 from torchrl.collectors import BaseCollector
 from torchrl.data import ReplayBuffer, TensorDictReplayBuffer
 
-from voltrl.data.batches import Batches
 from voltrl.data.progress import Progress
+from voltrl.data.source import DataModule
 from voltrl.envs.seeds import seed_global_streams
 from voltrl.migrations import current_format
 from voltrl.objectives.ranks import gather
@@ -22,7 +21,7 @@ from voltrl.settings import Range, SetupError
 from voltrl.utils.reading import upgraded
 
 
-class CollectorDataModule(LightningDataModule):
+class CollectorDataModule(DataModule[TensorDictBase]):
     """Yields the collector's batches; or, with a buffer, stores them and yields samples from it.
 
     Args:
@@ -58,17 +57,17 @@ class CollectorDataModule(LightningDataModule):
         self._epoch_steps = epoch_steps
         self._batches: Iterator[TensorDictBase] | None = None
         self._returns: dict[int, float] = defaultdict(float)
-        """Of the episodes that are under way, by their trajectories' ids."""
+        """The return so far of each episode that is under way, by its trajectory's id."""
         self._saved: list[dict[str, Any]] = []
         """Each rank's own state, from a checkpoint."""
 
-    def train_dataloader(self) -> Batches[TensorDictBase]:
-        # Not in `setup`: a checkpoint is loaded between that and this.
-        if self._batches is None:
-            self._start()
+    def next_batch(self) -> TensorDictBase:
         assert self._batches is not None
-        count = math.ceil(self._epoch_steps / self._frames_per_batch) * self._samples_per_batch
-        return Batches(self._batches.__next__, count)
+        return next(self._batches)
+
+    @property
+    def batches_per_epoch(self) -> int:
+        return math.ceil(self._epoch_steps / self._frames_per_batch) * self._samples_per_batch
 
     def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
         return batch.to(device)
@@ -87,17 +86,14 @@ class CollectorDataModule(LightningDataModule):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         upgraded("collector", state_dict, "The checkpoint")
-        self.progress, self._saved = Progress(**state_dict["progress"]), state_dict["ranks"]
+        self.progress.load_state_dict(state_dict["progress"])
+        self._saved = state_dict["ranks"]
 
-    def teardown(self, stage: str) -> None:
+    def close(self) -> None:
         """Shut down a collector that was made here. One that was given is its owner's to close."""
         if self.collector is not None and self.collector is not self._source:
             self.collector.shutdown()
             self.collector = self._batches = None
-
-    def on_exception(self, exception: BaseException) -> None:
-        # Lightning skips `teardown` after an exception.
-        self.teardown("fit")
 
     @property
     def _frames_per_batch(self) -> int:
@@ -110,10 +106,10 @@ class CollectorDataModule(LightningDataModule):
             return 1
         return max(1, round(self._updates_per_step * self._frames_per_batch))
 
-    def _start(self) -> None:
-        rank, ranks = (
-            (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
-        )
+    def start(self) -> None:
+        if self._batches is not None:
+            return
+        rank, ranks = self.rank, self.ranks
         collector = self._source if isinstance(self._source, BaseCollector) else self._source(rank)
         if not isinstance(collector, BaseCollector):
             raise _not_a_collector(collector)
@@ -151,7 +147,7 @@ class CollectorDataModule(LightningDataModule):
                 yield batch
                 continue
             if batch is not None:
-                buffer.extend(batch if buffer.storage.ndim > 1 else _valid_rows(batch))
+                buffer.extend(batch if buffer.storage.ndim > 1 else valid_rows(batch))
             least = min(max(warmup, buffer.batch_size), buffer.storage.max_size)
             if min(gather(len(buffer))) >= least:
                 yield from (buffer.sample() for _ in range(self._samples_per_batch))
@@ -159,8 +155,8 @@ class CollectorDataModule(LightningDataModule):
             self.trainer.should_stop = True
 
     def _count(self, batch: TensorDictBase | None) -> None:
-        """A collector that fills its own buffer gives no batch, and so no returns."""
-        rows = None if batch is None else _valid_rows(batch)
+        """Count a batch's steps and episodes. A collector that fills its own buffer gives None."""
+        rows = None if batch is None else valid_rows(batch)
         own = (
             (self._frames_per_batch, []) if rows is None else (len(rows), self._ended(batch, rows))
         )
@@ -187,7 +183,7 @@ class CollectorDataModule(LightningDataModule):
         return ended
 
     def _transforms_state(self) -> dict[str, Any] | None:
-        """Such as a normaliser's. Asking a collector with workers for its state can hang it."""
+        """The state of the environment's transforms. The collector's own call can hang workers."""
         transform = getattr(getattr(self.collector, "env", None), "transform", None)
         return None if transform is None else dict(transform.state_dict())
 
@@ -210,14 +206,14 @@ class CollectorDataModule(LightningDataModule):
                 buffer.sampler.extend(buffer.writer.extend(data))
 
 
-def _valid_rows(batch: TensorDictBase) -> TensorDictBase:
-    """Environment after environment, without the padding of `split_trajs`."""
+def valid_rows(batch: TensorDictBase) -> TensorDictBase:
+    """A batch's steps, environment after environment, without the padding of `split_trajs`."""
     mask = batch.get(("collector", "mask"), None)
     return batch.reshape(-1) if mask is None else batch[mask]
 
 
 def _stored_rows(buffer: ReplayBuffer | None) -> TensorDictBase | None:
-    """Oldest first. TorchRL's own state has the whole capacity, and objects that run code."""
+    """The rows, oldest first. TorchRL's own state has the whole capacity, and pickled objects."""
     if buffer is None or not len(buffer):
         return None
     rows: Any = buffer.storage[:]

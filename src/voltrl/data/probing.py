@@ -24,22 +24,24 @@ from voltrl.utils.devices import CPU
 
 
 class Probe(NamedTuple):
+    """What a trial environment has shown."""
+
     spec: EnvSpec
     single_instance: bool
     processes: int | None
-    """How many it takes to hold `env.num_envs`, if the number in each is fixed."""
+    """The processes that `env.num_envs` takes, if each holds a fixed number of environments."""
     made_on: torch.device
-    """Where its tensors are when it has been made."""
+    """The device of a new environment's tensors."""
     moved_to: torch.device
-    """And once it has followed the learner, as it does in the learner's own process."""
+    """Their device after it has followed the learner, as it does in the learner's process."""
 
 
 def probe(settings: EnvSettings, seed: int, workers: int | str, learner: torch.device) -> Probe:
-    """A single instance is kept open, since it may not be possible to make it again."""
+    """Make a trial environment. A single instance stays open, since there may be no second."""
     # Ranks are not known yet, and nothing depends on this seed.
     seeds = env_seeds(seed, Purpose.PROBE, os.getpid(), 1)
     if (for_eval := settings.for_eval()) != settings:
-        # So that a fault in evaluation's data shows now, and not after an epoch.
+        # Evaluation's environment is made too, so that its faults show before the first epoch.
         make_env(for_eval, seeds, learner).close()
     with ExitStack() as closing:
         if settings.single_instance and workers in ("auto", 0):
@@ -57,7 +59,7 @@ def probe(settings: EnvSettings, seed: int, workers: int | str, learner: torch.d
         follow_learner(settings, env, learner)
         _require_placed(settings, env, learner)
         processes = settings.num_envs // env.num_envs
-        # With one in each process, evaluation would be the first to ask for a second.
+        # With one instance in each process, only evaluation would find that no second is allowed.
         untried = processes in (1, workers) and not unknown
         if single := settings.single_instance or (untried and not allows_another(settings, env)):
             SingleInstance(settings, env)

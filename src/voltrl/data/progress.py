@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 from voltrl.envs.env_spec import FLAG, INFO
 from voltrl.evaluation.metrics import flags_in, means
@@ -13,20 +14,20 @@ _RECENT_EPISODES = 32
 class Progress:
     """Counts over all ranks, which all ranks agree on.
 
-    They are kept here because Lightning counts optimiser steps, and logs only in float32.
+    The counts are kept here because Lightning counts optimiser steps, and logs only in float32.
     """
 
     env_steps: int = 0
     env_steps_before: int = 0
-    """Before the latest rollout."""
+    """The steps before the latest rollout."""
     episodes: int = 0
     updates: int = 0
     """Batches of experience learned from. This is also the version of the weights."""
     eval_score: float | None = None
     eval_env_steps: int | None = None
-    """When that score was measured."""
+    """The steps at which `eval_score` was measured."""
     confirmed_score: float | None = None
-    """If that evaluation reached `stop_at_score`, the score that new episodes then vouched for."""
+    """The score that new episodes vouched for, if the latest evaluation reached `stop_at_score`."""
     confirmations: int = 0
     """How many evaluations have reached `stop_at_score`."""
     recent: dict[str, list[float]] = field(default_factory=dict)
@@ -35,6 +36,10 @@ class Progress:
     @property
     def evaluated(self) -> bool:
         return self.eval_env_steps == self.env_steps
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the counts in place, since the algorithm and its DataModule share this object."""
+        vars(self).update(vars(Progress(**state)))
 
     def add(self, env_steps: int, episodes: dict[str, list[float]]) -> None:
         self.env_steps_before = self.env_steps
@@ -49,7 +54,7 @@ class Progress:
                 new = new + [math.nan] * (ended - len(new))
             window = self.recent.get(name, [math.nan] * before) + new
             self.recent[name] = window[-max(ended, _RECENT_EPISODES) :]
-        # A flag stays one when the window has no episode left that had it.
+        # A flag must stay a flag after the last episode that had it has left the window.
         for name in self.flags if ended else ():
             if any(map(math.isnan, self.recent.get(name, ()))):
                 self.recent.setdefault(FLAG + name, [1.0])

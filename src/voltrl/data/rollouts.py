@@ -25,16 +25,16 @@ class RolloutDataModule(EnvDataModule[Rollout]):
         if self.worker.inference != "auto" or self.learner_device == CPU:
             return self.worker.inference == "learner"
         # A small network acts in a worker in less time than the way to a GPU and back takes.
-        return is_large(self.env_spec, self.learner.policy_settings)
+        return is_large(self.env_spec, self.acting.policy_settings)
 
     def collector_factory(self, worker: int, rollouts: int) -> Callable[..., Collector]:
         if self.workers and self.batches_inference:
             return SteppingCollector
         teacher = self.teacher and self._pinned(self.teacher)
-        options = {"teacher": teacher, "noise_correlation": self.learner.noise_correlation}
+        options = {"teacher": teacher, "noise_correlation": self.acting.noise_correlation}
         # A worker's process would spend longer on compiling than it would save.
         return partial(
-            RolloutCollector, **options, compile=self.learner.compiles and not self.workers
+            RolloutCollector, **options, compile=self.acting.compile and not self.workers
         )
 
     def next_batch(self) -> Rollout:
@@ -48,6 +48,6 @@ class RolloutDataModule(EnvDataModule[Rollout]):
             seeds=self._shares(self._seeds),
             steps=self.rollout.steps,
             has_opponents=getattr(self.env, "opponents", ["self"]) != ["self"],
-            noise_correlation=self.learner.noise_correlation,
-            compile=self.learner.compiles,
+            noise_correlation=self.acting.noise_correlation,
+            compile=self.acting.compile,
         )

@@ -1,23 +1,32 @@
-"""What every algorithm shares: its policy, its schedules and its checkpoints."""
+"""What every algorithm shares: its policy, schedules, evaluations and checkpoints."""
 
+import logging
 import math
 import os
+import time
 from collections.abc import Mapping
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, Self, cast
 
 import torch
+from tensordict import TensorDict
 from torch.optim import Optimizer
 
 from voltrl.collectors.noise import NoiseCorrelation
 from voltrl.data.base import EnvDataModule
-from voltrl.data.progress import Progress
-from voltrl.envs.making import env_blame
+from voltrl.data.source import Acting, DataModule
+from voltrl.envs.env_spec import INFO
+from voltrl.evaluation.measuring import TRAINED_ON
+from voltrl.evaluation.metrics import require_score
+from voltrl.learning import preflight
 from voltrl.learning.fine_tuning import Pretrained
 from voltrl.learning.loading import algorithm_from, inherited
-from voltrl.learning.reporting import Reporting
+from voltrl.learning.metrics import StepCountingModule
+from voltrl.learning.scoring import Scorer
 from voltrl.migrations import current_format
 from voltrl.objectives.moments import Moments
+from voltrl.objectives.ranks import gather
 from voltrl.policies.actor_critic import ActorCritic
 from voltrl.policies.heads import BoxHead
 from voltrl.policies.network import Network
@@ -30,15 +39,11 @@ from voltrl.settings.algorithms import AlgoSettings, Schedule, schedule_factor
 from voltrl.settings.envs import settings_to_plain
 from voltrl.settings.policy import FixedScalePolicySettings
 from voltrl.utils.flat import Flat
-from voltrl.utils.imports import import_class, untagged
+from voltrl.utils.imports import untagged
 from voltrl.utils.memory import Need
 from voltrl.utils.reading import upgraded
 
-_COMPUTE_DTYPES = {
-    "32-true": torch.float32,
-    "bf16-mixed": torch.bfloat16,
-    "16-mixed": torch.float16,
-}
+_log = logging.getLogger(__name__)
 
 
 def require_settings(algorithm: type, algo: object, policy: object) -> None:
@@ -55,12 +60,13 @@ def require_settings(algorithm: type, algo: object, policy: object) -> None:
             )
 
 
-class Algorithm(Reporting):
+class Algorithm(StepCountingModule):
     """One `training_step` is one batch of experience and all the gradient steps made on it."""
 
     algo: AlgoSettings
+    policy: Policy
     network_class: type[Network] = ActorCritic
-    """What acts for each group of agents. Checkpoints name it."""
+    """The network that acts for each group of agents. Checkpoints name the class."""
     mixes_precision = True
     can_compile = False
     compiles = False
@@ -68,23 +74,28 @@ class Algorithm(Reporting):
 
     def __init__(self, algo: AlgoSettings, policy: PolicySettings | None = None) -> None:
         super().__init__()
-        self.automatic_optimization = False
         require_settings(type(self), algo, policy)
         given = {name: getattr(policy, name) for name in policy.given_fields()} if policy else {}
         own = isinstance(policy, algo.policy_settings)
         self.policy_settings = policy if policy and own else algo.policy_settings(**given)
-        self.total_steps: int | None = None
-        """Where linear schedules reach 0. The `Budget` callback sets it."""
+        self.stop_at_score: float | None = None
+        """The score that stops the run, or None. The `Budget` callback sets it."""
         self.schedules = algo.schedules()
         self._algo_settings = algo
         self._inherited: dict[str, Any] = {}
+        """The policy's settings that loaded weights dictate."""
         self._rescale_inputs = True
         self._unloaded: dict[str, torch.Tensor] = {}
+        """Loaded weights of the modules that `setup` has yet to make."""
         self._if_fine_tuned: dict[str, Any] | None = None
-        """Between loading and training: what changes in `algo`, unless `fit` continues a run."""
+        """The changes to `algo` if `fit` fine-tunes loaded weights, and does not resume a run."""
         self.is_fine_tuning = False
         self.unmatched_rewards: list[str] = []
         """The groups whose loaded critic has yet to be compared with this task's rewards."""
+        self._warned: set[str] = set()
+        self._clock = (0, 0.0)
+        """The steps and the time at which the speed was last measured."""
+        self._evaluation_due = self._score_may_decide = False
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -97,7 +108,7 @@ class Algorithm(Reporting):
         trust: bool = False,
         **arguments: Any,
     ) -> Self:
-        """With its settings and weights, and with its counts at 0. Nothing in the file is run.
+        """Load the settings and weights, with the counts at 0. Nothing in the file is run.
 
         Args:
             checkpoint_path: whatever `voltrl.load` takes.
@@ -112,7 +123,6 @@ class Algorithm(Reporting):
         algorithm._if_fine_tuned = inherited(cls, checkpoint, "algo", arguments.get("algo"))
         algorithm.shape_for(algorithm.policy.settings)
         weights = checkpoint["state_dict"]
-        # Those of modules that `setup` has yet to make.
         later = algorithm.load_state_dict(weights, strict=False).unexpected_keys
         algorithm._unloaded = {name: weights[name] for name in later}
         return (
@@ -123,7 +133,7 @@ class Algorithm(Reporting):
 
     @classmethod
     def fine_tuning_defaults(cls, source: Pretrained) -> Flat:
-        """The settings that replace the defaults, and the source's own, in a start from it."""
+        """The settings that replace the defaults when training starts from these weights."""
         arguments = source.arguments_for(cls.network_class)
         own = {f"algo.{name}": value for name, value in arguments.items()}
         return own | {"policy.initial_std": None, "policy.normalizer_warmup_steps": 0}
@@ -140,41 +150,33 @@ class Algorithm(Reporting):
     def warmed_up(self) -> bool:
         return self.progress.env_steps >= self.policy_settings.normalizer_warmup_steps
 
-    def setup(self, stage: str) -> None:
-        precision = self.trainer.precision
-        if precision not in _COMPUTE_DTYPES:
+    @property
+    def data(self) -> Any:
+        data = getattr(self.trainer, "datamodule", None)
+        if not isinstance(data, DataModule):
             raise SetupError(
-                f"precision={precision} would also round rewards and probabilities. "
-                f"Use one of {', '.join(_COMPUTE_DTYPES)}."
+                f"{type(self).__name__} learns from a DataModule. Pass a "
+                f"{self._algo_settings.data} as in trainer.fit(model, datamodule). It takes a "
+                "TorchRL collector as collector=lambda env, policy: Collector(env, policy, ...)."
             )
-        if precision != "32-true" and not self.mixes_precision:
-            raise SetupError(f"{type(self).__name__} needs float32. Set precision=32-true.")
+        return data
+
+    def setup(self, stage: str) -> None:
+        preflight.check_trainer(self.trainer, type(self).__name__, self.mixes_precision)
         if self.compiles and not self.can_compile:
             raise SetupError(f"{type(self).__name__} has nothing to compile. Set compile=false.")
-        if self.trainer.strategy.root_device.type == "mps":
-            raise SetupError(
-                "Apple's GPUs lack the float64 of the statistics. Set accelerator=cpu."
-            )
         if stage == "fit":
-            self._require_own_data()
+            preflight.check_pairing(type(self), self.data, self._algo_settings.data)
         super().setup(stage)
-        if not hasattr(self, "policy"):
+        self._attach_data()
+        loaded = getattr(self, "policy", None)
+        if loaded is None or not self._suits(loaded):
             self._make_policy(stage)
-            return
-        old, spec = (
-            self.policy,
-            self.data.env_spec.for_critic(self.policy.settings.critic == "central"),
-        )
-        if (
-            old.env_spec.to_plain() != spec.to_plain()
-            or old.compute_dtype != _COMPUTE_DTYPES[precision]
-            or (self._if_fine_tuned is not None and self._was_made_otherwise(old))
-        ):
-            self._make_policy(stage)
-            Pretrained.of("The loaded policy", old).load_into(self.policy)
+            if loaded is not None:
+                Pretrained.of("The loaded policy", loaded).load_into(self.policy)
 
     def shape_for(self, trained_with: PolicySettings) -> None:
-        """Take what the settings leave open from those of weights that are about to be loaded."""
+        """Fill in the policy's open settings from those of weights that are about to be loaded."""
         own, self._rescale_inputs = self.policy_settings, trained_with.rescale_inputs
         self._inherited = {"initial_std": own.initial_std or trained_with.initial_std}
         if untagged(own.encoder) == untagged(trained_with.encoder):
@@ -182,7 +184,7 @@ class Algorithm(Reporting):
 
     @torch.no_grad()
     def start_from(self, source: Pretrained) -> None:
-        """Load its weights, and then apply the settings that say how training is to begin."""
+        """Load pretrained weights, and then apply the settings that say how training begins."""
         source.load_into(self.policy)
         self.is_fine_tuning, self.unmatched_rewards = True, list(self.policy.networks)
         for head in self.policy.modules():
@@ -190,10 +192,10 @@ class Algorithm(Reporting):
                 head.log_std.fill_(math.log(std))
 
     def add_moments(self, network: Network, found: Mapping[int, Moments]) -> None:
-        """Update the statistics of its observations.
+        """Update a network's observation statistics.
 
-        Loaded weights depend on theirs, which therefore move no faster than learning could have
-        moved a weight by now. Another task's observations would otherwise undo the policy at once.
+        Pretrained weights depend on their statistics, and another task's observations would undo
+        the policy at once. So under fine-tuning the statistics move no faster than a weight can.
         """
         if not (self.is_fine_tuning and self.warmed_up):
             network.add_moments(found)
@@ -219,7 +221,8 @@ class Algorithm(Reporting):
             self.algo = self._algo_settings = replace(self._algo_settings, **changes)
             self.start_from(Pretrained.of("The loaded policy", self.policy))
         self._unloaded, self._if_fine_tuned = {}, None
-        # Before a checkpoint puts in their place the rates that a schedule had reached.
+        self._attach_data()
+        # The initial rates are read now, before a checkpoint replaces them with scheduled ones.
         self._rates = [part["lr"] for part in self.trainer.optimizers[0].param_groups]
         for name, schedule in self.schedules.items():
             if schedule == "linear" and self.total_steps is None:
@@ -227,6 +230,99 @@ class Algorithm(Reporting):
                     f"{name}=linear falls to 0 at total_steps, which is not set. Set total_steps "
                     f"(in Python, with the Budget callback), or {name}=constant."
                 )
+
+    def on_train_start(self) -> None:
+        if isinstance(data := self.data, EnvDataModule):
+            TRAINED_ON[self.policy] = data.env
+            is_due = self._evaluation_due or self.trainer.should_stop
+            if data.evaluation.at_start and not self.progress.env_steps:
+                self._log_evaluation(self._scorer.summary(data.evaluate()))
+            elif is_due and not self.progress.evaluated:
+                self._run_skipped_validation()
+        self._clock = (self.progress.env_steps, time.perf_counter())
+
+    def on_train_epoch_start(self) -> None:
+        self._clock = (self.progress.env_steps, time.perf_counter())
+
+    def finish_step(
+        self, env_steps: int, episodes: Mapping[str, Any], metrics: dict[str, float] | None
+    ) -> None:
+        """Count this rank's new experience, and log it if there are `metrics`, over all ranks."""
+        length = torch.nn.utils.get_total_norm(self.parameters(), foreach=True)
+        self.require_finite("weights", length)
+        own = {name: values.tolist() for name, values in episodes.items()}
+        all_steps, all_episodes, all_metrics = zip(*gather((env_steps, own, metrics)), strict=True)
+        names = {"return", *(name for part in all_episodes for name in part)}
+        ended = {name: [x for part in all_episodes for x in part.get(name, ())] for name in names}
+        self.progress.add(sum(all_steps), ended)
+        if ended["return"] and self.policy.env_spec.score.startswith(INFO):
+            require_score(self.policy.env_spec.score, self.progress.recent)
+        if metrics is None:
+            return
+        steps_before, seconds_before = self._clock
+        self._clock = (self.progress.env_steps, time.perf_counter())
+        self.log_metrics(
+            {
+                **{f"train/{name}": mean for name, mean in self.progress.recent_means().items()},
+                **{name: _over_ranks(name, all_metrics) for name in metrics},
+                "perf/steps_per_second": (self.progress.env_steps - steps_before)
+                / (self._clock[1] - seconds_before),
+                "episodes": self.progress.episodes,
+                "updates": self.progress.updates,
+            }
+        )
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        data = self.data
+        least = data.evaluation.min_train_return if isinstance(data, EnvDataModule) else None
+        if least is not None:
+            worth_it = self.progress.recent_means().get("return", -math.inf) >= least
+            self.trainer.limit_val_batches = int(worth_it or self._is_ending)
+
+    def validation_step(self, episodes: TensorDict, batch_idx: int) -> None:
+        if self.trainer.sanity_checking:
+            return
+        if self.trainer.state.fn != "fit":
+            self._report("eval", episodes)
+            return
+        with self.without_autocast():
+            metrics = self._scorer.in_training(episodes, self._is_ending)
+        self._log_evaluation(metrics)
+        progress = self.progress
+        progress.eval_score, progress.eval_env_steps = metrics["score"], progress.env_steps
+        self._score_may_decide = progress.confirmed_score is None and not self._is_ending
+        if self._score_may_decide:
+            self.data.require_whole_episodes(metrics["length"])
+
+    def test_step(self, episodes: TensorDict, batch_idx: int) -> None:
+        self._report("test", episodes)
+
+    def evaluate_afresh(self) -> dict[str, float]:
+        """The metrics of episodes that take part in no decision. Every rank must ask for them."""
+        with self.without_autocast():
+            return self._scorer.afresh()
+
+    def settle_score(self) -> None:
+        """Replace a score on which a callback has stopped the run by one that it has not seen."""
+        if self._score_may_decide and self.progress.evaluated:
+            self._log_evaluation(metrics := self.evaluate_afresh())
+            self.progress.eval_score, self._score_may_decide = metrics["score"], False
+
+    def without_autocast(self) -> torch.autocast:
+        """Leave Lightning's autocast: the policy applies its own, and the losses need float32."""
+        return torch.autocast(self.device.type, enabled=False)
+
+    def require_finite(self, name: str, figure: torch.Tensor) -> None:
+        if not figure.isfinite():
+            raise SetupError(
+                f"The {name} became NaN or infinite after {self.progress.env_steps:,} steps. That "
+                "update was not saved. Start anew with a lower algo.lr, or with smaller rewards."
+            )
+
+    def warn_once(self, text: str) -> None:
+        if self.trainer.is_global_zero and text not in self._warned:
+            self._warned.add(text)
+            _log.warning("Warning: %s", text)
 
     def describe(self) -> dict[str, Any]:
         """All that loading and evaluating need besides the weights, as plain data."""
@@ -244,9 +340,9 @@ class Algorithm(Reporting):
             checkpoint["voltrl"]["fine_tuning"] = {"unmatched_rewards": [*self.unmatched_rewards]}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        # In place, since a plain Trainer restores the DataModule and the callbacks from it next.
+        # The upgrade is in place, since Lightning restores the DataModule and callbacks next.
         upgraded("checkpoint", checkpoint, "The checkpoint")
-        self.progress = Progress(**checkpoint["voltrl"]["progress"])
+        self.progress.load_state_dict(checkpoint["voltrl"]["progress"])
         self._evaluation_due = checkpoint["voltrl"]["evaluation_due"]
         if fine_tuning := checkpoint["voltrl"].get("fine_tuning"):
             self.is_fine_tuning, self.unmatched_rewards = True, [*fine_tuning["unmatched_rewards"]]
@@ -264,7 +360,7 @@ class Algorithm(Reporting):
         return base * schedule_factor(schedule, self.progress.env_steps, self.total_steps)
 
     def scheduled_optimizer(self, schedule: Schedule, factor: float = 1) -> Optimizer:
-        """Each of its groups has the rate that it was made with, scaled by these two."""
+        """The optimiser, with its initial learning rates scaled by the schedule and the factor."""
         optimizer = self.optimizers()
         assert isinstance(optimizer, Optimizer)
         for part, rate in zip(optimizer.param_groups, self._rates, strict=True):
@@ -275,52 +371,79 @@ class Algorithm(Reporting):
         settings = replace(settings, **self._inherited)
         return settings if self._rescale_inputs else FixedScalePolicySettings(**vars(settings))
 
-    def _require_own_data(self) -> None:
-        """Classes of the user's own are left to suit each other."""
-        kinds, needed = (type(self), type(self.data)), self._algo_settings.data
-        ours = all(kind.__module__.startswith("voltrl.") for kind in kinds)
-        if ours and kinds[1] is not import_class(needed, EnvDataModule):
-            raise SetupError(
-                f"{kinds[0].__name__} cannot learn from a {kinds[1].__name__}. Use {needed}."
-            )
+    def _attach_data(self) -> None:
+        acting = Acting(
+            self._algo_settings,
+            self.policy_settings,
+            self.progress,
+            self.total_steps,
+            self.noise_correlation,
+            self.compiles,
+        )
+        if hasattr(self, "policy"):
+            acting.policy = self.policy
+        self.data.attach(acting)
 
-    def _was_made_otherwise(self, policy: Policy) -> bool:
+    def _suits(self, policy: Policy) -> bool:
+        """Whether a policy that was loaded, or trained before, can be used as it is."""
+        spec = self.data.env_spec.for_critic(policy.settings.critic == "central")
+        if policy.env_spec.to_plain() != spec.to_plain():
+            return False
+        if policy.compute_dtype != preflight.compute_dtype(self.trainer):
+            return False
+        if self._if_fine_tuned is None:
+            return True
         made = asdict(policy.settings), policy.describe().get("network_args", {})
-        return made != (asdict(self._inheriting(self.policy_settings)), self.network_args())
+        return made == (asdict(self._inheriting(self.policy_settings)), self.network_args())
 
     def _make_policy(self, stage: str) -> None:
         spec, settings = self.data.env_spec, self.policy_settings
         # A lone agent's environment has a state only for the sake of a critic.
         if settings.critic == "auto" and spec.state is not None and spec.has_one_agent:
             settings = replace(settings, critic="central")
-        arguments = (
-            spec,
-            self._inheriting(settings),
-            _COMPUTE_DTYPES[self.trainer.precision],
-        )
+        settings, dtype = self._inheriting(settings), preflight.compute_dtype(self.trainer)
         own_network = self.network_class is not ActorCritic
         if own_network and self.network_class.has_trunk:
-            size = policy_size(spec, replace(arguments[1], critic="shared"), arguments[2])
+            size = policy_size(spec, replace(settings, critic="shared"), dtype)
         else:
-            size = policy_size(*arguments, own_network)
-        self._require_memory(stage, size, size.weights)
-        self.policy = Policy(*arguments, self.network_class, self.network_args())
+            size = policy_size(spec, settings, dtype, own_network)
+        check = partial(preflight.check_memory, self.trainer, self.data, self.update_needs)
+        if stage == "fit":
+            check(size, is_made=False)
+        self.policy = Policy(spec, settings, dtype, self.network_class, self.network_args())
         self.policy.run_settings = self.data.describe()
-        if settings.has_own_encoder or own_network:
+        self._attach_data()
+        if stage == "fit" and (settings.has_own_encoder or own_network):
+            # The size of the user's own layers is known only once they are made.
             trained = sum(weight.nbytes for weight in self.parameters() if weight.requires_grad)
-            self._require_memory(stage, size._replace(weights=trained), 0)
+            check(size._replace(weights=trained), is_made=True)
 
-    def _require_memory(self, stage: str, size: PolicySize, still_to_make: int) -> None:
-        if stage != "fit":
-            return
-        data, size = self.data, size._replace(blame=size.blame | env_blame(self.data.env))
-        own = Need(still_to_make, size.blame, "device")
-        # Workers may keep theirs in half precision.
-        copies = Need(size.weights // 2, size.blame, "worker")
-        # These take turns, so they are not added up.
-        for needs in (
-            self.update_needs(data, size),
-            [data.rollout_need()],
-            [data.acting_need(size.widest, size.blame)],
-        ):
-            data.require_memory(own, copies, *needs)
+    @property
+    def _scorer(self) -> Scorer:
+        return Scorer(self.data, self.progress, self.stop_at_score)
+
+    @property
+    def _is_ending(self) -> bool:
+        return self.trainer.should_stop or self.current_epoch + 1 == self.trainer.max_epochs
+
+    def _run_skipped_validation(self) -> None:
+        """Make the evaluation that a checkpoint was saved just ahead of, which Lightning skips."""
+        self.trainer.validating, loop = True, self.trainer.fit_loop.epoch_loop.val_loop
+        loop.run()
+        # Without a reset, the resumed epoch would take this validation for its own, and never end.
+        loop.reset()
+        self.trainer.training = True
+
+    def _report(self, prefix: str, episodes: TensorDict) -> None:
+        """Log for `trainer.validate` and `trainer.test`, which return what `self.log` is given."""
+        named = {f"{prefix}/{name}": x for name, x in self._scorer.summary(episodes).items()}
+        # Every rank has the same numbers, so syncing changes nothing.
+        self.log_dict(named, batch_size=1, sync_dist=True)
+
+    def _log_evaluation(self, metrics: dict[str, float]) -> None:
+        self.log_metrics({f"eval/{name}": metric for name, metric in metrics.items()})
+
+
+def _over_ranks(name: str, ranks: tuple[dict[str, float], ...]) -> float:
+    values = [metrics[name] for metrics in ranks if name in metrics]
+    return max(values) if name.endswith("_max") else sum(values) / len(values)

@@ -5,7 +5,6 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -13,9 +12,9 @@ from torchrl.modules import AdditiveGaussianModule, EGreedyModule, OrnsteinUhlen
 from torchrl.objectives import A2CLoss, LossModule, PPOLoss, ReinforceLoss
 from torchrl.objectives.utils import TargetNetUpdater
 
-from voltrl.data.collector import CollectorDataModule
-from voltrl.data.progress import Progress
-from voltrl.learning.progress_bar import count_steps_in_the_bar
+from voltrl.data.collector import CollectorDataModule, valid_rows
+from voltrl.learning.metrics import StepCountingModule
+from voltrl.learning.preflight import compute_dtype
 from voltrl.objectives.ranks import count_over_ranks, sum_over_ranks
 from voltrl.settings import Range, SetupError
 
@@ -23,7 +22,7 @@ _ON_POLICY = (A2CLoss, PPOLoss, ReinforceLoss)
 _ANNEALED = (AdditiveGaussianModule, EGreedyModule, OrnsteinUhlenbeckProcessModule)
 
 
-class LossAlgorithm(LightningModule):
+class LossAlgorithm(StepCountingModule):
     """Minimises the sum of the loss's outputs whose names begin with `loss`, with Adam.
 
     Args:
@@ -53,31 +52,20 @@ class LossAlgorithm(LightningModule):
         sizes = {"epochs": epochs, "minibatch_size": minibatch_size, "max_grad_norm": max_grad_norm}
         for name, size in sizes.items():
             Range(above=0).require(name, size)
-        self.automatic_optimization = False
         self.loss_module, self.policy, self.target_updater = loss_module, policy, target_updater
         self.lr, self.epochs, self.minibatch_size = lr, epochs, minibatch_size
         self.max_grad_norm = max_grad_norm
-        self.total_steps: int | None = None
-        """Where the progress bar ends. The `Budget` callback sets it."""
         self._steps_seen = 0
 
-    @property
-    def progress(self) -> Progress:
-        """The DataModule's counts. With another source of batches they stay at 0."""
-        return Progress() if self._data is None else self._data.progress
-
     def setup(self, stage: str) -> None:
-        if self.trainer.precision not in ("32-true", "bf16-mixed", "16-mixed"):
-            raise SetupError(
-                f"precision={self.trainer.precision} would also round rewards and probabilities. "
-                "Use one of 32-true, bf16-mixed, 16-mixed."
-            )
+        compute_dtype(self.trainer)
         # A loss makes these on first use, and a checkpoint that has them is loaded before that.
         for name in ("value_estimator", "target_entropy"):
             with suppress(NotImplementedError):
                 getattr(self.loss_module, name, None)
         if self._data is not None:
-            count_steps_in_the_bar(self.trainer)
+            self.progress = self._data.progress
+        super().setup(stage)
 
     def configure_optimizers(self) -> Optimizer:
         return torch.optim.Adam(self._trained(), self.lr)
@@ -106,7 +94,7 @@ class LossAlgorithm(LightningModule):
             self._log(outputs)
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
-        # Here, since under 16-mixed the gradients have only now been unscaled.
+        # Clipping waits for this hook, since under 16-mixed the gradients are only now unscaled.
         if self.max_grad_norm is not None:
             nn.utils.clip_grad_norm_(self._trained(), self.max_grad_norm)
 
@@ -130,7 +118,7 @@ class LossAlgorithm(LightningModule):
 
     @torch.no_grad()
     def _add_advantages(self, batch: TensorDictBase) -> None:
-        """Once, and while the steps are still in order. The loss would use whatever it is given."""
+        """Estimate advantages while the steps are in order. The loss would use shuffled ones."""
         loss = self.loss_module
         if (
             not isinstance(loss, _ON_POLICY)
@@ -149,8 +137,7 @@ class LossAlgorithm(LightningModule):
         if self.minibatch_size is None:
             yield from (batch.copy() for _ in range(self.epochs))
             return
-        mask = batch.get(("collector", "mask"), None)
-        rows = batch.reshape(-1) if mask is None else batch[mask]
+        rows = valid_rows(batch)
         # Every rank must take as many gradient steps.
         total = count_over_ranks(len(rows), self.device) // self.trainer.world_size
         for _ in range(self.epochs):
@@ -179,7 +166,7 @@ class LossAlgorithm(LightningModule):
             self.target_updater.step()
 
     def _pool_batch_statistics(self) -> None:
-        """DDP keeps buffers in step only under automatic optimisation."""
+        """Average BatchNorm's buffers, which DDP syncs only under automatic optimisation."""
         for name, buffer in self.named_buffers() if self.trainer.world_size > 1 else ():
             if name.endswith(("running_mean", "running_var")):
                 sum_over_ranks(buffer).div_(self.trainer.world_size)
@@ -190,7 +177,6 @@ class LossAlgorithm(LightningModule):
                 module.step(steps)
 
     def _log(self, outputs: TensorDictBase) -> None:
-        """Against environment steps. `self.log` would cost half a millisecond per metric."""
         row = {
             f"learn/{name}": float(x.detach().float().mean())
             for name, x in outputs.items()
@@ -199,11 +185,7 @@ class LossAlgorithm(LightningModule):
         if unsound := [k for k, x in row.items() if k.startswith("learn/loss") and x * 0 != 0]:
             raise SetupError(f"{unsound[0]} became NaN or infinite. Start anew with a lower lr.")
         row |= {f"train/{name}": mean for name, mean in self.progress.recent_means().items()}
-        row |= {"env_steps": self.progress.env_steps, "episodes": self.progress.episodes}
-        numbers = torch.tensor([*row.values()], dtype=torch.float64)
-        self.trainer.callback_metrics.update(zip(row, numbers.unbind(), strict=True))
-        for logger in self.loggers:
-            logger.log_metrics(row, step=self.progress.env_steps or self.global_step)
+        self.log_metrics(row | {"episodes": self.progress.episodes})
 
 
 def _require_kinds(loss_module: object, policy: object, target_updater: object) -> None:

@@ -32,13 +32,17 @@ _ALLOCATOR = re.compile(r"DefaultCPUAllocator|bad_alloc|OutOfMemoryError|Could n
 
 
 class Need(NamedTuple):
+    """Some bytes, the settings that they grow with, and where they are held."""
+
     size: int
     blame: Blame
     place: Place = "learner"
+    advice: str = ""
+    """A further sentence for the error, if this need is the largest."""
 
 
 def blame(prefix: str, settings: Any, *names: str) -> Blame:
-    """Of those of the named settings that this dataclass has."""
+    """How far each named setting is above its default. Names that it lacks are skipped."""
     found: Blame = {}
     for setting in (setting for setting in fields(settings) if setting.name in names):
         value, default = getattr(settings, setting.name), default_of(setting)
@@ -55,10 +59,10 @@ def require_memory(*needs: Need, ranks: int = 1, workers: int = 0, gpu: int | No
     """Refuse needs that cannot be met at the same time.
 
     Args:
-        needs: of one rank. Those of a `worker` are of each of its workers.
-        ranks: on this machine.
-        workers: of each rank, on this machine.
-        gpu: its free memory, if the `device` is one.
+        needs: one rank's needs. A `worker` need counts once for each worker.
+        ranks: how many ranks share this machine.
+        workers: how many workers each rank has on this machine.
+        gpu: the GPU's free bytes, if the learner's device is a GPU.
     """
     own = ["learner", "device"] if gpu is None else ["learner"]
     addresses = _free_addresses()
@@ -72,22 +76,23 @@ def require_memory(*needs: Need, ranks: int = 1, workers: int = 0, gpu: int | No
         sizes = [need.size * copies.get(need.place, 0) for need in needs]
         if sum(sizes) > available:
             devices = {f"devices={ranks:,}": ranks} if sharing > 1 else {}
-            names = _most_to_blame(needs[sizes.index(max(sizes))].blame | devices)
+            largest = needs[sizes.index(max(sizes))]
+            names = _most_to_blame(largest.blame | devices)
             raise SetupError(
                 f"{' with '.join(names)} needs at least {amount(sum(sizes))}, and "
                 f"{amount(available)} is available{where}. "
-                f"Lower {'one of them' if names[1:] else 'it'}."
+                f"Lower {'one of them' if names[1:] else 'it'}. {largest.advice}".rstrip()
             )
 
 
 def _most_to_blame(suspects: Blame) -> list[str]:
-    """The one furthest above its default, and up to two that are at least half as far in log."""
+    """The setting furthest above its default, and up to two that are half as far in log."""
     worst, *others = sorted(suspects, key=suspects.__getitem__, reverse=True) or ["The environment"]
     return [worst, *(name for name in others[:2] if suspects[name] ** 2 >= suspects[worst])]
 
 
 def within_memory(seeds: Sequence[int], settings: Any) -> Iterator[int]:
-    """For making one simulator per seed. It stops once the first show that the rest cannot fit."""
+    """Yield a seed for each simulator, and fail once the first ones show that all cannot fit."""
     process, seen = psutil.Process(), []
     for made, seed in enumerate(seeds):
         if made.bit_count() == 1:
@@ -103,7 +108,7 @@ def within_memory(seeds: Sequence[int], settings: Any) -> Iterator[int]:
 
 
 def _growth(quarter: int, half: int, whole: int) -> int:
-    """By the slower of two doublings, since a cache or an import is paid for only once."""
+    """The bytes of all simulators so far, by the cheaper doubling: imports are paid only once."""
     least = min(4 * (half - quarter), 2 * (whole - half))
     # Less than this may be only the steps in which the heap grows.
     return least if least > 2**23 else 0
@@ -145,7 +150,7 @@ def _free_memory() -> int:
 
 
 def _cgroup_limits() -> Iterator[int]:
-    """Of this process's control group and those above it, under either version of cgroups."""
+    """The memory limits of this process's control group and its parents, in either version."""
     with suppress(OSError):
         for line in _MEMBERSHIP.read_text().splitlines():
             _, controller, path = line.split(":", 2)

@@ -14,6 +14,7 @@ from voltrl.algorithms.es.collector import EpisodeResult, PopulationCollector, P
 from voltrl.algorithms.es.population import Time
 from voltrl.algorithms.es.settings import ESSettings
 from voltrl.data.base import EnvDataModule
+from voltrl.data.source import Acting
 from voltrl.envs.seeds import Purpose
 from voltrl.objectives.ranks import gather
 from voltrl.settings import SetupError
@@ -111,20 +112,23 @@ class PopulationDataModule(EnvDataModule[PopulationBatch]):
     def max_auto_workers(self) -> int:
         return self.cores
 
-    def collector_factory(self, worker: int, rollouts: int) -> Callable[..., PopulationCollector]:
-        settings = getattr(self.learner, "algo", None)
-        if not isinstance(settings, ESSettings):
+    def attach(self, acting: Acting) -> None:
+        if not isinstance(acting.algo, ESSettings):
             raise SetupError("PopulationDataModule is for voltrl.ES. Use RolloutDataModule.")
+        self._algo = acting.algo
+        super().attach(acting)
+
+    def collector_factory(self, worker: int, rollouts: int) -> Callable[..., PopulationCollector]:
         each = max(self.workers, 1)
-        quota = len(range(self.rank * each + worker, settings.draws, self.ranks * each))
+        quota = len(range(self.rank * each + worker, self._algo.draws, self.ranks * each))
         clock = rollouts * self.rollout.steps
-        return partial(PopulationCollector, settings=settings, quota=quota, clock=clock)
+        return partial(PopulationCollector, settings=self._algo, quota=quota, clock=clock)
 
     def next_batch(self) -> PopulationBatch:
         self._batches += 1
         # One worker has nobody to wait for.
-        if self.workers > 1 and not self.learner.algo.synchronous:
-            own = [self._released(*each) for each in self.collect_by_worker(freely=True)]
+        if self.workers > 1 and not self._algo.synchronous:
+            own = [self._released(*each) for each in self.collect_by_worker(asynchronous=True)]
         else:
             own = self.collect()
         everyone = [report for reports in gather(own) for report in reports]

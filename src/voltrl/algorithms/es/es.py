@@ -110,7 +110,7 @@ class ES(Algorithm):
         reference = algo.reference_states * self.policy_settings.batch_norm
         novelty = algo.novelty_states * bool(algo.archive_size)
         # Each environment has weights of its own, which the learner copies in order to save them.
-        table = size.weights * (2 if data.collectors[1] == "learner" else 1)
+        table = size.weights * (1 if data.workers else 2)
         return [
             data.acting_need(table, size.blame),
             Need(history * size.weights, size.blame | of("max_delay"), "device"),

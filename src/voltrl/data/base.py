@@ -16,9 +16,11 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_only
 from tensordict import TensorDict
+from torchrl.collectors import BaseCollector
 
 from voltrl.collectors.opponents import pinned, pool_for, snapshot
 from voltrl.collectors.rollouts import Collector
+from voltrl.collectors.supplied import CollectorMaker, require_collector_maker
 from voltrl.collectors.workers.pool import WorkerPool
 from voltrl.collectors.workers.processes import Processes
 from voltrl.collectors.workers.shipping import Shipped
@@ -83,6 +85,8 @@ class EnvDataModule(DataModule[Batch]):
         seed: seeds the environments, and the actions that are sampled in them.
         backend: whether workers are processes on this machine, or actors of Ray.
         worker: when a worker is replaced, and which Ray to use.
+        collector: a function that takes the environments and the policy, and returns a TorchRL
+            collector to use in place of voltrl's own. Its batches set the size of a rollout.
     """
 
     teacher: str | None = None
@@ -97,8 +101,11 @@ class EnvDataModule(DataModule[Batch]):
         seed: int = 0,
         backend: Literal["process", "ray"] = "process",
         worker: WorkerSettings | None = None,
+        *,
+        collector: CollectorMaker | None = None,
     ) -> None:
         super().__init__()
+        require_collector_maker(collector)
         _require_kind("rollout", rollout, RolloutSettings)
         _require_kind("eval", eval, EvalSettings)
         _require_kind("worker", worker, WorkerSettings)
@@ -125,7 +132,11 @@ class EnvDataModule(DataModule[Batch]):
         self._supply = SeedSupply(seed)
         self._evaluations: Evaluations | None = None
         self._workers_asked, self._backend_name = workers, backend
+        self.make_collector = collector
+        self._steps_asked = rollout.steps if rollout and "steps" in rollout.given_fields() else None
         self._collector: Collector | WorkerPool | None = None
+        self._supplied: BaseCollector | None = None
+        """The latest collector that `make_collector` has made in this process."""
         self._pool = pool_for(env)
         self._saved: list[dict[str, Any]] = []
         """Each rank's own state, from a checkpoint."""
@@ -141,6 +152,22 @@ class EnvDataModule(DataModule[Batch]):
     @abstractmethod
     def collector_factory(self, worker: int, rollouts: int) -> Callable[..., Collector]:
         """What makes the `Collector` of a worker that starts after so many rollouts."""
+
+    @property
+    def collector(self) -> BaseCollector:
+        """The TorchRL collector of this rank's environments.
+
+        After training, voltrl's own is started anew with the trained policy, and is the caller's
+        to shut down. One that was supplied as `collector=` has been shut down already.
+        """
+        if self._collector is None and self._supplied is not None:
+            return self._supplied
+        if self._collector is None:
+            self.acting_policy()
+            self.setup("fit")
+            self.start()
+        assert self._collector is not None
+        return self._collector.torchrl_collector
 
     def acting_policy(self) -> tuple[Policy, int]:
         """The policy that collects, which is always the same object, and its present version."""
@@ -276,6 +303,9 @@ class EnvDataModule(DataModule[Batch]):
         return Need(envs * per_env, suspects, "device" if place == "learner" else place)
 
     def setup(self, stage: str) -> None:
+        if self._collector is not None:
+            # It was started through `collector`, and may be acting with an earlier policy.
+            self.close()
         if self.probed.single_instance and not self._instance:
             env = make_only_instance(self.env, self.seed, self.learner_device)
             self._instance = SingleInstance(self.env, env)
@@ -290,7 +320,8 @@ class EnvDataModule(DataModule[Batch]):
         if self.worker.inference == "learner" and not self.batches_inference:
             raise SetupError(
                 "worker.inference=learner is for one policy whose workers are processes on this "
-                "machine: not for Ray, a teacher or a population. Set worker.inference=auto."
+                "machine: not for Ray, a teacher, a population or collector=. "
+                "Set worker.inference=auto."
             )
 
     @property
@@ -443,6 +474,16 @@ class EnvDataModule(DataModule[Batch]):
         else:
             # The state is taken once now, so that one which cannot be stored is refused early.
             self._start_here(policy, state).state_dict()
+        if self.make_collector is not None:
+            self._take_rollout_length(cast(Collector | WorkerPool, self._collector).steps)
+
+    def _take_rollout_length(self, steps: int) -> None:
+        if self._steps_asked not in (None, steps):
+            raise SetupError(
+                f"collector= makes rollouts of {steps} steps, and rollout.steps="
+                f"{self._steps_asked} asks for another length. Leave out rollout.steps."
+            )
+        self.rollout = replace(self.rollout, steps=steps)
 
     def _auto_workers(self) -> int:
         if self.batches_inference and self.cores > 1:
@@ -481,17 +522,16 @@ class EnvDataModule(DataModule[Batch]):
         self, episodes: int, calls: list[EnvCall], place: Place, on_test_seeds: bool = False
     ) -> TensorDict:
         assert self._evaluations is not None
+        play = partial(self._evaluations.play, self.acting, episodes, calls, place, on_test_seeds)
         if not self._instance:
             workers = self._collector if isinstance(self._collector, WorkerPool) else None
-            return self._evaluations.play(
-                self.acting, episodes, calls, workers, place, on_test_seeds
-            )
+            return play(workers=workers)
         # Training has used the only instance since the last evaluation.
         self._evaluations.forget()
         lent = self._instance.loans != self._loan
         paused = self._collector if isinstance(self._collector, Collector) and not lent else None
         state = paused and paused.state_dict()
-        played = self._evaluations.play(self.acting, episodes, calls, None, place, on_test_seeds)
+        played = play(workers=None)
         if paused and (state or not self._rollouts):
             # Training goes on as if nothing had come between, and so takes no spare seeds.
             self._started.clear()
@@ -510,6 +550,7 @@ class EnvDataModule(DataModule[Batch]):
     def _start_here(self, policy: Policy, state: Any = None) -> Collector:
         self._collector = self._setup(0, self._rollouts, state)(policy)
         self._loan = self._instance.loans if self._instance else 0
+        self._supplied = self._collector.torchrl_collector if self.make_collector else None
         return self._collector
 
     def _send(self, call: EnvCall) -> bool:

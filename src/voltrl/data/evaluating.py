@@ -50,9 +50,9 @@ class Evaluations:
         acting: Acting,
         episodes: int,
         calls: list[EnvCall],
-        workers: WorkerPool | None,
         place: Place,
         on_test_seeds: bool,
+        workers: WorkerPool | None,
     ) -> TensorDict:
         """The metrics of this rank's share of so many episodes."""
         seeds, count, steps = self._seeds, self._env_count(episodes), acting.progress.env_steps

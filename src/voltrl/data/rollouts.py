@@ -20,7 +20,7 @@ class RolloutDataModule(EnvDataModule[Rollout]):
     def batches_inference(self) -> bool:
         # A subclass's own collector may act in a way of its own.
         own = type(self).collector_factory is not RolloutDataModule.collector_factory
-        if own or self.teacher is not None or self._backend_name == "ray":
+        if own or self.make_collector or self.teacher is not None or self._backend_name == "ray":
             return False
         if self.worker.inference != "auto" or self.learner_device == CPU:
             return self.worker.inference == "learner"
@@ -30,11 +30,13 @@ class RolloutDataModule(EnvDataModule[Rollout]):
     def collector_factory(self, worker: int, rollouts: int) -> Callable[..., Collector]:
         if self.workers and self.batches_inference:
             return SteppingCollector
-        teacher = self.teacher and self._pinned(self.teacher)
-        options = {"teacher": teacher, "noise_correlation": self.acting.noise_correlation}
-        # A worker's process would spend longer on compiling than it would save.
         return partial(
-            RolloutCollector, **options, compile=self.acting.compile and not self.workers
+            RolloutCollector,
+            teacher=self.teacher and self._pinned(self.teacher),
+            noise_correlation=self.acting.noise_correlation,
+            # A worker's process would spend longer on compiling than it would save.
+            compile=self.acting.compile and not self.workers,
+            collector=self.make_collector,
         )
 
     def next_batch(self) -> Rollout:

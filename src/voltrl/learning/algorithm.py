@@ -208,7 +208,7 @@ class Algorithm(StepCountingModule):
         """More arguments for `network_class`, as plain data that a checkpoint can store."""
         return {}
 
-    def update_needs(self, data: EnvDataModule, size: PolicySize) -> list[Need]:
+    def update_needs(self, data: Any, size: PolicySize) -> list[Need]:
         """The memory that learning takes, besides the weights."""
         return []
 

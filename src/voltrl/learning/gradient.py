@@ -14,7 +14,6 @@ from torch.optim import Optimizer
 
 from voltrl.collectors.rollouts import Rollout
 from voltrl.collectors.trajectories import Trajectories
-from voltrl.data.base import EnvDataModule
 from voltrl.learning import soap
 from voltrl.learning.algorithm import Algorithm
 from voltrl.learning.batch import Minibatch, TrainBatch, run_network
@@ -246,7 +245,7 @@ class GradientAlgorithm(Algorithm):
             "lag/seconds_max": now - rollout.began_at,
         }
 
-    def update_needs(self, data: EnvDataModule, size: PolicySize) -> list[Need]:
+    def update_needs(self, data: Any, size: PolicySize) -> list[Need]:
         batches = {name: data.batch_decisions(each) for name, each in data.env_spec.groups.items()}
         total = sum(count for count, _ in batches.values())
         minibatches = -(-total // self._minibatch_size(total)) or 1

@@ -8,6 +8,7 @@ from typing import Literal
 from torch import Tensor
 
 from voltrl.algorithms.bc.settings import BCSettings
+from voltrl.collectors.supplied import CollectorMaker
 from voltrl.data.base import Environment
 from voltrl.data.rollouts import RolloutDataModule
 from voltrl.learning.batch import PolicyOutput, TrainBatch
@@ -61,7 +62,7 @@ class DemonstrationDataModule(RolloutDataModule):
     Args:
         teacher: named as an opponent is. `auto` takes the environment's recordings if it has been
             given some, and otherwise its usual opponent.
-        env, rollout, eval, workers, seed, backend, worker: as for `RolloutDataModule`.
+        env, rollout, eval, workers, seed, backend, worker, collector: as for `RolloutDataModule`.
     """
 
     def __init__(
@@ -74,8 +75,10 @@ class DemonstrationDataModule(RolloutDataModule):
         seed: int = 0,
         backend: Literal["process", "ray"] = "process",
         worker: WorkerSettings | None = None,
+        *,
+        collector: CollectorMaker | None = None,
     ) -> None:
-        super().__init__(env, rollout, eval, workers, seed, backend, worker)
+        super().__init__(env, rollout, eval, workers, seed, backend, worker, collector=collector)
         _require_player(given_object(teacher))
         self.teacher = checked_player(
             "teacher", as_plain(teacher), "auto", scripts=self.env.scripts

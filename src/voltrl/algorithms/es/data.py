@@ -115,6 +115,11 @@ class PopulationDataModule(EnvDataModule[PopulationBatch]):
     def attach(self, acting: Acting) -> None:
         if not isinstance(acting.algo, ESSettings):
             raise SetupError("PopulationDataModule is for voltrl.ES. Use RolloutDataModule.")
+        if self.make_collector is not None:
+            raise SetupError(
+                "ES gives each environment weights of its own, which a TorchRL collector of one "
+                "policy cannot do. Leave out collector=."
+            )
         self._algo = acting.algo
         super().attach(acting)
 

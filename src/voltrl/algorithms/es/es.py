@@ -19,7 +19,6 @@ from voltrl.algorithms.es.data import PopulationBatch, PopulationDataModule, Res
 from voltrl.algorithms.es.search import DSGD, Omega
 from voltrl.algorithms.es.settings import ESSettings
 from voltrl.algorithms.es.variants import actor_weights, as_vector, noise, set_batch_norms
-from voltrl.data.base import EnvDataModule
 from voltrl.envs.env_spec import rollout_bytes
 from voltrl.envs.spaces import choice_counts
 from voltrl.learning.algorithm import Algorithm, require_settings
@@ -101,7 +100,7 @@ class ES(Algorithm):
                 # This run has other reference states.
                 layer.keeps_outputs = True
 
-    def update_needs(self, data: EnvDataModule, size: PolicySize) -> list[Need]:
+    def update_needs(self, data: Any, size: PolicySize) -> list[Need]:
         algo, of = self.algo, partial(blame, "algo.", self.algo)
         # The history and the archive fill update by update, so only certain updates count.
         longest = data.env.max_episode_steps or data.evaluation.max_episode_steps

@@ -75,7 +75,6 @@ class Population:
         """For each environment, its finished members, each with the sum of its decisions'
         entropies and their number. Take them out.
         """
-        self.out_keys = [(name, "action") for name in policy.networks]
         self._write_roles()
 
     @property

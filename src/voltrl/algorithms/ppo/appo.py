@@ -12,7 +12,6 @@ from voltrl import PolicyOutput, TrainBatch
 from voltrl.algorithms.ppo.self_imitation import SelfImitation
 from voltrl.algorithms.ppo.settings import APPOSettings, MAPPOSettings
 from voltrl.collectors.noise import NoiseCorrelation
-from voltrl.data.base import EnvDataModule
 from voltrl.envs.env_spec import decision_bytes
 from voltrl.learning.actor_critic import ActorCriticAlgorithm
 from voltrl.learning.algorithm import require_settings
@@ -117,7 +116,7 @@ class APPO(ActorCriticAlgorithm):
                 self.record(sil_loss=loss)
                 yield self.algo.sil_weight * loss
 
-    def update_needs(self, data: EnvDataModule, size: PolicySize) -> list[Need]:
+    def update_needs(self, data: Any, size: PolicySize) -> list[Need]:
         needs = super().update_needs(data, size)
         if self.algo.sil_weight:
             kept = sum(map(decision_bytes, data.env_spec.groups.values()))

@@ -17,7 +17,7 @@ import second_device
 import torch
 
 from voltrl.cli import main
-from voltrl.collectors import small_mlp
+from voltrl.policies import actor
 from voltrl.policies.stored import read_checkpoint
 
 STEPS, ENVS = 8, 8
@@ -148,7 +148,7 @@ def simulators_of_several_agents():
 def same_weights(*cases):
     second_device.draw_as_the_cpu_does()
     # The NumPy policy draws a whole rollout's noise at once, which gives other numbers.
-    small_mlp._MOST_WORK = 0
+    actor._MOST_WORK = 0
     for number, case in enumerate(cases):
         settings = case if "env=rice" in case else f"{POINTING} {ALGOS.get(case, case)}"
         # Priorities are renewed later on a device, which matters only with several updates a time.

@@ -8,7 +8,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 from pettingzoo import ParallelEnv
 
-from voltrl.envs.adapting import single_agent_outcome, single_agent_view
+from voltrl.envs.adapters.common import single_agent_outcome, single_agent_view
 from voltrl.envs.contract import BatchedEnv
 from voltrl.envs.env_spec import AGENTS, AgentGroup, EnvSpec
 from voltrl.settings import EnvSettings

@@ -29,8 +29,11 @@ if TYPE_CHECKING:
     from voltrl.objectives.advantages import gae as gae
     from voltrl.objectives.ranks import sum_over_ranks as sum_over_ranks
     from voltrl.plugins import Plugin as Plugin
-    from voltrl.policies.actor_critic import ActorCritic as ActorCritic
-    from voltrl.policies.network import Distribution as Distribution, Network as Network
+    from voltrl.policies.network import (
+        ActorCritic as ActorCritic,
+        Distribution as Distribution,
+        Network as Network,
+    )
     from voltrl.policies.policy import Policy as Policy
     from voltrl.policies.stored import load as load
     from voltrl.replay.buffer import ReplayBuffer as ReplayBuffer, ReplaySample as ReplaySample
@@ -65,8 +68,7 @@ _EXPORTS = {
     "objectives.advantages": ["gae"],
     "objectives.ranks": ["sum_over_ranks"],
     "plugins": ["Plugin"],
-    "policies.actor_critic": ["ActorCritic"],
-    "policies.network": ["Distribution", "Network"],
+    "policies.network": ["ActorCritic", "Distribution", "Network"],
     "policies.policy": ["Policy"],
     "policies.stored": ["load"],
     "replay.buffer": ["ReplayBuffer", "ReplaySample"],

@@ -8,7 +8,7 @@ from pettingzoo.classic import tictactoe_v3
 
 from voltrl.collectors.opponents import OpponentPool, OpponentWrapper
 from voltrl.collectors.rollouts import RolloutCollector
-from voltrl.envs.adapting import sides_of
+from voltrl.envs.adapters.common import sides_of
 from voltrl.envs.making import make_env
 from voltrl.evaluation.episodes import Evaluator
 from voltrl.evaluation.metrics import summarize

@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import given, strategies as st
 
-from voltrl.collectors.workers.shared_arrays import Array, SharedArrays
+from voltrl.collectors.workers.stepper import Array, SharedArrays
 from voltrl.objectives.moments import moments_of
 from voltrl.utils.devices import CPU, as_bytes
 

@@ -18,7 +18,7 @@ REPLAY = "replay.warmup=32 replay.batch_size=8 replay.updates_per_step=0.1"
 @pytest.fixture(autouse=True)
 def _traced_only(monkeypatch):
     # It draws a whole rollout's noise at once, which gives other numbers.
-    monkeypatch.setattr("voltrl.collectors.small_mlp._MOST_WORK", 0)
+    monkeypatch.setattr("voltrl.policies.actor._MOST_WORK", 0)
     torch.compiler.reset()
     counters.clear()
     with torch.compiler.set_stance(force_backend="eager"):

@@ -8,11 +8,11 @@ import numpy as np
 from tensordict import TensorDict
 
 from voltrl.cli.stored_run import make_parser, open_run, output_file
-from voltrl.collectors.runner import PolicyRunner
-from voltrl.collectors.stepping import make_collector
+from voltrl.collectors.direct import DirectCollector
 from voltrl.envs import spaces
 from voltrl.envs.making import make_env, sharing_if_needed
 from voltrl.envs.seeds import Purpose, env_seeds
+from voltrl.policies.actor import Actor
 from voltrl.policies.exporting import Acting, in_float32, to_onnx
 from voltrl.policies.policy import Policy
 from voltrl.runs.files import write_output
@@ -52,7 +52,7 @@ def _play(policy: Policy, seed: int, settings: EnvSettings) -> TensorDict:
     with closing(make_env(settings, env_seeds(seed, Purpose.TEST, 0, _ENVS))) as env:
         env.use_global_state(central=False)
         policy.env_spec.require_compatible(env.env_spec)
-        return make_collector(env, PolicyRunner(policy, env, seed, False), _STEPS).rollout()
+        return DirectCollector(env, Actor(policy, env, seed, False), _STEPS).rollout()
 
 
 def _decisions(steps: TensorDict, group: str) -> TensorDict:

@@ -15,7 +15,7 @@ from voltrl.collectors.direct import DirectCollector
 from voltrl.collectors.monitor import EpisodeStats, join_episodes, require_finite
 from voltrl.collectors.opponents import OpponentWrapper, make_teacher, pool_for, training_opponents
 from voltrl.collectors.supplied import CollectorMaker, SuppliedCollector
-from voltrl.envs.calls import EnvCall
+from voltrl.envs.curriculum import EnvCall
 from voltrl.envs.making import follow_learner, make_env
 from voltrl.envs.saving import GlobalStreams
 from voltrl.envs.seeds import seed_global_streams

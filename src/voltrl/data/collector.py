@@ -12,8 +12,8 @@ from tensordict import TensorDictBase
 from torchrl.collectors import BaseCollector
 from torchrl.data import ReplayBuffer, TensorDictReplayBuffer
 
+from voltrl.data.base import DataModule
 from voltrl.data.progress import Progress
-from voltrl.data.source import DataModule
 from voltrl.envs.seeds import seed_global_streams
 from voltrl.migrations import current_format
 from voltrl.objectives.ranks import gather

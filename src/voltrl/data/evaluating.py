@@ -7,12 +7,11 @@ import torch
 from tensordict import TensorDict
 
 from voltrl.collectors.workers.pool import WorkerPool
+from voltrl.data.base import Acting
 from voltrl.data.seeds import SeedSupply
-from voltrl.data.source import Acting
-from voltrl.envs.calls import EnvCall
+from voltrl.envs.curriculum import EnvCall
 from voltrl.envs.seeds import Purpose
-from voltrl.evaluation.episodes import Evaluator, Place, WorkerEvaluator, env_count
-from voltrl.evaluation.streams import own_streams
+from voltrl.evaluation.episodes import Evaluator, Place, WorkerEvaluator, env_count, own_streams
 from voltrl.settings import EnvSettings, EvalSettings
 
 _REGULAR = 0

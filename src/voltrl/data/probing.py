@@ -10,8 +10,8 @@ import torch
 from voltrl.collectors.opponents import check_opponents
 from voltrl.envs.contract import BatchedEnv
 from voltrl.envs.env_spec import EnvSpec
-from voltrl.envs.instances import SingleInstance
 from voltrl.envs.making import (
+    SingleInstance,
     allows_another,
     follow_learner,
     make_env,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from voltrl.collectors.rollouts import Rollout
-from voltrl.data.base import Environment
+from voltrl.data.env import Environment
 from voltrl.data.rollouts import RolloutDataModule
 from voltrl.envs.env_spec import AgentGroup, decision_bytes, space_bytes
 from voltrl.envs.making import env_blame

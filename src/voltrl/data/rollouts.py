@@ -8,7 +8,7 @@ from voltrl.collectors.rollouts import Collector, Rollout, RolloutCollector, joi
 from voltrl.collectors.workers.inference import InferencePool
 from voltrl.collectors.workers.pool import WorkerPool
 from voltrl.collectors.workers.stepper import SteppingCollector
-from voltrl.data.base import EnvDataModule
+from voltrl.data.env import EnvDataModule
 from voltrl.policies.policy import is_large
 from voltrl.utils.devices import CPU
 

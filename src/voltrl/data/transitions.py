@@ -10,7 +10,7 @@ from typing import Any, Literal
 from gymnasium import Space
 
 from voltrl.collectors.rollouts import Rollout
-from voltrl.data.base import Environment
+from voltrl.data.env import Environment
 from voltrl.data.replay import require_replay_settings
 from voltrl.data.rollouts import RolloutDataModule
 from voltrl.envs import spaces

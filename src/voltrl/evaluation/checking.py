@@ -23,8 +23,13 @@ from voltrl.collectors.opponents import random_player
 from voltrl.envs import spaces
 from voltrl.envs.contract import BatchedEnv
 from voltrl.envs.env_spec import EnvSpec
-from voltrl.envs.instances import OneInstanceOnly
-from voltrl.envs.making import allows_another, make_env, makes_batches, sharing_if_needed
+from voltrl.envs.making import (
+    OneInstanceOnly,
+    allows_another,
+    make_env,
+    makes_batches,
+    sharing_if_needed,
+)
 from voltrl.envs.saving import GlobalStreams
 from voltrl.settings import EnvSettings, SetupError
 from voltrl.utils.devices import on_host

@@ -17,14 +17,18 @@ from voltrl.collectors.monitor import EpisodeStats, join_episodes, require_finit
 from voltrl.collectors.opponents import OUTCOMES, OpponentWrapper, evaluation_opponents
 from voltrl.collectors.workers.pool import WorkerPool
 from voltrl.collectors.workers.shipping import Shipped
-from voltrl.envs.calls import EnvCall
 from voltrl.envs.contract import BatchedEnv
+from voltrl.envs.curriculum import EnvCall
 from voltrl.envs.env_spec import FLAG, INFO, rollout_bytes
-from voltrl.envs.instances import kept_instance
-from voltrl.envs.making import env_blame, follow_learner, make_env, sharing_if_needed
+from voltrl.envs.making import env_blame, follow_learner, kept_instance, make_env, sharing_if_needed
 from voltrl.envs.saving import GlobalStreams
-from voltrl.envs.seeds import Purpose, env_seeds, purpose_of, seed_global_streams
-from voltrl.envs.streams import shared_generators_apart
+from voltrl.envs.seeds import (
+    Purpose,
+    env_seeds,
+    purpose_of,
+    seed_global_streams,
+    shared_generators_apart,
+)
 from voltrl.evaluation.metrics import VERSUS, summarize
 from voltrl.policies.actor import Actor
 from voltrl.policies.policy import Policy

@@ -13,11 +13,10 @@ import torch
 from tensordict import TensorDict
 from torch.optim import Optimizer
 
-from voltrl.collectors.noise import NoiseCorrelation
-from voltrl.data.base import EnvDataModule
-from voltrl.data.source import Acting, DataModule
+from voltrl.data.base import Acting, DataModule
+from voltrl.data.env import EnvDataModule
 from voltrl.envs.env_spec import INFO
-from voltrl.evaluation.measuring import TRAINED_ON
+from voltrl.evaluation.episodes import TRAINED_ON
 from voltrl.evaluation.metrics import require_score
 from voltrl.learning import preflight
 from voltrl.learning.fine_tuning import Pretrained
@@ -27,9 +26,9 @@ from voltrl.learning.scoring import Scorer
 from voltrl.migrations import current_format
 from voltrl.objectives.moments import Moments
 from voltrl.objectives.ranks import gather
-from voltrl.policies.actor_critic import ActorCritic
+from voltrl.policies.actor import NoiseCorrelation
 from voltrl.policies.heads import BoxHead
-from voltrl.policies.network import Network
+from voltrl.policies.network import ActorCritic, Network
 from voltrl.policies.normalizers import Normalizer
 from voltrl.policies.policy import Policy
 from voltrl.policies.sizes import PolicySize, policy_size

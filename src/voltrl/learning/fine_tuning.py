@@ -9,9 +9,8 @@ from torch import Tensor
 
 from voltrl.envs.env_spec import EnvSpec
 from voltrl.plugins import is_installed
-from voltrl.policies.actor_critic import ActorCritic
 from voltrl.policies.heads import DiscreteHead
-from voltrl.policies.network import Network
+from voltrl.policies.network import ActorCritic, Network
 from voltrl.policies.policy import Policy
 from voltrl.policies.stored import Checkpoint, policy_weights, stored_policy_settings
 from voltrl.settings import PolicySettings, SetupError

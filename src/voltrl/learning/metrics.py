@@ -6,8 +6,8 @@ from typing import Any, cast
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from voltrl.data.base import DataModule
 from voltrl.data.progress import Progress
-from voltrl.data.source import DataModule
 from voltrl.learning.progress_bar import count_steps_in_the_bar
 
 _LIGHTNINGS_INTERVAL = 50

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
-from voltrl.data.base import EnvDataModule
+from voltrl.data.env import EnvDataModule
 from voltrl.data.transitions import TransitionDataModule, TransitionRollout
 from voltrl.learning.batch import Minibatch, TrainBatch
 from voltrl.learning.fine_tuning import OTHER_UNITS, Pretrained
@@ -16,7 +16,7 @@ from voltrl.learning.gradient import GradientAlgorithm
 from voltrl.objectives.advantages import n_step_target
 from voltrl.objectives.moments import moments_of
 from voltrl.objectives.ranks import copy_from_first_rank
-from voltrl.policies.action_values import ActionValueNetwork
+from voltrl.policies.network import ActionValueNetwork
 from voltrl.policies.sizes import PolicySize
 from voltrl.replay.priorities import PriorityUpdates
 from voltrl.replay.transitions import TransitionBuffer

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 
-from voltrl.data.base import EnvDataModule
-from voltrl.data.source import DataModule
+from voltrl.data.base import DataModule
+from voltrl.data.env import EnvDataModule
 from voltrl.envs.making import env_blame
 from voltrl.policies.sizes import PolicySize
 from voltrl.settings import SetupError

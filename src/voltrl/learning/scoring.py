@@ -7,7 +7,7 @@ from statistics import NormalDist
 from tensordict import TensorDict
 
 from voltrl.collectors.monitor import join_episodes
-from voltrl.data.base import EnvDataModule
+from voltrl.data.env import EnvDataModule
 from voltrl.data.progress import Progress
 from voltrl.evaluation.episodes import Place
 from voltrl.evaluation.metrics import score_and_error, summarize

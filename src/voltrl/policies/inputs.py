@@ -9,8 +9,7 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from torch import Tensor, nn
 from torch.nn.functional import softsign
 
-from voltrl.envs.encoded import PaddedSequence
-from voltrl.envs.spaces import choice_counts, storage_dtype
+from voltrl.envs.spaces import PaddedSequence, choice_counts, storage_dtype
 from voltrl.objectives.moments import Moments, moments_of
 from voltrl.policies.normalizers import Normalizer, PeakScaler, ScaleFreeNormalizer
 from voltrl.settings import PolicySettings, SetupError

@@ -12,8 +12,7 @@ from gymnasium.spaces import Dict
 from torch import Tensor, nn
 
 from voltrl.envs import spaces
-from voltrl.envs.env_spec import EnvSpec
-from voltrl.envs.joint import joint_state
+from voltrl.envs.env_spec import EnvSpec, joint_state
 from voltrl.envs.masks import allows_nothing, read_mask
 from voltrl.policies.encoders import Encoder
 from voltrl.policies.heads import Categoricals

@@ -15,7 +15,7 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
-from voltrl.data.base import EnvDataModule
+from voltrl.data.env import EnvDataModule
 from voltrl.learning.algorithm import Algorithm
 from voltrl.objectives.ranks import gather
 from voltrl.runs.checkpoints import GRACE_SECONDS, LatestCheckpoint, saves_soon

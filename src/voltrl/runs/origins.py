@@ -20,7 +20,7 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 
-from voltrl.data.base import EnvDataModule
+from voltrl.data.env import EnvDataModule
 from voltrl.policies.policy import Policy
 from voltrl.policies.stored import policy_weights, read_checkpoint
 from voltrl.utils.flat import Flat, texts

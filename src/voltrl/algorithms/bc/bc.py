@@ -9,7 +9,7 @@ from torch import Tensor
 
 from voltrl.algorithms.bc.settings import BCSettings
 from voltrl.collectors.supplied import CollectorMaker
-from voltrl.data.base import Environment
+from voltrl.data.env import Environment
 from voltrl.data.rollouts import RolloutDataModule
 from voltrl.learning.batch import PolicyOutput, TrainBatch
 from voltrl.learning.gradient import GradientAlgorithm

@@ -8,10 +8,10 @@ from gymnasium.spaces import Discrete, MultiBinary, MultiDiscrete
 from torch import Tensor, nn
 
 from voltrl.envs.env_spec import AgentGroup, EnvSpec
-from voltrl.policies.action_values import ActionValueNetwork
+from voltrl.policies.encoders import Trunk
 from voltrl.policies.heads import FORBIDDEN, Categoricals, DiscreteHead
+from voltrl.policies.network import ActionValueNetwork
 from voltrl.policies.normalizers import ValueHead
-from voltrl.policies.trunk import Trunk
 from voltrl.settings import PolicySettings, SetupError
 
 

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from voltrl.algorithms.es.population import EVALUATING, RESTING, Population, Time
 from voltrl.algorithms.es.settings import ESSettings
+from voltrl.collectors.direct import DirectCollector
 from voltrl.collectors.opponents import random_player
 from voltrl.collectors.rollouts import Collector
-from voltrl.collectors.runner import Player
-from voltrl.collectors.stepping import make_collector
 from voltrl.envs.making import make_env
+from voltrl.policies.actor import Player
 from voltrl.settings import EnvSettings
 from voltrl.utils.devices import CPU, map_tensors, move, on_host
 from voltrl.utils.machine import one_torch_thread
@@ -141,7 +141,7 @@ def states_of_random_play(
     env = make_env(settings, seeds)
     env.use_global_state(central=False)
     length = math.ceil(_STEPS_PER_STATE * count / len(seeds))
-    collector = make_collector(env, random_player(env, seeds[0]), length)
+    collector = DirectCollector(env, random_player(env, seeds[0]), length)
     steps, random = collector.rollout(), np.random.default_rng(seeds[0])
     collector.shutdown()
     among = torch.ones(steps.shape, dtype=torch.bool)

@@ -13,8 +13,8 @@ from voltrl.algorithms.es import collector
 from voltrl.algorithms.es.collector import EpisodeResult, PopulationCollector, PopulationRollout
 from voltrl.algorithms.es.population import Time
 from voltrl.algorithms.es.settings import ESSettings
-from voltrl.data.base import EnvDataModule
-from voltrl.data.source import Acting
+from voltrl.data.base import Acting
+from voltrl.data.env import EnvDataModule
 from voltrl.envs.seeds import Purpose
 from voltrl.objectives.ranks import gather
 from voltrl.settings import SetupError

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from voltrl.algorithms.es import variants
 from voltrl.algorithms.es.settings import ESSettings
-from voltrl.collectors.runner import restore_generator
 from voltrl.envs.contract import BatchedEnv
+from voltrl.policies.actor import restore_generator
 from voltrl.policies.policy import Policy
 from voltrl.utils.devices import CPU, move, to_device
 

@@ -11,12 +11,12 @@ from torch import Tensor
 from voltrl import PolicyOutput, TrainBatch
 from voltrl.algorithms.ppo.self_imitation import SelfImitation
 from voltrl.algorithms.ppo.settings import APPOSettings, MAPPOSettings
-from voltrl.collectors.noise import NoiseCorrelation
 from voltrl.envs.env_spec import decision_bytes
 from voltrl.learning.actor_critic import ActorCriticAlgorithm
 from voltrl.learning.algorithm import require_settings
 from voltrl.objectives import losses
 from voltrl.objectives.ranks import gather
+from voltrl.policies.actor import NoiseCorrelation
 from voltrl.policies.sizes import PolicySize
 from voltrl.settings import PolicySettings, SetupError
 from voltrl.utils.memory import Need, blame

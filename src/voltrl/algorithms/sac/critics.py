@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from voltrl.algorithms.sac.settings import CriticForm
-from voltrl.policies.encoders import MLP
-from voltrl.policies.trunk import Trunk
+from voltrl.policies.encoders import MLP, Trunk
 from voltrl.settings import PolicySettings
 
 _BATCH_NORM_MOMENTUM = 0.01

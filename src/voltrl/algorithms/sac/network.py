@@ -14,8 +14,8 @@ from voltrl.algorithms.sac.critics import TwinCritics
 from voltrl.algorithms.sac.settings import CriticForm
 from voltrl.envs import spaces
 from voltrl.envs.env_spec import AgentGroup, EnvSpec
-from voltrl.policies.action_values import ActionValueNetwork
 from voltrl.policies.heads import LARGEST_REAL_BOUND, Gaussians
+from voltrl.policies.network import ActionValueNetwork
 from voltrl.settings import PolicySettings, SetupError
 
 _LOG_STD_RANGE = (-5.0, 2.0)

@@ -13,13 +13,13 @@ from torch.optim import Optimizer
 
 from voltrl.algorithms.sac.network import SoftActorCritic
 from voltrl.algorithms.sac.settings import SACNetworkSettings, SACSettings
-from voltrl.collectors.noise import NoiseCorrelation
-from voltrl.data.base import EnvDataModule
+from voltrl.data.env import EnvDataModule
 from voltrl.learning.batch import TrainBatch
 from voltrl.learning.fine_tuning import Pretrained
 from voltrl.learning.off_policy import OffPolicyAlgorithm, StepsBetween, TransitionBatch
 from voltrl.objectives.ranks import copy_from_first_rank, sum_over_ranks
-from voltrl.policies.action_values import ActionValueNetwork
+from voltrl.policies.actor import NoiseCorrelation
+from voltrl.policies.network import ActionValueNetwork
 from voltrl.policies.sizes import PolicySize
 from voltrl.settings import SetupError
 from voltrl.utils.devices import to_device

@@ -11,9 +11,9 @@ from tqdm import tqdm
 from voltrl.cli.stored_run import make_parser, open_run
 from voltrl.cli.typed import whole_number
 from voltrl.collectors.opponents import evaluation_opponents, make_opponent
-from voltrl.collectors.runner import Player, PolicyRunner
 from voltrl.envs.env_spec import AGENTS
 from voltrl.envs.seeds import Purpose, env_seeds
+from voltrl.policies.actor import Actor, Player
 from voltrl.runs.files import replacing
 from voltrl.settings.ranges import Range
 from voltrl.tasks.bridge.notation import pack
@@ -83,7 +83,7 @@ def _show(arguments: list[str]) -> None:
         policy.env_spec.require_compatible(env.env_spec)
         env.use_global_state(central=False)
         opponent = evaluation_opponents(settings, env).get("rival")
-        ours, theirs = (PolicyRunner(policy, env, seed, deterministic) for _ in range(2))
+        ours, theirs = (Actor(policy, env, seed, deterministic) for _ in range(2))
         teams = (ours, theirs if opponent is None else make_opponent(opponent, env, seed))
         for number in range(1, min(options.boards, env.distinct_episodes or options.boards) + 1):
             print(f"Board {number}. " + "\n".join(_bid_board(env, teams)), end="\n\n")

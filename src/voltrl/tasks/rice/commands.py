@@ -13,11 +13,11 @@ import torch
 
 from voltrl.cli.eval import EPISODES, measure
 from voltrl.cli.stored_run import StoredRun, make_parser, open_run, output_file
-from voltrl.collectors.runner import PolicyRunner
 from voltrl.envs.seeds import Purpose, env_seeds
 from voltrl.evaluation.metrics import without_nan
 from voltrl.migrations import current_format
 from voltrl.policies import stored
+from voltrl.policies.actor import Actor
 from voltrl.runs.files import write_output
 from voltrl.settings import SetupError
 from voltrl.settings.envs import settings_to_plain
@@ -140,7 +140,7 @@ def _play(name: str, run: StoredRun) -> _Played:
     scores = without_nan(measure(run, EPISODES))
     with closing(RiceEnv(run.env, env_seeds(run.seed, Purpose.TEST, 0, 1))) as env:
         env.use_global_state(central=False)
-        runner, step = PolicyRunner(run.policy, env, run.seed, run.deterministic), env.reset()
+        runner, step = Actor(run.policy, env, run.seed, run.deterministic), env.reset()
         states = [env.state]
         while not step["done"]:
             step = env.step(runner(step))["next"]

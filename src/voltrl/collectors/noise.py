@@ -1,3 +1,0 @@
-"""Moved."""
-
-from voltrl.policies.actor import NoiseCorrelation  # noqa: F401

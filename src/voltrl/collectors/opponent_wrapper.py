@@ -1,3 +1,0 @@
-"""Moved."""
-
-from voltrl.collectors.opponents import OpponentWrapper  # noqa: F401

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from voltrl.policies.actor import _MOST_WORK  # noqa: F401

@@ -1,5 +1,0 @@
-"""Moved."""
-
-from voltrl.collectors.direct import DirectCollector
-
-make_collector = DirectCollector

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from voltrl.collectors.workers.stepper import Array, SharedArrays  # noqa: F401

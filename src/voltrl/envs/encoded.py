@@ -1,3 +1,0 @@
-"""Moved to `voltrl.envs.spaces`."""
-
-from voltrl.envs.spaces import PaddedSequence as PaddedSequence

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from voltrl.evaluation.episodes import own_streams  # noqa: F401

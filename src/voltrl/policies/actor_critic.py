@@ -1,3 +1,0 @@
-"""Moved."""
-
-from voltrl.policies.network import ActorCritic  # noqa: F401

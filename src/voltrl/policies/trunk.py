@@ -1,3 +1,0 @@
-"""Moved."""
-
-from voltrl.policies.encoders import Trunk  # noqa: F401

@@ -6,7 +6,7 @@ from contextlib import redirect_stdout
 from typing import Any
 
 from voltrl.cli.stored_run import StoredRun, make_parser, open_run
-from voltrl.evaluation.episodes import measure, require_same_rivals
+from voltrl.evaluation import episodes
 from voltrl.evaluation.metrics import without_nan
 from voltrl.settings import EvalSettings
 
@@ -29,7 +29,7 @@ def main(arguments: list[str]) -> None:
     with redirect_stdout(sys.stderr):
         run = open_run(options)
         typed = [change.lstrip("+").partition("=")[0] for change in options.changes]
-        require_same_rivals(run.policy, run.env, typed)
+        episodes.require_same_rivals(run.policy, run.env, typed)
         metrics = measure(run, options.episodes, options.max_episode_steps)
     if options.json:
         print(json.dumps(without_nan(metrics)))
@@ -44,4 +44,4 @@ def measure(
     settings = EvalSettings(
         episodes=count, deterministic=run.deterministic, max_episode_steps=max_episode_steps
     )
-    return measure(run.policy, run.env, run.seed, settings)
+    return episodes.measure(run.policy, run.env, run.seed, settings)

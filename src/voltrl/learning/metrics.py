@@ -64,14 +64,15 @@ class StepCountingModule(LightningModule):
         *arguments: Any,
         **options: Any,
     ) -> None:
-        """As Lightning's `log`, but the value is written against environment steps."""
-        super().log(name, value, prog_bar, False, on_step, on_epoch, *arguments, **options)
-        if logger is not False:
+        """As Lightning's `log`, but in `fit` the value is written against environment steps."""
+        if logger is not False and self._trainer and self.trainer.state.fn == "fit":
             self._writer.expect(name, at_epoch_end=bool(on_epoch))
+            logger = False
+        super().log(name, value, prog_bar, logger, on_step, on_epoch, *arguments, **options)
 
 
 class _LoggedValues(Callback):
-    """Writes what was given to `self.log`, once Lightning has reduced it."""
+    """Writes what was given to `self.log` once Lightning has reduced it, before the next step."""
 
     def __init__(self) -> None:
         self._due: set[str] = set()
@@ -93,15 +94,11 @@ class _LoggedValues(Callback):
             trainer.logged_metrics.update(values)
             counting.write_row({name: float(x) for name, x in values.items()} | counting.axes())
 
-    def _after_epoch(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for name in self._due_at_epoch_end:
             forked = f"{name}_epoch"
             self._due.add(forked if forked in trainer.callback_metrics else name)
         self._due_at_epoch_end.clear()
         self.on_train_batch_start(trainer, pl_module)
 
-    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
-        if trainer.state.fn != "fit":
-            self._after_epoch(trainer, module)
-
-    on_train_epoch_start = on_train_end = on_test_end = _after_epoch
+    on_train_end = on_train_epoch_start

@@ -20,9 +20,8 @@ import torch
 from voltrl import presets
 from voltrl.envs.detecting import as_env_settings
 from voltrl.evaluation.checking import EnvChecker
-from voltrl.evaluation.measuring import TRAINED_ON, measure, require_same_rivals
+from voltrl.evaluation.episodes import TRAINED_ON, measure, own_streams, require_same_rivals
 from voltrl.evaluation.metrics import without_nan
-from voltrl.evaluation.streams import own_streams
 from voltrl.policies.policy import Policy
 from voltrl.policies.stored import policy_from, read_checkpoint
 from voltrl.runs import comparing

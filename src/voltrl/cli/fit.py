@@ -14,7 +14,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 
 from voltrl.cli import STARTED_AT
-from voltrl.data.base import EnvDataModule
+from voltrl.data.env import EnvDataModule
 from voltrl.learning.algorithm import Algorithm
 from voltrl.migrations import upgrade_config
 from voltrl.plugins import offered

@@ -335,10 +335,10 @@ class EnvDataModule(DataModule[Batch]):
             steps = max(_AUTO_EPOCH_STEPS, _LEAST_STEPS_OF_EACH * envs * costly)
         return math.ceil(steps / (self.rollout.steps * envs))
 
-    def require_whole_episodes(self, length: float) -> None:
-        """Refuse to go on if evaluations cut off every training episode of this length."""
+    def require_whole_episodes(self, evaluated: dict[str, float]) -> None:
+        """Refuse to go on if evaluations cut training off sooner than their own episodes end."""
         longest = self.batches_per_epoch * self.rollout.steps
-        if self._evaluations_cut_training and length > longest:
+        if self._evaluations_cut_training and (length := evaluated["length"]) > longest:
             raise SetupError(
                 f"Evaluations cut every training episode off within {longest:,} steps, and "
                 f"episodes last {length:,.0f}. Go on with a larger eval.every_steps, or give the "

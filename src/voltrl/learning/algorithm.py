@@ -291,7 +291,7 @@ class Algorithm(StepCountingModule):
         progress.eval_score, progress.eval_env_steps = metrics["score"], progress.env_steps
         self._score_may_decide = progress.confirmed_score is None and not self._is_ending
         if self._score_may_decide:
-            self.data.require_whole_episodes(metrics["length"])
+            self.data.require_whole_episodes(metrics)
 
     def test_step(self, episodes: TensorDict, batch_idx: int) -> None:
         self._report("test", episodes)

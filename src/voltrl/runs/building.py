@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
 
-from voltrl.data.base import EnvDataModule
+from voltrl.data.env import EnvDataModule
 from voltrl.learning.algorithm import Algorithm
 from voltrl.runs.resolver import Command, Defaults
 from voltrl.runs.trainer import TRAINER_DEFAULTS

@@ -86,7 +86,7 @@ def _checkpoint_2_to_3(checkpoint: Data) -> None:
     _name_evaluation_data(checkpoint["voltrl"]["env"])
     for name, state in checkpoint.get("callbacks", {}).items():
         if name.startswith("BestCheckpoints"):
-            # How many were dropped is unknown, and one is enough to make the others chosen.
+            # The number of dropped checkpoints is unknown. One marks the rest as selected.
             state["candidates"] = len(state["best_k_models"]) + 1
     for rank in _ranks_in(checkpoint):
         _restore_auto_interval((rank["evaluator"] or {}).get("settings", {}))
@@ -120,13 +120,13 @@ def _keep_mask_observed(env: Data, spec: Data) -> None:
 
 
 def _restore_auto_interval(evaluation: Data, prefix: str = "") -> None:
-    """The default interval was this number, which stood for what `auto` does now."""
+    """Format 2 wrote the default interval as 50,000, which meant what `auto` does now."""
     if evaluation.get(f"{prefix}every_steps") == 50_000:
         evaluation[f"{prefix}every_steps"] = "auto"
 
 
 def _keep_uncorrected_returns(algo: Data, prefix: str = "") -> None:
-    """In DQN's or SAC's settings, if they are all spelt out as a run records them."""
+    """Turn off `correct_returns` in a run's recorded DQN or SAC settings, which predate it."""
     dqn = ("action_gap", "double", "dueling", "huber_delta")
     sac = ("critic_form", "dynamics_weight", "actor_every", "target_entropy")
     if any(all(prefix + name in algo for name in names) for names in (dqn, sac)):
@@ -140,7 +140,7 @@ def _ranks_in(checkpoint: Data) -> list[Data]:
 
 
 def with_stored_optimizer(algo: Any, checkpoint: Mapping[str, Any]) -> Any:
-    """Settings that can go on from a checkpoint which was made when Adam was their default."""
+    """The algorithm's settings, changed to continue a checkpoint from when Adam was the default."""
     then = _ALGO_DEFAULTS_OF_FORMAT_1 | checkpoint["voltrl"].get("algo", {}).get("init_args", {})
     if algo.optimizer == then["optimizer"]:
         return algo
@@ -177,7 +177,7 @@ def _run_1_to_2(run: Data) -> None:
 
 
 def _upgrade_defaults(defaults: Data) -> None:
-    """Those that a run of format 1 began with get the settings that have come since."""
+    """Add the settings that came later to the defaults that a run of format 1 began with."""
     plain = defaults["plain"]
     plain.pop("policy.rescale_inputs", None)
     _keep_uncorrected_returns(plain, "algo.")
@@ -201,7 +201,7 @@ def _replace_digests(tree: Any) -> list[str]:
 
 
 def upgrade_config(config: Data) -> None:
-    """A `config.yaml`, in place. Users copy these out of their runs, so this needs no format."""
+    """Upgrade a `config.yaml` in place. It has no format, since users copy it out of its run."""
     policy = _section(config, "model", "policy")
     # Only a recorded config has this key. The checkpoint says how its weights read their inputs.
     if policy.pop("rescale_inputs", None) is not None:
@@ -225,7 +225,7 @@ def with_axes(rows: Iterable[Data], axes: Iterable[str]) -> Iterator[Data]:
 
 
 def unrecorded_defaults(classes: list[str], task: str, env_id: Any, groups: Iterable[str]) -> Data:
-    """Those of release 0.1.0, whose folders have no `defaults.json`, in the form of that file."""
+    """The defaults of release 0.1.0 in the form of `defaults.json`, which its folders lack."""
     table = json.loads(Path(__file__).with_name("defaults-0.1.0.json").read_bytes())
     plain = table["plain"]["common"]
     for name in classes:
@@ -261,7 +261,7 @@ def _replay_part_1_to_2(stored: Data) -> None:
 
 
 def _rename_step_keys(tree: Any) -> None:
-    """Wherever steps lie in it, since a user's buffer may keep ours under a key of its own."""
+    """Rename the keys of steps at any depth, since a user's buffer may nest voltrl's state."""
     if isinstance(tree, dict) and {"observation", "choice"} <= tree.keys():
         _rename(tree, _STEP_KEYS)
     elif isinstance(tree, dict | list):

@@ -22,10 +22,10 @@ class ActorCriticAlgorithm(GradientAlgorithm):
 
     algo: ActorCriticSettings
     _scheduled: Sequence[Tensor] = ()
-    """For compiled functions: the clip and the entropy's weight."""
+    """The scheduled clip and entropy weight as tensors, for compiled functions."""
 
     def on_train_start(self) -> None:
-        if self.algo.center_across_envs and self.data.env.num_envs < 2:
+        if self.algo.center_across_envs and self.env_data.env.num_envs < 2:
             raise SetupError(
                 "algo.center_across_envs=true leaves nothing to learn from one environment. "
                 "Raise env.num_envs, or set it to false."
@@ -80,7 +80,7 @@ class ActorCriticAlgorithm(GradientAlgorithm):
         return dict.fromkeys(critics, self.algo.critic_lr_factor)
 
     def scaled_rewards(self, batch: TrainBatch) -> Tensor:
-        """Those that it learns from. They are kept, so that an extension meets each batch once."""
+        """The rewards to learn from. They are cached, so that an extension sees each batch once."""
         if "scaled_reward" not in batch.steps:
             reward = self.compute_rewards(batch, self.algo.reward_clip)
             batch.steps["scaled_reward"] = reward * self.algo.reward_scale
@@ -130,7 +130,7 @@ class ActorCriticAlgorithm(GradientAlgorithm):
             # A compiled function would keep the first value of a plain number.
             if not self._scheduled or self._scheduled[0].device != self.device:
                 self._scheduled = [torch.zeros((), device=self.device) for _ in range(2)]
-            # In place, since a CUDA graph keeps their addresses.
+            # The tensors are filled in place, since a CUDA graph keeps their addresses.
             self._scheduled[0].fill_(self.scheduled_clip())
             self._scheduled[1].fill_(self._entropy_weight)
         batches = super().make_batches(groups, chunk_length)
@@ -140,7 +140,7 @@ class ActorCriticAlgorithm(GradientAlgorithm):
         return batches
 
     def scheduled_clip(self) -> Any:
-        """A number; or in a compiled function, a tensor that holds it."""
+        """The present clip: a number, or a tensor inside a compiled function."""
         if torch.compiler.is_compiling():
             return self._scheduled[0]
         return self.scheduled(self.algo.clip, self.algo.clip_schedule)
@@ -148,7 +148,7 @@ class ActorCriticAlgorithm(GradientAlgorithm):
     def weighted_entropy(self, entropy: Tensor) -> Tensor | float:
         if torch.compiler.is_compiling():
             return self._scheduled[1] * entropy
-        # Times 0, it would still cost a backward pass.
+        # An entropy that is multiplied by 0 would still cost a backward pass.
         return weight * entropy if (weight := self._entropy_weight) else 0
 
     @property

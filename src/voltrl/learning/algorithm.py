@@ -150,13 +150,23 @@ class Algorithm(StepCountingModule):
         return self.progress.env_steps >= self.policy_settings.normalizer_warmup_steps
 
     @property
-    def data(self) -> Any:
+    def data(self) -> DataModule:
         data = getattr(self.trainer, "datamodule", None)
         if not isinstance(data, DataModule):
             raise SetupError(
                 f"{type(self).__name__} learns from a DataModule. Pass a "
                 f"{self._algo_settings.data} as in trainer.fit(model, datamodule). It takes a "
                 "TorchRL collector as collector=lambda env, policy: Collector(env, policy, ...)."
+            )
+        return data
+
+    @property
+    def env_data(self) -> EnvDataModule:
+        """The DataModule, for work that needs its environment."""
+        if not isinstance(data := self.data, EnvDataModule):
+            raise SetupError(
+                f"This needs an environment, which a {type(data).__name__} does not have. "
+                f"Use {self._algo_settings.data}."
             )
         return data
 
@@ -207,7 +217,7 @@ class Algorithm(StepCountingModule):
         """More arguments for `network_class`, as plain data that a checkpoint can store."""
         return {}
 
-    def update_needs(self, data: Any, size: PolicySize) -> list[Need]:
+    def update_needs(self, data: DataModule, size: PolicySize) -> list[Need]:
         """The memory that learning takes, besides the weights."""
         return []
 
@@ -291,7 +301,7 @@ class Algorithm(StepCountingModule):
         progress.eval_score, progress.eval_env_steps = metrics["score"], progress.env_steps
         self._score_may_decide = progress.confirmed_score is None and not self._is_ending
         if self._score_may_decide:
-            self.data.require_whole_episodes(metrics)
+            self.env_data.require_whole_episodes(metrics)
 
     def test_step(self, episodes: TensorDict, batch_idx: int) -> None:
         self._report("test", episodes)
@@ -419,7 +429,7 @@ class Algorithm(StepCountingModule):
 
     @property
     def _scorer(self) -> Scorer:
-        return Scorer(self.data, self.progress, self.stop_at_score)
+        return Scorer(self.env_data, self.progress, self.stop_at_score)
 
     @property
     def _is_ending(self) -> bool:

@@ -18,14 +18,14 @@ from voltrl.utils.devices import device_of, to_device
 
 
 class PolicyOutput(NamedTuple):
-    """What a network makes of some steps. Without a critic or features, those are zeros."""
+    """A network's output for some steps. A missing critic or missing features give zeros."""
 
     log_prob: Tensor
     entropy: Tensor
     value: Tensor
-    """In the units that the critic predicts."""
+    """The critic's output, in the units that it predicts."""
     features: Tensor
-    """What the action head was given. It has one more dimension."""
+    """The input of the action head. It has one dimension more than the other fields."""
     out_of_bounds: Tensor
     """The squared excess of a Box action's mean over its bounds, and the squared shortfall of the
     options that are all but ruled out. It is 0 unless the batch `measures_bounds`.
@@ -43,7 +43,7 @@ def run_network(
     bounds: bool,
     *memory: Any,
 ) -> tuple[PolicyOutput, Tensor | None]:
-    """Its output for these decisions, and the `rnn_state` after them."""
+    """The network's output for these decisions, and the `rnn_state` after them."""
     distribution, rnn_state, value, features = network(inputs, mask, *memory)
     log_prob = distribution.log_prob(raw)
     value = torch.zeros_like(log_prob) if value is None else value
@@ -58,9 +58,9 @@ class TrainBatch:
 
     Args:
         group: the name of a group of agents.
-        trajectories, network: that group's.
+        trajectories, network: the group's experience and its network.
         chunk_length: with memory, how many steps in a row a minibatch trains on together.
-        device: the network's. By default it is where the observations are.
+        device: the network's device. By default, where the observations are.
         compiled: `run_network`, compiled. It is given batches of only a few shapes.
     """
 
@@ -75,7 +75,7 @@ class TrainBatch:
     ) -> None:
         self.group, self.network, self._compiled = group, network, compiled
         self._device = device or device_of(trajectories.steps)
-        # Indices are worked out from these, so that the host never waits to learn a shape.
+        # Indices come from these host copies, so that the host never waits for a GPU's shapes.
         self._host = {
             key: trajectories.steps[key].cpu()
             for key in ("valid", "filled", "state_index")
@@ -87,7 +87,7 @@ class TrainBatch:
         """Which steps are decisions. The others are padding, or a last observation."""
         self._decisions = self._host["valid"].flatten().nonzero()[:, 0]
         self.decisions = to_device(self._decisions, self._device)
-        """The indices of those."""
+        """The flat indices of the valid steps."""
         self.measures_bounds = False
         """Whether outputs have `out_of_bounds`, which takes time."""
         self._chunk_length = min(chunk_length, self.valid.shape[1])
@@ -110,7 +110,7 @@ class TrainBatch:
         return steps.flatten(0, 1).index_select(0, self.decisions)
 
     def observation_moments(self) -> dict[int, Moments]:
-        """Of all ranks' decisions, as `Network.add_moments` takes them."""
+        """The moments of all ranks' observations, as `Network.add_moments` takes them."""
         given = dict(self.observations)
         if "state_index" in given:
             given["state_index"] = self._host["state_index"].flatten()
@@ -125,7 +125,7 @@ class TrainBatch:
         return successor(values).where(self.valid & ~self.steps["terminated"], 0)
 
     def evaluate_with_grad(self) -> PolicyOutput:
-        """The network's output for all steps, in one pass. That of padding is 0."""
+        """The network's output for all steps, in one pass. It is 0 for padding."""
         indices, output, _ = self._evaluate(self._grid, self._host["filled"])
         size, shape, indices = self.valid.numel(), self.valid.shape, self._upload(indices)
         whole = (x.new_zeros(size, *x.shape[1:]).index_copy(0, indices, x) for x in output)
@@ -137,7 +137,7 @@ class TrainBatch:
 
     @torch.no_grad()
     def evaluate_actions(self, batch_size: int) -> PolicyOutput:
-        """The same in batches, without gradients, up to `value`. Padding's output means nothing.
+        """The log-probabilities, entropies and values of all steps, without gradients.
 
         The memory runs unbroken through each trajectory, and replaces the recorded one at the start
         of each later chunk, so that minibatches begin from this very output.
@@ -161,7 +161,7 @@ class TrainBatch:
     ) -> Iterator[tuple["TrainBatch", Tensor, PolicyOutput]]:
         """Go once through the decisions in `count` random shares, any of which may be empty.
 
-        Each is as in `Minibatch.groups`. With memory, a share is made of whole chunks.
+        Each share is an item of `Minibatch.groups`. With memory, a share is made of whole chunks.
         """
         if not self.network.memory_size:
             for indices in self._upload(_shuffled(self._decisions, generator)).tensor_split(count):
@@ -207,7 +207,7 @@ class TrainBatch:
     def _evaluate_padded(
         self, run: Callable[..., Any], chunks: Tensor, filled: Tensor | None
     ) -> tuple[Tensor, PolicyOutput, Tensor | None]:
-        """The same in one of a few shapes. What is added to fill that is run, and then dropped."""
+        """As `_evaluate`, but padded to one of a few shapes. The padding's output is dropped."""
         if not self.network.memory_size:
             indices = chunks.T.flatten() if filled is None else chunks.T[filled.T]
             if not len(indices):
@@ -242,7 +242,7 @@ class Minibatch(NamedTuple):
     groups: list[tuple[TrainBatch, Tensor, PolicyOutput]]
     """Each group's batch, the indices of some of its decisions, and the output for those."""
     weight: float
-    """Of each decision. It is the same on all ranks, however the decisions fall among them."""
+    """The weight of each decision. It is equal on all ranks, however many decisions each has."""
 
 
 def _shuffled(items: Tensor, generator: Generator) -> Tensor:

@@ -47,7 +47,7 @@ class Extension(nn.Module):
 
 
 class Extensions(nn.ModuleList):
-    """Those of an algorithm. What each gives is passed to `record`, under its name."""
+    """An algorithm's extensions. Their rewards and losses go to `record`, under their names."""
 
     def __init__(self, record: Callable[..., None]) -> None:
         super().__init__()
@@ -87,7 +87,7 @@ class Extensions(nn.ModuleList):
             extension.update(batch.group, batch)
 
     def unused(self) -> Iterator[str]:
-        """What they offer and have not been asked for."""
+        """The extensions' rewards and losses that the algorithm has never asked for."""
         for extension, method in product(self, {"reward", "loss"} - self._asked):
             if getattr(type(extension), method) is not getattr(Extension, method):
                 yield f"the {method} of {type(extension).__name__}"
@@ -97,7 +97,7 @@ class Extensions(nn.ModuleList):
         for name, extension in self._named.items():
             if (given := getattr(extension, method)(batch.group, batch, *more)) is None:
                 continue
-            # Broadcasting would silently give it another weight.
+            # Broadcasting would silently change the weight of a tensor of another shape.
             if (shape := list(getattr(given, "shape", ()))) != list(like.shape):
                 raise SetupError(
                     f"{type(extension).__name__}.{method} gave shape {shape}. "

@@ -22,18 +22,18 @@ OTHER_UNITS = 10
 """Rewards that are this many times larger or smaller than a critic is used to are in other units.
 Within that, the difference may only be between a new policy and a trained one.
 """
-# These shape no layer, so they are never the reason that weights do not fit.
+# These settings shape no layer, so they are never the reason that weights do not fit.
 _NOT_OF_THE_SHAPE = ("initial_std", "initial_logits", "normalizer_warmup_steps")
 
 
 class Pretrained(NamedTuple):
-    """The weights of a policy and what it says of itself. Nothing that it names is imported."""
+    """A trained policy's weights and description. No code that the description names is imported."""
 
     name: str
-    """What messages call it."""
+    """The policy's name in error messages."""
     weights: Weights
     description: dict[str, Any]
-    """As `Policy.describe` gives it."""
+    """The result of `Policy.describe`."""
     env: dict[str, Any] | None
     """The settings of the environment that it was trained on, if they are known."""
 
@@ -49,7 +49,7 @@ class Pretrained(NamedTuple):
         return stored_policy_settings(self.description)
 
     def arguments_for(self, network: type[Network]) -> dict[str, Any]:
-        """Its `network_args` that this class takes. Others could name any setting, and so code."""
+        """The stored `network_args` that this class takes. Any others could name code to import."""
         names = inspect.signature(network).parameters
         return {k: v for k, v in self.description.get("network_args", {}).items() if k in names}
 
@@ -66,7 +66,7 @@ class Pretrained(NamedTuple):
                 )
 
     def load_into(self, policy: Policy) -> None:
-        """A critic of another shape stays as it is, since the actor does not depend on it."""
+        """Load the weights. A critic of another shape is skipped, as the actor does not need it."""
         for network, place in zip(policy.groups, self._places(policy.env_spec), strict=True):
             prefix, own = f"groups.{place}.", network.state_dict()
             theirs = {
@@ -85,7 +85,7 @@ class Pretrained(NamedTuple):
             network.load_state_dict(theirs)
 
     def _places(self, spec: EnvSpec) -> list[int]:
-        """Which stored network each group gets: that of its name, or else that of its place."""
+        """For each group, the index of its stored network: by name, or else by position."""
         trained = EnvSpec.from_plain(self.description["env_spec"])
         if len(trained.groups) == len(spec.groups) and not trained.groups.keys() & spec.groups:
             renamed = dict(zip(spec.groups, trained.groups.values(), strict=True))

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from voltrl.collectors.rollouts import Rollout
 from voltrl.collectors.trajectories import Trajectories
+from voltrl.data.base import DataModule
 from voltrl.learning import soap
 from voltrl.learning.algorithm import Algorithm
 from voltrl.learning.batch import Minibatch, TrainBatch, run_network
@@ -49,7 +50,7 @@ class GradientAlgorithm(Algorithm):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        # Only now, so that their weights are seeded, and are drawn after the policy's.
+        # Extensions are built here so that their weights are seeded, and drawn after the policy's.
         if not self.extensions:
             self.extensions.build(self.algo.extensions, self.policy)
 
@@ -63,7 +64,7 @@ class GradientAlgorithm(Algorithm):
                 metrics |= self.pop_metrics()
             self.update_normalizers(batches)
         if self.algo.optimizer == "soap":
-            # Its matrix products round differently on ranks that use other numbers of threads.
+            # SOAP's matrix products round differently on ranks with other numbers of threads.
             copy_from_first_rank(list(self.parameters()))
         self.progress.updates += 1
         self.finish_step(rollout.env_steps, rollout.episodes, metrics)
@@ -82,7 +83,7 @@ class GradientAlgorithm(Algorithm):
     def compiled(self, function: Function, by_row: bool = False) -> Function:
         """The function itself; or under `compile=true`, a compiled one that may call `record`.
 
-        `by_row` is for one that treats each row of its tensors alone. Their number may then vary.
+        Set `by_row` if the function treats each row alone. The number of rows may then vary.
         """
         if not self.compiles:
             return function
@@ -91,19 +92,19 @@ class GradientAlgorithm(Algorithm):
         return self._compiled[function]
 
     def compute_rewards(self, batch: TrainBatch, clip: float | None = None) -> Tensor:
-        """The environment's rewards, cut to that size, and then the extensions' on top."""
+        """The environment's rewards, clipped to ±`clip`, plus the extensions' bonuses."""
         reward = batch.steps["reward"]
         return self.extensions.add_rewards(reward.clamp(-clip, clip) if clip else reward, batch)
 
     def sampling_generator(self) -> torch.Generator:
-        """Seeded anew for each update, so that a continued run draws the same samples."""
+        """A generator that is seeded for each update, so that a resumed run draws the same samples."""
         if self._shuffled_at != self.version:
             self._shuffling.manual_seed(hash((self.data.seed, self.global_rank, self.version)))
             self._shuffled_at = self.version
         return self._shuffling
 
     def _minibatch_size(self, decisions: int) -> int:
-        """What `algo.minibatch_size` means for a rollout with so many. Without it, they all."""
+        """The minibatch size for so many decisions. Without `algo.minibatch_size`, it is all."""
         size = getattr(self.algo, "minibatch_size", decisions or 1)
         if size == "auto":
             usual = getattr(type(self.algo), "minibatch_size")  # noqa: B009
@@ -114,8 +115,8 @@ class GradientAlgorithm(Algorithm):
         return size
 
     def minibatches(self, batches: list[TrainBatch], size: int) -> Iterator[Minibatch]:
-        """One epoch, in a random order. The network runs on each minibatch when it is asked for."""
-        # Counted over all ranks, so that they take equal numbers of steps.
+        """One shuffled epoch. The network runs on each minibatch when the loop reaches it."""
+        # Decisions are counted over all ranks, so that every rank takes as many gradient steps.
         per_rank = self.decisions_per_rank(batches)
         if count := math.ceil(per_rank / size):
             passes = (batch.minibatches(count, self.sampling_generator()) for batch in batches)
@@ -123,7 +124,7 @@ class GradientAlgorithm(Algorithm):
                 yield Minibatch(list(shares), count / per_rank)
 
     def mean_loss(self, minibatch: Minibatch, losses: Sequence[Tensor]) -> Tensor:
-        """From each group's loss per decision. The extensions' losses are added to those."""
+        """The mean of the groups' losses per decision, with the extensions' losses added."""
         every = [*losses, *self.extensions.losses(minibatch)]
         return reduce(torch.add, (loss.sum() for loss in every)) * minibatch.weight
 
@@ -142,7 +143,7 @@ class GradientAlgorithm(Algorithm):
 
     @torch.no_grad()
     def update_normalizers(self, groups: list[TrainBatch]) -> None:
-        """Only after an update, so that it sees each observation just as the actor did."""
+        """Update the statistics. This follows learning, which must see what the actor saw."""
         for batch in groups:
             self.extensions.update(batch)
             self.add_moments(batch.network, batch.observation_moments())
@@ -180,7 +181,7 @@ class GradientAlgorithm(Algorithm):
     def on_train_start(self) -> None:
         super().on_train_start()
         if getattr(self.algo, "minibatch_size", None) == "auto":
-            # Once, so that a subclass finds a number there and every minibatch has one shape.
+            # `auto` is resolved once, so that subclasses find a number and minibatches match.
             groups = self.data.env_spec.groups.values()
             size = self._minibatch_size(sum(self.data.batch_decisions(x)[0] for x in groups))
             self.algo = replace(self.algo, minibatch_size=size)  # type: ignore[call-arg]
@@ -194,8 +195,7 @@ class GradientAlgorithm(Algorithm):
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         if self._scaler and getattr(optimizer, "_step_supports_amp_scaling", False):
-            # Such a step skips itself without making the host wait. But Lightning leaves the
-            # unscaling to it, which would be after the clipping.
+            # Lightning leaves unscaling to a fused optimiser's step, which comes after clipping.
             self._scaler.unscale_(optimizer)
         limit = self.algo.max_grad_norm or math.inf
         each = ([w.grad for w in part if w.grad is not None] for part in self._clip_groups)
@@ -245,7 +245,7 @@ class GradientAlgorithm(Algorithm):
             "lag/seconds_max": now - rollout.began_at,
         }
 
-    def update_needs(self, data: Any, size: PolicySize) -> list[Need]:
+    def update_needs(self, data: DataModule, size: PolicySize) -> list[Need]:
         batches = {name: data.batch_decisions(each) for name, each in data.env_spec.groups.items()}
         total = sum(count for count, _ in batches.values())
         minibatches = -(-total // self._minibatch_size(total)) or 1
@@ -261,7 +261,7 @@ class GradientAlgorithm(Algorithm):
 
 
 def _clip(grads: list[Tensor], limit: float) -> Tensor:
-    """As torch's `clip_grad_norm_`, which spends most of its time sorting them by device."""
+    """Clip as torch's `clip_grad_norm_` does, which spends most of its time grouping by device."""
     norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
     if limit < math.inf:
         torch._foreach_mul_(grads, (limit / (norm + 1e-6)).clamp_(max=1))

@@ -1,7 +1,6 @@
 """The check before training: that the Trainer, the DataModule and the memory suit the algorithm."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
@@ -50,7 +49,7 @@ def check_pairing(algorithm: type, data: DataModule, needed: str) -> None:
 def check_memory(
     trainer: Trainer,
     data: DataModule,
-    update_needs: Callable[[Any, PolicySize], list[Need]],
+    update_needs: Callable[[DataModule, PolicySize], list[Need]],
     size: PolicySize,
     is_made: bool,
 ) -> None:

@@ -28,7 +28,7 @@ class StepsBar(ProgressBar):
         self._enabled = False
 
     def on_train_start(self, trainer: Trainer, algorithm: Any) -> None:
-        # Its own lock would start a helper process, which complains if the run is killed.
+        # tqdm's own lock would start a helper process, which complains if the run is killed.
         tqdm.set_lock(RLock())
         self._bar = tqdm(
             total=algorithm.total_steps,
@@ -36,7 +36,7 @@ class StepsBar(ProgressBar):
             unit=" steps",
             unit_scale=True,
             bar_format=_FORMAT,
-            # Seldom when the output is a log file, where each refresh is a new line.
+            # In a log file each refresh is a new line, so refreshes are rare there.
             mininterval=0.5 if sys.stderr.isatty() or "ipykernel" in sys.modules else 30,
             maxinterval=60,
             dynamic_ncols=True,
@@ -72,7 +72,7 @@ class StepsBar(ProgressBar):
 
 
 def count_steps_in_the_bar(trainer: Any) -> None:
-    """In place of Lightning's own, which would count rollouts. A subclass of that is left."""
+    """Replace Lightning's default bar, which would count rollouts. A user's own bar is kept."""
     for place, callback in enumerate(trainer.callbacks):
         if type(callback) in (TQDMProgressBar, RichProgressBar) and callback.is_enabled:
             trainer.callbacks[place] = bar = StepsBar()

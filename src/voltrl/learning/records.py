@@ -19,7 +19,7 @@ class Summary(NamedTuple):
 
 
 class Records:
-    """They stay on their device until all their means are read, in one copy."""
+    """Keeps recorded tensors on their device until all their means are read, in one copy."""
 
     def __init__(self) -> None:
         self._kept: dict[str, list[Tensor]] = defaultdict(list)
@@ -27,14 +27,14 @@ class Records:
 
     def add(self, metrics: dict[str, Tensor]) -> None:
         if torch.compiler.is_compiling():
-            # Its graph would depend on the lengths of the lists that are kept.
+            # A compiled graph would otherwise depend on the lengths of the lists in `_kept`.
             self._traced.append({name: values.detach() for name, values in metrics.items()})
             return
         for name, values in metrics.items():
             self._kept[name].append(values.detach())
 
     def pop(self, may_overflow: Collection[str]) -> dict[str, Summary]:
-        """The mean of one that `may_overflow` is that of its finite numbers."""
+        """Summarise and clear the records. Those that `may_overflow` average only finite numbers."""
         kept, self._kept = self._kept, defaultdict(list)
         found, sizes = {}, {}
         for name, parts in kept.items():

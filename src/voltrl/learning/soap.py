@@ -53,9 +53,9 @@ class SOAP(torch.optim.Optimizer):
         return loss
 
     def _drop_overflow(self) -> list[tuple[Tensor, Tensor, Tensor]]:
-        """Under a GradScaler: each weight, its value now, and whether it is to keep that.
+        """Under a GradScaler, zero the gradients if they overflowed.
 
-        The moments take a gradient that has overflowed for 0.
+        Returns each weight, its present value, and whether that is to be restored after the step.
         """
         if (found := getattr(self, "found_inf", None)) is None:
             return []
@@ -66,7 +66,7 @@ class SOAP(torch.optim.Optimizer):
         return [(weight, weight.clone(), skips) for weight in weights]
 
     def _step_vectors(self, vectors: list[tuple[Tensor, float]]) -> None:
-        """They are not rotated, and so small that it pays to take them all in each call."""
+        """Take an Adam step on all the vectors at once. They are small, and are not rotated."""
         grads, means, squares, rates = [], [], [], []
         for weight, lr in vectors:
             grads.append(cast(Tensor, weight.grad).reshape(1, -1))
@@ -111,14 +111,14 @@ class SOAP(torch.optim.Optimizer):
             state["left"].addmm_(grad, grad.T, beta=_BETAS[1])
         if right is not None:
             state["right"].addmm_(grad.T, grad, beta=_BETAS[1])
-        # More often at first, while each gradient still changes the covariance much.
+        # The bases are refreshed more often at first, while the covariance changes quickly.
         early = count < _STEPS_BETWEEN_REFRESHES and count.bit_count() == 1
         if early or count % _STEPS_BETWEEN_REFRESHES == 0:
             _refresh(state)
 
 
 def layers(module: nn.Module) -> Iterator[list[nn.Parameter]]:
-    """Its trained weights: each matrix or kernel with its bias, and all others one by one."""
+    """The module's trained weights: each matrix or kernel with its bias, and all others one by one."""
     left = dict.fromkeys(x for x in module.parameters() if x.requires_grad and x.numel())
     for part in module.modules():
         own = [x for x in part.parameters(recurse=False) if x in left]
@@ -155,7 +155,7 @@ def _refresh(state: State) -> None:
     """One step of orthogonal iteration on each side, with Adam's moments carried over."""
     for side in (side for side in ("left", "right") if side in state):
         covariance, old = state[side], state[f"{side}_basis"]
-        # With some of the old basis, so that directions without any gradient stay as they are.
+        # A little of the old basis is added, so that directions without gradient stay as they are.
         image = torch.addmm(old, covariance / (covariance.trace() + 1e-30), old, beta=1e-7)
         largest_first = (image * old).sum(0).argsort(descending=True, stable=True)
         new = state[f"{side}_basis"] = torch.linalg.qr(image[:, largest_first]).Q.contiguous()

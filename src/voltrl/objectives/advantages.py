@@ -50,9 +50,9 @@ def n_step_target(
     """The discounted sum of up to n rewards, and of the value after the last of them.
 
     Args:
-        reward, valid: [batch, n]. The valid ones come first.
-        terminated: [batch], whether the last valid one ended in a termination.
-        value: [batch], of the step that it led to.
+        reward, valid: [batch, n]. The valid steps come first.
+        terminated: [batch], whether the last valid step ended in a termination.
+        value: [batch], the value of the state after the last valid step.
     """
     assert reward.shape == valid.shape and terminated.shape == value.shape == reward.shape[:1]
     discounts = gamma ** torch.arange(reward.shape[1] + 1, device=reward.device)
@@ -71,9 +71,9 @@ def traced_target(
     """`n_step_target` for the greedy policy, from another's actions (arXiv:1606.02647, eq. 3).
 
     Args:
-        between: three of [batch, n - 1], for the steps after the first: the best action's value,
-            the taken one's shortfall from that, and the trace. At a trace of 0 the sum ends with
-            that value. At 1 it goes on, and the shortfall is added back to the reward.
+                between: three tensors [batch, n - 1], for the steps after the first: the best action's
+            value, the taken action's shortfall from it, and the trace. At a trace of 0 the sum
+            ends with the best value. At 1 it goes on, and the shortfall is added to the reward.
     """
     later = valid[:, 1:]
     best, shortfall = (part.where(later, 0) for part in between[:2])

@@ -19,7 +19,7 @@ class Moments(NamedTuple):
 def moments_of(batch: Tensor, pooled: bool = False, counted: Tensor | None = None) -> Moments:
     """The moments along the first dimension, of this batch or `pooled` over all ranks' batches.
 
-    With `counted`, only the samples that it flags.
+    If `counted` is given, only the samples that it flags are included.
     """
     batch = batch if batch.dtype == torch.float64 else batch.float()
     if counted is None:

@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 def sum_over_ranks(part: Tensor, pooled: bool = True) -> Tensor:
-    """Every rank's tensor, summed into `part`. That must be on the learner's device."""
+    """Every rank's tensor, summed into `part`, which must be on the learner's device."""
     if pooled and _distributed():
         dist.all_reduce(part)
     return part

@@ -39,7 +39,7 @@ class BC(GradientAlgorithm):
 
     def _loss(self, indices: Tensor, output: PolicyOutput) -> Tensor:
         self.record(cross_entropy=-output.log_prob, entropy=output.entropy)
-        # A gradient of 0 for the critic, as under DDP, so that clipping rounds alike in both.
+        # The critic gets a zero gradient, as it does under DDP, so that clipping rounds alike.
         return 0 * output.value - output.log_prob
 
 
@@ -48,7 +48,7 @@ def _require_player(teacher: object) -> None:
         what, is_data = os.fspath(teacher), Path(teacher).suffix.lower() in _DATA_FILES
     else:
         what, is_data = f"a {type(teacher).__name__}", not callable(teacher)
-    # With a colon, it is a script that reads the file.
+    # A name with a colon is a scripted player, which may well read such a file.
     if is_data and not re.match(r"\w\w+:", what):
         raise SetupError(
             f"A teacher plays in the environment, and {what} can only be read. "
@@ -60,8 +60,8 @@ class DemonstrationDataModule(RolloutDataModule):
     """Each batch is one rollout in which the teacher made every decision.
 
     Args:
-        teacher: named as an opponent is. `auto` takes the environment's recordings if it has been
-            given some, and otherwise its usual opponent.
+        teacher: whom to clone, named as an opponent is. `auto` takes the environment's
+            recordings if it has any, and otherwise its usual opponent.
         env, rollout, eval, workers, seed, backend, worker, collector: as for `RolloutDataModule`.
     """
 

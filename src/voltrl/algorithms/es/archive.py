@@ -35,7 +35,7 @@ class Archive:
         self._known: Strategies | None = None
 
     def renew(self, states: dict[str, Any], random: np.random.Generator) -> None:
-        """Put these in random places."""
+        """Replace random ones of the comparison states by these."""
         for name, own in self.states.items():
             new = TensorDict(states.get(name, {})).auto_batch_size_(1)
             if new.keys() and len(new):
@@ -43,17 +43,17 @@ class Archive:
         self.forget_strategies()
 
     def forget_strategies(self) -> None:
-        """For when the policy's statistics have changed."""
+        """Drop the cached strategies, which depend on the states and the policy's statistics."""
         self._known = None
 
     def novelty(self, vectors: Tensor) -> Tensor:
-        """Each one's distance from the nearest member, or 0 until there are two."""
+        """Each vector's distance from the nearest member, or 0 until there are two members."""
         if len(self.vectors) < 2:
             return vectors.new_zeros(len(vectors))
         return _distances(self._strategies(vectors), self._members()).amin(1)
 
     def offer(self, vector: Tensor) -> None:
-        """When full, it enters only if it is further from all than the closest two are apart."""
+        """Add a vector. In a full archive it replaces one of the closest pair, if it is more novel."""
         if len(self.vectors) == self._limit:
             apart = _distances(self._members(), self._members()).fill_diagonal_(torch.inf)
             novelty, apart = move((self.novelty(vector[None]), apart), CPU)

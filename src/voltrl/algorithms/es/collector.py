@@ -1,4 +1,4 @@
-"""A population, its environments and its collector. Only a record of each episode leaves here."""
+"""The collector of a population, which sends the learner only a record of each episode."""
 
 import math
 import time
@@ -40,18 +40,18 @@ class EpisodeResult(NamedTuple):
 
 @dataclass
 class PopulationRollout:
-    """What one rollout came to. It holds no tensors, which are slow to send between processes."""
+    """The results of one rollout. It holds no tensors, which are slow to send between processes."""
 
     horizon: Time
     env_steps: int = 0
     seconds: float = 0.0
     results: list[EpisodeResult] = field(default_factory=list)
     episodes: dict[str, np.ndarray] = field(default_factory=dict)
-    """The metrics of those results; see `EpisodeStats.add`."""
+    """The metrics of the results' episodes; see `EpisodeStats.add`."""
     moments: dict[str, dict[int, list[np.ndarray]]] = field(default_factory=dict)
-    """Of each group's observations; see `Network.observation_moments`."""
+    """The moments of each group's observations; see `Network.observation_moments`."""
     states: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """A few that each group met in evaluations, if novelty needs them."""
+    """A few states that each group met in evaluation episodes, if novelty needs them."""
 
 
 class PopulationCollector(Collector):
@@ -119,7 +119,7 @@ class PopulationCollector(Collector):
 
 
 def deciding(steps: TensorDict, group: str, among: Tensor) -> Tensor:
-    """[envs, steps, agents]: who decided, at those of the steps that `among` flags."""
+    """[envs, steps, agents]: which agents decided, in the steps that `among` flags."""
     among = among.to(steps["done"].device)[..., None].expand(steps[group].shape)
     return among & steps.get((group, "active_mask"), True)
 
@@ -137,7 +137,7 @@ def pick_states(
 def states_of_random_play(
     settings: EnvSettings, seeds: Sequence[int], count: int
 ) -> dict[str, TensorDict]:
-    """Up to that many for each group."""
+    """Up to `count` states for each group, from play with random actions."""
     env = make_env(settings, seeds)
     env.use_global_state(central=False)
     length = math.ceil(_STEPS_PER_STATE * count / len(seeds))

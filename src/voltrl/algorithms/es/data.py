@@ -24,10 +24,10 @@ _ENVS_FOR_RANDOM_PLAY = 4
 
 class ResultBatch(NamedTuple):
     perturbed: list[EpisodeResult]
-    """The two of an antithetic pair are neighbours."""
+    """The results of an antithetic pair are next to each other."""
     evaluations: list[EpisodeResult]
     dropped: int
-    """How many were passed over for their age, or because a lost worker had the pair's other."""
+    """How many results were too old, or lost their antithetic partner with a failed worker."""
 
 
 class ResultQueue:
@@ -42,7 +42,7 @@ class ResultQueue:
         self._horizon: Time = (0, 0)
 
     def add(self, results: Iterable[EpisodeResult], horizon: Time) -> None:
-        """All perturbations that began before `horizon` have now been added."""
+        """Add results. Every perturbation that began before `horizon` must now have been added."""
         self._results, self._horizon = sorted([*self._results, *results]), horizon
 
     def take(self, size: int, oldest_version: int, mirrored: bool) -> ResultBatch | None:
@@ -71,18 +71,18 @@ class ResultQueue:
 
 @dataclass
 class PopulationBatch:
-    """As many rollouts as there are workers."""
+    """One rollout for each worker of each rank."""
 
     of_all_ranks: list[PopulationRollout]
     queue: ResultQueue
-    """It already has their results, and is the same on all ranks."""
+    """The queue, which already holds these rollouts' results. It is the same on all ranks."""
     env_steps: int
-    """This rank's, as the episodes are."""
+    """This rank's steps. `episodes` holds this rank's episodes."""
     episodes: dict[str, np.ndarray]
 
 
 class PopulationDataModule(EnvDataModule[PopulationBatch]):
-    """Each batch is what one rollout came to, which may be several updates or none.
+    """Each batch holds one rollout's results, which may be enough for several updates or none.
 
     Unless the search is synchronous, no worker waits for another on its rank.
 
@@ -93,10 +93,10 @@ class PopulationDataModule(EnvDataModule[PopulationBatch]):
         super().setup(stage)
         self._queue, self._batches = ResultQueue(), 0
         self._held: dict[int, list[EpisodeResult]] = defaultdict(list)
-        """Each free worker's results that wait for an episode which it began earlier."""
+        """For each asynchronous worker, the results that wait for one of its earlier episodes."""
 
     def random_states(self, count: int) -> dict[str, TensorDict]:
-        """Up to that many for each group, the same on all ranks."""
+        """Up to `count` states of random play for each group, the same on all ranks."""
         seeds = self.new_seeds(Purpose.TRAINING, min(self.env.num_envs, _ENVS_FOR_RANDOM_PLAY))
         return gather(collector.states_of_random_play(self.env, seeds, count))[0]
 
@@ -144,7 +144,10 @@ class PopulationDataModule(EnvDataModule[PopulationBatch]):
         return PopulationBatch(everyone, self._queue, sum(part.env_steps for part in own), episodes)
 
     def _released(self, worker: int, report: PopulationRollout) -> PopulationRollout:
-        """Free workers share no clock, so each one's results queue from when it lets them go."""
+        """The report with only the results whose earlier episodes have all ended.
+
+        Asynchronous workers share no clock, so those results are stamped with the batch's number.
+        """
         results = [*self._held[worker], *report.results]
         self._held[worker] = [each for each in results if each.began >= report.horizon]
         ready = (each for each in results if each.began < report.horizon)

@@ -19,6 +19,7 @@ from voltrl.algorithms.es.data import PopulationBatch, PopulationDataModule, Res
 from voltrl.algorithms.es.search import DSGD, Omega
 from voltrl.algorithms.es.settings import ESSettings
 from voltrl.algorithms.es.variants import actor_weights, as_vector, noise, set_batch_norms
+from voltrl.data.base import DataModule
 from voltrl.envs.env_spec import rollout_bytes
 from voltrl.envs.spaces import choice_counts
 from voltrl.learning.algorithm import Algorithm, require_settings
@@ -42,7 +43,7 @@ class ES(Algorithm):
     """Finite differences with delayed returns (Allen, Raisbeck and Lee, 2023), and its relatives.
 
     Every rank sees every result, does its share of the arithmetic, and takes the same step.
-    It leaves the critic untrained.
+    The critic is left untrained.
     """
 
     algo: ESSettings
@@ -62,7 +63,7 @@ class ES(Algorithm):
         self.archive: Archive | None = None
         self._reference: dict[str, TensorDict] = {}
         self._history: dict[int, Tensor] = {}
-        """The weights of each version that a usable result may have been centred on."""
+        """The weights of each recent version. A delayed result is centred on one of them."""
         self._running: dict[str, float] = {}
         """Moving averages and counts, under the names of their metrics."""
         self._saved: dict[str, Any] | None = None
@@ -71,7 +72,7 @@ class ES(Algorithm):
     def setup(self, stage: str) -> None:
         if not isinstance(self.data, PopulationDataModule):
             raise SetupError("ES needs a population. Pass a voltrl.PopulationDataModule.")
-        self_play = getattr(self.data.env, "opponents", None) == ["self"]
+        self_play = getattr(self.env_data.env, "opponents", None) == ["self"]
         if self_play and self.data.env_spec.zero_sum_metrics:
             raise SetupError(
                 "A member that plays both sides of this game always scores 0. "
@@ -97,12 +98,13 @@ class ES(Algorithm):
         super().start_from(source)
         for layer in self.policy.modules():
             if isinstance(layer, VirtualBatchNorm):
-                # This run has other reference states.
+                # This run's reference states would otherwise change the loaded policy's outputs.
                 layer.keeps_outputs = True
 
-    def update_needs(self, data: Any, size: PolicySize) -> list[Need]:
+    def update_needs(self, data: DataModule, size: PolicySize) -> list[Need]:
+        assert isinstance(data, PopulationDataModule)
         algo, of = self.algo, partial(blame, "algo.", self.algo)
-        # The history and the archive fill update by update, so only certain updates count.
+        # The history and the archive grow with each update, so only updates that must come count.
         longest = data.env.max_episode_steps or data.evaluation.max_episode_steps
         versions = 1 + (self.total_steps or 0) // (2 * algo.batch_size * longest)
         history, archive = (min(n, versions) for n in (algo.max_delay + 1, algo.archive_size))
@@ -201,7 +203,7 @@ class ES(Algorithm):
         }
 
     def _metrics(self, updates: list[dict[str, float]]) -> dict[str, float]:
-        """Of the updates that one rollout allowed."""
+        """The metrics of the updates that one rollout allowed."""
         began, self._updated_at = self._updated_at, time.perf_counter()
         metrics = {
             **self._running,
@@ -261,7 +263,7 @@ class ES(Algorithm):
         optimizer.step()
 
     def _publish(self) -> None:
-        """Make the present weights a version."""
+        """Record the present weights as a new version, and offer them to the archive."""
         vector = self._history[self.version] = as_vector(self._weights)
         self._history.pop(self.version - self.algo.max_delay - 1, None)
         for name, states in self._reference.items():
@@ -306,7 +308,7 @@ class ES(Algorithm):
             self.archive.vectors = [vector.to(self.device) for vector in saved["archive"]]
 
     def _own_blocks(self, count: int) -> list[slice]:
-        """This rank's share of them, a few at a time: all their weights can be gigabytes."""
+        """This rank's share of the results, in blocks, since all their weights can be gigabytes."""
         ranks = self.trainer.world_size
         span = ranks * max(_WEIGHTS_AT_ONCE // len(self._history[self.version]), 1)
         return [slice(first, first + span, ranks) for first in range(self.global_rank, count, span)]
@@ -315,7 +317,7 @@ class ES(Algorithm):
         return torch.stack([self._history[result.version] for result in results])
 
     def _played(self, results: list[EpisodeResult]) -> Tensor:
-        """[results, weights]: what each one's episode was played with."""
+        """[results, weights]: the perturbed weights that played each result's episode."""
         played = self._centres(results)
         for row, result in zip(played, results, strict=True):
             row.add_(

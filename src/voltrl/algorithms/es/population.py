@@ -29,7 +29,7 @@ class Member(NamedTuple):
     began: Time
     seed: int
     sign: int
-    """Of the noise. It is 0 for an evaluation."""
+    """The sign of the noise, or 0 for an evaluation."""
     version: int
 
 
@@ -39,10 +39,10 @@ class Population:
     A member keeps its weights and statistics for its whole episode.
 
     Args:
-        policy: `publish` reads it.
-        env: the environments that this acts in.
+        policy: the policy on which `publish` centres new members.
+        env: the environments to act in.
         algo: how members are drawn.
-        seed: of the noise and the actions.
+        seed: seeds the noise and the actions.
         quota: under `synchronous`, how many noise vectors to draw for each version.
         clock: the steps that other populations have taken by now.
     """
@@ -66,14 +66,14 @@ class Population:
             if network.memory_size
         }
         self._entropy = self._table.new_zeros(2, env.num_envs)
-        """Of each member's decisions so far: the sum, and their number."""
+        """For each member, the summed entropy of its decisions so far, and their number."""
         self._members: list[Member | None] = [None] * env.num_envs
         self._waiting: deque[tuple[Member, Tensor]] = deque()
         self._version, self._steps, self._drawn = -1, clock, 0
         self._owed = 0 if algo.synchronous else math.inf
         self.ended: list[deque[tuple[Member, Tensor]]] = [deque() for _ in self._members]
         """For each environment, its finished members, each with the sum of its decisions'
-        entropies and their number. Take them out.
+        entropies and their number. The collector removes them as it reads them.
         """
         self._write_roles()
 
@@ -88,12 +88,12 @@ class Population:
 
     @property
     def horizon(self) -> Time:
-        """Every perturbed episode that began before this has ended, and no other will."""
+        """The time before which every perturbed episode that began has also ended."""
         going = [*filter(None, self._members), *(member for member, _ in self._waiting)]
         return min((each.began for each in going if each.sign), default=(self.clock + self.idle, 0))
 
     def publish(self, version: int) -> bool:
-        """Centre new members on the policy as it is now. Returns whether that ends a rest."""
+        """Centre new members on the present weights. Returns whether an idle population resumes."""
         self._centre = variants.as_vector(self._tensors)
         waking = self.idle and version > self._version
         if waking:
@@ -208,5 +208,5 @@ class Population:
 
 
 def _plain(rows: Tensor | TensorDict) -> Any:
-    """Always laid out alike in memory, as a traced pass needs."""
+    """The rows as contiguous tensors, since a traced pass fixes their layout in memory."""
     return rows.contiguous() if isinstance(rows, Tensor) else rows.contiguous().to_dict()

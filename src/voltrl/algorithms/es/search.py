@@ -17,7 +17,7 @@ _ROUNDING = 1e-7
 
 
 def standardized(scores: Tensor) -> Tensor:
-    """With mean 0 and deviation 1, or all 0 if the scores are equal."""
+    """The scores with mean 0 and deviation 1, or zeros if they are all equal."""
     deviation = scores.std(correction=0)
     if deviation <= _ROUNDING * scores.abs().max():
         return torch.zeros_like(scores)
@@ -25,14 +25,14 @@ def standardized(scores: Tensor) -> Tensor:
 
 
 def ranks(scores: Tensor) -> Tensor:
-    """Each score's place from the lowest, which is 0. Equal scores share the mean of theirs."""
+    """Each score's rank, from 0 for the lowest. Equal scores share their mean rank."""
     ordered = scores.sort().values
     below, up_to = (torch.searchsorted(ordered, scores, side=side) for side in ("left", "right"))
     return (below + up_to - 1).to(scores.dtype) / 2
 
 
 def best(scores: Tensor, count: int, together: int) -> Tensor:
-    """The places of the `count` runs of `together` neighbours with the highest single score."""
+    """The indices of the `count` best groups of `together` neighbours, by their highest score."""
     runs = torch.arange(len(scores)).view(-1, together)
     return runs[scores[runs].amax(1).argsort(descending=True, stable=True)[:count]].flatten()
 
@@ -51,8 +51,8 @@ def delayed_sum(fitness: Tensor, offsets: Tensor) -> Tensor:
 def distances(ours: Tensor, theirs: Tensor, power: int) -> Tensor:
     """[ours, theirs]: the mean over states of the sum of |difference| to the `power`.
 
-    Both are [policies, states, numbers]. Of probabilities and with power 1, this is twice the total
-    variation. Of Gaussians' means and deviations and with 2, it is the squared Wasserstein metric.
+    Both are [policies, states, numbers]. For probabilities and power 1, the result is twice the total
+    variation. For Gaussians' means and deviations and power 2, it is the squared 2-Wasserstein.
     """
     exactly = "donot_use_mm_for_euclid_dist"
     norms = torch.cdist(ours.flatten(1), theirs.flatten(1), power, exactly)
@@ -62,7 +62,7 @@ def distances(ours: Tensor, theirs: Tensor, power: int) -> Tensor:
 def fitness_of(
     results: list[EpisodeResult], novelty: Tensor, omega: float, algo: ESSettings
 ) -> tuple[list[int], Tensor]:
-    """The places of the results to learn from, and their fitness. `omega` is novelty's share."""
+    """The indices of the results to learn from, and their fitness. `omega` is novelty's share."""
     pairs = [(each.reward - algo.alive_bonus * each.length, each.entropy) for each in results]
     returns, entropy = torch.tensor(pairs, dtype=torch.float64).T.contiguous()
 
@@ -79,7 +79,7 @@ def fitness_of(
 
 
 def _without_even_pairs(fitness: Tensor, mirrored: bool) -> Tensor:
-    """All 0 if each antithetic pair scored alike, since its terms then all but cancel."""
+    """The fitness, or zeros if every antithetic pair tied, since only rounding would be left."""
     return torch.zeros_like(fitness) if mirrored and fitness[::2].equal(fitness[1::2]) else fitness
 
 
@@ -104,7 +104,7 @@ class DSGD(torch.optim.Optimizer):
 
 @dataclass
 class Omega:
-    """Rises while the running return fails to beat its recent mean, and otherwise falls."""
+    """The weight of exploration. It rises while the return stalls, and falls while it improves."""
 
     lowest: float
     highest: float

@@ -48,7 +48,7 @@ class ESSettings(AlgoSettings):
     optimizer: str = "dsgd"
     """`dsgd`, whose steps have a set length, or one of torch's, such as `torch.optim.Adam`."""
     optimizer_kwargs: Arguments = field(default_factory=dict)
-    """Its other arguments."""
+    """The optimiser's other arguments."""
     lr: NonNegative = 0.01
     """The learning rate. Under DSGD a weight moves by up to this, and less while omega is low."""
     lr_schedule: Schedule = "constant"
@@ -56,13 +56,13 @@ class ESSettings(AlgoSettings):
     evaluation_share: Annotated[float, Range(at_least=0, at_most=0.9)] = 0.05
     """The chance that a draw is one episode without noise, which steers omega and brings states."""
     evaluation_decay: Fraction = 0.9
-    """Of the moving averages of those episodes."""
+    """The decay of the moving averages of the episodes without noise."""
     omega_min: float = 0.0
     """Where omega starts. It rises while the return stalls, and falls while that improves."""
     omega_max: Fraction = 1.0
-    """The most that it reaches."""
+    """The highest omega."""
     archive_size: NonNegativeInt = 0
-    """Earlier weights to be unlike. With any, omega is novelty's share of the objective."""
+    """How many earlier policies novelty is measured against. Omega is novelty's share of fitness."""
     novelty_states: PositiveInt = 100
     """How many states two policies are compared on."""
     entropy_weight: NonNegative = 0.0
@@ -72,13 +72,13 @@ class ESSettings(AlgoSettings):
     sample_evaluations: bool = False
     """Sample actions in the episodes without noise too."""
     omega_window: PositiveInt = 20
-    """The moving average of their return is compared with its mean over this many updates."""
+    """The updates over which the noiseless return is averaged, to judge whether it has improved."""
     omega_improvement: Annotated[float, Range(at_least=1)] = 1.035
-    """It has improved if it is this many times that mean."""
+    """The return has improved if it is this many times its mean over `omega_window`."""
     omega_fall: Fraction = 1 / 25
-    """What omega then loses."""
+    """What omega loses in an update in which the return has improved."""
     omega_rise: Fraction = 1 / 75
-    """What it gains otherwise."""
+    """What omega gains in any other update."""
     shortest_step: Fraction = 0.23
     """Under DSGD, the factor on `lr` at `omega_min`. At `omega_max` it is 1."""
 

@@ -20,7 +20,7 @@ Named = dict[tuple[str, str], Tensor]
 
 
 def actor_weights(policy: Policy) -> Named:
-    """Of a policy whose critic is shared."""
+    """All the weights but the value head's. The policy's critic must be `shared`."""
     return {
         (group, name): weight
         for group, network in policy.networks.items()
@@ -30,7 +30,7 @@ def actor_weights(policy: Policy) -> Named:
 
 
 def actor_statistics(policy: Policy) -> Named:
-    """What the normalisers apply. It changes from version to version, but gets no noise."""
+    """The normalisers' shifts and scales. They change with each version, but get no noise."""
     return {
         (group, name): buffer
         for group, network in policy.networks.items()
@@ -44,13 +44,13 @@ def as_vector(tensors: Iterable[Tensor]) -> Tensor:
 
 
 def noise(seed: int, size: int) -> Tensor:
-    """From NumPy, whose numbers do not depend on the processor."""
+    """A perturbation's noise. It is drawn by NumPy, whose numbers are alike on all processors."""
     return torch.from_numpy(np.random.default_rng(seed).standard_normal(size, np.float32))
 
 
 @torch.no_grad()
 def set_batch_norms(network: Network, observations: Mapping[str, Any]) -> None:
-    """Set each virtual batch norm from what these rows are when they reach it."""
+    """Set each virtual batch norm from the activations that these observations give it."""
     hooks = [
         layer.register_forward_pre_hook(lambda norm, batch: norm.set_from(*batch))
         for layer in network.modules()
@@ -67,7 +67,7 @@ class Variants:
     """The policy with some of its tensors replaced, in a different way by each row of `table`.
 
     Args:
-        policy: supplies the rest.
+        policy: supplies the tensors that are not replaced.
         replaced: the tensors that a row holds, one after another.
         table: [variants, numbers]. Later changes to it take effect.
         traced: record each group's operations at its first call, and from then on repeat only
@@ -91,7 +91,7 @@ class Variants:
         """The action distributions of all rows, variant after variant, and the memory afterwards.
 
         Args:
-            group: whose network.
+            group: the group whose network acts.
             rows: each [variants, rows, ...]: `observation`, and where they apply `shared`,
                 `action_mask` and `rnn_state`.
         """

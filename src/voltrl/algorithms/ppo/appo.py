@@ -11,6 +11,7 @@ from torch import Tensor
 from voltrl import PolicyOutput, TrainBatch
 from voltrl.algorithms.ppo.self_imitation import SelfImitation
 from voltrl.algorithms.ppo.settings import APPOSettings, MAPPOSettings
+from voltrl.data.base import DataModule
 from voltrl.envs.env_spec import decision_bytes
 from voltrl.learning.actor_critic import ActorCriticAlgorithm
 from voltrl.learning.algorithm import require_settings
@@ -23,7 +24,7 @@ from voltrl.utils.memory import Need, blame
 
 
 class Targets(NamedTuple):
-    """What is fixed through an update, each [agents, steps]. Values are in the critic's units."""
+    """The tensors that an update holds fixed, each [agents, steps]. Values are in the critic's units."""
 
     log_prob: Tensor
     value: Tensor
@@ -51,7 +52,7 @@ class APPO(ActorCriticAlgorithm):
                 "Set algo.sil_weight=0, or policy.recurrent=none."
             )
         self.sil: dict[str, SelfImitation] = defaultdict(partial(SelfImitation, self.algo))
-        """Each group's buffer, if self-imitation is on."""
+        """Each group's buffer for self-imitation, if that is on."""
 
     @property
     def noise_correlation(self) -> NoiseCorrelation:
@@ -116,7 +117,7 @@ class APPO(ActorCriticAlgorithm):
                 self.record(sil_loss=loss)
                 yield self.algo.sil_weight * loss
 
-    def update_needs(self, data: Any, size: PolicySize) -> list[Need]:
+    def update_needs(self, data: DataModule, size: PolicySize) -> list[Need]:
         needs = super().update_needs(data, size)
         if self.algo.sil_weight:
             kept = sum(map(decision_bytes, data.env_spec.groups.values()))

@@ -35,25 +35,25 @@ class APPOSettings(ActorCriticSettings):
     value_clip: Positive | None = None
     """How far a value may move in one update, in the units that the critic predicts."""
     noise_correlation: Annotated[float, Range(at_least=0, at_most=0.99)] = 0.8
-    """Of a Box action's noise from one decision to the next, in the first rollout. Noise that
+    """The correlation of a Box action's noise between decisions, in the first rollout. Noise that
     lasts explores further, but it biases the gradient.
     """
     correlated_rollouts: PositiveInt = 30
-    """That correlation falls to 0 over this many rollouts."""
+    """The rollouts over which `noise_correlation` falls to 0."""
     bounds_weight: NonNegative = 1.0
-    """Of the loss that holds a Box action's mean within its bounds, and each option's chance off 0.
-    Beyond those every sample is the same action, so no reward could bring the policy back.
+    """The weight of the loss that holds a Box action's mean in bounds, and options' chances off 0.
+    Beyond those limits every sample is the same action, so no reward could bring the policy back.
     """
     sil_weight: NonNegative = 0.0
-    """Of self-imitation, which replays decisions that turned out better than the critic expected.
+    """The weight of self-imitation, which replays decisions that did better than the critic expected.
     It makes the most of rare successes, but it also imitates luck. 0 turns it off.
     """
     sil_capacity: PositiveInt = 8192
-    """The decisions that it keeps for each group of agents."""
+    """The decisions that self-imitation keeps for each group of agents."""
     sil_batch_size: PositiveInt = 64
-    """How many of those it adds to each gradient step."""
+    """The decisions that self-imitation adds to each gradient step."""
     sil_min_return: float | None = None
-    """It keeps the decisions whose discounted return is above this, or else above their value."""
+    """Self-imitation keeps decisions whose discounted return beats this, or if unset, their value."""
 
 
 @dataclass(kw_only=True)

@@ -1,13 +1,12 @@
-"""The DataModule over an environment: it starts, runs, saves and closes the collectors."""
+"""The DataModule over an environment: it ties together collection, evaluation and their state."""
 
 import logging
 import math
-import time
 from abc import abstractmethod
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from functools import cached_property, partial
-from statistics import fmean
 from threading import Event
 from typing import TYPE_CHECKING, Any, Literal, cast
 
@@ -26,8 +25,9 @@ from voltrl.collectors.workers.processes import Processes
 from voltrl.collectors.workers.shipping import Shipped
 from voltrl.collectors.workers.worker import CollectorFactory
 from voltrl.data.base import Acting, Batch, Batches, DataModule
+from voltrl.data.collection import Collection
 from voltrl.data.evaluating import Evaluations
-from voltrl.data.probing import Probe, probe
+from voltrl.data.resources import Probe, probe, required_workers, useful_workers
 from voltrl.data.seeds import SeedSupply
 from voltrl.envs.curriculum import CallLog, EnvCall
 from voltrl.envs.detecting import as_env_settings
@@ -40,7 +40,7 @@ from voltrl.envs.making import (
     make_only_instance,
 )
 from voltrl.envs.seeds import Purpose
-from voltrl.evaluation.episodes import Place, own_streams
+from voltrl.evaluation.episodes import Place
 from voltrl.objectives.ranks import gather
 from voltrl.policies.policy import Policy
 from voltrl.settings import (
@@ -67,10 +67,6 @@ _AUTO_EPOCH_STEPS = 50_000
 # Each environment's fewest steps in a default epoch. With thousands of environments an evaluation
 # would otherwise outlast its epoch, and in a single instance it would cut every episode short.
 _LEAST_STEPS_OF_EACH = 4000
-# With fewer environments, a worker spends its time on the fixed cost of a step.
-_ENVS_PER_AUTO_WORKER = 8
-# The same limit for a worker that runs no network.
-_ENVS_PER_STEPPER = 4
 # The memory that a worker does not share with the process that it was forked from.
 _BYTES_PER_WORKER = 15 * 10**6
 _log = logging.getLogger(__name__)
@@ -132,25 +128,19 @@ class EnvDataModule(DataModule[Batch]):
         """Set when the run is about to stop, so that slow workers are no longer waited for."""
         self.trust = False
         """Whether a checkpoint may repeat a curriculum's calls of the environment's methods."""
-        self._supply = SeedSupply(seed)
-        self._evaluations: Evaluations | None = None
-        self._workers_asked, self._backend_name = workers, backend
         self.make_collector = collector
+        self._workers_asked, self._on_ray = workers, backend == "ray"
         self._steps_asked = rollout.steps if rollout and "steps" in rollout.given_fields() else None
-        self._collector: Collector | WorkerPool | None = None
+        self._supply, self._calls = SeedSupply(seed), CallLog(self._send)
+        self._opponent_pool = pool_for(env)
+        self._pinned_players: dict[str, str] = {}
+        self._instance: SingleInstance | None = None
+        self._collection: Collection | None = None
+        self._evaluations: Evaluations | None = None
         self._supplied: BaseCollector | None = None
-        """The latest collector that `make_collector` has made in this process."""
-        self._pool = pool_for(env)
+        """The collector that `make_collector` made, after it has been shut down."""
         self._saved: list[dict[str, Any]] = []
         """Each rank's own state, from a checkpoint."""
-        self._seeds: list[int] = []
-        self._started: set[int] = set()
-        self._calls = CallLog(self._send)
-        self._instance: SingleInstance | None = None
-        self._loan = self._rollouts = 0
-        self._players: dict[str, str] = {}
-        self._evaluations_cut_training = False
-        """Whether evaluations borrow training's only instance, which cannot save its state."""
 
     @abstractmethod
     def collector_factory(self, worker: int, rollouts: int) -> Callable[..., Collector]:
@@ -163,14 +153,14 @@ class EnvDataModule(DataModule[Batch]):
         After training, voltrl's own is started anew with the trained policy, and is the caller's
         to shut down. One that was supplied as `collector=` has been shut down already.
         """
-        if self._collector is None and self._supplied is not None:
-            return self._supplied
-        if self._collector is None:
+        if self._collection is None:
+            if self._supplied is not None:
+                return self._supplied
+            # Without an algorithm there is no policy, and this says so.
             self.acting_policy()
             self.setup("fit")
             self.start()
-        assert self._collector is not None
-        return self._collector.torchrl_collector
+        return cast(Collection, self._collection).collector.torchrl_collector
 
     def acting_policy(self) -> tuple[Policy, int]:
         """The policy that collects, which is always the same object, and its present version."""
@@ -178,8 +168,8 @@ class EnvDataModule(DataModule[Batch]):
 
     def keep_initial(self, policy: Policy) -> None:
         """Freeze the policy that `init_from` gave, if it is to be an opponent."""
-        if self._pool and "init_from" in cast(GameSettings, self.env).opponents:
-            self._pool.initial = snapshot(policy)
+        if self._opponent_pool and "init_from" in cast(GameSettings, self.env).opponents:
+            self._opponent_pool.initial = snapshot(policy)
 
     def set_attr(self, name: str, value: Any, evaluation: bool = False) -> None:
         """Set an attribute of every training environment, and if asked, of evaluation's too.
@@ -239,21 +229,16 @@ class EnvDataModule(DataModule[Batch]):
     @cached_property
     def workers(self) -> int:
         """How many workers this rank has."""
-        asked, processes = self._workers_asked, self.probed.processes
-        if self.env.device == "learner" or self.probed.made_on != CPU:
-            if asked not in ("auto", 0) or self._backend_name == "ray":
-                raise SetupError(
-                    "Environments on the learner's device are stepped by the learner. "
-                    "Set workers=0 backend=process, or env.device=cpu."
-                )
-            return 0
-        if processes == 1 and self.probed.single_instance:
-            if asked not in ("auto", 0):
-                _log.warning(
-                    "Warning: workers=0 is used, since there can be only one %s.", self.env.id
-                )
-            return 0
-        return (processes or self._auto_workers()) if asked == "auto" else asked
+        required = required_workers(self.env, self.probed, self._workers_asked, self._on_ray)
+        if required is not None:
+            return required
+        if self.batches_inference and self.cores > 1:
+            # The workers step in two alternating halves, so each free core can serve two.
+            return useful_workers(self.env.num_envs, 2 * (self.cores - 1), only_step=True)
+        if self.worker.ray_address is not None:
+            return useful_workers(self.env.num_envs, max(1, self._backend.cores // self.ranks))
+        most = self.max_auto_workers() if self.cores > 1 or self._on_ray else 0
+        return useful_workers(self.env.num_envs, most)
 
     @property
     def local_workers(self) -> int:
@@ -271,8 +256,8 @@ class EnvDataModule(DataModule[Batch]):
     @property
     def busy_cores(self) -> int:
         """How many of this rank's cores its workers are using at this moment."""
-        here = isinstance(self._collector, WorkerPool) and self.worker.ray_address is None
-        return cast(WorkerPool, self._collector).busy if here else 0
+        pool = self._collection and self._collection.pool
+        return pool.busy if pool and self.local_workers else 0
 
     @property
     def pinned_env(self) -> EnvSettings:
@@ -306,8 +291,8 @@ class EnvDataModule(DataModule[Batch]):
         return Need(envs * per_env, suspects, "device" if place == "learner" else place)
 
     def setup(self, stage: str) -> None:
-        if self._collector is not None:
-            # It was started through `collector`, and may be acting with an earlier policy.
+        if self._collection is not None:
+            # A collector that was taken out after an earlier fit may act with an earlier policy.
             self.close()
         if self.probed.single_instance and not self._instance:
             env = make_only_instance(self.env, self.seed, self.learner_device)
@@ -338,7 +323,8 @@ class EnvDataModule(DataModule[Batch]):
     def require_whole_episodes(self, evaluated: dict[str, float]) -> None:
         """Refuse to go on if evaluations cut training off sooner than their own episodes end."""
         longest = self.batches_per_epoch * self.rollout.steps
-        if self._evaluations_cut_training and (length := evaluated["length"]) > longest:
+        was_cut_off = self._collection is not None and self._collection.was_cut_off
+        if was_cut_off and (length := evaluated["length"]) > longest:
             raise SetupError(
                 f"Evaluations cut every training episode off within {longest:,} steps, and "
                 f"episodes last {length:,.0f}. Go on with a larger eval.every_steps, or give the "
@@ -360,23 +346,14 @@ class EnvDataModule(DataModule[Batch]):
 
         If `asynchronous`, a fast worker may give more parts in place of a slow one.
         """
-        assert self._collector is not None
+        assert self._collection is not None
         self._calls.require_given_again()
         policy, version = self.acting_policy()
-        if self._pool:
-            self._pool.offer(policy, version)
-        began = time.perf_counter()
-        if not isinstance(self._collector, WorkerPool):
-            if self._instance and self._instance.loans != self._loan:
-                self._start_here(policy)
-            self._rollouts += 1
-            part = self._collector.collect(version)
-            self.seconds["acting"] = time.perf_counter() - began
-            return [(0, part)]
-        self._collector.may_move = self._calls.is_whole
-        parts = self._collector.collect(version, self.rollout.max_lag, asynchronous)
-        acting = fmean(part.seconds for _, part in parts)
-        self.seconds = {"acting": acting, "waiting": time.perf_counter() - began}
+        if self._opponent_pool:
+            self._opponent_pool.offer(policy, version)
+        if pool := self._collection.pool:
+            pool.may_move = self._calls.is_whole
+        parts, self.seconds = self._collection.collect(version, self.rollout.max_lag, asynchronous)
         return parts
 
     def evaluate(self) -> TensorDict:
@@ -412,20 +389,16 @@ class EnvDataModule(DataModule[Batch]):
         }
 
     def state_dict(self) -> dict[str, Any]:
-        evaluator = self._evaluations and self._evaluations.state_dict()
-        local = self._collector if isinstance(self._collector, Collector) else None
-        if self._instance:
-            # Training and evaluation each know only a part of a single instance's history.
-            local = evaluator = None
+        collection, evaluations = self._collection, None if self._instance else self._evaluations
         own = {
-            "collector": local and local.state_dict(),
-            "seeds": self._seeds,
+            "collector": collection and collection.state_dict(),
+            "seeds": collection.seeds if collection else [],
             "calls": self._calls.state_dict(),
-            "evaluator": evaluator,
+            "evaluator": evaluations and evaluations.state_dict(),
             "spare_seeds": self._supply.spare_blocks,
         }
         # Lightning keeps only the first rank's state, so that one carries everyone's.
-        pool = self._pool and self._pool.state_dict()
+        pool = self._opponent_pool and self._opponent_pool.state_dict()
         return {"seeds_used": dict(self._supply.used), "ranks": gather(own), "pool": pool}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -433,8 +406,8 @@ class EnvDataModule(DataModule[Batch]):
         self._supply.used = dict(state_dict["seeds_used"])
         self._supply.spare_blocks = max(own["spare_seeds"] for own in self._saved)
         self._calls.load_state_dict(self._saved[self.rank % len(self._saved)]["calls"], self.trust)
-        if self._pool:
-            self._pool.load_state_dict(state_dict["pool"])
+        if self._opponent_pool:
+            self._opponent_pool.load_state_dict(state_dict["pool"])
 
     def why_not_exact(self) -> str | None:
         """Why the environments of a continued run cannot go on where they were."""
@@ -446,39 +419,44 @@ class EnvDataModule(DataModule[Batch]):
             return "their state could not be saved"
         return None
 
-    def close(self) -> None:
-        if self._collector is not None:
-            self._collector.close()
-        if self._evaluations:
-            self._evaluations.close()
-        if self._instance:
-            self._instance.close()
-        self._collector = self._instance = self._evaluations = None
-        vars(self).pop("_backend", None)
-
     def start(self) -> None:
-        if self._collector is not None:
+        if self._collection is not None:
             return
         assert self._evaluations is not None
-        state, self._seeds = None, self.new_seeds(Purpose.TRAINING, self.env.num_envs)
+        state, seeds = None, self.new_seeds(Purpose.TRAINING, self.env.num_envs)
         if self._saved and (reason := self.why_not_exact()):
             rank_zero_only(_log.warning)("Environments start new episodes, since %s.", reason)
         elif self._saved:
             own = self._saved[self.rank]
-            state, self._seeds = own["collector"], own["seeds"]
+            state, seeds = own["collector"], own["seeds"]
             self._evaluations.load_state_dict(own["evaluator"], self._calls.already_evaluated())
-        self._saved, self._started, self._rollouts = [], set(), 0
-        policy, _ = self.acting_policy()
+        self._saved, (policy, _) = [], self.acting_policy()
+        new = Collection(self._recipe, policy, seeds, self._supply, self.workers, self._instance)
         if self.workers:
-            limits = (self.worker, self.stop_requested)
-            self._collector = self._make_pool(
-                self._backend, self.workers, policy, self._shipped, *limits
+            arguments = (self._backend, self.workers, policy, partial(self._shipped, new))
+            new.collector = self._make_pool(
+                new.shares(seeds), *arguments, self.worker, self.stop_requested
             )
         else:
+            new.start_here(state)
+        self._collection = new
+        if isinstance(new.collector, Collector):
             # The state is taken once now, so that one which cannot be stored is refused early.
-            self._start_here(policy, state).state_dict()
+            new.collector.state_dict()
         if self.make_collector is not None:
-            self._take_rollout_length(cast(Collector | WorkerPool, self._collector).steps)
+            self._take_rollout_length(new.collector.steps)
+
+    def close(self) -> None:
+        if self._collection is not None:
+            if self.make_collector is not None and not self.workers:
+                self._supplied = self._collection.collector.torchrl_collector
+            self._collection.collector.close()
+        if self._evaluations:
+            self._evaluations.close()
+        if self._instance:
+            self._instance.close()
+        self._collection = self._instance = self._evaluations = None
+        vars(self).pop("_backend", None)
 
     def _take_rollout_length(self, steps: int) -> None:
         if self._steps_asked not in (None, steps):
@@ -487,15 +465,6 @@ class EnvDataModule(DataModule[Batch]):
                 f"{self._steps_asked} asks for another length. Leave out rollout.steps."
             )
         self.rollout = replace(self.rollout, steps=steps)
-
-    def _auto_workers(self) -> int:
-        if self.batches_inference and self.cores > 1:
-            # The workers step in two alternating halves, so each free core can serve two.
-            return min(2 * (self.cores - 1), math.ceil(self.env.num_envs / _ENVS_PER_STEPPER))
-        fitting = self.max_auto_workers() if self.cores > 1 or self._backend_name == "ray" else 0
-        if self.worker.ray_address is not None:
-            fitting = max(1, self._backend.cores // self.ranks)
-        return min(fitting, math.ceil(self.env.num_envs / _ENVS_PER_AUTO_WORKER))
 
     @property
     def _envs_of_a_process(self) -> tuple[int, memory.Place]:
@@ -510,16 +479,16 @@ class EnvDataModule(DataModule[Batch]):
 
     @cached_property
     def _backend(self) -> Any:
-        if self._backend_name == "process":
+        if not self._on_ray:
             return Processes()
         from voltrl.collectors.workers.cluster import Cluster
 
         return Cluster(self.worker.ray_address, self.cores)
 
     def _pinned(self, name: str) -> str:
-        if name not in self._players:
-            self._players[name] = pinned(name)
-        return self._players[name]
+        if name not in self._pinned_players:
+            self._pinned_players[name] = pinned(name)
+        return self._pinned_players[name]
 
     def _play(
         self, episodes: int, calls: list[EnvCall], place: Place, on_test_seeds: bool = False
@@ -527,58 +496,29 @@ class EnvDataModule(DataModule[Batch]):
         assert self._evaluations is not None
         play = partial(self._evaluations.play, self.acting, episodes, calls, place, on_test_seeds)
         if not self._instance:
-            workers = self._collector if isinstance(self._collector, WorkerPool) else None
-            return play(workers=workers)
+            return play(workers=self._collection and self._collection.pool)
         # Training has used the only instance since the last evaluation.
         self._evaluations.forget()
-        lent = self._instance.loans != self._loan
-        paused = self._collector if isinstance(self._collector, Collector) and not lent else None
-        state = paused and paused.state_dict()
-        played = play(workers=None)
-        if paused and (state or not self._rollouts):
-            # Training goes on as if nothing had come between, and so takes no spare seeds.
-            self._started.clear()
-            with own_streams():
-                self._start_here(self.acting_policy()[0], state)
-        elif paused:
-            self._evaluations_cut_training = True
-        return played
-
-    def _make_pool(self, *arguments: Any) -> WorkerPool:
-        return WorkerPool(*arguments)
-
-    def _shares(self, seeds: list[int]) -> list[list[int]]:
-        return [share.tolist() for share in np.array_split(seeds, max(self.workers, 1))]
-
-    def _start_here(self, policy: Policy, state: Any = None) -> Collector:
-        self._collector = self._setup(0, self._rollouts, state)(policy)
-        self._loan = self._instance.loans if self._instance else 0
-        self._supplied = self._collector.torchrl_collector if self.make_collector else None
-        return self._collector
+        with self._collection.lending() if self._collection else nullcontext():
+            return play(workers=None)
 
     def _send(self, call: EnvCall) -> bool:
-        lent = self._instance and self._instance.loans != self._loan
-        if isinstance(self._collector, WorkerPool):
-            self._collector.apply(call)
-        elif self._collector is not None and not lent:
-            self._collector.apply([call])
-        else:
-            return False
-        return True
+        return self._collection is not None and self._collection.send(call)
 
-    def _shipped(self, worker: int, rollouts: int) -> Shipped:
-        factory, policy = self._setup(worker, rollouts), self.acting_policy()[0].describe()
-        named = [vars(self.env), self.env.adapter, policy["settings"], policy.get("network")]
-        return Shipped(factory, texts([*named, self.teacher]))
+    def _make_pool(self, seeds: list[list[int]], *arguments: Any) -> WorkerPool:
+        return WorkerPool(*arguments)
 
-    def _setup(self, worker: int, rollouts: int, state: Any = None) -> CollectorFactory:
-        seeds = self._supply.spare(self.env.num_envs) if worker in self._started else self._seeds
-        self._started.add(worker)
-        share = self._shares(seeds)[worker]
-        pool = self._pool and self._pool.state_dict()
+    def _recipe(self, worker: int, rollouts: int, seeds: list[int], state: Any) -> CollectorFactory:
+        pool = self._opponent_pool and self._opponent_pool.state_dict()
         factory = self.collector_factory(worker, rollouts)
         options = {"state": state, "pool": pool, "calls": self._calls.for_training()}
-        return partial(factory, self.pinned_env, share, self.rollout.steps, **options)
+        return partial(factory, self.pinned_env, seeds, self.rollout.steps, **options)
+
+    def _shipped(self, collection: Collection, worker: int, rollouts: int) -> Shipped:
+        """A worker's factory, with any classes that it names and that a worker cannot import."""
+        factory, policy = collection.factory(worker, rollouts), self.acting_policy()[0].describe()
+        named = [vars(self.env), self.env.adapter, policy["settings"], policy.get("network")]
+        return Shipped(factory, texts([*named, self.teacher]))
 
 
 def _require_kind(name: str, given: object, kind: type) -> None:

@@ -20,7 +20,7 @@ class RolloutDataModule(EnvDataModule[Rollout]):
     def batches_inference(self) -> bool:
         # A subclass's own collector may act in a way of its own.
         own = type(self).collector_factory is not RolloutDataModule.collector_factory
-        if own or self.make_collector or self.teacher is not None or self._backend_name == "ray":
+        if own or self.make_collector or self.teacher is not None or self._on_ray:
             return False
         if self.worker.inference != "auto" or self.learner_device == CPU:
             return self.worker.inference == "learner"
@@ -42,12 +42,12 @@ class RolloutDataModule(EnvDataModule[Rollout]):
     def next_batch(self) -> Rollout:
         return join(self.collect())
 
-    def _make_pool(self, *arguments: Any) -> WorkerPool:
+    def _make_pool(self, seeds: list[list[int]], *arguments: Any) -> WorkerPool:
         if not self.batches_inference:
             return WorkerPool(*arguments)
         return InferencePool(
             *arguments,
-            seeds=self._shares(self._seeds),
+            seeds=seeds,
             steps=self.rollout.steps,
             has_opponents=getattr(self.env, "opponents", ["self"]) != ["self"],
             noise_correlation=self.acting.noise_correlation,

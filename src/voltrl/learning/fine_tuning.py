@@ -27,7 +27,7 @@ _NOT_OF_THE_SHAPE = ("initial_std", "initial_logits", "normalizer_warmup_steps")
 
 
 class Pretrained(NamedTuple):
-    """A trained policy's weights and description. No code that the description names is imported."""
+    """A trained policy's weights and description. The code that these name is not imported."""
 
     name: str
     """The policy's name in error messages."""

@@ -97,7 +97,7 @@ class GradientAlgorithm(Algorithm):
         return self.extensions.add_rewards(reward.clamp(-clip, clip) if clip else reward, batch)
 
     def sampling_generator(self) -> torch.Generator:
-        """A generator that is seeded for each update, so that a resumed run draws the same samples."""
+        """A generator, seeded for each update so that a resumed run draws the same samples."""
         if self._shuffled_at != self.version:
             self._shuffling.manual_seed(hash((self.data.seed, self.global_rank, self.version)))
             self._shuffled_at = self.version

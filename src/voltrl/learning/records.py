@@ -34,7 +34,7 @@ class Records:
             self._kept[name].append(values.detach())
 
     def pop(self, may_overflow: Collection[str]) -> dict[str, Summary]:
-        """Summarise and clear the records. Those that `may_overflow` average only finite numbers."""
+        """Summarise and clear the records. For those that `may_overflow`, skip what is infinite."""
         kept, self._kept = self._kept, defaultdict(list)
         found, sizes = {}, {}
         for name, parts in kept.items():

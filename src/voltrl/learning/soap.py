@@ -118,7 +118,7 @@ class SOAP(torch.optim.Optimizer):
 
 
 def layers(module: nn.Module) -> Iterator[list[nn.Parameter]]:
-    """The module's trained weights: each matrix or kernel with its bias, and all others one by one."""
+    """The module's trained weights: each matrix or kernel with its bias, and the rest singly."""
     left = dict.fromkeys(x for x in module.parameters() if x.requires_grad and x.numel())
     for part in module.modules():
         own = [x for x in part.parameters(recurse=False) if x in left]

@@ -71,7 +71,7 @@ def traced_target(
     """`n_step_target` for the greedy policy, from another's actions (arXiv:1606.02647, eq. 3).
 
     Args:
-                between: three tensors [batch, n - 1], for the steps after the first: the best action's
+        between: three tensors [batch, n - 1], for the steps after the first: the best action's
             value, the taken action's shortfall from it, and the trace. At a trace of 0 the sum
             ends with the best value. At 1 it goes on, and the shortfall is added to the reward.
     """

@@ -53,7 +53,7 @@ class Archive:
         return _distances(self._strategies(vectors), self._members()).amin(1)
 
     def offer(self, vector: Tensor) -> None:
-        """Add a vector. In a full archive it replaces one of the closest pair, if it is more novel."""
+        """Add a vector. If the archive is full, only a novel one replaces a crowded member."""
         if len(self.vectors) == self._limit:
             apart = _distances(self._members(), self._members()).fill_diagonal_(torch.inf)
             novelty, apart = move((self.novelty(vector[None]), apart), CPU)

@@ -51,7 +51,7 @@ def delayed_sum(fitness: Tensor, offsets: Tensor) -> Tensor:
 def distances(ours: Tensor, theirs: Tensor, power: int) -> Tensor:
     """[ours, theirs]: the mean over states of the sum of |difference| to the `power`.
 
-    Both are [policies, states, numbers]. For probabilities and power 1, the result is twice the total
+    Both are [policies, states, numbers]. For probabilities and power 1, this is twice the total
     variation. For Gaussians' means and deviations and power 2, it is the squared 2-Wasserstein.
     """
     exactly = "donot_use_mm_for_euclid_dist"

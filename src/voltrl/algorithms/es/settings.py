@@ -62,7 +62,7 @@ class ESSettings(AlgoSettings):
     omega_max: Fraction = 1.0
     """The highest omega."""
     archive_size: NonNegativeInt = 0
-    """How many earlier policies novelty is measured against. Omega is novelty's share of fitness."""
+    """The earlier policies that novelty is measured from. Omega is novelty's share of fitness."""
     novelty_states: PositiveInt = 100
     """How many states two policies are compared on."""
     entropy_weight: NonNegative = 0.0

@@ -24,7 +24,7 @@ from voltrl.utils.memory import Need, blame
 
 
 class Targets(NamedTuple):
-    """The tensors that an update holds fixed, each [agents, steps]. Values are in the critic's units."""
+    """What an update holds fixed, each [agents, steps]. Values are in the critic's units."""
 
     log_prob: Tensor
     value: Tensor

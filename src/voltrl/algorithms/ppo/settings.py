@@ -45,7 +45,7 @@ class APPOSettings(ActorCriticSettings):
     Beyond those limits every sample is the same action, so no reward could bring the policy back.
     """
     sil_weight: NonNegative = 0.0
-    """The weight of self-imitation, which replays decisions that did better than the critic expected.
+    """The weight of self-imitation, which replays decisions that beat the critic's estimate.
     It makes the most of rare successes, but it also imitates luck. 0 turns it off.
     """
     sil_capacity: PositiveInt = 8192
@@ -53,7 +53,7 @@ class APPOSettings(ActorCriticSettings):
     sil_batch_size: PositiveInt = 64
     """The decisions that self-imitation adds to each gradient step."""
     sil_min_return: float | None = None
-    """Self-imitation keeps decisions whose discounted return beats this, or if unset, their value."""
+    """Self-imitation keeps decisions whose discounted return beats this, or else their value."""
 
 
 @dataclass(kw_only=True)

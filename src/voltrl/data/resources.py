@@ -1,9 +1,11 @@
-"""Finding out what an environment is like, by making one before training does."""
+"""Fitting an environment to the machine: what a trial of it shows, and how many workers it gets."""
 
+import logging
+import math
 import os
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -21,6 +23,12 @@ from voltrl.envs.making import (
 from voltrl.envs.seeds import Purpose, env_seeds
 from voltrl.settings import EnvSettings, GameSettings, SetupError
 from voltrl.utils.devices import CPU
+
+# With fewer environments, a worker spends its time on the fixed cost of a step.
+_ENVS_PER_WORKER = 8
+# The same limit for a worker that runs no network.
+_ENVS_PER_STEPPER = 4
+_log = logging.getLogger(__name__)
 
 
 class Probe(NamedTuple):
@@ -66,6 +74,29 @@ def probe(settings: EnvSettings, seed: int, workers: int | str, learner: torch.d
             closing.pop_all()
     fixed = processes if single or env.num_envs > 1 else None
     return Probe(env.env_spec, single, fixed, made_on, env.tensor_device)
+
+
+def required_workers(
+    env: EnvSettings, found: Probe, asked: int | Literal["auto"], on_ray: bool
+) -> int | None:
+    """The number of workers that the user or the environment dictates, if either does."""
+    if env.device == "learner" or found.made_on != CPU:
+        if asked not in ("auto", 0) or on_ray:
+            raise SetupError(
+                "Environments on the learner's device are stepped by the learner. "
+                "Set workers=0 backend=process, or env.device=cpu."
+            )
+        return 0
+    if found.processes == 1 and found.single_instance:
+        if asked not in ("auto", 0):
+            _log.warning("Warning: workers=0 is used, since there can be only one %s.", env.id)
+        return 0
+    return (found.processes or None) if asked == "auto" else asked
+
+
+def useful_workers(num_envs: int, most: int, only_step: bool = False) -> int:
+    """As many workers as so many environments can keep busy, up to `most`."""
+    return min(most, math.ceil(num_envs / (_ENVS_PER_STEPPER if only_step else _ENVS_PER_WORKER)))
 
 
 def _require_placed(settings: EnvSettings, env: BatchedEnv, learner: torch.device) -> None:

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -12,9 +13,9 @@ from voltrl.plugins import offered
 from voltrl.utils.exports import HOMES
 
 CORE = [
-    *("cli", "runs", "learning", "data"),
-    *("evaluation", "replay", "collectors", "policies", "objectives", "envs", "settings"),
-    *("utils", "plugins", "migrations"),
+    *("cli", "api", "runs", "learning", "data"),
+    *("evaluation", "replay", "collectors", "policies", "objectives", "envs"),
+    *("presets", "settings", "utils", "plugins", "migrations"),
 ]
 ABOVE = ("algorithms", "tasks", "extensions")
 SOURCE = Path(voltrl.__file__).parent
@@ -48,6 +49,23 @@ def imports(part):
 
 def private(names):
     return {name for name in names if re.fullmatch("_[a-zA-Z].*", name)}
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+    """Imports inside functions count. The lazy exports of `voltrl` are followed to their homes."""
+    parts = (file.relative_to(SOURCE).with_suffix("").parts for file in SOURCE.rglob("*.py"))
+    modules = {".".join(("voltrl", *each)): "/".join(each) for each in parts if len(each) > 1}
+    graph = {}
+    for module, part in modules.items():
+        names = {found for name in imports(part) for found in (name, name.rpartition(".")[0])}
+        names |= {f"{name}.__init__" for name in names if not module.startswith(f"{name}.")}
+        graph[module] = names & modules.keys()
+    assert sum(map(len, graph.values())) > len(graph)
+    TopologicalSorter(graph).prepare()
+
+
+def test_no_library_is_patched_with_mocks():
+    assert [name for name in imports(".") if "mock" in name] == []
 
 
 def test_every_package_has_its_place():

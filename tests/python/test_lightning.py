@@ -14,7 +14,7 @@ from tiny_users import Cue, Reporting
 
 import voltrl
 from voltrl.cli import main
-from voltrl.settings import RolloutSettings, SetupError
+from voltrl.settings import EvalSettings, RolloutSettings, SetupError
 
 pytestmark = pytest.mark.slow
 
@@ -95,6 +95,33 @@ def test_a_plain_trainers_bar_and_logger_count_environment_steps(capsys):
     assert "512/512 steps" in capsys.readouterr().err
     rows = csv.DictReader(Path(trainer.logger.log_dir, "metrics.csv").read_text().splitlines())
     assert [row["step"] for row in rows if row["own/updates"]] == ["256", "512"]
+
+
+def test_values_that_lightning_reduces_over_an_epoch_are_written_at_its_end():
+    class Averaged(voltrl.APPO):
+        def learn(self, batches):
+            super().learn(batches)
+            self.log("both", float(self.version), on_step=True, on_epoch=True, batch_size=1)
+            self.log("mean", float(self.version), on_step=False, on_epoch=True, batch_size=1)
+            self.log("hidden", 1.0, logger=False)
+
+        def on_train_epoch_end(self):
+            self.log("ends", float(self.current_epoch))
+
+    data = voltrl.RolloutDataModule(
+        Cue, RolloutSettings(32), EvalSettings(every_steps=512), workers=0
+    )
+    trainer = plain(voltrl.Budget(1024), logger=CSVLogger("."))
+    trainer.fit(Averaged(), data)
+    rows = list(csv.DictReader(Path(trainer.logger.log_dir, "metrics.csv").open()))
+
+    def written(name):
+        return [(int(row["step"]), float(row[name])) for row in rows if row[name]]
+
+    assert written("both_step") == [(256, 0), (512, 1), (768, 2), (1024, 3)]
+    assert written("both_epoch") == written("mean") == [(512, 0.5), (1024, 2.5)]
+    assert written("ends") == [(512, 0), (1024, 1)]
+    assert "hidden" not in rows[0]
 
 
 def test_a_spent_budget_says_so_and_a_raised_one_trains_on():

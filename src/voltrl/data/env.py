@@ -496,7 +496,7 @@ class EnvDataModule(DataModule[Batch]):
         assert self._evaluations is not None
         play = partial(self._evaluations.play, self.acting, episodes, calls, place, on_test_seeds)
         if not self._instance:
-            return play(workers=self._collection and self._collection.pool)
+            return play(workers=self._collection.pool if self._collection else None)
         # Training has used the only instance since the last evaluation.
         self._evaluations.forget()
         with self._collection.lending() if self._collection else nullcontext():

@@ -15,13 +15,6 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-def pytest_configure(config):
-    config.addinivalue_line(
-        "markers",
-        "exhaustive: repeats a tested behaviour in another combination; left out of `make test`",
-    )
-
-
 def pytest_collection_finish():
     # The libraries have made a million lasting objects, which every search for garbage would visit.
     gc.freeze()

@@ -10,6 +10,7 @@ import torch
 from benchmarks import gpu, page
 from benchmarks.command_server import CommandFailed, CommandHung, CommandServer
 from benchmarks.measuring import Result
+from interpreters import starting_quickly
 
 
 @pytest.fixture
@@ -79,7 +80,8 @@ def test_a_failing_case_shows_its_traceback_and_the_next_goes_on(monkeypatch, ca
     monkeypatch.setattr(gpu, "WORKLOADS", (bad, good))
     monkeypatch.setattr(gpu, "MARKS", ())
     monkeypatch.setattr(gpu, "PRECISIONS", ["32-true"])
-    _, first, second = gpu.gpu(Namespace(rehearse=True, minutes=30))
+    with starting_quickly():
+        _, first, second = gpu.gpu(Namespace(rehearse=True, minutes=30))
     assert (first.measured, first.met) == ("training failed", False)
     assert second.met
     assert "steps per second on cpu" in second.measured
@@ -90,7 +92,7 @@ def test_a_failing_case_shows_its_traceback_and_the_next_goes_on(monkeypatch, ca
 def test_a_command_that_hangs_or_crashes_costs_only_its_process():
     Path("stuck.py").write_text("import time\ntime.sleep(1000)")
     Path("crash.py").write_text("import os\nos._exit(3)")
-    with closing(CommandServer(Path("log"))) as server:
+    with starting_quickly(), closing(CommandServer(Path("log"))) as server:
         server.run("--help", seconds=300)
         with pytest.raises(CommandHung, match="most recent call first"):
             server.run("check", "env=gym", "env.id=stuck:Any-v0", seconds=1)

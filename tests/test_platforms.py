@@ -9,11 +9,11 @@ import pytest
 from harness import QUICK, TESTS, assert_all_end, running, steps_logged, summary, train, wait_for
 from hydra._internal.utils import get_args_parser
 
-from voltrl.cli.train import mended_hydra
 from voltrl.runs.files import replacing
 from voltrl.runs.publishing import drafting, publish
 from voltrl.settings.games import is_function
 from voltrl.utils.references import locate
+from voltrl.utils.workarounds import hydras_help_unchecked
 
 # Nothing in it imports torch.
 STUCK_WORKER = """
@@ -125,6 +125,6 @@ def test_a_windows_path_is_not_taken_for_a_function(path):
 
 def test_hydras_parser_is_built_where_argparse_checks_help():
     before = dict(vars(argparse.ArgumentParser))
-    with mended_hydra(may_set_mode=True):
+    with hydras_help_unchecked():
         assert "--multirun" in get_args_parser().format_usage()
     assert vars(argparse.ArgumentParser) == before

@@ -15,8 +15,6 @@ from harness import TESTS, logged, python, summary
 import voltrl
 from voltrl.policies.stored import read_checkpoint
 
-pytestmark = pytest.mark.slow
-
 EXAMPLE = TESTS.parent / "examples/plugin"
 TASK = ("train", "algo=reinforce", "env=gridworld")
 LOAD = "import voltrl; print(voltrl.load('run').predict([[0, 3], [3, 0], [6, 3], [3, 6]])[0])"
@@ -46,6 +44,7 @@ def offer(name, source):
     return Path("site").absolute()
 
 
+@pytest.mark.slow
 def test_help_shows_its_choices_settings_and_command(site):
     assert "gridworld print a policy's move" in run(site, "--help").stdout
     shown = run(site, *TASK, "--help").stdout
@@ -55,6 +54,7 @@ def test_help_shows_its_choices_settings_and_command(site):
     assert "env.size=1 is out of range" in run(site, *TASK, "env.size=1", check=False).stderr
 
 
+@pytest.mark.slow
 def test_it_learns_with_workers_resumes_and_loads_without_trust(site):
     said = run(site, *TASK, "workers=2", "run_dir=run", "total_steps=20000").stdout
     assert "algo.lr=0.003" in said
@@ -70,6 +70,7 @@ def test_it_learns_with_workers_resumes_and_loads_without_trust(site):
     assert "--trust" in run(TESTS, "eval", "run", check=False).stderr
 
 
+@pytest.mark.slow
 def test_it_continues_exactly_with_memory_and_an_extension(site):
     settings = (*TASK, "workers=0", "policy=gru", "algo.extensions=[voltrl.RND]")
     settings += ("eval.every_steps=1024",)
@@ -80,6 +81,7 @@ def test_it_continues_exactly_with_memory_and_an_extension(site):
     assert logged(Path("run"), "learn/rnd_reward")[-1][1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words",
     [
@@ -105,6 +107,7 @@ def test_it_is_short_and_uses_only_public_names():
             assert ast.unparse(node.value) != "voltrl" or node.attr in voltrl.__all__
 
 
+@pytest.mark.slow
 def test_a_built_in_algorithm_and_task_work_from_outside():
     for folder, name in (("algorithms/es", "my_es"), ("tasks/maze", "my_maze")):
         site = offer(name, None)
@@ -121,6 +124,7 @@ def test_a_built_in_algorithm_and_task_work_from_outside():
     assert json.loads(run(site, "eval", "run", "--json").stdout)["length"] == 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "cause"),
     [

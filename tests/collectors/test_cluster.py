@@ -1,3 +1,5 @@
+"""Workers on Ray, whose nodes are all on this machine."""
+
 import time
 
 import pytest
@@ -6,10 +8,8 @@ from harness import QUICK, fit, steps_logged, tiny, train
 from lightning.pytorch import Callback
 from ray.cluster_utils import Cluster
 
-from voltrl.collectors.workers.cluster import keeping_to_this_machine
 from voltrl.settings import WorkerSettings
-
-pytestmark = pytest.mark.slow
+from voltrl.utils.workarounds import ray_on_loopback
 
 SMALL_NODE = {"num_cpus": 1, "object_store_memory": 80 * 2**20}
 
@@ -17,7 +17,7 @@ SMALL_NODE = {"num_cpus": 1, "object_store_memory": 80 * 2**20}
 @pytest.fixture
 def cluster(monkeypatch):
     monkeypatch.setenv("RAY_AUTH_MODE", "disabled")
-    with keeping_to_this_machine():
+    with ray_on_loopback():
         nodes = Cluster(
             head_node_args={**SMALL_NODE, "include_dashboard": False}, initialize_head=True
         )
@@ -28,11 +28,11 @@ def cluster(monkeypatch):
             nodes.shutdown()
 
 
-class Weather(Callback):
+class ChangeNodes(Callback):
     """Takes the second node away, then brings a third, and ends the run once that is in use."""
 
-    def __init__(self, cluster, said):
-        self.cluster, self.said, self.hosts = cluster, said, []
+    def __init__(self, cluster, log):
+        self.cluster, self.log, self.hosts = cluster, log, []
         self.second = cluster.add_node(**SMALL_NODE)
 
     def on_train_batch_end(self, trainer, algorithm, outputs, batch, number):
@@ -42,29 +42,31 @@ class Weather(Callback):
             self.hosts.append(hosts)
         if self.second in self.cluster.worker_nodes and number == 2:
             self.cluster.remove_node(self.second, allow_graceful=False)
-        elif "replaced" in self.said.text and not self.cluster.worker_nodes:
+        elif "replaced" in self.log.text and not self.cluster.worker_nodes:
             self.third = self.cluster.add_node(**SMALL_NODE)
-        elif "moves" in self.said.text:
+        elif "moves" in self.log.text:
             trainer.should_stop = len(hosts) == 2
         time.sleep(0.1)
 
 
+@pytest.mark.slow
 def test_nodes_may_die_and_join_in_mid_run(cluster, caplog):
-    weather = Weather(cluster, caplog)
+    changes = ChangeNodes(cluster, caplog)
     data = {"backend": "ray", "worker": WorkerSettings(ray_address=cluster.address)}
-    run = fit(tiny("Stayer"), 300, algo={"lr": 0.01}, workers=2, data=data, callbacks=[weather])
+    run = fit(tiny("Stayer"), 300, algo={"lr": 0.01}, workers=2, data=data, callbacks=[changes])
     head, second, third = (
-        node.node_id for node in (cluster.head_node, weather.second, weather.third)
+        node.node_id for node in (cluster.head_node, changes.second, changes.third)
     )
-    assert weather.hosts[0] == {head, second}
-    assert {head} in weather.hosts
-    assert weather.hosts[-1] == {head, third}
+    assert changes.hosts[0] == {head, second}
+    assert {head} in changes.hosts
+    assert changes.hosts[-1] == {head, third}
     # Ray may send the first replacement to the dead node, before it has noticed.
     assert caplog.text.count("It is replaced") in (1, 2)
     assert {rollout.env_steps for rollout in run.rollouts} == {128}
     assert run.score == 4
 
 
+@pytest.mark.slow
 def test_a_search_runs_on_a_local_ray_that_ends_with_it(monkeypatch):
     monkeypatch.setenv("RAY_AUTH_MODE", "disabled")
     search = ("algo=es", "env=cartpole", "algo.batch_size=8", "eval.episodes=2", "rollout.steps=32")

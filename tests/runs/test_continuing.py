@@ -22,16 +22,13 @@ from voltrl.settings import GymSettings, SetupError
 
 SHORT = ("workers=0", "env.num_envs=4", "rollout.steps=8", "eval.episodes=2")
 SHORT += ("eval.every_steps=96", "total_steps=352", "trainer.enable_progress_bar=false")
+SHORT += ("policy.hidden=[8]",)
 DRIFT = ("env=gym", "env.id=tiny_envs:Drift-v0")
 REPLAY = ("algo=a2c_per", "replay.warmup=8", "replay.batch_size=8", "replay.capacity=20")
-TRANSITIONS = (
-    "replay.warmup=40",
-    "replay.batch_size=8",
-    "replay.capacity=150",
-    "policy.hidden=[8]",
-)
+TRANSITIONS = ("replay.warmup=40", "replay.batch_size=8", "replay.capacity=150")
+MEMORY = ("policy=lstm", "policy.memory_size=8")
 ALGORITHMS = {
-    "appo": ("algo=appo", *DRIFT, "policy=lstm", "algo.lr_schedule=linear", "algo.epochs=1"),
+    "appo": ("algo=appo", *DRIFT, *MEMORY, "algo.lr_schedule=linear", "algo.epochs=1"),
     "mappo": ("algo=mappo", "env=pettingzoo", "env.id=tiny_parallel:Savable", "algo.epochs=1"),
     "a2c": ("algo=a2c", "env=cartpole", "eval.at_start=true"),
     "a2c_per": (*REPLAY, *DRIFT),
@@ -55,7 +52,7 @@ STOPS = {
     ],
     "three": [
         ("on_train_batch_end", 160, True),
-        ("on_train_batch_start", 224, False),
+        ("on_train_batch_start", 320, False),
         ("on_train_end", 352, True),
     ],
 }

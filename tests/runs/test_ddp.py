@@ -11,8 +11,6 @@ from harness import TRAIN_PY, logged, python, running, steps_logged, summary, tr
 
 from voltrl.cli import main
 
-pytestmark = pytest.mark.slow
-
 DDP = (
     *("strategy=ddp", "devices=2", "accelerator=cpu"),
     "trainer.callbacks=[{class_path:rank_probe.SaveEachRank}]",
@@ -33,6 +31,7 @@ def seeds_given():
     return [line for file in Path().glob("*.seeds") for line in file.read_text().split()]
 
 
+@pytest.mark.slow
 def test_a_sweep_of_ranks_with_workers_keeps_weights_equal_and_seeds_apart():
     python(TRAIN_PY, "--multirun", "seed=0,1", *DDP, *SEED_LOG, "workers=1", "total_steps=512")
     runs = sorted(Path("lightning_logs").glob("*/*"))
@@ -46,6 +45,7 @@ def test_a_sweep_of_ranks_with_workers_keeps_weights_equal_and_seeds_apart():
     assert len(set(seeds_given())) == len(seeds_given()) == 2 * (2 * (1 + 4 + 3) + 4)
 
 
+@pytest.mark.slow
 def test_ranks_continue_a_run_with_new_seeds_and_their_own_buffers():
     replay = ("algo=a2c_per", "workers=0", "replay.warmup=8", "replay.batch_size=8")
     python(TRAIN_PY, *DDP, *SEED_LOG, *replay, "precision=bf16-mixed", "total_steps=256")
@@ -63,6 +63,7 @@ def test_ranks_continue_a_run_with_new_seeds_and_their_own_buffers():
     assert not torch.equal(first, second)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("game", ["Chaos", "Relay"])
 def test_ranks_with_unequal_or_no_decisions_stay_in_step(game):
     model = {"algo": {"minibatch_size": 1, "epochs": 1}, "policy": {"recurrent": "gru"}}
@@ -84,6 +85,7 @@ def test_ranks_with_unequal_or_no_decisions_stay_in_step(game):
     assert len(logged(Path("run"), "learn/grad_norm")) >= 6
 
 
+@pytest.mark.slow
 def test_ranks_share_a_population_and_take_the_same_steps():
     search = ("algo=es", "workers=0", "algo.batch_size=6", "algo.synchronous=true")
     search += ("algo.archive_size=3", "algo.omega_min=0.5", "algo.evaluation_share=0")
@@ -95,6 +97,7 @@ def test_ranks_share_a_population_and_take_the_same_steps():
     assert logged(Path("run"), "es/step_length")[-1][1] > 0
 
 
+@pytest.mark.slow
 def test_two_nodes_under_torchrun_continue_a_run_of_one_rank_and_hand_it_back():
     replay = (*SEED_LOG, "algo=a2c_per", "workers=0", "replay.warmup=8", "replay.batch_size=8")
     run = train(*replay, "total_steps=256")
@@ -120,6 +123,7 @@ def test_two_nodes_under_torchrun_continue_a_run_of_one_rank_and_hand_it_back():
     assert [sizes[steps] for steps in (256, 512, 576)] == [48, 24 + 24, 96 + 12]
 
 
+@pytest.mark.slow
 def test_ranks_that_slurm_starts_share_one_new_folder():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
@@ -149,6 +153,7 @@ def test_the_slurm_script_requeues_only_after_the_warning_signal(status, requeue
     assert (done.returncode, done.stdout.splitlines()) == (status, said)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", ["appo", "a2c_per", "bc"])
 def test_ranks_train_two_extensions_alike(algo):
     own = {"a2c_per": ("replay.warmup=8", "replay.batch_size=8"), "bc": ("teacher=random",)}

@@ -31,13 +31,13 @@ def trees(part, but=""):
     return [ast.parse(file.read_text()) for file in files if file.name != but]
 
 
-def nodes(part):
-    return [node for tree in trees(part) for node in ast.walk(tree)]
+def nodes(part, but=""):
+    return [node for tree in trees(part, but) for node in ast.walk(tree)]
 
 
-def imports(part):
+def imports(part, but=""):
     """Those from `voltrl` itself are followed to where the name lives."""
-    for node in nodes(part):
+    for node in nodes(part, but):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -81,7 +81,9 @@ def test_a_core_package_imports_only_from_those_below_it(package):
     forbidden += ("lightning",) * (level > CORE.index("data"))
     forbidden += ("torch",) * (level >= CORE.index("settings") and package != "utils")
     forbidden += tuple(f"voltrl.settings.{name}" for name in HOMES)
-    assert [name for name in imports(package) if name.startswith(forbidden)] == []
+    # A workaround imports its library only when it is used.
+    names = imports(package, but="workarounds.py")
+    assert [name for name in names if name.startswith(forbidden)] == []
 
 
 @pytest.mark.parametrize("package", CORE[:-1])

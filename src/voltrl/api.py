@@ -31,9 +31,8 @@ from voltrl.runs.folder import holds_work, recorded_defaults, stored_settings
 from voltrl.runs.keys import ALIASES, as_stored, unknown_setting
 from voltrl.runs.received import stored_env
 from voltrl.runs.resolver import Command, resolve_call
-from voltrl.runs.stored import read_record
+from voltrl.runs.stored import read_record, require_no_wrappers
 from voltrl.settings import AlgoSettings, EnvSettings, EvalSettings, SetupError
-from voltrl.settings.envs import require_no_wrappers
 from voltrl.settings.ranges import Settings
 from voltrl.utils.errors import suggest
 from voltrl.utils.flat import Flat, flatten, scalars, texts
@@ -48,6 +47,7 @@ if TYPE_CHECKING:
     from lightning.pytorch import Callback
 
     from voltrl.runs.building import Parts
+    from voltrl.runs.training import Training
 
 _DEFAULT: Any = ...
 # The settings that say how an environment is measured and shown to the policy, not what it is.
@@ -245,7 +245,7 @@ def _leaving_the_process_as_it_was() -> Iterator[None]:
         gc.collect()
 
 
-def _finished_run(training: Any) -> Run:
+def _finished_run(training: "Training") -> Run:
     algorithm, folder = training.parts.algorithm, training.folder.path
     checkpoint = read_checkpoint(folder)
     named_here = [algorithm.policy_settings.encoder, class_path(algorithm.network_class)]
@@ -297,7 +297,7 @@ def _choices_and_keys(
     if isinstance(module := values.get("module"), type):
         values["module"] = f"{module.__module__}.{module.__qualname__}"
     if isinstance(run := values.get("init_from"), Run) and run.policy.settings.has_own_encoder:
-        # The program has imported it already, so it needs no trust.
+        # The program has imported that encoder already, so it needs no trust.
         values.setdefault("policy.encoder", run.policy.settings.encoder)
     return choices, values
 
@@ -428,7 +428,7 @@ def _changed(env: EnvSettings, values: dict[str, Any], changes: dict[str, Any]) 
 
 
 def _suggestion(seconds_per_step: float) -> str:
-    """Enough environments each to outweigh the policy's cost, and more workers if they are slow."""
+    """Settings with enough environments to outweigh the policy's cost, and workers to run them."""
     each = 2 ** math.ceil(math.log2(_SECONDS_PER_BATCH_STEP / seconds_per_step))
     each, cores = min(max(each, _FEWEST_ENVS_EACH), _MOST_ENVS_EACH), usable_cores()
     workers = cores if each == _FEWEST_ENVS_EACH else cores // 2

@@ -20,7 +20,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Plugin:
-    """Name one under the entry-point group `voltrl.plugins`.
+    """What a package adds to voltrl. Name one under the entry-point group `voltrl.plugins`.
 
     Every command imports it, so its module should import settings classes and leave torch alone.
     """
@@ -37,7 +37,7 @@ class Plugin:
 
 @cache
 def plugins() -> dict[str, Plugin]:
-    """By the module that holds each. The built-in ones come first, and keep their names."""
+    """Every plugin, by its import path. The built-in ones come first, so their names win."""
     folders = (
         f"{parent}.{folder.name}"
         for parent in ("algorithms", "tasks")

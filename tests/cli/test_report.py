@@ -13,10 +13,14 @@ from PIL import Image
 from scipy.stats import trim_mean
 
 from voltrl.cli import main
-from voltrl.runs.comparing import group_runs, read_runs
+from voltrl.runs.comparing import (
+    bootstrap_interval,
+    group_runs,
+    interquartile_mean,
+    read_metric,
+    read_runs,
+)
 from voltrl.runs.curves import figure_of
-from voltrl.runs.intervals import bootstrap_interval, interquartile_mean
-from voltrl.runs.logged import read_metric
 from voltrl.settings import SetupError
 
 pytestmark = pytest.mark.slow

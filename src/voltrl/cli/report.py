@@ -10,11 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from voltrl.runs.comparing import Group, Run, group_runs, read_runs
+from voltrl.runs.comparing import (
+    AXES,
+    Group,
+    Run,
+    bootstrap_interval,
+    group_runs,
+    interquartile_mean,
+    read_runs,
+)
 from voltrl.runs.curves import MOST_CURVES, draw, printable
 from voltrl.runs.files import write_output
-from voltrl.runs.intervals import bootstrap_interval, interquartile_mean
-from voltrl.runs.logged import AXES
 from voltrl.utils.printing import aligned, wrapped
 
 _MOST_FOLDERS_NAMED = 10
@@ -143,7 +149,7 @@ def _folders(runs: list[Run]) -> str:
 
 
 def _setting(group: Group, key: str) -> Any:
-    """An empty cell is a setting that the group does not have, so None is spelt out."""
+    """A setting's cell. None is spelt out, since an empty cell means that the group lacks it."""
     value = group.settings.get(key, "")
     return value if isinstance(value, int | float) else str(value)
 
@@ -156,6 +162,6 @@ def _csv(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> bytes:
 
 
 def _as_text(cell: Any) -> Any:
-    """A spreadsheet would run text that begins as a formula does."""
+    """Quote text that begins like a formula, which a spreadsheet would run."""
     is_formula = isinstance(cell, str) and cell.lstrip().startswith(tuple("=+-@"))
     return f"'{cell}" if is_formula else cell

@@ -28,9 +28,9 @@ from voltrl.collectors.workers.launching import worker_context
 from voltrl.runs.keys import may_change
 from voltrl.runs.resolver import Command, Defaults, layered
 from voltrl.runs.stored import read_record
-from voltrl.settings.run import STOP_SIGNALS
 from voltrl.utils.errors import SetupError
 from voltrl.utils.reading import read_yaml
+from voltrl.utils.signals import STOP_SIGNALS
 
 _LONGEST_NAME = 250
 

@@ -1,1 +1,1 @@
-"""The run folder, the Trainer's callbacks and loggers, the registry, and comparing runs."""
+"""From settings to a finished run: the resolver, the run folder, callbacks and reports."""

@@ -1,9 +1,10 @@
-"""Which checkpoints are written, and when."""
+"""Which checkpoints and replay files a run writes, and when."""
 
 import glob
 import logging
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path, PureWindowsPath
 from threading import Lock
 from typing import Any, cast
@@ -17,10 +18,13 @@ from voltrl.collectors.opponents import snapshot
 from voltrl.collectors.workers.pool import WorkersLost
 from voltrl.data.progress import Progress
 from voltrl.learning.algorithm import Algorithm
-from voltrl.policies.stored import policy_weights, read_checkpoint
+from voltrl.migrations import current_format
+from voltrl.objectives.ranks import gather
+from voltrl.policies.stored import policy_weights, read_checkpoint, read_safely
 from voltrl.runs.files import replacing
-from voltrl.runs.replay_files import ReplayFiles
+from voltrl.settings import SetupError
 from voltrl.settings.run import CheckpointSettings
+from voltrl.utils.reading import upgraded
 
 GRACE_SECONDS = 10.0
 """How long a run has to save after a stop signal."""
@@ -29,7 +33,10 @@ _log = logging.getLogger(__name__)
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
-    """Lightning drafts in the system's temporary folder, so on another disk it is not atomic."""
+    """Writes a checkpoint atomically.
+
+    Lightning's own drafts it in the system's temporary folder, which may be on another disk.
+    """
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
@@ -58,7 +65,9 @@ class LatestCheckpoint(Callback):
 
     def save_if_changed(self, trainer: Trainer) -> None:
         progress = cast(Algorithm, trainer.lightning_module).progress
-        if progress.env_steps and (self.saved is None or _mark(self.saved) != _mark(progress)):
+        if progress.env_steps and (
+            self.saved is None or _position(self.saved) != _position(progress)
+        ):
             self._save(trainer)
 
     def on_fit_start(self, trainer: Trainer, algorithm: Algorithm) -> None:
@@ -104,7 +113,7 @@ class LatestCheckpoint(Callback):
     def _save(self, trainer: Trainer) -> None:
         algorithm = cast(Algorithm, trainer.lightning_module)
         with self.saving:
-            # First, and under names of their own, so whichever `last.ckpt` survives has its files.
+            # Replay goes first, under new names, so whichever `last.ckpt` survives has its files.
             self._replay_files.save(trainer, algorithm)
             trainer.save_checkpoint(self._path, weights_only=False)
         if trainer.is_global_zero:
@@ -113,18 +122,18 @@ class LatestCheckpoint(Callback):
 
 
 def saves_soon(trainer: Trainer) -> bool:
-    """Whether the epoch ends with this batch. A run continued from here would not evaluate it."""
+    """Whether this batch ends the epoch. A run saved just here would skip its evaluation."""
     return trainer.is_last_batch or trainer.should_stop
 
 
-def _mark(progress: Progress) -> tuple[object, ...]:
+def _position(progress: Progress) -> tuple[object, ...]:
     return progress.env_steps, progress.updates, progress.eval_env_steps, repr(progress.eval_score)
 
 
 class BestCheckpoints(ModelCheckpoint):
-    """Keeps the best few as `best-<env_steps>.ckpt`, and adds `-score=<score>` as the run ends.
+    """Keeps the best checkpoints as `best-<env_steps>.ckpt`, and adds their scores at the end.
 
-    The evaluations that chose them were partly lucky, so that score comes from new episodes.
+    The evaluations that chose them were partly lucky, so each score comes from new episodes.
     """
 
     def __init__(self, folder: Path, keep: int) -> None:
@@ -195,3 +204,75 @@ def _fresh_score(trainer: Trainer, algorithm: Algorithm, path: str) -> float:
         return algorithm.evaluate_afresh()["score"]
     finally:
         algorithm.policy.load_state_dict(latest)
+
+
+class ReplayFiles:
+    """The files beside `last.ckpt` that hold each rank's replay buffers.
+
+    A rank's `replay-<env_steps>-rank<N>.pt` may list parts, each a `replay-part-<name>.pt`.
+    """
+
+    def __init__(self, checkpoint: Path) -> None:
+        self._checkpoint, self._folder = checkpoint, checkpoint.parent
+        self._saved_at: int | None = None
+        self._current: set[str] = set()
+
+    def save(self, trainer: Trainer, algorithm: Algorithm) -> None:
+        env_steps, data = algorithm.progress.env_steps, algorithm.data
+        if self._saved_at != env_steps and (state := data.replay_state()) is not None:
+            if self._saved_at is None:
+                # Only the first rank is sure to know a new folder's number.
+                self._folder = trainer.strategy.broadcast(self._folder)
+            parts, own = data.replay_parts(), self._own(env_steps, trainer.global_rank)
+            for name, make in parts.items():
+                if not self._part(name).exists():
+                    _write(
+                        self._part(name), {"format": current_format("replay part"), "part": make()}
+                    )
+            _write(own, {**state, "parts": [*parts]} if parts else state)
+            names = [path.name for path in (own, *map(self._part, parts))]
+            # This also holds the first rank back until all the files are whole.
+            self._current = {name for each in gather(names) for name in each}
+        self._saved_at = env_steps
+
+    def remove_older(self) -> None:
+        for pattern in (self._own("*", "*"), self._part("*")):
+            for path in self._folder.glob(pattern.name):
+                if path.name not in self._current:
+                    path.unlink()
+
+    def load(self, trainer: Trainer, algorithm: Algorithm) -> None:
+        if algorithm.data.replay_state() is None:
+            return
+        rank, ranks = trainer.global_rank, trainer.world_size
+        env_steps = algorithm.progress.env_steps
+        files = sorted(self._folder.glob(self._own(env_steps, "*").name))
+        share: slice | None = slice(rank, None, ranks)
+        if len(files) == ranks and self._own(env_steps, rank) in files:
+            files, share = [self._own(env_steps, rank)], None
+        for path in files:
+            state = read_safely(path, "Delete it to go on.")
+            fix = f"To go on without that replay, delete {path}."
+            parts = {name: self._part(name) for name in state.get("parts", ())}
+            if missing := [part for part in parts.values() if not part.exists()]:
+                raise SetupError(f"{missing[0]} is gone. Restore it. {fix}")
+            if parts:
+                state["parts"] = {name: partial(_read_part, x, fix) for name, x in parts.items()}
+            algorithm.data.load_replay_state(state, share)
+        if not files and trainer.is_global_zero:
+            _log.warning("Replay starts empty, since its file is not beside %s.", self._checkpoint)
+
+    def _own(self, env_steps: int | str, rank: int | str) -> Path:
+        return self._folder / f"replay-{env_steps}-rank{rank}.pt"
+
+    def _part(self, name: str) -> Path:
+        return self._folder / f"replay-part-{name}.pt"
+
+
+def _read_part(path: Path, fix: str) -> dict[str, Any]:
+    return upgraded("replay part", read_safely(path, fix), path)["part"]
+
+
+def _write(path: Path, state: dict[str, Any]) -> None:
+    with replacing(path, binary=True) as file:
+        torch.save(state, file)

@@ -1,21 +1,25 @@
-"""Reading run folders, and grouping them by the settings in which they differ."""
+"""Reading runs' metrics, grouping the runs by their settings, and ranking the groups."""
 
+import csv
 import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from io import StringIO
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from voltrl.runs.intervals import bootstrap_interval, interquartile_mean
-from voltrl.runs.logged import read_metric
+from voltrl.migrations import with_axes
 from voltrl.runs.stored import DEFAULTS_FILE, RunRecord, read_run
 from voltrl.utils.errors import SetupError, suggest, unreadable
 from voltrl.utils.flat import Flat, flatten
+from voltrl.utils.reading import read_text
 
+AXES = ("env_steps", "wall_seconds")
+_BATCHES, _RESAMPLES_IN_A_BATCH = 10, 200
 _POINTS = 200
 # These say where a run is kept and how it is watched. None changes what it learns.
 _NO_DIFFERENCE = {
@@ -32,11 +36,11 @@ _NO_CALLBACKS = {"callbacks": "none"}
 class Run:
     folder: Path
     settings: Flat
-    """With what else shapes it: its callbacks, the content of its files, and voltrl's version."""
+    """Its settings, its callbacks, the digests of its files, and voltrl's version."""
     machine: Flat
     """Its device and its libraries' versions, which do not make it another experiment."""
     status: str
-    """As in its summary, or `failed` if its last value of the metric is not finite."""
+    """The summary's status, or `failed` if its last value of the metric is not finite."""
     goal: float | None
     """The `stop_at_score` that ended it, if the metric is that score."""
     logged: dict[str, np.ndarray]
@@ -48,11 +52,11 @@ class Run:
 
     @property
     def steps(self) -> float:
-        """Where it last logged the metric; -1 if it never did."""
+        """The step at which it last logged the metric, or -1 if it never did."""
         return self.logged["env_steps"].max(initial=-1)
 
     def at(self, step: float, name: str = "metric") -> float:
-        """Between two logged values it is interpolated, and after the last it stays there."""
+        """The value at a step, interpolated between logged ones and constant after the last."""
         return float(np.interp(min(step, self.steps), self.logged["env_steps"], self.logged[name]))
 
 
@@ -63,21 +67,21 @@ class Group:
     environment: str
     label: str
     settings: Flat
-    """Those of its own in which any groups of its environment differ."""
+    """Its values of the settings in which the groups of its environment differ."""
     unlabelled: list[str]
     """The settings in which those groups differ, and which their labels do not show."""
     runs: list[Run]
-    """One for each seed that has a result."""
+    """One run for each seed that has a result."""
     repeats: list[Run]
-    """Those for which another run of the same seed stands."""
+    """The runs that are left out because another has the same seed."""
     is_parted: bool
     """Whether another group has the same settings, and other results for some of its seeds."""
     no_result: list[Run] = field(default_factory=list)
     """The seeds that have no value at `step`."""
     step: float = np.inf
-    """Where its environment's runs are compared; infinite if each gives its last value."""
+    """The step at which runs are compared. It is infinite if each gives its last value."""
     rank: int | None = None
-    """None if a seed has failed or has no result, since the others alone would flatter it."""
+    """Its place, or None if a seed failed or has no result, since the rest would flatter it."""
 
     @property
     def members(self) -> list[Run]:
@@ -104,7 +108,7 @@ class Group:
         unfinished = ends[[not run.finished for run in self.runs]]
         start = max(run.logged[axis][0] for run in self.runs)
         end = max(start, unfinished.min(initial=ends.max()))
-        # With the places that were logged, if those are few, so that no corner is cut.
+        # The grid has the logged places themselves if they are few, so that no corner is cut.
         grid = np.unique(np.hstack([start, end, *(run.logged[axis] for run in self.runs)]))
         grid = grid[(start <= grid) & (grid <= end)]
         grid = grid if len(grid) <= _POINTS else np.linspace(start, end, _POINTS)
@@ -113,7 +117,7 @@ class Group:
 
 
 def read_runs(paths: Iterable[Path], metric: str) -> list[Run]:
-    """Those at or below these folders."""
+    """The runs in these folders or below them."""
     folders: dict[Path, Path] = {}
     for path in paths:
         if not (found := sorted(_run_folders(path.expanduser()), key=_by_number)):
@@ -139,7 +143,7 @@ def read_runs(paths: Iterable[Path], metric: str) -> list[Run]:
 
 
 def group_runs(runs: Sequence[Run], lowest_is_best: bool = False) -> list[Group]:
-    """Environment after environment, with the best first."""
+    """The groups of each environment in turn, with the best first."""
     by_environment = defaultdict(list)
     for run in runs:
         kind = str(run.settings.get("env.class_path")).rpartition(".")[2].removesuffix("Settings")
@@ -169,7 +173,7 @@ def _run_folders(path: Path) -> Iterator[Path]:
 
 
 def _by_number(folder: Path) -> str:
-    """So that version_10 comes after version_9."""
+    """A sorting key that puts version_10 after version_9."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(folder))
 
 
@@ -211,8 +215,8 @@ def _groups(environment: str, runs: list[Run]) -> Iterator[Group]:
         if _NO_DIFFERENCE.isdisjoint((key, key.partition(".")[0]))
     }
     varied = {key: column for key, column in values.items() if len(set(column)) > 1}
-    telling = _telling(varied)
-    unlabelled = [key for key in varied if key not in telling]
+    shown = _distinguishing(varied)
+    unlabelled = [key for key in varied if key not in shown]
     alike = defaultdict(list)
     for place, run in enumerate(runs):
         alike[tuple(column[place] for column in varied.values())].append(run)
@@ -220,7 +224,7 @@ def _groups(environment: str, runs: list[Run]) -> Iterator[Group]:
         own = members[0].settings
         settings = {key: own[key] for key in varied if key in own}
         name = str(own.get("name") or "run")
-        words = (name if key == "name" else f"{key}={own[key]}" for key in telling if key in own)
+        words = (name if key == "name" else f"{key}={own[key]}" for key in shown if key in own)
         label = ", ".join(words) or name
         repeats = _with_repeats(members)
         sets = _sets_of_seeds(list(repeats))
@@ -239,7 +243,7 @@ def _comparable(value: Any) -> str:
     return repr(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def _telling(varied: dict[str, list[str | None]]) -> list[str]:
+def _distinguishing(varied: dict[str, list[str | None]]) -> list[str]:
     """Enough of the keys to tell the groups apart. Another algorithm brings dozens that differ."""
 
     def kinds(keys: Iterable[str]) -> int:
@@ -258,7 +262,7 @@ def _seed(run: Run) -> str:
 def _with_repeats(runs: list[Run]) -> dict[Run, list[Run]]:
     """The runs that count, in their order, each with the runs of its seed that it stands for.
 
-    Those have the same results, or are unfinished attempts that it has overtaken.
+    A repeat has the same results, or is an unfinished attempt that was overtaken.
     """
     repeats: dict[Run, list[Run]] = {}
     furthest: dict[str, Run] = {}
@@ -272,7 +276,7 @@ def _with_repeats(runs: list[Run]) -> dict[Run, list[Run]]:
 
 
 def _sets_of_seeds(runs: list[Run]) -> list[list[Run]]:
-    """Part runs so that no set has a seed twice.
+    """Divide runs so that no set has a seed twice.
 
     Other results from the same settings and seed may come from edited code, which no record shows.
     """
@@ -289,7 +293,7 @@ def _sets_of_seeds(runs: list[Run]) -> list[list[Run]]:
 
 
 def _ranked(groups: list[Group], lowest_is_best: bool) -> list[Group]:
-    """At the last step that every unfinished run has reached."""
+    """Sort and rank the groups at the last step that every unfinished run has reached."""
     logged = [run for group in groups for run in group.runs if run.steps >= 0]
     start = max((run.logged["env_steps"][0] for run in logged), default=0)
     valued = {run for run in logged if run.finished or run.steps >= start}
@@ -308,7 +312,7 @@ def _ranked(groups: list[Group], lowest_is_best: bool) -> list[Group]:
 
 
 def _shortfall(group: Group, lowest_is_best: bool) -> tuple[float, float]:
-    """Less is better. How far a run overshot its goal is luck, so there the steps decide."""
+    """A sorting key, best first. Overshooting a goal is luck, so there the steps decide."""
     if not group.runs:
         return np.inf, np.inf
     scores = [
@@ -318,3 +322,81 @@ def _shortfall(group: Group, lowest_is_best: bool) -> tuple[float, float]:
     # Rounded, so that the means of equal goals are equal.
     score = float(f"{interquartile_mean(np.array(scores)):.12g}")
     return score if lowest_is_best else -score, float(np.median(group.compared("env_steps")))
+
+
+# Reading one metric out of `metrics.csv`
+
+
+class Logged(NamedTuple):
+    columns: list[str]
+    """The names of all the file's metrics."""
+    values: dict[str, np.ndarray]
+    """The `metric` wherever it is finite, and the `AXES` beside it, in the order of the steps."""
+    diverged: bool
+    """Whether the last value is not finite."""
+
+
+def read_metric(path: Path, metric: str, finished: bool) -> Logged:
+    reader = csv.reader(StringIO(read_text(path) if path.is_file() else ""), strict=True)
+    filled = (cells for cells in reader if any(map(str.strip, cells)))
+    try:
+        columns = [name.strip() for name in next(filled, [])]
+        rows = with_axes(_rows(filled, columns, metric, finished), AXES)
+        found = [[float(row[name]) for name in (metric, *AXES)] for row in rows if row[metric]]
+    except (ValueError, csv.Error) as error:
+        raise SetupError(
+            f"{path}, line {reader.line_num}, is not as training wrote it ({error!s:.100}). "
+            "Restore the file."
+        ) from error
+    table = np.array(found).reshape(-1, 3)
+    table = table[np.lexsort((table[:, 2], table[:, 1]))]
+    finite = np.isfinite(table).all(1)
+    table = table[finite]
+    # A later value at the same step replaces the earlier, as a score on fresh episodes does.
+    table = table[np.diff(table[:, 1], append=np.inf) > 0]
+    values = dict(zip(("metric", *AXES), table.T, strict=True))
+    return Logged(columns, values, diverged=not finite[-1:].all())
+
+
+def _rows(
+    lines: Iterator[list[str]], columns: list[str], metric: str, finished: bool
+) -> Iterator[dict[str, str]]:
+    for name in (*AXES, metric) if columns else ():
+        if columns.count(name) > 1 or (name in AXES and name not in columns):
+            raise ValueError(f"it needs one column {name}, among columns that commas separate")
+    places = {name: columns.index(name) for name in (*AXES, metric) if name in columns}
+    for cells in lines:
+        if len(cells) != len(columns):
+            # The last line of an unfinished run may be half written.
+            if len(cells) < len(columns) and not finished and next(lines, None) is None:
+                return
+            raise ValueError(f"a row has {len(cells)} cells, and the header {len(columns)}")
+        yield {metric: ""} | {name: cells[place].strip() for name, place in places.items()}
+
+
+# The interquartile mean of runs' scores, and its interval (Agarwal et al., arXiv:2108.13264)
+
+
+def interquartile_mean(scores: np.ndarray) -> np.ndarray:
+    """The mean over the last axis without its lowest and highest quarter, each rounded down."""
+    return _middle(np.sort(scores)).mean(-1)
+
+
+def bootstrap_interval(scores: np.ndarray) -> np.ndarray:
+    """[2, ...]: the interquartile mean's 95% bootstrap interval, or NaN for one run."""
+    runs = scores.shape[-1]
+    if runs == 1:
+        return np.full((2, *scores.shape[:-1]), np.nan)
+    # A resample of ranks is one set of weights for all the points of a curve, so no array has to
+    # hold points x resamples x runs.
+    ordered, random, means = np.sort(scores), np.random.default_rng(0), []
+    for _ in range(_BATCHES):
+        ranks = _middle(np.sort(random.integers(runs, size=(_RESAMPLES_IN_A_BATCH, runs))))
+        counts = np.stack([np.bincount(row, minlength=runs) for row in ranks], 1)
+        means.append(ordered @ counts / ranks.shape[1])
+    return np.percentile(np.concatenate(means, -1), [2.5, 97.5], axis=-1)
+
+
+def _middle(ordered: np.ndarray) -> np.ndarray:
+    runs = ordered.shape[-1]
+    return ordered[..., runs // 4 : runs - runs // 4]

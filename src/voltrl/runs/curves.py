@@ -4,8 +4,7 @@ import textwrap
 from collections.abc import Sequence
 from io import BytesIO
 
-from voltrl.runs.comparing import Group
-from voltrl.runs.logged import AXES
+from voltrl.runs.comparing import AXES, Group
 from voltrl.utils.errors import missing_extra
 from voltrl.utils.imports import untagged
 
@@ -17,7 +16,7 @@ try:
 except ModuleNotFoundError as error:
     raise missing_extra("Plotting", "plots") from error
 
-# Okabe and Ito's, which the colour-blind can tell apart.
+# Okabe and Ito's colours, which the colour-blind can tell apart.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _DASHES = ("-", "--", ":")
 MOST_CURVES = 12
@@ -43,7 +42,7 @@ _NAMES = {
 
 
 def draw(groups: Sequence[Group], metric: str, log_steps: bool = False) -> dict[str, bytes]:
-    """By their suffixes. Each environment has a row, with its first `MOST_CURVES` groups."""
+    """The figure's files by suffix. Each environment has a row, of up to `MOST_CURVES` groups."""
     groups = [group for group in groups if group.runs]
     environments = list(dict.fromkeys(group.environment for group in groups))
     rows = [[g for g in groups if g.environment == name][:MOST_CURVES] for name in environments]
@@ -74,12 +73,12 @@ def figure_of(rows: Sequence[tuple[str, Sequence[Group]]]) -> Figure:
 
 
 def printable(text: str) -> str:
-    """Without control characters, which a font lacks and a terminal would obey."""
+    """The text without control characters, which a font lacks and a terminal would obey."""
     return "".join(each if each.isprintable() else "?" for each in text)
 
 
 def _drawable(text: str) -> str:
-    """With the code of each character that the fonts lack, since empty boxes all look alike."""
+    """The text with an escape code for each character that the fonts lack."""
     fonts = [get_font(findfont(FontProperties(family=[each]))) for each in rcParams["font.family"]]
     return "".join(
         each if any(font.get_char_index(ord(each)) for font in fonts) else ascii(each)[1:-1]

@@ -19,7 +19,7 @@ def replacing(path: Path, binary: bool = False) -> Iterator[IO[Any]]:
     """Write to a sibling file, which takes the place of `path` once it is whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.partial")
-    # One that was left behind may be a link, and writing through it would spoil another file.
+    # An old draft may be a link, and writing through it would spoil another file.
     draft.unlink(missing_ok=True)
     try:
         with draft.open("xb") if binary else draft.open("x", encoding="utf-8", newline="") as file:
@@ -27,7 +27,7 @@ def replacing(path: Path, binary: bool = False) -> Iterator[IO[Any]]:
             file.flush()
             os.fsync(file.fileno())
         once_free(draft.replace, path)
-        # Or a power cut could undo this, and not the deletion of what it has made needless.
+        # Unless the folder is synced, a power cut could undo the rename but not a later deletion.
         # Windows cannot open a folder.
         if hasattr(os, "O_DIRECTORY"):
             folder = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
@@ -38,7 +38,7 @@ def replacing(path: Path, binary: bool = False) -> Iterator[IO[Any]]:
 
 
 def once_free(move: Callable[[Path], Path], target: Path) -> Path:
-    """Windows moves nothing that is open, as it may be in `voltrl eval` or a virus scanner."""
+    """Retry a move for as long as Windows refuses it because a reader has the file open."""
     deadline = time.monotonic() + _SECONDS_FOR_READERS
     while True:
         try:
@@ -50,7 +50,7 @@ def once_free(move: Callable[[Path], Path], target: Path) -> Path:
 
 
 def write_output(path: Path, content: bytes) -> None:
-    """For a command whose `--output` chose the place."""
+    """Write a command's output file. An error points to `--output`."""
     try:
         with replacing(path.expanduser(), binary=True) as file:
             file.write(content)

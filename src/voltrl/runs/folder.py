@@ -3,9 +3,8 @@
 import json
 import re
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import asdict, fields
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, fields
 from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
@@ -13,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
 
 from voltrl.evaluation.metrics import without_nan
 from voltrl.migrations import current_format
@@ -29,33 +27,33 @@ from voltrl.utils.imports import untagged
 _LIBRARIES = ("voltrl", "torch", "torchrl", "tensordict", "lightning", "gymnasium")
 
 
+@dataclass
 class RunFolder:
-    """Where a run lives.
+    """A run's folder, and the records in it: `config.yaml`, `defaults.json` and `summary.json`."""
 
-    Args:
-        path: the folder.
-        config: the command's settings, for `config.yaml`.
-        defaults: those that the run began with, for `defaults.json`.
-    """
-
-    def __init__(self, path: Path, config: dict[str, Any], defaults: Defaults) -> None:
-        self.path, self.config, self._defaults = path, config, defaults
-        self.keeps_defaults = False
-        """Whether to leave `defaults.json` alone, as a command must that knows no tuned ones."""
-        self.slurm_job: dict[str, Any] | None = None
-        self.summary: dict[str, Any] = {}
-        """As it was when it was opened; empty for a new run."""
-        self.settings_before: Flat = {}
-        self.origins: dict[str, str] = {}
-        """What shapes the run and is in no setting; see `runs.origins`."""
-        self.run_id = uuid.uuid4().hex[:12]
+    path: Path
+    config: dict[str, Any]
+    """The command's settings, for `config.yaml`."""
+    defaults: Defaults
+    """The defaults that the run began with, for `defaults.json`."""
+    keeps_defaults: bool
+    """Whether to leave `defaults.json` as it is, because the command knows no tuned values."""
+    slurm_job: dict[str, Any] | None
+    """What a requeued job recognises the folder by."""
+    summary: dict[str, Any] = field(default_factory=dict)
+    """The summary as `open` found it. It is empty for a new run."""
+    settings_before: Flat = field(default_factory=dict)
+    """The settings of the command that last trained here."""
+    origins: dict[str, str] = field(default_factory=dict)
+    """What shapes the run and is in no setting; see `runs.origins`."""
+    run_id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
 
     @property
     def last_checkpoint(self) -> Path:
         return self.path / LAST_CHECKPOINT
 
     def open(self) -> None:
-        """Read what it holds. Refuse another run's work, or anyone else's files."""
+        """Read the folder's records. Refuse another run's work, or anyone else's files."""
         self.summary = read_run(self.path).summary
         self.run_id = self.summary.get("run_id", self.run_id)
         if not self.summary:
@@ -67,11 +65,9 @@ class RunFolder:
                 )
         if not holds_work(self.path):
             return
-        self.settings_before, self.origins = (
-            stored_settings(self.path),
-            self.summary.get("origins", {}),
-        )
-        if changed := forbidden_changes(self.settings_before, self.config, self._defaults):
+        self.settings_before = stored_settings(self.path)
+        self.origins = self.summary.get("origins", {})
+        if changed := forbidden_changes(self.settings_before, self.config, self.defaults):
             raise SetupError(
                 f"{self.path} holds a run with other settings: {', '.join(changed[:5])}.\n"
                 "Choose another run_dir, or go back to those settings to continue it."
@@ -79,7 +75,7 @@ class RunFolder:
 
     def changed_settings(self) -> list[str]:
         """The keys whose values differ from those of the command before."""
-        return [*changes(self.settings_before, flatten(self.config), self._defaults.plain)]
+        return [*changes(self.settings_before, flatten(self.config), self.defaults.plain)]
 
     def add_contents(self, digests: dict[str, str]) -> None:
         """Record the digests of the run's input files. Refuse one that differs from before."""
@@ -91,9 +87,9 @@ class RunFolder:
                 )
 
     def add_origins(self, now: dict[str, str], callbacks: str) -> None:
-        """Record these. A run that goes on with others records both, unless it was finished.
+        """Record the run's origins. If one has changed, record both, or refuse a finished run.
 
-        `callbacks` is the key of those that may be added or dropped, and change their arguments.
+        `callbacks` is the callbacks' key. Those may always change, and only their names count.
         """
         if not holds_work(self.path):
             self.origins |= now
@@ -121,10 +117,10 @@ class RunFolder:
     def write_config(self) -> None:
         if not self.keeps_defaults:
             with replacing(self.path / DEFAULTS_FILE) as file:
-                record = {"format": current_format("run"), **asdict(self._defaults)}
+                record = {"format": current_format("run"), **asdict(self.defaults)}
                 json.dump(record, file, indent=2)
         with replacing(self.path / "config.yaml") as file:
-            yaml.safe_dump(self.config, file, sort_keys=False)
+            yaml.dump(self.config, file, yaml.CSafeDumper, sort_keys=False)
 
     def write_summary(self, status: str, **metrics: Any) -> None:
         summary = {
@@ -147,13 +143,13 @@ class RunFolder:
         return datetime.fromtimestamp((self.path / "summary.json").stat().st_mtime).astimezone()
 
     def remove_drafts(self) -> None:
-        """Those that a killed command left."""
+        """Delete the half-written checkpoints that a killed command left."""
         for draft in self.last_checkpoint.parent.glob(".*.partial"):
             draft.unlink()
 
 
 def _names_in(description: str) -> list[str]:
-    """Without the arguments, which an object may change by itself as it runs."""
+    """The classes in a description, without arguments, which an object may change as it runs."""
     return re.findall(r"(\w+)\(", description)
 
 
@@ -167,14 +163,14 @@ def forbidden_changes(stored: Flat, config: dict[str, Any], defaults: Defaults) 
 
 
 def holds_work(path: Path) -> bool:
-    """If not, as after a failure at the very start, the folder is free for other settings."""
+    """Whether the folder has results or checkpoints. If not, it is free for other settings."""
     return (path / "summary.json").is_file() and (
         _has_results(path) or any((path / LAST_CHECKPOINT.parent).glob("*.ckpt"))
     )
 
 
 def stored_settings(path: Path) -> Flat:
-    """Of a folder that holds work."""
+    """The settings of a folder that holds work."""
     if settings := flatten(read_run(path).config):
         return settings
     raise SetupError(
@@ -194,7 +190,7 @@ def recorded_defaults(path: Path) -> Defaults | None:
 
 
 def changes(old: Flat, new: Flat, defaults: Flat) -> dict[str, tuple[Any, Any]]:
-    """Each differing setting's two values. One that only a later voltrl has was at its default."""
+    """The old and new value of each setting that differs. One that `old` lacks had its default."""
 
     def value(settings: Flat, key: str) -> Any:
         # An argument that is not passed has its own default, which need not be None.
@@ -214,42 +210,6 @@ def library_versions() -> dict[str, str]:
         with suppress(PackageNotFoundError):
             found[name] = version(name)
     return found
-
-
-@contextmanager
-def claiming(path: Path) -> Iterator[None]:
-    """Keep other commands out of a run folder. The system ends the claim if this one is killed."""
-    lock = FileLock(path / ".lock")
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise SetupError(
-            f"Another command is training in {path}. Stop it, or give another run_dir."
-        ) from None
-    except OSError as error:
-        raise SetupError(
-            f"Cannot write to {path}: {error.strerror}. Choose another run_dir."
-        ) from error
-    try:
-        yield
-    finally:
-        if [entry.name for entry in path.iterdir()] == [".lock"]:
-            # Windows deletes no open file, and there releasing the lock does it.
-            with suppress(OSError):
-                Path(lock.lock_file).unlink()
-        lock.release()
-
-
-@contextmanager
-def leaving_no_empty_folders(path: Path, made: bool) -> Iterator[None]:
-    """For a command that is refused. `made` is whether the folder was made for it already."""
-    new = [folder for folder in (path, *path.parents) if not folder.exists()]
-    try:
-        yield
-    finally:
-        with suppress(OSError):
-            for folder in (path, path.parent) if made else new:
-                folder.rmdir()
 
 
 def _has_results(path: Path) -> bool:

@@ -19,7 +19,7 @@ from voltrl.data.env import EnvDataModule
 from voltrl.learning.algorithm import Algorithm
 from voltrl.objectives.ranks import gather
 from voltrl.runs.checkpoints import GRACE_SECONDS, LatestCheckpoint, saves_soon
-from voltrl.settings.run import POSIX_SIGNALS, STOP_SIGNALS
+from voltrl.utils.signals import POSIX_SIGNALS, STOP_SIGNALS
 
 # Launchers pass on a signal that this process got too, so a prompt repeat is only an echo.
 _ECHO_SECONDS = 1.0
@@ -27,7 +27,7 @@ _END = 0
 
 
 class SignalWatch:
-    """Notes the first stop signal. Unless the watch is over within the grace, it ends the process.
+    """Notes the first stop signal, and ends the process if the run has not stopped in time.
 
     It listens in a thread, since Python's handlers wait for as long as a collective does.
     While `saving` is held, only a second Ctrl-C ends the process.
@@ -45,11 +45,11 @@ class SignalWatch:
     def watching(
         self, on_signal: Callable[[int], None], before_exit: Callable[[], None]
     ) -> Iterator[None]:
-        """`on_signal` hears of the first one. `before_exit` runs if the process has to be ended."""
+        """Call `on_signal` for the first signal, and `before_exit` before ending the process."""
         if current_thread() is not main_thread():
             yield
             return
-        # Not a pipe, which Windows cannot select on.
+        # Windows can select on a socket, but not on a pipe.
         self._reading, writing = socket.socketpair()
         writing.setblocking(False)
         handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
@@ -93,7 +93,7 @@ class SignalWatch:
         if self.received == signal.SIGINT and not self._owns_process:
             self._given_up = True
             before_exit()
-            # A real signal, since only that breaks off a call that is waiting.
+            # Only a real signal breaks off a system call that is waiting.
             if POSIX_SIGNALS:
                 signal.pthread_kill(main_thread().ident or 0, signal.SIGINT)
             else:
@@ -137,11 +137,11 @@ class SaveOnSignal(Callback):
         return self._watch.received
 
     def watching(self, trainer: Trainer, data: EnvDataModule) -> AbstractContextManager[None]:
-        """To go around `fit`, whose start and whose teardown can be as slow as any update."""
-        return self._watch.watching(partial(_spread, trainer, data), partial(_kill_ranks, trainer))
+        """A context for all of `fit`, whose start and teardown can be as slow as an update."""
+        return self._watch.watching(partial(_pass_on, trainer, data), partial(_kill_ranks, trainer))
 
     def on_train_start(self, trainer: Trainer, algorithm: Algorithm) -> None:
-        # Lightning has put in a handler of its own since.
+        # Lightning has just installed a SIGTERM handler of its own.
         self._watch.take_handlers()
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
@@ -166,7 +166,7 @@ class SaveOnSignal(Callback):
             raise Stopped(0 if launched and trainer.local_rank else 128 + self.received)
 
 
-def _spread(trainer: Trainer, data: EnvDataModule, number: int) -> None:
+def _pass_on(trainer: Trainer, data: EnvDataModule, number: int) -> None:
     if trainer.world_size == 1:
         # Several ranks can only save together, so there a rank that gave up would gain nothing.
         data.stop_requested.set()

@@ -68,7 +68,7 @@ def starting_weights(init_from: str | None) -> dict[str, str]:
 
 
 def describe(value: Any, depth: int = 0) -> str:
-    """As the call that made it, such as `Curriculum(levels=[1, 2])`, as far as it shows that."""
+    """Describe an object as the call that made it, such as `Curriculum(levels=[1, 2])`."""
     inner = partial(describe, depth=depth + 1)
     if isinstance(value, str | int | float | np.generic | None) and not isinstance(value, Enum):
         return repr(value.item() if isinstance(value, np.generic) else value)
@@ -98,7 +98,7 @@ def describe(value: Any, depth: int = 0) -> str:
 
 
 def _function(function: FunctionType, depth: int) -> str:
-    """With the plain data that it takes from outside, and for a lambda, its own constants."""
+    """A function's name, the plain data that it closes over, and a lambda's own constants."""
     outside = {}
     # A variable that is yet to be assigned has no value to read.
     with suppress(ValueError):
@@ -150,7 +150,7 @@ def _digest(arrays: Iterable[Any]) -> str:
 
 
 def _may_act(callback: Callback) -> bool:
-    """Lightning's bars, monitors, summaries and checkpoints only watch."""
+    """Whether it may change what is learned. Lightning's bars, monitors and checkpoints do not."""
     cls = type(callback)
     monitors = cls.__module__.startswith("lightning.") and cls.__name__.endswith(_WATCHERS)
     return not (monitors or isinstance(callback, ProgressBar | Checkpoint))

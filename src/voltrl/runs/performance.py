@@ -13,12 +13,12 @@ from voltrl.learning.algorithm import Algorithm
 from voltrl.learning.progress_bar import PARTS
 from voltrl.utils.machine import reuse_freed_memory
 
-# Past this, a minibatch is too little work per thread.
+# With more threads than this, a minibatch is too little work per thread.
 _MOST_THREADS = 8
 
 
 class PerfMonitor(Callback):
-    """Logs a row of the first rank's metrics at the end of each epoch."""
+    """Logs the first rank's time and memory at the end of each epoch."""
 
     def __init__(self) -> None:
         self._seconds: dict[str, float] = defaultdict(float)

@@ -1,14 +1,16 @@
-"""Which folder a command trains in, when the user has named none."""
+"""Choosing the folder that a command trains in, and keeping other commands out of it."""
 
 import json
 import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from filelock import FileLock, Timeout
 
 from voltrl.runs.stored import read_run
 from voltrl.settings import SetupError
@@ -17,13 +19,13 @@ HOME = Path("lightning_logs")
 _FOLDERS_VARIABLE = "VOLTRL_RUN_FOLDERS"
 
 _folders: list[str] = []
-"""Those of this process's runs so far, one for each call of `train`."""
+"""The folders of this process's runs so far, one for each call of `train`."""
 
 
 class Place(NamedTuple):
     path: Path
     found_again: bool
-    """The program is being run once more, as a further rank or in a requeued job."""
+    """Whether the program is being run once more, as a further rank or in a requeued job."""
     slurm_job: dict[str, Any] | None
     """What a requeued job recognises its run by."""
 
@@ -44,7 +46,7 @@ def place_run(config: dict[str, Any], rank: int, has_settings: Callable[[Path], 
 
 
 def tell_launched_ranks() -> None:
-    """Lightning starts the other ranks by running the program again, with these variables."""
+    """Pass the folders on to the ranks that Lightning starts by running the program again."""
     os.environ[_FOLDERS_VARIABLE] = json.dumps(_folders)
 
 
@@ -74,7 +76,7 @@ def _versions(home: Path) -> list[int]:
 
 
 def _new_version(home: Path) -> Path:
-    """Making the folder is what claims its number, so commands may start at the same moment."""
+    """Make the next numbered folder. Making it claims the number, so commands may race."""
     numbers = count(max(_versions(home), default=-1) + 1)
     while True:
         try:
@@ -88,3 +90,39 @@ def _new_version(home: Path) -> Path:
                 f"Cannot write to {home}: {error.strerror}. Give a run_dir, or another name."
             ) from error
         return folder
+
+
+@contextmanager
+def claiming(path: Path) -> Iterator[None]:
+    """Keep other commands out of a run folder. The system ends the claim if this one is killed."""
+    lock = FileLock(path / ".lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise SetupError(
+            f"Another command is training in {path}. Stop it, or give another run_dir."
+        ) from None
+    except OSError as error:
+        raise SetupError(
+            f"Cannot write to {path}: {error.strerror}. Choose another run_dir."
+        ) from error
+    try:
+        yield
+    finally:
+        if [entry.name for entry in path.iterdir()] == [".lock"]:
+            # Windows deletes no open file, and there releasing the lock does it.
+            with suppress(OSError):
+                Path(lock.lock_file).unlink()
+        lock.release()
+
+
+@contextmanager
+def leaving_no_empty_folders(path: Path, made: bool) -> Iterator[None]:
+    """Remove the folders that a refused command has made. `made`: the run's own exists already."""
+    new = [folder for folder in (path, *path.parents) if not folder.exists()]
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            for folder in (path, path.parent) if made else new:
+                folder.rmdir()

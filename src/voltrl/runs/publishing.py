@@ -27,7 +27,7 @@ from voltrl.utils.references import MODEL_FILE, registry_folder, versions_of
 
 
 class Publish(Callback):
-    """Adds a version at an interval and at the end."""
+    """Adds a version of the policy to the registry at an interval and at the end."""
 
     def __init__(self, settings: RegistrySettings, run: RunFolder) -> None:
         assert settings.name is not None
@@ -116,7 +116,7 @@ def drafting(model: Path) -> Iterator[Path]:
 
 
 def publish(draft: Path) -> Path:
-    """Make it the next version. No lock is needed: a rename cannot replace a folder with files."""
+    """Make a draft the next version. It needs no lock, as no rename replaces a full folder."""
     number = max(versions_of(draft.parent), default=0)
     while True:
         number += 1

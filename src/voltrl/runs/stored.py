@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from voltrl.utils.errors import SetupError
+from voltrl.utils.imports import entry_paths, untagged
 from voltrl.utils.reading import read_json, read_yaml, upgraded
 
 DEFAULTS_FILE = "defaults.json"
@@ -36,3 +37,13 @@ def read_record(path: Path) -> dict[str, Any]:
             f"init_from={path.parent}."
         )
     return record
+
+
+def require_no_wrappers(trained_on: dict[str, Any] | None, policy: str) -> None:
+    """Refuse to let a policy act without the wrappers that its stored environment had."""
+    if trained_on and (wrappers := trained_on["init_args"].get("wrappers")):
+        names = ", ".join(map(untagged, entry_paths("env.wrappers", wrappers)))
+        raise SetupError(
+            f"{policy} was trained behind the wrappers {names}, and this environment has none. "
+            "Give them as env.wrappers, or set that to [] if the environment needs none."
+        )

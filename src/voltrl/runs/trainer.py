@@ -49,7 +49,7 @@ def make_trainer(
         pays = large_policy and has_bfloat16("cuda" if on_gpu else "cpu")
         arguments["precision"] = "bf16-mixed" if pays else "32-true"
     own = listed(arguments["callbacks"])
-    # After the budget and before the saving, so that a checkpoint has what they have just done.
+    # The user's callbacks follow the budget and precede the saving, so a checkpoint has their work.
     arguments["callbacks"] = [PerfMonitor(), *callbacks[:1], *own, *callbacks[1:]]
     if arguments["enable_progress_bar"] is not False and not any(
         isinstance(x, ProgressBar) for x in own
@@ -67,7 +67,7 @@ def make_trainer(
 
 
 def expected_device(arguments: dict[str, Any]) -> torch.device:
-    """The one that this rank's Trainer will have. Lightning refuses those that do not exist."""
+    """The device that this rank's Trainer will have. Lightning refuses one that is absent."""
     kind, devices = _accelerator(arguments), arguments["devices"]
     backend = torch._C._get_privateuse1_backend_name()
     kind = {"gpu": "cuda", "cuda": "cuda", backend: backend}.get(kind if type(kind) is str else "")
@@ -102,7 +102,7 @@ def rank_of(arguments: dict[str, Any]) -> int:
 def _accelerator(arguments: dict[str, Any]) -> Any:
     if arguments["accelerator"] != "auto":
         return arguments["accelerator"]
-    # Not Apple's GPUs, which lack the float64 that the normalisers keep their sums in.
+    # Apple's GPUs are never chosen: they lack the float64 that the normalisers need.
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -124,6 +124,7 @@ def _set_process_variables(arguments: dict[str, Any]) -> None:
 
 
 def listed(given: Any) -> list[Any]:
+    """A Trainer argument that may be one object, several or none, as a list."""
     if given is None or isinstance(given, bool):
         return []
     return list(given) if isinstance(given, list | tuple) else [given]

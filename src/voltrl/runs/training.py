@@ -31,26 +31,38 @@ from voltrl.runs.building import Parts, build, completed, validated_config
 from voltrl.runs.checkpoints import BestCheckpoints, LatestCheckpoint
 from voltrl.runs.continuing import can_continue, defaults_in, kept_settings, numbered_players
 from voltrl.runs.failures import lack_of_space
-from voltrl.runs.folder import RunFolder, claiming, holds_work, leaving_no_empty_folders
+from voltrl.runs.folder import RunFolder, holds_work
 from voltrl.runs.interruption import SaveOnSignal, Stopped
 from voltrl.runs.keys import BUDGETS, put
-from voltrl.runs.loggers import Clips, MetricsFile, finishing_wandb, make_loggers
 from voltrl.runs.performance import LearnerThreads
-from voltrl.runs.placing import Place, place_run, tell_launched_ranks
+from voltrl.runs.placing import (
+    Place,
+    claiming,
+    leaving_no_empty_folders,
+    place_run,
+    tell_launched_ranks,
+)
 from voltrl.runs.publishing import Publish
 from voltrl.runs.received import require_harmless
-from voltrl.runs.records import RunSummary, device_name
+from voltrl.runs.records import (
+    Clips,
+    MetricsFile,
+    RunSummary,
+    device_name,
+    finishing_wandb,
+    make_loggers,
+)
 from voltrl.runs.resolver import Command
 from voltrl.runs.trainer import expected_device, listed, make_trainer, rank_of
 from voltrl.runs.warm_start import WarmStart, inherited_settings
 from voltrl.settings import EnvSettings, SetupError
-from voltrl.settings.algorithms import describe_new_budget
 from voltrl.utils.flat import Flat, flatten
 from voltrl.utils.imports import as_recorded, class_path, import_object
 from voltrl.utils.printing import wrapped
 from voltrl.utils.references import REGISTRY_VARIABLE
+from voltrl.utils.schedules import describe_new_budget
 from voltrl.utils.trust import lies_with
-from voltrl.utils.workarounds import lightning_rank
+from voltrl.utils.workarounds import lightning_rank, release_callbacks
 
 say = rank_zero_only(functools.partial(print, flush=True))
 
@@ -141,10 +153,8 @@ def _settle_in(place: Place, command: Command) -> tuple[Flat, RunFolder]:
     _announce("Tuned settings (tuned=none turns them off)", command.tuned_in(flatten(config)))
     _announce("From init_from it has", inherited)
     _announce("Defaults have changed since this run began. It keeps", kept)
-    folder = RunFolder(path, as_recorded(config), defaults)
-    folder.slurm_job = place.slurm_job
-    folder.keeps_defaults = holds_work(path) and not command.tuned_family
-    return config, folder
+    keeps_defaults = holds_work(path) and not command.tuned_family
+    return config, RunFolder(path, as_recorded(config), defaults, keeps_defaults, place.slurm_job)
 
 
 def _announce(heading: str, settings: Flat) -> None:
@@ -235,10 +245,7 @@ def _fit(training: Training, budget: Budget) -> None:
             error.add_note(sequel)
         raise
     finally:
-        # Lightning gives each callback the model's `log`, which keeps the replay buffers alive.
-        for callback in listed(trainer_arguments["callbacks"]):
-            for name in ("log", "log_dict"):
-                vars(callback).pop(name, None)
+        release_callbacks(listed(trainer_arguments["callbacks"]))
 
 
 def _require_same_task(folder: RunFolder, stored: EnvSpec, now: EnvSpec) -> None:

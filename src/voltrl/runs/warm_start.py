@@ -10,8 +10,8 @@ from voltrl.learning.fine_tuning import Pretrained
 from voltrl.policies.policy import Policy
 from voltrl.policies.stored import read_checkpoint
 from voltrl.runs.resolver import Command
+from voltrl.runs.stored import require_no_wrappers
 from voltrl.settings import EnvSettings, SetupError
-from voltrl.settings.envs import require_no_wrappers
 from voltrl.utils.flat import Flat, defaults_of, flatten
 from voltrl.utils.imports import given_object, import_class
 from voltrl.utils.trust import require_trust
@@ -37,7 +37,7 @@ def inherited_settings(command: Command) -> Flat:
     theirs = {f"policy.{k}": v for k, v in asdict(policy).items() if k != "encoder_kwargs"}
     theirs |= _space_settings(source, config["data"]["init_args"]["env"]["class_path"])
     theirs = {key: value for key, value in theirs.items() if key not in command.chosen}
-    # These go over an algorithm's preset too, which has only where a new policy starts.
+    # Fine-tuning's defaults beat the presets too, whose values are meant for a new policy.
     theirs |= {k: v for k, v in module.fine_tuning_defaults(source).items() if k not in command.own}
     return {key: value for key, value in theirs.items() if settings.get(key, value) != value}
 
@@ -56,7 +56,7 @@ class WarmStart(Callback):
 
 
 def _policy_in(init_from: str) -> Policy | None:
-    """That of a `Policy` or a `Run` which the program has passed."""
+    """The policy, if the program has passed a `Policy` or a `Run`, and None for a path."""
     given = given_object(init_from)
     policy = getattr(given, "policy", given)
     if isinstance(policy, Policy):
@@ -74,7 +74,7 @@ def _pretrained(init_from: str) -> Pretrained:
 
 
 def _space_settings(source: Pretrained, env_class: str) -> Flat:
-    """Those of the environment that decide what its network is shown, and may do."""
+    """The source's `env.` settings that decide what its network is shown and may do."""
     kind = import_class(env_class, EnvSettings)
     if not source.env or source.env["class_path"].rpartition(".")[2] != kind.__name__:
         return {}

@@ -1,63 +1,14 @@
 """The settings that algorithms share, and their schedules."""
 
 from dataclasses import dataclass, field, fields
-from itertools import pairwise
 from typing import Annotated, ClassVar, Literal
-
-import numpy as np
 
 from voltrl.settings.data import DataSettings, TransitionDataSettings
 from voltrl.settings.envs import EnvSettings
 from voltrl.settings.policy import OffPolicyNetworkSettings, PolicySettings
 from voltrl.settings.ranges import Fraction, NonNegative, Positive, PositiveInt, Range, Settings
-from voltrl.utils.errors import SetupError
-from voltrl.utils.imports import Entries, read_entries
-
-Schedule = Literal["constant", "linear", "auto"] | list[list[float]]
-"""`linear` falls from 1 to 0 at `total_steps`, and so does `auto` if there is such a limit. A list
-holds [env_steps, factor] points.
-"""
-
-
-def check_schedule(name: str, schedule: Schedule) -> None:
-    if schedule in ("constant", "linear", "auto"):
-        return
-    if (
-        isinstance(schedule, str)
-        or not schedule
-        or not all(len(point) == 2 and 0 <= point[1] < np.inf for point in schedule)
-        or any(earlier[0] >= later[0] for earlier, later in pairwise(schedule))
-    ):
-        raise SetupError(
-            f"{name}={schedule} is not a schedule. Use constant, linear, auto, or [env_steps, "
-            "factor] points with rising steps and no negative factor, as in [[0,1],[1000000,0.1]]."
-        )
-
-
-def schedule_factor(schedule: Schedule, env_steps: int, total_steps: int | None) -> float:
-    """The factor now: linear between points, and level before the first and after the last."""
-    if schedule == "constant" or (schedule == "auto" and total_steps is None):
-        return 1.0
-    if schedule == "linear" or schedule == "auto":
-        assert total_steps is not None
-        return max(0.0, 1 - env_steps / total_steps)
-    steps, factors = zip(*schedule, strict=True)
-    return float(np.interp(env_steps, steps, factors))
-
-
-def describe_new_budget(
-    schedules: dict[str, Schedule], env_steps: int, before: int | None, now: int | None
-) -> str:
-    """What a change of `total_steps` does to the schedules of a run that has come so far."""
-    linear = [name for name, schedule in schedules.items() if schedule in ("linear", "auto")]
-    effect = "No schedule depends on it"
-    if linear and before and now:
-        was, becomes = (schedule_factor("linear", env_steps, total) for total in (before, now))
-        effect = (
-            f"The factor of {' and '.join(linear)} goes from {was:.2g} to {becomes:.2g}, and "
-            "falls to 0 at the new end"
-        )
-    return f"total_steps={now} (it was {before}). {effect}."
+from voltrl.utils.imports import Entries, entry_paths
+from voltrl.utils.schedules import Schedule, check_schedule, schedule_factor as schedule_factor
 
 
 @dataclass
@@ -71,7 +22,7 @@ class AlgoSettings(Settings, prefix="algo."):
     data_settings: ClassVar[type[DataSettings]] = DataSettings
     """Lists that DataModule's arguments, which the command line takes at its top level."""
     policy_settings: ClassVar[type[PolicySettings]] = PolicySettings
-    """A subclass of those gives the networks other defaults."""
+    """The class of the `policy.` settings. A subclass gives the networks other defaults."""
     family: ClassVar[str]
     """The name under which tuned settings for this kind of algorithm are kept."""
 
@@ -114,7 +65,7 @@ class GradientSettings(AlgoSettings):
     """SOAP treats a layer's inputs as Adam does if they are more than this, and its outputs too."""
 
     def user_code(self) -> list[str]:
-        return [path for path, _ in read_entries("algo.extensions", self.extensions)]
+        return entry_paths("algo.extensions", self.extensions)
 
 
 @dataclass(kw_only=True)
@@ -134,9 +85,9 @@ class ActorCriticSettings(GradientSettings):
     normalize_advantages: bool = True
     """Standardise the advantages of each batch of experience."""
     advantages_per_agent: bool = False
-    """Standardise each agent's by themselves, for agents whose rewards differ much in size."""
+    """Standardise each agent's advantages separately, for rewards that differ much in size."""
     min_advantage_std: Positive = 1e-8
-    """Divide them by at least this, so that a batch in which nothing happened stays quiet."""
+    """Divide advantages by at least this, so that a batch without events is not magnified."""
     clip: Positive = 0.2
     """How far from 1 an action's probability ratio may move before there is no more to gain."""
     clip_schedule: Schedule = "constant"
@@ -180,7 +131,7 @@ class OffPolicySettings(GradientSettings):
     tau: Annotated[float, Range(above=0, at_most=1)] = 0.02
     """The share of the way that the target network moves to the trained one. 1 copies it."""
     target_every: PositiveInt = 1
-    """It does so after every so many updates."""
+    """Updates between two moves of the target network."""
     reward_clip: Positive | None = None
     """The learner sees rewards cut to this size. Reported returns stay raw."""
     normalize_rewards: bool = True
@@ -188,7 +139,7 @@ class OffPolicySettings(GradientSettings):
 
     @classmethod
     def env_defaults(cls, env: type[EnvSettings]) -> dict[str, int]:
-        # With more, the first episodes last through much of the learning, and poor habits settle.
+        # With more environments, the first episodes would last through much of the learning.
         changed = {"env.num_envs": 2} if env.num_envs == EnvSettings.num_envs else {}
         # An update is here a single gradient step.
         return changed | ({"env.pool_every": 2500} if hasattr(env, "pool_every") else {})

@@ -19,7 +19,7 @@ class RolloutSettings(Settings, prefix="rollout."):
 
 @dataclass
 class WorkerSettings(Settings, prefix="worker."):
-    """What a worker does, when it is replaced, and where Ray's run."""
+    """What a worker does, when it is replaced, and where Ray's workers run."""
 
     timeout: Annotated[float, Range(at_least=2)] = 300.0
     """A worker that keeps the learner waiting this many seconds for a rollout counts as hung."""
@@ -40,7 +40,7 @@ class ReplaySettings(Settings, prefix="replay."):
     sequence_length: PositiveInt = 16
     """The most decisions in a sequence. One also ends with its agent's episode."""
     capacity: PositiveInt = 2000
-    """When it is full, the oldest sequences go first."""
+    """The most sequences in the buffer. When it is full, the oldest go first."""
     warmup: int = 200
     """Learning starts once this many are stored."""
     batch_size: PositiveInt = 32
@@ -50,7 +50,7 @@ class ReplaySettings(Settings, prefix="replay."):
     alpha: Fraction = 0.8
     """A sequence is drawn in proportion to its priority to this power. 0 is uniform replay."""
     beta: Fraction = 1.0
-    """How fully the importance weights make up for that: not at all at 0, and wholly at 1."""
+    """How fully importance weights undo the priorities' bias: not at all at 0, and wholly at 1."""
     min_priority: Positive = 0.01
     """Added to each priority, which is a mean absolute advantage in the critic's units."""
     sync_every: PositiveInt = 5
@@ -68,7 +68,7 @@ class TransitionSettings(Settings, prefix="replay."):
     """The buffer of each group on each rank. Sizes are in transitions, one for each decision."""
 
     capacity: PositiveInt = 1_000_000
-    """When it is full, the oldest transitions go first. It takes its memory as it fills."""
+    """The most transitions in the buffer, which takes memory as it fills. The oldest go first."""
     warmup: int = 2500
     """Learning starts once this many are stored."""
     batch_size: PositiveInt = 128
@@ -78,7 +78,7 @@ class TransitionSettings(Settings, prefix="replay."):
     alpha: Fraction = 0.0
     """A transition is drawn in proportion to its priority to this power. 0 is uniform replay."""
     beta: Fraction = 1.0
-    """How fully the importance weights make up for that: not at all at 0, and wholly at 1."""
+    """How fully importance weights undo the priorities' bias: not at all at 0, and wholly at 1."""
     min_priority: Positive = 1e-3
     """Added to each priority, which is an absolute TD error in the critic's units."""
     recency: Annotated[float, Range(at_least=0, at_most=4)] = 0.0

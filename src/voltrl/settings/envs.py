@@ -1,20 +1,16 @@
 """Settings of each kind of environment."""
 
-from dataclasses import KW_ONLY, dataclass, field, fields, replace
-from types import ModuleType
-from typing import Annotated, Any, ClassVar, Literal, Self
-
-import numpy as np
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Annotated, ClassVar, Literal, Self
 
 from voltrl.settings.ranges import Fraction, NonNegativeInt, PositiveInt, Range, Settings
 from voltrl.utils.errors import SetupError
-from voltrl.utils.imports import Entries, class_path, find_object, read_entries, untagged
+from voltrl.utils.imports import Entries, entry_paths
+from voltrl.utils.objects import settings_to_plain as settings_to_plain
+from voltrl.utils.trust import unless_an_environment
 
 # Given `dict[str, Any]`, jsonargparse would read "007" as 7 and build any class that a value names.
 Arguments = dict
-
-_SCALARS = (str, int, float, bool, type(None))
-_ENV_CLASSES = {("gymnasium", "Env"), ("pettingzoo", "ParallelEnv"), ("pettingzoo", "AECEnv")}
 
 
 @dataclass
@@ -26,7 +22,7 @@ class EnvSettings(Settings, prefix="env."):
     family: ClassVar[str] = "own"
     """The name under which tuned settings for this kind of environment are kept."""
     example_id: ClassVar[str] = ""
-    """If it needs an `id`, one to suggest."""
+    """An `id` to suggest, for a kind of environment that needs one."""
     extra: ClassVar[str | None] = None
     """The extra of voltrl that installs the libraries which the adapter imports."""
     scripts: ClassVar[tuple[str, ...]] = ()
@@ -34,9 +30,9 @@ class EnvSettings(Settings, prefix="env."):
     `name:FILE.suffix`, and is asked for with the file's path in that place.
     """
     closing_commands: ClassVar[tuple[tuple[str, ...], ...]] = ()
-    """voltrl commands that the command line runs on the folder of a run that has just finished."""
+    """The voltrl commands that are run on the folder of a run that has just finished."""
     space_settings: ClassVar[tuple[str, ...]] = ()
-    """Those that change what a network is shown or may do, which its weights then depend on."""
+    """The settings that change what a network is shown or may do, and so belong to its weights."""
 
     id: str = ""
     """The environment's name in its library."""
@@ -54,7 +50,7 @@ class EnvSettings(Settings, prefix="env."):
     max_items: PositiveInt = 128
     """The most items that a Sequence in an observation may have."""
     single_instance: bool = False
-    """A process may have only one, which training and evaluation then take turns in."""
+    """A process may have only one instance, in which training and evaluation take turns."""
     device: Literal["auto", "cpu", "learner"] = "auto"
     """Where a batched simulator of tensors runs. `auto` leaves that to the simulator."""
 
@@ -103,7 +99,7 @@ class GymSettings(EnvSettings):
     kwargs: Arguments = field(default_factory=dict)
     """Arguments for `gymnasium.make`."""
     wrappers: Entries = field(default_factory=list)
-    """Innermost first. Each is an import path, or {path: IMPORT_PATH, ARGUMENT: VALUE, ...}."""
+    """Wrappers, innermost first. Each is an import path, or {path: PATH, ARGUMENT: VALUE, ...}."""
     critic_only: list[str] = field(default_factory=list)
     """Keys of a Dict observation that the critic sees and the actor does not."""
     obey_observed_mask: bool = True
@@ -111,7 +107,7 @@ class GymSettings(EnvSettings):
 
     def user_code(self) -> list[str]:
         maker = unless_an_environment(self.id) if self.id_module() else []
-        return [*maker, *wrapper_paths(self.wrappers)]
+        return [*maker, *entry_paths("env.wrappers", self.wrappers)]
 
     def id_module(self) -> str | None:
         return self.id.partition(":")[0] if ":" in self.id else None
@@ -144,7 +140,7 @@ class AtariSettings(EnvSettings):
     crop_top: Annotated[int, Range(at_least=0, at_most=100)] = 0
     """Lines of the screen's 210 that frames leave out at the top, where most games show a score."""
     crop_bottom: Annotated[int, Range(at_least=0, at_most=100)] = 0
-    """Likewise at the bottom."""
+    """Lines that frames leave out at the bottom."""
     noop_max: NonNegativeInt = 30
     """An episode starts after a random number of idle frames, up to this many."""
     sticky_actions: Fraction = 0.0
@@ -156,7 +152,7 @@ class AtariSettings(EnvSettings):
     terminal_on_life_loss: bool = False
     """Let the learner treat a lost life as an ending. Returns still cover the whole game."""
     terminal_on_reward: bool = False
-    """Likewise each point, for games such as Pong in which every rally starts afresh."""
+    """Let the learner treat each point as an ending, as in Pong, where rallies start afresh."""
 
 
 @dataclass(kw_only=True)
@@ -217,7 +213,7 @@ class VmasSettings(EnvSettings):
     max_episode_steps: int | None = 100
     """Truncate episodes after this many steps. VMAS has no limit of its own."""
     continuous_actions: bool = True
-    """Otherwise each agent chooses among a few fixed forces."""
+    """Let agents choose any force. Otherwise each chooses among a few fixed ones."""
     kwargs: Arguments = field(default_factory=dict)
     """Arguments for the scenario."""
 
@@ -245,66 +241,9 @@ class TorchRLSettings(EnvSettings):
     example_id = "my_module:MyEnv"
 
     kwargs: Arguments = field(default_factory=dict)
-    """Arguments for making it."""
+    """Arguments for the class or function that makes the environment."""
     wrappers: Entries = field(default_factory=list)
     """TorchRL's transforms, written as Gymnasium's wrappers are."""
 
     def user_code(self) -> list[str]:
-        return [self.id, *wrapper_paths(self.wrappers)]
-
-
-def wrapper_paths(given: Entries) -> list[str]:
-    return [path for path, _ in read_entries("env.wrappers", given)]
-
-
-def require_no_wrappers(trained_on: dict[str, Any] | None, policy: str) -> None:
-    """For a policy that is about to act without wrappers, and is not said to do so on purpose."""
-    if trained_on and (wrappers := trained_on["init_args"].get("wrappers")):
-        names = ", ".join(map(untagged, wrapper_paths(wrappers)))
-        raise SetupError(
-            f"{policy} was trained behind the wrappers {names}, and this environment has none. "
-            "Give them as env.wrappers, or set that to [] if the environment needs none."
-        )
-
-
-def unless_an_environment(env_id: str) -> list[str]:
-    """The id, if it names something else that would be called with a stored run's arguments.
-
-    This imports its module, as making the environment would.
-    """
-    if "__main__" in env_id:
-        # Importing a package's program would run it.
-        return [env_id]
-    if (found := find_object(env_id)) is None:
-        return []
-    if isinstance(found, ModuleType):
-        harmless = hasattr(found, "parallel_env") or hasattr(found, "raw_env")
-    else:
-        bases = ((c.__module__.split(".")[0], c.__name__) for c in getattr(found, "__mro__", ()))
-        harmless = not _ENV_CLASSES.isdisjoint(bases)
-    return [] if harmless else [env_id]
-
-
-def settings_to_plain(settings: Any, section: str) -> dict[str, Any]:
-    """An environment's or an algorithm's settings, as a checkpoint stores them.
-
-    Arguments that are not plain data would make the whole file unsafe to load. They are stored
-    as null, and named under `lost`.
-    """
-    values = {setting.name: getattr(settings, setting.name) for setting in fields(settings)}
-    lost: list[str] = []
-
-    def plain(value: Any, name: str) -> Any:
-        if isinstance(value, np.generic):
-            value = value.item()
-        if type(value) is dict and all(type(key) in _SCALARS for key in value):
-            return {key: plain(entry, f"{name}.{key}") for key, entry in value.items()}
-        if type(value) in (list, tuple):
-            return type(value)(plain(entry, name) for entry in value)
-        if type(value) in _SCALARS:
-            return value
-        lost.append(name)
-        return None
-
-    path = class_path(type(settings))
-    return {"class_path": path, "init_args": plain(values, section), "lost": lost}
+        return [self.id, *entry_paths("env.wrappers", self.wrappers)]

@@ -1,29 +1,25 @@
 """Settings of the environments that can have opponents."""
 
-import re
 from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-from voltrl.settings.envs import Arguments, EnvSettings, unless_an_environment, wrapper_paths
+from voltrl.settings.envs import Arguments, EnvSettings
 from voltrl.settings.ranges import PositiveInt
-from voltrl.utils.errors import SetupError, suggest
-from voltrl.utils.imports import Entries, is_object
-from voltrl.utils.reading import file_digest
-from voltrl.utils.references import absolute, locate
-
-SELVES = ("self", "pool", "init_from")
-"""The opponents that are the learner's own policy, now or earlier."""
-
-
-class PinnedPlayer(str):
-    """The name of a stored policy, with what its file held. It is sent along to workers."""
-
-    checkpoint: dict[str, Any]
-    digest: str
+from voltrl.utils.errors import SetupError
+from voltrl.utils.imports import Entries, entry_paths
+from voltrl.utils.players import (
+    SELVES,
+    PinnedPlayer as PinnedPlayer,
+    checked_player,
+    digest_of as digest_of,
+    fingerprints_of,
+    is_function,
+    is_stored as is_stored,
+)
+from voltrl.utils.trust import unless_an_environment
 
 
 @dataclass(kw_only=True)
@@ -41,11 +37,11 @@ class GameSettings(EnvSettings):
     pool_size: PositiveInt = 8
     """The pool holds this many of the latest selves that joined it."""
     pool_every: PositiveInt = 50
-    """Updates between two that join."""
+    """Updates between one self joining the pool and the next."""
     rival: str | None = "auto"
     """The opponent whom evaluation plays for its score. `auto` is the game's; null, self-play."""
     other_rivals: list[str] = field(default_factory=list)
-    """The other opponents that it plays."""
+    """Further opponents that evaluation plays."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -83,50 +79,6 @@ class GameSettings(EnvSettings):
         return changed
 
 
-def fingerprints_of(players: dict[str, list[str]]) -> dict[str, str]:
-    """The digests of the stored policies that each setting names."""
-    found = {key: [digest_of(x) for x in names if is_stored(x)] for key, names in players.items()}
-    return {key: "+".join(digests) for key, digests in found.items() if digests}
-
-
-def digest_of(player: str) -> str:
-    if isinstance(player, PinnedPlayer):
-        return player.digest
-    path = Path(player)
-    return file_digest(path / "checkpoints" / "last.ckpt" if path.is_dir() else path)
-
-
-def is_stored(player: str) -> bool:
-    """Whether a name that `checked_player` has given is that of a stored policy."""
-    return Path(player).is_absolute()
-
-
-def checked_player(key: str, name: str, *special: str, scripts: tuple[str, ...]) -> str:
-    """The name of an opponent or a teacher under a setting, as a checkpoint is to store it."""
-    if isinstance(name, PinnedPlayer):
-        return name
-    known = ("random", *special, *scripts)
-    script, _, file = name.partition(":")
-    if f"{script}:FILE{Path(file).suffix.lower()}" in scripts:
-        return f"{script}:{absolute(file)}"
-    if name in known or is_function(name):
-        return name
-    for form in scripts:
-        if form.endswith(f":FILE{Path(name).suffix.lower()}"):
-            raise SetupError(f"{key}: {name} is no checkpoint. Name such a file as {form}.")
-    path = locate(name)
-    if not path.exists():
-        raise SetupError(
-            f"{key}: {name} is not a run folder, a checkpoint or a module:function. "
-            + suggest(name, known)
-        )
-    return str(path.absolute())
-
-
-def is_function(name: str) -> bool:
-    return is_object(name) or re.fullmatch(r"[\w.]+:[\w.]+", name) is not None
-
-
 @dataclass(kw_only=True)
 class PettingZooSettings(GameSettings):
     """Any PettingZoo environment, parallel or turn-based, named by env.id.
@@ -140,14 +92,14 @@ class PettingZooSettings(GameSettings):
     example_id = "mpe2.simple_spread_v3"
 
     kwargs: Arguments = field(default_factory=dict)
-    """Arguments for making it."""
+    """Arguments for the class or function that makes the environment."""
     wrappers: Entries = field(default_factory=list)
-    """Innermost first. Each is an import path, or {path: IMPORT_PATH, ARGUMENT: VALUE, ...}."""
+    """Wrappers, innermost first. Each is an import path, or {path: PATH, ARGUMENT: VALUE, ...}."""
     use_state: bool = True
     """Show a central critic `state()`, if there is one, instead of all the observations."""
 
     def user_code(self) -> list[str]:
-        own = [*unless_an_environment(self.id), *wrapper_paths(self.wrappers)]
+        own = [*unless_an_environment(self.id), *entry_paths("env.wrappers", self.wrappers)]
         return [*super().user_code(), *own]
 
     def id_module(self) -> str:

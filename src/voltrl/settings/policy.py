@@ -21,7 +21,7 @@ class PolicySettings(Settings, prefix="policy."):
     else an MLP, for each entry of a dict observation.
     """
     encoder_kwargs: Arguments = field(default_factory=dict)
-    """Arguments for your own."""
+    """Arguments for your own encoder."""
     hidden: list[int] = field(default_factory=lambda: [64, 64])
     """Widths of the MLP's layers."""
     activation: Literal["tanh", "relu", "elu", "gelu"] = "tanh"
@@ -60,7 +60,7 @@ class PolicySettings(Settings, prefix="policy."):
     normalize_vectors: bool = True
     """Standardise each number of an observation, images aside, by its running statistics."""
     normalize_pixels: bool = False
-    """Standardise each pixel likewise. Otherwise bytes are only scaled to between 0 and 1."""
+    """Standardise each pixel by its running statistics. Otherwise bytes are scaled to 0 to 1."""
     min_pixel_std: Positive = 0.04
     """The least deviation that a pixel is divided by, as a share of full brightness."""
     normalize_values: bool = True
@@ -129,7 +129,7 @@ class OffPolicyNetworkSettings(PolicySettings):
 
 @dataclass
 class FixedScalePolicySettings(PolicySettings):
-    """Those of a stored policy whose weights were trained with inputs at fixed scales.
+    """The settings of a stored policy whose weights were trained with inputs at fixed scales.
 
     Only bytes are scaled in an image, and a vector's number is divided by at least 1e-4.
     """

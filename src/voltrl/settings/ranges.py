@@ -12,7 +12,7 @@ from typing import Annotated, Any, ClassVar, Self, cast, get_args
 from voltrl.utils.errors import SetupError
 from voltrl.utils.flat import default_of
 
-# Not on the object itself, whose `vars` are to be its fields alone.
+# The fields that each object was given, by its id. Its own `vars` must hold only its fields.
 _PASSED: dict[int, set[str]] = {}
 
 
@@ -62,7 +62,7 @@ class Settings:
         return new
 
     def given_fields(self) -> list[str]:
-        """Those that were passed or differ from their defaults, and so are not to be tuned."""
+        """The fields that were passed or changed, which tuned values must not replace."""
         passed = _PASSED.get(id(self), ())
         return [
             each.name

@@ -1,21 +1,13 @@
 """Settings of a run as a whole: its folder, budgets, machine and logger."""
 
 import re
-import signal
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from voltrl.settings.ranges import NonNegativeInt, Positive, PositiveInt, Range, Settings
 from voltrl.utils.errors import SetupError
 from voltrl.utils.references import MODEL_NAME
-
-STOP_SIGNALS = tuple(
-    each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGBREAK")
-)
-"""SIGUSR1 is the usual warning that SLURM is about to requeue a job. SIGBREAK is Windows's."""
-POSIX_SIGNALS = hasattr(signal, "pthread_sigmask")
-"""Whether signals can be blocked and passed on. On Windows `os.kill` ends its target at once, and
-Ctrl-C and Ctrl-Break reach every process of the console anyway."""
+from voltrl.utils.signals import POSIX_SIGNALS as POSIX_SIGNALS, STOP_SIGNALS as STOP_SIGNALS
 
 
 @dataclass
@@ -23,7 +15,7 @@ class LoggerSettings(Settings, prefix="logger."):
     """Where metrics go besides `metrics.csv`."""
 
     kind: Literal["csv", "tensorboard", "wandb"] = "csv"
-    """Chosen with `logger=`."""
+    """The logger, which `logger=` chooses."""
     project: str = "voltrl"
     """The wandb project."""
     group: str | None = None
@@ -35,7 +27,7 @@ class LoggerSettings(Settings, prefix="logger."):
     clip_every_steps: PositiveInt | None = None
     """Record an episode at this interval, into `clips/` in the run folder and to the logger."""
     clip_max_steps: PositiveInt = 500
-    """Cut such a clip here."""
+    """The most steps in a clip."""
 
 
 @dataclass

@@ -1,1 +1,1 @@
-"""Errors, imports, trust, files, memory and devices. Only `devices` and `machine` import torch."""
+"""What every layer may use: errors, imports, trust, reading files, memory and devices."""

@@ -13,7 +13,7 @@ from voltrl.utils.exports import public_path
 
 # Given `list[Any]`, jsonargparse would build any class that an entry names.
 Entries = list
-"""Each is an import path, or {path: IMPORT_PATH, ARGUMENT: VALUE, ...}."""
+"""A list of which each entry is an import path, or {path: IMPORT_PATH, ARGUMENT: VALUE, ...}."""
 
 GIVEN: dict[str, Any] = {}
 """The program's own objects, under the names that `objects.name_of` has given them."""
@@ -73,6 +73,7 @@ def find_object(path: str) -> Any:
 
 
 def given_object(value: Any) -> Any:
+    """The program's object that a name stands for. Any other value is returned as it is."""
     return GIVEN.get(value, value) if isinstance(value, str) and is_object(value) else value
 
 
@@ -107,7 +108,7 @@ def checking_arguments(name: str, fix: str) -> Iterator[None]:
 
 
 def read_entries(setting: str, given: Entries) -> list[tuple[str, dict[str, Any]]]:
-    """Each one's import path and arguments."""
+    """Each entry's import path and arguments."""
     found = []
     for entry in given:
         arguments = dict(entry) if isinstance(entry, dict) else {"path": entry}
@@ -118,6 +119,10 @@ def read_entries(setting: str, given: Entries) -> list[tuple[str, dict[str, Any]
             )
         found.append((path, arguments))
     return found
+
+
+def entry_paths(setting: str, given: Entries) -> list[str]:
+    return [path for path, _ in read_entries(setting, given)]
 
 
 def factories(setting: str, given: Entries, base: type | None = None) -> list[Callable[..., Any]]:

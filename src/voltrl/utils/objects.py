@@ -6,21 +6,22 @@ name is valid in this process and its workers, and says nothing about the object
 
 import os
 import uuid
+from dataclasses import fields
 from types import FunctionType
 from typing import Any
 
 import numpy as np
 
-from voltrl.utils.imports import GIVEN, find_object
+from voltrl.utils.imports import GIVEN, class_path, find_object
 
 _SCALARS = (str, int, float, bool, type(None))
 
 _originals: dict[str, Any] = {}
-"""By name, the object that the program gave. `GIVEN` may have a snapshot in its place."""
+"""The objects that the program gave, by name. `GIVEN` may have snapshots in their place."""
 
 
 def as_plain(value: Any) -> Any:
-    """As a settings file can hold it, with a name for any other object."""
+    """The value as a settings file can hold it, with a name in place of any other object."""
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, os.PathLike):
         return os.fspath(value)
@@ -29,6 +30,31 @@ def as_plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [as_plain(entry) for entry in value]
     return value if type(value) in _SCALARS else name_of(value)
+
+
+def settings_to_plain(settings: Any, section: str) -> dict[str, Any]:
+    """An environment's or an algorithm's settings, as a checkpoint stores them.
+
+    Arguments that are not plain data would make the whole file unsafe to load. They are stored
+    as null, and named under `lost`.
+    """
+    values = {setting.name: getattr(settings, setting.name) for setting in fields(settings)}
+    lost: list[str] = []
+
+    def plain(value: Any, name: str) -> Any:
+        if isinstance(value, np.generic):
+            value = value.item()
+        if type(value) is dict and all(type(key) in _SCALARS for key in value):
+            return {key: plain(entry, f"{name}.{key}") for key, entry in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(plain(entry, name) for entry in value)
+        if type(value) in _SCALARS:
+            return value
+        lost.append(name)
+        return None
+
+    path = class_path(type(settings))
+    return {"class_path": path, "init_args": plain(values, section), "lost": lost}
 
 
 def with_named_paths(entries: list[Any]) -> list[Any]:
@@ -42,7 +68,7 @@ def with_named_paths(entries: list[Any]) -> list[Any]:
 
 
 def innermost(env: Any) -> Any:
-    # By its class, since some pass any other name on to environments that are yet to be made.
+    # The class is asked, since some vector environments pass names on to copies not yet made.
     return env.unwrapped if hasattr(type(env), "unwrapped") else env
 
 

@@ -18,5 +18,5 @@ def aligned(rows: Sequence[Sequence[Any]]) -> str:
 def _text(value: Any) -> str:
     if isinstance(value, int | float):
         return f"{value:,}" if isinstance(value, int) else f"{value:.5g}"
-    # A control character in a name would be an order to the terminal.
+    # A terminal would obey a control character in a name.
     return "-" if value is None else "".join(c if c.isprintable() else "?" for c in str(value))

@@ -36,7 +36,7 @@ SettingsLoader.add_constructor("tag:yaml.org,2002:timestamp", SettingsLoader.con
 
 
 def as_text(content: bytes, source: object) -> str:
-    """Strict UTF-8, with or without a byte-order mark, and with `\\n` for any line end."""
+    """Decode UTF-8, dropping a byte-order mark and making every line end `\\n`."""
     try:
         return TextIOWrapper(BytesIO(content), "utf-8-sig").read()
     except UnicodeDecodeError as error:
@@ -44,7 +44,7 @@ def as_text(content: bytes, source: object) -> str:
 
 
 def read_text(file: Traversable) -> str:
-    """Of a path, or of a member of a zip archive."""
+    """The text of a file, or of a member of a zip archive."""
     try:
         return as_text(file.read_bytes(), file)
     except OSError as error:
@@ -114,7 +114,7 @@ def file_digest(path: Path) -> str:
 
 
 def _require_modest(text: str, source: object) -> None:
-    """Count what the text would unfold to. A few nested aliases stand for billions of values."""
+    """Refuse YAML that is too deep or too large. A few nested aliases make billions of values."""
     values, open_at, sizes = 0, list[tuple[str | None, int]](), dict[str | None, float]()
     for event in yaml.parse(text, yaml.CSafeLoader):
         if isinstance(event, yaml.CollectionStartEvent):

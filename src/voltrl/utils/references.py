@@ -18,7 +18,7 @@ def registry_folder(given: str | os.PathLike[str] | None = None) -> Path:
 
 
 def versions_of(model: Path) -> list[int]:
-    """From oldest to newest."""
+    """A model's version numbers, from oldest to newest."""
     names = (file.parent.name for file in model.glob(f"*/{MODEL_FILE}"))
     return sorted(int(name) for name in names if re.fullmatch("[1-9][0-9]*", name))
 
@@ -28,7 +28,7 @@ def models_in(registry: Path) -> list[str]:
 
 
 def locate(run: str | os.PathLike[str]) -> Path:
-    """The path itself, unless it is `name@3`, `name@latest`, or one of those after a registry's."""
+    """The path of a run. `name@3` and `name@latest`, alone or in a folder, are a registry's."""
     path = Path(run).expanduser()
     named = re.fullmatch(f"({MODEL_NAME})@([^.]*)", path.name)
     if named is None or path.exists():
@@ -52,7 +52,7 @@ def locate(run: str | os.PathLike[str]) -> Path:
 
 
 def with_version(name: Any, stored: Any) -> Any:
-    """`name@latest` with the number of the `stored` name, or else with today's; or a list."""
+    """Replace `@latest` in a name, or a list of names, by the `stored` version or today's."""
     if isinstance(name, list):
         earlier = stored if isinstance(stored, list) else []
         return [
@@ -65,7 +65,7 @@ def with_version(name: Any, stored: Any) -> Any:
 
 
 def absolute(path: str | None) -> str | None:
-    """For a setting that names a file, so that a checkpoint finds it from any folder."""
+    """A setting's path made absolute, so that a checkpoint finds the file from any folder."""
     return path and str(Path(path).expanduser().absolute())
 
 

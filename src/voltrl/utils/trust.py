@@ -6,13 +6,16 @@ import sys
 from collections.abc import Collection, Iterable, Iterator
 from importlib.machinery import PathFinder
 from pathlib import Path
+from types import ModuleType
 
 from voltrl.utils.errors import SetupError
+from voltrl.utils.imports import find_object
 from voltrl.utils.references import MODEL_FILE, locate
 
 Trust = bool | Collection[str]
-"""In everything, in nothing, or in just these import paths."""
+"""What may be imported: everything, nothing, or just these import paths."""
 
+_ENV_CLASSES = {("gymnasium", "Env"), ("pettingzoo", "ParallelEnv"), ("pettingzoo", "AECEnv")}
 _FILES_OF_A_RUN = ("summary.json", "config.yaml", "metrics.csv")
 
 
@@ -40,13 +43,31 @@ def received_with(run: str | os.PathLike[str]) -> Path:
 
 
 def lies_with(name: str, received: Path) -> bool:
-    """Whether importing it would run a file in that folder. Nothing is imported to find out.
+    """Whether importing the name would run a file in `received`. Nothing is imported.
 
     What is named through a folder above it counts too, as `a.module` does for the run `a/seed0`.
     """
     above = Path.cwd() / re.split("[.:]", name)[0]
     folder = above if is_inside(received, above) else received
     return any(is_inside(file, folder) for file in _files(name))
+
+
+def unless_an_environment(env_id: str) -> list[str]:
+    """The id in a list if it needs trust, as anything does that is called and is no environment.
+
+    This imports its module, as making the environment would.
+    """
+    if "__main__" in env_id:
+        # Importing a package's program would run it.
+        return [env_id]
+    if (found := find_object(env_id)) is None:
+        return []
+    if isinstance(found, ModuleType):
+        harmless = hasattr(found, "parallel_env") or hasattr(found, "raw_env")
+    else:
+        bases = ((c.__module__.split(".")[0], c.__name__) for c in getattr(found, "__mro__", ()))
+        harmless = not _ENV_CLASSES.isdisjoint(bases)
+    return [] if harmless else [env_id]
 
 
 def is_run_folder(folder: Path) -> bool:
@@ -71,8 +92,8 @@ def run_folder_of(path: Path) -> Path | None:
 def import_from_here(received: bool, named: Iterable[str]) -> None:
     """Let `env.id=my_module:MyEnv` find a module in the current folder.
 
-    Not if that was `received`, even for a module that the user has `named`: libraries would also
-    import whatever they find there under the names of their optional packages.
+    If that folder was `received`, it is kept off the path, and a module in it that the user has
+    `named` is refused. Libraries would import any file there that has an optional package's name.
     """
     if not received:
         sys.path.append(str(Path.cwd()))
@@ -80,7 +101,7 @@ def import_from_here(received: bool, named: Iterable[str]) -> None:
     for name in named:
         require_trust(name, not lies_with(name, Path.cwd()))
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path.cwd()]
-    # Or the interpreters that start the workers would look here first.
+    # Otherwise the interpreters that start the workers would look here first.
     os.environ["PYTHONSAFEPATH"] = "1"
 
 
@@ -89,7 +110,7 @@ def is_inside(path: Path, folder: Path) -> bool:
 
 
 def _files(name: str) -> Iterator[Path]:
-    """Those that importing it would run: the module's own, and its packages'."""
+    """The files that importing a name would run: the module's own, and its packages'."""
     folders = [*sys.path, str(Path.cwd())]
     for part in name.partition(":")[0].split("."):
         if (spec := PathFinder.find_spec(part, folders)) is None:

@@ -36,6 +36,17 @@ def lightning_rank(rank: int) -> Iterator[None]:
         yield
 
 
+def release_callbacks(callbacks: list[Any]) -> None:
+    """Cut the link from each callback to the model, after `fit`.
+
+    Lightning 2.6 gives a callback the model's `log` methods and never takes them back. A callback
+    that the program keeps would then keep the model and its replay buffers in memory.
+    """
+    for callback in callbacks:
+        for name in ("log", "log_dict"):
+            vars(callback).pop(name, None)
+
+
 @contextmanager
 def ray_on_loopback() -> Iterator[None]:
     """Start Ray inside this, so that it listens only on loopback and contacts no other host.

@@ -8,12 +8,12 @@ import sys
 import textwrap
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from io import BytesIO
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -28,7 +28,7 @@ from voltrl.runs import comparing
 from voltrl.runs.continuing import resumed
 from voltrl.runs.failures import explaining_failures
 from voltrl.runs.folder import holds_work, recorded_defaults, stored_settings
-from voltrl.runs.keys import ALIASES, as_stored, unknown_setting
+from voltrl.runs.keys import ALIASES, OBJECT_KEYS, as_stored, unknown_setting
 from voltrl.runs.received import stored_env
 from voltrl.runs.resolver import Command, resolve_call
 from voltrl.runs.stored import read_record, require_no_wrappers
@@ -38,7 +38,7 @@ from voltrl.utils.errors import suggest
 from voltrl.utils.flat import Flat, flatten, scalars, texts
 from voltrl.utils.imports import GIVEN, class_path, untagged
 from voltrl.utils.machine import one_torch_thread, usable_cores
-from voltrl.utils.objects import as_plain, same_object, with_named_paths
+from voltrl.utils.objects import as_plain, forget, name_of, same_object, with_named_paths
 from voltrl.utils.printing import wrapped
 from voltrl.utils.trust import require_trust
 
@@ -115,7 +115,8 @@ def train(
         resume: go on with the run in `run_dir`, under its stored settings where none are given, and
             return it even if it is finished. If the folder holds no run, one is started.
         trust: let that folder's settings and checkpoint run the code that they name.
-        top_level: settings without a dot, such as `workers=2` or `init_from=run`.
+        top_level: settings without a dot, such as `workers=2` or `init_from=run`. `collector`
+            and `replay_buffer` go to the DataModule.
     """
     from voltrl.runs import training
 
@@ -123,8 +124,11 @@ def train(
     if "callback" in top_level:
         raise SetupError("callback is not a setting. Did you mean callbacks?")
     named = {"algo": algo, "total_steps": total_steps, "seed": seed, "run_dir": run_dir}
-    with _leaving_the_process_as_it_was(), explaining_failures():
+    with _leaving_the_process_as_it_was(), explaining_failures(), ExitStack() as stack:
         choices, values = _choices_and_keys(env, settings or {}, named | top_level)
+        for key in (key for key in OBJECT_KEYS if not isinstance(values.get(key), str | None)):
+            values[key] = name_of(values[key])
+            stack.callback(forget, values[key])
         # Objects for the Trainer say how to watch a run, so they are not recorded as its settings.
         objects = {k: v for k, v in values.items() if k.startswith("trainer.") and _has_objects(v)}
         keys = {key: as_plain(value) for key, value in values.items() if key not in objects}
@@ -179,7 +183,7 @@ def evaluate(
         if env is not None:
             made = _given_env(env, stored, own, changes)
         else:
-            made = own or stored_env(source, stored, as_plain(changes), trust or named)
+            made = own or stored_env(cast(Any, source), stored, as_plain(changes), trust or named)
         given = set() if env is None else {f"env.{name}" for name in made.given_fields()}
         named.update(made.user_code(), own.user_code() if own else ())
         made = replace(
@@ -309,7 +313,8 @@ def _spread(key: Any, value: Any) -> Iterator[tuple[str, Any]]:
         yield key, type(value)
     if isinstance(value, Settings):
         value = {name: getattr(value, name) for name in value.given_fields()}
-    if isinstance(value, Mapping) and "kwargs." not in key and not key.startswith("trainer."):
+    is_whole = "kwargs." in key or key.startswith("trainer.") or key in OBJECT_KEYS
+    if isinstance(value, Mapping) and not is_whole:
         yield from (pair for name, x in value.items() for pair in _spread(f"{key}.{name}", x))
     elif key in presets.GROUPS and not isinstance(value, str | None):
         policy = "init_from" if isinstance(value, Policy | Run) else None

@@ -11,6 +11,7 @@ from voltrl.cli import export, main
 pytestmark = pytest.mark.slow
 
 BRIEF = ("algo=ppo", "total_steps=256", "rollout.steps=16", "eval.episodes=1", "algo.lr=0.01")
+BRIEF += ("policy.hidden=[8]", "algo.epochs=1")
 
 
 def test_masks_pictures_and_memory_are_inside(capsys):

@@ -16,6 +16,8 @@ from lightning.pytorch.callbacks import LambdaCallback
 from tiny_parallel import Swap
 from tiny_seams import Bonus
 from tiny_users import Cue, Locked, OnlyOne, Sharing
+from torchrl.collectors import Collector
+from torchrl.data import ReplayBuffer
 from torchrl.envs import GymEnv, GymWrapper, SerialEnv
 
 import voltrl
@@ -107,6 +109,22 @@ def test_objects_may_stand_for_import_paths_and_arguments():
     assert run.policy.groups[0].action_head.linear.in_features == 5
     assert logged(run.dir, "learn/bonus_reward") == [(256, 3)]
     assert logged(run.dir, "train/return")[0][1] > 3
+
+
+def test_torchrls_collector_goes_to_the_datamodule_and_is_needed_again(capsys):
+    def collector(env, policy):
+        made.append(Collector(env, policy, frames_per_batch=256))
+        return made[-1]
+
+    made = []
+    learn(Cue, 256, collector=collector)
+    assert len(made) == 1
+    assert "got its collector from a Python program" in refusal(capsys, "resume", "run")
+    with pytest.raises(SetupError, match="collector=None"):
+        learn(Cue, 512)
+    assert summary(learn(Cue, 512, collector=collector, resume=True).dir)["env_steps"] == 512
+    with pytest.raises(SetupError, match="replay_buffer does not apply to the chosen algo"):
+        learn(Cue, run_dir="other", replay_buffer=ReplayBuffer())
 
 
 def test_the_users_instance_is_left_alone_and_its_changes_are_kept():

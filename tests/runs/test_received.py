@@ -151,6 +151,7 @@ WAYS = {
     "class": put("model/class_path", "run.note.X"),
     "extension": put("model/init_args/algo/extensions", ["run"]),
     "encoder": put("model/init_args/policy/encoder", "run.note:X"),
+    "collector": put("data/init_args/collector", "note"),
     "Ray": put("data/init_args/worker/ray_address", "127.0.0.1:1"),
     "upload": put("logger/online", True),
 }

@@ -1,11 +1,10 @@
 import json
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 from faults import Killed, stop_at
-from harness import QUICK, evaluate, python, summary, train
+from harness import QUICK, evaluate, running, summary, train
 
 import voltrl
 from voltrl.cli import main
@@ -63,8 +62,8 @@ def test_versions_are_stored_once_each_and_serve_wherever_a_run_does(capsys):
 
 @pytest.mark.slow
 def test_two_writers_lose_nothing_and_share_no_number():
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda name: python("-c", WRITER, name, fresh=True), "ab"))
+    with running("-c", WRITER, "a") as a, running("-c", WRITER, "b") as b:
+        assert (a.wait(200), b.wait(200)) == (0, 0)
     assert versions_of(Path("models/m")) == list(range(1, 601))
     assert len({file.read_text() for file in Path("models/m").glob("*/*")}) == 600
     assert len(list(Path("models/m").iterdir())) == 600

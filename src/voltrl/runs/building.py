@@ -7,6 +7,7 @@ from lightning.pytorch import Trainer
 
 from voltrl.data.env import EnvDataModule
 from voltrl.learning.algorithm import Algorithm
+from voltrl.runs.keys import OBJECT_KEYS
 from voltrl.runs.resolver import Command, Defaults
 from voltrl.runs.trainer import TRAINER_DEFAULTS
 from voltrl.runs.validating import (
@@ -51,12 +52,11 @@ def validated_config(given: Tree) -> Tree:
     config["trainer"] = validated(Trainer, TRAINER_DEFAULTS | given.get("trainer", {}), "trainer.")
     for part, base in _BASES.items():
         config[part] = validated_class(given.get(part), base, part)
-        arguments, declared = config[part]["init_args"], parameters(_class_of(config[part]))
-        for name, parameter in declared.items():
-            # An argument that takes an object, such as a collector, is no setting until it is set.
-            if arguments.get(name, ...) is None and not parameter.is_plain:
-                del arguments[name]
-    if config["data"]["init_args"].pop("seed", 0):
+    data_arguments = config["data"]["init_args"]
+    for key in OBJECT_KEYS:
+        if data_arguments.get(key, ...) is None:
+            del data_arguments[key]
+    if data_arguments.pop("seed", 0):
         raise SetupError("The DataModule takes the run's seed. Set seed at the top level.")
     for key, value in flatten(config).items():
         # A user's own classes may have a use for NaN.

@@ -218,7 +218,7 @@ class ReplayFiles:
         self._current: set[str] = set()
 
     def save(self, trainer: Trainer, algorithm: Algorithm) -> None:
-        env_steps, data = algorithm.progress.env_steps, algorithm.data
+        env_steps, data = algorithm.progress.env_steps, algorithm.env_data
         if self._saved_at != env_steps and (state := data.replay_state()) is not None:
             if self._saved_at is None:
                 # Only the first rank is sure to know a new folder's number.
@@ -242,7 +242,7 @@ class ReplayFiles:
                     path.unlink()
 
     def load(self, trainer: Trainer, algorithm: Algorithm) -> None:
-        if algorithm.data.replay_state() is None:
+        if algorithm.env_data.replay_state() is None:
             return
         rank, ranks = trainer.global_rank, trainer.world_size
         env_steps = algorithm.progress.env_steps
@@ -258,7 +258,7 @@ class ReplayFiles:
                 raise SetupError(f"{missing[0]} is gone. Restore it. {fix}")
             if parts:
                 state["parts"] = {name: partial(_read_part, x, fix) for name, x in parts.items()}
-            algorithm.data.load_replay_state(state, share)
+            algorithm.env_data.load_replay_state(state, share)
         if not files and trainer.is_global_zero:
             _log.warning("Replay starts empty, since its file is not beside %s.", self._checkpoint)
 

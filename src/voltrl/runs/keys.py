@@ -51,6 +51,8 @@ STABLE_BASELINES = {
 BUDGETS = ("total_steps", "total_episodes", "max_seconds", "stop_at_score")
 MACHINE_KEYS = tuple(setting.name for setting in fields(MachineSettings))
 """Arguments of the Trainer that a user may give without `trainer.`."""
+OBJECT_KEYS = ("collector", "replay_buffer")
+"""Arguments of a DataModule that take a TorchRL object. A config has its name or import path."""
 _TOP_LEVEL = ("model", "data", "trainer", *(setting.name for setting in fields(RunSettings)))
 _MAY_CHANGE = (
     *("run_dir", "name", *BUDGETS, "accelerator", "strategy", "devices", "num_nodes"),
@@ -117,7 +119,7 @@ def unknown_setting(key: str) -> SetupError:
     """The error for a key that the chosen classes lack, with the nearest one that exists."""
     if key.startswith("trainer."):
         return SetupError(f"{key} is not an argument of Lightning's Trainer. Check its spelling.")
-    known = {*known_keys(), *GROUPS}
+    known = {*known_keys(), *GROUPS, *OBJECT_KEYS}
     name = key.rpartition(".")[2]
     if key in known:
         chosen = "env" if key.startswith("env.") else "algo"

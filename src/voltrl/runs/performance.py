@@ -29,7 +29,7 @@ class PerfMonitor(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, algorithm: Algorithm, *_: Any) -> None:
         self._seconds["learning"] += time.perf_counter() - self._began
-        for name, seconds in algorithm.data.seconds.items():
+        for name, seconds in algorithm.env_data.seconds.items():
             self._seconds[name] += seconds
 
     def on_validation_start(self, trainer: Trainer, algorithm: Algorithm) -> None:
@@ -80,7 +80,7 @@ class LearnerThreads(Callback):
     def on_after_backward(self, trainer: Trainer, algorithm: Algorithm) -> None:
         threads = self._threads
         if threads == "auto" and algorithm.policy.is_large:
-            idle = algorithm.data.cores - algorithm.data.busy_cores
+            idle = algorithm.env_data.cores - algorithm.env_data.busy_cores
             threads = min(max(1, idle), _MOST_THREADS)
         elif threads == "auto":
             threads = 1

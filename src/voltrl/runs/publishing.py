@@ -91,7 +91,7 @@ class Publish(Callback):
                 "created": datetime.now(UTC).isoformat(timespec="seconds"),
                 "final": final,
                 "algorithm": type(algorithm).__name__,
-                "environment": algorithm.data.env.id or algorithm.data.env.family,
+                "environment": algorithm.env_data.env.id or algorithm.env_data.env.family,
                 "label": algorithm.policy.env_spec.label,
                 "env_steps": progress.env_steps,
                 "updates": progress.updates,

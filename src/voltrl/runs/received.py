@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from voltrl.plugins import is_installed
+from voltrl.runs.keys import OBJECT_KEYS
 from voltrl.runs.validating import built, validated
 from voltrl.settings import EnvSettings, SetupError
 from voltrl.utils.flat import Flat, Tree, flatten, short_name, texts
@@ -28,7 +29,10 @@ from voltrl.utils.trust import Trust, lies_with, received_with, require_trust
 
 _NO_CODE = ("name", "run_dir", "init_from", "logger", "registry", "replay.memmap_dir")
 """Settings whose text is a name or a path, and is never imported."""
-_ALWAYS_CODE = ("algo.extensions", "trainer.callbacks", "trainer.plugins", "trainer.logger")
+_ALWAYS_CODE = (
+    *("algo.extensions", "trainer.callbacks", "trainer.plugins", "trainer.logger"),
+    *OBJECT_KEYS,
+)
 _OTHER_HOSTS = ("worker.ray_address", "logger.online")
 _SECTIONS = (
     *("", "model", "data", "trainer", "logger", "checkpoint", "registry"),

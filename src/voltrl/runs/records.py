@@ -150,17 +150,20 @@ class Clips(Callback):
         self._recorder: Recorder | None = None
 
     def on_fit_start(self, trainer: Trainer, algorithm: Algorithm) -> None:
-        if algorithm.data.probed.single_instance:
+        if algorithm.env_data.probed.single_instance:
             raise SetupError("Clips need an instance of their own. Drop logger.clip_every_steps.")
         if trainer.is_global_zero:
-            data = algorithm.data
+            data = algorithm.env_data
             self._recorder = Recorder(data.env, *env_seeds(data.seed, Purpose.PROBE, 0, 1))
 
     def on_train_batch_end(self, trainer: Trainer, algorithm: Algorithm, *_: Any) -> None:
         settings = self._settings
         if self._recorder is None or not algorithm.progress.just_passed(settings.clip_every_steps):
             return
-        deterministic, steps = algorithm.data.evaluation.deterministic, algorithm.progress.env_steps
+        deterministic, steps = (
+            algorithm.env_data.evaluation.deterministic,
+            algorithm.progress.env_steps,
+        )
         path = self._folder / f"step-{steps}.gif"
         gif = self._recorder.gif(algorithm.policy, 1, settings.clip_max_steps, deterministic)
         with replacing(path, binary=True) as file:

@@ -15,14 +15,19 @@ from typing import Any, Self
 
 from voltrl.plugins import config_folders
 from voltrl.presets import Choices, Preset, choose, names
-from voltrl.runs.keys import MACHINE_KEYS, all_defaults, as_stored, unknown_setting
+from voltrl.runs.keys import MACHINE_KEYS, OBJECT_KEYS, all_defaults, as_stored, unknown_setting
 from voltrl.settings import AlgoSettings, EnvSettings
 from voltrl.utils.errors import SetupError
 from voltrl.utils.flat import Flat, Tree, flatten, merged, nested
 from voltrl.utils.imports import given_object, import_class
 from voltrl.utils.reading import read_settings
 
-_OUTSIDE_THE_CLASSES = {"module": None, "module_kwargs": {}, "trainer": {}, "use_tuned": False}
+_OUTSIDE_THE_CLASSES: Tree = {
+    "module": None,
+    "module_kwargs": {},
+    "trainer": {},
+    "use_tuned": False,
+}
 """The settings that no dataclass declares, with their defaults."""
 _NOT_SETTINGS = ("algo.class_path", "env.class_path", "use_tuned")
 
@@ -151,8 +156,9 @@ def _settings_in(tree: Tree) -> Flat:
 def _require_known(chosen: Tree, plain: Flat) -> None:
     """The arguments of the Trainer and of a user's module are checked once they are imported."""
     later = ("algo.", "policy.") if chosen.get("module") else ()
+    known = plain | _OUTSIDE_THE_CLASSES | dict.fromkeys(OBJECT_KEYS)
     for key in _settings_in(chosen):
-        if not (_is_among(key, plain | _OUTSIDE_THE_CLASSES) or key.startswith(later)):
+        if not (_is_among(key, known) or key.startswith(later)):
             raise unknown_setting(key)
 
 
@@ -174,6 +180,7 @@ def _as_config(tree: Tree, algo: type[AlgoSettings], name: str) -> Tree:
     module = str(top.pop("module") or algo.module).replace(":", ".")
     env = top.pop("env")
     data = {setting.name: top.pop(setting.name) for setting in fields(algo.data_settings)}
+    data |= {key: top.pop(key) for key in OBJECT_KEYS if key in top}
     data["env"] = {"class_path": env.pop("class_path"), "init_args": env}
     trainer = {key: top.pop(key) for key in MACHINE_KEYS} | top["trainer"]
     return top | {

@@ -1,7 +1,7 @@
 """Checking plain values against the annotations of a class's arguments, and making the class.
 
 Numbers, text, choices, lists and settings dataclasses are checked here. Any other type, such as a
-callback that is given by its `class_path`, goes to jsonargparse, which is a hundred times slower.
+callback that is given by its `class_path`, goes to jsonargparse, which is much slower.
 """
 
 import inspect
@@ -20,12 +20,12 @@ from typing import Any, Literal, NamedTuple, Union, get_args, get_origin, get_ty
 import yaml
 
 from voltrl.plugins import is_installed
-from voltrl.runs.keys import unknown_setting
+from voltrl.runs.keys import OBJECT_KEYS, unknown_setting
 from voltrl.settings import EnvSettings
 from voltrl.utils.errors import SetupError
 from voltrl.utils.exports import public_path
 from voltrl.utils.flat import Tree, default_of, short_name
-from voltrl.utils.imports import class_path, import_class
+from voltrl.utils.imports import class_path, import_class, import_object
 from voltrl.utils.reading import SettingsLoader, parse_yaml
 
 _TYPE_WORDS = {
@@ -102,6 +102,8 @@ def validated(cls: type, given: Any, prefix: str = "") -> Tree:
         if name == "env":
             arguments[name] = env = validated_class(value, EnvSettings, "env", "env.")
             env["class_path"] = public_path(env["class_path"])
+        elif name in OBJECT_KEYS and isinstance(value, str):
+            arguments[name] = value
         elif parameter.section and not _stays_none(cls, parameter, value):
             values = _values_of(parameter.default)
             values = values | _values_of(value) if _is_section(value) else value
@@ -134,6 +136,8 @@ def built_arguments(cls: type, arguments: Tree, prefix: str = "") -> dict[str, A
         parameter = parameters(cls)[name]
         if name == "env":
             objects[name] = built_class(value, "env.")
+        elif name in OBJECT_KEYS and isinstance(value, str):
+            objects[name] = import_object(value, f"{name}=")
         elif parameter.section and value is not None:
             objects[name] = built(parameter.section, value, f"{prefix}{name}.")
         elif _needs_jsonargparse(parameter, value):

@@ -52,7 +52,7 @@ class WarmStart(Callback):
     def on_fit_start(self, trainer: Trainer, algorithm: Algorithm) -> None:
         # Each rank has looked `name@latest` up at another moment.
         algorithm.start_from(trainer.strategy.broadcast(self._source))
-        algorithm.data.keep_initial(algorithm.policy)
+        algorithm.env_data.keep_initial(algorithm.policy)
 
 
 def _policy_in(init_from: str) -> Policy | None:

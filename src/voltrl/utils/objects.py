@@ -88,6 +88,12 @@ def name_of(value: Any, stands_for: Any = None) -> str:
     return name
 
 
+def forget(name: str) -> None:
+    """Let go of a named object, so that its memory can be freed."""
+    GIVEN.pop(name, None)
+    _originals.pop(name, None)
+
+
 def original(name: str) -> Any:
     """The object that the program gave under this name, or None."""
     return _originals.get(name)

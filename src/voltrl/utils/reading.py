@@ -32,7 +32,7 @@ class SettingsLoader(yaml.CSafeLoader):
 SettingsLoader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
 )
-SettingsLoader.add_constructor("tag:yaml.org,2002:timestamp", SettingsLoader.construct_yaml_str)
+SettingsLoader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 def as_text(content: bytes, source: object) -> str:

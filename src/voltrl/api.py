@@ -179,7 +179,7 @@ def evaluate(
         if not isinstance(source, Policy):
             policy = policy_from(read_checkpoint(source), trust or named)
         run, own = policy.run_settings, own or TRAINED_ON.get(policy)
-        stored = run.get("env", {"class_path": "", "init_args": {}, "lost": []})
+        stored = run.get("env") or {"class_path": "", "init_args": {}, "lost": []}
         if env is not None:
             made = _given_env(env, stored, own, changes)
         else:
@@ -194,7 +194,7 @@ def evaluate(
         for path in made.user_code():
             require_trust(path, trust or {*named, *GIVEN})
         require_same_rivals(policy, made, {*given, *changes})
-        usual = run.get("eval", {}).get("deterministic", EvalSettings.deterministic)
+        usual = (run.get("eval") or {}).get("deterministic", EvalSettings.deterministic)
         evaluation = EvalSettings(
             episodes=episodes,
             deterministic=usual if deterministic is None else deterministic,

@@ -32,7 +32,7 @@ class Preset:
 
 
 def choose(choices: Choices, primary: str) -> dict[str, Preset]:
-    """The preset of each choice, under a key such as `algo=ppo`, in the order in which they apply.
+    """The preset of each choice, under a key such as `env=gym`, in the order in which they apply.
 
     `primary` names the file in `configs` that has the choices for the groups that are left out.
     """

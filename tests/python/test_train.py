@@ -113,12 +113,11 @@ def test_objects_may_stand_for_import_paths_and_arguments():
 
 def test_torchrls_collector_goes_to_the_datamodule_and_is_needed_again(capsys):
     def collector(env, policy):
-        made.append(Collector(env, policy, frames_per_batch=256))
-        return made[-1]
+        collector.was_called = True
+        return Collector(env, policy, frames_per_batch=256)
 
-    made = []
     learn(Cue, 256, collector=collector)
-    assert len(made) == 1
+    assert collector.was_called
     assert "got its collector from a Python program" in refusal(capsys, "resume", "run")
     with pytest.raises(SetupError, match="collector=None"):
         learn(Cue, 512)

@@ -180,7 +180,7 @@ def test_wandb_works_offline():
 
 
 def test_pong_trains_with_its_tuned_settings():
-    small = ("env.num_envs=2", "eval.episodes=1", "eval.max_episode_steps=200", "algo.epochs=1")
+    small = ("env.num_envs=2", "eval.episodes=1", "eval.max_episode_steps=200")
     run = train(
         "algo=ppo", "env=pong", *small, "policy.normalizer_warmup_steps=64", "total_steps=200"
     )

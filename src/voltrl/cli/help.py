@@ -21,7 +21,7 @@ _USAGE = """\
 usage: voltrl train [GROUP=CHOICE ...] [KEY=VALUE ...] [--multirun] [--config-dir FOLDER]
 
 Add algo= or env= to --help for that choice's settings. A default holds unless it has been tuned for
-the task; `--cfg job --resolve` shows the values that a command would really use."""
+the task; `--cfg job` shows the values that a command would really use."""
 _OTHERS = {
     "module=null": "The import path of your own LightningModule, with module_kwargs.NAME=VALUE.",
     "trainer.NAME=VALUE": "Any other argument of Lightning's Trainer.",

@@ -20,7 +20,7 @@ from voltrl.runs.validating import (
 )
 from voltrl.settings import EnvSettings, SetupError
 from voltrl.settings.run import RunSettings
-from voltrl.utils.flat import Tree, defaults_of, flatten, scalars
+from voltrl.utils.flat import Tree, defaults_of, flatten, merged, scalars
 from voltrl.utils.imports import import_class
 
 _BASES = {"model": Algorithm, "data": EnvDataModule}
@@ -49,7 +49,8 @@ def validated_config(given: Tree) -> Tree:
     """What `config.yaml` is to hold: every setting, each of the type that is annotated for it."""
     top = {key: value for key, value in given.items() if key not in ("trainer", *_BASES)}
     config = validated(RunSettings, top)
-    config["trainer"] = validated(Trainer, TRAINER_DEFAULTS | given.get("trainer", {}), "trainer.")
+    defaults = {"trainer": TRAINER_DEFAULTS}
+    config["trainer"] = validated(Trainer, merged(defaults, given)["trainer"], "trainer.")
     for part, base in _BASES.items():
         config[part] = validated_class(given.get(part), base, part)
     data_arguments = config["data"]["init_args"]

@@ -70,9 +70,14 @@ def require_harmless(config: Any, folder: Path, trust: Trust) -> None:
 
 
 def stored_env(
-    run: str | os.PathLike[str], stored: Tree, changes: Flat, trust: Trust
+    run: str | os.PathLike[str], stored: Tree | None, changes: Flat, trust: Trust
 ) -> EnvSettings:
     """The environment's settings in a run's checkpoint, with the user's changes."""
+    if not stored or not stored["class_path"]:
+        raise SetupError(
+            f"{run} was trained without an environment. In Python, give it one to play in: "
+            "voltrl.evaluate(run, env)."
+        )
     if not is_installed(stored["class_path"]):
         require_trust(stored["class_path"], trust)
     env = env_settings(stored, changes)

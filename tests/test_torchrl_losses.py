@@ -1,4 +1,4 @@
-"""TorchRL's catalogue of losses trains the policy that collects, and resumes, as `LossAlgorithm`."""
+"""Each of TorchRL's losses trains the policy that collects, and resumes, as a `LossAlgorithm`."""
 
 from copy import deepcopy
 

@@ -113,7 +113,9 @@ def test_values_that_lightning_reduces_over_an_epoch_are_written_at_its_end():
     )
     trainer = plain(voltrl.Budget(1024), logger=CSVLogger("."))
     trainer.fit(Averaged(), data)
-    rows = list(csv.DictReader(Path(trainer.logger.log_dir, "metrics.csv").open()))
+    rows = list(
+        csv.DictReader(Path(trainer.logger.log_dir, "metrics.csv").read_text().splitlines())
+    )
 
     def written(name):
         return [(int(row["step"]), float(row[name])) for row in rows if row[name]]

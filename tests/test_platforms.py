@@ -11,7 +11,7 @@ from hydra._internal.utils import get_args_parser
 
 from voltrl.runs.files import replacing
 from voltrl.runs.publishing import drafting, publish
-from voltrl.settings.games import is_function
+from voltrl.utils.players import is_function
 from voltrl.utils.references import locate
 from voltrl.utils.workarounds import hydras_help_unchecked
 

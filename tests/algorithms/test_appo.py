@@ -10,7 +10,7 @@ from tiny_games import ChaosSettings, RelaySettings
 
 import voltrl
 from voltrl.settings import GymSettings, SetupError
-from voltrl.settings.algorithms import schedule_factor
+from voltrl.utils.schedules import schedule_factor
 
 FAST = {"lr": 3e-3}
 SMALL_CNN = {"conv": [[8, 4, 2]], "conv_features": 16}

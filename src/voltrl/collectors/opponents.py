@@ -15,16 +15,10 @@ from voltrl.policies.actor import Actor, Player, with_turns
 from voltrl.policies.policy import Policy
 from voltrl.policies.stored import blank_cpu_policy, policy_from, read_checkpoint
 from voltrl.settings import EnvSettings, PolicySettings, SetupError
-from voltrl.settings.games import (
-    SELVES,
-    GameSettings,
-    PinnedPlayer,
-    digest_of,
-    is_function,
-    is_stored,
-)
+from voltrl.settings.games import GameSettings
 from voltrl.utils.devices import CPU, move
 from voltrl.utils.imports import import_object, untagged
+from voltrl.utils.players import SELVES, PinnedPlayer, digest_of, is_function, is_stored
 from voltrl.utils.references import MODEL_FILE
 
 

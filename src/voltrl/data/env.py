@@ -50,13 +50,14 @@ from voltrl.settings import (
     SetupError,
     WorkerSettings,
 )
-from voltrl.settings.envs import settings_to_plain
-from voltrl.settings.games import GameSettings, digest_of, fingerprints_of, is_stored
+from voltrl.settings.games import GameSettings
 from voltrl.utils import memory
 from voltrl.utils.devices import CPU
 from voltrl.utils.flat import texts
 from voltrl.utils.machine import cores_of_a_rank
 from voltrl.utils.memory import Blame, Need, blame
+from voltrl.utils.objects import settings_to_plain
+from voltrl.utils.players import digest_of, fingerprints_of, is_stored
 
 if TYPE_CHECKING:
     Environment = Any

@@ -33,10 +33,10 @@ from voltrl.evaluation.metrics import VERSUS, summarize
 from voltrl.policies.actor import Actor
 from voltrl.policies.policy import Policy
 from voltrl.settings import EnvSettings, EvalSettings, GameSettings, SetupError
-from voltrl.settings.games import digest_of, is_stored
 from voltrl.utils.devices import CPU, to_device
 from voltrl.utils.machine import one_torch_thread
 from voltrl.utils.memory import Need, require_memory
+from voltrl.utils.players import digest_of, is_stored
 
 _STEPS_BETWEEN_COUNTS = 16
 # An episode's return and length, each stored twice while the results are joined.

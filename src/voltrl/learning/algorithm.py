@@ -34,13 +34,14 @@ from voltrl.policies.policy import Policy
 from voltrl.policies.sizes import PolicySize, policy_size
 from voltrl.policies.stored import read_checkpoint, stored_policy_settings
 from voltrl.settings import PolicySettings, SetupError
-from voltrl.settings.algorithms import AlgoSettings, Schedule, schedule_factor
-from voltrl.settings.envs import settings_to_plain
+from voltrl.settings.algorithms import AlgoSettings
 from voltrl.settings.policy import FixedScalePolicySettings
 from voltrl.utils.flat import Flat
 from voltrl.utils.imports import untagged
 from voltrl.utils.memory import Need
+from voltrl.utils.objects import settings_to_plain
 from voltrl.utils.reading import upgraded
+from voltrl.utils.schedules import Schedule, schedule_factor
 
 _log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from voltrl.settings.envs import EnvSettings
 from voltrl.settings.policy import OffPolicyNetworkSettings, PolicySettings
 from voltrl.settings.ranges import Fraction, NonNegative, Positive, PositiveInt, Range, Settings
 from voltrl.utils.imports import Entries, entry_paths
-from voltrl.utils.schedules import Schedule, check_schedule, schedule_factor as schedule_factor
+from voltrl.utils.schedules import Schedule, check_schedule
 
 
 @dataclass

@@ -6,7 +6,6 @@ from typing import Annotated, ClassVar, Literal, Self
 from voltrl.settings.ranges import Fraction, NonNegativeInt, PositiveInt, Range, Settings
 from voltrl.utils.errors import SetupError
 from voltrl.utils.imports import Entries, entry_paths
-from voltrl.utils.objects import settings_to_plain as settings_to_plain
 from voltrl.utils.trust import unless_an_environment
 
 # Given `dict[str, Any]`, jsonargparse would read "007" as 7 and build any class that a value names.

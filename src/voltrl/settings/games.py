@@ -12,12 +12,9 @@ from voltrl.utils.errors import SetupError
 from voltrl.utils.imports import Entries, entry_paths
 from voltrl.utils.players import (
     SELVES,
-    PinnedPlayer as PinnedPlayer,
     checked_player,
-    digest_of as digest_of,
     fingerprints_of,
     is_function,
-    is_stored as is_stored,
 )
 from voltrl.utils.trust import unless_an_environment
 

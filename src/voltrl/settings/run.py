@@ -7,7 +7,6 @@ from typing import Annotated, Literal
 from voltrl.settings.ranges import NonNegativeInt, Positive, PositiveInt, Range, Settings
 from voltrl.utils.errors import SetupError
 from voltrl.utils.references import MODEL_NAME
-from voltrl.utils.signals import POSIX_SIGNALS as POSIX_SIGNALS, STOP_SIGNALS as STOP_SIGNALS
 
 
 @dataclass

@@ -15,9 +15,9 @@ from voltrl.learning.batch import PolicyOutput, TrainBatch
 from voltrl.learning.gradient import GradientAlgorithm
 from voltrl.settings import EvalSettings, PolicySettings, RolloutSettings, SetupError
 from voltrl.settings.data import WorkerSettings
-from voltrl.settings.games import checked_player
 from voltrl.utils.imports import given_object
 from voltrl.utils.objects import as_plain
+from voltrl.utils.players import checked_player
 
 _DATA_FILES = (".npz", ".npy", ".csv", ".h5", ".hdf5", ".parquet", ".pkl", ".json")
 

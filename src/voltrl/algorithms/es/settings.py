@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from voltrl.settings.algorithms import AlgoSettings, Schedule
+from voltrl.settings.algorithms import AlgoSettings
 from voltrl.settings.envs import Arguments
 from voltrl.settings.ranges import (
     Fraction,
@@ -15,6 +15,7 @@ from voltrl.settings.ranges import (
     Range,
 )
 from voltrl.utils.errors import SetupError
+from voltrl.utils.schedules import Schedule
 
 
 @dataclass(kw_only=True)

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from voltrl.settings.algorithms import ActorCriticSettings, Schedule
+from voltrl.settings.algorithms import ActorCriticSettings
 from voltrl.settings.ranges import NonNegative, Positive, PositiveInt, Range
+from voltrl.utils.schedules import Schedule
 
 
 @dataclass(kw_only=True)

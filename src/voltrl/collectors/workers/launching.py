@@ -15,7 +15,7 @@ from threading import Thread
 from types import ModuleType
 from typing import Any
 
-from voltrl.settings.run import POSIX_SIGNALS, STOP_SIGNALS
+from voltrl.utils.signals import POSIX_SIGNALS, STOP_SIGNALS
 
 _INFINITE = 0xFFFFFFFF
 _WT_EXECUTEONLYONCE = 8

@@ -20,13 +20,13 @@ from voltrl.policies import stored
 from voltrl.policies.actor import Actor
 from voltrl.runs.files import write_output
 from voltrl.settings import SetupError
-from voltrl.settings.envs import settings_to_plain
 from voltrl.tasks.rice import archive, files, loading
 from voltrl.tasks.rice.env import RiceEnv
 from voltrl.tasks.rice.scores import hypervolume
 from voltrl.tasks.rice.series import Series, series_files, series_of
 from voltrl.tasks.rice.settings import RiceSettings
 from voltrl.tasks.rice.world import World
+from voltrl.utils.objects import settings_to_plain
 
 
 class _Played(NamedTuple):

@@ -9,14 +9,18 @@ from threading import Event
 
 import pytest
 import torch
-from harness import fresh_policy, parallel, tiny
+from harness import fit, fresh_policy, parallel, tiny
+from lightning.pytorch import Trainer, seed_everything
+from lightning.pytorch.callbacks import LambdaCallback
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from tiny_games import ChaosSettings, RelaySettings
+from tiny_tensors import Lab
 from torchrl.collectors import BaseCollector, Collector
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 from torchrl.envs import ExplorationType
 
+import voltrl
 from voltrl.collectors.rollouts import RolloutCollector
 from voltrl.collectors.workers.inference import InferencePool
 from voltrl.collectors.workers.pool import WorkerPool
@@ -27,15 +31,19 @@ from voltrl.envs.making import make_env
 from voltrl.policies.actor import NoiseCorrelation
 from voltrl.policies.policy import Policy
 from voltrl.settings import (
+    EvalSettings,
     GymSettings,
     PettingZooSettings,
     PolicySettings,
+    RolloutSettings,
     SetupError,
+    TransitionSettings,
     WorkerSettings,
 )
 
 CARTPOLE = GymSettings("CartPole-v1", max_episode_steps=7)
 TICTACTOE = PettingZooSettings("pettingzoo.classic.tictactoe_v3", opponents=["pool", "random"])
+LAB = GymSettings("tiny_tensors:Lab", 4)
 GRU = {"recurrent": "gru"}
 SEEDS = [[0, 1], [2, 3]]
 OBSERVATION, ACTION = ("agents", "observation"), ("agents", "action")
@@ -62,6 +70,11 @@ def train_on(source):
     if isinstance(source, WorkerPool):
         return [rollout for _, rollout in source.collect(0, 0)]
     return [source.collect(0)]
+
+
+def policy_for(env, **settings):
+    with closing(make_env(env, range(4))) as made:
+        return Policy(made.env_spec, PolicySettings(**settings))
 
 
 def always(action):
@@ -141,12 +154,11 @@ def test_environments_that_take_no_new_seed_say_so():
         (RelaySettings(), GRU | {"critic": "central"}, {}),
         (parallel("Unlike"), {"critic": "central", "layer_norm": True}, {}),
         (TICTACTOE, {}, {}),
-        (GymSettings("tiny_tensors:Lab", 4), GRU, {}),
+        (LAB, GRU, {}),
     ],
 )
 def test_torchrls_collector_gives_the_trajectories_that_ours_does(env, policy, options):
-    with closing(make_env(env, range(4))) as made:
-        policy, found = Policy(made.env_spec, PolicySettings(**policy)), []
+    policy, found = policy_for(env, **policy), []
     for steps, collector in [(5, None), (99, torchrls())]:
         source = RolloutCollector(env, range(4), steps, policy, collector=collector, **options)
         with closing(source):
@@ -262,3 +274,88 @@ def test_a_policy_acts_in_a_rollout_of_our_environments_as_it_does_in_training(e
     for name in policy.networks:
         for key in ("action", "rnn_state"):
             torch.testing.assert_close(steps[name, key], expected[name, key])
+
+
+def weights(run):
+    return TensorDict(run.policy.state_dict())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("env", "options"),
+    [
+        (tiny("OneLegal", 4), {"policy": GRU}),
+        (parallel("Unlike", 4), {"kind": "mappo", "policy": GRU}),
+        (tiny("Counter", 4), {"kind": "a2c", "policy": GRU, "workers": 2, "max_lag": 0}),
+        (tiny("Counter", 4), {"kind": "a2c_per", "policy": GRU, "replay": {"warmup": 4}}),
+    ],
+)
+def test_training_through_torchrls_collector_gives_the_same_weights(env, options):
+    frames = 20 // options.get("workers", 1)
+    theirs = fit(env, 4, steps=5, data={"collector": torchrls(frames)}, **options)
+    assert_equal(weights(theirs), weights(fit(env, 4, steps=5, **options)))
+
+
+def trained(algorithm, data, steps, *callbacks):
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = Trainer(callbacks=[voltrl.Budget(steps), *callbacks], max_epochs=-1, **quiet)
+    trainer.fit(algorithm, data)
+    return algorithm
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "env"), [("SAC", "Pendulum-v1"), ("DQN", "CartPole-v1")])
+def test_off_policy_training_through_torchrls_collector_gives_the_same_weights(name, env):
+    found = []
+    for given in ({"collector": torchrls(8)}, {"rollout": RolloutSettings(4)}):
+        seed_everything(0, verbose=False)
+        replay = TransitionSettings(warmup=16, batch_size=8)
+        settings = GymSettings(env, 2, max_episode_steps=7)
+        data = voltrl.TransitionDataModule(settings, replay=replay, workers=0, **given)
+        model = getattr(voltrl, name)(policy=PolicySettings(hidden=[8]))
+        found.append(weights(trained(model, data, 48)))
+    assert_equal(*found)
+
+
+def test_the_users_collector_is_the_datamodules_and_sets_the_length_of_a_rollout():
+    made, seen = [], []
+
+    def make(env, policy):
+        made.append(torchrls(24)(env, policy))
+        return made[-1]
+
+    def look(trainer, model, rollout, _):
+        seen.append((trainer.datamodule.collector is made[0], rollout.env_steps))
+
+    evaluation = EvalSettings(episodes=1, every_steps=48)
+    data = voltrl.RolloutDataModule(tiny("Counter", 4), eval=evaluation, workers=0, collector=make)
+    model = trained(voltrl.A2C(), data, 96, LambdaCallback(on_train_batch_start=look))
+    assert seen == [(True, 24)] * 4
+    assert (model.progress.env_steps, data.batches_per_epoch) == (96, 2)
+    with pytest.raises(SetupError, match=r"Leave out rollout\.steps"):
+        fit(tiny("Counter", 4), 1, steps=5, data={"collector": make})
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
+def test_the_datamodules_collector_may_be_used_during_and_after_training(workers):
+    batches = []
+    take = LambdaCallback(
+        on_train_batch_end=lambda t, *_: batches.append(t.datamodule.collector.next())
+    )
+    run = fit(tiny("Counter", 4), 3, steps=5, workers=workers, max_lag=0, callbacks=[take])
+    assert [batch.shape for batch in batches] == [(4, 5)] * 3
+    assert all(rollout.restarted.all() for rollout in run.rollouts)
+
+    collector = run.trainer.datamodule.collector
+    outer = voltrl.CollectorDataModule(collector, epoch_steps=40)
+    assert [batch.shape for batch in outer.train_dataloader()] == [(4, 5)] * 2
+    assert outer.progress.env_steps == 40
+    collector.shutdown()
+    assert multiprocessing.active_children() == []
+
+
+def test_shutting_down_closes_the_environments():
+    source = RolloutCollector(LAB, range(4), 1, policy_for(LAB))
+    assert Lab.open
+    source.torchrl_collector.shutdown()
+    assert not Lab.open

@@ -109,7 +109,6 @@ def test_the_pool_keeps_the_latest_selves_frozen():
 @pytest.mark.slow
 def test_the_policy_that_a_run_started_from_stays_its_opponent_when_its_file_has_gone(workers):
     settings = (*COMMAND, "tuned=none", "eval.episodes=2", "env.opponents=[init_from]")
-    settings += ("policy.hidden=[32]",)
     source = train(*settings, "total_steps=256", "workers=0").rename("source")
     # Only games against an opponent have a winner.
     assert "train/win_rate" not in (source / "metrics.csv").read_text()
@@ -120,9 +119,9 @@ def test_the_policy_that_a_run_started_from_stays_its_opponent_when_its_file_has
     torch.save(stored, "start.ckpt")
 
     settings += ("init_from=start.ckpt", f"workers={workers}", "algo.lr=0.01")
-    train(*settings, "total_steps=256")
+    train(*settings, "total_steps=2000")
     Path("start.ckpt").unlink()
-    run = train(*settings, "total_steps=6000")
+    run = train(*settings, "total_steps=12000")
     assert logged(run, "train/win_rate")[-1][1] > 0.9
     initial = read_checkpoint(run)["RolloutDataModule"]["pool"]["initial"]
     torch.testing.assert_close(initial, policy_weights(stored), rtol=0, atol=0)

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import cached_property
 from typing import Any
 
@@ -151,7 +151,7 @@ class DirectCollector(PolicyCollector):
         self._actor = player if isinstance(player, Actor) else None
         super().__init__(policy or getattr(self._actor, "policy", None), env.num_envs * steps)
         self.env, self.steps, self._player = env, steps, player
-        self._trajectories = 0
+        self._trajectories, self._env_is_open = 0, True
         self.reset()
 
     def reset(self) -> None:
@@ -183,12 +183,10 @@ class DirectCollector(PolicyCollector):
         self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True
     ) -> None:
         self.closed = True
-        try:
-            if close_env and not self.env.is_closed:
+        if close_env and self._env_is_open:
+            self._env_is_open = False
+            with nullcontext() if raise_on_error else suppress(Exception):
                 self.env.close()
-        except Exception:
-            if raise_on_error:
-                raise
 
     @torch.no_grad()
     def _take_steps(self) -> TensorDict:

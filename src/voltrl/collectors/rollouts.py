@@ -119,7 +119,11 @@ class Collector(ABC):
         }
         for key in list(self._parts)[1:] if state is not None else ():
             self._parts[key].load_state_dict(cast(dict, state)[key])
-        self._loop = self.make_loop(player, steps)
+        try:
+            self._loop = self.make_loop(player, steps)
+        except BaseException:
+            self.env.close()
+            raise
         self._left_at = self._position()
 
     @abstractmethod

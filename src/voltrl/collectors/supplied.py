@@ -133,9 +133,8 @@ class SuppliedCollector:
             self._start()
 
     def shutdown(self) -> None:
-        self.collector.shutdown()
-        if not self._env.is_closed:
-            self._env.close()
+        self.collector.shutdown(close_env=False)
+        self._env.close()
 
     def _start(self) -> None:
         # TorchRL calls the policy once to see what it writes, which must leave no trace.

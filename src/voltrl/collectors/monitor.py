@@ -109,17 +109,23 @@ def _arrays(steps: TensorDict, groups: Iterable[str]) -> Iterator[tuple[str, Ten
     always = torch.ones_like(after["done"])
     for side in (steps, after):
         going_on = always if side is steps else ~after["terminated"]
-        yield from _leaves(side.select(*GLOBAL_KEYS, strict=False), "", going_on)
+        for key in GLOBAL_KEYS:
+            yield from _leaves(side.get(key, {}), key, "", going_on)
         for name in groups:
             own, whose = side[name], f" (group {name})" if len(groups) > 1 else ""
             everyone = always[..., None].expand(own.shape)
             read = own.get("active_mask", everyone)
             if side is after:
-                yield from _leaves(own.select("reward"), whose, everyone)
+                yield from _leaves(own["reward"], "reward", whose, everyone)
                 read = (read & ~after["done"][..., None] | own["truncated"]) & ~own["terminated"]
-            yield from _leaves(own.select("observation"), whose, read)
+            yield from _leaves(own["observation"], "observation", whose, read)
 
 
-def _leaves(part: TensorDict, whose: str, read: Tensor) -> Iterator[tuple[str, Tensor, Tensor]]:
-    for key, numbers in part.items(include_nested=True, leaves_only=True):
-        yield (key if isinstance(key, str) else ".".join(key)) + whose, numbers, read
+def _leaves(
+    entry: Any, name: str, whose: str, read: Tensor
+) -> Iterator[tuple[str, Tensor, Tensor]]:
+    if isinstance(entry, Tensor):
+        yield name + whose, entry, read
+    else:
+        for key, part in entry.items():
+            yield from _leaves(part, f"{name}.{key}", whose, read)

@@ -208,16 +208,16 @@ class TrajectoryBuilder:
 
     def _terminal_obs(self, rollout: TensorDict, ends: Tensor) -> TensorDict | None:
         """The observations that follow the flagged steps of [slots, steps]."""
-        if not ends.any():
+        slot, step = ends.nonzero(as_tuple=True)
+        if not len(slot):
             return None
-        after, (slot, step) = rollout["next"], ends.nonzero(as_tuple=True)
-        _, steps, agents = after[self._name].shape
+        after = rollout["next"]
+        _, steps, agents = (own := after[self._name]).shape
         places = slot // agents * steps + step
-        own = after[self._name].select("observation").flatten(0, 2)
-        shown = take_rows(own, places * agents + slot % agents)
-        if self._global_keys:
-            shown.update(take_rows(after.select(*self._global_keys).reshape(-1), places))
-        return shown
+        found = {key: take_rows(after[key].flatten(0, 1), places) for key in self._global_keys}
+        rows = own["observation"].flatten(0, 2)
+        found["observation"] = take_rows(rows, places * agents + slot % agents)
+        return TensorDict(found, slot.shape)
 
     def _timeline(self, rollout: TensorDict) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """For [slots, 1 + steps]: who acts, who terminates, who gets a closing row, and rewards."""

@@ -470,15 +470,16 @@ class NumpyMLP:
         if type(trunk.encoder) is not Encoder or trunk.public_encoder is not None:
             return False
         branches = trunk.encoder.branches
+        if [type(branch) for branch in branches] != [MLP]:
+            return False
+        linears = [layer for layer in branches[0] if type(layer) not in _NUMPY_ACTIVATIONS]
         return (
-            [type(branch) for branch in branches] == [MLP]
-            and all(type(layer) in (nn.Linear, *_NUMPY_ACTIVATIONS) for layer in branches[0])
+            all(type(x) is nn.Linear and rows * x.weight.numel() <= _MOST_WORK for x in linears)
             and isinstance(group.observation, Box | Discrete)
             and isinstance(group.action, Box | Discrete)
             and type(network.inputs[0]) in (VectorInput, OneHotInput)
             and type(network.action_head) in (DiscreteHead, BoxHead)
             and network.compute_dtype == torch.float32
-            and all(x.is_cpu and rows * x.numel() <= _MOST_WORK for x in trunk.parameters())
             and not any(x._forward_hooks or x._forward_pre_hooks for x in network.modules())
         )
 

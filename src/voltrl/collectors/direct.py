@@ -193,7 +193,7 @@ class DirectCollector(PolicyCollector):
         env, actor, steps, inputs = self.env, self._actor, [], []
         on_device = env.tensor_device != CPU or (actor is not None and actor.device != CPU)
         act = self._player if getattr(self._player, "takes_dicts", False) else self._act_on_dicts
-        numpy = actor.using_numpy(self.steps) if actor and not on_device else nullcontext({})
+        numpy: Any = actor.using_numpy(self.steps) if actor and not on_device else nullcontext({})
         with numpy as records:
             for _ in range(self.steps):
                 if on_device:
@@ -244,7 +244,7 @@ class DirectCollector(PolicyCollector):
         return super()._finish(steps.exclude("finite").set(TRAJECTORY_IDS, ids[:, :-1].clone()))
 
     def _acting_state(self) -> dict[str, Any]:
-        player = getattr(self._player, "state_dict", dict)()
+        player = self._player.state_dict() if hasattr(self._player, "state_dict") else {}
         return {"env_state_dict": self.env.state_dict(), "player": player}
 
     def _load_acting_state(self, state: dict[str, Any]) -> None:

@@ -325,7 +325,7 @@ keep the objects that a checkpoint cannot hold.
 
 def require_same_rivals(policy: Policy, env: EnvSettings, given: Collection[str]) -> None:
     """Refuse a stored opponent that is no longer the run's, unless its setting has been `given`."""
-    digests = policy.run_settings.get("env", {}).get("rivals", {})
+    digests = (policy.run_settings.get("env") or {}).get("rivals", {})
     for key, names in env.players().items() if isinstance(env, GameSettings) else ():
         for name in names if key not in given else ():
             if name in digests and digest_of(name) != digests[name]:

@@ -469,7 +469,7 @@ class NumpyMLP:
         trunk, group = cast(Any, network.trunks[0]), network.group
         if type(trunk.encoder) is not Encoder or trunk.public_encoder is not None:
             return False
-        branches = trunk.encoder.branches
+        branches: Any = trunk.encoder.branches
         if [type(branch) for branch in branches] != [MLP]:
             return False
         linears = [layer for layer in branches[0] if type(layer) not in _NUMPY_ACTIVATIONS]

@@ -56,7 +56,8 @@ def read_checkpoint(run: str | os.PathLike[str]) -> Checkpoint:
     if not isinstance(checkpoint, dict) or "voltrl" not in checkpoint:
         raise SetupError(f"{path} was not written by voltrl. Name one of a run's .ckpt files.")
     upgraded("checkpoint", checkpoint, path)
-    settings = checkpoint["voltrl"]["env"]["init_args"]
+    # A policy that learned from recorded data has no environment.
+    settings = env["init_args"] if (env := checkpoint["voltrl"]["env"]) else {}
     for name, value in settings.items():
         if packed and isinstance(value, str):
             settings[name] = value.replace(THIS_ARCHIVE, str(path.absolute()))

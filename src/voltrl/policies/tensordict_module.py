@@ -35,8 +35,8 @@ class PolicyModule(TensorDictModuleBase):
         self._space = network.group.observation
         self._needs_groups = bool(others) or policy.env_spec.shared is not None
         if self._needs_groups or isinstance(env, BatchedEnv):
-            self.in_keys = [(name, "observation") for name in policy.networks]
-            self.out_keys = [(name, "action") for name in policy.networks]
+            self.in_keys: list[Any] = [(name, "observation") for name in policy.networks]
+            self.out_keys: list[Any] = [(name, "action") for name in policy.networks]
         else:
             keys = [*self._space] if isinstance(self._space, spaces.Dict) else ["observation"]
             self.in_keys = [*dict.fromkeys([*keys, *["action_mask"] * network.group.masked])]

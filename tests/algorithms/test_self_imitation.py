@@ -39,8 +39,8 @@ class Lock(Tiny):
 
 
 def kept(run, group="agents"):
-    buffer = run.model.sil[group]
-    return buffer.rows[: len(buffer)]
+    ring = run.model.sil[group].ring
+    return ring.get(torch.arange(len(ring)))
 
 
 def countdown(**kwargs):

@@ -15,11 +15,18 @@ def buffer(capacity=3, **settings):
     return SequenceBuffer(ReplaySettings(capacity=capacity, warmup=1, **settings), group, seed=0)
 
 
+def named(names):
+    flags = {"valid": names >= 0, "filled": names >= 0, "terminated": names < 0}
+    return {"name": names, "observation": names, **flags}
+
+
 def add(to, priorities):
     """One sequence per entry, whose every row holds its key."""
     names = torch.tensor(list(priorities))[:, None].repeat(1, 2)
-    rows = TensorDict({"name": names, "valid": names >= 0, "filled": names >= 0}, names.shape)
-    to.add(Trajectories(rows, None), torch.tensor(list(priorities.values())).float())
+    to.add(
+        Trajectories(TensorDict(named(names), names.shape)),
+        torch.tensor(list(priorities.values())).float(),
+    )
     return to
 
 
@@ -74,7 +81,7 @@ def test_a_file_of_format_1_draws_what_it_drew_under_torchrls_sampler():
         {
             "random": torch.Generator().manual_seed(5).get_state(),
             "added": 4,
-            "rows": {"name": names, "valid": names > 0, "filled": names > 0},
+            "rows": named(names),
             "priorities": torch.tensor([8.0, 15, 24]),
         }
     )

@@ -16,7 +16,7 @@ from voltrl import AgentGroup, Trajectories, TransitionBuffer
 from voltrl.collectors.rollouts import RolloutCollector
 from voltrl.envs.detecting import as_env_settings
 from voltrl.objectives.advantages import n_step_target
-from voltrl.replay.storage import Storage, unpack
+from voltrl.replay.ring import Ring, unpack
 from voltrl.settings import AtariSettings, GymSettings, TransitionSettings
 
 LONE = AgentGroup(Box(-np.inf, np.inf, (1,)), Discrete(2))
@@ -165,10 +165,10 @@ def test_transitions_that_were_never_rated_are_drawn_before_those_with_small_err
 
 
 def test_a_stack_with_its_frames_last_is_stored_once_too():
-    film, storage = torch.randint(256, (30, 30, 259), dtype=torch.uint8), Storage(256, None)
-    storage.extend(TensorDict(x=film.unfold(2, 4, 1).permute(2, 0, 1, 3), batch_size=256))
-    assert torch.equal(storage.get(np.array([7]))["x"][0], film[..., 7:11])
-    assert storage.frame_bytes == 512 * 900
+    film, ring = torch.randint(256, (30, 30, 259), dtype=torch.uint8), Ring(256, share_frames=True)
+    ring.extend(TensorDict(x=film.unfold(2, 4, 1).permute(2, 0, 1, 3), batch_size=256))
+    assert torch.equal(ring.get(np.array([7]))["x"][0], film[..., 7:11])
+    assert ring.frame_bytes == 512 * 900
 
 
 def test_recency_favours_the_newest_also_once_the_ring_has_turned():
@@ -186,10 +186,10 @@ def test_each_frame_of_a_game_is_stored_once_and_comes_back_in_its_stacks(on_dis
     given = torch.cat(
         [x.groups["agents"].steps[x.groups["agents"].steps["valid"]] for x in rollouts]
     )
-    stored = buffer.storage.get(np.arange(buffer.storage.added))
+    stored = buffer.storage.ring.get(np.arange(buffer.storage.ring.added))
     assert torch.equal(stored["observation"][stored["valid"]], given["observation"])
-    assert buffer.storage.frame_bytes <= 2 * 256 * 84 * 84
-    assert isinstance(buffer.storage.columns["reward",].base, np.memmap) == on_disk
+    assert buffer.storage.ring.frame_bytes <= 2 * 256 * 84 * 84
+    assert isinstance(buffer.storage.ring.columns["reward",].base, np.memmap) == on_disk
     assert list(tmp_path.iterdir()) == []
 
 
@@ -197,19 +197,19 @@ def test_each_frame_of_a_game_is_stored_once_and_comes_back_in_its_stacks(on_dis
     st.integers(0, 10**6), st.sampled_from([(3, 20, 20), (40, 40, 3), (20, 20, 4), (2, 600), (5,)])
 )
 def test_any_arrays_come_back_as_they_were_while_old_blocks_are_freed(seed, shape):
-    random, storage, rows = np.random.default_rng(seed), Storage(100, None), []
+    random, ring, rows = np.random.default_rng(seed), Ring(100, share_frames=True), []
     # One that never changes, among ones that repeat now and then.
     kinds = torch.from_numpy(random.integers(0, 256, (400, *shape), np.uint8))
     for _ in range(60):
         rows.extend(kinds[[0, *random.integers(0, 400, random.integers(1, 60))]])
-        storage.extend(
-            TensorDict(x=torch.stack(rows[storage.added :]), batch_size=len(rows) - storage.added)
+        ring.extend(
+            TensorDict(x=torch.stack(rows[ring.added :]), batch_size=len(rows) - ring.added)
         )
-    live = range(storage.oldest, storage.added)
+    live = range(ring.oldest, ring.added)
     wanted = torch.stack(rows[-100:])
-    assert torch.equal(storage.get(np.array(live) % 100)["x"], wanted)
-    assert torch.equal(unpack(storage.pack(live), slice(None))["x"], wanted)
-    assert storage.frame_bytes <= (100 + 5 * 256) * math.prod(shape)
+    assert torch.equal(ring.get(np.array(live) % 100)["x"], wanted)
+    assert torch.equal(unpack(ring.pack(live), slice(None))["x"], wanted)
+    assert ring.frame_bytes <= (100 + 5 * 256) * math.prod(shape)
 
 
 @pytest.mark.parametrize("alpha", [0, 0.7])
@@ -223,7 +223,9 @@ def test_a_restored_buffer_goes_on_as_the_first_does(alpha):
     for each in (buffer, copy):
         each.add(line(24, 2, "truncated"), GOES_ON)
     assert len(copy) == len(buffer) == 9
-    torch.testing.assert_close(copy.sample(3), buffer.sample(3), rtol=0, atol=0)
+    # A restored buffer may number its items in another order.
+    ours, theirs = (each.sample(3)._replace(indices=None) for each in (buffer, copy))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
 def test_only_new_rows_make_new_parts_and_overwritten_parts_go():

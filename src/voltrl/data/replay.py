@@ -1,55 +1,237 @@
-"""Rollouts for algorithms that learn from a replay buffer."""
+"""What the DataModules with replay buffers share, and the one that replays sequences."""
 
+from abc import abstractmethod
+from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from statistics import fmean
+from typing import Any, ClassVar, Literal
+
+from torchrl import data as torchrl
 
 from voltrl.collectors.rollouts import Rollout
+from voltrl.collectors.supplied import CollectorMaker
 from voltrl.data.env import Environment
 from voltrl.data.rollouts import RolloutDataModule
 from voltrl.envs.env_spec import AgentGroup, decision_bytes, space_bytes
 from voltrl.envs.making import env_blame
-from voltrl.migrations import current_format
+from voltrl.migrations import Kind, current_format
 from voltrl.objectives.ranks import gather
 from voltrl.policies.policy import Policy
 from voltrl.replay.buffer import ReplayBuffer
+from voltrl.replay.user_buffers import UserSequenceBuffer, require_usable
 from voltrl.settings import EvalSettings, ReplaySettings, RolloutSettings, SetupError
 from voltrl.settings.data import WorkerSettings
+from voltrl.utils.devices import CPU
 from voltrl.utils.imports import import_class
 from voltrl.utils.memory import Blame, Need, blame, total_memory
 from voltrl.utils.reading import upgraded
 
-# A sequence's place in the sampler's two trees, and its priority. These are filled at once.
+# The settings that describe voltrl's own buffer, and so cannot apply to one that the user brings.
+_OF_THE_BUFFER = (
+    *("capacity", "batch_size", "alpha", "beta", "min_priority"),
+    *("recency", "memmap_dir", "buffer"),
+)
+# A sequence's priority and its place in the sampler's tree, which take their memory at once.
 _BYTES_PER_PRIORITY = 20
-# A row's version and agent, and its flags.
+# The bytes of a step's version, agent and flags.
 _BOOKKEEPING = 17
+
+UserBuffers = torchrl.ReplayBuffer | dict[str, torchrl.ReplayBuffer]
 
 
 @dataclass
 class ReplayRollout(Rollout):
-    """Its `groups` are the items that it completed, which the learner is to rate and store."""
+    """A rollout, with each group's buffer and the number of updates that are now due."""
 
-    buffers: dict[str, ReplayBuffer]
+    buffers: dict[str, Any]
     updates: int
-    """How many are due now. All ranks agree on it."""
+    """All ranks agree on it."""
 
 
-def require_replay_settings(data: RolloutDataModule, given: object, kind: type) -> None:
-    """An empty buffer is false, and would otherwise pass for no argument at all."""
-    if not (given is None or isinstance(given, kind)):
-        raise SetupError(
-            f"{type(data).__name__} makes its own buffers, so replay cannot be a "
-            f"{type(given).__name__}. Give {kind.__name__}, whose `buffer` names their class."
+class BufferedDataModule(RolloutDataModule):
+    """Keeps a replay buffer for each group, counts the updates that are owed, and saves both.
+
+    A subclass names its classes, stores each rollout in `next_batch`, and forecasts its memory.
+    """
+
+    settings_class: ClassVar[type]
+    buffer_class: ClassVar[type]
+    """The base of the classes that `replay.buffer` may name."""
+    user_buffer_class: ClassVar[type]
+    """The subclass that works on a TorchRL buffer of the user's."""
+    stored_as: ClassVar[Kind]
+
+    def __init__(self, replay: Any, replay_buffer: Any, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        if not isinstance(replay, self.settings_class | None):
+            raise SetupError(
+                f"replay cannot be a {type(replay).__name__}. It takes a voltrl.settings."
+                f"{self.settings_class.__name__}, and a TorchRL buffer goes in replay_buffer=."
+            )
+        self.replay = self.settings_class() if replay is None else replay
+        self._given = replay_buffer
+        self._buffers: dict[str, Any] = {}
+        self._is_set_up, self._updates_owed = False, 0.0
+        if self.has_user_buffer:
+            several = isinstance(replay_buffer, Mapping)
+            for buffer in replay_buffer.values() if several else [replay_buffer]:
+                require_usable(buffer)
+                _require_agreement(self.replay, buffer)
+
+    @property
+    def has_user_buffer(self) -> bool:
+        # An empty TorchRL buffer is false.
+        return self._given is not None
+
+    @property
+    def replay_buffer(self) -> Any:
+        """The TorchRL buffer, or with several groups a dict of them. Ours is None until `setup`."""
+        if self.has_user_buffer or not self._is_set_up:
+            return self._given
+        # A subclass of `ReplayBuffer` need not have one, and then stands for itself.
+        found = {name: getattr(x, "replay_buffer", x) for name, x in self.buffers.items()}
+        return found if len(found) > 1 else next(iter(found.values()))
+
+    @property
+    def buffers(self) -> dict[str, Any]:
+        """What the learner draws each group's batches from."""
+        # They are made at first use, which in a run is after the check that they fit in memory.
+        if self._is_set_up and not self._buffers:
+            names = enumerate(self.env_spec.groups)
+            self._buffers = {name: self._make_buffer(name, number) for number, name in names}
+        return self._buffers
+
+    @property
+    def warmup(self) -> int:
+        """How many items must be stored before the first update. A full buffer has enough."""
+        sizes = [buffer.storage.max_size for buffer in self._user_buffers().values()]
+        return min([self.replay.warmup, *sizes])
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        self._is_set_up |= stage == "fit"
+        folders = [getattr(x.storage, "scratch_dir", None) for x in self._user_buffers().values()]
+        node = self.trainer.node_rank if self.trainer else 0
+        used = [(at, str(x)) for at, own in gather((node, folders)) for x in own if x is not None]
+        if len(set(used)) < len(used):
+            raise SetupError(
+                "Several replay buffers would write to one scratch_dir. Give each rank's and each "
+                "group's a folder of its own, or leave scratch_dir out."
+            )
+
+    def start(self) -> None:
+        for name, buffer in self.buffers.items():
+            if hasattr(buffer, "format"):
+                buffer.format.network = self.acting.policy.networks[name]
+        super().start()
+
+    def batch_decisions(self, group: AgentGroup) -> tuple[int, Blame]:
+        return self.replay.batch_size, blame("replay.", self.replay, "batch_size")
+
+    def memory_needs(self) -> list[Need]:
+        return [*super().memory_needs(), *([] if self.has_user_buffer else self._buffer_needs())]
+
+    # Replay is saved in files beside the last checkpoint. A buffer of the user's goes into the
+    # checkpoint itself, since it comes through a plain Trainer, which writes no such files.
+
+    def replay_state(self) -> dict[str, Any] | None:
+        return None if self.has_user_buffer else self._state()
+
+    def load_replay_state(self, state: dict[str, Any], share: slice | None = None) -> None:
+        upgraded(self.stored_as, state, "The run's replay")
+        self._updates_owed = state["updates_owed"]
+        self._load_buffers(state, share)
+
+    def state_dict(self) -> dict[str, Any]:
+        state = super().state_dict()
+        return state | {"replay": gather(self._state())} if self.has_user_buffer else state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        if not (self._is_set_up and (saved := state_dict.get("replay"))):
+            return
+        if not self.has_user_buffer:
+            raise SetupError("The run had a TorchRL buffer. Give one again, as replay_buffer=.")
+        for buffer in self._user_buffers().values():
+            if len(buffer):
+                buffer.empty()
+        if len(saved) == self.ranks:
+            self.load_replay_state(saved[self.rank])
+        else:
+            for state in saved:
+                self.load_replay_state(state, slice(self.rank, None, self.ranks))
+
+    @abstractmethod
+    def _buffer_needs(self) -> list[Need]:
+        """The memory of voltrl's own buffers."""
+
+    @abstractmethod
+    def _load_buffers(self, state: dict[str, Any], share: slice | None) -> None:
+        """Restore the buffers from one rank's `_state`."""
+
+    def _state(self) -> dict[str, Any]:
+        return {
+            "format": current_format(self.stored_as),
+            "buffers": {name: buffer.state_dict() for name, buffer in self.buffers.items()},
+            "updates_owed": self._updates_owed,
+        }
+
+    def _updates_due(self, stored: int, earned: float) -> int:
+        """The whole updates that are owed, once every rank has stored enough to begin.
+
+        Args:
+            stored: how many items this rank's fullest buffer has.
+            earned: the updates that this rank's rollout earns. Each rank gets the ranks' mean.
+        """
+        all_stored, all_earned, owed = zip(
+            *gather((stored, earned, self._updates_owed)), strict=True
         )
+        total = owed[0] + fmean(all_earned) * (min(all_stored) >= self.warmup)
+        # Rounded, or five times 9.6 would come to 47.
+        updates, self._updates_owed = divmod(round(total, 9), 1)
+        return int(updates)
+
+    def _user_buffers(self) -> Mapping[str, torchrl.ReplayBuffer]:
+        """The TorchRL buffer that the user gave for each group, if any."""
+        if not self.has_user_buffer:
+            return {}
+        names = list(self.env_spec.groups)
+        given = self._given if isinstance(self._given, Mapping) else {names[0]: self._given}
+        if given.keys() != set(names) or len(set(map(id, given.values()))) < len(names):
+            raise SetupError(
+                "Each group of agents needs a buffer of its own. Give replay_buffer as a dict "
+                f"with the keys {names}."
+            )
+        return given
+
+    def _make_buffer(self, name: str, number: int) -> Any:
+        group = self.env_spec.groups[name]
+        if self.has_user_buffer:
+            given = self._user_buffers()[name]
+            settings = replace(self.replay, batch_size=given.batch_size or self.replay.batch_size)
+            return self.user_buffer_class(settings, group, given)
+        kind = import_class(self.replay.buffer, self.buffer_class)
+        buffer = kind(self.replay, group, hash((self.seed, self.rank, number)))
+        if self.env_device != CPU:
+            buffer.move_to(self.env_device)
+        return buffer
 
 
-class ReplayDataModule(RolloutDataModule):
-    """Each batch is one rollout, with the replay buffer of each group.
+class ReplayDataModule(BufferedDataModule):
+    """Each batch has the sequences that one rollout completed, and the buffer of each group.
+
+    The algorithm stores those sequences, since their first priorities come from its critic.
 
     Args:
         replay: the buffers, and how much is learned from them.
-        env, rollout, eval, workers, seed, backend, worker: as for `RolloutDataModule`.
+        replay_buffer: a TorchRL buffer to use in place of voltrl's, or a dict of them by group.
+        env, rollout, eval, workers, seed, backend, worker, collector: as for `RolloutDataModule`.
     """
+
+    settings_class, stored_as = ReplaySettings, "sequences"
+    buffer_class, user_buffer_class = ReplayBuffer, UserSequenceBuffer
+    replay: ReplaySettings
 
     def __init__(
         self,
@@ -61,96 +243,83 @@ class ReplayDataModule(RolloutDataModule):
         seed: int = 0,
         backend: Literal["process", "ray"] = "process",
         worker: WorkerSettings | None = None,
+        *,
+        collector: CollectorMaker | None = None,
+        replay_buffer: UserBuffers | None = None,
     ) -> None:
-        super().__init__(env, rollout, eval, workers, seed, backend, worker)
-        require_replay_settings(self, replay, ReplaySettings)
-        self.replay = replay or ReplaySettings()
-        self._buffers: dict[str, ReplayBuffer] = {}
+        shared = (env, rollout, eval, workers, seed, backend, worker)
+        super().__init__(replay, replay_buffer, *shared, collector=collector)
         self._synced: Policy | None = None
+        """The copy of the policy that acts, refreshed every `replay.sync_every` updates."""
         self._synced_version = 0
-        self._updates_owed = 0.0
 
-    def setup(self, stage: str) -> None:
-        super().setup(stage)
-        replay, groups = self.replay, self.env_spec.groups.values()
-        priorities = len(groups) * replay.capacity * _BYTES_PER_PRIORITY
-        drawn = replay.batch_size * sum(map(self._sequence_bytes, groups))
-        self.require_memory(
-            Need(priorities, self._blame("capacity")), Need(drawn, self._blame("batch_size"))
-        )
-        kind = import_class(replay.buffer, ReplayBuffer)
-        for number, (name, group) in enumerate(self.env_spec.groups.items()):
-            self._buffers[name] = kind(replay, group, hash((self.seed, self.rank, number)))
-            if self.env_device.type != "cpu":
-                self._buffers[name].move_to(self.env_device)
+    def acting_policy(self) -> tuple[Policy, int]:
+        policy, version = super().acting_policy()
+        if self._synced is None:
+            self._synced, self._synced_version = deepcopy(policy), version
+        # Before the first update only the normalisers move, and they move a long way.
+        if version - self._synced_version >= self.replay.sync_every or not version:
+            self._synced.load_state_dict(policy.state_dict())
+            self._synced_version = version
+        return self._synced.to(policy.device), self._synced_version
 
-    def batch_decisions(self, group: AgentGroup) -> tuple[int, Blame]:
-        return self.replay.batch_size, blame("replay.", self.replay, "batch_size")
-
-    def require_memory(self, *needs: Need) -> None:
-        capacity, rows = self.replay.capacity, self.replay.sequence_length + 1
-        groups, suspects = self.env_spec.groups.values(), self._blame("capacity")
-        # A buffer takes its memory as it fills, which in a short run it may never do.
-        steps = getattr(self.learner, "total_steps", None) or 0
-        filled = min(capacity, steps // (self.ranks * rows * len(groups)))
-        # But no system grants a single array that is larger than all its memory.
-        if any(capacity * rows * space_bytes(g.observation) > total_memory() for g in groups):
-            filled = capacity
-        size = sum(map(self._sequence_bytes, groups))
-        empty = Need((capacity - filled) * size, suspects, "reserved")
-        super().require_memory(*needs, Need(filled * size, suspects, self.replay_place), empty)
-
-    def replay_state(self) -> dict[str, Any]:
-        policy, version = self.acting_policy()
-        return {
-            "format": current_format("sequences"),
-            "buffers": {name: buffer.state_dict() for name, buffer in self._buffers.items()},
-            "slicers": {name: each.slicer.state_dict() for name, each in self._buffers.items()},
-            "synced": policy.state_dict(),
-            "synced_version": version,
-            "updates_owed": self._updates_owed,
+    def next_batch(self) -> ReplayRollout:
+        rollout, buffers = super().next_batch(), self.buffers
+        items = {
+            name: buffers[name].split(trajectories, rollout.restarted)
+            for name, trajectories in rollout.groups.items()
         }
+        new = sum(len(own.steps) for own in items.values()) / len(items)
+        stored = max(len(buffers[name]) + len(own.steps) for name, own in items.items())
+        batch_size = fmean(buffer.settings.batch_size for buffer in buffers.values())
+        updates = self._updates_due(stored, self.replay.ratio * new / batch_size)
+        return ReplayRollout(
+            **vars(replace(rollout, groups=items)), buffers=buffers, updates=updates
+        )
 
-    def load_replay_state(self, state: dict[str, Any], share: slice | None = None) -> None:
-        upgraded("sequences", state, "The run's replay")
-        for name, buffer in self._buffers.items():
+    def _state(self) -> dict[str, Any]:
+        policy, version = self.acting_policy()
+        slicers = {name: buffer.slicer.state_dict() for name, buffer in self.buffers.items()}
+        acting = {"synced": policy.state_dict(), "synced_version": version}
+        return super()._state() | acting | {"slicers": slicers}
+
+    def _load_buffers(self, state: dict[str, Any], share: slice | None) -> None:
+        for name, buffer in self.buffers.items():
             buffer.load_state_dict(state["buffers"][name], share)
             if share is None:
                 buffer.slicer.load_state_dict(buffer.as_collected(state["slicers"][name]))
-        self._synced = deepcopy(self.learner.policy)
+        self._synced, self._synced_version = deepcopy(self.acting.policy), state["synced_version"]
         self._synced.load_state_dict(state["synced"])
-        self._synced_version = state["synced_version"]
-        self._updates_owed = state["updates_owed"]
 
-    def _sequence_bytes(self, group: AgentGroup) -> int:
-        row = decision_bytes(group) + space_bytes(self.env_spec.shared) + _BOOKKEEPING
-        return (self.replay.sequence_length + 1) * row
+    def _buffer_needs(self) -> list[Need]:
+        capacity, steps = self.replay.capacity, self.replay.sequence_length + 1
+        groups, suspects = self.env_spec.groups.values(), self._blame("capacity")
+        # A buffer takes its memory as it fills, which in a short run it may never do.
+        filled = min(capacity, (self.acting.total_steps or 0) // (self.ranks * steps * len(groups)))
+        # But no system grants a single array that is larger than all its memory.
+        if any(capacity * steps * space_bytes(g.observation) > total_memory() for g in groups):
+            filled = capacity
+        shared = space_bytes(self.env_spec.shared)
+        size = steps * sum(decision_bytes(group) + shared + _BOOKKEEPING for group in groups)
+        return [
+            Need(len(groups) * capacity * _BYTES_PER_PRIORITY, suspects),
+            Need(self.replay.batch_size * size, self._blame("batch_size")),
+            Need(filled * size, suspects, self.replay_place),
+            Need((capacity - filled) * size, suspects, "reserved"),
+        ]
 
     def _blame(self, name: str) -> Blame:
         return env_blame(self.env) | blame("replay.", self.replay, name, "sequence_length")
 
-    def acting_policy(self) -> tuple[Policy, int]:
-        learner = self.learner
-        if self._synced is None:
-            self._synced, self._synced_version = deepcopy(learner.policy), learner.version
-        # Before the first update only the normalisers move, and they move a long way.
-        if learner.version - self._synced_version >= self.replay.sync_every or not learner.version:
-            self._synced.load_state_dict(learner.policy.state_dict())
-            self._synced_version = learner.version
-        return self._synced.to(learner.policy.device), self._synced_version
 
-    def next_batch(self) -> ReplayRollout:
-        rollout = super().next_batch()
-        whole = {
-            name: self._buffers[name].split(part, rollout.restarted)
-            for name, part in rollout.groups.items()
-        }
-        new = sum(len(part.steps) for part in whole.values()) / len(whole)
-        stored = max(len(self._buffers[name]) + len(part.steps) for name, part in whole.items())
-        all_new, all_stored, all_owed = zip(*gather((new, stored, self._updates_owed)), strict=True)
-        owed = all_owed[0]
-        if min(all_stored) >= self.replay.warmup:
-            owed += self.replay.ratio * sum(all_new) / len(all_new) / self.replay.batch_size
-        updates, self._updates_owed = divmod(owed, 1)
-        fields = vars(replace(rollout, groups=whole))
-        return ReplayRollout(**fields, buffers=self._buffers, updates=int(updates))
+def _require_agreement(settings: Any, buffer: torchrl.ReplayBuffer) -> None:
+    """Refuse a setting that was changed from its default, and that this buffer would overrule."""
+    its_own = {"capacity": buffer.storage.max_size}
+    its_own["batch_size"] = buffer.batch_size or settings.batch_size
+    for name in (name for name in _OF_THE_BUFFER if hasattr(settings, name)):
+        default = getattr(type(settings), name)
+        if (value := getattr(settings, name)) not in (default, its_own.get(name, default)):
+            raise SetupError(
+                f"replay.{name}={value} is for voltrl's own buffer, and replay_buffer= takes its "
+                "place. Leave the setting out, and make your buffer as you want it."
+            )

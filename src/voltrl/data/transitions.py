@@ -1,53 +1,48 @@
-"""Rollouts for algorithms that learn from a buffer of transitions."""
+"""The DataModule of the algorithms that learn from a buffer of transitions."""
 
 import shutil
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from gymnasium import Space
 
-from voltrl.collectors.rollouts import Rollout
+from voltrl.collectors.supplied import CollectorMaker
+from voltrl.data.base import Acting
 from voltrl.data.env import Environment
-from voltrl.data.replay import require_replay_settings
+from voltrl.data.replay import BufferedDataModule, ReplayRollout, UserBuffers
 from voltrl.data.rollouts import RolloutDataModule
 from voltrl.envs import spaces
 from voltrl.envs.env_spec import AgentGroup, decision_bytes, space_bytes
 from voltrl.envs.making import env_blame
-from voltrl.migrations import current_format
-from voltrl.objectives.ranks import gather
-from voltrl.replay.storage import frame_count
+from voltrl.replay.ring import frame_count
 from voltrl.replay.transitions import Part, TransitionBuffer
+from voltrl.replay.user_buffers import UserTransitionBuffer
 from voltrl.settings import EvalSettings, SetupError, TransitionSettings
 from voltrl.settings.data import ShortRolloutSettings, WorkerSettings
-from voltrl.utils.imports import import_class
-from voltrl.utils.memory import Blame, Need, amount, blame, total_memory
-from voltrl.utils.reading import upgraded
+from voltrl.utils.memory import Need, amount, blame, total_memory
 
-# A row's link to its successor, and whether it has one.
-_BYTES_PER_LINK = 9
-# Its slot, agent and version.
+# The bytes of a row's link to its successor, and of its index among the transitions.
+_BYTES_PER_LINK = 24
+# The bytes of a row's slot, agent and version.
 _BOOKKEEPING = 24
+# The settings that a buffer reads only when it is made.
+_FIXED = ("capacity", "batch_size", "alpha", "memmap_dir", "buffer")
 
 
-@dataclass
-class TransitionRollout(Rollout):
-    """Its steps are in the `buffers` already."""
-
-    buffers: dict[str, TransitionBuffer]
-    updates: int
-    """How many are due now. All ranks agree on it."""
-
-
-class TransitionDataModule(RolloutDataModule):
-    """Each batch is one rollout, with the buffer of transitions of each group.
+class TransitionDataModule(BufferedDataModule):
+    """Each batch is one rollout, which has been stored in the buffer of transitions of each group.
 
     Args:
         replay: the buffers, and how much is learned from them. By default, the algorithm's own.
-        env, rollout, eval, workers, seed, backend, worker: as for `RolloutDataModule`.
+        replay_buffer: a TorchRL buffer to use in place of voltrl's, or a dict of them by group.
+        env, rollout, eval, workers, seed, backend, worker, collector: as for `RolloutDataModule`.
     """
+
+    settings_class, stored_as = TransitionSettings, "transitions"
+    buffer_class, user_buffer_class = TransitionBuffer, UserTransitionBuffer
+    replay: TransitionSettings
 
     def __init__(
         self,
@@ -59,100 +54,88 @@ class TransitionDataModule(RolloutDataModule):
         seed: int = 0,
         backend: Literal["process", "ray"] = "process",
         worker: WorkerSettings | None = None,
+        *,
+        collector: CollectorMaker | None = None,
+        replay_buffer: UserBuffers | None = None,
     ) -> None:
-        super().__init__(
-            env, rollout or ShortRolloutSettings(), eval, workers, seed, backend, worker
-        )
-        require_replay_settings(self, replay, TransitionSettings)
-        self._replay = replay
-        self.buffers: dict[str, TransitionBuffer] = {}
-        self._updates_owed = 0.0
+        rollout = rollout or ShortRolloutSettings()
+        shared = (env, rollout, eval, workers, seed, backend, worker)
+        super().__init__(replay, replay_buffer, *shared, collector=collector)
+        self._has_settings = replay is not None
 
-    @property
-    def replay(self) -> TransitionSettings:
-        replay = self._replay or getattr(self.learner.algo.data_settings(), "replay", None)
-        if not isinstance(replay, TransitionSettings):
-            raise SetupError(
-                f"{type(self.learner).__name__} does not learn from a buffer of transitions. "
-                f"Use {self.learner.algo.data}."
-            )
-        return replay
+    def attach(self, acting: Acting) -> None:
+        super().attach(acting)
+        if not self._has_settings:
+            self._take_settings_of(acting.algo)
+        is_empty = self._is_set_up and not any(self._buffers.values())
+        if is_empty and self.replay.memmap_dir is not None:
+            self._require_disk(Path(self.replay.memmap_dir).expanduser())
 
-    def setup(self, stage: str) -> None:
-        super().setup(stage)
-        if stage == "fit" and not self.buffers:
+    def start(self) -> None:
+        super().start()
+        # A collector of the user's sets the size of a rollout only as it starts.
+        if not self.has_user_buffer:
             self._require_room_for_a_rollout()
-            if self.replay.memmap_dir is not None:
-                self._require_disk(Path(self.replay.memmap_dir).expanduser())
-            kind = import_class(self.replay.buffer, TransitionBuffer)
-            for number, (name, group) in enumerate(self.env_spec.groups.items()):
-                self.buffers[name] = kind(self.replay, group, hash((self.seed, self.rank, number)))
-                if self.env_device.type != "cpu":
-                    self.buffers[name].move_to(self.env_device)
 
-    def next_batch(self) -> TransitionRollout:
-        rollout, replay = super().next_batch(), self.replay
+    def next_batch(self) -> ReplayRollout:
+        rollout, buffers = super().next_batch(), self.buffers
         for name, trajectories in rollout.groups.items():
-            self.buffers[name].add(trajectories, rollout.restarted)
-        stored = max(map(len, self.buffers.values()))
-        all_stored, all_owed = zip(*gather((stored, self._updates_owed)), strict=True)
-        owed = all_owed[0]
-        if min(all_stored) >= replay.warmup:
-            owed += replay.updates_per_step * rollout.env_steps
-        # Rounded, or five times 9.6 would come to 47.
-        updates, self._updates_owed = divmod(round(owed, 9), 1)
-        return TransitionRollout(**vars(rollout), buffers=self.buffers, updates=int(updates))
-
-    def replay_state(self) -> dict[str, Any]:
-        buffers = {name: buffer.state_dict() for name, buffer in self.buffers.items()}
-        state = {"buffers": buffers, "updates_owed": self._updates_owed}
-        return {"format": current_format("transitions"), **state}
+            buffers[name].add(trajectories, rollout.restarted)
+        earned = self.replay.updates_per_step * rollout.env_steps
+        updates = self._updates_due(max(map(len, buffers.values())), earned)
+        return ReplayRollout(**vars(rollout), buffers=buffers, updates=updates)
 
     def replay_parts(self) -> dict[str, Part]:
         return {name: x for buffer in self.buffers.values() for name, x in buffer.parts().items()}
 
-    def load_replay_state(self, state: dict[str, Any], share: slice | None = None) -> None:
-        upgraded("transitions", state, "The run's replay")
+    def _load_buffers(self, state: dict[str, Any], share: slice | None) -> None:
         for name, buffer in self.buffers.items():
             buffer.load_state_dict(state["buffers"][name], state.get("parts", {}), share)
-        self._updates_owed = state["updates_owed"]
 
-    def batch_decisions(self, group: AgentGroup) -> tuple[int, Blame]:
-        return self.replay.batch_size, blame("replay.", self.replay, "batch_size")
+    def _take_settings_of(self, algo: Any) -> None:
+        own = getattr(algo.data_settings(), "replay", None)
+        if not isinstance(own, TransitionSettings):
+            raise SetupError(f"This algorithm does not replay transitions. Use {algo.data}.")
+        if not self._buffers:
+            self.replay = own
+        elif all(getattr(own, name) == getattr(self.replay, name) for name in _FIXED):
+            # The user took the buffer out before the algorithm was known. It shares this object.
+            vars(self.replay).update(vars(own))
+        else:
+            raise SetupError(
+                "The replay buffer was made before the algorithm's settings for it were known. "
+                f"Give the DataModule replay={type(own).__name__}()."
+            )
 
-    def require_memory(self, *needs: Need) -> None:
+    def _buffer_needs(self) -> list[Need]:
         replay, groups = self.replay, self.env_spec.groups.values()
         suspects = env_blame(self.env) | blame("replay.", replay, "capacity")
-        filled = self._filled_bytes() if replay.memmap_dir is None else 0
+        in_memory = replay.memmap_dir is None
+        filled = self._filled_bytes() if in_memory else 0
         empty = replay.capacity * sum(self._reserved_per_row(group) for group in groups)
         # No system grants arrays that are larger than all its memory, even if they stay empty.
         if empty > total_memory():
             filled = max(filled, empty)
-        needs += (
-            Need(filled, suspects, self.replay_place),
-            Need(max(0, empty - filled), suspects, "reserved"),
-        )
-        try:
-            super().require_memory(*needs)
-        except SetupError as error:
-            if "replay.capacity" in str(error) and replay.memmap_dir is None:
-                raise SetupError(f"{error} Or keep it on disk, with replay.memmap_dir.") from None
-            raise
+        advice = "Or keep it on disk, with replay.memmap_dir." if in_memory else ""
+        return [
+            Need(filled, suspects, self.replay_place, advice),
+            Need(max(0, empty - filled), suspects, "reserved", advice),
+        ]
 
     def _reserved_per_row(self, group: AgentGroup) -> int:
-        """Frames are not among these bytes, since they are given room only when they come."""
+        """The bytes that a row reserves. Frames are not among them: they get room as they come."""
         frames = sum(size for size, _ in _large_arrays(group.observation))
         row = decision_bytes(group) - frames + _BOOKKEEPING
         return _BYTES_PER_LINK + (row if self.replay.memmap_dir is None else 0)
 
     def _filled_bytes(self) -> int:
-        """The least that the buffers will take. A short run may never fill them."""
-        steps = (getattr(self.learner, "total_steps", None) or 0) // self.ranks
+        """The fewest bytes that the buffers will take. A short run may never fill them."""
+        steps = (self.acting.total_steps or 0) // self.ranks
         total, groups = 0, self.env_spec.groups.values()
         for group in groups:
             everyone_acts = not (group.takes_turns or group.sides)
             decisions = steps * (group.agents if everyone_acts else len(groups) == 1)
-            # If they are stacks, all but one of their frames are in the row before too.
+            # All but one of a stack's frames are in the row before too.
             old = sum(size - size // count for size, count in _large_arrays(group.observation))
             row = decision_bytes(group) - old + _BOOKKEEPING
             total += min(self.replay.capacity, decisions) * row
@@ -160,7 +143,8 @@ class TransitionDataModule(RolloutDataModule):
 
     def _require_room_for_a_rollout(self) -> None:
         for group in self.env_spec.groups.values():
-            if (decisions := super().batch_decisions(group)[0]) > self.replay.capacity:
+            decisions, _ = RolloutDataModule.batch_decisions(self, group)
+            if decisions > self.replay.capacity:
                 raise SetupError(
                     f"replay.capacity={self.replay.capacity} cannot hold one rollout of "
                     f"{decisions:,} decisions. Raise it, or lower env.num_envs or rollout.steps."
@@ -182,7 +166,7 @@ class TransitionDataModule(RolloutDataModule):
 
 
 def _large_arrays(observation: Space) -> Iterator[tuple[int, int]]:
-    """The bytes and the frames of each array that is stored as frames."""
+    """The size in bytes and the number of frames of each array that is stored as frames."""
     for _, array in spaces.leaves(observation):
         if count := frame_count(array.shape, spaces.storage_dtype(array)):
             yield space_bytes(array), count

@@ -2,14 +2,16 @@
 
 from abc import abstractmethod
 from copy import deepcopy
+from dataclasses import replace
 from functools import reduce
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
-from voltrl.data.env import EnvDataModule
-from voltrl.data.transitions import TransitionDataModule, TransitionRollout
+from voltrl.data.base import DataModule
+from voltrl.data.replay import ReplayRollout
+from voltrl.data.transitions import TransitionDataModule
 from voltrl.learning.batch import Minibatch, TrainBatch
 from voltrl.learning.fine_tuning import OTHER_UNITS, Pretrained
 from voltrl.learning.gradient import GradientAlgorithm
@@ -18,8 +20,8 @@ from voltrl.objectives.moments import moments_of
 from voltrl.objectives.ranks import copy_from_first_rank
 from voltrl.policies.network import ActionValueNetwork
 from voltrl.policies.sizes import PolicySize
-from voltrl.replay.priorities import PriorityUpdates
-from voltrl.replay.transitions import TransitionBuffer
+from voltrl.replay.buffer import PriorityUpdates
+from voltrl.replay.transitions import TransitionBuffer, Transitions
 from voltrl.settings import OffPolicySettings, PolicySettings, SetupError
 from voltrl.utils.devices import move
 from voltrl.utils.memory import Need
@@ -43,7 +45,7 @@ class TransitionBatch(NamedTuple):
     mask: Tensor | None
     raw_action: Tensor
     next_inputs: list[Tensor]
-    """Of the step to bootstrap from, which is up to `algo.n_step` decisions later."""
+    """The inputs of the step to bootstrap from, which is up to `algo.n_step` decisions later."""
     next_mask: Tensor | None
     reward: Tensor
     """[batch, n], in the critic's units."""
@@ -51,16 +53,17 @@ class TransitionBatch(NamedTuple):
     terminated: Tensor
     weights: Tensor
     between: StepsBetween | None = None
-    """Only if the algorithm `reads_steps_between`, and `algo.n_step` is above 1."""
+    """The later steps, if the algorithm `reads_steps_between` and n is above 1."""
 
     def td_target(self, next_value: Tensor, gamma: float) -> Tensor:
         return n_step_target(self.reward, self.valid, self.terminated, next_value, gamma)
 
 
 class OffPolicyAlgorithm(GradientAlgorithm):
-    """A subclass names its `network_class`, and writes `compute_loss`.
+    """Learns action values from replayed transitions, with target networks.
 
-    One `training_step` makes the updates that one rollout has earned.
+    A subclass names its `network_class`, and writes `compute_loss`. One `training_step` makes the
+    updates that one rollout has earned.
     """
 
     algo: OffPolicySettings
@@ -96,6 +99,8 @@ class OffPolicyAlgorithm(GradientAlgorithm):
         if stage == "fit" and not isinstance(self.data, TransitionDataModule):
             raise SetupError(f"{type(self).__name__} needs replay. Use TransitionDataModule.")
         super().setup(stage)
+        if stage == "fit" and cast(TransitionDataModule, self.data).has_user_buffer:
+            self._use_one_step()
         self._match_targets()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -130,11 +135,11 @@ class OffPolicyAlgorithm(GradientAlgorithm):
 
     @torch.no_grad()
     def convert_values(self, network: ActionValueNetwork, factor: Tensor) -> None:
-        """Put what the network has learned in the units of rewards so many times as large."""
+        """Rescale the values that the network has learned, for rewards `factor` times as large."""
         for weight in network.value_weights():
             weight.mul_(factor)
 
-    def training_step(self, rollout: TransitionRollout, batch_idx: int) -> None:  # type: ignore[override]
+    def training_step(self, rollout: ReplayRollout, batch_idx: int) -> None:  # type: ignore[override]
         metrics = self.lag(rollout)
         with self.without_autocast():
             self.update_normalizers(self.make_batches(rollout.groups))
@@ -145,7 +150,7 @@ class OffPolicyAlgorithm(GradientAlgorithm):
                 for _ in range(updates):
                     self._update(rollout.buffers)
         if self.algo.optimizer == "soap":
-            # Its matrix products round differently on ranks that use other numbers of threads.
+            # SOAP's matrix products round differently on ranks that use other numbers of threads.
             copy_from_first_rank(list(self.parameters()))
         metrics["replay/transitions"] = sum(map(len, rollout.buffers.values()))
         self.finish_step(rollout.env_steps, rollout.episodes, metrics | self.pop_metrics())
@@ -167,8 +172,17 @@ class OffPolicyAlgorithm(GradientAlgorithm):
             if batch.group in self.unmatched_rewards or not self.algo.normalize_rewards:
                 rewards.scale.copy_(scale)
 
-    def update_needs(self, data: EnvDataModule, size: PolicySize) -> list[Need]:
+    def update_needs(self, data: DataModule, size: PolicySize) -> list[Need]:
         return [*super().update_needs(data, size), Need(size.weights, size.blame, "device")]
+
+    def _use_one_step(self) -> None:
+        """A TorchRL buffer gives single transitions. Only a default `n_step` gives way to that."""
+        if self.algo.n_step > 1 and "n_step" in self.algo.given_fields():
+            raise SetupError(
+                f"algo.n_step={self.algo.n_step} needs each transition's later steps, which a "
+                "TorchRL buffer does not sample. Set algo.n_step=1, or leave replay_buffer out."
+            )
+        self.algo = self._algo_settings = replace(self.algo, n_step=1)
 
     def _match_rewards(self) -> None:
         """Give each loaded critic the scale of this task's rewards, once there are any."""
@@ -177,14 +191,15 @@ class OffPolicyAlgorithm(GradientAlgorithm):
             if name in self.unmatched_rewards and rewards.root_mean_square > 0:
                 self.unmatched_rewards.remove(name)
                 factor = rewards.fitting_scale() / rewards.scale
-                # In other units, the critic's own are right as they are.
+                # A far larger factor means that the rewards have other units, which the new scale
+                # undoes. The critic's values are then right as they are.
                 if rewards.scale == 1 or 1 / OTHER_UNITS < factor < OTHER_UNITS:
                     self.convert_values(network, factor)
                     self._move_targets(1)
                 rewards.scale.copy_(rewards.fitting_scale())
 
     def _match_targets(self) -> None:
-        """The policy is made anew if a checkpoint or a Trainer needs another."""
+        """Make new targets if the policy has been rebuilt, as for a checkpoint or a Trainer."""
         if self._copied != (networks := list(self.networks.values())):
             self.targets, self._copied = nn.ModuleList(map(self.make_target, networks)), networks
 
@@ -206,16 +221,12 @@ class OffPolicyAlgorithm(GradientAlgorithm):
         size, given = len(sample.weights), (sample.reward, sample.valid, sample.terminated)
         whole_sample = (dict(sample.steps.items()), *given, sample.weights)
         steps, reward, valid, terminated, weights = move(whole_sample, self.device)
-        reward, extra = self._clipped(reward), []
+        reward, extra = self._clipped(reward), list[Tensor]()
         if self.extensions:
-            whole = self.make_batches({group: buffer.trajectories(sample)})[0]
-            reward = self.compute_rewards(whole, self.algo.reward_clip)[:, :-1]
-            first = torch.arange(size, device=self.device) * whole.valid.shape[1]
-            decisions = Minibatch([(whole, first, whole.evaluate_at(first))], 1 / size)
-            extra = [loss.mean() for loss in self.extensions.losses(decisions)]
+            reward, extra = self._with_extensions(group, buffer, sample)
         inputs, mask = network.prepare(steps), steps.get("action_mask")
         between = None
-        if self.reads_steps_between and self.algo.n_step > 1:
+        if self.reads_steps_between and valid.shape[1] > 1:
             rows = move(dict(buffer.steps_between(sample).items()), self.device)
             # A step that holds no decision may hold anything in its place.
             action = rows["raw_action"].where(valid[:, 1:].reshape(-1, 1), 0)
@@ -239,6 +250,16 @@ class OffPolicyAlgorithm(GradientAlgorithm):
         self._priorities.put(buffer, sample.indices[:, 0], errors.detach())
         self.record(replay_age=self.version - steps["version"][:size], replay_weight=weights)
         return reduce(torch.add, extra, loss)
+
+    def _with_extensions(
+        self, group: str, buffer: TransitionBuffer, sample: Transitions
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The sample's rewards with the extensions' added, and the extensions' losses."""
+        windows = self.make_batches({group: sample.as_windows(buffer.steps_between(sample))})[0]
+        reward = self.compute_rewards(windows, self.algo.reward_clip)[:, :-1]
+        first = torch.arange(len(reward), device=self.device) * windows.valid.shape[1]
+        decisions = Minibatch([(windows, first, windows.evaluate_at(first))], 1 / len(reward))
+        return reward, [loss.mean() for loss in self.extensions.losses(decisions)]
 
     def _clipped(self, reward: Tensor) -> Tensor:
         clip = self.algo.reward_clip

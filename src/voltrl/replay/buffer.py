@@ -1,7 +1,7 @@
-"""What a learner asks of a replay buffer, and the sequences that one stores by default."""
+"""What a learner asks of a buffer of sequences, and how rollouts are cut into those."""
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from tensordict import TensorDict
@@ -11,10 +11,11 @@ from voltrl.collectors.trajectories import Trajectories, cat_rows, take_rows
 from voltrl.envs.env_spec import AgentGroup
 from voltrl.envs.spaces import mapped, storage_dtype
 from voltrl.settings import ReplaySettings
+from voltrl.utils.devices import CPU, move
 
 
 class ReplaySample(NamedTuple):
-    """Some items, and for each its index in the buffer and its importance weight."""
+    """A batch of items, with each one's index in the buffer and its importance weight."""
 
     items: Trajectories
     indices: Tensor
@@ -29,9 +30,9 @@ class ReplayBuffer(ABC):
         self.slicer = SequenceSlicer(settings.sequence_length)
 
     def move_to(self, device: torch.device) -> None:  # noqa: B027
-        """Called before anything is stored, if the environments are on that device.
+        """Called before anything is stored, if the environments are on this device.
 
-        The observations of the items are then there too, and may be kept there.
+        The items' observations will then be on it too, and may be kept there.
         """
 
     def split(self, trajectories: Trajectories, restarted: Tensor) -> Trajectories:
@@ -43,7 +44,7 @@ class ReplayBuffer(ABC):
         return self.slicer(trajectories)
 
     def as_collected(self, steps: dict[str, Any]) -> dict[str, Any]:
-        """Stored steps, with observations of the type that new ones have."""
+        """Steps from a file, with their observations in the types that collectors now give."""
         if "observation" in steps:
             steps["observation"] = mapped(self.group.observation, _as_stored, steps["observation"])
         return steps
@@ -54,7 +55,7 @@ class ReplayBuffer(ABC):
 
     @abstractmethod
     def sample(self) -> ReplaySample:
-        """A batch. With several groups, one may be asked while it is empty, and then gives none."""
+        """Draw a batch. With several groups the buffer may be empty, and then gives no items."""
 
     def update_priority(self, indices: Tensor, priorities: Tensor) -> None:  # noqa: B027
         """Called after learning from a sample. A buffer without priorities need not write it."""
@@ -64,11 +65,11 @@ class ReplayBuffer(ABC):
 
     @abstractmethod
     def state_dict(self) -> dict[str, Any]:
-        """Tensors and plain data."""
+        """The buffer's content, as tensors and plain data."""
 
     @abstractmethod
     def load_state_dict(self, state: dict[str, Any], share: slice | None = None) -> None:
-        """If the number of ranks has changed, it is to add a `share` of each earlier rank's."""
+        """Restore the buffer; or, if the number of ranks has changed, add this `share` of it."""
 
 
 def _as_stored(space: Any, rows: Tensor) -> Tensor:
@@ -108,7 +109,8 @@ class SequenceSlicer:
         waiting = valid.clone()
         waiting[source[cut["valid"]]] = False
         self._kept = take_rows(rows, numbers[waiting])
-        return Trajectories(cut)
+        # A termination always completes its sequence, so the terminal observations are in order.
+        return Trajectories(cut, None, trajectories.terminal_obs)
 
     def forget(self, slots: Tensor) -> None:
         """Drop what is kept for the flagged slots, whose episodes will never go on."""
@@ -133,3 +135,29 @@ class SequenceSlicer:
             return rows
         together = cat_rows([self._kept, rows])
         return take_rows(together, together["slot"].argsort(stable=True))
+
+
+class PriorityUpdates:
+    """Gives buffers their new priorities: at once from the CPU, and from a device on exit.
+
+    Reading them from a device after each update would make the host wait for every one.
+    """
+
+    def __init__(self) -> None:
+        self._buffers: list[Any] = []
+        self._pending: list[tuple[Tensor, Tensor]] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def put(self, buffer: Any, indices: Tensor, priorities: Tensor) -> None:
+        if priorities.is_cpu:
+            buffer.update_priority(indices, priorities)
+        else:
+            self._buffers.append(buffer)
+            self._pending.append((indices, priorities))
+
+    def __exit__(self, kind: type | None, *_: Any) -> None:
+        if kind is None:
+            for buffer, update in zip(self._buffers, move(self._pending, CPU), strict=True):
+                buffer.update_priority(*update)

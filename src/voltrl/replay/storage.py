@@ -1,196 +1,314 @@
-"""A ring of rows, in memory or on disk, which holds each frame of a stack once."""
+"""TorchRL storages over a `Ring`: one of linked steps, and one of whole sequences."""
 
-import math
-import tempfile
-from collections.abc import Callable, Mapping
-from functools import partial
+from abc import abstractmethod
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+from torch.nn.functional import pad
+from torchrl.data.replay_buffers import Storage
 
-Key = tuple[str, ...]
-Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]
+from voltrl.collectors.trajectories import Trajectories, take_rows
+from voltrl.replay.ring import Ring, unpack
+from voltrl.replay.windows import (
+    MASK,
+    OBSERVED,
+    TorchRLFormat,
+    overwrite,
+    require_keys,
+    take_windows,
+    terminates,
+)
+from voltrl.settings import SetupError
+from voltrl.utils.devices import CPU, map_tensors, move, on_host, tensors_in
 
-# A smaller array is stored whole, since looking for its frames would cost more than it saves.
-_WORTH_SPLITTING = 1024
-# A longer axis is a side of a picture.
-_DEEPEST_STACK = 16
-_COLOURS = 3
-_BLOCKS, _LEAST_BLOCK = 64, 256
+DECISION = (*OBSERVED, "agent", "action_mask", "raw_action", "version")
+"""The entries of a transition's step that a network or a loss reads."""
+OUTCOME = ("reward", "terminated", "truncated", "valid")
 
-
-def frame_count(shape: tuple[int, ...], dtype: np.dtype) -> int:
-    """Into how many frames an array of one row is split, or 0 if it is stored as it is."""
-    if len(shape) < 2 or math.prod(shape) * dtype.itemsize < _WORTH_SPLITTING:
-        return 0
-    return 1 if (axis := _stack_axis(shape)) is None else shape[axis]
-
-
-def _stack_axis(shape: tuple[int, ...]) -> int | None:
-    if shape[0] <= _DEEPEST_STACK:
-        return 0
-    return -1 if len(shape) > 2 and _COLOURS != shape[-1] <= _DEEPEST_STACK else None
-
-
-def _joined(frames: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Arrays of that shape, from their frames [arrays, depth, size]."""
-    frames = frames.swapaxes(1, 2) if _stack_axis(shape) == -1 else frames
-    return np.ascontiguousarray(frames).reshape(len(frames), *shape)
+_ROWS_PER_LOAD = 512
+# The slot of the transitions that come through TorchRL's `extend`, and not from an environment.
+_NO_SLOT = -1
 
 
-class Storage:
-    """Rows are numbered as they come, and a row's index is its number modulo the capacity.
+class SavedAsState:
+    """TorchRL's `dumps` and `loads`, for a class whose state is tensors and plain data."""
 
-    TorchRL's storages would hold every stack whole, and its `CatFrames` rebuilds only stacks that
-    it made itself, which those of ale-py and Gymnasium are not.
+    def dumps(self: Any, path: Path) -> None:
+        torch.save(self.state_dict(), path)
 
-    Args:
-        folder: for files that are mapped into memory. They have no names, so none is ever left.
-    """
+    def loads(self: Any, path: Path) -> None:
+        self.load_state_dict(torch.load(path, weights_only=True))
 
-    def __init__(self, capacity: int, folder: Path | None) -> None:
-        self.capacity, self.added = capacity, 0
-        self.columns: dict[Key, np.ndarray] = {}
-        """For an array that is split into frames, the numbers of those."""
-        self._frames: dict[Key, _Frames] = {}
-        self._on_disk = folder is not None
-        self._allocate: Allocate = np.empty if folder is None else partial(_mapped_file, folder)
 
-    @property
-    def oldest(self) -> int:
-        return max(0, self.added - self.capacity)
+class WindowStorage(SavedAsState, Storage):
+    """Holds voltrl's steps, and shows TorchRL its items 0 to `len - 1` in TorchRL's format."""
 
-    @property
-    def frame_bytes(self) -> int:
-        return sum(frames.nbytes for frames in self._frames.values())
+    def __init__(self, ring: Ring, format: TorchRLFormat) -> None:
+        super().__init__(ring.capacity)
+        self.ring, self.format, self.times_emptied = ring, format, 0
+        self._empty()
 
-    def extend(self, rows: TensorDict) -> np.ndarray:
-        """Store up to `capacity` rows, and return their indices."""
-        indices = np.arange(self.added, self.added + len(rows)) % self.capacity
-        self.added += len(rows)
-        for key, tensor in rows.items(include_nested=True, leaves_only=True):
-            key, values = key if isinstance(key, tuple) else (key,), tensor.numpy()
-            if key not in self.columns:
-                self._add_column(key, values.shape[1:], values.dtype)
-            if key in self._frames:
-                values = self._frames[key].add(values, self.oldest, self.added)
-            self.columns[key][indices] = values
-        return indices
+    @abstractmethod
+    def windows(self, index: np.ndarray) -> Trajectories:
+        """These items, with their terminal observations."""
 
-    def get(self, indices: np.ndarray, keys: tuple[str, ...] | None = None) -> TensorDict:
-        found = {}
-        for key, column in self.columns.items():
-            if keys is None or key[0] in keys:
-                values = column.take(indices, 0)
-                values = self._frames[key].get(values) if key in self._frames else values
-                found[key] = torch.from_numpy(values)
-        return TensorDict(found, [len(indices)])
+    @abstractmethod
+    def write(self, data: TensorDictBase) -> Tensor:
+        """Store items that are in TorchRL's format, and return their indices."""
+
+    @abstractmethod
+    def _register(self, rows: np.ndarray, steps: TensorDict) -> np.ndarray:
+        """Note the steps that were just written to these rows. Returns the new items' indices."""
+
+    def append(self, new: Trajectories) -> np.ndarray:
+        """Store each row of `new.steps` as a row of the ring, and return where they are."""
+        if len(new.steps) > self.max_size:
+            pieces = torch.arange(len(new.steps)).split(self.max_size)
+            return np.concatenate([self.append(take_windows(new, piece)) for piece in pieces])
+        if not len(new.steps):
+            return np.zeros(0, np.int64)
+        rows = self.ring.extend(new.steps)
+        for row in self._terminal_obs.keys() & rows.tolist():
+            del self._terminal_obs[row]
+        if new.terminal_obs is not None:
+            table = move(new.terminal_obs.to_dict(), self.ring.device)
+            ended = rows[terminates(new.steps).numpy()].tolist()
+            self._terminal_obs |= {row: (table, place) for place, row in enumerate(ended)}
+        if len(index := self._register(rows, new.steps)):
+            for buffer in self._attached_entities:
+                buffer.mark_update(torch.from_numpy(index))
+        return rows
+
+    def terminal_obs(self, rows: np.ndarray) -> TensorDict:
+        """What these rows' terminations led to; or their own first step, if that is unknown."""
+        found = self.ring.get(rows, OBSERVED)
+        found = (found[:, 0] if found.ndim > 1 else found).clone()
+        kept = {n: self._terminal_obs.get(row) for n, row in enumerate(rows.tolist())}
+        if kept := {n: entry for n, entry in kept.items() if entry}:
+            tables, places = zip(*kept.values(), strict=True)  # type: ignore[misc]
+
+            def stacked(*columns: Tensor) -> Tensor:
+                return torch.stack([x[place] for x, place in zip(columns, places, strict=True)])
+
+            overwrite(found, torch.tensor(list(kept)), map_tensors(stacked, *tables))
+        return found
 
     def pack(self, numbers: range) -> dict[str, Any]:
-        """These rows for a file, again with each frame once."""
-        indices = np.arange(numbers.start, numbers.stop) % self.capacity
-        columns = []
-        for key, column in self.columns.items():
-            values, frames = column.take(indices, 0), dict[str, Any]()
-            if key in self._frames:
-                frames, values = self._frames[key].pack(values)
-            columns.append({"key": key, "values": torch.from_numpy(values), **frames})
-        return {"first": numbers.start, "count": len(numbers), "columns": columns}
+        """The ring's rows with these numbers, as data for a file."""
+        packed, rows = self.ring.pack(numbers), np.array(numbers, np.int64) % self.max_size
+        if numbers:
+            ended = rows[terminates(self.ring.get(rows, OUTCOME)).numpy()]
+            packed["terminal_obs"] = on_host(self.terminal_obs(ended).to_dict())
+        return packed
 
-    def _add_column(self, key: Key, shape: tuple[int, ...], dtype: np.dtype) -> None:
-        if count := frame_count(shape, dtype):
-            # Each block on disk holds a file open, and no two frames need be alike.
-            frames = self.capacity * (count if self._on_disk else 1)
-            block = max(frames // _BLOCKS, _LEAST_BLOCK)
-            self._frames[key] = _Frames(shape, dtype, block, self._allocate)
-            shape, dtype = (count,), np.dtype(np.int64)
-        self.columns[key] = self._allocate((self.capacity, *shape), dtype)
+    def load_packed(self, packed: Mapping[str, Any], share: slice | None = None) -> None:
+        """Append what `pack` gave: all of it in its old place, or only a `share` of its slots."""
+        if share is None:
+            self.ring.added = packed["first"]
+        terminal_obs = packed.get("terminal_obs")
+        table = None if terminal_obs is None else TensorDict(terminal_obs).auto_batch_size_(1)
+        for first in range(0, packed["count"], _ROWS_PER_LOAD):
+            steps = unpack(packed, slice(first, first + _ROWS_PER_LOAD))
+            steps.batch_size = steps["valid"].shape
+            new = Trajectories(steps)
+            if table is not None:
+                count = int(terminates(steps).sum())
+                new.terminal_obs, table = table[:count], table[count:]
+            if share:
+                new = take_windows(new, (steps["slot"] % share.step == share.start).nonzero()[:, 0])
+            self.append(new)
+
+    # TorchRL's interface
+
+    def get(self, index: Any) -> TensorDictBase:
+        if isinstance(index, slice):
+            index = np.arange(*index.indices(len(self)))
+        index = index.cpu().numpy() if isinstance(index, Tensor) else np.asarray(index)
+        index = np.flatnonzero(index) if index.dtype == bool else index
+        if not index.size:
+            return TensorDict(batch_size=[0])
+        if not -len(self) <= index.min() <= index.max() < len(self):
+            raise IndexError(f"The replay buffer has only {len(self)} items.")
+        items = self._as_items(self.format.to_torchrl(self.windows(index.ravel() % len(self))))
+        return items.reshape(*index.shape, *items.shape[1:]) if index.ndim else items[0]
+
+    def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
+        raise NotImplementedError(
+            "This buffer's items share their observations, so none can be replaced. "
+            "Use append_transform to change what is sampled, or extend to add items."
+        )
+
+    def contains(self, item: Any) -> Any:
+        return (item >= 0) & (item < len(self))
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.pack(range(self.ring.oldest, self.ring.added))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._empty()
+        self.load_packed(state)
+
+    def _as_items(self, steps: TensorDict) -> TensorDict:
+        return steps
+
+    def _empty(self) -> None:
+        self.ring.clear()
+        self.times_emptied += 1
+        self._terminal_obs: dict[int, tuple[dict[str, Any], int]] = {}
+        """For each row with a termination, a table of observations and its place in that. Few rows
+        have one, so they are kept beside the ring and not as a column.
+        """
 
 
-def unpack(packed: Mapping[str, Any], rows: slice) -> TensorDict:
-    """Some of what `Storage.pack` gave."""
-    found = {}
-    for column in packed["columns"]:
-        values = column["values"][rows]
-        if "frames" in column:
-            values = torch.from_numpy(_joined(column["frames"][values].numpy(), column["shape"]))
-        found[tuple(column["key"])] = values
-    return TensorDict(found, [len(values)])
+class SequenceStorage(WindowStorage):
+    """Each item is one row of the ring: a window of up to `length` decisions."""
+
+    def __init__(self, ring: Ring, format: TorchRLFormat, length: int) -> None:
+        super().__init__(ring, format)
+        self._length = length
+
+    def __len__(self) -> int:
+        return len(self.ring)
+
+    def windows(self, index: np.ndarray) -> Trajectories:
+        steps = self.ring.get(index)
+        return Trajectories(steps, None, self.terminal_obs(index[terminates(steps).numpy()]))
+
+    def write(self, data: TensorDictBase) -> Tensor:
+        if data.ndim != 2 or data.shape[1] > self._length:
+            raise SetupError(
+                f"This buffer holds sequences, and was given steps of shape {tuple(data.shape)}. "
+                f"Give [sequences, steps], of at most replay.sequence_length={self._length} steps."
+            )
+        require_keys(data, ["log_prob"])
+        windows = self.format.from_torchrl(data, self._length)
+        if int(windows.steps["valid"].sum()) != int(data.get(MASK, torch.ones(data.shape)).sum()):
+            raise SetupError(f"A sequence goes on after its episode. Make {MASK} false from there.")
+        return torch.from_numpy(self.append(windows))
+
+    def _register(self, rows: np.ndarray, steps: TensorDict) -> np.ndarray:
+        return rows
 
 
-class _Frames:
-    """The frames of one array of the rows, numbered as they come.
+class TransitionStorage(WindowStorage):
+    """Each row of the ring is one step, with a link to its agent's next one.
 
-    They are told apart by their content, so an environment need not say how it stacks them. Since
-    a row may bring any number of new ones, their memory is taken and given back in blocks.
+    So each observation is stored once, and a window of any length is read along the links. An item
+    is a decision that has a successor or needs none. The other rows are last observations before
+    time limits, and the newest decisions. An item keeps its index until it is overwritten, unless
+    the items become fewer, when the last ones move into the gaps.
+
+    Besides `DECISION` and `OUTCOME`, a row has its `slot`, which is one agent of one environment,
+    and whether it `follows` on from that slot's row before.
     """
 
-    def __init__(
-        self, shape: tuple[int, ...], dtype: np.dtype, block: int, allocate: Allocate
-    ) -> None:
-        self._shape, self._dtype, self._block, self._allocate = shape, dtype, block, allocate
-        self._depth = frame_count(shape, dtype)
-        self._size = math.prod(shape) // self._depth
-        self._blocks: dict[int, np.ndarray] = {}
-        self._needed_until: dict[int, int] = {}
-        """For each block, a number past that of the last row which has a frame in it."""
-        self._recent: dict[bytes, int] = {}
-        self._count = 0
+    def __len__(self) -> int:
+        return self._length
 
-    @property
-    def nbytes(self) -> int:
-        return sum(block.nbytes for block in self._blocks.values())
+    def rows_of(self, index: np.ndarray) -> np.ndarray:
+        return self._rows.take(index)
 
-    def add(self, arrays: np.ndarray, oldest_row: int, rows: int) -> np.ndarray:
-        """The numbers [arrays, depth] of their frames. With these, so many `rows` have come."""
-        channels_last = _stack_axis(self._shape) == -1
-        frames = (np.moveaxis(arrays, -1, 1) if channels_last else arrays).reshape(-1, self._size)
-        numbers, seen = np.empty(len(frames), np.int64), dict[bytes, int]()
-        for place, frame in enumerate(frames):
-            content = frame.tobytes()
-            if (number := seen.get(content, self._recent.get(content))) is None:
-                number = self._append(frame)
-            numbers[place] = seen[content] = number
-        self._needed_until |= dict.fromkeys(np.unique(numbers // self._block).tolist(), rows)
-        for block, until in list(self._needed_until.items()):
-            if until <= oldest_row and block < self._count // self._block:
-                del self._blocks[block], self._needed_until[block]
-        # A frame that keeps coming back is stored anew now and then, or it would hold its block.
-        lately = self._count - max(self._block, 2 * len(frames))
-        self._recent = {content: number for content, number in seen.items() if number >= lately}
-        return numbers.reshape(len(arrays), self._depth)
+    def index_of(self, rows: np.ndarray) -> np.ndarray:
+        """The item that each row is, or -1."""
+        return self._items.take(rows) - 1
 
-    def get(self, numbers: np.ndarray) -> np.ndarray:
-        frames = self._gather(numbers.ravel())
-        return _joined(frames.reshape(*numbers.shape, self._size), self._shape)
+    def follow(self, index: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+        """The rows [items, length + 1] from these items on, and which [items, length] are valid.
 
-    def pack(self, numbers: np.ndarray) -> tuple[dict[str, Any], np.ndarray]:
-        used, places = np.unique(numbers, return_inverse=True)
-        frames = torch.from_numpy(self._gather(used))
-        return {"frames": frames, "shape": self._shape}, places.reshape(numbers.shape)
+        A path that ends sooner repeats its last row.
+        """
+        rows = [self.rows_of(index)]
+        for _ in range(length):
+            rows.append(self._next.take(rows[-1]))
+        path = np.stack(rows, 1)
+        valid = self._items.take(path[:, :-1]) > 0
+        valid[:, 1:] &= path[:, 1:-1] != path[:, :-2]
+        return path, valid
 
-    def _append(self, frame: np.ndarray) -> int:
-        block, place = divmod(self._count, self._block)
-        if not place:
-            self._blocks[block] = self._allocate((self._block, self._size), self._dtype)
-        self._blocks[block][place] = frame
-        self._count += 1
-        return self._count - 1
+    def windows(self, index: np.ndarray, length: int = 1) -> Trajectories:
+        path, valid = self.follow(index, length)
+        steps = self.ring.get(path.ravel(), (*DECISION, *OUTCOME)).view(path.shape)
+        steps["valid"] = pad(torch.from_numpy(valid), (0, 1))
+        return Trajectories(steps, None, self.terminal_obs(path[terminates(steps).numpy(), -1]))
 
-    def _gather(self, numbers: np.ndarray) -> np.ndarray:
-        frames = np.empty((len(numbers), self._size), self._dtype)
-        for row, number in enumerate(numbers.tolist()):
-            frames[row] = self._blocks[number // self._block][number % self._block]
-        return frames
+    def write(self, data: TensorDictBase) -> Tensor:
+        """A transition is linked to the one before it if it begins where that one went on to."""
+        if data.ndim != 1:
+            raise SetupError(
+                f"This buffer holds transitions, and was given steps of shape {tuple(data.shape)}. "
+                "Flatten them with reshape(-1)."
+            )
+        pairs = self.format.from_torchrl(data.unsqueeze(1))
+        now, observed = pairs.steps[:, 0], pairs.steps.select(*OBSERVED, "agent", strict=False)
+        linked = ~(now["terminated"] | now["truncated"])
+        linked[-1] = False
+        for x in tensors_in(observed):
+            linked &= move((x[:, 1] == x[:, 0].roll(-1, 0)).reshape(len(x), -1).all(1), CPU)
+        new = as_rows(pairs, ~linked & ~now["terminated"])
+        valid = new.steps["valid"]
+        new.steps["slot"] = torch.full([len(valid)], _NO_SLOT)
+        new.steps["follows"] = pad(valid & ~new.steps["terminated"], (1, -1))
+        return torch.from_numpy(self.index_of(self.append(new)[valid.numpy()]))
+
+    def end_trajectories(self) -> None:
+        """Let no later row follow on from one that is stored now."""
+        self._latest.clear()
+
+    def _as_items(self, steps: TensorDict) -> TensorDict:
+        return steps.exclude(MASK[0])[:, 0]
+
+    def _register(self, rows: np.ndarray, steps: TensorDict) -> np.ndarray:
+        ring, overwritten = self.ring, self.index_of(rows)
+        self.last_written, self._next[rows], self._items[rows] = rows, rows, 0
+        before = self._predecessors(steps["slot"].tolist(), ring.added - len(rows))
+        linked = steps["follows"].numpy() & (before >= ring.oldest)
+        continued = before[linked] % ring.capacity
+        self._next[continued] = rows[linked]
+        completed = np.concatenate([continued, rows[terminates(steps).numpy()]])
+
+        # The new items take the indices of the overwritten ones, so that the indices have no gaps.
+        gaps = overwritten[overwritten >= 0]
+        length = self._length - len(gaps) + len(completed)
+        free = np.concatenate([gaps[gaps < length], np.arange(self._length, length)])
+        if length < self._length:
+            moved = self._rows[np.setdiff1d(np.arange(length, self._length), gaps)]
+            completed = np.concatenate([completed, moved])
+        self._rows[free], self._items[completed] = completed, free + 1
+        new = free[: length - self._length + len(gaps)]
+        self._length = length
+        return new
+
+    def _predecessors(self, slots: list[int], first: int) -> np.ndarray:
+        """For each new row from the number `first` on, the number of its slot's last row, or -1."""
+        before = []
+        for number, slot in enumerate(slots, first):
+            before.append(self._latest.get(slot, -1))
+            self._latest[slot] = number
+        return np.array(before)
+
+    def _empty(self) -> None:
+        super()._empty()
+        self._length = 0
+        self.last_written = np.zeros(0, np.int64)
+        """The rows of the latest write."""
+        # Arrays of zeros take their memory only as they are written.
+        self._next = np.zeros(self.max_size, np.int64)
+        """Each row's successor, or the row itself if it has none."""
+        self._rows = np.zeros(self.max_size, np.int64)
+        """Each item's row."""
+        self._items = np.zeros(self.max_size, np.int64)
+        """For each row, 1 more than the index of its item; or 0 if it is none."""
+        self._latest: dict[int, int] = {}
+        """The number of each slot's latest row."""
 
 
-def _mapped_file(folder: Path, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    with tempfile.TemporaryFile(dir=folder) as file:
-        # Written out, since a full disk under a sparse file kills the process without a word.
-        for left in range(max(1, math.prod(shape) * dtype.itemsize), 0, -(2**24)):
-            file.write(bytes(min(left, 2**24)))
-        file.flush()
-        return np.asarray(np.memmap(file, dtype, "r+", shape=shape))
+def as_rows(pairs: Trajectories, closes: Tensor) -> Trajectories:
+    """Transitions [n, 2] as single steps. Those that `closes` flags keep their second step."""
+    kept = torch.stack([torch.ones_like(closes), closes], 1).flatten().nonzero()[:, 0]
+    flat = pairs.steps.select(*DECISION, *OUTCOME, strict=False).reshape(-1)
+    return Trajectories(take_rows(flat, kept), None, pairs.terminal_obs)

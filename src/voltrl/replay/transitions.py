@@ -1,7 +1,7 @@
-"""A buffer of single decisions, from which n-step transitions are drawn."""
+"""Stores rollouts as single steps in a `WindowBuffer`, and draws n-step transitions from it."""
 
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,80 +12,110 @@ from tensordict import TensorDict
 from torch import Tensor
 from torch.nn.functional import pad
 
-from voltrl.collectors.trajectories import Trajectories, take_rows
-from voltrl.envs.env_spec import GLOBAL_KEYS, AgentGroup
-from voltrl.replay.device_rows import DeviceStorage
-from voltrl.replay.storage import Storage, unpack
-from voltrl.replay.sum_tree import SumTree
-from voltrl.settings import TransitionSettings
-from voltrl.utils.devices import CPU, move
+from voltrl.collectors.trajectories import Trajectories, cat_rows, take_rows
+from voltrl.envs.env_spec import AgentGroup
+from voltrl.replay.buffer import SequenceSlicer
+from voltrl.replay.ring import Ring
+from voltrl.replay.samplers import TransitionSampler
+from voltrl.replay.storage import DECISION, OUTCOME, TransitionStorage, as_rows
+from voltrl.replay.window_buffer import WindowBuffer
+from voltrl.replay.windows import MASK, TorchRLFormat
+from voltrl.settings import SetupError, TransitionSettings
+from voltrl.utils.devices import CPU, DEVICE_KEYS, move
 
-_SHOWN = ("observation", *GLOBAL_KEYS, "agent", "action_mask", "raw_action", "version")
-_OUTCOME = ("reward", "terminated", "truncated", "valid")
 # Saving and loading take this much memory beside the buffer.
 _BYTES_PER_PART = 2**26
-_ROWS_PER_LOAD = 512
 
 Part = Callable[[], dict[str, Any]]
+"""Makes or reads one file's worth of a buffer's rows."""
 
 
 class Transitions(NamedTuple):
-    """Some decisions, each with up to n steps of what followed it."""
+    """A batch of decisions, each with up to n steps of what followed it."""
 
     steps: TensorDict
     """[2 * batch]: the decisions as in `Trajectories.steps`, and then the steps to bootstrap from.
-    After a termination, that one is only a stand-in.
+    After a termination, the second is only a stand-in.
     """
     reward: Tensor
     """[batch, n]."""
     valid: Tensor
-    """[batch, n]: which of those count. An episode's end or the newest step may cut them short."""
+    """[batch, n]: which rewards count. An episode's end or the newest step may cut them short."""
     terminated: Tensor
-    """[batch]: whether the last of those ended in a termination."""
+    """[batch]: whether the last step that counts ended in a termination."""
     indices: Tensor
-    """[batch, n + 1]: where each step lies in the buffer, the decision's own first."""
+    """[batch, n + 1]: each step's index in the buffer, or -1. The decision's own is the first."""
     weights: Tensor
     """[batch]: importance weights, of which the largest is 1."""
+    truncated: Tensor
+    """[batch]: whether the last step that counts ended at a time limit."""
+    between: TensorDict | None = None
+    """What `TransitionBuffer.steps_between` gives, or None if that is to read the storage."""
+
+    @classmethod
+    def of_windows(cls, windows: Trajectories, indices: Tensor, weights: Tensor) -> "Transitions":
+        steps = windows.steps
+        shown = steps.select(*DECISION, strict=False).reshape(-1)
+        places = torch.arange(len(shown)).view(steps.shape)
+        return cls(
+            take_rows(shown, torch.cat([places[:, 0], places[:, -1]])),
+            steps["reward"][:, :-1],
+            steps["valid"][:, :-1],
+            steps["terminated"].any(1),
+            indices,
+            weights,
+            steps["truncated"].any(1),
+            take_rows(shown, places[:, 1:-1].flatten()),
+        )
+
+    def as_windows(self, between: TensorDict) -> Trajectories:
+        """[batch, n + 1]: the sample with its steps between, as an extension takes it."""
+        size, length = self.valid.shape
+        item, column = torch.arange(size)[:, None], torch.arange(length + 1)
+        decisions = self.valid.sum(1, keepdim=True)
+        source = torch.where(column == 0, item, 2 * size + item * (length - 1) + column - 1)
+        source = source.where(column < decisions, size + item)
+        steps = take_rows(cat_rows([self.steps, between]), source.flatten()).view(source.shape)
+        is_last = column == decisions - 1
+        steps["terminated"] = is_last & self.terminated[:, None]
+        steps["truncated"] = is_last & self.truncated[:, None]
+        steps["filled"] = column < decisions + ~self.terminated[:, None]
+        steps["reward"], steps["valid"] = pad(self.reward, (0, 1)), column < decisions
+        return Trajectories(steps)
 
 
 class TransitionBuffer:
     """The decisions of one group of agents, on one rank. `replay.buffer` names a subclass.
 
-    Each observation is stored once, and each decision has a link to its agent's next one. Rewards
-    are summed along those links when a batch is drawn. TorchRL's `MultiStepTransform` would
-    bootstrap past a termination.
+    They are in the TorchRL buffer `replay_buffer`. The n steps of a target are read when a batch is
+    drawn, since TorchRL's `MultiStepTransform` would bootstrap past a termination.
     """
 
     def __init__(self, settings: TransitionSettings, group: AgentGroup, seed: int) -> None:
-        self.settings, self.group = settings, group
+        self.settings, self.group, self.format = settings, group, TorchRLFormat(group)
         folder = None if settings.memmap_dir is None else Path(settings.memmap_dir).expanduser()
-        self.storage = Storage(settings.capacity, folder)
-        self._generator = torch.Generator().manual_seed(seed)
-        self._next = np.empty(settings.capacity, np.int64)
-        """Each row's successor, or the row itself if it has none."""
-        self._complete = np.zeros(settings.capacity, bool)
-        """The decisions that have a successor or need none. Only these are drawn."""
-        self._tree = SumTree(settings.capacity, np.float64) if settings.alpha else None
-        self._highest = 1.0
-        self._latest: dict[int, int] = {}
-        """The number of the latest row of each slot, which is one agent of one environment."""
+        ring = Ring(settings.capacity, folder, share_frames=True)
+        self.storage = TransitionStorage(ring, self.format)
+        self._sampler = TransitionSampler(settings)
+        self.replay_buffer = WindowBuffer(self.storage, self._sampler, settings.batch_size, seed)
         self._open = torch.zeros(0, dtype=torch.bool)
         """The slots whose latest row waits for a successor."""
-        self._length = 0
         self._parts: dict[str, range] = {}
+        """The numbers of the rows in each part that has been named."""
+        self._parts_since = self.storage.times_emptied
+        """Rows are numbered anew when the storage is emptied, which outdates the parts."""
 
     def __len__(self) -> int:
-        return self._length
+        return len(self.storage)
 
     def move_to(self, device: torch.device) -> None:
-        """Called before anything is stored, if the environments are on that device."""
-        if self.settings.memmap_dir is None:
-            self.storage = DeviceStorage(self.settings.capacity, device)
+        """Called before anything is stored, if the environments are on this device."""
+        self.storage.ring.keep_on(device, DEVICE_KEYS)
 
     def add(self, trajectories: Trajectories, restarted: Tensor) -> None:
         """Store a rollout. `restarted` flags the environments that do not go on from the last."""
-        if not isinstance(self.storage, DeviceStorage):
-            trajectories = Trajectories(*move((trajectories.steps, trajectories.global_obs), CPU))
+        if self.storage.ring.device == CPU:
+            trajectories = Trajectories(*move([*vars(trajectories).values()], CPU))
         steps, new = trajectories.steps, restarted.repeat_interleave(self.group.agents)
         was_open = self._open & ~new if self._open.shape == new.shape else torch.zeros_like(new)
         goes_on = steps["valid"] & ~steps["terminated"]
@@ -96,136 +126,108 @@ class TransitionBuffer:
         self._open = follows.gather(1, kept.sum(1, keepdim=True))[:, 0]
 
         slot, column = kept.nonzero(as_tuple=True)
-        flat = steps.select(*_SHOWN, *_OUTCOME, "state_index", strict=False).reshape(-1)
-        rows = take_rows(flat, slot * kept.shape[1] + column)
-        if trajectories.global_obs is not None:
-            rows.update(take_rows(trajectories.global_obs, rows.pop("state_index")))
-        self._append(rows.update({"slot": slot, "follows": follows[slot, column]}))
+        if len(self.replay_buffer.transform) and len(slot):
+            rows = self._transformed_rows(trajectories)
+        else:
+            flat = steps.select(*DECISION, *OUTCOME, "state_index", strict=False).reshape(-1)
+            flat = take_rows(flat, slot * kept.shape[1] + column)
+            if trajectories.global_obs is not None:
+                flat.update(take_rows(trajectories.global_obs, flat.pop("state_index")))
+            rows = Trajectories(flat, None, trajectories.terminal_obs)
+        rows.steps.update({"slot": slot, "follows": follows[slot, column]})
+        self.storage.append(rows)
 
     def sample(self, n_step: int) -> Transitions:
-        """A batch, drawn with replacement. The buffer must not be empty."""
-        indices = [self._draw()]
-        for _ in range(n_step):
-            indices.append(self._next.take(indices[-1]))
-        path, columns = np.stack(indices, 1), self.storage.columns
-        decisions = path[:, :-1]
-        valid = self._complete.take(decisions)
-        valid[:, 1:] &= decisions[:, 1:] != decisions[:, :-1]
-        reward = np.where(valid, columns["reward",].take(decisions), np.float32(0))
-        terminated = (columns["terminated",].take(decisions) & valid).any(1)
-        weights = np.ones(len(path), np.float32)
-        if self._tree:
-            priorities = self._tree.priorities.take(indices[0])
-            weights[:] = (priorities.min() / priorities) ** self.settings.beta
-        steps = self.storage.get(np.concatenate([indices[0], indices[-1]]), _SHOWN)
-        return Transitions(
-            steps, *map(torch.from_numpy, (reward, valid, terminated, path, weights))
+        """Draw a batch. The buffer must not be empty."""
+        index, weights = self.replay_buffer.draw()
+        path, valid = self.storage.follow(index.numpy(), n_step)
+        indices = torch.from_numpy(self.storage.index_of(path))
+        if len(transform := self.replay_buffer.transform):
+            # Transforms get the windows end to end, as they do from TorchRL's slice samplers.
+            data = self.format.to_torchrl(self.storage.windows(index.numpy(), n_step))
+            data = transform(data.set("index", indices[:, :-1]).reshape(-1)).reshape(data.shape)
+            return Transitions.of_windows(self.format.from_torchrl(data), indices, weights)
+        ring, decisions = self.storage.ring, path[:, :-1]
+        steps = ring.get(np.concatenate([path[:, 0], path[:, -1]]), DECISION)
+        reward = np.where(valid, ring.columns["reward",].take(decisions), np.float32(0))
+        terminated, truncated = (
+            torch.from_numpy((ring.columns[key,].take(decisions) & valid).any(1))
+            for key in ("terminated", "truncated")
         )
+        outcome = (torch.from_numpy(reward), torch.from_numpy(valid), terminated)
+        return Transitions(steps, *outcome, indices, weights, truncated)
 
     def steps_between(self, sample: Transitions) -> TensorDict:
-        """[batch * (n - 1)]: the steps after each decision and before its bootstrap, in order."""
-        return self.storage.get(sample.indices[:, 1:-1].flatten().numpy(), _SHOWN)
+        """[batch * (n - 1)]: the steps after each decision and before its bootstrap, in order.
 
-    def trajectories(self, sample: Transitions) -> Trajectories:
-        """[batch, n + 1]: the sample with all the steps between, as an extension takes it."""
-        steps = self.storage.get(sample.indices.flatten().numpy()).view(sample.indices.shape)
-        valid = pad(sample.valid, (0, 1))
-        filled = valid | pad(valid & ~steps["terminated"], (1, -1))
-        return Trajectories(steps.update({"valid": valid, "filled": filled}))
+        One that is not `valid` is some other stored step.
+        """
+        if sample.between is not None:
+            return sample.between
+        index = sample.indices.numpy()[:, 1:-1].ravel().clip(min=0)
+        return self.storage.ring.get(self.storage.rows_of(index), DECISION)
 
     def update_priority(self, indices: Tensor, errors: Tensor) -> None:
         """Called after learning from a sample, with its decisions' absolute TD errors."""
-        if self._tree:
-            floored = errors.double().cpu().numpy() + self.settings.min_priority
-            # An update that overflowed is skipped or stops the run, and must not spoil the tree.
-            floored[~np.isfinite(floored)] = self.settings.min_priority
-            priorities = floored**self.settings.alpha
-            self._tree.set(indices.numpy(), priorities)
-            self._highest = max(self._highest, float(priorities.max()))
+        if self.settings.alpha or self.replay_buffer.sampler is not self._sampler:
+            self.replay_buffer.update_priority(indices, errors)
 
     def parts(self) -> dict[str, Part]:
         """All the rows, in pieces that never change and so need to be written only once."""
-        storage = self.storage
-        self._parts = {name: p for name, p in self._parts.items() if p.stop > storage.oldest}
-        first = max([storage.oldest, *(part.stop for part in self._parts.values())])
-        if new := range(first, storage.added):
-            sample = storage.get(np.array([first % storage.capacity]))
-            count = max(1, _BYTES_PER_PART // sample.bytes())
+        ring = self.storage.ring
+        if self.storage.times_emptied != self._parts_since:
+            self._parts, self._parts_since = {}, self.storage.times_emptied
+        self._parts = {name: part for name, part in self._parts.items() if part.stop > ring.oldest}
+        first = max([ring.oldest, *(part.stop for part in self._parts.values())])
+        if new := range(first, ring.added):
+            count = max(1, _BYTES_PER_PART // ring.get(np.array([first % ring.capacity])).bytes())
             # A name that no other file has, not even that of a run which died while it saved.
             self._parts |= {uuid.uuid4().hex: new[n : n + count] for n in range(0, len(new), count)}
-        live = {
-            name: range(max(p.start, storage.oldest), p.stop) for name, p in self._parts.items()
+        return {
+            name: partial(self.storage.pack, range(max(part.start, ring.oldest), part.stop))
+            for name, part in self._parts.items()
         }
-        return {name: partial(storage.pack, numbers) for name, numbers in live.items()}
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and plain data. It has the names of the `parts`, and not their content."""
-        state = {"parts": [*self.parts()], "open": self._open, "highest": self._highest}
-        if self._tree:
-            stored = self._tree.priorities[: min(self.storage.added, self.storage.capacity)]
-            state["priorities"] = torch.from_numpy(stored.copy())
-        return state | {"random": self._generator.get_state()}
+        random = self.replay_buffer.generator.get_state()
+        state = {"parts": [*self.parts()], "open": self._open, "random": random}
+        return state | self._sampler.state_dict()
 
     def load_state_dict(
         self, state: dict[str, Any], parts: dict[str, Part], share: slice | None = None
     ) -> None:
-        """If the number of ranks has changed, it adds a `share` of each earlier rank's slots."""
-        self._latest, self._highest = {}, max(self._highest, state["highest"])
+        """Restore the buffer; or, on another number of ranks, add a `share` of its slots."""
+        if share is None:
+            self.replay_buffer.empty()
+            self._parts, self._parts_since = {}, self.storage.times_emptied
+        self.storage.end_trajectories()
+        self._sampler.highest = max(self._sampler.highest, state["highest"])
         for name in state["parts"]:
-            packed = parts[name]()
+            self.storage.load_packed(packed := parts[name](), share)
             if share is None:
-                self.storage.added = packed["first"]
                 self._parts[name] = range(packed["first"], packed["first"] + packed["count"])
-            for first in range(0, packed["count"], _ROWS_PER_LOAD):
-                rows = unpack(packed, slice(first, first + _ROWS_PER_LOAD))
-                self._append(rows[rows["slot"] % share.step == share.start] if share else rows)
         if share is None:
             self._open = state["open"]
-            self._generator.set_state(state["random"])
-            if self._tree and "priorities" in state:
-                self._tree.set(np.arange(len(state["priorities"])), state["priorities"].numpy())
+            self.replay_buffer.generator.set_state(state["random"])
+            self._sampler.load_state_dict(state)
 
-    def _append(self, rows: TensorDict) -> None:
-        storage, capacity = self.storage, self.storage.capacity
-        if len(rows) > capacity:
-            for piece in rows.split(capacity):
-                self._append(piece)
-        elif len(rows):
-            first, indices = storage.added, storage.extend(rows)
-            self._length -= int(self._complete[indices].sum())
-            self._next[indices], self._complete[indices] = indices, False
-            before = self._predecessors(rows["slot"].tolist(), first)
-            linked = rows["follows"].numpy() & (before >= storage.oldest)
-            self._next[before[linked] % capacity] = indices[linked]
-            ended = (rows["valid"] & rows["terminated"]).numpy()
-            completed = np.concatenate([before[linked] % capacity, indices[ended]])
-            self._complete[completed] = True
-            self._length += len(completed)
-            if self._tree:
-                self._tree.set(indices, 0)
-                # The highest so far, so that each is soon drawn and rated.
-                self._tree.set(completed, self._highest)
+    def _transformed_rows(self, trajectories: Trajectories) -> Trajectories:
+        """The rollout's rows, after the transforms that act on what is written to the buffer."""
+        data = as_transitions(SequenceSlicer(1)(trajectories), self.format)
+        ends = data["next"].select("terminated", "truncated").clone()
+        data = self.replay_buffer.transform.inv(data)
+        same = data is not None and len(data) == len(ends) and "steps_to_next_obs" not in data
+        if not (same and (data["next"].select("terminated", "truncated") == ends).all()):
+            raise SetupError(
+                "A transform changes which transitions are stored, or where they lead. Remove it "
+                "from the replay buffer. For targets of several steps, set algo.n_step."
+            )
+        pairs = self.format.from_torchrl(data.unsqueeze(1))
+        return as_rows(pairs, pairs.steps["truncated"][:, 0])
 
-    def _predecessors(self, slots: Iterable[int], first: int) -> np.ndarray:
-        """For each new row, the number of its slot's row before it, or -1."""
-        before = []
-        for number, slot in enumerate(slots, first):
-            before.append(self._latest.get(slot, -1))
-            self._latest[slot] = number
-        return np.array(before)
 
-    def _draw(self) -> np.ndarray:
-        assert len(self)
-        storage, size, recency = self.storage, self.settings.batch_size, self.settings.recency
-        stored, found = storage.added - storage.oldest, np.zeros(0, np.int64)
-        while len(found) < size:
-            # Usually enough, although some are rejected.
-            shape = (2, int(1.2 * size * (1 + recency)))
-            shares, luck = torch.rand(shape, generator=self._generator, dtype=torch.float64).numpy()
-            drawn = self._tree.find(shares) if self._tree else (shares * stored).astype(np.int64)
-            drawn = drawn.clip(max=stored - 1)
-            accepted = self._complete.take(drawn)
-            if recency:
-                accepted &= luck < (((drawn - storage.oldest) % stored + 1) / stored) ** recency
-            found = np.concatenate([found, drawn[accepted]])
-        return found[:size]
+def as_transitions(pairs: Trajectories, format: TorchRLFormat) -> TensorDict:
+    """Windows of one decision as TorchRL's transitions."""
+    steps = pairs.steps.select(*DECISION, *OUTCOME, strict=False)
+    return format.to_torchrl(Trajectories(steps, None, pairs.terminal_obs)).exclude(MASK[0])[:, 0]

@@ -10,8 +10,7 @@ from voltrl.data.replay import ReplayRollout
 from voltrl.learning.actor_critic import ActorCriticAlgorithm
 from voltrl.learning.batch import Minibatch, PolicyOutput, TrainBatch
 from voltrl.objectives import losses
-from voltrl.replay.buffer import ReplayBuffer
-from voltrl.replay.priorities import PriorityUpdates
+from voltrl.replay.buffer import PriorityUpdates, ReplayBuffer
 from voltrl.settings import PolicySettings
 from voltrl.utils.devices import CPU, move, to_device
 
@@ -57,7 +56,7 @@ class A2C(ActorCriticAlgorithm):
 
         if per_rank := self.decisions_per_rank(groups):
             self.optimize(self.mean_loss(Minibatch(decisions, 1 / per_rank), group_losses))
-        # This changes the critic's weights, which the gradient needed as they were.
+        # The value normaliser rescales the critic's weights, so it must wait for the gradient step.
         for batch, target in zip(groups, targets, strict=True):
             self.update_value_norm(batch, target)
         return advantages

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from voltrl.algorithms.dqn.network import QNetwork
 from voltrl.algorithms.dqn.settings import DQNSettings
-from voltrl.data.transitions import TransitionRollout
+from voltrl.data.replay import ReplayRollout
 from voltrl.learning.fine_tuning import Pretrained
 from voltrl.learning.off_policy import OffPolicyAlgorithm, StepsBetween, TransitionBatch
 from voltrl.objectives import losses
@@ -92,7 +92,7 @@ class DQN(OffPolicyAlgorithm):
             self.warn_once("DQN acts on its own values, so it ignores what only a critic may see.")
         self._set_epsilon()
 
-    def training_step(self, rollout: TransitionRollout, batch_idx: int) -> None:  # type: ignore[override]
+    def training_step(self, rollout: ReplayRollout, batch_idx: int) -> None:  # type: ignore[override]
         self.record(epsilon=self._epsilon())
         super().training_step(rollout, batch_idx)
         self._set_epsilon()

@@ -30,7 +30,7 @@ class EpsilonGreedy(Categoricals):
 
 
 class QFunction(nn.Module):
-    """Gives [rows, choices, options].
+    """The value of each option, as [rows, choices, options].
 
     The value of an action of several choices is the mean of its options' (arXiv:2210.12566).
     """
@@ -47,13 +47,13 @@ class QFunction(nn.Module):
         q = self.head.logits(features, mask)
         if self.state_value is None:
             return q
-        # Over the masked options too, so that a value does not depend on the mask.
+        # The mean includes masked options, so that a value does not depend on the mask.
         mean_advantage = self.head.linear(features).mean(1, keepdim=True)
         return q + (self.state_value(features) - mean_advantage)[..., None]
 
 
 class QNetwork(ActionValueNetwork):
-    """Its `epsilon` is among the weights, and so reaches the workers with them."""
+    """Acts epsilon-greedily. `epsilon` is among the weights, and so reaches workers with them."""
 
     critic: QFunction
     value_takes_mask = True

@@ -37,6 +37,6 @@ class DQNSettings(OffPolicySettings):
     `init_from`, the default is the chance that its policy had reached.
     """
     final_epsilon: Fraction = 0.02
-    """That chance in the end."""
+    """The last chance of a random action."""
     epsilon_steps: PositiveInt = 20_000
-    """It falls in a straight line over this many environment steps."""
+    """The environment steps over which epsilon falls, in a straight line."""

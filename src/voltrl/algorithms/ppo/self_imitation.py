@@ -1,6 +1,6 @@
 """Self-imitation learning (arXiv:1806.05635): replaying decisions that beat their value."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from tensordict import TensorDict
@@ -11,37 +11,41 @@ from voltrl.algorithms.ppo.settings import APPOSettings
 from voltrl.collectors.trajectories import take_rows
 from voltrl.envs.env_spec import GLOBAL_KEYS
 from voltrl.objectives.advantages import gae
-from voltrl.utils.devices import to_device
+from voltrl.replay.ring import Ring
+from voltrl.utils.devices import on_host, to_device
 
-# So that a decision is tried again after the critic has once caught up with it.
+# This floor lets a decision be drawn again after the critic has once caught up with it.
 _MIN_PRIORITY = 0.01
 _DECISION = ("observation", *GLOBAL_KEYS, "agent", "action_mask", "raw_action")
 
 
 class SelfImitation:
-    """One group's buffer. Returns and values are in the units of the scaled rewards."""
+    """One group's good decisions. Returns and values are in the units of the scaled rewards."""
 
     def __init__(self, algo: APPOSettings) -> None:
-        self._algo, self._added = algo, 0
-        self.rows = TensorDict(batch_size=[0])
-        """Decisions, each with its `return` and `priority`. The oldest are overwritten."""
+        self._algo = algo
+        self.ring = Ring(algo.sil_capacity)
+        """The latest decisions that were worth keeping, each with its `return`."""
+        self._priorities: Tensor | None = None
+        """Each row's priority. They stay on the learner's device, so that a draw never waits."""
         self._waiting: TensorDict | None = None
         """The latest batch, whose returns the next one will carry further."""
+        self._restored: dict[str, Any] | None = None
+        """A checkpoint's state, which waits until `add` shows the learner's device."""
 
     def __len__(self) -> int:
-        return min(self._added, len(self.rows))
+        return len(self.ring)
 
     def add(self, batch: TrainBatch, reward: Tensor, value: Tensor) -> None:
+        if self._priorities is None:
+            self._begin_on(value.device)
         earlier, self._waiting = self._waiting, self._with_returns(batch, reward, value)
         if earlier is None:
             return
-        # A checkpoint is read onto the CPU.
-        earlier, self.rows = earlier.to(value.device), self.rows.to(value.device)
         last, heads = earlier["last"], self._waiting[:, 0]
         if len(last) == len(heads):
-            ends = torch.arange(len(last), device=last.device) * last.shape[1] + last.byte().argmax(
-                1
-            )
+            firsts = torch.arange(len(last), device=last.device) * last.shape[1]
+            ends = firsts + last.byte().argmax(1)
             tails = take_rows(earlier.select("observation", "value").reshape(-1), ends)
             # A trajectory goes on only from the very observation at which it stopped, which it
             # does not after a time limit, or when another worker has taken its place.
@@ -63,12 +67,11 @@ class SelfImitation:
 
         Its value loss is left out, since PPO's advantages need a critic that is not optimistic.
         """
-        priority = self.rows["priority"]
-        # The draws come from the host's generator, and the priorities stay where they are.
+        priority = cast(Tensor, self._priorities)
         totals = (priority[: len(self)].clamp(min=0) + _MIN_PRIORITY).cumsum(0, dtype=torch.float64)
         shares = torch.rand(self._algo.sil_batch_size, generator=generator, dtype=torch.float64)
         drawn = torch.searchsorted(totals, to_device(shares, totals.device) * totals[-1])
-        rows = take_rows(self.rows, drawn)
+        rows = self.ring.get(drawn)
         distribution, _, value, _ = network(network.prepare(rows), rows.get("action_mask", None))
         normalizer = network.value_head.normalizer
         advantage = (normalizer(rows["return"]) - value.detach()).relu()
@@ -76,14 +79,29 @@ class SelfImitation:
         return -(distribution.log_prob(rows["raw_action"]) * advantage).mean()
 
     def state_dict(self) -> dict[str, Any]:
+        if self._restored is not None:
+            return self._restored
+        rows = self.ring.get(torch.arange(len(self))).to_dict()
+        if rows:
+            rows["priority"] = cast(Tensor, self._priorities)[: len(self)].clone()
         waiting = None if self._waiting is None else self._waiting.to_dict()
-        return {"added": self._added, "rows": self.rows.to_dict(), "waiting": waiting}
+        return {"added": self.ring.added, "rows": on_host(rows), "waiting": waiting}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        rows, waiting, self._added = state["rows"], state["waiting"], state["added"]
-        if rows:
-            self.rows = TensorDict(rows, rows["return"].shape)
-        self._waiting = waiting and TensorDict(waiting, waiting["return"].shape)
+        self._restored, self._priorities = state, None
+
+    def _begin_on(self, device: torch.device) -> None:
+        state, self._restored = self._restored, None
+        self.ring = Ring(self._algo.sil_capacity)
+        self.ring.keep_on(device, (*_DECISION, "return"))
+        self._priorities = torch.zeros(self.ring.capacity, device=device)
+        if state and (rows := state["rows"]):
+            stored = TensorDict(rows, rows["return"].shape)[: state["added"]].to(device)
+            self._store(stored)
+            if len(stored) == self.ring.capacity:
+                self.ring.added = state["added"]
+        if state and (waiting := state["waiting"]):
+            self._waiting = TensorDict(waiting, waiting["return"].shape).to(device)
 
     def _with_returns(self, batch: TrainBatch, reward: Tensor, value: Tensor) -> TensorDict:
         steps = batch.steps.select(*_DECISION, "valid", strict=False)
@@ -101,10 +119,7 @@ class SelfImitation:
         return steps
 
     def _store(self, new: TensorDict) -> None:
-        if not len(self.rows):
-            self.rows = new.new_zeros(self._algo.sil_capacity)
-        new = new[-len(self.rows) :]
-        self.rows[
-            (self._added + torch.arange(len(new), device=new["return"].device)) % len(self.rows)
-        ] = new
-        self._added += len(new)
+        if len(new):
+            new, priorities = new[-self.ring.capacity :], cast(Tensor, self._priorities)
+            index = torch.from_numpy(self.ring.extend(new.exclude("priority")))
+            priorities[to_device(index, priorities.device)] = new["priority"]

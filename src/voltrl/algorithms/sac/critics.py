@@ -39,7 +39,7 @@ class TwinCritics(nn.Module):
         return self.encoder(inputs)[0]
 
     def forward(self, features: Tensor, action: Tensor) -> Tensor:
-        """[rows, 2, 1 + features]: each one's value, and then its prediction."""
+        """[rows, 2, 1 + features]: each critic's value, and then its predicted change."""
         rows = torch.cat([features, action], 1)
         if self._dtype == torch.float32:
             hidden = [body(rows) for body in self.bodies]
@@ -49,7 +49,7 @@ class TwinCritics(nn.Module):
         return torch.stack([head(x) for head, x in zip(self.heads, hidden, strict=True)], 1)
 
     def by_batch(self, features: Tensor, action: Tensor) -> Tensor:
-        """The same, but any batch norm uses these rows' statistics and adds them to its own."""
+        """As `forward`, but batch norm uses these rows' statistics and adds them to its own."""
         norms = [layer for layer in self.modules() if isinstance(layer, _BatchNorm)]
         for norm in norms:
             norm.training = True
@@ -64,7 +64,7 @@ def _mlp(widths: list[int], settings: PolicySettings) -> nn.Module:
 
 
 def _crossq(widths: list[int], settings: PolicySettings) -> nn.Module:
-    """arXiv:1902.05605. Its batch renorm is plain batch norm for the first 100,000 updates."""
+    """CrossQ's critic (arXiv:1902.05605), with the plain batch norm that the paper starts with."""
     plain = replace(settings, layer_norm=False)
     layers: list[nn.Module] = [_BatchNorm(widths[0])]
     for pair in pairwise(widths):
@@ -73,7 +73,7 @@ def _crossq(widths: list[int], settings: PolicySettings) -> nn.Module:
 
 
 def _simba(widths: list[int], settings: PolicySettings) -> nn.Module:
-    """arXiv:2410.09754."""
+    """SimBa's critic (arXiv:2410.09754), with a residual block for each width."""
     layers: list[nn.Module] = []
     for number, (before, width) in enumerate(pairwise(widths)):
         layers += [nn.Linear(before, width)] if before != width or not number else []
@@ -82,7 +82,7 @@ def _simba(widths: list[int], settings: PolicySettings) -> nn.Module:
 
 
 class _BatchNorm(nn.BatchNorm1d):
-    """It uses the batch's own statistics only in `by_batch`, whatever mode Lightning sets."""
+    """Batch norm that is in training mode only within `by_batch`, whatever Lightning sets."""
 
     def __init__(self, features: int) -> None:
         super().__init__(features, momentum=_BATCH_NORM_MOMENTUM)

@@ -42,7 +42,7 @@ class SquashedGaussians(Gaussians):
         return super().log_prob(unsquashed) - self.total(_log_slope(unsquashed))
 
     def entropy(self) -> Tensor:
-        """By Gauss-Hermite quadrature, as it has no closed form."""
+        """The entropy, by Gauss-Hermite quadrature, since it has no closed form."""
         points, weights = (self.mean.new_tensor(x) for x in np.polynomial.hermite_e.hermegauss(24))
         slopes = self.total(_log_slope(super().from_noise(points[:, None, None])))
         return super().entropy() + weights @ slopes / weights.sum()
@@ -54,6 +54,8 @@ def _log_slope(x: Tensor) -> Tensor:
 
 
 class SoftActorCritic(ActionValueNetwork):
+    """SAC's actor, its twin critics and its temperature."""
+
     critic: TwinCritics
 
     def __init__(
@@ -79,7 +81,7 @@ class SoftActorCritic(ActionValueNetwork):
         widths = replace(settings, hidden=[*(critic_hidden or settings.hidden)])
         self.critic = TwinCritics(encoder, actions, critic_form, widths, dtype)
         self.has_terminated: Tensor = nn.Buffer(torch.zeros(()))
-        """1 once any of its episodes has."""
+        """1 once any of the group's episodes has terminated, and 0 until then."""
         self.log_temperature = nn.Parameter(torch.full([1], math.log(initial_temperature or 1)))
 
     def act(
@@ -90,7 +92,7 @@ class SoftActorCritic(ActionValueNetwork):
     def forward(
         self, inputs: Sequence[Tensor], mask: Tensor | None = None, *memory: Any
     ) -> tuple[SquashedGaussians, None, Tensor, Tensor]:
-        """The value is the critics' mean for the greedy action, with the entropy still to come."""
+        """The value is the critics' mean for the greedy action, and includes later entropy."""
         features, _ = self.trunk(inputs)
         distribution = self._distribution(features)
         value = self.critic(self.critic.encode(inputs), distribution.mode())[..., 0].mean(1)
@@ -110,7 +112,7 @@ class SoftActorCritic(ActionValueNetwork):
 
 
 def _bounded_numbers(group: AgentGroup) -> int:
-    """How many the action has. It must have nothing else."""
+    """How many numbers the action has. Refuses one with a discrete or an unbounded part."""
     if spaces.choice_counts(group.action):
         raise SetupError(
             f"SAC needs continuous actions, and the action is {group.action}. "

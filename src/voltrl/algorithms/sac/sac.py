@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from voltrl.algorithms.sac.network import SoftActorCritic
 from voltrl.algorithms.sac.settings import SACNetworkSettings, SACSettings
-from voltrl.data.env import EnvDataModule
+from voltrl.data.base import DataModule
 from voltrl.learning.batch import TrainBatch
 from voltrl.learning.fine_tuning import Pretrained
 from voltrl.learning.off_policy import OffPolicyAlgorithm, StepsBetween, TransitionBatch
@@ -55,7 +55,7 @@ class SAC(OffPolicyAlgorithm):
     def critic_loss(
         self, batch: TransitionBatch, noise: Tensor, noise_between: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """With the absolute TD errors, and the critics' features for the actor's loss."""
+        """The critics' loss, their absolute TD errors, and their features for the actor's loss."""
         network, critic = batch.network, batch.network.critic
         features = critic.encode(batch.inputs)
         with torch.no_grad():
@@ -92,7 +92,7 @@ class SAC(OffPolicyAlgorithm):
         return (batch.weights * loss).mean(), error.detach().abs().mean(1), features.detach()
 
     def actor_loss(self, batch: TransitionBatch, features: Tensor, noise: Tensor) -> Tensor:
-        """With the temperature's, which rises while the entropy is below its target."""
+        """The actor's loss, plus one that raises the temperature while the entropy is too low."""
         network = batch.network
         temperature = network.log_temperature.detach().exp()
         distribution = network.act(batch.inputs)[0]
@@ -120,7 +120,7 @@ class SAC(OffPolicyAlgorithm):
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         if not self._actor_learns and self.trainer.world_size > 1:
-            # DDP has given them gradients of 0, on which momentum would move them.
+            # DDP has given the actor's weights gradients of 0, on which momentum would move them.
             for weight in self._actor_weights:
                 weight.grad = None
         super().on_before_optimizer_step(optimizer)
@@ -162,7 +162,7 @@ class SAC(OffPolicyAlgorithm):
         factor = self.algo.temperature_lr / self.algo.lr if self.algo.lr else 0
         return {each.get_parameter("log_temperature"): factor for each in self.policy.groups}
 
-    def update_needs(self, data: EnvDataModule, size: PolicySize) -> list[Need]:
+    def update_needs(self, data: DataModule, size: PolicySize) -> list[Need]:
         # Two critics, each with its weights, their gradients and the optimiser's two moments.
         weights = sum(a * b for a, b in pairwise([1, *self.algo.critic_hidden])) * 2 * 4 * 4
         wide = Need(weights, blame("algo.", self.algo, "critic_hidden"), "device")
@@ -192,7 +192,7 @@ class SAC(OffPolicyAlgorithm):
 
 @contextmanager
 def _frozen(module: nn.Module) -> Iterator[None]:
-    """What it computes meanwhile has gradients for its inputs, and none for its weights."""
+    """Within this block the module passes gradients to its inputs, and none to its weights."""
     trained = [weight for weight in module.parameters() if weight.requires_grad]
     for weight in trained:
         weight.requires_grad = False

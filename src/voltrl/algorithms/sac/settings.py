@@ -52,13 +52,13 @@ class SACSettings(OffPolicySettings):
     a residual block for each width.
     """
     critic_hidden: list[int] = field(default_factory=list)
-    """Widths of each critic's layers; or else those of `policy.hidden`."""
+    """The widths of each critic's layers. If empty, those of `policy.hidden`."""
     pessimism: Fraction | None = None
     """A value is the mean of the two critics' at 0, and the lower of the two at 1. null is 0 until
     an episode has terminated and 1 from then on, since optimism then leads to falls.
     """
     dynamics_weight: NonNegative = 0.1
-    """Of a second loss, for which the critics predict how the observation will change."""
+    """The weight of a second loss, in which the critics predict how the observation changes."""
     actor_every: PositiveInt = 2
     """The actor and the temperature learn in one of so many updates."""
     initial_temperature: Positive | None = 0.1
@@ -66,13 +66,15 @@ class SACSettings(OffPolicySettings):
     `init_from`, and is the default there.
     """
     temperature_lr: NonNegative = 0.01
-    """The learning rate of its logarithm. 0 keeps it fixed."""
+    """The learning rate of the temperature's logarithm. 0 keeps the temperature fixed."""
     target_entropy: Annotated[float, Range(at_most=0.68)] = -1.0
-    """Per number of the action, with the bounds at -1 and 1. Uniform noise has 0.69."""
+    """The entropy to keep for each number of the action, with its bounds at -1 and 1. Uniform noise
+    has 0.69.
+    """
     noise_correlation: Annotated[float, Range(at_least=0, at_most=0.99)] = 0.0
-    """Of the exploring noise from one decision to the next. Noise that lasts explores further."""
+    """The correlation of the exploring noise between decisions. Lasting noise explores further."""
     correlated_updates: PositiveInt = 5000
-    """That correlation falls to 0 over this many updates."""
+    """The updates over which `noise_correlation` falls to 0."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

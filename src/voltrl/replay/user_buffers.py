@@ -1,0 +1,260 @@
+"""Stores rollouts in a TorchRL replay buffer that the user brings, and draws batches from it."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+from torch.nn.functional import one_hot
+from torchrl import data as torchrl
+from torchrl.data.replay_buffers import Sampler
+from torchrl.envs.transforms import MultiStepTransform
+
+from voltrl.collectors.trajectories import Trajectories, take_rows
+from voltrl.envs.env_spec import AgentGroup
+from voltrl.replay.buffer import ReplayBuffer, ReplaySample, SequenceSlicer
+from voltrl.replay.sequences import empty_sample, trimmed
+from voltrl.replay.transitions import Part, TransitionBuffer, Transitions, as_transitions
+from voltrl.replay.window_buffer import sample_windows
+from voltrl.replay.windows import TorchRLFormat, require_keys
+from voltrl.settings import ReplaySettings, SetupError, TransitionSettings
+from voltrl.utils.devices import CPU, move
+
+# A buffer that was filled beforehand may lack these entries of voltrl's transitions.
+_OPTIONAL = ("raw_action", "version", ("next", "done"), ("next", "truncated"))
+
+
+def require_usable(buffer: Any) -> None:
+    """Refuse an object that cannot take a run's steps and give them back as they were."""
+    plain = "such as TensorDictReplayBuffer(storage=LazyTensorStorage(100_000), batch_size=256)"
+    if not isinstance(buffer, torchrl.ReplayBuffer):
+        raise SetupError(
+            f"replay_buffer cannot be a {type(buffer).__name__}. Give a TorchRL buffer, {plain}."
+        )
+    if isinstance(buffer, torchrl.ReplayBufferEnsemble) or buffer.service_backend != "direct":
+        raise SetupError(f"replay_buffer must be a single buffer in this process, {plain}.")
+    if isinstance(buffer.writer, torchrl.ImmutableDatasetWriter):
+        raise SetupError(f"replay_buffer cannot be written to. Copy its steps into one {plain}.")
+    if buffer.storage.ndim > 1:
+        raise SetupError("replay_buffer is given one row for each item. Use a storage of ndim=1.")
+    if any(isinstance(each, MultiStepTransform) for each in buffer.transform.modules()):
+        raise SetupError(
+            "Targets would not discount the steps that MultiStepTransform skips. Remove it from "
+            "replay_buffer; or leave replay_buffer out, and set algo.n_step."
+        )
+
+
+class _UserBuffer:
+    """What the two kinds of buffer below do alike."""
+
+    replay_buffer: torchrl.ReplayBuffer
+    format: TorchRLFormat
+
+    def __len__(self) -> int:
+        return len(self.replay_buffer)
+
+    def move_to(self, device: torch.device) -> None:
+        """The user's storage decides where the items are kept."""
+
+    def update_priority(self, indices: Tensor, priorities: Tensor) -> None:
+        if len(indices) and type(self._sampler).update_priority is not Sampler.update_priority:
+            # An update that overflowed is skipped or stops the run, and must not spoil the sampler.
+            self.replay_buffer.update_priority(indices, priorities.nan_to_num(0, 0, 0))
+
+    def state_dict(self) -> dict[str, Any]:
+        """TorchRL's own state has the whole capacity, and objects whose loading runs code."""
+        state = {"added": self.replay_buffer.write_count}
+        if count := len(self.replay_buffer.storage):
+            rows = self.replay_buffer.storage[:]
+            rows = rows if isinstance(rows, TensorDictBase) else torch.stack(list(rows))
+            rows = rows.to_tensordict().filter_non_tensor_data().cpu()
+            state |= {"rows": rows.apply(_plain).to_dict(), "shape": list(rows.shape)}
+        if count and isinstance(self._sampler, torchrl.PrioritizedSampler) and self._sampler.alpha:
+            own = self._sampler.state_dict()
+            odds = torch.as_tensor(own["_sum_tree"][torch.arange(count)]).double().cpu()
+            state["priorities"] = (odds ** (1 / own["_alpha"]) - own["_eps"]).clamp(min=0).float()
+        return state
+
+    def _restore(self, state: dict[str, Any], share: slice | None) -> None:
+        buffer = self.replay_buffer
+        if "rows" not in state:
+            return
+        rows = TensorDict(state["rows"], state["shape"])
+        order = torch.arange(len(rows))[share or slice(None)]
+        if share is None and len(rows) == buffer.storage.max_size:
+            # Writing the rows before the oldest a second time puts the writer back where it was.
+            order = torch.cat([order, order[: state["added"] % len(rows)]])
+        for piece in self._pieces(order):
+            # `extend` would put the stored rows through the inverse transforms a second time.
+            buffer.sampler.extend(index := buffer.writer.extend(rows[piece]))
+            if "priorities" in state:
+                self.update_priority(index, state["priorities"][piece])
+
+    @property
+    def _sampler(self) -> Sampler:
+        return getattr(self.replay_buffer, "prioritized_sampler", self.replay_buffer.sampler)
+
+    def _first_item(self) -> TensorDictBase | None:
+        storage = self.replay_buffer.storage
+        item = storage[0] if len(storage) else None
+        if not isinstance(item, TensorDictBase | None):
+            raise SetupError(
+                f"replay_buffer holds a {type(item).__name__}. Give it TensorDicts, or empty it."
+            )
+        return item
+
+    def _extend(self, items: TensorDict) -> Tensor:
+        """Store at least one item, and return their indices."""
+        device = getattr(self.replay_buffer.storage, "device", None)
+        items = move(items, device if isinstance(device, torch.device) else CPU)
+        return torch.cat([self.replay_buffer.extend(piece) for piece in self._pieces(items)])
+
+    def _pieces(self, items: Any) -> list[Any]:
+        """Items in batches that the buffer can take in one write."""
+        size, parts = self.replay_buffer.storage.max_size, [items]
+        if isinstance(self.replay_buffer, torchrl.HERReplayBuffer):
+            # Once it is full, TorchRL 0.15's fails to sample after a write of several items.
+            parts = [items[:-1], items[-1:]]
+        return [piece for part in parts if len(part) for piece in part.split(size)]
+
+
+class UserTransitionBuffer(_UserBuffer, TransitionBuffer):
+    """Gives the user's buffer one-step transitions, and learns from whatever it samples."""
+
+    def __init__(
+        self, settings: TransitionSettings, group: AgentGroup, replay_buffer: torchrl.ReplayBuffer
+    ) -> None:
+        self.settings, self.group, self.format = settings, group, TorchRLFormat(group)
+        self.replay_buffer = replay_buffer
+        self._needs_episodes = isinstance(replay_buffer, torchrl.HERReplayBuffer)
+        if self._needs_episodes and replay_buffer.goal_key[:1] == ("observation",):
+            self.format.entries_at_root = False
+        self._layout: TensorDictBase | None = None
+        """A transition that the user had stored. New ones get its keys, shapes and types."""
+        self._unfinished: TensorDict | None = None
+        """For hindsight: the transitions of the episodes under way, each with its `slot`."""
+        self._has_begun = False
+        self._adopt_layout()
+
+    def add(self, trajectories: Trajectories, restarted: Tensor) -> None:
+        if not self._has_begun:
+            # The buffer may have been filled or restored since it was given.
+            self._adopt_layout()
+        if not (valid := trajectories.steps["valid"]).any():
+            return
+        new = as_transitions(SequenceSlicer(1)(trajectories), self.format)
+        new = new if self._layout is None else self._in_layout(new, self._layout)
+        self._has_begun = True
+        if self._needs_episodes:
+            new = self._whole_episodes(move(new, CPU), valid.nonzero()[:, 0], restarted)
+        if len(new):
+            self._extend(new)
+
+    def sample(self, n_step: int) -> Transitions:
+        """Draw one-step transitions, whatever `n_step` is."""
+        windows, index, weights = sample_windows(
+            self.replay_buffer, self.format, self.settings.batch_size, length=1
+        )
+        indices = torch.stack([index, torch.full_like(index, -1)], 1)
+        return Transitions.of_windows(windows, indices, weights)
+
+    def parts(self) -> dict[str, Part]:
+        return {}
+
+    def state_dict(self) -> dict[str, Any]:
+        unfinished = {} if self._unfinished is None else self._unfinished.to_dict()
+        return super().state_dict() | {"unfinished": unfinished}
+
+    def load_state_dict(
+        self, state: dict[str, Any], parts: dict[str, Part], share: slice | None = None
+    ) -> None:
+        self._restore(state, share)
+        if share is None and (unfinished := state["unfinished"]):
+            self._unfinished = TensorDict(unfinished, unfinished["slot"].shape)
+
+    def _adopt_layout(self) -> None:
+        """If the buffer holds transitions that voltrl did not write, check them and follow them."""
+        if (item := self._first_item()) is None:
+            return
+        if item.ndim or "steps_to_next_obs" in item.keys():  # noqa: SIM118
+            raise SetupError(
+                "replay_buffer holds items of several steps. Fill it with single transitions, as "
+                "in extend(rollout.reshape(-1))."
+            )
+        self._layout = None
+        if "raw_action" not in item.keys():  # noqa: SIM118
+            self._layout = item.to_tensordict().filter_non_tensor_data()
+            self.format.entries_at_root = self.format.has_entries_at_root(item)
+            self.format.from_torchrl(self._layout.reshape(1, 1))
+
+    def _in_layout(self, new: TensorDict, layout: TensorDictBase) -> TensorDict:
+        # Only a central critic, which is shown `state`, asks which agent a step is of.
+        optional = [*_OPTIONAL, *["agent"] * ("state" not in new)]
+        require_keys(layout, new.exclude(*optional).keys(include_nested=True, leaves_only=True))
+        found = {}
+        for key, like in layout.items(include_nested=True, leaves_only=True):
+            if (values := new.get(key, None)) is None:
+                values = torch.zeros(len(new), *like.shape)
+            elif values.ndim == 1 and like.numel() > 1:
+                values = one_hot(values, like.numel())
+            found[key] = values.reshape(len(new), *like.shape).to(like.dtype)
+        return TensorDict(found, len(new))
+
+    def _whole_episodes(self, new: TensorDict, slot: Tensor, restarted: Tensor) -> TensorDict:
+        """Hold transitions back until their episode ends, since hindsight reads it as one piece."""
+        rows = TensorDict({"step": new, "slot": slot}, len(new))
+        if (earlier := self._unfinished) is not None:
+            lost = restarted.repeat_interleave(self.group.agents).nonzero()[:, 0]
+            rows = torch.cat([earlier[~torch.isin(earlier["slot"], lost)], rows])
+            rows = take_rows(rows, rows["slot"].argsort(stable=True))
+        slot, ends = rows["slot"], rows["step", "next", "done"].flatten()
+        numbers = torch.arange(len(rows))
+        last_end = torch.full([int(slot.max()) + 1], -1)
+        last_end.scatter_reduce_(0, slot[ends], numbers[ends], "amax")
+        finished = numbers <= last_end[slot]
+        self._unfinished = rows[~finished]
+        return rows["step"][finished]
+
+
+class UserSequenceBuffer(_UserBuffer, ReplayBuffer):
+    """Gives the user's buffer items of `replay.sequence_length` steps, padded under a mask."""
+
+    def __init__(
+        self, settings: ReplaySettings, group: AgentGroup, replay_buffer: torchrl.ReplayBuffer
+    ) -> None:
+        super().__init__(settings, group, seed=0)
+        self.replay_buffer, self.format = replay_buffer, TorchRLFormat(group)
+        self._no_items: TensorDict | None = None
+        if isinstance(replay_buffer, torchrl.HERReplayBuffer):
+            raise SetupError(
+                "HERReplayBuffer relabels transitions, and this algorithm replays sequences. "
+                "Give replay_buffer= to a TransitionDataModule, or give a TensorDictReplayBuffer."
+            )
+        item = self._first_item()
+        if item is not None and not (
+            item.shape == (settings.sequence_length,) and "log_prob" in item.keys()  # noqa: SIM118
+        ):
+            raise SetupError(
+                f"This algorithm replays sequences of replay.sequence_length="
+                f"{settings.sequence_length} steps with their log_prob, and replay_buffer holds "
+                "other items. Give it empty, or as an earlier run of this algorithm filled it."
+            )
+
+    def add(self, items: Trajectories, priorities: Tensor) -> None:
+        self._no_items = items.steps[:0].clone()
+        if len(items.steps):
+            self.update_priority(self._extend(self.format.to_torchrl(items)), priorities)
+
+    def sample(self) -> ReplaySample:
+        if not len(self):
+            return empty_sample(self._no_items)
+        sizes = (self.settings.batch_size, self.settings.sequence_length)
+        return trimmed(*sample_windows(self.replay_buffer, self.format, *sizes))
+
+    def load_state_dict(self, state: dict[str, Any], share: slice | None = None) -> None:
+        self._restore(state, share)
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    """A memory-mapped tensor would be saved as the name of its file."""
+    return tensor.as_subclass(Tensor)

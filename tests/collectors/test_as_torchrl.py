@@ -212,7 +212,7 @@ def around(wrap):
         (torchrls(init_random_frames=20), "leave out init_random_frames"),
         (torchrls(total_frames=20), "ran out after 20 frames"),
         (torchrls(reset_at_each_iter=True), "Leave out reset_at_each_iter"),
-        (torchrls(max_frames_per_traj=3), "in place of max_frames_per_traj"),
+        (torchrls(max_frames_per_traj=3), "steps for max_frames_per_traj"),
         (torchrls(split_trajs=True), "Leave out split_trajs"),
         (torchrls(compact_obs=True), "Leave out compact_obs"),
         (torchrls(exploration_type=ExplorationType.MODE), "Leave out exploration_type"),
@@ -225,7 +225,9 @@ def around(wrap):
         (around(lambda x: TensorDictSequential(changing(OBSERVATION, torch.neg), x)), "next.ag"),
         (lambda _, policy: torchrls()(make_env(CARTPOLE, range(4)), policy), "very environment"),
         (lambda env, policy: env, "Return a TorchRL collector"),
-        ("Collector", "cannot be a str"),
+        ("Collector", "Give a function of"),
+        (Collector, "Give a function of"),
+        (lambda env: None, "Give a function of"),
     ],
 )
 def test_a_collector_that_would_spoil_learning_is_refused(collector, said):

@@ -4,9 +4,10 @@ Learning is right only if a batch holds the policy's own decisions in consecutiv
 given environments. So the policy logs each of its calls, and every batch is compared with that log.
 """
 
+import inspect
+import traceback
 import warnings
 from collections.abc import Callable
-from pickle import PicklingError
 from typing import Any, NoReturn
 
 import torch
@@ -14,7 +15,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import InteractionType, TensorDictModuleBase
 from tensordict.nn.probabilistic import interaction_type
 from torch import Tensor
-from torchrl.collectors import BaseCollector
+from torchrl.collectors import BaseCollector, MultiCollector
 from torchrl.envs import EnvBase
 
 from voltrl.collectors.direct import flags_of, inputs_of, stacked, update
@@ -46,10 +47,19 @@ def require_collector_maker(given: object) -> None:
             "collector= takes a function, since the environments and the policy are made later: "
             f"{_EXAMPLE}. For a collector that is already made, use voltrl.CollectorDataModule."
         )
-    if given is not None and (isinstance(given, torch.nn.Module) or not callable(given)):
+    if given is not None and not _takes_two_arguments(given):
         raise SetupError(
-            f"collector= cannot be a {type(given).__name__}. Give a function, as in {_EXAMPLE}."
+            f"collector= cannot be {given!r:.60}. Give a function of the environment and the "
+            f"policy, as in {_EXAMPLE}."
         )
+
+
+def _takes_two_arguments(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind("env", "policy")
+    except TypeError:
+        return False
+    return not isinstance(function, torch.nn.Module)
 
 
 class LoggedActor(TensorDictModuleBase):
@@ -133,7 +143,7 @@ class SuppliedCollector:
             self._start()
 
     def shutdown(self) -> None:
-        self.collector.shutdown(close_env=False)
+        self.collector.shutdown()
         self._env.close()
 
     def _start(self) -> None:
@@ -162,9 +172,10 @@ class SuppliedCollector:
             warnings.filterwarnings("ignore", r".*required by the policy \(InitTracker\)")
             try:
                 return self._make(self._env, self._module)
-            except (AttributeError, TypeError, PicklingError) as error:
-                # A collector with workers may fail to send the environments before the policy.
-                if "pickle" in str(error):
+            except Exception as error:
+                # A collector with workers may fail in many ways before it tries to send the policy.
+                frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+                if any(isinstance(x.f_locals.get("self"), MultiCollector) for x in frames):
                     raise SetupError(_NO_COPY) from error
                 raise
 
@@ -176,8 +187,8 @@ class SuppliedCollector:
             raise SetupError(
                 "collector= must step the very environment that the function is given, since "
                 "evaluation and the saved policy use that one. Give transforms to the DataModule "
-                "in its TorchRL environment, leave out auto_register_policy_transforms, and set "
-                "env.max_episode_steps in place of max_frames_per_traj."
+                "in its TorchRL environment, leave out auto_register_policy_transforms and "
+                "track_policy_version, and set env.max_episode_steps for max_frames_per_traj."
             )
         if getattr(collector, "init_random_frames", None):
             raise SetupError(f"collector= takes random actions at first. {_NO_RANDOM_FRAMES}")

@@ -2,13 +2,14 @@ import numpy as np
 import pytest
 import torch
 from harness import fresh_policy, tiny
-from tiny_games import ChaosSettings
+from tiny_games import ChaosSettings, RelaySettings
 from torchrl.collectors import Collector
 
 from voltrl.collectors.direct import DirectCollector
+from voltrl.collectors.rollouts import RolloutCollector
 from voltrl.collectors.supplied import LoggedActor
 from voltrl.envs.making import make_env
-from voltrl.policies.actor import Actor, NoiseCorrelation
+from voltrl.policies.actor import Actor, NoiseCorrelation, restore_generator
 from voltrl.settings import GymSettings
 
 SMALL = [
@@ -89,3 +90,45 @@ def test_correlated_noise_keeps_its_spread(layer_norm, correlation):
 
 def test_the_correlation_falls_to_zero_and_stays_there():
     assert [NoiseCorrelation(0.8, 4).after(n) for n in (0, 2, 4, 9)] == [0.8, 0.4, 0, 0]
+
+
+@pytest.mark.parametrize("steps", [1, 5, 60])
+def test_returns_are_summed_across_rollouts(steps):
+    env = tiny("Counter")
+    source = RolloutCollector(env, range(4), steps, fresh_policy(env))
+    episodes = torch.cat([source.collect(0).episodes for _ in range(60 // steps)])
+    length = episodes["length"]
+    assert length.max() > 5
+    assert 200 < length.sum() <= 240
+    assert torch.equal(episodes["return"], length * (length + 1) / 2)
+
+
+def test_the_return_is_averaged_over_the_agents_of_all_groups():
+    episodes = (
+        RolloutCollector(RelaySettings(), range(16), 6, fresh_policy(RelaySettings()))
+        .collect(0)
+        .episodes
+    )
+    assert len(episodes) == 32
+    expected = (episodes["return/caller"] + 2 * episodes["return/answerers"]) / 3
+    torch.testing.assert_close(episodes["return"], expected)
+    assert torch.equal(episodes["all_right"] == 1, episodes["return"] == 1)
+    assert 0 < episodes["all_right"].sum() < 32
+
+
+def draws_after(state):
+    generator = torch.Generator().manual_seed(0)
+    restore_generator(generator, state)
+    return torch.rand(4, generator=generator).tolist()
+
+
+def test_a_state_of_the_same_kind_goes_on_exactly():
+    source = torch.Generator().manual_seed(7)
+    torch.rand(3, generator=source)
+    assert draws_after(source.get_state()) == torch.rand(4, generator=source).tolist()
+
+
+def test_the_state_of_another_kind_of_device_seeds_a_stream_of_its_own():
+    # CUDA's is a seed and an offset, of eight bytes each.
+    early, late = (torch.tensor([0, offset]).view(torch.uint8) for offset in (4, 8))
+    assert draws_after(early) == draws_after(early) != draws_after(late)

@@ -23,12 +23,13 @@ from voltrl.policies.stored import read_checkpoint
 STEPS, ENVS = 8, 8
 ROLLOUT = STEPS * ENVS
 BRIEF = f"rollout.steps={STEPS} env.num_envs={ENVS} policy.hidden=[8] eval.episodes=8 tuned=none "
-BRIEF += "trainer.enable_progress_bar=false checkpoint.keep_best=0 workers=0"
+BRIEF += "trainer.enable_progress_bar=false checkpoint.keep_best=0 workers=0 "
+BRIEF += "policy.memory_size=8"
 POINTING = "env=gym env.id=tiny_tensors:Pointing env.device=learner"
 REPLAY = "replay.warmup=32 replay.batch_size=8 replay.updates_per_step=0.1"
 ALGOS = {
     "appo": "algo=appo algo.epochs=2 algo.minibatch_size=32 algo.sil_weight=0.1",
-    "mappo": "algo=mappo algo.epochs=2 algo.minibatch_size=32 policy.recurrent=gru",
+    "mappo": "algo=mappo algo.epochs=1 algo.minibatch_size=32 policy.recurrent=gru",
     "a2c": "algo=a2c env.kwargs.discrete=true env.kwargs.masked=true",
     "a2c_per": "algo=a2c_per replay.warmup=8 replay.batch_size=16 replay.sequence_length=4",
     "sac": f"algo=sac {REPLAY}",
@@ -169,8 +170,8 @@ def exact_resume():
         settings = f"{ALGOS[algo].split(' env.')[0]} env=rice env.num_regions=2 env.device=learner"
         settings += " eval.max_episode_steps=4"
         settings += " algo.lr_schedule=constant"
-        train(f"{algo}-whole", settings, 4)
-        for rollouts in (2, 4):
+        train(f"{algo}-whole", settings, 3)
+        for rollouts in (2, 3):
             train(f"{algo}-cut", settings, rollouts)
         found = [weights(f"{algo}-{name}") for name in ("whole", "cut")]
         torch.testing.assert_close(*found, rtol=0, atol=0)

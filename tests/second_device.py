@@ -91,13 +91,14 @@ def _count(kind, size=0):
 
 
 def _is_own(file):
-    """Whether it is voltrl's or the user's, and asks for copies instead of making them."""
+    """Whether a source file is voltrl's or the user's, and not one that copies on their behalf."""
     library = file.startswith((sys.prefix, sys.base_prefix, "<")) and "/voltrl/" not in file
     return not (library or file.endswith(("/second_device.py", "/envs/transfer.py")))
 
 
 def _here(x):
-    return isinstance(x, Tensor) and x.device.type == NAME
+    """Whether `x` is a tensor on the device. This avoids the slow `x.device.type`."""
+    return isinstance(x, Tensor) and not (x.is_cpu or x.is_meta or x.is_cuda)
 
 
 def _host(x):
@@ -131,7 +132,7 @@ class _AnyGenerator(type(torch.Generator)):
 
 
 class _DeviceGenerator(torch._C.Generator):
-    """As CUDA's, its state is a seed and an offset: 16 bytes, which the CPU's refuses."""
+    """A generator whose state, like CUDA's, is a seed and an offset, which the CPU's refuses."""
 
     device, _seed, _offset = DEVICE, 0, 0
 
@@ -266,7 +267,7 @@ def _copy(self, source, non_blocking=False):
 
 
 def _to_copy(self, *, dtype=None, device=None, non_blocking=False, memory_format=None, **_):
-    """torch's own would ask for pinned memory."""
+    """Replaces torch's own kernel, which would ask for pinned memory."""
     stays = device is None or device.type == NAME
     if stays and _here(self):
         counts["kernel"] += 1
@@ -441,7 +442,7 @@ dist.Backend.register_backend("simccl", _LikeNCCL, devices=[NAME])
 
 
 def trainer_arguments(devices=1, precision="32-true"):
-    """In place of accelerator, strategy, devices, precision and plugins."""
+    """The Trainer's accelerator, strategy, devices, precision and plugins for this device."""
     from lightning.pytorch.accelerators import Accelerator, CPUAccelerator
     from lightning.pytorch.plugins import MixedPrecision
     from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy

@@ -9,8 +9,8 @@ pytestmark = pytest.mark.slow
 
 ALGOS = ("appo", "mappo", "a2c", "a2c_per", "sac", "dqn", "bc", "es")
 A2C_ALGOS, OTHER_GRADIENT_ALGOS = "a2c a2c_per", "appo mappo sac dqn bc"
-LAB = "algo=ppo env.id=tiny_tensors:Lab policy.recurrent=lstm"
-TORCHRL = "algo=ppo env=torchrl env.id=tiny_tensors:Drift"
+LAB = "algo=ppo algo.epochs=2 env.id=tiny_tensors:Lab policy.recurrent=lstm"
+TORCHRL = "algo=ppo algo.epochs=2 env=torchrl env.id=tiny_tensors:Drift"
 
 
 def passes(*words):
@@ -45,8 +45,9 @@ def test_rice_and_vmas_run_on_the_device():
 
 
 def test_the_weights_are_a_cpu_runs_if_the_random_streams_are():
-    others = ["algo=ppo env.id=CartPole-v1 env.device=cpu", "algo=mappo env=rice env.num_regions=2"]
-    passes("same_weights", *ALGOS, LAB, TORCHRL, *others)
+    cartpole = "algo=ppo algo.epochs=2 env.id=CartPole-v1 env.device=cpu"
+    rice = "algo=mappo algo.epochs=2 env=rice env.num_regions=2"
+    passes("same_weights", *ALGOS, LAB, TORCHRL, cartpole, rice)
 
 
 def test_a_continued_run_ends_on_the_same_weights():

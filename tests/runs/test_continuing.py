@@ -60,6 +60,10 @@ STOPS = {
 STOPPED_EVERYWHERE = ("a2c", "dqn", "es")
 
 
+def best_names(run):
+    return sorted(file.name for file in run.glob("*/best*"))
+
+
 def untimed_rows(run):
     with (run / "metrics.csv").open(newline="") as file:
         return [
@@ -92,8 +96,16 @@ def test_a_run_that_is_stopped_again_and_again_equals_the_unbroken_one(name, sto
     # The last kill loses only the row of the last epoch's timings.
     assert untimed_rows(run) == untimed_rows(whole)[:-1]
     assert [steps for steps, _ in logged(run, "eval/score")][-4:] == [96, 192, 288, 352]
-    best = [sorted(file.name for file in each.glob("*/best*")) for each in (whole, run)]
-    assert best[0] == best[1] != []
+    assert best_names(run) == best_names(whole) != []
+
+
+@pytest.mark.slow
+def test_a_run_killed_after_its_last_save_gives_its_best_checkpoints_the_same_scores():
+    settings = (*ALGORITHMS["bc"], *SHORT)
+    whole = train(*settings).rename("whole")
+    with pytest.raises(Killed):
+        train(*settings, stop_at("on_train_end", 352, kill=True))
+    assert best_names(train(*settings)) == best_names(whole) != []
 
 
 @pytest.mark.slow

@@ -135,7 +135,7 @@ def train(
         command = replace(resolve_call(choices, keys), trust=bool(trust))
         if resume:
             command = _with_stored_settings(command, choices, values)
-        give_objects = partial(_give_objects, values, objects, _checked_callbacks(callbacks))
+        give_objects = partial(_give_objects, values, objects, callbacks)
         caller = training.Caller(give_objects, accepts_finished=resume)
         return _finished_run(training.train(command, began, caller))
 
@@ -152,7 +152,7 @@ def evaluate(
     """What `voltrl eval --json` prints: `episodes`, `return_mean`, `return_sem` and other metrics.
 
     Args:
-        policy: or a run, an algorithm, or whatever `voltrl.load` takes.
+        policy: a policy, a run, an algorithm, or whatever `voltrl.load` takes.
         env: whatever `voltrl.train` takes. A run or a path has its own. Given the run's own id,
             class or function, it is made with the run's settings, arguments and wrappers.
         episodes: how many to play.
@@ -258,9 +258,8 @@ def _finished_run(training: "Training") -> Run:
         # A finished run's checkpoint has the name that an earlier process gave the encoder.
         stored["encoder"] = named_here[0]
     score = read_record(folder / "summary.json")["eval_score"]
-    return Run(
-        folder.absolute(), score, policy_from(checkpoint, named_here), training.parts.data.env
-    )
+    policy = policy_from(checkpoint, named_here)
+    return Run(folder.absolute(), score, policy, training.parts.data.env)
 
 
 def _with_stored_settings(command: Command, choices: presets.Choices, values: Flat) -> Command:
@@ -327,27 +326,19 @@ def _spread(key: Any, value: Any) -> Iterator[tuple[str, Any]]:
         yield key, value
 
 
-def _checked_callbacks(callbacks: Any) -> list["Callback"]:
-    from lightning.pytorch import Callback
-
-    from voltrl.runs.trainer import listed
-
-    for each in listed(callbacks):
-        if not isinstance(each, Callback):
-            raise SetupError(
-                f"callbacks has a {type(each).__name__}. Give instances of lightning.Callback."
-            )
-    return listed(callbacks)
-
-
 def _has_objects(value: Any) -> bool:
     return not all(isinstance(x, str | int | float | None) for x in scalars(value))
 
 
-def _give_objects(values: Flat, for_trainer: Flat, callbacks: list[Any], parts: "Parts") -> None:
+def _give_objects(values: Flat, for_trainer: Flat, callbacks: Any, parts: "Parts") -> None:
     """Put in the program's own objects, for which the config has only names."""
+    from lightning.pytorch import Callback
+
     from voltrl.runs.trainer import listed
 
+    if wrong := [each for each in listed(callbacks) if not isinstance(each, Callback)]:
+        kind = type(wrong[0]).__name__
+        raise SetupError(f"callbacks has a {kind}. Give instances of lightning.Callback.")
     env: Any = parts.data.env
     algorithm: Any = parts.algorithm
     trainer = parts.trainer_arguments
@@ -361,7 +352,7 @@ def _give_objects(values: Flat, for_trainer: Flat, callbacks: list[Any], parts: 
         if (name := key.removeprefix("trainer.")) not in trainer:
             raise unknown_setting(key)
         trainer[name] = value
-    trainer["callbacks"] = [*listed(trainer["callbacks"]), *callbacks]
+    trainer["callbacks"] = [*listed(trainer["callbacks"]), *listed(callbacks)]
     devices = trainer["devices"]
     several = len(devices) > 1 if isinstance(devices, list) else str(devices) not in ("1", "auto")
     if several and not hasattr(sys.modules["__main__"], "__file__"):

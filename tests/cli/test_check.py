@@ -6,8 +6,6 @@ from harness import refusal
 
 from voltrl.cli import main
 
-pytestmark = pytest.mark.slow
-
 
 def check(capsys, *settings):
     try:
@@ -18,6 +16,7 @@ def check(capsys, *settings):
     return status, " ".join(capsys.readouterr().out.split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "status", "said"),
     [
@@ -43,6 +42,7 @@ def test_each_fault_is_named_and_no_other(fault, status, said, capsys):
     assert len(re.findall("Problem:|Warning:", found[1])) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "env",
     [["env=cartpole"], ["env=gym", "env.id=Pendulum-v1"], ["env=gym", "env.id=tiny_envs:Flawed"]],
@@ -53,6 +53,7 @@ def test_a_sound_environment_passes_with_a_suggestion(env, capsys):
     assert re.search(r"steps a second on one core\. Try workers=\d+ env\.num_envs=\d+", said)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "said"),
     [
@@ -76,6 +77,7 @@ def test_check_and_train_both_explain_a_broken_rule(name, said, capsys):
     assert said in " ".join("".join(capsys.readouterr()).split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "status", "said"),
     [

@@ -8,8 +8,6 @@ from tiny_games import RelaySettings
 
 from voltrl.policies.stored import read_checkpoint
 
-pytestmark = pytest.mark.slow
-
 
 def refusal(capsys, *arguments):
     with pytest.raises(SystemExit):
@@ -17,6 +15,7 @@ def refusal(capsys, *arguments):
     return capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_new_process_prints_one_json_object(capsys):
     run = train(*QUICK, "total_steps=512")
     printed = json.loads(python("-m", "voltrl", "eval", run, "--episodes", 7, "--json").stdout)
@@ -28,6 +27,7 @@ def test_a_new_process_prints_one_json_object(capsys):
     assert evaluate(capsys, run, "--episodes", 1)["return_sem"] is None
 
 
+@pytest.mark.slow
 def test_the_environment_can_be_changed_but_not_its_spaces(capsys):
     run = train(*QUICK, "total_steps=1")
     assert evaluate(capsys, run, "env.max_episode_steps=3")["return_mean"] == 3
@@ -45,6 +45,7 @@ def test_a_class_from_outside_is_imported_only_on_trust(capsys):
     assert figures["score"] == figures["all_right"]
 
 
+@pytest.mark.slow
 def test_stored_arguments_are_only_ever_data(capsys):
     run = train(
         "algo=ppo",

@@ -8,12 +8,11 @@ from onnxruntime import InferenceSession
 import voltrl
 from voltrl.cli import export, main
 
-pytestmark = pytest.mark.slow
-
 BRIEF = ("algo=ppo", "total_steps=256", "rollout.steps=16", "eval.episodes=1", "algo.lr=0.01")
 BRIEF += ("policy.hidden=[8]", "algo.epochs=1")
 
 
+@pytest.mark.slow
 def test_masks_pictures_and_memory_are_inside(capsys):
     run = train(
         *BRIEF, "env=gym", "env.id=tiny_envs:Mixed-v0", "policy=lstm", "policy.conv=[[4,4,2]]"
@@ -37,6 +36,7 @@ def test_masks_pictures_and_memory_are_inside(capsys):
     assert abs(act(0, True)[1] - act(0, False)[1]).max() > 0.1
 
 
+@pytest.mark.slow
 def test_normalisers_and_bounds_are_inside_and_a_wrong_export_is_not_written(monkeypatch):
     run = train(
         *BRIEF, "env=gym", "env.id=tiny_envs:Aim-v0", "env.kwargs.space=box", "policy.hidden=[]"
@@ -55,6 +55,7 @@ def test_normalisers_and_bounds_are_inside_and_a_wrong_export_is_not_written(mon
     assert not Path("other/policy.onnx").exists()
 
 
+@pytest.mark.slow
 def test_an_encoder_that_fixes_the_batch_is_explained(capsys):
     run = train(*BRIEF, "env=cartpole", "policy.encoder=tiny_parts.Counting")
     with pytest.raises(SystemExit):

@@ -16,8 +16,6 @@ from voltrl.settings import (
     PongDuelSettings,
 )
 
-pytestmark = pytest.mark.slow
-
 TINY_CLIPS = ("logger.clip_every_steps=512", "logger.clip_max_steps=3")
 
 
@@ -26,6 +24,7 @@ def frames(path):
         return [np.array(frame.convert("RGB")) for frame in ImageSequence.Iterator(gif)]
 
 
+@pytest.mark.slow
 def test_a_run_is_recorded_into_its_folder_or_where_asked():
     run = train(*QUICK, "total_steps=1")
     main(["record", str(run), "env.max_episode_steps=6", "--episodes", "2"])
@@ -36,6 +35,7 @@ def test_a_run_is_recorded_into_its_folder_or_where_asked():
     assert 1 < len(frames("clips/short.gif")) <= 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "env",
     [
@@ -55,6 +55,7 @@ def test_each_kind_of_environment_is_seen_to_move(env):
     assert len(np.unique(last.reshape(-1, 3), axis=0)) > 2
 
 
+@pytest.mark.slow
 def test_training_keeps_clips_and_shows_them_in_tensorboard():
     run = train(*QUICK, *TINY_CLIPS, "total_steps=1024", "logger=tensorboard")
     assert {path.name for path in (run / "clips").iterdir()} == {"step-512.gif", "step-1024.gif"}

@@ -23,8 +23,6 @@ from voltrl.runs.comparing import (
 from voltrl.runs.curves import figure_of
 from voltrl.settings import SetupError
 
-pytestmark = pytest.mark.slow
-
 
 def write_run(folder, scores, status="finished", summary=(), **settings):
     Path(folder).mkdir(parents=True)
@@ -51,6 +49,7 @@ def report(capsys):
     return " ".join(capsys.readouterr().out.split())
 
 
+@pytest.mark.slow
 @given(st.lists(st.floats(-1e3, 1e3), min_size=2, max_size=12).map(np.array))
 def test_the_interquartile_mean_is_scipys_and_its_interval_lies_among_the_scores(scores):
     assert interquartile_mean(scores) == pytest.approx(trim_mean(scores, 0.25), abs=1e-9)
@@ -63,6 +62,7 @@ def test_the_interval_covers_the_truth_about_as_often_as_it_says():
     assert 0.9 < ((low < 0) & (high > 0)).mean() < 0.99
 
 
+@pytest.mark.slow
 def test_groups_are_ranked_and_labelled_by_what_tells_them_apart():
     for seed, last in enumerate([-50, 2, 3, 7, 90]):
         write_run(f"runs/slow{seed}", [0, last], algo={"lr": 1, "follows": 1, "same": 0})
@@ -84,6 +84,7 @@ def test_groups_are_ranked_and_labelled_by_what_tells_them_apart():
     assert Image.open("report/curves.png").width == 1350
 
 
+@pytest.mark.slow
 def test_a_label_leaves_out_a_setting_that_its_runs_do_not_have():
     write_run("runs/0", [3], replay={"alpha": 1})
     write_run("runs/1", [2], replay={"alpha": None})
@@ -94,6 +95,7 @@ def test_a_label_leaves_out_a_setting_that_its_runs_do_not_have():
     assert [row["group"] for row in read("table.csv")] == labels
 
 
+@pytest.mark.slow
 def test_a_curve_ends_where_an_unfinished_run_does():
     write_run("runs/0", [1, 2, 3])
     write_run("runs/1", [3, 4], status="interrupted")
@@ -102,6 +104,7 @@ def test_a_curve_ends_where_an_unfinished_run_does():
     assert read("table.csv")[0]["unfinished"] == "1"
 
 
+@pytest.mark.slow
 def test_every_difference_is_named_and_only_those_that_change_learning_part_runs(capsys):
     base = {"algo": {"lr": 1, "n": 1}, "worker": {"inference": "auto", "restarts": 1}}
     write_run("runs/0", [9], summary={"device": "cpu"}, **base)
@@ -123,6 +126,7 @@ def test_every_difference_is_named_and_only_those_that_change_learning_part_runs
     assert ("restarts" in printed, "logger" in printed) == (False, False)
 
 
+@pytest.mark.slow
 def test_all_runs_are_ranked_where_the_unfinished_one_ends(capsys):
     write_run("runs/slow", [1, 2, 9], name="slow")
     write_run("runs/fast", [3, 4], name="fast", status="interrupted")
@@ -131,6 +135,7 @@ def test_all_runs_are_ranked_where_the_unfinished_one_ends(capsys):
     assert columns("group", "iqm", "env_steps", "final_iqm") == wanted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scores", "status", "counts"),
     [
@@ -150,6 +155,7 @@ def test_a_group_is_not_ranked_by_its_surviving_seeds(scores, status, counts, ca
     assert (columns("group", "rank", "iqm"), columns("no_result", "failed")[1]) == (wanted, counts)
 
 
+@pytest.mark.slow
 def test_a_repeat_is_no_further_seed_and_a_stub_gives_way_to_its_rerun(capsys):
     write_run("runs/0", [1], status="interrupted", seed=0)
     write_run("runs/1", [2, 99], seed=0)
@@ -158,6 +164,7 @@ def test_a_repeat_is_no_further_seed_and_a_stub_gives_way_to_its_rerun(capsys):
     assert columns("runs", "seeds", "repeats", "iqm", "low") == [("3", "1", "2", "99.0", "")]
 
 
+@pytest.mark.slow
 def test_a_seed_with_other_results_is_not_pooled_with_its_first_run(capsys):
     for version, (seed, score) in enumerate([(0, 1), (0, 300), (1, 302), (2, 304)], 9):
         write_run(f"runs/version_{version}", [score], seed=seed)
@@ -166,6 +173,7 @@ def test_a_seed_with_other_results_is_not_pooled_with_its_first_run(capsys):
     assert columns("group", "seeds", "iqm") == [(first, "3", "302.0"), (second, "1", "1.0")]
 
 
+@pytest.mark.slow
 def test_of_groups_that_reached_the_goal_the_quicker_is_first(capsys):
     stopped = {"summary": {"stopped_by": "stop_at_score"}, "stop_at_score": 10}
     write_run("runs/0", [0, 0, 19], name="lucky", eval={"confirm_episodes": 0}, **stopped)
@@ -175,6 +183,7 @@ def test_of_groups_that_reached_the_goal_the_quicker_is_first(capsys):
     assert columns("group", "reached_goal") == [("quick", "1"), ("lucky", "1"), ("never", "0")]
 
 
+@pytest.mark.slow
 def test_no_run_below_a_folder_is_passed_over(capsys):
     write_run("runs/0", [1])
     write_run("elsewhere", [3])
@@ -238,6 +247,7 @@ def test_a_record_that_is_no_runs_is_refused(name, text, cause):
         read_runs([Path("runs")], "eval/score")
 
 
+@pytest.mark.slow
 def test_names_stay_text_in_the_table_and_the_figure(capsys):
     write_run("runs/0", [2], name=" =1+1")
     write_run("runs/1", [1], name="_$x^$\x1bé曹")
@@ -256,6 +266,7 @@ def test_an_interval_over_many_seeds_takes_little_memory():
     assert peak < 50e6
 
 
+@pytest.mark.slow
 def test_a_curve_that_one_late_run_cuts_short_is_explained(capsys):
     write_run("runs/0", [1, 2, 3, 4])
     main(["report", "runs"])
@@ -276,6 +287,7 @@ def test_mistakes_are_explained(words, advice, capsys):
     assert advice in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_repeating_a_multirun_finishes_only_what_is_unfinished():
     command = (TRAIN_PY, "--multirun", *QUICK, "total_steps=512", "run_dir=study")
     python(*command, "seed=0")
@@ -290,6 +302,7 @@ def test_repeating_a_multirun_finishes_only_what_is_unfinished():
     assert 0 < logged(first, "wall_seconds")[-1][1] <= summary(first)["wall_seconds"]
 
 
+@pytest.mark.slow
 def test_swept_budgets_get_folders_of_their_own_and_a_failed_job_holds_up_no_other(monkeypatch):
     jobs = []
     monkeypatch.setattr(

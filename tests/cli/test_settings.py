@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 import yaml
 from harness import QUICK, TRAIN_PY, python, summary, train
+from jsonargparse import set_parsing_settings
+from lightning.pytorch.cli import LightningCLI
 
 import voltrl
 from voltrl import presets
@@ -13,7 +15,7 @@ from voltrl.plugins import CONFIGS
 from voltrl.runs.building import build, completed
 from voltrl.runs.keys import STABLE_BASELINES, known_keys
 from voltrl.runs.resolver import resolve_call
-from voltrl.settings import APPOSettings, PolicySettings, SetupError
+from voltrl.settings import APPOSettings, EnvSettings, PolicySettings, SetupError
 from voltrl.utils.flat import flatten
 
 
@@ -330,3 +332,12 @@ def test_the_resolved_config_shows_the_tuned_values(capsys):
     main(["train", "env=pong", "--cfg", "job", "--resolve"])
     shown = flatten(yaml.safe_load(capsys.readouterr().out))
     assert shown.items() >= tuned_file("atari/pong.yaml").items()
+
+
+def test_a_lightning_cli_of_ones_own_builds_our_classes(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["mine.py"])
+    words = ["--model.algo.lr=0.5", "--data.env.id=CartPole-v1", "--trainer.logger=false"]
+    words.insert(0, "--data.env=voltrl.settings.GymSettings")
+    set_parsing_settings(subclasses_enabled=[EnvSettings])
+    cli = LightningCLI(voltrl.DQN, voltrl.TransitionDataModule, args=words, run=False)
+    assert (cli.model.algo.lr, cli.datamodule.env.id) == (0.5, "CartPole-v1")

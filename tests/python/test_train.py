@@ -1,9 +1,11 @@
 """`voltrl.train` and `voltrl.evaluate`."""
 
+import gc
 import os
 import signal
 import threading
 import time
+import weakref
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +19,7 @@ from tiny_parallel import Swap
 from tiny_seams import Bonus
 from tiny_users import Cue, Locked, OnlyOne, Sharing
 from torchrl.collectors import Collector
-from torchrl.data import ReplayBuffer
+from torchrl.data import LazyTensorStorage, ReplayBuffer, TensorDictReplayBuffer
 from torchrl.envs import GymEnv, GymWrapper, SerialEnv
 
 import voltrl
@@ -26,13 +28,12 @@ from voltrl.envs.copying import copy_of
 from voltrl.policies.stored import read_checkpoint
 from voltrl.settings import A2CSettings, GymSettings, SetupError
 
-pytestmark = pytest.mark.slow
-
 
 def vector(num_envs):
     return gymnasium.vector.SyncVectorEnv([partial(Cue, 2)] * num_envs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -62,6 +63,7 @@ def test_a_pettingzoo_environment_is_told_by_its_type(env):
     assert run.policy.env_spec.groups["agents"].agents == 2
 
 
+@pytest.mark.slow
 def test_it_is_the_commands_twin(capsys):
     run = voltrl.train("CartPole-v1", total_steps=512, seed=3, settings={"algo.epochs": 2})
     words = ["train", "algo=ppo", "env=gym", "env.id=CartPole-v1", "seed=3", "algo.epochs=2"]
@@ -74,6 +76,7 @@ def test_it_is_the_commands_twin(capsys):
     )
 
 
+@pytest.mark.slow
 def test_settings_objects_are_tuned_except_where_they_are_given():
     run = voltrl.train(GymSettings("CartPole-v1", 8), A2CSettings(gamma=0.5), 1)
     # The tuned settings have 32 environments, 64 steps and one layer of 16.
@@ -82,6 +85,7 @@ def test_settings_objects_are_tuned_except_where_they_are_given():
     assert voltrl.train(gymnasium.make("CartPole-v1"), "a2c", 1).policy.settings.hidden == [16]
 
 
+@pytest.mark.slow
 def test_a_mended_class_continues_its_failed_run():
     def make(fails_after):
         class Mine(Cue):
@@ -111,6 +115,7 @@ def test_objects_may_stand_for_import_paths_and_arguments():
     assert logged(run.dir, "train/return")[0][1] > 3
 
 
+@pytest.mark.slow
 def test_torchrls_collector_goes_to_the_datamodule_and_is_needed_again(capsys):
     def collector(env, policy):
         collector.was_called = True
@@ -137,12 +142,14 @@ def test_the_users_instance_is_left_alone_and_its_changes_are_kept():
     assert not hasattr(own, "time")
 
 
+@pytest.mark.slow
 def test_an_instance_that_cannot_be_copied_is_used_itself():
     run = learn(env := Locked(), 512, algo="appo", settings={"eval.every_steps": 128})
     assert run.score == voltrl.evaluate(run.policy, env, 5)["return_mean"] == 4
     assert not env.closed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", ["ppo", "a2c_per", "es"])
 def test_a_simulator_that_allows_one_instance_trains_evaluates_and_exports(algo, capsys):
     with pytest.raises(SetupError, match=r"takes one client.*env\.num_envs=1"):
@@ -160,6 +167,7 @@ def test_a_simulator_that_allows_one_instance_trains_evaluates_and_exports(algo,
         assert summary(learn(OnlyOne, 1024, settings=settings).dir)["env_steps"] == 1024
 
 
+@pytest.mark.slow
 def test_one_instance_in_each_worker_is_evaluated_by_the_learner():
     assert learn(OnlyOne, 768, algo="appo", workers=2, settings={"env.num_envs": 2}).score == 4
 
@@ -185,6 +193,7 @@ print("result", model.progress.eval_score)
 """
 
 
+@pytest.mark.slow
 def test_workers_get_what_a_script_without_a_guard_defines(capsys):
     Path("script.py").write_text(SCRIPT)
     results = [line.split() for line in python("script.py").stdout.splitlines() if "result" in line]
@@ -194,6 +203,7 @@ def test_workers_get_what_a_script_without_a_guard_defines(capsys):
     assert "got its env.id from a Python program" in refusal(capsys, "resume", folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stuck", [False, True])
 def test_an_interruption_leaves_the_process_alive_and_the_run_saved(stuck, monkeypatch):
     def interrupt(trainer, model, *_):
@@ -211,6 +221,7 @@ def test_an_interruption_leaves_the_process_alive_and_the_run_saved(stuck, monke
     assert stuck or learn(Cue).score == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", [lambda run: run, lambda run: run.policy, lambda run: run.dir])
 def test_fine_tuning_starts_from_the_weights_and_takes_their_shape(source):
     first = learn(Cue, 1024, settings={"policy.hidden": [7]})
@@ -218,6 +229,7 @@ def test_fine_tuning_starts_from_the_weights_and_takes_their_shape(source):
     assert (tuned.score, tuned.policy.settings.hidden) == (20, [7])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "options", "said"),
     [
@@ -245,6 +257,7 @@ def test_a_mistake_raises_the_commands_error_and_leaves_nothing(env, options, sa
     assert list(Path().rglob("summary.json")) == []
 
 
+@pytest.mark.slow
 def test_a_run_is_evaluated_in_its_own_environment_unless_another_is_given():
     run = learn(Cue, 1024, settings={"env.kwargs.pay": 3})
     assert voltrl.evaluate(run, episodes=2)["return_mean"] == 12
@@ -254,11 +267,13 @@ def test_a_run_is_evaluated_in_its_own_environment_unless_another_is_given():
         run.policy.predict(Cue().reset())
 
 
+@pytest.mark.slow
 def test_an_object_can_be_checked():
     assert voltrl.check(lambda: Cue(2), steps=100) == []
     assert "share state" in voltrl.check(Sharing, steps=100)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["os.mkdir#00000000", "os:mkdir#00000000", "<mkdir#00000000>"])
 def test_an_objects_name_in_a_checkpoint_imports_nothing(name, capsys):
     checkpoint = read_checkpoint(learn(Cue, 1))
@@ -268,6 +283,7 @@ def test_an_objects_name_in_a_checkpoint_imports_nothing(name, capsys):
     assert not Path("made").exists()
 
 
+@pytest.mark.slow
 def test_copies_of_an_instance_draw_their_own_numbers():
     class Own(Cue):
         def answer(self, action):
@@ -278,12 +294,14 @@ def test_copies_of_an_instance_draw_their_own_numbers():
     assert voltrl.evaluate(learn(env, 1), episodes=8)["return_sem"] > 0.05
 
 
+@pytest.mark.slow
 def test_the_time_limit_of_an_instance_can_be_raised_and_wrappers_keep_their_arguments():
     wrapper = {"path": gymnasium.wrappers.ReshapeObservation, "shape": (1, 2)}
     settings = {"env.max_episode_steps": 210, "env.wrappers": [wrapper], "eval.episodes": 1}
     assert learn(gymnasium.make("MountainCar-v0"), 1, settings=settings).score == -210
 
 
+@pytest.mark.slow
 def test_a_batched_torchrl_environment_need_not_have_been_started():
     def make():
         return SerialEnv(2, lambda: GymEnv("CartPole-v1"))
@@ -292,8 +310,21 @@ def test_a_batched_torchrl_environment_need_not_have_been_started():
         assert summary(learn(env, 1, None, {"eval.episodes": 2}).dir)["env_steps"] == 64
 
 
+@pytest.mark.slow
 def test_evaluate_takes_a_choice_and_the_runs_opponent(capsys):
     assert voltrl.evaluate(learn("cartpole", 1).policy, "cartpole", 2)["episodes"] == 2
     game = "pettingzoo.classic.tictactoe_v3"
     run = learn(game, 1, "game", {"env.rival": None})
     assert voltrl.evaluate(run.policy, game, 4) == evaluate(capsys, run.dir, "--episodes", 4)
+
+
+def test_torchrls_replay_buffer_goes_to_the_datamodule_and_is_not_kept():
+    buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(1000), batch_size=8)
+    settings = {"replay.warmup": 16, "rollout.steps": 16, "eval.episodes": 1, "algo.n_step": 1}
+    run = voltrl.train(Cue, "dqn", 64, workers=0, settings=settings, replay_buffer=buffer)
+    assert len(buffer) >= 48
+    assert logged(run.dir, "updates")[-1][1] > 0
+    left = weakref.ref(buffer)
+    del buffer
+    gc.collect()
+    assert left() is None

@@ -28,8 +28,6 @@ from voltrl.runs.origins import describe, origins
 from voltrl.settings import GymSettings, SetupError
 from voltrl.utils.machine import cores_of_a_rank
 
-pytestmark = pytest.mark.slow
-
 TINY = {"env.num_envs": 2, "rollout.steps": 8, "eval.episodes": 1, "workers": 0}
 TINY |= {"trainer.enable_progress_bar": False}
 WORDS = ("algo=ppo", "env=cartpole", *(f"{key}={value}" for key, value in TINY.items()))
@@ -54,6 +52,7 @@ def interrupt_at(steps):
     return hook
 
 
+@pytest.mark.slow
 def test_every_call_starts_a_new_folder_so_an_edit_is_never_missed(monkeypatch):
     first = call(Paid)
     monkeypatch.setattr(Paid, "wage", 5)
@@ -68,6 +67,7 @@ def test_a_refused_command_leaves_no_folder(capsys):
     assert not list(Path().glob("lightning_logs/*"))
 
 
+@pytest.mark.slow
 def test_an_interrupted_command_prints_the_one_that_continues_it(capsys, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(voltrl.Budget, "on_train_batch_start", interrupt_at(16))
@@ -80,6 +80,7 @@ def test_an_interrupted_command_prints_the_one_that_continues_it(capsys, monkeyp
     torch.testing.assert_close(resumed, voltrl.load(whole).state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_resume_takes_the_changes_that_a_run_may_have(capsys):
     run = train(*WORDS, "total_steps=32").rename("moved")
     main(["resume", "moved", "total_steps=16"])
@@ -97,6 +98,7 @@ def test_resume_takes_the_changes_that_a_run_may_have(capsys):
     assert "such as moved" in refusal(capsys, "resume", ".")
 
 
+@pytest.mark.slow
 def test_a_finished_folder_is_returned_only_when_it_is_asked_for():
     first = call(run_dir="run", algo="a2c", resume=True, settings={"algo.gamma": 0.5})
     with pytest.raises(SetupError, match=r"it has 16 steps.*resume=True"):
@@ -114,6 +116,7 @@ def test_a_finished_folder_is_returned_only_when_it_is_asked_for():
         call(resume=True)
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_not_taken_for_that_of_another_object():
     call(partial(Cue, pay=1), run_dir="run")
     for steps in (16, 32):
@@ -121,12 +124,14 @@ def test_a_finished_run_is_not_taken_for_that_of_another_object():
             call(partial(Cue, pay=3), steps, run_dir="run", resume=True)
 
 
+@pytest.mark.slow
 def test_resuming_needs_the_objects_again():
     call(settings={"env.kwargs.pay": np.array(1.0)}, run_dir="run")
     with pytest.raises(SetupError, match=r"got its env\.kwargs\.pay from a Python program"):
         call(steps=32, run_dir="run", resume=True)
 
 
+@pytest.mark.slow
 def test_a_policy_does_not_act_without_its_wrappers_unless_it_is_told_to():
     run = call(settings={"env.wrappers": [gymnasium.wrappers.FlattenObservation]})
     for attempt in (partial(voltrl.evaluate, run.policy, Cue(2)), partial(call, init_from=run)):
@@ -135,6 +140,7 @@ def test_a_policy_does_not_act_without_its_wrappers_unless_it_is_told_to():
         attempt(settings={"env.wrappers": []})
 
 
+@pytest.mark.slow
 def test_the_jobs_of_a_named_sweep_have_folders_of_their_own(monkeypatch):
     jobs = []
     monkeypatch.setattr(
@@ -145,6 +151,7 @@ def test_the_jobs_of_a_named_sweep_have_folders_of_their_own(monkeypatch):
     assert [Path(job["run_dir"]).as_posix() for job in jobs] == folders
 
 
+@pytest.mark.slow
 def test_a_run_that_a_callback_stopped_is_finished_too():
     stop = LambdaCallback(on_train_batch_end=lambda t, *_: setattr(t, "should_stop", True))
     call(steps=64, run_dir="run", callbacks=stop)
@@ -152,6 +159,7 @@ def test_a_run_that_a_callback_stopped_is_finished_too():
         call(steps=64, run_dir="run", callbacks=stop)
 
 
+@pytest.mark.slow
 def test_an_interrupted_call_says_how_to_go_on_with_its_objects(capsys):
     class Wide(torch.nn.Linear):
         def __init__(self, shapes):
@@ -172,6 +180,7 @@ def test_an_interrupted_call_says_how_to_go_on_with_its_objects(capsys):
     )
 
 
+@pytest.mark.slow
 def test_a_run_does_not_go_on_with_other_input_files(monkeypatch):
     digests = {"env.file": "1"}
     monkeypatch.setattr(GymSettings, "fingerprints", lambda _: digests)
@@ -181,6 +190,7 @@ def test_a_run_does_not_go_on_with_other_input_files(monkeypatch):
         call(steps=32, run_dir="run")
 
 
+@pytest.mark.slow
 def test_a_requeued_job_finds_its_folders_and_another_job_does_not(monkeypatch):
     # What a run inherits is in its folder, and not in its command.
     source = call(run_dir="source", settings={"policy.hidden": [7]})
@@ -247,6 +257,7 @@ def test_a_call_leaves_the_callers_random_streams_and_frees_its_replay():
     assert [buffer() for buffer in buffers] == [None]
 
 
+@pytest.mark.slow
 def test_two_calls_are_two_wandb_runs():
     try:
         runs = [call(logger="wandb") for _ in range(2)]
@@ -290,6 +301,7 @@ def test_experiments_are_described_apart_and_their_seeds_alike():
     assert origins({"env.id": "Wage-v0"}, []) == {"env.id (registration)": "pay=5"}
 
 
+@pytest.mark.slow
 def test_an_opponent_named_as_latest_stays_the_same_when_the_run_continues():
     game, model = "pettingzoo.classic.tictactoe_v3", {"registry.name": "rival", "env.rival": None}
     against = {"env.opponents": ["rival@latest"], "env.rival": None}

@@ -17,8 +17,6 @@ from voltrl.cli import main
 from voltrl.policies.stored import read_checkpoint
 from voltrl.settings import SetupError
 
-pytestmark = pytest.mark.slow
-
 SMALL = ("algo=ppo", "env=cartpole", "env.num_envs=2", "rollout.steps=16", "eval.episodes=2")
 SMALL += ("checkpoint.keep_best=1", "registry.name=pole")
 LAST = "checkpoints/last.ckpt"
@@ -58,6 +56,7 @@ def contents(folder):
     return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["eval", "record", "export", "rice report", "bridge show"])
 @pytest.mark.parametrize(
     ("kind", "name"),
@@ -97,6 +96,7 @@ def test_wherever_it_lies_in_what_was_received(
     assert mark.exists()
 
 
+@pytest.mark.slow
 def test_a_registry_a_link_and_a_config_are_no_way_round(run, capsys):
     shutil.move("model_registry", "box")
     plant("box/note.py")
@@ -157,6 +157,7 @@ WAYS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_a_runs_config_names_no_code_in_any_form(run, way, capsys):
     plant("run/note.py")
@@ -224,6 +225,7 @@ def test_the_users_own_module_needs_no_trust(run, capsys):
         assert evaluate(capsys, given, "--episodes", 1)["length"] > 0
 
 
+@pytest.mark.slow
 def test_inside_a_received_folder_the_libraries_find_no_optional_package(run, monkeypatch):
     (run / "hydra_plugins").mkdir()
     for name in ("hydra_plugins/note", "cupy", "pynvml", "ruamel", "pydantic", "transformers"):
@@ -235,6 +237,7 @@ def test_inside_a_received_folder_the_libraries_find_no_optional_package(run, mo
     assert not mark.exists()
 
 
+@pytest.mark.slow
 def test_finishing_a_received_run_trusts_only_what_the_command_names(capsys):
     Path("treaty.py").write_text(TREATY)
     settings = ("algo=a2c", "env=rice", "env.num_regions=2", "env.protocol=treaty.py:Treaty")
@@ -251,6 +254,7 @@ def test_finishing_a_received_run_trusts_only_what_the_command_names(capsys):
     assert not Path("ran").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gone", [LAST, "checkpoints/*", "config.yaml"])
 def test_a_run_that_has_lost_files_is_not_overwritten(run, gone, capsys):
     for file in run.glob(gone):
@@ -269,6 +273,7 @@ def test_a_run_that_has_lost_files_is_not_overwritten(run, gone, capsys):
     assert contents(run) == before
 
 
+@pytest.mark.slow
 def test_a_failure_before_anything_was_saved_leaves_the_folder_free():
     with pytest.raises(ZeroDivisionError):
         train("algo=ppo", "env=gym", "env.id=tiny_envs:Breaks-v0", "+env.kwargs.how=raise")

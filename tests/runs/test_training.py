@@ -11,9 +11,8 @@ from voltrl.cli import main
 from voltrl.policies.policy import has_bfloat16
 from voltrl.policies.stored import read_checkpoint
 
-pytestmark = pytest.mark.slow
 
-
+@pytest.mark.slow
 def test_a_run_leaves_its_folder_complete(capsys):
     run = train(
         *QUICK, "total_steps=2200", "checkpoint.keep_best=2", "checkpoint.numbered_every_steps=1000"
@@ -48,6 +47,7 @@ def test_a_run_leaves_its_folder_complete(capsys):
     assert "steps/s, return" in printed.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("budget", "steps"),
     [("total_episodes=1", 256), ("max_seconds=0.001", 256), ("stop_at_score=5", 512)],
@@ -58,6 +58,7 @@ def test_a_run_ends_at_the_first_budget_met(budget, steps):
     assert ended["eval_score"] > 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", [768, 1024])
 def test_a_finished_run_is_left_alone_until_its_budget_is_raised(first, capsys):
     run = train(*QUICK, f"total_steps={first}")
@@ -73,6 +74,7 @@ def test_a_finished_run_is_left_alone_until_its_budget_is_raised(first, capsys):
     assert len(list(run.glob("checkpoints/best-*"))) == 3
 
 
+@pytest.mark.slow
 def test_rows_that_no_checkpoint_holds_are_not_doubled():
     run = train(*QUICK, "total_steps=1536", "checkpoint.numbered_every_steps=700")
     shutil.copy(run / "checkpoints/step-768.ckpt", run / "checkpoints/last.ckpt")
@@ -82,6 +84,7 @@ def test_rows_that_no_checkpoint_holds_are_not_doubled():
     assert steps_logged(run) == list(range(256, 2049, 256))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "before"),
     [("algo.gamma=0.5", 0.995), ("env.kwargs.sutton_barto_reward=True", "unset")],
@@ -104,6 +107,7 @@ def test_someone_elses_files_are_not_overwritten(capsys):
     assert Path("run/config.yaml").read_text() == "mine: true"
 
 
+@pytest.mark.slow
 def test_a_runs_config_repeats_it_under_fit():
     run = train(*QUICK, "total_steps=512", "seed=4")
     main(["fit", "--config", "run/config.yaml", "--run_dir", "again"])
@@ -114,6 +118,7 @@ def test_a_runs_config_repeats_it_under_fit():
     assert first == again != other
 
 
+@pytest.mark.slow
 def test_init_from_takes_the_weights_and_not_the_counters(capsys):
     source = train(*QUICK, "total_steps=512", "policy.softsign_gains=[3]").rename("source")
     run = train(*QUICK, "total_steps=256", "init_from=source", "algo.lr=0", "seed=1")
@@ -127,6 +132,7 @@ def test_init_from_takes_the_weights_and_not_the_counters(capsys):
     assert "a network of another shape" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["total_steps=1536", "trainer.max_epochs=3"])
 @pytest.mark.parametrize(("bar", "evaluated"), [(400, [1536]), (5, [512, 1024, 1536])])
 def test_evaluations_can_wait_for_a_good_training_return(bar, evaluated, ending):
@@ -140,6 +146,7 @@ def test_a_failure_is_recorded():
     assert summary(Path("run"))["status"] == "failed"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "precision"),
     [
@@ -158,12 +165,14 @@ def test_precision_fits_the_network_and_the_processor(setting, precision):
     )
 
 
+@pytest.mark.slow
 def test_tensorboard_plots_against_environment_steps():
     run = train(*QUICK, "total_steps=512", "logger=tensorboard")
     events = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("train/return")
     assert [(e.step, pytest.approx(e.value)) for e in events] == logged(run, "train/return")
 
 
+@pytest.mark.slow
 def test_wandb_works_offline():
     wandb = ("logger=wandb", "logger.project=mine", "logger.clip_every_steps=512")
     wandb += ("registry.name=pole", "registry.artifacts=true")
@@ -179,6 +188,7 @@ def test_wandb_works_offline():
     assert steps_logged(Path("run")) == [256, 512, 768]
 
 
+@pytest.mark.slow
 def test_pong_trains_with_its_tuned_settings():
     small = ("env.num_envs=2", "eval.episodes=1", "eval.max_episode_steps=200")
     run = train(

@@ -14,8 +14,6 @@ from voltrl.cli import main
 from voltrl.runs.folder import changes
 from voltrl.utils.flat import flatten
 
-pytestmark = pytest.mark.slow
-
 EDITS = {
     "settings/algorithms.py": [("gamma: Fraction = 0.99", "gamma: Fraction = 0.5")],
     "algorithms/ppo/settings.py": [
@@ -67,6 +65,7 @@ def assert_kept(before, folder):
     assert now.get("algo.kl_target", 0) == 0
 
 
+@pytest.mark.slow
 def test_the_first_releases_runs_go_on_with_the_settings_that_they_began_with(upgraded):
     facts = unpack("0.1.0")
     before = {folder: settings_in(folder) for folder in folders()}
@@ -83,6 +82,7 @@ def test_the_first_releases_runs_go_on_with_the_settings_that_they_began_with(up
     assert "algo.lr=0.002" not in said
 
 
+@pytest.mark.slow
 def test_resume_goes_on_with_the_stored_settings_too(upgraded):
     run = train(*SMALL, "policy=lstm", "total_steps=32")
     before = settings_in(run)
@@ -98,6 +98,7 @@ def test_an_argument_of_none_is_another_run_than_one_that_is_left_out():
     assert changes({}, {"registry.name": None}, {}) == {}
 
 
+@pytest.mark.slow
 def test_todays_runs_do_too_and_new_ones_get_the_new_defaults(upgraded):
     commands = [
         ["train", *SMALL, "policy=lstm"],
@@ -129,6 +130,7 @@ def test_todays_runs_do_too_and_new_ones_get_the_new_defaults(upgraded):
         upgraded([*longer[-1], "algo.kl_target=0.5"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("first", "then", "difference"),
     [
@@ -143,6 +145,7 @@ def test_another_command_does_not_pass_for_an_upgrade(first, then, difference, c
     assert difference in refusal(capsys, "train", "run_dir=run", *SMALL, *then, "workers=0")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("key", "value"),
     [
@@ -167,6 +170,7 @@ def test_a_folders_defaults_cannot_name_code_or_a_logger(key, value):
     assert not Path("ran").exists()
 
 
+@pytest.mark.slow
 def test_a_report_does_not_part_runs_over_a_setting_that_came_later():
     for seed in (0, 1):
         train(*SMALL, "total_steps=32", f"seed={seed}", f"run_dir=runs/{seed}")
@@ -178,6 +182,7 @@ def test_a_report_does_not_part_runs_over_a_setting_that_came_later():
         assert [row["runs"] for row in csv.DictReader(file)] == ["2"]
 
 
+@pytest.mark.slow
 def test_a_value_that_was_typed_may_become_the_default(upgraded):
     folder = train(*SMALL, "tuned=none", "policy=mlp", "algo.gamma=0.5", "total_steps=32")
     upgraded(["train", *SMALL, "tuned=none", "policy=mlp", "total_steps=64", f"run_dir={folder}"])

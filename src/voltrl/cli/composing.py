@@ -1,7 +1,7 @@
 """Composing a command with Hydra, and handing the result to the resolver.
 
-Hydra merges only the chosen presets, the user's own files and the overrides. Every other setting is
-left as `???`, for the resolver to fill in.
+Hydra merges only the chosen presets, the user's own files and the overrides. The resolver fills in
+every other setting.
 """
 
 import re
@@ -36,8 +36,8 @@ from voltrl.utils.workarounds import environment_variables, hydras_help_unchecke
 
 def compose(words: list[str], folders: list[str], trust: bool) -> tuple[DictConfig, DictConfig]:
     """The config of one job, and Hydra's own. `folders` are the user's, from `--config-dir`."""
-    with _searching(folders, trust), hydra.initialize(version_base="1.3"):
-        overrides = [_as_hydra_takes(word, declared=set()) for word in words]
+    with _searching(folders, trust, declared=set()), hydra.initialize(version_base="1.3"):
+        overrides = [*map(_as_hydra_takes, words)]
         composed = hydra.compose("train", overrides, return_hydra_config=True)
     return composed, composed.hydra
 
@@ -47,17 +47,18 @@ def run_hydra(
 ) -> None:
     """Run `job` as a Hydra application, with its sweepers, launchers and options."""
     before = sys.argv
+    # A sweeper may set these without a `+`. They slow composing down, so a single job has none.
+    declared = {key for key in known_keys() if not key.endswith("kwargs")}
     with (
-        _searching(folders, trust, sweeping=True),
+        _searching(folders, trust, declared),
         # Otherwise Hydra prints an error in its own way, and exits.
         environment_variables(HYDRA_FULL_ERROR="1"),
         hydras_help_unchecked(),
     ):
-        declared = _declared_keys()
         # Hydra refuses an option between two overrides.
         overrides = [word for word in words if re.match(r"~|[^-].*=", word)]
         options = [word for word in words if word not in overrides]
-        sys.argv = [before[0], *(_as_hydra_takes(word, declared) for word in overrides), *options]
+        sys.argv = [before[0], *map(_as_hydra_takes, overrides), *options]
         try:
             hydra.main(None, "train", version_base="1.3")(job)()
         finally:
@@ -97,35 +98,31 @@ def chosen_in(composed: DictConfig) -> Tree:
     return given({key: part for key, part in tree.items() if key != "hydra"})
 
 
-def _as_hydra_takes(word: str, declared: set[str]) -> str:
+def _as_hydra_takes(word: str) -> str:
     """Add Hydra's `++` to a key that its config lacks. The resolver refuses the unknown ones."""
     word = as_override(word)
     key = word.partition("=")[0].lstrip("+")
-    folders = (*config_folders(), *_SearchPath.own_folders)
-    is_group = re.search("[/@]", key) or any((folder / key).is_dir() for folder in folders)
+    is_group = re.search("[/@]", key) or any(
+        (folder / key).is_dir() for folder in _SearchPath.folders
+    )
     if key in presets.GROUPS and word.endswith("=null"):
         raise presets.unknown_choice(key, "null", presets.names(key))
     if "=" not in word or is_group or key.startswith(("~", "hydra.")):
         return word
-    return word.lstrip("+") if key in declared else f"++{word.lstrip('+')}"
-
-
-def _declared_keys() -> set[str]:
-    """The keys that a sweeper may set without a `+`, as in `hydra.sweeper.params`."""
-    return {key for key in known_keys() if not key.endswith("kwargs")}
+    return word.lstrip("+") if key in _SearchPath.declared else f"++{word.lstrip('+')}"
 
 
 @contextmanager
-def _searching(folders: list[str], trust: bool, sweeping: bool = False) -> Iterator[None]:
-    """Show Hydra our presets and the user's folders, and explain its errors."""
+def _searching(folders: list[str], trust: bool, declared: set[str]) -> Iterator[None]:
+    """Show Hydra our presets, the user's folders and the `declared` keys. Explain its errors."""
     for folder in map(Path, folders):
         if not folder.is_dir():
             raise SetupError(f"There is no folder {folder}. Name one that has your settings files.")
         # A settings file can name code to run.
         require_trust(str(folder), trust or not run_folder_of(folder))
-    _SearchPath.own_folders = [Path(folder).absolute() for folder in folders]
-    _SearchPath.sweeping = sweeping
-    for plugin in (_Folder, _Classes, _SearchPath):
+    _SearchPath.folders = [*config_folders(), *(Path(folder).absolute() for folder in folders)]
+    _SearchPath.declared = declared
+    for plugin in (_Source, _SearchPath):
         Plugins.instance().register(plugin)
     try:
         yield
@@ -134,78 +131,55 @@ def _searching(folders: list[str], trust: bool, sweeping: bool = False) -> Itera
 
 
 class _SearchPath(SearchPathPlugin):
-    own_folders: ClassVar[list[Path]] = []
-    sweeping = False
+    """Adds `_Source` to the places that Hydra searches, and tells it about the current command."""
+
+    folders: ClassVar[list[Path]] = []
+    declared: ClassVar[set[str]] = set()
 
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
-        for folder in (*config_folders(), *self.own_folders):
-            search_path.append("voltrl", f"{_Folder.scheme()}://{folder}")
-        search_path.append("voltrl", f"{_Classes.scheme()}://{'sweep' * self.sweeping}")
+        search_path.append("voltrl", "voltrl://")
 
 
 class _Source(ConfigSource):
-    """A place in which Hydra looks for configs."""
+    """Serves the folders' files as `voltrl.presets` reads them, and then the settings classes.
 
-    def entries(self, group: str) -> list[str]:
-        """The names of the configs in a group."""
-        raise NotImplementedError
+    A class is a choice, such as `env=gym`, and also `/schema/NAME` for a file's defaults list.
+    """
 
-    def read(self, path: str) -> tuple[Tree, str | None]:
-        """A config's content, and the package that it asks to be put in."""
-        raise NotImplementedError
+    def __init__(self, provider: str, path: str) -> None:
+        super().__init__(provider, path)
+        self._folders = _SearchPath.folders
+        classes = {f"schema/{name}": cls for name, (_, cls) in presets.schemas().items()}
+        for group in presets.GROUPS:
+            classes |= {f"{group}/{name}": cls for name, cls in presets.classes(group).items()}
+        self._nodes = {name: {"class_path": class_path(cls)} for name, cls in classes.items()}
+        self._nodes["schema/run"] = nested(dict.fromkeys(sorted(_SearchPath.declared), MISSING))
+
+    @staticmethod
+    def scheme() -> str:
+        return "voltrl"
 
     def load_config(self, config_path: str) -> ConfigResult:
-        content, package = self.read(config_path.removesuffix(".yaml"))
-        source = f"{self.scheme()}://{self.path}"
-        return ConfigResult(self.provider, source, OmegaConf.create(content), {"package": package})
+        name = config_path.removesuffix(".yaml")
+        files = (folder / f"{name}.yaml" for folder in self._folders)
+        file = next(filter(Path.is_file, files), None)
+        content = OmegaConf.create(read_settings(file) if file else self._nodes[name])
+        header = {"package": presets.package_of(file) if file else None}
+        return ConfigResult(self.provider, "voltrl://", content, header)
 
     def available(self) -> bool:
         return True
 
     def is_group(self, config_path: str) -> bool:
-        return not config_path or bool(self.entries(config_path))
+        return not config_path or bool(self.list(config_path, None))
 
     def is_config(self, config_path: str) -> bool:
         group, _, name = config_path.removesuffix(".yaml").rpartition("/")
-        return name in self.entries(group)
+        return name in self.list(group, None)
 
     def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
         if results_filter is ObjectType.GROUP:
-            return [] if config_path else [*filter(self.is_group, presets.GROUPS)]
-        return self.entries(config_path)
-
-
-class _Folder(_Source):
-    """A folder of YAML files, read as `voltrl.presets` reads them."""
-
-    @staticmethod
-    def scheme() -> str:
-        return "voltrl-folder"
-
-    def entries(self, group: str) -> list[str]:
-        return sorted(file.stem for file in Path(self.path, group).glob("*.yaml"))
-
-    def read(self, path: str) -> tuple[Tree, str | None]:
-        file = Path(self.path, f"{path}.yaml")
-        return read_settings(file), presets.package_of(file)
-
-
-class _Classes(_Source):
-    """The settings classes, as choices such as `env=gym` and as `/schema/NAME`."""
-
-    @staticmethod
-    def scheme() -> str:
-        return "voltrl-classes"
-
-    def entries(self, group: str) -> list[str]:
-        return ["run", *presets.schemas()] if group == "schema" else [*presets.classes(group)]
-
-    def read(self, path: str) -> tuple[Tree, str | None]:
-        group, _, name = path.partition("/")
-        if path == "schema/run":
-            # These keys slow composing down, and only a sweeper needs them.
-            return nested(
-                dict.fromkeys(sorted(_declared_keys()) if self.path else (), MISSING)
-            ), None
-        cls = presets.schemas()[name][1] if group == "schema" else presets.classes(group)[name]
-        return {"class_path": class_path(cls)}, None
+            return [] if config_path else [*presets.GROUPS]
+        files = (file.stem for x in self._folders for file in (x / config_path).glob("*.yaml"))
+        nodes = (name.partition("/") for name in self._nodes)
+        return sorted({*files, *(name for group, _, name in nodes if group == config_path)})

@@ -53,11 +53,6 @@ class Parameter(NamedTuple):
         """The dataclass that it takes, or None."""
         return next(filter(is_dataclass, self.types), None)
 
-    @property
-    def is_plain(self) -> bool:
-        """Whether a YAML file can hold all that it takes."""
-        return all(map(_is_plain, self.types))
-
 
 @cache
 def parameters(cls: type) -> dict[str, Parameter]:
@@ -177,6 +172,7 @@ def _is_section(value: Any) -> bool:
 
 
 def _values_of(section: Any) -> Tree:
+    """The values that a dict gives, or that a default instance has in place of its class's."""
     if is_dataclass(section):
         changed = (x for x in fields(section) if getattr(section, x.name) != default_of(x))
         return {each.name: getattr(section, each.name) for each in changed}
@@ -187,6 +183,7 @@ def _values_of(section: Any) -> Tree:
 
 
 def _annotated(annotation: Any, owner: type) -> tuple[Any, ...]:
+    """The types that an annotation in this class allows."""
     holder = SimpleNamespace(__annotations__={"value": annotation})
     namespace = getattr(sys.modules.get(owner.__module__), "__dict__", {})
     try:
@@ -201,6 +198,7 @@ def _members(hint: Any) -> tuple[Any, ...]:
 
 
 def _is_plain(hint: Any) -> bool:
+    """Whether a YAML file can hold every value of the type."""
     if get_origin(hint) is list:
         return all(_is_plain(each) for entry in get_args(hint) for each in _members(entry))
     return hint in _PLAIN or get_origin(hint) is Literal
@@ -269,7 +267,7 @@ def _words(types: tuple[Any, ...]) -> str:
 def _needs_jsonargparse(parameter: Parameter, value: Any) -> bool:
     if value is None or type(value) is parameter.types[0]:
         return False
-    if parameter.is_plain:
+    if all(map(_is_plain, parameter.types)):
         return Any in parameter.types and isinstance(value, dict) and "class_path" in value
     # Text may be the name of a class, as in `trainer.profiler=SimpleProfiler`.
     return isinstance(value, str | list | dict) or _converted(value, parameter.types) is MISSING

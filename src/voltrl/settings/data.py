@@ -129,7 +129,7 @@ class EvalSettings(Settings, prefix="eval."):
     policy in a game without a fixed list of episodes, where both sides sample.
     """
     max_episode_steps: PositiveInt = 30_000
-    """Cut an episode here and score it stands, since a greedy policy can loop for ever."""
+    """Cut an episode here and score it as it stands, since a greedy policy can loop for ever."""
 
 
 @dataclass

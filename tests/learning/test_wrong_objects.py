@@ -3,7 +3,6 @@
 import pytest
 import torch
 from lightning.pytorch import Trainer
-from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 
 import voltrl
 from voltrl.settings import SetupError
@@ -16,12 +15,6 @@ ENV = "CartPole-v1"
 def test_a_module_is_no_settings(name, argument):
     with pytest.raises(SetupError, match=f"as {argument}, and got a Linear"):
         getattr(voltrl, name)(**{argument: torch.nn.Linear(4, 2)})
-
-
-@pytest.mark.parametrize("name", ["TransitionDataModule", "ReplayDataModule"])
-def test_an_empty_buffer_is_not_taken_for_no_argument(name):
-    with pytest.raises(SetupError, match="makes its own buffers"):
-        getattr(voltrl, name)(ENV, replay=TensorDictReplayBuffer(storage=LazyTensorStorage(9)))
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 
 import numpy as np
 import torch
-from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_only
 from tensordict import TensorDict
 from torchrl.collectors import BaseCollector
@@ -195,13 +194,6 @@ class EnvDataModule(DataModule[Batch]):
     def needs_trust(self) -> bool:
         """Whether continuing the run would call methods of the environment."""
         return self._calls.has_methods
-
-    @property
-    def learner(self) -> Any:
-        return cast(Trainer, self.trainer).lightning_module
-
-    def require_memory(self, *needs: Need) -> None:
-        memory.require_memory(*needs)
 
     @cached_property
     def probed(self) -> Probe:

@@ -142,7 +142,7 @@ def simulators_of_several_agents():
     # Two groups. VMAS's own physics and checks read the device many times in a step.
     vmas = "env=vmas env.id=simple_speaker_listener env.max_episode_steps=5 env.device=learner"
     train("vmas", f"algo=mappo algo.epochs=1 {vmas}", 2)
-    _require_few_reads(ignored="envs/vmas.py")
+    _require_few_reads(ignored="envs/adapters/vmas.py")
     assert all(phase.counts["d2h_bytes"] < 40 * ROLLOUT for phase in phases_of("collect")[1:])
 
 
@@ -205,7 +205,10 @@ def one_copy_each_way():
     pong = "algo=appo env=pong env.frame_size=42 policy.conv=[[4,8,4]] policy.conv_features=8"
     pong += " rollout.max_lag=0 eval.max_episode_steps=4"
     frames = ENVS * 4 * 42 * 42
-    for workers, batches, site in [(0, STEPS, "runner.py"), (4, 2 * STEPS, "shared_arrays.py")]:
+    for workers, batches, site in [
+        (0, STEPS, "policies/actor.py"),
+        (4, 2 * STEPS, "workers/stepper.py"),
+    ]:
         train(f"pong{workers}", f"{pong} workers={workers}", 2)
         collect, learn = phases_of("collect")[-1], phases_of("learn")[-1]
         uploads = sum(n for (kind, at), n in collect.sites.items() if kind == "h2d" and site in at)

@@ -93,7 +93,7 @@ def _count(kind, size=0):
 def _is_own(file):
     """Whether a source file is voltrl's or the user's, and not one that copies on their behalf."""
     library = file.startswith((sys.prefix, sys.base_prefix, "<")) and "/voltrl/" not in file
-    return not (library or file.endswith(("/second_device.py", "/envs/transfer.py")))
+    return not (library or file.endswith(("/second_device.py", "/utils/devices.py")))
 
 
 def _here(x):

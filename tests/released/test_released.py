@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import evaluate, sampled, steps_logged, summary
+from harness import evaluate, steps_logged, summary
 from lightning.pytorch import Trainer
 from released import record
 
@@ -21,6 +21,7 @@ from voltrl.tasks.bridge.files import read_deals
 
 ARCHIVES = {path.name.removesuffix(".tar.xz"): path for path in Path(__file__).parent.glob("*.xz")}
 RELEASES = sorted(ARCHIVES)
+NEEDING_NUMBA = ("mappo", "bc", "bidder@1")
 
 
 @cache
@@ -45,8 +46,14 @@ def unpack(release):
     return facts(release)
 
 
-def stored(part):
-    return [(release, name) for release in RELEASES for name in facts(release)[part]]
+def each(part):
+    """Parametrize a test over one part of what every release stored."""
+    cases = [
+        pytest.param(release, name, marks=pytest.mark.slow if name in NEEDING_NUMBA else ())
+        for release in RELEASES
+        for name in facts(release)[part]
+    ]
+    return pytest.mark.parametrize(("release", "name"), cases)
 
 
 def same_command(run):
@@ -70,25 +77,15 @@ def folders():
     return sorted(file.parent for file in Path().rglob("summary.json"))
 
 
-@pytest.mark.parametrize(("release", "name"), stored("runs"))
+@each("runs")
 def test_a_run_scores_as_it_did(release, name, capsys):
     run = unpack(release)["runs"][name]
     assert_scores_as_it_did(capsys, run["folder"], run["eval"])
 
 
-CONTINUED = [(*run, how) for run in stored("runs") for how in (same_command, resume)]
-# An interrupted run, a finished one, one that replays and one that began under `voltrl fit`.
-RESUMED = ("ppo", "a2c", "a2c_per", "fit")
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("release", "name", "how"),
-    sampled(
-        CONTINUED,
-        [(*run, how) for *run, how in CONTINUED if how is same_command or run[1] in RESUMED],
-    ),
-)
+@each("runs")
+@pytest.mark.parametrize("how", [same_command, resume])
 def test_a_run_goes_on_to_the_weights_that_the_release_reached(release, name, how, capsys):
     run, before = unpack(release)["runs"][name], folders()
     folder = Path(run["folder"])
@@ -108,11 +105,12 @@ def test_a_run_goes_on_to_the_weights_that_the_release_reached(release, name, ho
     assert len(list(folder.glob("checkpoints/best-*"))) == 1
 
 
-@pytest.mark.parametrize(("release", "name"), stored("others"))
+@each("others")
 def test_a_model_a_submission_and_a_lone_checkpoint_score_as_they_did(release, name, capsys):
     assert_scores_as_it_did(capsys, name, unpack(release)["others"][name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", RELEASES)
 def test_a_registry_reports_and_deals_are_read(release, capsys):
     unpack(release)

@@ -2,7 +2,6 @@
 
 import csv
 import re
-from itertools import product
 from pathlib import Path
 
 import gymnasium
@@ -10,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from faults import Killed, stop_at
-from harness import QUICK, logged, play, sampled, steps_logged, summary, tiny, train
+from harness import QUICK, logged, play, steps_logged, summary, tiny, train
 from hypothesis import given, strategies as st
 from hypothesis.extra.numpy import arrays, scalar_dtypes
 from tiny_envs import Drift
@@ -39,25 +38,16 @@ ALGORITHMS = {
 }
 # Each stop's hook and step, and whether it is a kill or a signal.
 # An epoch is three rollouts of 32 steps, and the budget ends in the middle of the fourth.
-STOPS = {
-    "every": [
-        ("on_train_batch_end", 32, True),
-        ("on_train_batch_start", 0, False),
-        ("on_train_batch_start", 64, False),
-        ("on_validation_end", 96, True),
-        ("on_train_batch_end", 160, True),
-        ("on_validation_batch_start", 192, False),
-        ("on_train_batch_start", 320, False),
-        ("on_train_end", 352, True),
-    ],
-    "three": [
-        ("on_train_batch_end", 160, True),
-        ("on_train_batch_start", 320, False),
-        ("on_train_end", 352, True),
-    ],
-}
-# One algorithm that learns from rollouts, one that replays and one that has no gradient.
-STOPPED_EVERYWHERE = ("a2c", "dqn", "es")
+STOPS = [
+    ("on_train_batch_end", 32, True),
+    ("on_train_batch_start", 0, False),
+    ("on_train_batch_start", 64, False),
+    ("on_validation_end", 96, True),
+    ("on_train_batch_end", 160, True),
+    ("on_validation_batch_start", 192, False),
+    ("on_train_batch_start", 320, False),
+    ("on_train_end", 352, True),
+]
 
 
 def best_names(run):
@@ -73,17 +63,11 @@ def untimed_rows(run):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "stops"),
-    sampled(
-        product(ALGORITHMS, STOPS),
-        [(name, "every" if name in STOPPED_EVERYWHERE else "three") for name in ALGORITHMS],
-    ),
-)
-def test_a_run_that_is_stopped_again_and_again_equals_the_unbroken_one(name, stops, caplog):
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_a_run_stopped_at_every_kind_of_moment_equals_the_unbroken_one(name, caplog):
     settings = (*ALGORITHMS[name], *SHORT)
     whole = train(*settings).rename("whole")
-    for hook, steps, kill in STOPS[stops]:
+    for hook, steps, kill in STOPS:
         with pytest.raises(Killed if kill else SystemExit):
             train(*settings, stop_at(hook, steps, kill))
         assert kill or summary(Path("run"))["status"] == "interrupted"

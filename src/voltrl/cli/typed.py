@@ -59,7 +59,8 @@ def read_overrides(words: list[str]) -> dict[str, Any]:
 
 def explain_hydra(error: Exception) -> SetupError:
     """Cut Hydra's error down to the cause and the fix."""
-    text = str(error)
+    # The user did not type the `++` that we put before keys.
+    text = str(error).replace("'++", "'")
     if "Could not find 'hydra/sweeper/optuna'" in text:
         return missing_extra("hydra/sweeper=optuna", "optuna")
     if missing := re.search(r"Could not find '(\w+)/(.*)'", text):

@@ -10,11 +10,10 @@ import torch
 
 from voltrl.envs.env_spec import AGENTS
 from voltrl.settings import BridgeSettings, SetupError
-from voltrl.tasks.bridge import auction as rules, notation, table
+from voltrl.tasks.bridge import notation, rules
 from voltrl.tasks.bridge.env import BridgeEnv
 from voltrl.tasks.bridge.notation import CALLS, SEATS, VULNERABILITIES
-from voltrl.tasks.bridge.showing import contract_name
-from voltrl.tasks.bridge.table import WORST_SCORE
+from voltrl.tasks.bridge.rules import WORST_SCORE, contract_name
 from voltrl.utils.reading import read_text
 
 
@@ -37,7 +36,7 @@ def _replay(env: BridgeEnv, case: dict[str, Any]) -> dict[str, Any]:
     dealer, vulnerable = SEATS.index(case["dealer"]), VULNERABILITIES.index(case["vulnerable"])
     deal = (notation.parse_deal(case["deal"])[None], np.array([case["dd_tricks"]], np.int8))
     conditions = np.array([[dealer, vulnerable, 0, *range(4)]])
-    table.deal(env.boards, env.auctions, np.arange(1), *deal, conditions)
+    rules.deal(env.boards, env.auctions, np.arange(1), *deal, conditions)
     found: dict[str, Any] = {"auction": [], "legal_counts": []}
     for name in case["auction"]:
         view = env.observe()[AGENTS]

@@ -9,7 +9,7 @@ import torch
 from voltrl.envs.env_spec import AGENTS
 from voltrl.settings import RiceSettings, SetupError
 from voltrl.tasks.rice.env import RiceEnv
-from voltrl.tasks.rice.series import series_of
+from voltrl.tasks.rice.report import series_of
 
 # Where exports take all that is not invested, home goods are rounding noise under a square root.
 _TOLERANCES = {

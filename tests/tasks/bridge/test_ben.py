@@ -8,7 +8,7 @@ from harness import evaluate, refusal, shared_file, train
 from tiny_bridge import pbn, write
 
 from voltrl.settings import BridgeSettings
-from voltrl.tasks.bridge.ben import encode
+from voltrl.tasks.bridge.bidders import ben_inputs
 from voltrl.tasks.bridge.env import BridgeEnv
 from voltrl.tasks.bridge.notation import CALLS, call_number
 
@@ -40,7 +40,7 @@ def linear_bidder(preferences, name="bidder.onnx"):
 
 def test_what_east_knows_at_each_of_two_turns():
     env = after("Pass 1H X XX 2C")
-    first, second = encode(env.boards, env.auctions, np.array([0]), 2)[0]
+    first, second = ben_inputs(env.boards, env.auctions, np.array([0]), 2)[0]
     lengths = [(length - 3.25) / 1.75 for length in (3, 6, 2, 2)]
     holdings = [0, 0, 1, 0, 1, 1, 0, 1, 0, 0, 1, 4, 1, 0, 0, 0, 0, 1, 0, 0, 0, 0, 0, 2]
     for turn in (first, second):
@@ -63,7 +63,8 @@ def test_a_new_environment_reads_a_replaced_file():
 
 def test_it_teaches_and_is_a_rival_from_any_folder(capsys, monkeypatch):
     linear_bidder(["Pass"], "Bidder.ONNX")
-    small = ("env=bridge", "workers=0", "env.num_envs=64", "eval.episodes=64", "total_steps=20000")
+    small = ("env=bridge", "workers=0", "env.num_envs=64", "eval.episodes=64", "total_steps=2048")
+    small += ("tuned=none", "policy.hidden=[8]", "algo.lr=0.01")
     run = train("algo=bc", *small, "teacher=ben:Bidder.ONNX", "env.rival=ben:Bidder.ONNX")
     run = run.absolute()
     monkeypatch.chdir(run)

@@ -9,13 +9,11 @@ from voltrl.collectors.rollouts import RolloutCollector
 from voltrl.envs.seeds import Purpose, env_seeds
 from voltrl.evaluation.episodes import Evaluator
 from voltrl.settings import BridgeSettings, EvalSettings
-from voltrl.tasks.bridge import auction as rules, compact_view, critic_view
+from voltrl.tasks.bridge import observations, rules
+from voltrl.tasks.bridge.commands import solve
 from voltrl.tasks.bridge.env import BridgeEnv
 from voltrl.tasks.bridge.notation import CALLS, DOUBLE, PASS, call_number
-from voltrl.tasks.bridge.solving import solve
-from voltrl.tasks.bridge.table import contract_score, imps
-
-pytestmark = pytest.mark.slow
+from voltrl.tasks.bridge.rules import contract_score, imps
 
 
 def callers_view(steps, key="observation"):
@@ -55,6 +53,7 @@ def test_the_imp_scale():
     assert [imps(each) for each in differences] == [0, 0, 1, -1, 2, 9, 10, -23, 24, 24]
 
 
+@pytest.mark.slow
 def test_it_repeats_openspiels_auctions(capsys):
     auctions = shared_file("bridge/auctions.jsonl")
     assert parity_failures(capsys, "bridge", auctions) == []
@@ -138,7 +137,7 @@ def test_the_compact_observation_by_hand():
     deal = "N:.KQ832.QJ62.AQ64 J985432.AJ5.74.K AKQ.64.AT953.J73 T76.T97.K8.T9852"
     steps = bid("1H 1S Pass Pass 2D X Pass", deal, observation="compact", vulnerable="EW")
     # South, who counts West as 1, North as 2 and East as 3.
-    seen = callers_view(steps)[6].numpy().view(compact_view.VIEW)[0]
+    seen = callers_view(steps)[6].numpy().view(observations.COMPACT_VIEW)[0]
     ones = {name: np.argwhere(seen[name] == 1).squeeze().tolist() for name in seen.dtype.names}
     expected = {
         "vulnerable": 1,
@@ -196,6 +195,7 @@ def test_hidden_cards_reach_the_critic_and_never_the_actor(observation):
     assert torch.equal(memory, same_memory)
 
 
+@pytest.mark.slow
 def test_the_symmetries_keep_each_table_true():
     boards = BridgeEnv(BridgeSettings(), range(3)).boards
     assert np.array_equal(solve(boards["owners"]), boards["tricks"])
@@ -215,6 +215,7 @@ def test_evaluation_plays_each_board_once_and_reports_on_others_than_it_chooses_
     assert not choosing & reporting
 
 
+@pytest.mark.slow
 def test_every_evaluation_plays_the_same_boards_however_it_is_shared_out():
     env = BridgeSettings(other_rivals=[])
     policy = fresh_policy(env, initial_logits=[[0, 99], [1, 0]])
@@ -248,7 +249,7 @@ def test_against_a_rival_the_learner_is_paid_its_own_teams_imps():
 def test_the_critic_is_told_what_each_contract_would_score():
     # North has the spades and East the hearts, so par is 7S by North, for 1510.
     steps = bid("1NT Pass Pass Pass 4S Pass", state="tricks")
-    seen = steps["state"].numpy().view(critic_view.VIEW)[:, 0]
+    seen = steps["state"].numpy().view(observations.TRICKS_VIEW)[:, 0]
     east, second = seen[1], seen[5]
     # 1NT takes no trick: East gains 350, or 1700 if doubled, beside a par of -1510.
     assert (east["second_table"], east["par"]) == (0, 0)

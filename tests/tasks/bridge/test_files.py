@@ -11,12 +11,10 @@ from tiny_bridge import DEAL, DIGITS, TRICKS, pbn, write
 from voltrl.cli import main
 from voltrl.settings import SetupError
 from voltrl.tasks.bridge import files
+from voltrl.tasks.bridge.env import SHIPPED
 from voltrl.tasks.bridge.files import UNSAID, read_auctions, read_boards, read_deals
 from voltrl.tasks.bridge.notation import CALLS, Deals, format_deal, pack, parse_deal, unpack
 from voltrl.tasks.bridge.pbn import lists_only_contracts
-from voltrl.tasks.bridge.supply import SHIPPED
-
-pytestmark = pytest.mark.slow
 
 # Position i goes to seat i mod 4, and North has the spades.
 CARDS = np.array([[4 * rank + 3 - seat for rank in range(13) for seat in range(4)]])
@@ -362,6 +360,7 @@ def test_a_file_past_the_limit_is_refused_unread():
         read_deals(Path("big.pbn"))
 
 
+@pytest.mark.slow
 def test_dealing_can_be_continued_and_made_the_deals_that_ship():
     for count in ("1", "3"):
         main(["bridge", "deal", "new.npy", "--count", count, "--seed", "1"])

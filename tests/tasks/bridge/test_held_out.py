@@ -10,12 +10,9 @@ from tiny_bridge import DEAL, pbn, write
 
 from voltrl.envs.seeds import Purpose, env_seeds
 from voltrl.settings import BridgeSettings, SetupError
-from voltrl.tasks.bridge.env import BridgeEnv
+from voltrl.tasks.bridge.env import SHIPPED, BoardSupply, BridgeEnv
 from voltrl.tasks.bridge.files import read_deals
 from voltrl.tasks.bridge.notation import Deals, format_deal, pack, unpack
-from voltrl.tasks.bridge.supply import SHIPPED, BoardSupply
-
-pytestmark = pytest.mark.slow
 
 OWNERS, TRICKS = unpack(read_deals(SHIPPED / "train.npy")[:, :10])
 TEXTS = [*map(format_deal, OWNERS)]

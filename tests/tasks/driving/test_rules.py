@@ -9,8 +9,6 @@ from tiny_scenes import car, road, simulator
 from voltrl.tasks.driving import motion
 from voltrl.tasks.driving.geometry import VEHICLE, place
 
-pytestmark = pytest.mark.slow
-
 
 def episode(env, *first_actions):
     """One episode's steps, in which slot 0 begins with these actions and all else do nothing."""

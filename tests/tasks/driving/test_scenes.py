@@ -15,8 +15,6 @@ from voltrl.tasks.driving.generator import generate_scene
 from voltrl.tasks.driving.reader import BadScene, read_scene
 from voltrl.tasks.driving.scene import meetings, meets_edge
 
-pytestmark = pytest.mark.slow
-
 CARS = [car(0, 0, 0.03, 5), car(0, 20, 0.05, 3, valid=[*range(40), *range(50, 70)])]
 GOOD = scene(CARS, [road("road_edge", (0, -5), (50, -5))])
 TEXT = json.dumps(GOOD, indent=1)
@@ -137,6 +135,7 @@ JSON = st.recursive(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.data(), JSON)
 def test_any_damage_is_either_harmless_or_explained(data, value):
@@ -178,6 +177,7 @@ def test_a_folder_with_nothing_to_drive_in_is_refused():
         DrivingEnv(DrivingSettings(scenes="scenes"), [0])
 
 
+@pytest.mark.slow
 def test_ten_thousand_scenes_are_read_only_as_they_come_and_few_are_kept():
     original = write(GOOD, "scenes/0.json")
     for number in range(1, 10_000):

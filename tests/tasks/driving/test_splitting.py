@@ -17,8 +17,6 @@ from voltrl.settings import DrivingSettings, EvalSettings, SetupError
 from voltrl.tasks.driving import DrivingEnv, folders
 from voltrl.tasks.driving.supply import SceneSupply
 
-pytestmark = pytest.mark.slow
-
 
 def tree(number):
     return scene([car(0, number, 1.0, 5)])

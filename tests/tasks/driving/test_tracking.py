@@ -8,8 +8,8 @@ from harness import play
 from tiny_scenes import car, road, simulator
 
 from voltrl.tasks.driving import compact_view, motion, tracked_view
+from voltrl.tasks.driving.motion import Worlds
 from voltrl.tasks.driving.scene import mirrored
-from voltrl.tasks.driving.world import Worlds
 
 pytestmark = pytest.mark.slow
 

@@ -10,9 +10,8 @@ from tiny_rice import lowest_allowed, small, step
 from voltrl.collectors.rollouts import RolloutCollector
 from voltrl.learning.batch import TrainBatch
 from voltrl.settings import RiceSettings, SetupError
-from voltrl.tasks.rice.economy import Economy
+from voltrl.tasks.rice.economy import Economy, anchors_of, hypervolume
 from voltrl.tasks.rice.files import read_world
-from voltrl.tasks.rice.scores import anchors_of, hypervolume
 from voltrl.tasks.rice.world import World, synthetic_world
 
 

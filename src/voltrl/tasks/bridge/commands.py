@@ -2,6 +2,7 @@
 
 import argparse
 from contextlib import closing
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -16,16 +17,28 @@ from voltrl.envs.seeds import Purpose, env_seeds
 from voltrl.policies.actor import Actor, Player
 from voltrl.runs.files import replacing
 from voltrl.settings.ranges import Range
-from voltrl.tasks.bridge.notation import pack
+from voltrl.tasks.bridge.notation import (
+    CALLS,
+    SEATS,
+    SUITS,
+    VULNERABILITIES,
+    Deals,
+    format_deal,
+    holding,
+    pack,
+)
 from voltrl.tasks.bridge.settings import BridgeSettings
 from voltrl.utils.errors import SetupError, missing_extra
 
 try:
-    from voltrl.tasks.bridge import showing
+    from voltrl.tasks.bridge import rules
     from voltrl.tasks.bridge.env import BridgeEnv
     from voltrl.tasks.bridge.files import read_deals, write_deals
+    from voltrl.utils.compiling import Record
 except ModuleNotFoundError as error:
     raise missing_extra("voltrl bridge", "bridge") from error
+
+_SOLVED_AT_ONCE = 32
 
 
 def main(arguments: list[str]) -> None:
@@ -51,14 +64,12 @@ def _deal(arguments: list[str]) -> None:
     if path.suffix.lower() != ".npy":
         raise SetupError(f"{path} is to hold a NumPy array. End its name with .npy.")
 
-    from voltrl.tasks.bridge.solving import MOST_AT_ONCE, new_deals
-
     seed = np.random.default_rng().integers(2**62) if options.seed is None else options.seed
     packed = read_deals(path) if path.exists() else np.zeros((2, 0, 4), np.int32)
     with tqdm(total=options.count, initial=packed.shape[1], unit=" deals") as bar:
         try:
-            while numbers := range(packed.shape[1], options.count)[:MOST_AT_ONCE]:
-                packed = np.concatenate([packed, pack(new_deals(int(seed), numbers))], 1)
+            while numbers := range(packed.shape[1], options.count)[:_SOLVED_AT_ONCE]:
+                packed = np.concatenate([packed, pack(_new_deals(int(seed), numbers))], 1)
                 with replacing(path, binary=True) as file:
                     write_deals(file, packed)
                 bar.update(len(numbers))
@@ -67,6 +78,26 @@ def _deal(arguments: list[str]) -> None:
         except OSError as error:
             raise SetupError(f"Cannot write {path}: {error.strerror}. Name another.") from error
     print(f"{path} holds {packed.shape[1]:,} deals.")
+
+
+def _new_deals(seed: int, numbers: range) -> Deals:
+    """Solved random deals. Each depends only on the seed and its number, so the work can resume."""
+    owners = np.array([np.random.default_rng([seed, n]).permutation(52) % 4 for n in numbers])
+    return Deals(owners.astype(np.int8), solve(owners))
+
+
+def solve(owners: np.ndarray) -> np.ndarray:
+    """The double-dummy tricks [deals, 5, 4] of deals [deals, 52], by endplay's build of DDS."""
+    try:
+        from endplay.dds import calc_all_tables
+        from endplay.types import Deal, Denom, Player
+    except ModuleNotFoundError as error:
+        raise missing_extra("Solving deals", "solver") from error
+    strains = (Denom.clubs, Denom.diamonds, Denom.hearts, Denom.spades, Denom.nt)
+    seats = (Player.north, Player.east, Player.south, Player.west)
+    tables = calc_all_tables([Deal(format_deal(deal)) for deal in owners])
+    tricks = [[[table[strain, seat] for seat in seats] for strain in strains] for table in tables]
+    return np.array(tricks, np.int8)
 
 
 @torch.no_grad()
@@ -90,18 +121,52 @@ def _show(arguments: list[str]) -> None:
 
 
 def _bid_board(env: BridgeEnv, teams: tuple[Player, Player]) -> list[str]:
+    """Have two teams bid the next board at both tables, and return it as lines of text."""
     step = env.reset()
     tables: list[list[int]] = [[], []]
     while not step["done"]:
         player = int(step[AGENTS, "active_mask"][0].nonzero())
-        # Both are asked, so that each sees when to clear its memory.
+        # Both teams are asked, so that each sees when to clear its memory.
         chosen = [team(step.copy())[AGENTS, "action"] for team in teams][player % 2]
         tables[env.boards["table"][0]].append(int(chosen[0, player]))
         step = env.step(step.set((AGENTS, "action"), chosen))["next"]
     board, dealer = env.boards[0], env.auctions["dealer"][0]
     auctions = (
-        showing.show_auction(f"The policy sits {seats}", board, dealer, calls)
+        _auction_lines(f"The policy sits {seats}", board, dealer, calls)
         for seats, calls in zip(("North-South", "East-West"), tables, strict=True)
     )
     imps = f"IMPs to the policy: {float(step['metrics', 'imps']):+.0f}"
-    return [*showing.show_deal(board, dealer), "", *showing.side_by_side(*auctions), imps]
+    return [*_deal_lines(board, dealer), "", *_side_by_side(*auctions), imps]
+
+
+def _deal_lines(board: Record, dealer: int) -> list[str]:
+    """A board's four hands as lines of text."""
+    heading = f"Dealer {SEATS[dealer]}, vulnerable: {VULNERABILITIES[board['vulnerable']]}"
+    rows = ["  " + "".join(f"{name:15}" for name in ("North", "East", "South", "West"))]
+    for suit in (3, 2, 1, 0):
+        hands = (holding(board["owners"], seat, suit) or "-" for seat in range(4))
+        rows.append(f"{SUITS[suit]} " + "".join(f"{cards:15}" for cards in hands))
+    return [heading, *(row.rstrip() for row in rows)]
+
+
+def _auction_lines(title: str, board: Record, dealer: int, calls: list[int]) -> list[str]:
+    """An auction and its result as lines of text."""
+    (auction,) = np.zeros(1, rules.AUCTION)
+    rules.begin(auction, dealer)
+    for call in calls:
+        rules.make(auction, call)
+    cells = [*SEATS, *[""] * dealer, *(CALLS[call] for call in calls)]
+    rows = ["".join(f"{cell:6}" for cell in cells[at : at + 4]) for at in range(0, len(cells), 4)]
+    result = "Passed out"
+    if auction["bid"]:
+        seat, (_, strain) = rules.declarer(auction), rules.level_and_strain(auction["bid"])
+        score = rules.north_south_score(board, auction)
+        result = (
+            f"{rules.contract_name(auction)} by {SEATS[seat]}, "
+            f"{board['tricks'][strain, seat]} tricks, NS {score:+}"
+        )
+    return [title, *rows, result]
+
+
+def _side_by_side(left: list[str], right: list[str]) -> list[str]:
+    return [f"{a:36}{b}".rstrip() for a, b in zip_longest(left, right, fillvalue="")]

@@ -1,21 +1,22 @@
-"""Reading deals and auctions from users' files."""
+"""Reading deals and auctions from users' files: Pgx's arrays, pickles, PBN and OpenSpiel's text."""
 
 import json
+import operator
+import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from itertools import takewhile
 from pathlib import Path
-from typing import IO, NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from voltrl.migrations import current_format
 from voltrl.settings import SetupError
 from voltrl.tasks.bridge import pbn
-from voltrl.tasks.bridge.auction import first_fault
 from voltrl.tasks.bridge.notation import CALLS, SEATS, Deals, Flaw, owners_of, pack, unpack
-from voltrl.tasks.bridge.pickles import read_arrays
+from voltrl.tasks.bridge.rules import first_fault
 from voltrl.utils.reading import file_digest, read_text, upgraded
 
 LARGEST_FILE_MB = 512
@@ -25,10 +26,11 @@ _FLAWS_NAMED = 3
 _MOST_FREAKS = 0.01
 _LONGEST_FOOTER = 256
 UNSAID = -1
+"""Stands for a dealer or a vulnerability that the file does not give."""
 
 Item = TypeVar("Item")
 Readings = Iterator[tuple[str, Callable[[], Item]]]
-"""Each board's place in a file, and what reads it."""
+"""For each board of a file: where it is, and a function that reads it."""
 
 
 class Record(NamedTuple):
@@ -41,6 +43,8 @@ class Record(NamedTuple):
 
 
 class Boards(NamedTuple):
+    """Solved deals, with the conditions under which they are bid."""
+
     packed: np.ndarray
     """[2, boards, 4]: checked deals, packed as Pgx has them, which takes 32 bytes for each."""
     conditions: np.ndarray
@@ -55,24 +59,25 @@ def read_boards(path: Path) -> Boards:
 
 
 def read_deals(path: Path) -> np.ndarray:
+    """A file's deals, packed as Pgx has them."""
     return read_boards(path).packed
 
 
 def write_deals(file: IO[bytes], packed: np.ndarray) -> None:
-    """Pgx's array. The format's number follows it, where `np.load` does not look."""
+    """Write Pgx's array, followed by the format's number where `np.load` does not look."""
     np.save(file, packed)
     file.write(json.dumps({"format": current_format("deals")}).encode())
 
 
 def read_auctions(path: Path) -> list[Record]:
-    """From PBN, whose boards without an auction are passed over, or from OpenSpiel's text."""
+    """The auctions in OpenSpiel's text, or in PBN, whose boards without one are skipped."""
     with _reading(path):
         return _auctions(path, file_digest(path))
 
 
 @lru_cache(4)
 def _boards(path: Path, digest: str) -> Boards:
-    """The digest keeps the cache from outliving a change to the file."""
+    """A file's boards. The digest is an argument so that the cache notices a changed file."""
     if path.suffix.lower() == ".pbn":
         return _pbn_boards(path)
     packed = _pgx_deals(path) if path.suffix.lower() == ".npy" else _pickled_deals(path)
@@ -90,7 +95,7 @@ def _auctions(path: Path, digest: str) -> list[Record]:
 
 
 def _read_all(readings: Readings[Item], what: str) -> list[Item]:
-    """Every board, or a flaw that names the first few that cannot be used."""
+    """Read every board, or raise a `Flaw` that names the first few faulty ones."""
     items, flaws = [], []
     for place, read in readings:
         try:
@@ -107,6 +112,7 @@ def _read_all(readings: Readings[Item], what: str) -> list[Item]:
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
+    """Check a file's size, and turn the errors in reading it into a `SetupError` that names it."""
     try:
         if path.stat().st_size > LARGEST_FILE_MB * 2**20:
             raise Flaw(f"it is larger than the limit of {LARGEST_FILE_MB} MB")
@@ -149,7 +155,7 @@ def _pgx_deals(path: Path) -> np.ndarray:
 
 
 def _check_footer(footer: bytes, path: Path) -> None:
-    """A file that Pgx has written has none."""
+    """Check the format's number after the array. A file that Pgx has written has none."""
     found: object = None if footer else {}
     with suppress(ValueError):
         found = json.loads(footer)
@@ -159,7 +165,7 @@ def _check_footer(footer: bytes, path: Path) -> None:
 
 
 def _pickled_deals(path: Path) -> np.ndarray:
-    cards, tricks = read_arrays(path, {"cards": 52, "ddts": 20})
+    cards, tricks = _read_arrays(path, {"cards": 52, "ddts": 20})
     if len(cards) != len(tricks):
         raise Flaw(f"it has {len(cards)} deals and {len(tricks)} tables")
     for board in np.flatnonzero((np.sort(cards) != np.arange(52)).any(1))[:1]:
@@ -172,7 +178,7 @@ def _pickled_deals(path: Path) -> np.ndarray:
 
 
 def _pbn_boards(path: Path) -> Boards:
-    """A board that was played at many tables counts once, and any of them may have its tricks."""
+    """A PBN file's boards. One that was played at many tables counts once."""
     written = list(pbn.boards(read_text(path)))
     headings = _read_all(((x.place, partial(_heading, x)) for x in written), "deals")
     deals: dict[bytes, list[tuple[pbn.Board, tuple[int, int]]]] = {}
@@ -191,13 +197,14 @@ def _pbn_boards(path: Path) -> Boards:
 
 
 def _heading(board: pbn.Board) -> tuple[bytes, tuple[int, int]]:
+    """A board's deal as bytes, and its dealer and vulnerability."""
     owners = board.owners().tobytes()
     dealer, vulnerable = (UNSAID if x is None else x for x in (board.dealer(), board.vulnerable()))
     return owners, (dealer, vulnerable)
 
 
 def _distinct(conditions: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Of one deal. A table that says less than another is not a board of its own."""
+    """One deal's different conditions, without any that only say less than another."""
     vaguer = {
         x for d, v in conditions for x in {(d, UNSAID), (UNSAID, v), (UNSAID,) * 2} - {(d, v)}
     }
@@ -205,6 +212,7 @@ def _distinct(conditions: list[tuple[int, int]]) -> list[tuple[int, int]]:
 
 
 def _agreed_table(played: list[pbn.Board]) -> np.ndarray:
+    """The table of tricks of one deal, on which all the boards that give one must agree."""
     found = [(table, board.line) for board in played for table in board.tables()]
     if not found:
         raise Flaw("it has no table: no whole DoubleDummyTricks or OptimumResultTable")
@@ -216,7 +224,7 @@ def _agreed_table(played: list[pbn.Board]) -> np.ndarray:
 
 
 def _require_solved(places: list[str], tables: list[np.ndarray]) -> None:
-    """A table that seems to list only contracts is believed only among many that do not."""
+    """Refuse tables that seem to list only contracts, unless they are rare and could be true."""
     odd = [pair for pair in zip(places, tables, strict=True) if pbn.lists_only_contracts(pair[1])]
     for place, table in odd:
         if len(odd) > _MOST_FREAKS * len(tables) or not pbn.may_be_a_freak(table):
@@ -243,7 +251,7 @@ def _text_records(text: str) -> Readings[Record]:
 
 
 def _text_record(words: list[str]) -> Record:
-    """The cards as dealt, the calls plus 52, and perhaps the cards as played."""
+    """Read OpenSpiel's line: the cards dealt, the calls plus 52, and any cards played."""
     if not all(word.isdecimal() and len(word) < 9 for word in words):
         raise Flaw("it is not whole numbers separated by spaces")
     numbers = [int(word) for word in words]
@@ -262,3 +270,71 @@ def _record(owners: np.ndarray, dealer: int, vulnerable: int, calls: list[int]) 
     if fault >= 0:
         raise Flaw(f"call {fault + 1} of the auction, {CALLS[calls[fault]]}, is illegal")
     return Record(owners, dealer, vulnerable, np.array(calls, np.int8))
+
+
+# Integer arrays from a pickled dict, without running anything that the file names
+
+
+class _Stub:
+    """Stands in for every class and function that a pickle names, and keeps what it is given."""
+
+    arguments: tuple = ()
+    state: Any = None
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _InertUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> type:
+        # A new class each time, since a pickle may also set attributes on it.
+        return type("Stub", (_Stub,), {})
+
+
+def _read_arrays(path: Path, widths: dict[str, int]) -> list[np.ndarray]:
+    """The arrays under these keys of a pickled dict, each as [rows, its width]."""
+    try:
+        with path.open("rb") as file:
+            tree = _InertUnpickler(file, encoding="latin1").load()
+            more = file.read(1)
+    except OSError:
+        raise
+    except Exception as error:  # The unpickler raises a dozen kinds on bytes that are not its own.
+        raise Flaw(f"it is cut short or is not a pickle ({type(error).__name__})") from error
+    if more:
+        raise Flaw("it has more data after its dict, as if two files had been joined")
+    arrays = []
+    for key, width in widths.items():
+        try:
+            entry = tree[key]
+            array = _stacked(entry, width) if type(entry) is list else _rebuilt(entry)
+            fits = array.dtype.kind in "iu" and array.shape[1:] == (width,)
+        except (AttributeError, LookupError, OverflowError, TypeError, ValueError):
+            fits = False
+        if not fits:
+            raise Flaw(f"it is not a dict with `{key}` as integers of shape (deals, {width})")
+        arrays.append(array)
+    return arrays
+
+
+def _stacked(rows: list[Any], width: int) -> np.ndarray:
+    """Stack a list of rows. Each is checked first, since a small pickle can repeat a huge one."""
+    return np.array([_rebuilt(row).reshape(width) for row in rows])
+
+
+def _rebuilt(entry: Any) -> np.ndarray:
+    """An array from a flat list, or from the stubs of either way in which NumPy pickles one."""
+    if type(entry) is list:
+        return np.fromiter(map(operator.index, entry), np.int64)
+    if entry.state is None:
+        content, kind, shape, order = entry.arguments[:4]
+    else:
+        _, shape, kind, fortran, content = entry.state
+        order = "F" if fortran else "C"
+    # The oldest protocols spell bytes as text.
+    content = content.arguments[0] if isinstance(content, _Stub) else content
+    content = content.encode("latin1") if isinstance(content, str) else content
+    return np.frombuffer(content, kind.state[1] + kind.arguments[0]).reshape(shape, order=order)

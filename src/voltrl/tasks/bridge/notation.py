@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-# Most significant digit first: the ace and then the two to the king; clubs to no-trump.
+# Pgx's digits, most significant first: the ace, then the two to the king; and clubs to no-trump.
 _RANK_SHIFTS = 2 * np.array([*range(11, -1, -1), 12], np.int32)
 _STRAIN_SHIFTS = 4 * np.arange(4, -1, -1, dtype=np.int32)
 SEATS, SUITS, RANKS = "NESW", "CDHS", "23456789TJQKA"
@@ -14,7 +14,7 @@ NO_TRUMP = 4
 PASS, DOUBLE, REDOUBLE, FIRST_BID = range(4)
 CALLS = ("Pass", "X", "XX", *(f"{level}{strain}" for level in range(1, 8) for strain in STRAINS))
 VULNERABILITIES = ("None", "NS", "EW", "All")
-"""Bit 0 of the number is North-South's, and bit 1 East-West's."""
+"""The names of the vulnerabilities. In an index, bit 0 is North-South's and bit 1 East-West's."""
 
 _CALL_NUMBERS = {
     spelling: number
@@ -24,7 +24,7 @@ _CALL_NUMBERS = {
 
 
 class Flaw(ValueError):
-    """What is wrong with one board. Whoever reads the file adds where."""
+    """What is wrong with one board. The file's reader adds the place."""
 
 
 def call_number(name: str) -> int:
@@ -55,7 +55,7 @@ def owners_of(hands: list[list[int]]) -> np.ndarray:
 
 
 def parse_deal(text: str) -> np.ndarray:
-    """Owners from PBN's notation: a seat, and four hands from there clockwise, each S.H.D.C.
+    """Each card's seat [52], from PBN's notation: a seat, then four hands clockwise, each S.H.D.C.
 
     One hand may be `-`, and then has the cards that are left.
     """
@@ -83,15 +83,19 @@ def parse_deal(text: str) -> np.ndarray:
 
 
 def holding(owners: np.ndarray, seat: int, suit: int) -> str:
+    """The ranks that a seat holds in a suit, highest first."""
     return "".join(RANKS[rank] for rank in np.flatnonzero(owners[suit::4] == seat)[::-1])
 
 
 def format_deal(owners: np.ndarray) -> str:
+    """A deal in PBN's notation."""
     hands = (".".join(holding(owners, seat, suit) for suit in (3, 2, 1, 0)) for seat in range(4))
     return "N:" + " ".join(hands)
 
 
 class Deals(NamedTuple):
+    """Solved deals."""
+
     owners: np.ndarray
     """[deals, 52]: each card's seat."""
     tricks: np.ndarray
@@ -99,13 +103,14 @@ class Deals(NamedTuple):
 
 
 def unpack(packed: np.ndarray) -> Deals:
-    """From [2, deals, 4]: the owners in each suit from spades down, and each seat's tricks."""
+    """Deals from Pgx's array [2, deals, 4]: the owners in each suit, and each seat's tricks."""
     owners = packed[0, :, None, ::-1] >> _RANK_SHIFTS[:, None] & 3
     tricks = packed[1, :, None] >> _STRAIN_SHIFTS[:, None] & 15
     return Deals(owners.reshape(-1, 52).astype(np.int8), tricks.astype(np.int8))
 
 
 def pack(deals: Deals) -> np.ndarray:
+    """The inverse of `unpack`."""
     owners = deals.owners.reshape(-1, 13, 4)[..., ::-1].astype(np.int32) << _RANK_SHIFTS[:, None]
     tricks = deals.tricks.astype(np.int32) << _STRAIN_SHIFTS[:, None]
     return np.stack([owners.sum(1), tricks.sum(1)]).astype(np.int32)

@@ -1,4 +1,4 @@
-"""Portable Bridge Notation, as far as deals, tables and auctions go."""
+"""A parser of Portable Bridge Notation (PBN), for its deals, double-dummy tables and auctions."""
 
 import re
 from collections.abc import Iterator
@@ -29,14 +29,14 @@ _TABLE_TAGS = {"doubledummytricks", "optimumresulttable"}
 _VULNERABLE = {"none": 0, "love": 0, "ns": 1, "ew": 2, "all": 3, "both": 3}
 _SAME_AT_EVERY_TABLE = ("board", "dealer", "vulnerable", "deal")
 _FEWEST_FOR_A_CONTRACT = 7
-# Of the two sides together in a suit, in true tables that look as if they listed only contracts.
+# The lowest `_least_of_both_sides` of a true table that looks as if it listed only contracts.
 _FEWEST_IN_A_FREAK = 9
 _TABLE_ORDER = [(strain, seat) for seat, strain in product((0, 2, 1, 3), (4, 3, 2, 1, 0))]
 
 
 @dataclass
 class Board:
-    """Tags are in lower case. A tag's section is the words that follow it."""
+    """One board of a file. Tags are in lower case, and a tag's section is the words after it."""
 
     line: int
     tags: dict[str, str] = field(default_factory=dict)
@@ -51,7 +51,7 @@ class Board:
         return any(self.tags.get(tag) for tag in _TABLE_TAGS)
 
     def auction_words(self) -> list[str]:
-        """Without their annotations."""
+        """The words of the auction, without their annotations."""
         words = (_ANNOTATION.sub("", word) for word in self.sections.get("auction", []))
         return [word for word in words if word]
 
@@ -61,7 +61,7 @@ class Board:
         return notation.parse_deal(self.tags["deal"])
 
     def dealer(self) -> int | None:
-        """None if the board does not say."""
+        """The dealer's seat, or None if the board does not say."""
         named = self.tags.get("dealer", "").strip("?")
         return notation.seat_number(named) if named else None
 
@@ -77,7 +77,7 @@ class Board:
         return caller
 
     def vulnerable(self) -> int | None:
-        """None if the board does not say."""
+        """The vulnerability's index, or None if the board does not say."""
         if not (written := self.tags.get("vulnerable", "").strip("?")):
             return None
         if (name := written.lower().replace("-", "") or "none") not in _VULNERABLE:
@@ -85,7 +85,7 @@ class Board:
         return _VULNERABLE[name]
 
     def tables(self) -> list[np.ndarray]:
-        """Those of its two tags that give all 20 numbers of tricks, each as [5, 4]."""
+        """The complete tables of tricks [5, 4], of the two tags that may hold one."""
         short, long = np.full((2, 5, 4), -1)
         if re.fullmatch("[0-9a-d]{20}", digits := self.tags.get("doubledummytricks", "").lower()):
             for cell, digit in zip(_TABLE_ORDER, digits, strict=True):
@@ -109,7 +109,7 @@ class Board:
 
 
 def boards(text: str) -> Iterator[Board]:
-    """Those with a deal, a table or an auction.
+    """The boards that have a deal, a table or an auction, with inherited tags filled in.
 
     A second table may leave out what the first has given, and any board a tag that had `##`.
     """
@@ -130,8 +130,10 @@ def boards(text: str) -> Iterator[Board]:
 
 
 def _as_written(text: str) -> Iterator[Board]:
-    """One begins where a tag comes again after a blank line or after the deal, so that neither
-    extra blank lines nor missing ones matter.
+    """Split a file into boards, each with only its own tags.
+
+    A board begins where a tag comes again after a blank line or after the deal, so neither extra
+    blank lines nor missing ones matter.
     """
     board, words = Board(1), []
     before: dict[str, str] = {}
@@ -144,10 +146,10 @@ def _as_written(text: str) -> Iterator[Board]:
         if token["word"]:
             words.append(token["word"])
         elif token["open"] and (token["open"].endswith("}") or not words):
-            # It may have swallowed calls: those up to a later comment's brace, or all of them.
+            # The open comment may have swallowed calls: those up to a later brace, or all of them.
             words.append("{")
         elif token["comment"] and (hidden := _NEEDED_TAG.search(token["comment"])):
-            # It may be an open one that a stray brace has closed.
+            # This may be a comment that was left open, and that a stray brace has closed.
             raise Flaw(
                 f"the comment from the {{ at line {line} to the }} at line "
                 f"{line + token[0].count(chr(10))} hides a {hidden[1]} tag"
@@ -177,9 +179,9 @@ def _as_written(text: str) -> Iterator[Board]:
 
 
 def lists_only_contracts(tricks: np.ndarray) -> bool:
-    """Some hand records write 0 or 1 for any number of tricks that is too few for a contract.
+    """Whether a table seems to have 0 or 1 wherever the tricks are too few for a contract.
 
-    About one true table in 6,000 looks the same.
+    Some hand records are written so. About one true table in 6,000 looks the same.
     """
     too_few = tricks[tricks < _FEWEST_FOR_A_CONTRACT]
     return len(too_few) > 0 and too_few.max() <= 1 and _least_of_both_sides(tricks) < 13
@@ -191,4 +193,5 @@ def may_be_a_freak(tricks: np.ndarray) -> bool:
 
 
 def _least_of_both_sides(tricks: np.ndarray) -> int:
+    """The lowest sum, over the four suits, of the tricks that the two sides take as declarer."""
     return int((tricks[:4, ::2].max(1) + tricks[:4, 1::2].max(1)).min())

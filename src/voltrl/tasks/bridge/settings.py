@@ -69,7 +69,7 @@ class BridgeSettings(GameSettings):
 
     @property
     def named_for_eval(self) -> str | None:
-        """The file that was named after training, as under `voltrl eval`, to be played whole."""
+        """The file that was named after training, as for `voltrl eval`, which is played whole."""
         deals, trained_on = (x and Path(x).resolve() for x in (self.deals, self.trained_on))
         return self.eval_deals or (None if deals == trained_on else self.deals)
 

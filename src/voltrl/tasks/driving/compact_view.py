@@ -1,4 +1,4 @@
-"""A short observation: oneself and the goal, the nearest visible vehicles, and rangefinders.
+"""A short observation: the vehicle and its goal, the nearest visible vehicles, and rangefinders.
 
 Vehicles are seen only in the cone and when not hidden, as in the full observation. Road edges are
 known all round, as from a map. Every vector is (ahead, left) of the vehicle's own heading.
@@ -10,8 +10,8 @@ import numpy as np
 
 from voltrl.tasks.driving import sight
 from voltrl.tasks.driving.geometry import norm, ray_to_box, reach, seen_from, turned_back, wrap
+from voltrl.tasks.driving.motion import Worlds
 from voltrl.tasks.driving.scene import DT, SAMPLES
-from voltrl.tasks.driving.world import Worlds
 from voltrl.utils.compiling import Record, compiled, inner
 
 _TO_THE_LEFT = np.array([4, 11, 20, 32, 48, 68, 90, 115])
@@ -52,19 +52,20 @@ def observe(worlds: Worlds, scenes: np.ndarray, out: np.ndarray) -> None:
 
 @inner
 def _closeness(inverse_distance: float) -> float:
-    """1 at the vehicle's centre, a half at 4 m, and falling to 0 at the end of the range."""
+    """A ray's reading: 1 at the vehicle's centre, a half at 4 m, and 0 at the end of the range."""
     beyond = max(inverse_distance - 1 / RAY_RANGE, 0.0)
     return beyond / (beyond + 1 / 4 - 1 / RAY_RANGE)
 
 
 @inner
 def squashed(metres: float, scale: float) -> float:
-    """Between -1 and 1, and finest near 0, where a metre matters most."""
+    """Squash a number to between -1 and 1, most finely near 0, where a metre matters most."""
     return metres / (abs(metres) + scale)
 
 
 @inner
 def write_own(car: Record, seconds_left: float, out: np.ndarray) -> None:
+    """Write the features of the vehicle itself and of its goal."""
     ahead, left = seen_from(car, car.goal_x, car.goal_y)
     distance = norm(ahead, left)
     turn = wrap(car.goal_heading - car.heading)
@@ -117,7 +118,10 @@ def cast_rays(car: Record, other: Record, out: np.ndarray) -> None:
 
 @inner
 def write_edges(car: Record, edges: np.ndarray, out: np.ndarray) -> None:
-    """One over the distance along each ray, which needs no division per ray."""
+    """Raise each ray's entry to one over the distance at which it meets a road edge.
+
+    Inverse distances need no division for each ray.
+    """
     for edge in edges:
         if (edge.x - car.x) ** 2 + (edge.y - car.y) ** 2 > (RAY_RANGE + edge.radius) ** 2:
             continue

@@ -1,4 +1,4 @@
-"""Driving, as an environment of the contract."""
+"""Driving as a `BatchedEnv`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,34 +12,38 @@ from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.envs.env_spec import AGENTS, WEIGHT, AgentGroup, EnvSpec
 from voltrl.envs.seeds import Purpose, purpose_of
 from voltrl.tasks.driving import compact_view, full_view, motion, tracked_view
+from voltrl.tasks.driving.motion import Worlds
 from voltrl.tasks.driving.picture import Camera
 from voltrl.tasks.driving.scene import DT, SAMPLES, WARM_UP, Scene, mirrored
 from voltrl.tasks.driving.settings import DrivingSettings
-from voltrl.tasks.driving.splitting import check_files
-from voltrl.tasks.driving.supply import SceneKey, SceneSupply
-from voltrl.tasks.driving.world import Worlds
+from voltrl.tasks.driving.supply import SceneKey, SceneSupply, check_files
 
 IDLE = "idle_"
-"""Marks a metric of the baseline that does nothing."""
+"""The prefix of the metrics of the baseline, in which no vehicle steers or accelerates."""
 _STATE_SIZE = 5
 _VIEWS = {"compact": compact_view, "tracked": tracked_view, "full": full_view, "sets": full_view}
 
 
 @dataclass
 class Episode:
+    """What one environment is playing now."""
+
     key: SceneKey
     scene: Scene
     number: int
-    """How many have been played in a row in this scene, this one included."""
+    """How many episodes have been played in a row in this scene, including this one."""
     controlled: np.ndarray
-    """The scene's vehicle in each slot that is in use."""
+    """For each slot in use, the index of its vehicle in the scene."""
     mirrored: bool
     baseline: dict[str, float] = field(default_factory=dict)
     camera: Camera | None = None
 
 
 class DrivingEnv(BatchedEnv):
-    """The end of the log is a termination: the goal had to be reached by then."""
+    """A batch of traffic scenes, in which each controlled vehicle is an agent.
+
+    The end of the log is a termination and no truncation, since the goal had to be reached by then.
+    """
 
     steps_per_second = 1 / DT
     size_settings = ("max_vehicles", "observation")
@@ -82,7 +86,6 @@ class DrivingEnv(BatchedEnv):
         self._look, self._shape = view.observe, (len(seeds), slots, view.SIZE)
         self._random = np.random.default_rng(list(seeds))
         self._supply = SceneSupply(settings, self._random, seeds)
-        self._holds_out = settings.hold_out
         if self._supply.in_order:
             self.distinct_episodes = len(self._supply.files)
         elif purpose_of(seeds[0]) is Purpose.PROBE:
@@ -134,9 +137,14 @@ class DrivingEnv(BatchedEnv):
             self._begin(index, Episode(key, scene, number, np.sort(chosen), mirror))
         self._look_again(scenes)
 
+    def reseed(self, seeds: Sequence[int]) -> None:
+        self._random, self.episodes = np.random.default_rng(list(seeds)), {}
+        self._supply = SceneSupply(self._settings, self._random, seeds)
+        super().reseed(seeds)
+
     def split_list(self, purpose: Purpose) -> None:
         files = self._supply.files
-        if self._supply.in_order and self._holds_out and len(files) > 1:
+        if self._supply.in_order and self._settings.hold_out and len(files) > 1:
             middle = len(files) // 2
             self._supply.files = files[middle:] if purpose is Purpose.TEST else files[:middle]
             self.distinct_episodes = len(self._supply.files)
@@ -197,19 +205,21 @@ class DrivingEnv(BatchedEnv):
             episode.baseline = episode_metrics(idle, IDLE)
 
     def _look_again(self, scenes: np.ndarray) -> None:
+        """Renew the observations of these scenes."""
         # The last observations have been handed out, so the new ones go into a copy.
         self._observations = self._observations.copy()
         self._look(self.worlds, scenes, self._observations)
 
     def _slots(self) -> np.ndarray:
-        """[envs, slots]. Those past a scene's controlled vehicles hold other things."""
+        """The vehicles [envs, slots]. A slot that is not `_in_use` holds some other record."""
         return self.worlds.vehicles[:, : self._settings.max_vehicles]
 
     def _in_use(self) -> np.ndarray:
+        """Flags the slots [envs, slots] that have a controlled vehicle."""
         return np.arange(self._settings.max_vehicles) < self.worlds.counts["controlled"][:, None]
 
     def _state(self, driving: np.ndarray) -> Tensor:
-        """The time left, the amount of traffic, and how those who are still driving stand."""
+        """The critic's state: time left, traffic, and the mean speed and distance to the goal."""
         cars, counts = self._slots(), self.worlds.counts
         number = driving.sum(1)
         to_goal = np.abs(cars["goal_x"] - cars["x"] + 1j * (cars["goal_y"] - cars["y"]))
@@ -232,6 +242,7 @@ class DrivingEnv(BatchedEnv):
 
 
 def _columns(records: np.ndarray) -> dict[str, Tensor]:
+    """A structured array as a dict of tensors, for a checkpoint."""
     return {name: torch.from_numpy(records[name].copy()) for name in records.dtype.names or ()}
 
 
@@ -246,6 +257,7 @@ def metric_names(settings: DrivingSettings) -> tuple[str, ...]:
 
 
 def episode_metrics(vehicles: np.ndarray, prefix: str = "") -> dict[str, float]:
+    """The mean metrics of an episode's controlled vehicles, each weighted by their number."""
     each = {
         "goal_rate": vehicles["arrived"],
         "collision_rate": vehicles["crashed"],

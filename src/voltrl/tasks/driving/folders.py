@@ -14,7 +14,7 @@ _END_BYTES = 8192
 
 
 def scene_files(path: Path) -> list[str]:
-    """The file itself, or the scene files that lie directly in the folder."""
+    """The path itself if it is a file, or else the scene files directly in that folder."""
     if path.is_file():
         return [str(path)]
     try:
@@ -38,7 +38,7 @@ def scene_files(path: Path) -> list[str]:
 
 
 def scenes_digest(path: Path) -> str:
-    """Of the files' contents alone, or in a large folder of each one's size and two ends."""
+    """A digest of the scenes' contents. In a large folder it covers each file's size and ends."""
     files = [*map(Path, scene_files(path))]
     try:
         whole = sum(file.stat().st_size for file in files) <= _DIGESTED_WHOLE_MB * 2**20
@@ -49,7 +49,7 @@ def scenes_digest(path: Path) -> str:
 
 
 def _ends_digest(path: Path) -> str:
-    """A gzip file ends with a checksum of all that it holds, so this sees any change to one."""
+    """A digest of a file's size and two ends. The end of a gzip file has a checksum of the rest."""
     with path.open("rb") as file:
         start, size = file.read(_END_BYTES), file.seek(0, os.SEEK_END)
         file.seek(max(size - _END_BYTES, 0))

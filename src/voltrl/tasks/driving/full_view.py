@@ -9,13 +9,13 @@ from torch import Tensor
 from voltrl.envs.spaces import PaddedSequence
 from voltrl.tasks.driving import sight
 from voltrl.tasks.driving.geometry import norm, turned_back, wrap
-from voltrl.tasks.driving.world import Worlds
+from voltrl.tasks.driving.motion import Worlds
 from voltrl.utils.compiling import Record, compiled, inner
 
 VEHICLES, MOST_VEHICLES = 10, 16
 POINTS, MOST_POINTS = 218, 1000
 SIGNS, MOST_SIGNS = 13_458, 4
-"""Each block's offset and rows. Before the signs lies that of the traffic lights, all zero."""
+"""Each block's offset and number of rows. The block of traffic lights, before the signs, is 0."""
 ROW, SIGN_ROW = 13, 3
 SIZE = 13_470
 
@@ -32,7 +32,7 @@ _SETS = {
 
 
 def sets_space() -> Dict:
-    """Each of Nocturne's rows begins with a 1, as an item of a padded sequence does."""
+    """The space of `as_sets`. Nocturne's rows begin with a 1, as a padded sequence's items do."""
     sets = {
         name: PaddedSequence(Box(-np.inf, np.inf, (width - 1,)), True, rows)
         for name, (_, rows, width) in _SETS.items()
@@ -41,7 +41,7 @@ def sets_space() -> Dict:
 
 
 def as_sets(observations: Tensor) -> dict[str, Tensor]:
-    """[..., SIZE], as views of its blocks."""
+    """Split observations [..., SIZE] into their blocks, without copying."""
     sets = {
         name: observations[..., first : first + rows * width].unflatten(-1, (rows, width))
         for name, (first, rows, width) in _SETS.items()
@@ -75,6 +75,7 @@ def observe(worlds: Worlds, scenes: np.ndarray, out: np.ndarray) -> None:
 
 @inner
 def _bearing(car: Record, dx: float, dy: float) -> float:
+    """The direction of a vector, relative to the vehicle's heading."""
     return wrap((math.atan2(dy, dx) if dx or dy else 0.0) - car.heading)
 
 
@@ -115,7 +116,7 @@ def _find_points(
     points: np.ndarray,
     found: np.ndarray,
 ) -> int:
-    """Fill `found` with visible road points, the nearest `MOST_POINTS` among them."""
+    """Fill `found` with visible road points, and count them. It has the nearest `MOST_POINTS`."""
     candidates = [
         (norm(stretch.x - eye.x, stretch.y - eye.y), index)
         for index, stretch in enumerate(stretches)
@@ -151,6 +152,7 @@ def _add_points(
     found: np.ndarray,
     count: int,
 ) -> int:
+    """Append to `found` a stretch's visible points within a ring, and return the new count."""
     for number in range(stretch.first, stretch.first + stretch.count):
         dx, dy = points[number].x - eye.x, points[number].y - eye.y
         ahead, left = turned_back(dx, dy, eye.cos, eye.sin)
@@ -171,7 +173,7 @@ def _add_points(
 
 @compiled
 def _nearest_first(found: np.ndarray) -> np.ndarray:
-    """A bucket sort, since a general one would take as long as all the rest of the observation."""
+    """The nearest points in order. A general sort would take as long as the whole observation."""
     starts, scale = np.zeros(_BUCKETS + 2, np.int32), _BUCKETS / sight.RADIUS
     for entry in found:
         starts[int(entry.distance * scale) + 1] += 1

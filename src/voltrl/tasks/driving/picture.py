@@ -1,10 +1,10 @@
-"""A scene from above."""
+"""Drawing a scene from above."""
 
 import numpy as np
 from PIL import Image, ImageDraw
 
 from voltrl.tasks.driving import sight
-from voltrl.tasks.driving.roads import EDGE, LANE
+from voltrl.tasks.driving.geometry import EDGE, LANE
 from voltrl.tasks.driving.scene import WARM_UP, Scene
 from voltrl.utils.compiling import Record
 
@@ -19,9 +19,10 @@ _CONE = (238, 138, 18, 40)
 
 
 class Camera:
-    """Stays still over one episode, turned so that the controlled vehicles' ways fill the frame.
+    """A fixed view of one episode, turned so that the controlled vehicles' routes fill the frame.
 
-    The first of them that is still driving shows its view cone, and those it sees are outlined.
+    The first controlled vehicle that is still driving shows its view cone, and the vehicles that it
+    sees are outlined.
     """
 
     def __init__(self, scene: Scene, controlled: np.ndarray) -> None:
@@ -77,7 +78,7 @@ class Camera:
         return image
 
     def _draw_cone(self, pen: ImageDraw.ImageDraw, vehicles: np.ndarray, own: int) -> set[int]:
-        """Returns the vehicles that are seen in it."""
+        """Draw a vehicle's view cone, and return the indices of the vehicles that it sees."""
         car = vehicles[own]
         angles = car["heading"] + car["head"] + sight.HALF_OPENING * np.linspace(-1, 1, 40)
         outline = np.hstack([0, sight.RADIUS * np.exp(1j * angles)])

@@ -14,8 +14,7 @@ from typing import Any
 import numpy as np
 
 from voltrl.settings import SetupError
-from voltrl.tasks.driving import headings
-from voltrl.tasks.driving.roads import KINDS, index_roads
+from voltrl.tasks.driving.geometry import KINDS, index_roads
 from voltrl.tasks.driving.scene import SAMPLES, Recording, Scene, set_up
 from voltrl.utils.reading import as_text
 
@@ -26,21 +25,21 @@ _ROAD_USERS = ("vehicle", "pedestrian", "cyclist", "other", "unset")
 _OTHER_ROADS = ("driveway", "unknown", "unset")
 _UNIT_KEY, _UNITS = "heading_unit", ("degrees", "radians")
 _POSITIONS = re.compile(rb'"position"\s*:\s*\[[^\]]*\]')
-# Without the -10000 that stands wherever a vehicle is not valid.
+# This skips the -10000 that stands wherever a vehicle is not valid.
 _COORDINATE = re.compile(rb'"[xy]"\s*:\s*"?(?!-10000\b)(-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?)')
 _FIRST_COORDINATES, _START_BYTES = 32, 2**15
 
 
 class BadScene(SetupError):
-    """A file that cannot be driven in. The text names it, and the cause."""
+    """A scene file that cannot be used. The message names the file and the cause."""
 
 
 class NobodyToControl(BadScene):
-    """A sound file that makes no episode, as some of Waymo's are."""
+    """A valid file without a controllable vehicle, as some of Waymo's are."""
 
 
 class _Flaw(Exception):
-    """The cause alone."""
+    """What is wrong with a scene. `_blaming` adds the file's name."""
 
 
 def read_scene(path: Path) -> Scene:
@@ -57,10 +56,10 @@ def read_scene(path: Path) -> Scene:
 
 
 def first_coordinates(path: Path) -> np.ndarray:
-    """Those of the first few positions, sorted, and without parsing the file.
+    """The sorted coordinates of a file's first few positions, found without parsing it.
 
-    They do not depend on its spacing or on the order of its keys. A file that looks damaged is
-    refused.
+    They do not depend on the file's spacing or on the order of its keys. A file that looks damaged
+    is refused.
     """
     with _blaming(path):
         for size in (_START_BYTES, LARGEST_FILE_MB * 2**20):
@@ -78,6 +77,7 @@ def first_coordinates(path: Path) -> np.ndarray:
 
 @contextmanager
 def _blaming(path: Path) -> Iterator[None]:
+    """Turn an error in reading a file into a `BadScene` that names it."""
     try:
         yield
     except (_Flaw, EOFError, zlib.error, OSError) as error:
@@ -94,6 +94,7 @@ def _is_packed(path: Path) -> bool:
 
 
 def _unpacked(path: Path, size: int) -> bytes:
+    """Up to `size` bytes from the start of a file, after any decompression."""
     with gzip.open(path) if _is_packed(path) else path.open("rb") as file:
         return file.read(size)
 
@@ -112,7 +113,7 @@ def _parsed(text: str) -> Any:
 
 
 def _to_recording(tree: Any) -> tuple[Recording | None, str]:
-    """None if no vehicle is there at the start; and what is in doubt about its headings."""
+    """A parsed file's recording, or None if it starts empty; and any doubt about its headings."""
     objects, roads = (_entry(tree, key, list, "it") for key in ("objects", "roads"))
     spawned = {
         index: user
@@ -153,8 +154,8 @@ def _unit(tree: dict[str, Any], tracks: np.ndarray, courses: np.ndarray) -> tupl
     if _UNIT_KEY in tree:
         return tree[_UNIT_KEY] == "radians", "" if tree[_UNIT_KEY] in _UNITS else ask
     from_gpudrive = "scenario_id" in tree or any("mark_as_expert" in x for x in tree["objects"])
-    found = headings.in_radians(tracks, courses, from_gpudrive)
-    if headings.fit_neither_unit(tracks, courses):
+    found = _are_radians(tracks, courses, from_gpudrive)
+    if _fit_neither_unit(tracks, courses):
         return bool(found), (
             "its headings, taken anticlockwise from +x, do not point the way that its vehicles go; "
             f"if they are right, {ask}"
@@ -177,6 +178,7 @@ def _is_vehicle(user: Any, name: str) -> bool:
 
 
 def _vehicle(user: dict[str, Any], name: str) -> tuple[np.ndarray, ...]:
+    """A vehicle's track, the directions of its velocity, its valid flags, its size and its goal."""
     if isinstance(user.get("position"), dict):
         raise _Flaw(
             f"{name} has an old layout, with a list per axis and not an {{x, y}} per sample"
@@ -224,3 +226,49 @@ def _points(points: list[Any], name: str) -> np.ndarray:
 def _require_sane(numbers: np.ndarray, name: str) -> None:
     if not (np.abs(numbers) <= _LARGEST_NUMBER).all():
         raise _Flaw(f"{name} has a number that is null, NaN or beyond {_LARGEST_NUMBER:g}")
+
+
+# Whether headings are in degrees or in radians, which no export says
+
+# In metres a second. The direction of a slower velocity is mostly noise.
+_SPEED_WITH_A_COURSE = 1.0
+_CLEAR_LEAD, _MOST_RADIANS, _NEGLIGIBLE = 0.02, 4 * np.pi, 0.01
+# Real scenes are off by at most 0.15 in their own unit, and chance gives 0.79.
+_WORST_FIT, _FEWEST_FOR_A_MISFIT = 0.5, 50
+
+
+def _are_radians(tracks: np.ndarray, courses: np.ndarray, from_gpudrive: bool) -> bool | None:
+    """Whether the headings are in radians, or None if nothing settles it.
+
+    The motion counts before the file's origin, since GPUDrive has written both units.
+    """
+    verdicts = set()
+    for errors in _heading_errors(tracks, courses):
+        as_radians, as_degrees = errors.mean(1) if errors.size else (0, 0)
+        if abs(as_radians - as_degrees) > max(_CLEAR_LEAD, min(as_radians, as_degrees)):
+            verdicts.add(bool(as_radians < as_degrees))
+    if len(verdicts) == 1:
+        return verdicts.pop()
+    largest = np.abs(tracks[..., 2]).max()
+    if largest > _MOST_RADIANS:
+        return False
+    if from_gpudrive:
+        return True
+    return False if largest < _NEGLIGIBLE else None
+
+
+def _fit_neither_unit(tracks: np.ndarray, courses: np.ndarray) -> bool:
+    """Whether the headings are off in both units, as a compass's clockwise ones would be."""
+    _, errors = _heading_errors(tracks, courses)
+    return errors.shape[1] >= _FEWEST_FOR_A_MISFIT and errors.mean(1).min() > _WORST_FIT
+
+
+def _heading_errors(tracks: np.ndarray, courses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The angles [2, moving samples] between heading and course, read as radians and as degrees.
+
+    The second array returned also allows for vehicles that reverse.
+    """
+    moving = tracks[..., 3] > _SPEED_WITH_A_COURSE
+    readings = tracks[..., 2][moving] * np.array([[1], [np.pi / 180]])
+    errors = np.abs((readings - courses[moving] + np.pi) % (2 * np.pi) - np.pi)
+    return errors, np.minimum(errors, np.pi - errors)

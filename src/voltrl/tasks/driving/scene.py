@@ -4,8 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from voltrl.tasks.driving.geometry import VEHICLE, boxes_touch, place
-from voltrl.tasks.driving.roads import Roads, mirrored_roads, touches_edge
+from voltrl.tasks.driving.geometry import (
+    VEHICLE,
+    Roads,
+    boxes_touch,
+    mirrored_roads,
+    place,
+    touches_edge,
+)
 from voltrl.utils.compiling import compiled
 
 DT = 0.1
@@ -17,7 +23,7 @@ _SHRUNK_FOR_FEASIBILITY = (0.3, 0.1)
 
 
 class Recording(NamedTuple):
-    """The vehicles that are valid at sample 0, which are the only ones that ever appear."""
+    """Logged traffic. It has only the vehicles that are valid at sample 0, as in Nocturne."""
 
     tracks: np.ndarray
     """[vehicles, SAMPLES, 4]: x, y, heading, speed."""
@@ -28,23 +34,27 @@ class Recording(NamedTuple):
     goal_positions: np.ndarray
     """[vehicles, 2]"""
     objects: np.ndarray
-    """[vehicles]: each one's place in the file's list."""
+    """[vehicles]: each vehicle's index in the file's list of objects."""
     roads: Roads
     origin: np.ndarray
     """The file's coordinates of the point (0, 0)."""
 
 
 class Scene(NamedTuple):
-    """The vehicles that survive the warm-up. A parked one's track is its drift, always valid."""
+    """A recording that is ready to be played, with the vehicles that survive the warm-up.
+
+    A parked vehicle's track is its drift from where it starts, and is valid throughout.
+    """
 
     recording: Recording
     goals: np.ndarray
     """[vehicles, 4], as in a track."""
     controllable: np.ndarray
-    """Those vehicles' numbers."""
+    """The indices of the vehicles that may be controlled."""
 
 
 def set_up(recording: Recording) -> Scene:
+    """Apply Nocturne's rules for which vehicles exist, and which of them may be controlled."""
     tracks, valid, sizes, goal_positions, objects, roads, origin = recording
     last_valid = SAMPLES - 1 - valid[:, ::-1].argmax(1)
     goals = np.hstack([goal_positions, tracks[np.arange(len(tracks)), last_valid, 2:]])
@@ -65,7 +75,7 @@ def set_up(recording: Recording) -> Scene:
 
 
 def mirrored(scene: Scene) -> Scene:
-    """With left and right swapped."""
+    """The scene with left and right swapped."""
     recording, flip = scene.recording, np.array([1, -1, -1, 1])
     recording = recording._replace(
         tracks=recording.tracks * flip,
@@ -82,7 +92,7 @@ def meets_edge(tracks: np.ndarray, when: np.ndarray, sizes: np.ndarray, roads: R
 
 @compiled
 def meetings(tracks: np.ndarray, when: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """[vehicles, vehicles]: whether two touch at a sample that `when` flags for both."""
+    """Whether each pair [vehicles, vehicles] touches at a sample that `when` flags for both."""
     met = np.zeros((len(tracks), len(tracks)), np.bool_)
     for sample in range(SAMPLES):
         there = np.flatnonzero(when[:, sample])

@@ -65,7 +65,7 @@ class DrivingSettings(EnvSettings):
     evaluating: bool = False
     """Go through `scenes` in order. Evaluation sets this for itself."""
     trained_on: str | None = None
-    """Training's `scenes`, of which evaluation plays only what was held out. It sets this too."""
+    """Training's `scenes`, whose held-out part is to be played. Evaluation sets this for itself."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

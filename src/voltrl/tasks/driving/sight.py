@@ -1,7 +1,7 @@
-"""What lies in a vehicle's view cone, and what hides what.
+"""What lies in a vehicle's view cone, what hides what, and what a driver remembers.
 
-The cone is narrower than a half turn, so within it a direction is named by its slope, left over
-ahead of where the head points. That spares an arctangent for every corner.
+The cone is narrower than a half turn, so a direction within it is given by its slope: left divided
+by ahead, relative to where the head points. That saves an arctangent for every corner.
 """
 
 import math
@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from voltrl.tasks.driving.geometry import norm, ray_to_box, reach, turned_back
+from voltrl.tasks.driving.scene import DT
 from voltrl.utils.compiling import Record, inner
 
 RADIUS = 80.0
@@ -20,11 +21,14 @@ _HAIR = 1e-7
 _SIGN_RADIUS = 2.0
 
 SHADOW = np.dtype([("vehicle", "i8"), *((n, "f8") for n in ("distance", "near", "low", "high"))])
-"""A vehicle in the cone: the distance of its centre, one that no part of it is nearer than, and
-the slopes between which it lies."""
+"""A vehicle in the cone.
+
+It has the `distance` of the vehicle's centre, a bound that no part is nearer than, and the `low`
+and `high` slopes between which the vehicle lies.
+"""
 
 SECTORS = 256
-"""The cone is cut into this many, of equal width in slope."""
+"""The number of sectors, of equal width in slope, into which the cone is cut."""
 _SECTOR_SLOPES = (np.arange(SECTORS + 1) + 0.5) * 2 * _BORDER / SECTORS - _BORDER
 _SECTOR_ANGLES = np.arctan(_SECTOR_SLOPES)
 
@@ -45,7 +49,7 @@ def eye_of(car: Record) -> Eye:
 
 @inner
 def may_be_in_cone(eye: Eye, x: float, y: float, radius: float) -> bool:
-    """False only if all of that circle is outside."""
+    """A quick test of a circle, which is false only if all of the circle is outside the cone."""
     ahead, left = turned_back(x - eye.x, y - eye.y, eye.cos, eye.sin)
     beside = abs(left) * _BORDER_COS - ahead * _BORDER_SIN
     return beside <= radius and ahead * ahead + left * left <= (RADIUS + radius) ** 2
@@ -76,7 +80,10 @@ def cast_shadows(eye: Eye, vehicles: np.ndarray, own: int, shadows: np.ndarray) 
 
 @inner
 def sees_vehicle(eye: Eye, vehicles: np.ndarray, shadows: np.ndarray, row: int) -> bool:
-    """Sweep a ray across it from the right, leaping over whatever stands in front."""
+    """Whether any part of the vehicle in this row of `shadows` is visible.
+
+    A ray sweeps across it from the right, and leaps over each vehicle that stands in front.
+    """
     target = shadows[row]
     box = vehicles[target.vehicle]
     slope = min(target.low + _HAIR, (target.low + target.high) / 2)
@@ -108,7 +115,7 @@ def sector_of(slope: float) -> int:
 
 @inner
 def angle_of(slope: float) -> float:
-    """The arctangent, to 1e-6, from that of the sector's middle. The library's is far slower."""
+    """A slope's arctangent to within 1e-6, from a table, since `math.atan` is far slower."""
     sector = sector_of(slope)
     middle = _SECTOR_SLOPES[sector]
     return _SECTOR_ANGLES[sector] + (slope - middle) / (1 + slope * middle)
@@ -116,9 +123,9 @@ def angle_of(slope: float) -> float:
 
 @inner
 def map_depths(shadows: np.ndarray, depths: np.ndarray) -> None:
-    """Fill [SECTORS + 1, 2] with the distances up to which all is seen, and past which nothing is.
+    """Fill `depths` [SECTORS + 1, 2] with how far all is visible, and from where all is hidden.
 
-    That settles most points without a look at any vehicle.
+    That settles most road points without a test against any vehicle.
     """
     depths.fill(math.inf)
     for shadow in shadows:
@@ -144,7 +151,7 @@ def is_hidden(
 
 @inner
 def sees_stop_sign(eye: Eye, x: float, y: float) -> bool:
-    """A sign is a hexagon with a corner towards +y, and nothing hides it."""
+    """Whether a sign is in the cone. It is a hexagon with a corner to +y, and is never hidden."""
     if not may_be_in_cone(eye, x, y, _SIGN_RADIUS):
         return False
     low, high, previous = math.inf, -math.inf, (0.0, 0.0)
@@ -161,7 +168,7 @@ def sees_stop_sign(eye: Eye, x: float, y: float) -> bool:
 
 @inner
 def _slopes_of_box(eye: Eye, box: Record) -> tuple[float, float]:
-    """The range that its part inside the cone takes up. If it has none, low is above high."""
+    """The range of slopes of a box's part in the cone. If it has none, low is above high."""
     x, y = turned_back(box.x - eye.x, box.y - eye.y, eye.cos, eye.sin)
     cos, sin = turned_back(box.cos / 2, box.sin / 2, eye.cos, eye.sin)
     front_x, front_y = cos * box.length, sin * box.length
@@ -188,7 +195,7 @@ def _slopes_of_box(eye: Eye, box: Record) -> tuple[float, float]:
 def _widened(
     low: float, high: float, start: tuple[float, float], end: tuple[float, float]
 ) -> tuple[float, float]:
-    """A range of slopes that also covers the part of a segment that is ahead and in range."""
+    """The range of slopes, widened to cover the part of a segment that is ahead and in range."""
     (x, y), dx, dy = start, end[0] - start[0], end[1] - start[1]
     squared, along = dx * dx + dy * dy, x * dx + y * dy
     discriminant = along * along - squared * (x * x + y * y - RADIUS**2)
@@ -204,3 +211,39 @@ def _widened(
         return low, high
     first, last = (y + enters * dy) / (x + enters * dx), (y + leaves * dy) / (x + leaves * dx)
     return min(low, first, last), max(high, first, last)
+
+
+# A driver's memory of the vehicles that it has seen
+
+SIGHTING = np.dtype([*((n, "f8") for n in ("x", "y", "cos", "sin", "speed")), ("sample", "i8")])
+"""Where and when one vehicle last saw another. Sample 0 means never."""
+
+SWEEP = (0.0, 1.6, -1.6)
+"""Three of Nocturne's head angles, which together cover all but a wedge behind the vehicle."""
+_STEPS_REMEMBERED = 2 * len(SWEEP)
+
+
+@inner
+def look(
+    vehicles: np.ndarray, own: int, now: int, shadows: np.ndarray, sightings: np.ndarray
+) -> None:
+    """Update the `sightings` [vehicles] of vehicle `own`. `shadows` is scratch space."""
+    eye = eye_of(vehicles[own])
+    shadows = shadows[: cast_shadows(eye, vehicles, own, shadows)]
+    for row, shadow in enumerate(shadows):
+        if sees_vehicle(eye, vehicles, shadows, row):
+            other, seen = vehicles[shadow.vehicle], sightings[shadow.vehicle]
+            seen.x, seen.y, seen.cos, seen.sin = other.x, other.y, other.cos, other.sin
+            seen.speed, seen.sample = other.speed, now
+
+
+@inner
+def is_remembered(seen: Record, now: int) -> bool:
+    return seen.sample > 0 and now - seen.sample < _STEPS_REMEMBERED
+
+
+@inner
+def reckoned_position(seen: Record, now: int) -> tuple[float, float]:
+    """Where a vehicle would be now, had it kept the speed and heading it was last seen with."""
+    travelled = seen.speed * DT * (now - seen.sample)
+    return seen.x + travelled * seen.cos, seen.y + travelled * seen.sin

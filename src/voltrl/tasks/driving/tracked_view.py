@@ -1,17 +1,17 @@
 """The compact observation of a driver who remembers, and so knows of vehicles outside the cone.
 
-It lists those that threaten most, and its rangefinders measure from the vehicle's outline.
+It lists the vehicles that threaten most, and its rangefinders measure from the vehicle's outline.
 """
 
 import math
 
 import numpy as np
 
-from voltrl.tasks.driving import compact_view, sight, tracking
+from voltrl.tasks.driving import compact_view, sight
 from voltrl.tasks.driving.compact_view import RAY_COS, RAY_RANGE, RAY_SIN, RAYS, squashed
 from voltrl.tasks.driving.geometry import VEHICLE, norm, seen_from, turned_back, wrap
+from voltrl.tasks.driving.motion import Worlds
 from voltrl.tasks.driving.scene import DT, SAMPLES
-from voltrl.tasks.driving.world import Worlds
 from voltrl.utils.compiling import Record, compiled, inner
 
 MOST_VEHICLES, ROW = 4, 11
@@ -45,7 +45,7 @@ def observe(worlds: Worlds, scenes: np.ndarray, out: np.ndarray) -> None:
                 continue
             row.fill(0)
             car, sightings = vehicles[slot], worlds.sightings[scene, :, slot]
-            tracking.look(vehicles, slot, now, shadows, sightings)
+            sight.look(vehicles, slot, now, shadows, sightings)
             others = believed[: _recall(vehicles, sightings, now, believed)]
             seconds_left = DT * (SAMPLES - 1 - now)
             compact_view.write_own(car, seconds_left, row)
@@ -61,12 +61,12 @@ def observe(worlds: Worlds, scenes: np.ndarray, out: np.ndarray) -> None:
 
 @inner
 def _recall(vehicles: np.ndarray, sightings: np.ndarray, now: int, out: np.ndarray) -> int:
-    """Fill `out` with where the others are believed to be, and count them."""
+    """Fill `out` with the remembered vehicles, where they are believed to be, and count them."""
     count = 0
     for index in range(len(vehicles)):
         seen, box = sightings[index], out[count]
-        if tracking.is_remembered(seen, now):
-            box.x, box.y = tracking.position(seen, now)
+        if sight.is_remembered(seen, now):
+            box.x, box.y = sight.reckoned_position(seen, now)
             box.cos, box.sin, box.speed = seen.cos, seen.sin, seen.speed
             box.length, box.width = vehicles[index].length, vehicles[index].width
             count += 1
@@ -75,7 +75,7 @@ def _recall(vehicles: np.ndarray, sightings: np.ndarray, now: int, out: np.ndarr
 
 @inner
 def _closeness(car: Record, ray: int, inverse_distance: float) -> float:
-    """1 at the vehicle's outline, about a half 2 m from it, and 0 beyond the range."""
+    """A ray's reading: 1 at the vehicle's outline, about a half at 2 m, and 0 beyond the range."""
     if inverse_distance <= 1 / RAY_RANGE:
         return 0.0
     outline = 0.5 / max(abs(RAY_COS[ray]) / car.length, abs(RAY_SIN[ray]) / car.width)
@@ -85,7 +85,7 @@ def _closeness(car: Record, ray: int, inverse_distance: float) -> float:
 
 @inner
 def _write_route(car: Record, seconds_left: float, out: np.ndarray) -> None:
-    """How the cubic spline to the goal begins, and when the vehicle would get there."""
+    """Write how a cubic spline to the goal would begin, and when the vehicle would arrive."""
     ahead, left = seen_from(car, car.goal_x, car.goal_y)
     distance, turn = norm(ahead, left), wrap(car.goal_heading - car.heading)
     seconds = seconds_left + 3 * DT
@@ -102,6 +102,7 @@ def _write_route(car: Record, seconds_left: float, out: np.ndarray) -> None:
 
 @inner
 def _write_threats(car: Record, others: np.ndarray, threats: np.ndarray, out: np.ndarray) -> None:
+    """Write the vehicles that will come closest, worst first. `threats` is scratch space."""
     for index, other in enumerate(others):
         threats[index] = _closest_approach(car, other)[0]
     for at in range(0, min(len(others), MOST_VEHICLES) * ROW, ROW):
@@ -123,7 +124,7 @@ def _write_threats(car: Record, others: np.ndarray, threats: np.ndarray, out: np
 
 @inner
 def _closest_approach(car: Record, other: Record) -> tuple[float, float, float, float]:
-    """If both keep their course: the weighted gap, when it comes, and where the other is then."""
+    """The least weighted gap if both keep their course, its time, and where the other is then."""
     ahead, left = seen_from(car, other.x, other.y)
     cos, sin = turned_back(other.cos, other.sin, car.cos, car.sin)
     along = (car.length + abs(cos) * other.length + abs(sin) * other.width) / 2

@@ -1,4 +1,4 @@
-"""The maze, as an environment of the contract."""
+"""The maze as a `BatchedEnv`."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.envs.env_spec import AGENTS, AgentGroup, EnvSpec
 from voltrl.tasks.maze.settings import MazeSettings
 
-# In cells from the centre.
+# Distances in cells from the centre.
 _EDGE, _WALL, _WALL_ENDS = 72, 30, 58
 _LIP_LENGTH = 12
 _REWARD_PER_CELL = 7.0
@@ -20,7 +20,7 @@ _PIXELS_PER_CELL = 3
 
 
 def _blocked() -> Tensor:
-    """[x, y], from one cell outside the map. Each side has a wall whose ends curl inwards."""
+    """Flags the blocked cells [x, y]: a border, and on each side a wall whose ends curl in."""
     y = torch.arange(-_EDGE - 1, _EDGE + 2).abs()
     x = y[:, None]
     wall = (x == _WALL) & (y <= _WALL_ENDS)
@@ -29,7 +29,7 @@ def _blocked() -> Tensor:
 
 
 class MazeEnv(BatchedEnv):
-    """Action 3·(dx + 1) + (dy + 1) moves a cell, unless that is blocked. Moving right pays."""
+    """A walker that is paid for moving right. Action 3·(dx + 1) + (dy + 1) moves it by a cell."""
 
     def __init__(self, settings: MazeSettings, seeds: Sequence[int]) -> None:
         walker = AgentGroup(Box(-1, 1, (2,)), Discrete(len(_MOVES)))
@@ -53,6 +53,10 @@ class MazeEnv(BatchedEnv):
 
     def reset_envs(self, which: Tensor) -> None:
         self._places = self._places.masked_fill(which[:, None, None], 0)
+
+    def reseed(self, seeds: Sequence[int]) -> None:
+        """Restart. The maze draws no random numbers, so every seed is obeyed."""
+        super().reseed(seeds)
 
     def save_simulation(self) -> Tree:
         return {"places": self._places}

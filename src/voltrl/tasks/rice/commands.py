@@ -20,16 +20,25 @@ from voltrl.policies import stored
 from voltrl.policies.actor import Actor
 from voltrl.runs.files import write_output
 from voltrl.settings import SetupError
-from voltrl.tasks.rice import archive, files, loading
+from voltrl.tasks.rice import files, loading
+from voltrl.tasks.rice.economy import hypervolume
 from voltrl.tasks.rice.env import RiceEnv
-from voltrl.tasks.rice.scores import hypervolume
-from voltrl.tasks.rice.series import Series, series_files, series_of
+from voltrl.tasks.rice.report import (
+    Series,
+    Shown,
+    plot_by_year,
+    plot_plane,
+    series_files,
+    series_of,
+)
 from voltrl.tasks.rice.settings import RiceSettings
 from voltrl.tasks.rice.world import World
 from voltrl.utils.objects import settings_to_plain
 
 
 class _Played(NamedTuple):
+    """One episode of a run, and the run's scores."""
+
     settings: RiceSettings
     world: World
     series: Series
@@ -71,14 +80,12 @@ def _report(arguments: list[str]) -> None:
         folder / "scores.json", _json({"hypervolume": hypervolume(points), "runs": listed})
     )
 
-    from voltrl.tasks.rice import plots
-
     shown = [
-        plots.Shown(f"{name} ({run.scores['label']})", run.series, run.years, point)
+        Shown(f"{name} ({run.scores['label']})", run.series, run.years, point)
         for name, run, point in zip(names, runs, points, strict=True)
     ]
-    write_output(folder / "by-year.png", plots.by_year(shown))
-    write_output(folder / "plane.png", plots.on_the_plane(shown))
+    write_output(folder / "by-year.png", plot_by_year(shown))
+    write_output(folder / "plane.png", plot_plane(shown))
     for label, _, _, (climate, economic) in shown:
         print(f"{label}: climate index {climate:.3f}, economic {economic:.3f}")
     print(f"Hypervolume {hypervolume(points):.3f}. Wrote {folder}")
@@ -113,12 +120,12 @@ def _submit(arguments: list[str]) -> None:
     }
     world = files.world_files(played.world)
     contents: dict[str, str | bytes] = {
-        archive.DESCRIPTION_FILE: _json(
+        files.DESCRIPTION_FILE: _json(
             {"format": current_format("submission"), **settings, "scores": played.scores}
         ),
         stored.CHECKPOINT_IN_ARCHIVE: weights.getvalue(),
-        archive.PROTOCOL_FILE: protocol.source,
-        **{archive.WORLD_FOLDER + name: text for name, text in world.items()},
+        files.PROTOCOL_FILE: protocol.source,
+        **{files.WORLD_FOLDER + name: text for name, text in world.items()},
         **series_files(played.series, played.years),
     }
     packed = BytesIO()
@@ -133,6 +140,7 @@ def _submit(arguments: list[str]) -> None:
 
 @torch.no_grad()
 def _play(name: str, run: StoredRun) -> _Played:
+    """Evaluate a run, and record the series of one more episode."""
     if not isinstance(run.env, RiceSettings):
         raise SetupError(f"{name} was not trained on env=rice. Name a run that was.")
     if run.env.max_episode_steps is not None:

@@ -1,11 +1,14 @@
-"""Climate, production and trade in a batch of worlds."""
+"""Climate, production and trade in a batch of worlds, and the indices that score an episode."""
 
 import math
+from collections.abc import Iterable
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from voltrl.settings import SetupError
 from voltrl.tasks.rice.world import World
 
 State = dict[str, Tensor]
@@ -24,7 +27,7 @@ _PER_PAIR = ("tariffs", "desired_imports", "scaled_imports", "tariffed_imports")
 
 
 class Economy:
-    """The rules of one world. Its states are never changed in place."""
+    """The rules of one world, for a batch of its episodes. No state is changed in place."""
 
     def __init__(self, world: World, device: torch.device | str = "cpu") -> None:
         exact = {name: torch.tensor(value) for name, value in world.values.items()}
@@ -36,6 +39,7 @@ class Economy:
         self._foreign = 1 - torch.eye(world.regions, device=device)
 
     def start(self, worlds: int) -> State:
+        """The first state of this many copies of the world."""
         given, nothing = self._given, torch.zeros_like(self._foreign)
         carbon = (given.air_carbon, given.upper_ocean_carbon, given.deep_ocean_carbon)
         state = {
@@ -98,7 +102,7 @@ class Economy:
     def _consume(self, period: int, before: State, now: State) -> State:
         given, people = self._given, before["labor"] / 1000
         home = (now["gross_output"] - now["investment"] - now["scaled_imports"].sum(1)).clamp(min=0)
-        # The root of an exact 0 takes a slow path.
+        # The tiny term avoids the slow path that the square root takes for an exact 0.
         abroad = (now["tariffed_imports"] + 1e-30).sqrt_().sum(2) / (len(self._foreign) - 1)
         consumption = torch.lerp(abroad, home.sqrt(), _HOME_GOODS_WEIGHT).square()
         power = 1 - given.utility_curvature
@@ -126,7 +130,7 @@ class Economy:
 
 
 def _trends(given: SimpleNamespace) -> list[State]:
-    """What no action changes: as it is at the start, and after each period."""
+    """The series that no action affects, at the start and after each period."""
     labor, productivity, intensity = given.labor, given.productivity, given.intensity
     trends = [{"labor": labor, "production_factor": productivity, "intensity": intensity}]
     for past in range(int(given.periods)):
@@ -163,5 +167,63 @@ def _in_each(worlds: int, state: State) -> State:
 
 
 def _mixed(matrix: Tensor, amounts: Tensor) -> Tensor:
-    # Not a matrix product, which mixed precision would round.
+    """`matrix @ amounts` for each world, written so that mixed precision does not round it."""
     return (matrix * amounts[:, None, :]).sum(2)
+
+
+# The climate and economic indices, and the area that points on their plane dominate
+
+
+class Anchors(NamedTuple):
+    """The temperature rises and gross outputs at which the indices are 0 and 1."""
+
+    hottest: float
+    coolest: float
+    poorest: float
+    richest: float
+
+    def climate_index(self, temperature_rise: torch.Tensor) -> torch.Tensor:
+        return (temperature_rise - self.hottest) / (self.coolest - self.hottest)
+
+    def economic_index(self, gross_output: torch.Tensor) -> torch.Tensor:
+        return (gross_output - self.poorest) / (self.richest - self.poorest)
+
+
+def anchors_of(world: World) -> Anchors:
+    """A world's anchors, from two episodes without trade.
+
+    In one, all output is saved and nothing is mitigated. The other is the reverse.
+    """
+    economy, output = Economy(world), torch.zeros(2)
+    state = start = economy.start(2)
+    savings = torch.tensor([[1.0], [0.0]]).expand(2, world.regions)
+    for period in range(1, world.periods + 1):
+        state = economy.play(period, state, {"savings": savings, "mitigation_rate": 1 - savings})
+        output += state["gross_output"].sum(1)
+        if faulty := [name for name, value in state.items() if not value.isfinite().all()]:
+            raise SetupError(
+                f"In this world, {faulty[0]} is NaN or infinite by period {period}. "
+                "Check the numbers in the files of env.regions; xalpha, for one, cannot be 1."
+            )
+    hottest, coolest = (state["temperature"] - start["temperature"])[:, 0].tolist()
+    richest, poorest = output.tolist()
+    if hottest == coolest or richest == poorest:
+        raise SetupError("In this world no choice changes the outcome. Give it more periods in xN.")
+    return Anchors(hottest, coolest, poorest, richest)
+
+
+def front(points: Iterable[tuple[float, float]]) -> list[tuple[float, float]]:
+    """The (climate, economic) points above 0 that no other beats on both, best climate first."""
+    kept: list[tuple[float, float]] = []
+    for climate, economic in sorted(points, reverse=True):
+        if climate > 0 and economic > (kept[-1][1] if kept else 0):
+            kept.append((climate, economic))
+    return kept
+
+
+def hypervolume(points: Iterable[tuple[float, float]]) -> float:
+    """The area that (climate, economic) points dominate, measured from the origin."""
+    area = covered = 0.0
+    for climate, economic in front(points):
+        area, covered = area + climate * (economic - covered), economic
+    return area

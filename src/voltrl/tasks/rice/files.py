@@ -1,9 +1,11 @@
-"""Worlds as the competition's region files."""
+"""Reading and writing the competition's region files, and reading submission archives."""
 
 import math
 import reprlib
+import zipfile
+import zlib
 from collections.abc import Collection, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,11 +14,9 @@ import numpy as np
 import yaml
 
 from voltrl.settings import SetupError
-from voltrl.tasks.rice import archive
-from voltrl.tasks.rice.settings import MOST_REGIONS
-from voltrl.tasks.rice.world import GLOBAL, REGIONAL, Parameter, World
+from voltrl.tasks.rice.world import GLOBAL, MOST_REGIONS, REGIONAL, Parameter, World
 from voltrl.utils.errors import suggest
-from voltrl.utils.reading import as_text, parse_yaml
+from voltrl.utils.reading import as_text, parse_yaml, read_json, read_text, upgraded
 
 LARGEST_FILE_KB = 64
 MOST_PERIODS = 1000
@@ -27,6 +27,8 @@ _SAME_IN_ALL_REGIONS = ("air_temperature", "ocean_temperature")
 
 
 class _Entry(NamedTuple):
+    """One key of a YAML map as it was written, with its line and its value."""
+
     key: str
     line: int
     value: Any
@@ -61,12 +63,12 @@ for _kind in ("int", "float", "bool", "timestamp"):
 
 
 def read_world(path: Path, defaults: Path | None = None) -> World:
-    """From a folder, or from a submission archive. `defaults` stands in for its default.yml."""
+    """The world in a folder or a submission. `defaults` replaces the folder's default.yml."""
     if defaults is not None and not defaults.is_file():
         raise SetupError(f"env.region_defaults={defaults} is not a file. Name a default.yml.")
     if path.suffix.lower() == ".zip":
-        with archive.opened(path) as root:
-            return _read_folder(root / archive.WORLD_FOLDER, defaults)
+        with _open_submission(path) as root:
+            return _read_folder(root / WORLD_FOLDER, defaults)
     try:
         world = _read_folder(path, defaults)
     except OSError as error:
@@ -123,7 +125,7 @@ def _read_folder(folder: Traversable, named: Path | None) -> World:
 def _is_yaml(file: Traversable) -> bool:
     if (name := file.name.lower()).startswith("."):
         return False
-    # Notepad adds this, and Explorer hides it.
+    # Notepad adds .txt to a name, and Explorer hides it.
     if name.endswith((".yml.txt", ".yaml.txt")):
         raise SetupError(f"{file} would be left out. Drop .txt from its name, or move it away.")
     return name.endswith((".yml", ".yaml"))
@@ -134,7 +136,7 @@ def _is_same(file: Traversable, other: Path | None) -> bool:
 
 
 def _load(file: Traversable, keys: Collection[str]) -> dict[str, _Entry]:
-    """A file that has only these keys at its top."""
+    """A YAML file's entries. It is refused if it has other keys than these at its top."""
     with file.open("rb") as stream:
         data = stream.read(LARGEST_FILE_KB * 1024 + 1)
     if len(data) > LARGEST_FILE_KB * 1024:
@@ -178,7 +180,7 @@ def _numbers(
 
 
 def _as_floats(written: Any, shape: tuple[int, ...]) -> Any:
-    """NaN stands in for whatever does not fit."""
+    """Text as numbers in this shape, with NaN for whatever does not fit."""
     if shape and isinstance(written, list) and len(written) == shape[0]:
         return [_as_floats(entry, shape[1:]) for entry in written]
     if not shape and isinstance(written, str):
@@ -192,3 +194,39 @@ def _require_all(
 ) -> None:
     if missing := [each.key for name, each in parameters.items() if name not in found]:
         raise SetupError(f"{file} lacks {missing[0]}. Add it to {where}.")
+
+
+# Submissions, which may come from strangers
+
+DESCRIPTION_FILE, PROTOCOL_FILE, WORLD_FOLDER = "submission.json", "protocol.py", "world/"
+_TEXTS = (DESCRIPTION_FILE, PROTOCOL_FILE, WORLD_FOLDER)
+_LARGEST_TEXT_MB = 1
+
+
+@contextmanager
+def _open_submission(path: Path) -> Iterator[zipfile.Path]:
+    """The root of a submission, once its format and the sizes of its texts have been checked."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            for member in archive.infolist():
+                is_text = member.filename.startswith(_TEXTS)
+                if is_text and member.file_size > _LARGEST_TEXT_MB * 2**20:
+                    raise zipfile.BadZipFile(f"{member.filename} is past {_LARGEST_TEXT_MB} MB")
+            root = zipfile.Path(archive)
+            if not (root / DESCRIPTION_FILE).is_file():
+                raise zipfile.BadZipFile(f"it has no {DESCRIPTION_FILE}")
+            upgraded("submission", read_json(root / DESCRIPTION_FILE), path)
+            yield root
+    # EOFError is for a member that is cut short, and RuntimeError for one that is encrypted.
+    except (OSError, KeyError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        raise SetupError(
+            f"Cannot read the submission {path}: {error}. Make it again with `voltrl rice submit`."
+        ) from error
+
+
+def read_source(path: Path) -> str:
+    """The source code in a .py file, or that of the protocol in a submission."""
+    if path.suffix.lower() == ".py":
+        return read_text(path)
+    with _open_submission(path) as root:
+        return read_text(root / PROTOCOL_FILE)

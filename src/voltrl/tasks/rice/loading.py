@@ -1,4 +1,4 @@
-"""Protocols, from their names."""
+"""Finding a negotiation protocol by its name, in a module, a file or a submission."""
 
 import inspect
 import sys
@@ -7,12 +7,11 @@ from types import ModuleType
 from typing import NamedTuple
 
 from voltrl.settings import SetupError
-from voltrl.tasks.rice import archive
 from voltrl.tasks.rice.bilateral import Bilateral
 from voltrl.tasks.rice.club import Club
+from voltrl.tasks.rice.files import read_source
 from voltrl.tasks.rice.protocol import Protocol
 from voltrl.utils.imports import import_class
-from voltrl.utils.reading import read_text
 
 _SHIPPED = {"none": Protocol, "bilateral": Bilateral, "club": Club}
 
@@ -20,11 +19,11 @@ _SHIPPED = {"none": Protocol, "bilateral": Bilateral, "club": Club}
 class LoadedProtocol(NamedTuple):
     cls: type[Protocol]
     source: str
-    """Of the whole module that defines it."""
+    """The source of the whole module that defines the class, for a submission."""
 
 
 def load_protocol(name: str) -> LoadedProtocol:
-    """One that ships, `module:Class`, `file.py:Class` or `submission.zip:Class`. This runs code."""
+    """Load a built-in protocol, or run `module:Class`, `file.py:Class` or `archive.zip:Class`."""
     place, _, class_name = name.rpartition(":")
     if Path(place).suffix.lower() not in (".py", ".zip"):
         cls = _SHIPPED.get(name) or import_class(name, Protocol)
@@ -34,6 +33,7 @@ def load_protocol(name: str) -> LoadedProtocol:
 
 
 def run_source(source: str, place: str, class_name: str) -> type[Protocol]:
+    """Run a protocol's source as a module of its own, and return the class."""
     module = sys.modules["voltrl_protocol"] = ModuleType("voltrl_protocol")
     try:
         exec(compile(source, place, "exec"), vars(module))
@@ -45,11 +45,3 @@ def run_source(source: str, place: str, class_name: str) -> type[Protocol]:
     if not (isinstance(found, type) and issubclass(found, Protocol)):
         raise SetupError(f"{place} has no Protocol called {class_name}. Name one that it has.")
     return found
-
-
-def read_source(path: Path) -> str:
-    """Of a .py file, or of the protocol in a submission."""
-    if path.suffix.lower() == ".py":
-        return read_text(path)
-    with archive.opened(path) as root:
-        return read_text(root / archive.PROTOCOL_FILE)

@@ -1,4 +1,4 @@
-"""What a negotiation protocol is."""
+"""The base class of negotiation protocols."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from voltrl.tasks.rice.economy import State
 
 
 class Choice(NamedTuple):
-    """An array of this shape that each region fills, each entry with one of so many options."""
+    """What each region chooses in a stage: an array of this shape, each entry one of `options`."""
 
     shape: tuple[int, ...]
     options: int
@@ -25,7 +25,7 @@ class Protocol:
     def __init__(self, regions: int, levels: int) -> None:
         self.regions = regions
         self.levels = levels
-        """Of each economic choice. Level k stands for the fraction k / levels."""
+        """The number of options of each economic choice. Level k is the fraction k / levels."""
 
     def stages(self) -> dict[str, Choice]:
         """The steps before each period, in order, and what the regions choose in each."""
@@ -52,7 +52,8 @@ class Protocol:
         return {}
 
     def fraction(self, level: Tensor) -> Tensor:
-        # Converting a slice as it lies is slower.
+        """The fraction that each level stands for."""
+        # Converting a strided slice directly is slower.
         return level.contiguous().float().div_(self.levels)
 
     def at_least(self, fraction: Tensor) -> Tensor:

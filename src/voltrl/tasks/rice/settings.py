@@ -7,10 +7,11 @@ from typing import Annotated
 
 from voltrl.settings.envs import EnvSettings
 from voltrl.settings.ranges import NonNegativeInt, Range
+from voltrl.tasks.rice.files import read_source, read_world
+from voltrl.tasks.rice.world import MOST_REGIONS, World, synthetic_world
 from voltrl.utils.errors import SetupError, suggest
 from voltrl.utils.references import absolute
 
-MOST_REGIONS = 1000
 _PROTOCOLS = ("none", "bilateral", "club")
 
 
@@ -25,9 +26,9 @@ class RiceSettings(EnvSettings):
     regions: str | None = None
     """A folder of the competition's region files; null makes a synthetic world."""
     num_regions: Annotated[int, Range(at_least=2, at_most=MOST_REGIONS)] = 27
-    """Of the synthetic world."""
+    """The number of regions in the synthetic world."""
     world_seed: NonNegativeInt = 0
-    """Draws the synthetic world, which `seed` leaves as it is."""
+    """The seed of the synthetic world, which the run's `seed` does not affect."""
     levels: Annotated[int, Range(at_least=2, at_most=1000)] = 10
     """Options of each economic choice. Level k is the fraction k / levels."""
     negotiation: bool = False
@@ -65,15 +66,16 @@ class RiceSettings(EnvSettings):
     def chosen_protocol(self) -> str:
         return self.protocol or ("bilateral" if self.negotiation else "none")
 
-    def fingerprints(self) -> dict[str, str]:
-        """The world's is of its numbers, so it covers `region_defaults` and no comment counts."""
-        from voltrl.tasks.rice.files import read_world
-        from voltrl.tasks.rice.loading import read_source
+    def make_world(self) -> World:
+        """The world of the region files, or else the synthetic one."""
+        if self.regions is None:
+            return synthetic_world(self.num_regions, self.world_seed)
+        defaults = Path(self.region_defaults) if self.region_defaults else None
+        return read_world(Path(self.regions), defaults)
 
-        contents = {}
-        if self.regions:
-            defaults = Path(self.region_defaults) if self.region_defaults else None
-            contents["env.regions"] = read_world(Path(self.regions), defaults).tobytes()
+    def fingerprints(self) -> dict[str, str]:
+        """Digests of the protocol's source and of the world's numbers, so comments do not count."""
+        contents = {"env.regions": self.make_world().tobytes()} if self.regions else {}
         if (place := self.chosen_protocol.rpartition(":")[0]).lower().endswith((".py", ".zip")):
             contents["env.protocol"] = read_source(Path(place)).encode()
         return {key: hashlib.sha256(each).hexdigest()[:16] for key, each in contents.items()}

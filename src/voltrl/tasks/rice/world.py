@@ -7,8 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+MOST_REGIONS = 1000
+
 
 class Parameter(NamedTuple):
+    """One constant of a world."""
+
     key: str
     """Its name in the competition's files."""
     usual: ArrayLike | None = None
@@ -65,7 +69,7 @@ REGIONAL = {
 
 @dataclass(frozen=True)
 class World:
-    """Float64 values by the names in `GLOBAL` and `REGIONAL`. A regional one is [regions]."""
+    """A world's constants, as float64 by the names in `GLOBAL` and, for each region, `REGIONAL`."""
 
     values: dict[str, np.ndarray]
     synthetic: bool
@@ -89,7 +93,7 @@ class World:
 
 
 def synthetic_world(regions: int, seed: int) -> World:
-    """Regions that are spread as the 27 calibrated ones are, and have the same totals."""
+    """A random world whose regions have the spread and the totals of the 27 calibrated ones."""
     random = np.random.default_rng(seed)
 
     def lognormal(mean: ArrayLike, deviation: float) -> np.ndarray:

@@ -4,47 +4,17 @@ import pytest
 import torch
 from ale_py.vector_env import AtariVectorEnv
 from harness import fresh_policy, parallel, play, tiny
-from tiny_envs import ACTION_SPACES
-from tiny_games import RelaySettings
-from torchrl.envs.utils import check_env_specs
 
 from voltrl.collectors.rollouts import RolloutCollector
 from voltrl.envs.making import make_env
 from voltrl.settings import (
     AtariSettings,
-    DrivingSettings,
     EnvPoolSettings,
     GymSettings,
     PettingZooSettings,
-    PongDuelSettings,
     SetupError,
     VmasSettings,
 )
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "settings",
-    [
-        GymSettings("CartPole-v1"),
-        GymSettings("Taxi-v4"),
-        GymSettings("Blackjack-v1"),
-        *(tiny("Aim", space=name) for name in ACTION_SPACES if name != "half_open"),
-        AtariSettings("pong"),
-        EnvPoolSettings("Pendulum-v1"),
-        RelaySettings(),
-        PettingZooSettings("mpe2.simple_speaker_listener_v4"),
-        VmasSettings("navigation"),
-        VmasSettings("simple_tag", continuous_actions=False),
-        PongDuelSettings(),
-        DrivingSettings(),
-    ],
-    ids=lambda settings: settings.id or settings.family,
-)
-def test_environments_keep_torchrls_specs(settings):
-    env = make_env(settings, [1, 2])
-    check_env_specs(env)
-    assert env.rollout(5, break_when_any_done=False).shape == (2, 5)
 
 
 def test_a_gymnasium_environment_is_passed_on_unchanged():

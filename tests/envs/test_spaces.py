@@ -20,7 +20,7 @@ from gymnasium.spaces import (
     Text,
     Tuple,
 )
-from harness import fit, learn
+from harness import fit, learn, sampled
 from hypothesis import given, settings, strategies as st
 from tiny_users import Cue, OneBuffer, Privileged, Shown, WithState
 from torchrl.envs import GymWrapper
@@ -317,7 +317,7 @@ def check_generated_spaces(seed, capsys):
 
 
 @slow
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", sampled(zip(range(8)), zip(range(3))))
 def test_generated_spaces_train_predict_and_export_or_are_refused(seed, capsys):
     check_generated_spaces(seed, capsys)
 

@@ -90,6 +90,7 @@ def test_a_mask_in_the_info_is_obeyed():
     assert run.policy.predict(seen, action_masks=mask)[0].tolist() == [2, 1]
 
 
+@pytest.mark.slow
 def test_one_instance_with_a_group_for_the_critic_is_learned_without_any_setting():
     run = learn(Lab, 6144)
     spec = run.policy.env_spec
@@ -104,6 +105,7 @@ def test_one_instance_with_a_group_for_the_critic_is_learned_without_any_setting
         run.policy.value({"policy": np.zeros(3)})
 
 
+@pytest.mark.slow
 def test_evaluations_leave_one_instances_episodes_time_to_end_or_are_refused():
     many = {"env.num_envs": 4096, "rollout.steps": 2, "algo.epochs": 1, "algo.minibatch_size": 8192}
     run = learn(Lab, 8 * 8192, settings=many | {"policy.hidden": []})
@@ -112,6 +114,7 @@ def test_evaluations_leave_one_instances_episodes_time_to_end_or_are_refused():
         learn(Lab, 32, "often", settings={"rollout.steps": 2, "eval.every_steps": 16})
 
 
+@pytest.mark.slow
 def test_check_passes_one_instance(capsys):
     main(["check", "env=gym", "env.id=tiny_tensors:Lab"])
     assert "num_envs=1" not in capsys.readouterr().out

@@ -17,6 +17,8 @@ def test_it_gives_the_steps_endings_and_restarts_of_the_environment_inside(name)
     actions = theirs.full_action_spec["agents", "action"].rand([200])
     found, wanted = (play(env, actions) for env in (ours, theirs))
     assert wanted["next", "agents", "truncated"].any()
+    # Gymnasium also flags a time limit that coincides with a termination, where it means nothing.
+    wanted["next", "agents", "truncated"] &= ~wanted["next", "agents", "terminated"]
     torch.testing.assert_close(found.to_dict(), wanted.to_dict())
 
 

@@ -12,8 +12,6 @@ from torchrl.envs import GymWrapper
 from voltrl.envs.detecting import as_env_settings
 from voltrl.settings import SetupError
 
-pytestmark = pytest.mark.slow
-
 KINDS = {
     "sync": lambda mode: SyncVectorEnv([Counting] * 3, autoreset_mode=mode, copy=False),
     "async": lambda mode: AsyncVectorEnv([Counting] * 3, autoreset_mode=mode),
@@ -24,7 +22,10 @@ KINDS = {
 @pytest.mark.parametrize("mode", AutoresetMode)
 @pytest.mark.parametrize(
     ("kind", "limit"),
-    [("sync", None), ("sync", 3), ("async", 3), ("wrapped", None), ("wrapped", 3)],
+    [
+        *((kind, limit) for kind in ("sync", "wrapped") for limit in (None, 3)),
+        pytest.param("async", 3, marks=pytest.mark.slow),
+    ],
 )
 def test_every_transition_is_a_true_one(kind, mode, limit):
     env = as_env_settings(lambda: KINDS[kind](mode))
@@ -44,6 +45,7 @@ def test_every_transition_is_a_true_one(kind, mode, limit):
         assert limit is None or episodes["length"].max() == limit
 
 
+@pytest.mark.slow
 def test_a_native_one_that_spends_a_step_on_each_reset():
     env = gymnasium.make_vec("CartPole-v1", 8, "vector_entry_point")
     run = learn(env, 1024, settings={"eval.every_steps": 512})
@@ -53,6 +55,7 @@ def test_a_native_one_that_spends_a_step_on_each_reset():
         learn(env, run_dir="cut", settings={"env.max_episode_steps": 5})
 
 
+@pytest.mark.slow
 def test_one_in_same_step_mode_under_torchrl():
     def make(num_envs):
         batch = SyncVectorEnv([Cue] * num_envs, autoreset_mode=AutoresetMode.SAME_STEP)
@@ -66,6 +69,7 @@ def test_a_running_normaliser_is_refused():
         learn(NormalizeObservation(SyncVectorEnv([Cue] * 2)))
 
 
+@pytest.mark.slow
 def test_workers_evaluate_on_different_episodes():
     class Drawn(Cue):
         def info(self):

@@ -1,4 +1,4 @@
-"""The environment contract, and one adapter per outside library."""
+"""The environment contract, and in `adapters/` the outside libraries' environments under it."""
 
 from voltrl import settings
 from voltrl.plugins import Plugin

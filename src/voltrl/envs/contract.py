@@ -1,8 +1,9 @@
-"""The one form in which every environment reaches the rest of voltrl."""
+"""`BatchedEnv`: the one form in which every environment reaches the rest of voltrl."""
 
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from voltrl.envs import spaces
 from voltrl.envs.curriculum import AppliedCalls
 from voltrl.envs.env_spec import EnvSpec, joint_state
 from voltrl.envs.infos import InfoStats
-from voltrl.envs.seeds import Purpose
+from voltrl.envs.seeds import Purpose, env_seeds
 from voltrl.settings import SetupError
 from voltrl.utils.devices import CPU, to_device
 
@@ -32,28 +33,30 @@ class BatchedEnv(EnvBase):
 
     A subclass is made as `cls(settings, seeds)`, with one seed per environment, and leaves its
     constructor with every environment at the start of an episode. It writes `observe`, `step_envs`
-    and `reset_envs`; this class turns them into a TorchRL environment. Tensors that it returns are
-    kept, so it must not write to them afterwards.
+    and `reset_envs`; this class turns them into a TorchRL environment. The caller keeps the tensors
+    that these return, so the subclass must not write to them afterwards.
 
     Args:
         spec: the groups and their spaces.
         num_envs: the size of the batch.
-        time_limit: steps after which this class truncates an episode.
-        device: where the tensors are that it takes and gives. Only `done` may be on the CPU anyway.
+        time_limit: the number of steps after which this class truncates an episode.
+        device: the device of actions, observations and outcomes. `done` may stay on the CPU.
     """
 
     steps_per_second: float = 30
-    """How fast a recording plays."""
+    """The speed at which a video of the environment plays."""
     default_opponent: str | None = None
-    """Whom evaluation plays under `env.rival=auto`."""
+    """The opponent that evaluation plays under `env.rival=auto`."""
     recorded_script: str | None = None
-    """If the episodes are recordings, which are only for cloning, the script that repeats them."""
+    """If the episodes are demonstrations for cloning, the scripted player that replays them."""
     distinct_episodes: int | None = None
-    """If it plays a fixed list of episodes, how many. Evaluation plays each at most once."""
+    """The length of a fixed list of episodes, or None. Evaluation plays each at most once."""
     size_settings: tuple[str, ...] = ("kwargs",)
-    """The settings that one environment, or what it shows, grows with."""
+    """The settings that a memory error suggests lowering, since one environment grows with them."""
+    may_be_blind = False
+    """Whether `step_envs` gives `blind`, which TorchRL's specs must then list."""
     reserved_per_env = 0
-    """Bytes of address space that each environment takes and does not write to."""
+    """Bytes of address space that each environment reserves without writing to it."""
 
     def __init__(
         self,
@@ -67,12 +70,18 @@ class BatchedEnv(EnvBase):
         _set_torchrl_specs(self, spec)
         self._keep_flags_on(device)
         self.steps_taken = torch.zeros(num_envs, dtype=torch.int64)
-        """In each one's episode. This is on the CPU, and `episode_steps` is on its own device."""
+        """The steps so far in each current episode, on the CPU."""
         self.resting = np.zeros(num_envs, bool)
-        """Environments whose steps nobody reads until all are reset. `step_envs` may skip them."""
+        """Flags the environments that evaluation has finished with. `step_envs` may skip them."""
         self.info_stats = InfoStats(num_envs)
-        """`step_envs` may record each `info` here."""
+        """Turns `info` dicts into metrics, if `step_envs` records them here."""
         self.applied_calls = AppliedCalls()
+        self.changes = ExitStack()
+        """Undoes, at `close`, what making the environment changed in the user's own objects."""
+        self.is_borrowed = False
+        """Whether the simulator is the user's own object, which `close` leaves open."""
+        self.is_kept = False
+        """Whether a `SingleInstance` lends this environment out, so that `close` does nothing."""
         self._resuming = False
         self._discrete_arrays = [
             (name, path, space, *_bounds(space))
@@ -83,7 +92,7 @@ class BatchedEnv(EnvBase):
 
     @classmethod
     def from_settings(cls, settings: Any, seeds: Sequence[int]) -> "BatchedEnv":
-        """An adapter may choose another class here, by what the settings turn out to make."""
+        """Make the environment. An adapter may override this to choose among classes."""
         return cls(settings, seeds)  # type: ignore[arg-type]
 
     @abstractmethod
@@ -95,7 +104,7 @@ class BatchedEnv(EnvBase):
             observation: a tensor, or nested dicts of them. After an ending, the last one.
             action_mask: if `masked`. One flag per option, choice after choice; true is allowed.
             active_mask: if `takes_turns`. Who decides next; others' actions are ignored.
-            reset_rnn: optional. Who must forget now, although the episode goes on.
+            reset_rnn: optional. Who must clear its recurrent state, although the episode goes on.
         """
 
     @abstractmethod
@@ -106,12 +115,12 @@ class BatchedEnv(EnvBase):
         At the root: `done` [envs]; and `metrics`, each [envs], which are read where done.
         Under each group's name, each [envs, agents]:
             reward: float32. It may arrive off turn, and then goes to the agent's last decision.
-            terminated: nothing more is to be had after this, so the agent's value is 0.
+            terminated: the agent can earn nothing more, so its value is 0.
                 If it is left out, it is `done` for those that are not truncated.
             truncated: optional. The agent was stopped, so the value of its last observation still
                 counts. It acts no more in this episode.
-            blind: optional. If the agent is truncated now, its last observation is not known, and
-                it is shown the one before. That decision is then not learned from.
+            blind: if `may_be_blind`. The last observation of a truncated agent is unknown, so
+                `observe` shows the one before. That decision is then not learned from.
         """
 
     @abstractmethod
@@ -120,23 +129,24 @@ class BatchedEnv(EnvBase):
 
     @staticmethod
     def bytes_per_env(settings: Any) -> int:
-        """The least memory that each takes, so that too many are refused before any is made."""
+        """The least memory that one environment takes, for refusing too many in advance."""
         return 0
 
     @staticmethod
     def makes_batches(settings: Any) -> bool:
-        """Whether these settings name an outside simulator that is told how many to hold."""
+        """Whether the settings name an outside simulator that takes `num_envs` itself."""
         return False
 
     def save_simulation(self) -> Tree | None:
-        """All that `load_simulation` needs to go on from here, or None if that cannot be had."""
+        """The simulation's state for `load_simulation`, or None if it cannot be saved."""
         return None
 
     def load_simulation(self, saved: Tree) -> None:
+        """Go back to a state from `save_simulation`."""
         raise NotImplementedError(f"{type(self).__name__} saves its state but does not load it.")
 
     def move_simulation(self, device: torch.device) -> bool:
-        """Take and give tensors on that device from now on, if it can. Returns whether it does."""
+        """Move the simulation to a device, if it can be moved, and return whether it was."""
         return False
 
     def render(self) -> np.ndarray:
@@ -144,28 +154,32 @@ class BatchedEnv(EnvBase):
         raise SetupError(f"{type(self).__name__} cannot draw itself. Give it a `render` method.")
 
     def rewind(self, total_envs: int) -> None:
-        """Called before each evaluation, for an environment that has a fixed list of episodes.
+        """Go back to the start of a fixed list of episodes. This is called before each evaluation.
 
-        The evaluation has that many environments in all processes, with seeds in a row. The one
-        with seed `s` is to play episodes `s`, `s + total_envs` and so on, modulo their number.
+        The evaluation has `total_envs` environments over all processes, with consecutive seeds. The
+        one with seed `s` must play episodes `s`, `s + total_envs` and so on, modulo the list's
+        length.
         """
 
     def split_list(self, purpose: Purpose) -> None:
-        """Called once for an evaluation within a run, if the fixed list is to be halved.
+        """Keep half of a fixed list of episodes. This is called once, for a run's own evaluations.
 
         The half for `VALIDATION` chooses checkpoints, and the half for `TEST` then scores them.
         """
 
     def scripted_actions(self, script: str) -> dict[str, Tensor]:
-        """What one of the settings' `scripts` would do now, as `step_envs` takes it."""
+        """The actions that a scripted player, one of the settings' `scripts`, would take now."""
         raise NotImplementedError(f"{type(self).__name__} has no script called {script}.")
 
     def simulators(self) -> list[Any]:
-        """The objects that a DataModule's `set_attr` and `call` are for."""
+        """The objects on which a DataModule's `set_attr` and `call` act."""
         return [self]
 
     def reseed(self, seeds: Sequence[int]) -> None:
-        """Begin new episodes everywhere, from these seeds if it can take any."""
+        """Begin a new episode everywhere, from one seed per environment.
+
+        This default ignores the seeds, so `set_seed` is refused unless a subclass overrides it.
+        """
         self.reset_envs(~self._nowhere)
 
     def close_envs(self) -> None:
@@ -173,10 +187,12 @@ class BatchedEnv(EnvBase):
 
     @property
     def tensor_device(self) -> torch.device:
+        """The device of actions, observations and outcomes."""
         return self._nowhere.device
 
     @property
     def episode_steps(self) -> Tensor:
+        """`steps_taken`, on the simulation's device."""
         return to_device(self.steps_taken, self.tensor_device)
 
     @episode_steps.setter
@@ -184,13 +200,17 @@ class BatchedEnv(EnvBase):
         self.steps_taken = steps.cpu()
 
     def on_host(self, flags: Tensor) -> Tensor:
-        """`flags.cpu()`, without any waiting if they are the latest `done` or `which`."""
+        """`flags.cpu()`, without a wait for the device if they are the latest `done` or `which`."""
         if flags.is_cpu:
             return flags
-        return next((known for own, known in self._known if own is flags), flags).cpu()
+        return next((known for own, known in self._host_copies if own is flags), flags).cpu()
 
     def restart_all(self, seeds: Sequence[int] | None = None) -> None:
-        """Also the episodes that have not begun, which may have been set up by older rules."""
+        """Begin a new episode everywhere, from the seeds if they are given.
+
+        Unlike `reset`, this also restarts episodes that have taken no step, since a curriculum may
+        have changed how an episode is set up.
+        """
         everywhere = torch.ones(self.num_envs, dtype=torch.bool)
         if seeds is None:
             self.reset_envs(self._on_device(everywhere))
@@ -200,18 +220,18 @@ class BatchedEnv(EnvBase):
         self.info_stats.start_episodes(everywhere)
 
     def use_global_state(self, central: bool) -> None:
-        """Show a state from now on only if the critic is central, and then show one in any case."""
+        """Show a `state` from now on if the critic is central, and otherwise show none."""
         self.env_spec = self.env_spec.for_critic(central)
         _set_torchrl_specs(self, self.env_spec)
 
     def run_on(self, device: torch.device) -> None:
-        """Spare a policy on that device the copying at each step, where the simulation allows."""
+        """Move to the policy's device if the simulation can, which saves a copy at each step."""
         if device != self.tensor_device and self.move_simulation(device):
             self._keep_flags_on(device)
 
     @property
     def shows_own_state(self) -> bool:
-        """If not, `observe` may spare itself the work of `state`."""
+        """Whether `observe` must give `state`. If not, it may skip that work."""
         return self.env_spec.state is not None and not self.env_spec.joint_state
 
     def state_dict(self) -> Tree | None:
@@ -224,23 +244,28 @@ class BatchedEnv(EnvBase):
 
     def load_state_dict(self, state: Tree) -> None:
         """Go back to a saved state. The next `reset` shows that state instead of leaving it."""
+        # TorchRL's collectors pass an empty state for an environment that they did not save.
+        if not state:
+            return
         self.load_simulation(state["simulation"])
         self.episode_steps = state["episode_steps"].clone()
         self.info_stats.load_state_dict(state.get("info_sums", []))
         self._resuming = True
 
     def close(self, *, raise_if_closed: bool = True) -> None:
-        self.close_envs()
+        if self.is_kept:
+            return
+        self.changes.close()
+        if not self.is_borrowed:
+            self.close_envs()
         super().close(raise_if_closed=raise_if_closed)
 
-    @property
-    def takes_dicts(self) -> bool:
-        """Whether `step_and_restart` does all that a step through TorchRL's methods would."""
-        names = ("step_and_maybe_reset", "_take_step")
-        return all(getattr(type(self), name) is getattr(BatchedEnv, name) for name in names)
-
     def step_and_restart(self, step: Tree | TensorDict) -> tuple[Tree, Tree]:
-        """What the step's actions lead to, and what is shown once ended episodes have restarted."""
+        """Take a step's actions, and restart the episodes that end. Collectors call this.
+
+        It is `step_and_maybe_reset` on plain dicts, since TensorDicts cost more than a step of a
+        fast simulator. It returns the step's `next` entry, and the view from which to act next.
+        """
         view, outcome = self._take_step(step)
         after = self._merged(view, outcome)
         if _any(done := self.on_host(outcome["done"])):
@@ -248,61 +273,95 @@ class BatchedEnv(EnvBase):
         return after, self._merged(view)
 
     def step_and_maybe_reset(self, tensordict: TensorDict) -> tuple[TensorDict, TensorDict]:
-        # TorchRL's general version costs more than a step of a fast simulator.
+        # TorchRL's general version costs more than a step of a fast simulator. The view is cloned
+        # for the same reason as in `_step`.
         after, view = map(self.as_tensordict, self.step_and_restart(tensordict))
-        return tensordict.set("next", after), view
+        return tensordict.set("next", after), view.clone()
 
     def as_tensordict(self, step: Tree, *steps: int) -> TensorDict:
-        """Of one step [envs], or of a rollout [envs, steps]."""
+        """One step [envs], or a rollout [envs, steps], as a TensorDict."""
         return as_tensordict(step, self.env_spec, [self.num_envs, *steps])
 
+    def rand_action(self, tensordict: TensorDict | None = None) -> TensorDict:
+        """Add random actions to a step, among those that its masks allow."""
+        step = super().rand_action(tensordict)
+        for name, group in self.env_spec.groups.items():
+            own = step[name].cpu()
+            own.update(_legal_actions(group.action, own))
+            step[name, "action"] = own["action"].to(self.tensor_device)
+        return step
+
     def _step(self, tensordict: TensorDict) -> TensorDict:
-        return self.as_tensordict(self._merged(*self._take_step(tensordict)))
+        # Under `rollout(break_when_all_done=True)`, `_step` is false where the episode has ended.
+        ended = ~tensordict.get("_step", ~self._nowhere).reshape(-1)
+        if "_step" in tensordict:
+            tensordict = self._play_on_at_random(tensordict, ended)
+        after = self._merged(*self._take_step(tensordict))
+        after["done"] = after["done"] | ended
+        # A clone, since TorchRL writes in place to tensors that the simulation may still use.
+        return self.as_tensordict(after).clone()
 
     def _reset(self, tensordict: TensorDict | None = None, **_: Any) -> TensorDict:
         which = ~self._nowhere if tensordict is None else tensordict.get("_reset", ~self._nowhere)
         if self._resuming:
             which, self._resuming = self._nowhere, False
-        return self.as_tensordict(self._merged(self._start_episodes(which.cpu())))
+        return self.as_tensordict(self._merged(self._start_episodes(which.cpu()))).clone()
 
     def _set_seed(self, seed: int | None) -> None:
-        raise RuntimeError("A BatchedEnv takes its seeds when it is made.")
+        if type(self).reseed is BatchedEnv.reseed:
+            raise SetupError(
+                f"{type(self).__name__} takes seeds only when it is made. Give it a reseed method."
+            )
+        if seed is not None:
+            self._resuming = False
+            self.restart_all(env_seeds(seed, Purpose.TRAINING, 0, self.num_envs))
+
+    def _play_on_at_random(self, step: TensorDict, ended: Tensor) -> TensorDict:
+        """Give the ended environments new episodes and legal actions, since all must step."""
+        if (ended & ~step["done"]).any():
+            raise SetupError("A BatchedEnv steps all its environments together. Drop `_step`.")
+        fresh = self.as_tensordict(self._merged(self._start_episodes(ended.cpu())))
+        step = step.select(*self.rand_action(fresh).keys(True, True), strict=False).clone()
+        step[ended] = fresh[ended]
+        return step
 
     def _keep_flags_on(self, device: torch.device) -> None:
+        """Make, on the simulation's device, the all-false flags that every step reuses."""
         self._nowhere = torch.zeros(self.num_envs, dtype=torch.bool, device=device)
         self._nobody = {
             name: self._nowhere[:, None].expand(-1, group.agents)
             for name, group in self.env_spec.groups.items()
         }
-        self._known: deque[tuple[Tensor, Tensor]] = deque(maxlen=3)
+        self._host_copies: deque[tuple[Tensor, Tensor]] = deque(maxlen=3)
         """The latest flags on the device, each with its copy on the host."""
 
     def _on_device(self, flags: Tensor) -> Tensor:
+        """Copy flags to the simulation's device, and remember the host's copy for `on_host`."""
         if self._nowhere.is_cpu:
             return flags
-        self._known.append((own := to_device(flags, self.tensor_device), flags))
+        self._host_copies.append((own := to_device(flags, self.tensor_device), flags))
         return own
 
     def _start_episodes(self, which: Tensor) -> Tree:
-        # An episode that has not begun is as good as a new one, and restarts can be slow.
+        """Restart the flagged environments, and return the view of all."""
+        # An episode without a step is as good as a new one, and restarts can be slow.
         begun = which & (self.steps_taken > 0)
         if _any(begun):
             self.reset_envs(self._on_device(begun))
             self.steps_taken.masked_fill_(begun, 0)
             self.info_stats.start_episodes(begun)
         starting = to_device(self.steps_taken == 0, self.tensor_device)
-        return self._require_options(self._view(starting), {})
+        return self._check_discrete(self._view(starting), {})
 
-    def _require_options(self, view: Tree, outcome: Tree) -> Tree:
-        """A stray discrete value would be taken for another one, or crash the network."""
+    def _check_discrete(self, view: Tree, outcome: Tree) -> Tree:
+        """Refuse a discrete observation outside its space, which a network would misread."""
         for name, path, space, low, high in self._discrete_arrays:
             values = spaces.pick(view[name], path)
             if values.is_cpu and (stray := ((x := values.numpy()) < low) | (x > high)).any():
-                own = outcome.get(name, {})
-                read = view[name].get("active_mask", torch.tensor(True)) | own.get(
-                    "truncated", False
-                )
-                read = (read & ~own.get("terminated", torch.tensor(False))).expand(values.shape[:2])
+                # Only an agent that is to act, or that was just truncated, has its values read.
+                own, nobody = outcome.get(name, {}), self._nobody[name].cpu()
+                read = view[name].get("active_mask", ~nobody) | own.get("truncated", nobody)
+                read = read & ~own.get("terminated", nobody)
                 if len(found := values[read][torch.from_numpy(stray)[read]]):
                     raise SetupError(
                         f"The {'.'.join(path)} had the value {found[0]}, outside its space "
@@ -311,6 +370,7 @@ class BatchedEnv(EnvBase):
         return view
 
     def _view(self, starting: Tensor, just_stopped: dict[str, Tensor] | None = None) -> Tree:
+        """What `observe` gives, with `state` and `reset_rnn` filled in."""
         view = self.observe()
         if self.env_spec.joint_state:
             view["state"] = self._joint_state(view, just_stopped or {})
@@ -336,6 +396,7 @@ class BatchedEnv(EnvBase):
         return state
 
     def _take_step(self, step: Any) -> tuple[Tree, Tree]:
+        """Step, and apply the defaults and the time limit. Returns the view and the outcome."""
         groups = self.env_spec.groups
         outcome = self.step_envs({name: step[name]["action"] for name in groups})
         done = outcome["done"] if self._nowhere.is_cpu else self._read_done(outcome)
@@ -354,28 +415,30 @@ class BatchedEnv(EnvBase):
         if _any(done):
             self.info_stats.end_episodes(done)
             for name in groups:
-                outcome["terminated"] = outcome["terminated"] & ~_stopped(outcome[name]).any(-1)
+                outcome["terminated"] = outcome["terminated"] & ~_cut_short(outcome[name]).any(-1)
         just_stopped = {
-            name: _stopped(outcome[name]) & step[name]["active_mask"]
+            name: _cut_short(outcome[name]) & step[name]["active_mask"]
             for name, group in groups.items()
             if group.takes_turns and self.env_spec.joint_state
         }
-        return self._require_options(self._view(self._nowhere, just_stopped), outcome), outcome
+        return self._check_discrete(self._view(self._nowhere, just_stopped), outcome), outcome
 
     def _read_done(self, outcome: Tree) -> Tensor:
-        """The one time in a step that the host waits for a simulator on a device."""
+        """Copy `done` to the host, which is the only wait for the device in a step."""
         done = self.info_stats.download_with(outcome["done"])
         outcome["done"] = to_device(outcome["done"], self.tensor_device)
-        self._known.append((outcome["done"], done))
+        self._host_copies.append((outcome["done"], done))
         return done
 
     def _merged(self, view: Tree, outcome: Tree | None = None) -> Tree:
+        """A view and an outcome in one tree. Without an outcome, nothing is done."""
         outcome = outcome or {"done": self._nowhere, "terminated": self._nowhere}
         groups = {name: {**view[name], **outcome.get(name, {})} for name in self.env_spec.groups}
         return {**view, **outcome, **groups}
 
 
 def as_tensordict(step: Tree, spec: EnvSpec, shape: Sequence[int]) -> TensorDict:
+    """Nested dicts of this batch shape as a TensorDict. Each group gets an axis of agents."""
     entries = dict(step)
     for name, group in spec.groups.items():
         entries[name] = TensorDict(step[name], [*shape, group.agents])
@@ -385,55 +448,72 @@ def as_tensordict(step: Tree, spec: EnvSpec, shape: Sequence[int]) -> TensorDict
 
 
 def _bounds(space: Discrete | MultiDiscrete) -> tuple[np.ndarray, np.ndarray]:
+    """The lowest and the highest value of each number in a discrete space."""
     low = spaces.lowest(space).astype(np.int64)
     return low, low + np.reshape(spaces.choice_counts(space), low.shape) - 1
 
 
 def _any(flags: Tensor) -> bool:
-    # For a few flags, a fifth of the time that `Tensor.any` takes.
+    # For a few flags, this takes a fifth of the time of `Tensor.any`.
     return any(flags.tolist()) if flags.numel() <= _FEW_FLAGS else bool(flags.any())
 
 
-def _stopped(outcome: Tree) -> Tensor:
+def _cut_short(outcome: Tree) -> Tensor:
+    """Flags the agents that were truncated without being terminated."""
     return outcome["truncated"] & ~outcome["terminated"]
 
 
-def _set_torchrl_specs(env: Any, spec: EnvSpec) -> None:
-    """Set the specs of an environment: of what it shows, what it takes and what a step gives."""
+def _legal_actions(action: Space, group: TensorDict) -> dict[spaces.Path, Tensor]:
+    """Replacements for a group's random actions, where TorchRL's spec allows too much."""
+    scores: Iterator[Tensor] = iter(())
+    if (mask := group.get("action_mask", None)) is not None:
+        noise = torch.rand(mask.shape).masked_fill(~mask, -1)
+        scores = iter(noise.split(spaces.choice_counts(action), -1))
+    legal = {}
+    for path, space in spaces.leaves(action, ("action",)):
+        if mask is not None and (counts := spaces.choice_counts(space)):
+            first = torch.tensor(spaces.lowest(space).astype(np.int64))
+            options = torch.stack([next(scores).argmax(-1) for _ in counts], -1)
+            legal[path] = first + options.view(*group.shape, *first.shape)
+        elif _is_unbounded(space):
+            legal[path] = group[path].clamp(torch.tensor(space.low), torch.tensor(space.high))
+    return legal
+
+
+def _is_unbounded(space: Any) -> bool:
+    return isinstance(space, Box) and space.dtype.kind == "f" and not space.is_bounded()
+
+
+def _set_torchrl_specs(env: BatchedEnv, spec: EnvSpec) -> None:
+    """Describe to TorchRL what an environment shows, what it takes and what a step gives."""
     batch = list(env.batch_size)
     shown, taken, given = (Composite(shape=batch) for _ in range(3))
-    shown.update(
-        {key: _observation_spec(space, *batch) for key, space in spec.global_spaces.items()}
-    )
+    shown.update({key: _shown_spec(space, *batch) for key, space in spec.global_spaces.items()})
     given.update({("metrics", metric): Unbounded(batch) for metric in spec.metrics})
+    endings = ["terminated", "truncated", *(["blind"] if env.may_be_blind else [])]
     for name, group in spec.groups.items():
         slots = (*batch, group.agents)
-        own = {
-            "observation": _observation_spec(group.observation, *slots),
-            "reset_rnn": _flags_spec(*slots),
-        }
+        own = {"observation": _shown_spec(group.observation, *slots), "reset_rnn": _flags(*slots)}
         if group.masked:
-            own["action_mask"] = _flags_spec(*slots, sum(spaces.choice_counts(group.action)))
+            own["action_mask"] = _flags(*slots, sum(spaces.choice_counts(group.action)))
         if group.takes_turns:
-            own["active_mask"] = _flags_spec(*slots)
-        endings = {"terminated": _flags_spec(*slots), "truncated": _flags_spec(*slots)}
+            own["active_mask"] = _flags(*slots)
         shown[name] = Composite(own, shape=slots)
         taken[name] = Composite(action=_action_spec(group.action, *slots), shape=slots)
-        given[name] = Composite(reward=Unbounded(slots), **endings, shape=slots)
+        given[name] = Composite({key: _flags(*slots) for key in endings}, shape=slots)
+        given[name, "reward"] = Unbounded(slots)
     env.full_observation_spec, env.full_action_spec, env.full_reward_spec = shown, taken, given
-    env.full_done_spec = Composite(
-        done=_flags_spec(*batch), terminated=_flags_spec(*batch), shape=batch
-    )
+    env.full_done_spec = Composite(done=_flags(*batch), terminated=_flags(*batch), shape=batch)
 
 
-def _flags_spec(*shape: int) -> TensorSpec:
+def _flags(*shape: int) -> TensorSpec:
     return Categorical(2, shape, dtype=torch.bool)
 
 
-def _observation_spec(space: Space, *batch: int) -> TensorSpec:
+def _shown_spec(space: Space, *batch: int) -> TensorSpec:
     entries = spaces.children(space)
     if entries is not None:
-        return Composite({k: _observation_spec(v, *batch) for k, v in entries.items()}, shape=batch)
+        return Composite({k: _shown_spec(v, *batch) for k, v in entries.items()}, shape=batch)
     dtype = getattr(torch, spaces.storage_dtype(space).name)
     return Unbounded(space.shape, dtype=dtype).expand(*batch, *(space.shape or ()))
 
@@ -442,6 +522,11 @@ def _action_spec(space: Space, *batch: int) -> TensorSpec:
     if (entries := spaces.children(space)) is not None:
         return Composite({k: _action_spec(v, *batch) for k, v in entries.items()}, shape=batch)
     shape = (*batch, *(space.shape or ()))
+    if isinstance(space, Discrete) and space.start == 0:
+        return Categorical(int(space.n), shape)
+    if isinstance(space, Box) and _is_unbounded(space):
+        # TorchRL would sample NaN between infinite bounds.
+        return Unbounded(shape, dtype=getattr(torch, space.dtype.name))
     if isinstance(space, Box):
         dtype = space.dtype if space.dtype.kind == "f" else np.int64
         most = space.high if space.dtype != np.uint64 else space.high.clip(max=2**63 - 1)

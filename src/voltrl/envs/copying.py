@@ -13,7 +13,10 @@ _BYTES_OF_A_LARGE_ARRAY = 2**20
 
 
 class Pickler(cloudpickle.Pickler):
-    """`EzPickle` would call the constructor again, and lose all that has been changed since."""
+    """Pickles an environment with its current attributes.
+
+    Gymnasium's `EzPickle` only calls the constructor again, which loses every later change.
+    """
 
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, EzPickle):
@@ -38,12 +41,13 @@ def _update(env: Any, state: dict[str, Any]) -> None:
 
 
 def copy_of(env: Any, sharing_large_arrays: bool = False) -> Any:
-    """Unlike `deepcopy`, this gives a copy's closures the copy to work on."""
+    """A deep copy whose closures refer to the copy, where `deepcopy`'s refer to the original."""
     outside: dict[int, Any] = {}
 
     class Writer(Pickler):
         def persistent_id(self, value: Any) -> int | None:
-            # Reading a notebook's class back in would overwrite the notebook's own.
+            # Classes are passed by reference, since unpickling a notebook's class would overwrite
+            # it.
             if isinstance(value, type) or (sharing_large_arrays and _is_large_array(value)):
                 outside[id(value)] = value
             return id(value) if id(value) in outside else None
@@ -62,21 +66,21 @@ def _is_large_array(value: Any) -> bool:
 
 
 class Copies:
-    """Makes copies of an environment as it was when it was given. The user's own is not touched."""
+    """Makes copies of the user's environment as it was when given, and leaves it untouched."""
 
     def __init__(self, env: Any) -> None:
         self._env = copy_of(env)
         self.made_as = (
             getattr(getattr(env, "spec", None), "id", None) if isinstance(env, Env) else None
         )
-        """Its id, if Gymnasium made it."""
+        """The environment's id, if `gymnasium.make` made it."""
 
     def __call__(self, render_mode: str | None = None) -> Any:
         return copy_of(self._env)
 
 
 class Borrowed:
-    """Gives the user's own environment, which cannot be copied. It is for them to close."""
+    """Gives the user's own environment, in place of `Copies`, if it cannot be copied."""
 
     def __init__(self, env: Any) -> None:
         self._env = env

@@ -1,7 +1,6 @@
-"""Settings for an environment, from whatever a Python program gives for one."""
+"""Finding the `EnvSettings` for an id, a class, a function or an instance that a program gives."""
 
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from types import ModuleType
@@ -11,11 +10,11 @@ import gymnasium
 from gymnasium.vector import VectorEnv
 from torchrl.envs import EnvBase
 
+from voltrl import presets
 from voltrl.envs.adapters.common import close, is_vector, takes_num_envs
 from voltrl.envs.contract import BatchedEnv
 from voltrl.envs.copying import Borrowed, Copies
 from voltrl.envs.seeds import own_arguments
-from voltrl.plugins import config_folders, offered
 from voltrl.settings import (
     EnvSettings,
     GymSettings,
@@ -26,7 +25,6 @@ from voltrl.settings import (
 )
 from voltrl.utils.imports import checking_arguments, find_object
 from voltrl.utils.objects import innermost, name_of, with_named_paths
-from voltrl.utils.reading import read_yaml
 
 _KINDS = (
     "Give a Gymnasium id; a Gymnasium, PettingZoo or TorchRL environment, its class, or a function "
@@ -35,7 +33,7 @@ _KINDS = (
 
 
 def as_env_settings(env: Any, kwargs: dict[str, Any] | None = None) -> EnvSettings:
-    """A function is called with `kwargs`, to see what it makes."""
+    """The settings for an environment. A function is called with `kwargs` to find its kind."""
     if isinstance(env, EnvSettings):
         return _with_names(env, kwargs or {})
     if isinstance(env, str):
@@ -60,6 +58,7 @@ def as_env_settings(env: Any, kwargs: dict[str, Any] | None = None) -> EnvSettin
 
 
 def _with_names(env: EnvSettings, kwargs: dict[str, Any]) -> EnvSettings:
+    """The settings, with any object in `id` or `wrappers` replaced by a name that leads to it."""
     changes: dict[str, Any] = {}
     if not isinstance(env.id, str):
         found = as_env_settings(env.id, getattr(env, "kwargs", {}) | kwargs)
@@ -73,35 +72,16 @@ def _from_id(name: str, kwargs: dict[str, Any]) -> EnvSettings:
     if (spec := gymnasium.registry.get(name)) is not None:
         mujoco = str(spec.entry_point).startswith("gymnasium.envs.mujoco")
         return (MujocoSettings if mujoco else GymSettings)(name)
-    if chosen := _choice(name):
-        return chosen()
+    if name in presets.names("env"):
+        return presets.env_settings(name)
     found = find_object(name) if {".", ":"} & set(name) else None
     if callable(found) or _is_pettingzoos(found):
         return as_env_settings(found, kwargs)
     return GymSettings(name)
 
 
-def is_choice(name: str) -> bool:
-    """Whether `env=` takes it."""
-    return _choice(name) is not None
-
-
-def _choice(name: str) -> Callable[..., EnvSettings] | None:
-    files = (file for folder in config_folders() for file in folder.glob("env/*.yaml"))
-    if name in offered("envs") or not (file := next((f for f in files if f.stem == name), None)):
-        return offered("envs").get(name)
-
-    def from_preset(**changes: Any) -> EnvSettings:
-        values = read_yaml(file)
-        parents = (_choice(each) for each in values.pop("defaults", []) if isinstance(each, str))
-        if (parent := next(filter(None, parents), None)) is None:
-            raise SetupError(f"Only train can compose env={name}. Give its settings object.")
-        return parent(**values | changes)
-
-    return from_preset
-
-
 def _from_instance(kind: Any, env: Any) -> EnvSettings:
+    """Settings that copy an instance, or that borrow it if it cannot be copied."""
     maker: Copies | Borrowed
     try:
         maker, options = Copies(env), _size_of(env)
@@ -118,7 +98,7 @@ def _from_function(make: Any, kwargs: dict[str, Any]) -> EnvSettings:
         first = make(**arguments)
     if (kind := _kind_of(type(first))) is None:
         raise _unknown(first)
-    # Some simulators allow no second.
+    # A second call shows whether the function makes new objects. Some simulators refuse it.
     with suppress(Exception):
         if innermost(second := make(**arguments)) is innermost(first):
             return _from_instance(kind, first)
@@ -129,6 +109,7 @@ def _from_function(make: Any, kwargs: dict[str, Any]) -> EnvSettings:
 
 
 def _kind_of(cls: type) -> Any:
+    """The settings class for an environment class's library, or None."""
     zoo = sys.modules.get("pettingzoo")
     if issubclass(cls, gymnasium.Env | VectorEnv):
         return GymSettings
@@ -138,6 +119,7 @@ def _kind_of(cls: type) -> Any:
 
 
 def _size_of(env: Any) -> dict[str, Any]:
+    """The `num_envs` setting of an environment that is already a batch."""
     if is_vector(env):
         return {"num_envs": env.unwrapped.num_envs}
     return {"num_envs": env.batch_size[0]} if isinstance(env, EnvBase) and env.batch_size else {}
@@ -148,6 +130,7 @@ def _is_pettingzoos(module: Any) -> bool:
 
 
 def _unknown(env: Any) -> SetupError:
+    """The error for an object that is no environment, with advice for the usual mix-ups."""
     name = f"{type(env).__module__}.{type(env).__qualname__}".removeprefix("builtins.")
     if hasattr(env, "step_async"):
         return SetupError(

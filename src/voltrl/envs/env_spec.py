@@ -1,4 +1,4 @@
-"""The description of an environment from which policies and TorchRL's specs are built."""
+"""`EnvSpec`: an environment's agents and spaces, from which policies and buffers are built."""
 
 import math
 from collections.abc import Mapping
@@ -17,25 +17,27 @@ from voltrl.settings import SetupError
 from voltrl.utils.devices import to_device
 
 # A collector keeps each step as TensorDicts of its own, whatever the number of environments.
-_PYTHON_PER_STEP = 6_000
+_OVERHEAD_BYTES_PER_STEP = 6_000
 # A reward, a log-probability and some flags.
-_OUTCOME = 11
+_OUTCOME_BYTES = 11
 AGENTS = "agents"
 """The name of the only group in most environments."""
 
 GLOBAL_KEYS = ("shared", "state")
-"""What an environment shows once, rather than once per agent."""
+"""The entries that an environment shows once, rather than once per agent."""
 
 WEIGHT = "/weight"
 """A metric called `<name>/weight` says how much an episode counts in the mean of `<name>`."""
 
 INFO = "info/"
-"""How the name of a metric begins that comes from an environment's `info`."""
+"""The prefix of a metric that comes from an environment's `info`."""
 
 FLAG = "flag/"
-"""`flag/info/<key>` marks that figure as a boolean, which is false wherever it is missing."""
+"""The metric `flag/info/<key>` says that `info/<key>` is a boolean, and false where it is missing.
+"""
 
 ROOT_KEYS = {*GLOBAL_KEYS, "done", "terminated", "metrics", "next"}
+"""The keys at the root of a step, which therefore cannot name a group."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class AgentGroup:
     takes_turns: bool = False
     """The group shows `active_mask`, because its agents wait for their turn, leave or join late."""
     sides: tuple[int, ...] = ()
-    """In a game of two sides, each agent's: 0 or 1."""
+    """In a game of two sides, each agent's side: 0 or 1."""
     public: int = 0
     """How many numbers at the start of a flat observation are known to every player."""
 
@@ -71,18 +73,19 @@ class EnvSpec:
     shared: Space | None = None
     """An observation that all agents get besides their own."""
     state: Space | None = None
-    """What only a critic may see."""
+    """The global state, which only a critic may see."""
     metrics: tuple[str, ...] = ()
     """Metrics that the environment reports when an episode ends."""
     score: str = "return"
     """The metric that ranks policies: `return`, `length`, one of the metrics, or `info/KEY`."""
     zero_sum_metrics: tuple[str, ...] = ()
-    """Those metrics that are side 0's, and whose negatives are side 1's."""
+    """The metrics that are given for side 0, and whose negatives are side 1's."""
     joint_state: bool = False
-    """The state is not the environment's own, but all its agents' observations."""
+    """Whether `state` is made of all agents' observations, since the environment has none."""
     label: str = ""
-    """What must be said beside any metric from this environment, such as that it is synthetic.
-    A run is not continued once it has changed.
+    """A note shown beside this environment's metrics, such as that its world is synthetic.
+
+    A run cannot be continued once the label has changed.
     """
 
     def __post_init__(self) -> None:
@@ -102,7 +105,7 @@ class EnvSpec:
         return {key: space for key in GLOBAL_KEYS if (space := getattr(self, key)) is not None}
 
     def actor_arrays(self, group: AgentGroup) -> list[tuple[spaces.Path, Any]]:
-        """The space of each array that one of the group's agents sees, with the keys to it."""
+        """The keys and the space of each array that one of the group's agents sees."""
         shared = () if self.shared is None else spaces.leaves(self.shared, ("shared",))
         return [*spaces.leaves(group.observation, ("observation",)), *shared]
 
@@ -111,7 +114,7 @@ class EnvSpec:
         return sum(group.agents for group in self.groups.values()) == 1
 
     def for_critic(self, central: bool) -> "EnvSpec":
-        """This spec with a state exactly if a critic has use for one."""
+        """This spec with a state if a central critic can use one, and otherwise without."""
         if not central:
             return replace(self, state=None, joint_state=False)
         if self.state is not None or self.has_one_agent:
@@ -130,13 +133,17 @@ class EnvSpec:
                 )
 
     def _interface(self, name: str) -> dict[str, Any]:
+        """The parts of a group's spaces that a policy's weights depend on."""
         if name not in self.groups:
             return {}
         group = self.groups[name]
-        arrays = {".".join(path): _needed_of(space) for path, space in self.actor_arrays(group)}
-        return {**arrays, "action": _stored(group.action)}
+        arrays = {
+            ".".join(path): _policy_interface(space) for path, space in self.actor_arrays(group)
+        }
+        return {**arrays, "action": _as_loaded(group.action)}
 
     def to_plain(self) -> dict[str, Any]:
+        """This spec as lists, dicts and numbers, for a checkpoint."""
         groups = {name: _to_plain(group) for name, group in self.groups.items()}
         return {**_to_plain(self), "groups": groups}
 
@@ -146,15 +153,15 @@ class EnvSpec:
         return cls(groups, **_from_plain({k: v for k, v in plain.items() if k != "groups"}))
 
 
-def _needed_of(observation: Space) -> Any:
-    """A policy has its own statistics of a Box, so only the shape has to agree."""
+def _policy_interface(observation: Space) -> Any:
+    """What must stay the same in an observed array. A policy ignores a Box's bounds."""
     if isinstance(observation, PaddedSequence):
         return ("any number", *observation.shape[1:])
-    return observation.shape if isinstance(observation, Box) else _stored(observation)
+    return observation.shape if isinstance(observation, Box) else _as_loaded(observation)
 
 
-def _stored(space: Space) -> Space:
-    """As a checkpoint gives it back. Gymnasium takes MultiBinary(3) and ([3]) to differ."""
+def _as_loaded(space: Space) -> Space:
+    """A space as a checkpoint gives it back, so that MultiBinary(3) equals MultiBinary([3])."""
     return space_from_plain(space_to_plain(space))
 
 
@@ -168,39 +175,21 @@ def _from_plain(plain: Mapping[str, Any]) -> dict[str, Any]:
     return {k: makers[type(v)](v) if type(v) in makers else v for k, v in plain.items()}
 
 
-def space_bytes(space: Space | None) -> int:
-    arrays = () if space is None else spaces.leaves(space)
-    return sum(math.prod(a.shape) * spaces.storage_dtype(a).itemsize for _, a in arrays)
-
-
-def decision_bytes(group: AgentGroup) -> int:
-    options = sum(spaces.choice_counts(group.action)) if group.masked else 0
-    return space_bytes(group.observation) + options + space_bytes(group.action) + _OUTCOME
-
-
-def rollout_bytes(spec: EnvSpec, envs: int, steps: int) -> int:
-    """While a collector stacks it: the steps, and a stack that has what they show twice over."""
-    step = 3 * space_bytes(spec.shared) + sum(
-        group.agents * (2 * decision_bytes(group) + space_bytes(group.observation))
-        for group in spec.groups.values()
-    )
-    return steps * (envs * step + _PYTHON_PER_STEP)
-
-
 def joint_space(observation: Space, agents: int) -> Space:
-    """One group's part of the state."""
+    """The space of one group's part of a joint state: its observations, and who is present."""
     return Dict(observations=_stacked(observation, agents), present=MultiBinary(agents))
 
 
 def joint_state(space: Space, observations: Any, present: Tensor) -> dict[str, Any]:
-    """One group's part, from observations [envs, agents, ...] and flags [envs, agents].
+    """One group's part of a joint state, from its observations and flags [envs, agents].
 
-    What an absent agent shows is blanked, since it may be stale or anything at all.
+    An absent agent's observation is blanked, since it may be stale or anything at all.
     """
     return {"observations": _blanked(space, observations, present), "present": present.byte()}
 
 
 def _stacked(space: Space, agents: int) -> Space:
+    """The space of several agents' observations together."""
     entries = spaces.children(space)
     if entries is not None:
         return Dict({key: _stacked(entry, agents) for key, entry in entries.items()})
@@ -218,12 +207,13 @@ def _stacked(space: Space, agents: int) -> Space:
 
 
 def _stacked_shape(space: Space, agents: int) -> tuple[int, ...]:
-    """Vectors go end to end, so that their stack is not taken for an image."""
+    """The shape of several agents' arrays. Vectors go end to end, so as not to form an image."""
     shape = space.shape or (1,)
     return (agents * shape[0],) if len(shape) == 1 else (agents, *shape)
 
 
 def _blanked(space: Space, observations: Mapping[str, Any] | Tensor, present: Tensor) -> Any:
+    """The agents' observations together, with those of absent agents set to a constant."""
     if not isinstance(observations, Tensor):
         entries = spaces.children(space) or {}
         return {key: _blanked(entry, observations[key], present) for key, entry in entries.items()}
@@ -233,3 +223,24 @@ def _blanked(space: Space, observations: Mapping[str, Any] | Tensor, present: Te
         blank = to_device(torch.tensor(start, dtype=blank.dtype), blank.device)
     shown = present.view(envs, agents, *[1] * (observations.ndim - 2))
     return torch.where(shown, observations, blank).reshape(envs, *_stacked_shape(space, agents))
+
+
+def space_bytes(space: Space | None) -> int:
+    """The bytes that one value of the space takes when it is stored."""
+    arrays = () if space is None else spaces.leaves(space)
+    return sum(math.prod(a.shape) * spaces.storage_dtype(a).itemsize for _, a in arrays)
+
+
+def decision_bytes(group: AgentGroup) -> int:
+    """The bytes of one agent's step: its observation, mask, action and outcome."""
+    options = sum(spaces.choice_counts(group.action)) if group.masked else 0
+    return space_bytes(group.observation) + options + space_bytes(group.action) + _OUTCOME_BYTES
+
+
+def rollout_bytes(spec: EnvSpec, envs: int, steps: int) -> int:
+    """The peak bytes of collecting a rollout: its steps, and a stack that has each view twice."""
+    step = 3 * space_bytes(spec.shared) + sum(
+        group.agents * (2 * decision_bytes(group) + space_bytes(group.observation))
+        for group in spec.groups.values()
+    )
+    return steps * (envs * step + _OVERHEAD_BYTES_PER_STEP)

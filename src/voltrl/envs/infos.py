@@ -1,4 +1,4 @@
-"""The numbers in an environment's `info`, as metrics of its episodes."""
+"""Turning the numbers in an environment's `info` dicts into metrics of its episodes."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
@@ -15,53 +15,58 @@ from voltrl.settings import SetupError
 from voltrl.utils.devices import CPU, move
 
 MOST_FIGURES = 100
-"""Each is a column of `metrics.csv`, and some environments make up a key for every object."""
+"""The most keys that are logged. Each is a column, and some environments have a key per object."""
 _BOOKKEEPING = ("action_mask", "legal_action_mask", "env_id", "final_obs", "final_info")
 
 Figures = dict[str, float]
+"""The numbers from one episode's `info`, by the names of their metrics."""
 
 
 class InfoStats:
-    """An adapter records each step's `info`. With several agents, a figure is their mean."""
+    """Follows each step's `info`, and keeps the figures of the episodes that end.
+
+    With several agents, a figure is their mean.
+    """
 
     def __init__(self, num_envs: int) -> None:
         self.summed: set[str] = set()
         """The keys to add up over an episode. Of the others, the last step's value counts."""
         self.counts: Callable[[int, Any], bool] = lambda env, agent: True
-        """Whether an agent's figures are the learner's."""
+        """Says whether an environment's agent is the learner's, and so counts in the figures."""
         self.reset_keys: set[Hashable] = set()
-        """Those that a vector environment's resets have given in their `info`."""
+        """The keys that a vector environment's resets have put in their `info`."""
         self._last: list[dict[Hashable, Mapping]] = [{} for _ in range(num_envs)]
         self._batches: dict[Hashable, Mapping] = {}
         self._on_device: dict[Hashable, Mapping] = {}
         self._sums: list[dict[Hashable, Counter]] = [defaultdict(Counter) for _ in self._last]
         self._ended: list[Figures] = []
-        self._names: set[str] = set()
-        self._met: set[str] = set()
+        self._logged_keys: set[str] = set()
+        self._seen_keys: set[str] = set()
 
     def record(self, env: int, info: Mapping, agent: Hashable = None, stepped: bool = True) -> None:
-        """Unless the agent has `stepped`, its `info` may be one that has been added up already."""
+        """Note one environment's `info`. If the agent has not `stepped`, nothing is added up."""
         self._last[env][agent] = dict(info)
         if self.summed and stepped:
             self._add(env, agent, info)
 
     def record_batch(self, infos: Mapping, agent: Hashable = None, stepped: Any = True) -> None:
-        """As a vector environment gives them: with an array over the environments in each entry."""
+        """Note a vector environment's `info`, whose entries are arrays over the environments."""
         if _has_device_tensors(infos):
-            self._on_device[agent] = _one_number_each(infos, len(self._last))
+            self._on_device[agent] = _without_large_tensors(infos, len(self._last))
             return
         self._batches[agent] = infos
         for env in np.flatnonzero(np.broadcast_to(stepped, len(self._last))) if self.summed else ():
             self._add(int(env), agent, self._of_the_step(infos, int(env)))
 
     def download_with(self, done: torch.Tensor) -> torch.Tensor:
-        """Bring these flags to the host, and in the same copy the step's figures from a device."""
+        """Copy `done` to the host, and in the same transfer any `info` that is on a device."""
         (done, batches), self._on_device = move((done, self._on_device), CPU), {}
         for agent, infos in batches.items():
             self.record_batch(infos, agent)
         return done
 
     def end_episodes(self, done: torch.Tensor) -> None:
+        """Work out the figures of the episodes that are `done`, for `take`."""
         for env in done.nonzero()[:, 0].tolist() if self._batches or any(self._last) else ():
             lasts = {agent: self._of_the_step(x, env) for agent, x in self._batches.items()}
             counted = {a: x for a, x in (self._last[env] | lasts).items() if self.counts(env, a)}
@@ -70,11 +75,13 @@ class InfoStats:
                 sums = dict.fromkeys(self.summed, 0.0) | self._sums[env][agent]
                 for key, number in (dict(_numbers(info)) | sums).items():
                     found[key].append(number)
-            new = (key for key in found if key not in self._names)
-            self._names.update(list(islice(new, max(0, MOST_FIGURES - len(self._names)))))
+            new = (key for key in found if key not in self._logged_keys)
+            self._logged_keys.update(
+                list(islice(new, max(0, MOST_FIGURES - len(self._logged_keys))))
+            )
             self._refuse_misspellings()
             figures: Figures = {}
-            for key in (key for key in found if key in self._names):
+            for key in (key for key in found if key in self._logged_keys):
                 if all(isinstance(x, bool) for x in found[key]):
                     # An agent that lacks a flag counts as false.
                     figures |= {INFO + key: sum(found[key]) / len(counted), FLAG + INFO + key: 1.0}
@@ -88,15 +95,16 @@ class InfoStats:
             self._sums[env].clear()
 
     def take(self, count: int) -> list[Figures]:
-        """Of the latest episodes, in the order in which they ended; or none, without info."""
+        """The figures of the last `count` episodes to end, in order; none if there is no info."""
         ended, self._ended = self._ended, []
         return ended[len(ended) - count :]
 
     def keep(self, keys: Iterable[str]) -> None:
-        """Make these figures count first towards the limit."""
-        self._names.update(keys)
+        """Log these keys, even if the environment has more than `MOST_FIGURES`."""
+        self._logged_keys.update(keys)
 
     def state_dict(self) -> list[dict[Hashable, Figures]]:
+        """The sums so far in the current episodes."""
         return [{agent: dict(sums) for agent, sums in each.items()} for each in self._sums]
 
     def load_state_dict(self, state: list[dict[Hashable, Figures]]) -> None:
@@ -106,13 +114,18 @@ class InfoStats:
 
     def _add(self, env: int, agent: Hashable, info: Mapping) -> None:
         numbers = dict(_numbers(info))
-        self._met.update(numbers if len(self._met) < MOST_FIGURES else self.summed & {*numbers})
+        self._seen_keys.update(
+            numbers if len(self._seen_keys) < MOST_FIGURES else self.summed & {*numbers}
+        )
         self._sums[env][agent].update({k: float(numbers[k]) for k in self.summed & numbers.keys()})
 
     def _refuse_misspellings(self) -> None:
-        """A key may be given only when something happens, so its absence alone proves nothing."""
-        for key in self.summed - self._met:
-            others = {name.lower(): name for name in sorted(self._met - self.summed)}
+        """Refuse a summed key that has never appeared, but only if a similar one has.
+
+        A key may be given only when something happens, so its absence alone proves nothing.
+        """
+        for key in self.summed - self._seen_keys:
+            others = {name.lower(): name for name in sorted(self._seen_keys - self.summed)}
             near = [name for name in others if name.endswith(f"/{key.lower()}")]
             if near := near or get_close_matches(key.lower(), others, n=1, cutoff=0.7):
                 raise SetupError(
@@ -121,7 +134,7 @@ class InfoStats:
                 )
 
     def _of_the_step(self, infos: Mapping, env: int) -> Mapping:
-        """After a reset within the step, the reset's own keys lie beside those of wrappers."""
+        """One environment's `info` from a batch, without the keys of a reset within the step."""
         row = row_of(infos, env)
         if "final_obs" not in row or "final_info" not in infos:
             return row
@@ -136,10 +149,10 @@ def _has_device_tensors(infos: Mapping) -> bool:
     )
 
 
-def _one_number_each(infos: Mapping, envs: int) -> dict[Any, Any]:
-    """Without the tensors that can be no figure, such as observations."""
+def _without_large_tensors(infos: Mapping, envs: int) -> dict[Any, Any]:
+    """An `info` without tensors that have other than one number per environment."""
     return {
-        key: _one_number_each(x, envs) if isinstance(x, Mapping) else x
+        key: _without_large_tensors(x, envs) if isinstance(x, Mapping) else x
         for key, x in infos.items()
         if not isinstance(x, torch.Tensor) or (x.ndim and x.numel() == envs)
     }
@@ -159,6 +172,7 @@ def row_of(infos: Mapping, env: int) -> dict[Any, Any]:
 
 
 def _numbers(info: Mapping, prefix: str = "") -> Iterator[tuple[str, float]]:
+    """The finite numbers and booleans in an `info`, with nested keys joined by slashes."""
     for key, value in info.items():
         if key in _BOOKKEEPING:
             continue

@@ -1,4 +1,4 @@
-"""The wrappers and copies that make up an environment, also those in other processes.
+"""Reaching into an outside environment: its wrappers and copies, also those in other processes.
 
 The processes of an `AsyncVectorEnv` import this module, so it must not import torch.
 """
@@ -16,17 +16,23 @@ from gymnasium.wrappers import TimeLimit
 
 from voltrl.settings import SetupError
 
-# Where the libraries' wrappers and batches keep what they hold.
+# The attributes in which the libraries' wrappers and batches keep the environments within them.
 _INNER = ("env", "aec_env", "par_env", "base_env", "_env", "envs", "_envs")
-_KEEP_STATISTICS = ("NormalizeObservation", "NormalizeReward", "VecNorm", "VecNormV2")
+_RUNNING_NORMALIZERS = ("NormalizeObservation", "NormalizeReward", "VecNorm", "VecNormV2")
 _VISIT = "_voltrl_visit"
+# A context variable and no argument, since users' adapters take only settings and seeds.
+_CHANGES: ContextVar[ExitStack | None] = ContextVar("changes", default=None)
 
 
-def layers(env: Any) -> list[Any]:
-    """Those in this process, from the outermost inwards."""
+def layers(env: Any, stop_at: Callable[[Any], bool] = lambda layer: False) -> list[Any]:
+    """An environment and all that it wraps or batches in this process, outermost first.
+
+    A layer for which `stop_at` is true is listed, but not entered.
+    """
     found, seen = [env], {id(env)}
     for layer in found:
-        own = getattr(layer, "__dict__", {})
+        own = {} if stop_at(layer) else getattr(layer, "__dict__", {})
+        # A TorchRL environment is an `nn.Module`, which keeps its submodules apart.
         own = {**own, **own.get("_modules", {})}
         for part in (own[key] for key in _INNER if key in own):
             for inner in part if isinstance(part, list | tuple) else [part]:
@@ -36,14 +42,22 @@ def layers(env: Any) -> list[Any]:
     return found
 
 
+def async_vectors(env: Any) -> list[AsyncVectorEnv]:
+    """The layers of an environment whose copies are in other processes."""
+    return [layer for layer in layers(env) if isinstance(layer, AsyncVectorEnv)]
+
+
 def in_subprocesses(vector: AsyncVectorEnv, function: Callable, values: Sequence[Any]) -> tuple:
-    """`function(copy, value)` for each of its copies, in that copy's process."""
+    """Call `function(copy, value)` for each of a vector's copies, in that copy's process."""
     vector.set_attr(_VISIT, [_Visit(function, value) for value in values])
     return vector.call(_VISIT)
 
 
 class _Visit:
-    """`AsyncVectorEnv.call` does not pass the copy, so this looks for whose attribute it is."""
+    """An attribute that, when it is called, passes the environment that has it to a function.
+
+    `AsyncVectorEnv.call` does not pass the environment, so the garbage collector finds it.
+    """
 
     def __init__(self, function: Callable, value: Any) -> None:
         self._function, self._value = function, value
@@ -56,59 +70,9 @@ class _Visit:
         return self._function(env, self._value)
 
 
-def refuse_running_statistics(*parts: Any) -> None:
-    """In these environments or transforms, whoever put them there and however deep they lie."""
-    for name in (name for part in parts for name in _normalizers(part)):
-        raise SetupError(
-            f"{name} would keep other statistics in each copy, and none in a checkpoint. "
-            "Drop it: policy.normalize_vectors and policy.normalize_values do its job."
-        )
-
-
-def _normalizers(env: Any, _: None = None) -> list[str]:
-    names = []
-    for layer in layers(env):
-        if any(kind.__name__ in _KEEP_STATISTICS for kind in type(layer).__mro__):
-            names.append(type(layer).__name__)
-        if isinstance(layer, AsyncVectorEnv):
-            for found in in_subprocesses(layer, _normalizers, [None] * layer.num_envs):
-                names += found
-    return names
-
-
-def replace_time_limits(env: Any, limit: int) -> None:
-    """Give each `TimeLimit` in it this limit, which may be longer, as `gymnasium.make` does."""
-    for layer in layers(env):
-        if isinstance(layer, TimeLimit):
-            undo_on_close(setattr, layer, "_max_episode_steps", layer._max_episode_steps)
-            layer._max_episode_steps = limit
-        elif isinstance(layer, AsyncVectorEnv):
-            before = in_subprocesses(layer, _swap_limits, [[limit]] * layer.num_envs)
-            undo_on_close(_restore_limits, layer, before)
-
-
-def _swap_limits(env: Any, limits: list[int]) -> list[int]:
-    """Takes one limit for all, or one for each. Returns those that they replace."""
-    wrappers = [layer for layer in layers(env) if isinstance(layer, TimeLimit)]
-    before = [wrapper._max_episode_steps for wrapper in wrappers]
-    for wrapper, limit in zip(wrappers, cycle(limits)):
-        wrapper._max_episode_steps = limit
-    return before
-
-
-def _restore_limits(vector: AsyncVectorEnv, limits: Sequence[list[int]]) -> None:
-    # After a crash or an interruption, its processes may be gone or in the middle of a step.
-    with suppress(Exception):
-        in_subprocesses(vector, _swap_limits, limits)
-
-
-# Not an argument, since users write adapters too, and theirs take only settings and seeds.
-_CHANGES: ContextVar[ExitStack | None] = ContextVar("changes", default=None)
-
-
 @contextmanager
 def collecting_changes() -> Iterator[ExitStack]:
-    """Closing the stack undoes them. That happens at once if there is an error."""
+    """Gather the calls of `undo_on_close`. Closing the stack makes them, and so does an error."""
     token = _CHANGES.set(changes := ExitStack())
     try:
         yield changes
@@ -120,7 +84,55 @@ def collecting_changes() -> Iterator[ExitStack]:
 
 
 def undo_on_close(function: Callable[..., Any], *arguments: Any) -> bool:
-    """Have this called when the environment that is being made is closed, if one is being made."""
+    """Have a change to the user's objects undone when the environment being made is closed.
+
+    Returns False, and does nothing, if no environment is being made.
+    """
     if (changes := _CHANGES.get()) is not None:
         changes.callback(function, *arguments)
     return changes is not None
+
+
+def refuse_running_statistics(*parts: Any) -> None:
+    """Refuse a running normaliser at any depth of these environments or transforms."""
+    for name in (name for part in parts for name in _normalizers(part)):
+        raise SetupError(
+            f"{name} would keep other statistics in each copy, and none in a checkpoint. "
+            "Drop it: policy.normalize_vectors and policy.normalize_values do its job."
+        )
+
+
+def _normalizers(env: Any, _: None = None) -> list[str]:
+    """The class names of an environment's running normalisers."""
+    names = [
+        type(layer).__name__
+        for layer in layers(env)
+        if any(kind.__name__ in _RUNNING_NORMALIZERS for kind in type(layer).__mro__)
+    ]
+    for vector in async_vectors(env):
+        for found in in_subprocesses(vector, _normalizers, [None] * vector.num_envs):
+            names += found
+    return names
+
+
+def replace_time_limits(env: Any, limit: int) -> None:
+    """Give this limit to each `TimeLimit` in an environment, even if it had a shorter one."""
+    undo_on_close(_swap_limits, env, _swap_limits(env, [limit]))
+    for vector in async_vectors(env):
+        before = in_subprocesses(vector, _swap_limits, [[limit]] * vector.num_envs)
+        undo_on_close(_restore_limits, vector, before)
+
+
+def _swap_limits(env: Any, limits: list[int]) -> list[int]:
+    """Give the `TimeLimit` wrappers one limit for all, or one each, and return their old ones."""
+    wrappers = [layer for layer in layers(env) if isinstance(layer, TimeLimit)]
+    before = [wrapper._max_episode_steps for wrapper in wrappers]
+    for wrapper, limit in zip(wrappers, cycle(limits)):
+        wrapper._max_episode_steps = limit
+    return before
+
+
+def _restore_limits(vector: AsyncVectorEnv, limits: Sequence[list[int]]) -> None:
+    # After a crash or an interruption, the processes may be gone or in the middle of a step.
+    with suppress(Exception):
+        in_subprocesses(vector, _swap_limits, limits)

@@ -1,7 +1,7 @@
-"""From settings to environments."""
+"""Making a `BatchedEnv` from its settings, or lending it if a process can have only one."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -33,14 +33,7 @@ def make_env(settings: EnvSettings, seeds: Sequence[int], learner: device = CPU)
     require_memory(*env_needs(settings, len(seeds)))
     with placing(settings, learner), collecting_changes() as changes:
         env = _adapter(settings).from_settings(settings, seeds)
-    borrowed, close_envs = isinstance(GIVEN.get(settings.id), Borrowed), env.close_envs
-
-    def close() -> None:
-        changes.close()
-        if not borrowed:
-            close_envs()
-
-    env.close_envs = close
+    env.changes, env.is_borrowed = changes, isinstance(GIVEN.get(settings.id), Borrowed)
     if settings.score is not None:
         env.env_spec = replace(env.env_spec, score=settings.score)
     env.info_stats.summed = {key.removeprefix(INFO) for key in settings.info_sums}
@@ -49,13 +42,13 @@ def make_env(settings: EnvSettings, seeds: Sequence[int], learner: device = CPU)
 
 
 def follow_learner(settings: EnvSettings, env: BatchedEnv, learner: device) -> None:
-    """Move a simulation that can be moved, once any saved state has been loaded into it."""
+    """Move the simulation to the learner's device if it can move. Load any saved state first."""
     if settings.device != "cpu":
         env.run_on(learner)
 
 
 def allows_another(settings: EnvSettings, env: BatchedEnv) -> bool:
-    """Whether a second can be made while this one is open."""
+    """Whether a second environment can be made from these settings while `env` is open."""
     try:
         another = make_env(settings, env_seeds(0, Purpose.PROBE, 0, 1), env.tensor_device)
     except Exception:  # Each simulator has an error of its own for this.
@@ -67,50 +60,47 @@ def allows_another(settings: EnvSettings, env: BatchedEnv) -> bool:
 
 
 def makes_batches(settings: EnvSettings) -> bool:
+    """Whether the settings name an outside simulator that takes `num_envs` itself."""
     return _adapter(settings).makes_batches(settings)
 
 
 def make_only_instance(settings: EnvSettings, seed: int, learner: device = CPU) -> BatchedEnv:
-    """With all the environments if it can be told how many, since it cannot be made again."""
+    """Make a simulator that cannot be made again, at its full size if it takes `num_envs`."""
     count = settings.num_envs if makes_batches(settings) else 1
     return make_env(settings, env_seeds(seed, Purpose.PROBE, 0, count), learner)
 
 
 def sharing_if_needed(settings: EnvSettings, work: Callable[[EnvSettings], Result]) -> Result:
-    """Do work that makes environments, in just one if it turns out that there can be no second."""
+    """Call `work(settings)`, and again with one shared instance if a second cannot be made."""
     if not settings.single_instance:
         try:
             return work(settings)
         except OneInstanceOnly:
             count = settings.num_envs if makes_batches(settings) else 1
             settings = replace(settings, single_instance=True, num_envs=count)
-    with _keeping(settings):
+    if kept_instance(settings):
+        return work(settings)
+    with closing(SingleInstance(settings, make_only_instance(settings, 0))):
         return work(settings)
 
 
-@contextmanager
-def _keeping(settings: EnvSettings) -> Iterator[None]:
-    if kept_instance(settings):
-        yield
-        return
-    with closing(SingleInstance(settings, make_only_instance(settings, 0))):
-        yield
-
-
 def env_needs(settings: EnvSettings, count: int, place: Place = "learner") -> list[Need]:
+    """The memory that `count` environments need, for the check before they are made."""
     kind = _adapter(settings)
     suspects = env_blame(settings, "num_envs") if count > 1 else env_blame(settings)
-    # Only this process's address space is known.
+    # Reserved address space is checked only for this process, whose limit is known.
     reserved = count * kind.reserved_per_env * (place == "learner")
     size = count * kind.bytes_per_env(settings)
     return [Need(size, suspects, place), Need(reserved, suspects, "reserved")]
 
 
 def env_blame(settings: EnvSettings, *others: str) -> Blame:
+    """The settings to suggest lowering when the environments need too much memory."""
     return blame("env.", settings, *_adapter(settings).size_settings, *others)
 
 
 def _adapter(settings: EnvSettings) -> Any:
+    """The `BatchedEnv` subclass that the settings name."""
     try:
         return import_class(settings.adapter, BatchedEnv)
     except SetupError as error:
@@ -120,17 +110,18 @@ def _adapter(settings: EnvSettings) -> Any:
 
 
 class SingleInstance:
-    """Until it is closed, whoever makes that environment in this process is lent this one."""
+    """Keeps a simulator open, and has `make_env` lend it out instead of making another."""
 
-    def __init__(self, settings: EnvSettings, env: Any) -> None:
+    def __init__(self, settings: EnvSettings, env: BatchedEnv) -> None:
         self.loans = 0
-        """Each one ends the episodes that the borrower before was playing."""
+        """How often it has been lent. Each loan ends the previous borrower's episodes."""
         self._env, self._key = env, _key(settings)
         self._spec, self._time_limit = env.env_spec, env.time_limit
-        self._close, env.close = env.close, lambda **_: None
+        env.is_kept = True
         _KEPT[self._key] = self
 
-    def lend(self, seeds: Sequence[int]) -> Any:
+    def lend(self, seeds: Sequence[int]) -> BatchedEnv:
+        """The environment, restarted and without the previous borrower's changes."""
         env, self.loans = self._env, self.loans + 1
         env.env_spec, env.time_limit = self._spec, self._time_limit
         env.resting[:], env.info_stats.counts = False, lambda env, agent: True
@@ -142,13 +133,15 @@ class SingleInstance:
         if _KEPT.get(self._key) is self:
             del _KEPT[self._key]
             self._env.applied_calls.undo_assignments()
-            self._close(raise_if_closed=False)
+            self._env.is_kept = False
+            self._env.close(raise_if_closed=False)
 
 
 _KEPT: dict[str, SingleInstance] = {}
 
 
 def kept_instance(settings: EnvSettings) -> SingleInstance | None:
+    """The `SingleInstance` that this process has for these settings, or None."""
     return _KEPT.get(_key(settings)) if _KEPT else None
 
 

@@ -1,4 +1,4 @@
-"""Action masks, from the forms in which environments give them."""
+"""Reading and checking action masks, in the forms in which environments give them."""
 
 import math
 from collections.abc import Mapping
@@ -24,7 +24,10 @@ def shows_mask(observation: Space, action: Space) -> bool:
 
 
 def read_mask(given: Any, rows: int, action: Space) -> np.ndarray:
-    """Flags [rows, options], from one array, one per choice, or one per part of the action."""
+    """Masks [rows, options], from one array, or from one for each choice or part of the action.
+
+    A mask that is None allows everything.
+    """
     options, parts = sum(choice_counts(action)), children(action)
     if given is None or (parts is None and not options):
         return np.ones((rows, options), bool)
@@ -53,7 +56,7 @@ def read_mask(given: Any, rows: int, action: Space) -> np.ndarray:
 
 
 def allows_nothing(mask: np.ndarray, action: Space) -> bool:
-    """Whether these flags, [..., options], leave any choice without an option."""
+    """Whether a mask [..., options] leaves any choice without an option."""
     starts = np.cumsum([0, *choice_counts(action)[:-1]])
     return not np.logical_or.reduceat(mask, starts, axis=-1).all()
 
@@ -70,13 +73,14 @@ def given_only_at_times(env_id: str) -> SetupError:
 
 
 def _side_by_side(given: Any, rows: int) -> np.ndarray:
+    """The masks of several choices, joined along their last axis."""
     if isinstance(given, tuple) or (rows == 1 and isinstance(given, list)):
         return np.hstack([_side_by_side(part, rows) for part in given] or [np.empty(0)])
     return np.atleast_1d(given).ravel() if rows == 1 else np.asarray(given)
 
 
 def checked_mask(env_id: str, given: Any, action: Space, expected: bool) -> np.ndarray | None:
-    """The flags that an environment gave for one agent that is about to act."""
+    """The mask [options] of an agent that is about to act, or None if none is `expected`."""
     if (given is not None) != expected:
         raise given_only_at_times(env_id)
     if given is None:
@@ -87,7 +91,7 @@ def checked_mask(env_id: str, given: Any, action: Space, expected: bool) -> np.n
 
 
 def require_an_option(env_id: str, mask: Any, action: Space) -> None:
-    """Flags on a device are not checked, since the host would have to wait for them."""
+    """Refuse a mask that allows nothing, unless reading it would mean waiting for a device."""
     if getattr(mask, "is_cpu", True) and allows_nothing(np.asarray(mask), action):
         raise SetupError(
             f"{env_id} gave an action mask that allows nothing. "
@@ -96,9 +100,9 @@ def require_an_option(env_id: str, mask: Any, action: Space) -> None:
 
 
 def last_mask(given: Any, action: Space) -> np.ndarray:
-    """The flags that come with a time limit, which a value is bootstrapped under.
+    """The mask that comes with a truncated episode's last observation, for bootstrapping.
 
-    Nobody acts on them, so an environment may leave them out or empty. All is then allowed.
+    No agent acts on it, so an environment may leave it out or empty. Everything is then allowed.
     """
     with suppress(SetupError):
         return cast(np.ndarray, checked_mask("", given, action, expected=True))

@@ -1,4 +1,4 @@
-"""The state of environments that are written in NumPy, in a form that is safe to load."""
+"""Saving the state of NumPy environments and random generators, in a form that is safe to load."""
 
 import random
 from collections.abc import Iterator
@@ -13,12 +13,12 @@ from voltrl.settings import SetupError
 
 _ARRAY = "numpy"
 _SCALARS = (str, bytes, int, float, bool, type(None))
-_MOST_LEVELS = 200
+_DEEPEST_NESTING = 200
 _STATELESS = (
     *(wrappers.OrderEnforcing, wrappers.PassiveEnvChecker, wrappers.FlattenObservation),
     *(wrappers.ClipAction, wrappers.RescaleAction, wrappers.ClipReward),
 )
-# Gymnasium has no interface for this, so these are the attributes that change in an episode.
+# Gymnasium cannot save a state, so these are the attributes that change within an episode.
 _ATTRIBUTES = {
     "gymnasium.wrappers.common.TimeLimit": ("_elapsed_steps",),
     "gymnasium.envs.classic_control.cartpole.CartPoleEnv": ("state",),
@@ -29,7 +29,7 @@ _ATTRIBUTES = {
 
 
 def to_stored(value: Any) -> Any:
-    """A copy, with tensors standing for arrays."""
+    """A copy of plain data that `torch.load(weights_only=True)` accepts. Arrays become tensors."""
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         raw = torch.tensor(np.frombuffer(value.tobytes(), np.uint8))
         return {_ARRAY: (raw, value.dtype.str, value.shape, isinstance(value, np.generic))}
@@ -48,9 +48,12 @@ def to_stored(value: Any) -> Any:
 
 
 def require_tree(stored: Any) -> None:
-    """Refuse what voltrl never stores, and what could take without end to unpack."""
+    """Refuse loaded data with cycles, shared parts or endless tensors, which voltrl never stores.
+
+    Unpacking such data could take any amount of time or memory.
+    """
     level, seen = [stored], set()
-    for _ in range(_MOST_LEVELS):
+    for _ in range(_DEEPEST_NESTING):
         parts: list[Any] = []
         for value in level:
             if isinstance(value, torch.Tensor):
@@ -76,6 +79,7 @@ def _damaged() -> SetupError:
 
 
 def from_stored(stored: Any) -> Any:
+    """The inverse of `to_stored`, for data that may come from an untrusted file."""
     require_tree(stored)
     return _from_stored(stored)
 
@@ -94,11 +98,12 @@ def _from_stored(stored: Any) -> Any:
 
 
 def offers_state(env: object) -> bool:
+    """Whether an environment's class has `state_dict` and `load_state_dict`."""
     return hasattr(type(env), "state_dict") and hasattr(type(env), "load_state_dict")
 
 
 class GlobalStreams:
-    """The random streams that an environment may draw from instead of one of its own."""
+    """Saves and restores the process-wide generators of Python, NumPy and torch."""
 
     def state_dict(self) -> dict[str, Any]:
         numpy = to_stored(np.random.get_state(legacy=False))
@@ -114,44 +119,46 @@ class GlobalStreams:
 
 
 def can_save_gym(env: gymnasium.Env) -> bool:
-    return all(offers_state(layer) or _attributes(layer) for layer in _layers(env))
+    """Whether the state of a Gymnasium environment, and of all its wrappers, can be saved."""
+    return all(offers_state(layer) or _state_attributes(layer) for layer in _stateful_layers(env))
 
 
 def save_gym(env: gymnasium.Env) -> dict[str, Any]:
-    """In mid-episode, wrappers and all."""
+    """The state of a Gymnasium environment and its wrappers, in the middle of an episode."""
     layers = [
         layer.state_dict()
         if offers_state(layer)
-        else {name: getattr(layer, name) for name in _attributes(layer)}
-        for layer in _layers(env)
+        else {name: getattr(layer, name) for name in _state_attributes(layer)}
+        for layer in _stateful_layers(env)
     ]
     return {"layers": layers, "random": env.np_random.bit_generator.state}
 
 
 def load_gym(env: gymnasium.Env, saved: dict[str, Any]) -> None:
-    for layer, state in zip(_layers(env), saved["layers"], strict=True):
+    for layer, state in zip(_stateful_layers(env), saved["layers"], strict=True):
         if offers_state(layer):
             layer.load_state_dict(state)
         else:
-            vars(layer).update({name: state[name] for name in _attributes(layer)})
+            vars(layer).update({name: state[name] for name in _state_attributes(layer)})
     env.np_random.bit_generator.state = checked_random_state(saved["random"])
 
 
 def checked_random_state(state: dict[str, Any]) -> Any:
-    """NumPy reads at whatever position it is given."""
+    """Refuse a generator's state whose position is out of range, which NumPy does not check."""
     positions = (state["state"].get("pos", 0), state.get("buffer_pos", 0))
     if not all(0 <= position <= 624 for position in positions):
         raise _damaged()
     return state
 
 
-def _layers(env: Any) -> Iterator[Any]:
-    """Those that may have a state, from the outermost wrapper inwards."""
+def _stateful_layers(env: Any) -> Iterator[Any]:
+    """An environment and its wrappers, outermost first, without those known to have no state."""
     if type(env) not in _STATELESS:
         yield env
     if isinstance(env, gymnasium.Wrapper):
-        yield from _layers(env.env)
+        yield from _stateful_layers(env.env)
 
 
-def _attributes(layer: object) -> tuple[str, ...]:
+def _state_attributes(layer: object) -> tuple[str, ...]:
+    """The attributes that hold the state of one of Gymnasium's own classes, if they are known."""
     return _ATTRIBUTES.get(f"{type(layer).__module__}.{type(layer).__name__}", ())

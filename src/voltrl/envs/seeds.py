@@ -1,4 +1,10 @@
-"""Environment seeds that cannot collide."""
+"""Seeds that cannot collide, and the seeding of every random generator in an environment.
+
+`reset(seed=...)` reaches only the generators that the environment seeds there. Any other would
+start alike in every copy, in every worker and in evaluation, so `reseed` searches for them.
+
+The processes of an `AsyncVectorEnv` import this module, so it must not import torch.
+"""
 
 import dis
 import gc
@@ -14,19 +20,33 @@ from typing import Any
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.vector import AsyncVectorEnv
 
 from voltrl.envs.copying import copy_of
-from voltrl.envs.layers import collecting_changes, in_subprocesses, layers, undo_on_close
+from voltrl.envs.layers import (
+    async_vectors,
+    collecting_changes,
+    in_subprocesses,
+    layers,
+    undo_on_close,
+)
 
-# Emulators take signed 32-bit seeds. That leaves 29 bits once two have named the purpose.
+# Emulators take signed 32-bit seeds. Two bits name the purpose, which leaves 29.
 _SPAN = 2**29
-# The span over the golden ratio, made odd: its multiples keep as far apart as multiples can.
+# The span over the golden ratio, made odd, so that its multiples stay as far apart as possible.
 _STRIDE = 331_804_471
+
+_ENV_CLASSES = {"Env", "VectorEnv", "ParallelEnv", "AECEnv", "EnvBase"}
+# Through a logger or a callback, an environment can reach all the rest of the program.
+_OFF_LIMITS = ("logging", "lightning")
+_PLAIN = {int, float, bool, str, bytes, type(None), CodeType, FrameType, ModuleType}
+_LIBRARIES = (sys.prefix, sys.base_prefix, *site.getsitepackages(), site.getusersitepackages())
+
+_shared: list[Any] = []
+"""The generators of classes, modules and closures that open environments draw from."""
 
 
 class Purpose(IntEnum):
-    """Seeds of different purposes never meet, whatever the runs' own seeds are."""
+    """What an environment is made for. Each purpose has a range of seeds to itself."""
 
     TRAINING = 0
     VALIDATION = 1
@@ -35,42 +55,32 @@ class Purpose(IntEnum):
 
 
 def env_seeds(seed: int, purpose: Purpose, first: int, count: int) -> list[int]:
-    """Seeds for the environments numbered from `first` in a run.
+    """The seeds of `count` of a run's environments, which are numbered from `first`.
 
-    Take two runs whose own seeds differ by less than 1,000. Among the first 200,000 environments
-    of each, no two get the same seed.
+    Two runs whose own seeds differ by less than 1,000 share no seed among the first 200,000
+    environments of each.
     """
     numbers = range(first, first + count)
     return [purpose * _SPAN + (seed * _STRIDE + number) % _SPAN for number in numbers]
 
 
 def purpose_of(env_seed: int) -> Purpose:
-    """For an environment that keeps some of its data for each purpose."""
+    """The purpose that a seed was made for, by which a task chooses training or held-out data."""
     return Purpose(env_seed // _SPAN)
 
 
 def seed_global_streams(seed: int) -> None:
-    """For environments that draw from these instead of from a generator of their own."""
+    """Seed the process-wide generators of Python, NumPy and, if it has been imported, torch."""
     random.seed(seed)
     np.random.seed(seed)
     if torch := sys.modules.get("torch"):
         torch.manual_seed(seed)
 
 
-_ENV_CLASSES = {"Env", "VectorEnv", "ParallelEnv", "AECEnv", "EnvBase"}
-# Through a logger or a callback, an environment can reach all the rest of the program.
-_NOT_ENTERED = ("logging", "lightning")
-_PLAIN = {int, float, bool, str, bytes, type(None), CodeType, FrameType, ModuleType}
-_LIBRARIES = (sys.prefix, sys.base_prefix, *site.getsitepackages(), site.getusersitepackages())
-
-_shared: list[Any] = []
-"""The generators of classes, modules and closures that open environments draw from."""
-
-
 def reseed(env: Any, seed: int | Sequence[int]) -> None:
-    """Start every generator that the environment can reach anew. A vector may have many seeds."""
+    """Seed every generator that an environment can reach. A vector may be given a seed per copy."""
     own, seeds = layers(env), np.ravel(seed).tolist()
-    # Other copies may be in reach, as through a list of all instances.
+    # The search may reach other copies, as through a list of all instances, and must skip them.
     kinds, ids = set(map(type, own)), set(map(id, own))
 
     def is_another(value: Any) -> bool:
@@ -78,39 +88,43 @@ def reseed(env: Any, seed: int | Sequence[int]) -> None:
 
     found = _generators(env, is_another)
     held = set(map(id, _generators(env, is_another, through=())))
-    # Gymnasium's own exist only after a reset. They go last, so as not to shift the others' seeds.
+    # Gymnasium's generators exist only after a reset. They go last, so that they do not shift the
+    # seeds of the others.
     usual = (getattr(layer, "__dict__", {}).get("_np_random") for layer in own)
     late = {id(getattr(each, "bit_generator", None)) for each in usual}
     _seed_all(sorted(found, key=lambda generator: id(generator) in late), [seeds[0], 0])
     _note_shared([generator for generator in found if id(generator) not in held])
-    for vector in (layer for layer in own if isinstance(layer, AsyncVectorEnv)):
+    for vector in async_vectors(env):
         each = np.random.SeedSequence(seeds).generate_state(vector.num_envs).tolist()
         in_subprocesses(vector, _reseed_process, each)
 
 
 def own_arguments(arguments: Any) -> Any:
-    """These dicts and lists, with a copy of each value that has a generator. Others stay shared."""
+    """Copy the values in these arguments that hold a generator, and share all the others."""
     if not _generators(arguments, _is_env, through=("globals",)):
         return arguments
     if type(arguments) is dict:
         return {key: own_arguments(value) for key, value in arguments.items()}
     if type(arguments) is list:
         return [own_arguments(value) for value in arguments]
-    # Each library has its own error for a socket, a lock or a handle.
+    # What holds a socket, a lock or a handle cannot be copied, and each library has its own error.
     with suppress(Exception):
         return copy_of(arguments, sharing_large_arrays=True)
     return arguments
 
 
 def reseed_makers(maker: Any, arguments: Any, seed: int) -> None:
-    """Before an environment is made by this class or function, which may draw as well."""
+    """Seed the generators in an environment's class or function, and in its arguments."""
     _seed_all(_generators([maker, arguments], _is_env), [seed, 1])
     _note_shared(_generators(maker, _is_env))
 
 
 @contextmanager
 def shared_generators_apart(*key: int) -> Iterator[None]:
-    """Meanwhile, those that environments share draw other numbers. Then they go on as before."""
+    """Give the generators that environments share other numbers for a while, as for an evaluation.
+
+    The key seeds them, and afterwards they go on as if nothing had been drawn.
+    """
     with collecting_changes() as changes:
         _seed_all([*{id(each): each for each in _shared}.values()], [*key, 2])
     with changes:
@@ -118,6 +132,7 @@ def shared_generators_apart(*key: int) -> Iterator[None]:
 
 
 def _note_shared(generators: list[Any]) -> None:
+    """List these generators in `_shared` until the environment being made is closed."""
     for each in generators:
         generator = each.np_random.bit_generator if isinstance(each, Space) else each
         if undo_on_close(_shared.remove, generator):
@@ -125,17 +140,15 @@ def _note_shared(generators: list[Any]) -> None:
 
 
 def _reseed_process(env: Any, seed: int) -> None:
-    """A forked process begins with its parent's global streams."""
-    random.seed(seed)
-    np.random.seed(seed)
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(seed)
+    """Seed a vector's copy and its process, which a fork starts with its parent's generators."""
+    seed_global_streams(seed)
     reseed(env, seed)
 
 
 def _seed_all(generators: list[Any], entropy: list[int]) -> None:
+    """Give each generator a seed of its own, which depends on its place in the list."""
     torch = sys.modules.get("torch")
-    # Whoever steps the environments seeds these.
+    # The process-wide generators are left to the collector, which calls `seed_global_streams`.
     process_wide = [
         np.random.mtrand._rand,
         vars(random)["_inst"],
@@ -148,7 +161,7 @@ def _seed_all(generators: list[Any], entropy: list[int]) -> None:
 
 
 def _seed(generator: Any, seed: int) -> None:
-    """In place, since bound methods and helper objects hold on to it."""
+    """Seed a generator in place, since bound methods and helper objects refer to it."""
     if isinstance(generator, Space):
         undo_on_close(setattr, generator, "_np_random", None)
         Space.seed(generator, seed)
@@ -171,9 +184,14 @@ def _seed(generator: Any, seed: int) -> None:
 def _generators(
     root: Any, skips: Callable[[Any], bool], through: Sequence[str] = ("classes", "globals")
 ) -> list[Any]:
-    """All in reach, in a fixed order, also `through` the user's classes and functions' globals.
+    """The generators that can be reached from an object, in a fixed order.
 
-    A space that has yet to make its generator stands for that.
+    A space that has not made its generator yet is listed in that generator's place.
+
+    Args:
+        root: where the search starts.
+        skips: says which objects not to enter.
+        through: whether to enter the user's `classes`, and the `globals` of the user's functions.
     """
     torch = sys.modules.get("torch")
     kinds: tuple[type, ...] = (np.random.BitGenerator, np.random.RandomState, random.Random)
@@ -181,9 +199,9 @@ def _generators(
     found, waiting, seen = [], [root], dict[int, Any]()
     while waiting:
         value = waiting.pop()
-        # By type, since a proxy may run code to answer `isinstance`.
+        # The type is checked directly, since a proxy may run code to answer `isinstance`.
         kind: Any = type(value)
-        if id(value) in seen or _is_closed(kind) or skips(value):
+        if id(value) in seen or _is_off_limits(kind) or skips(value):
             continue
         seen[id(value)] = value
         if issubclass(kind, kinds):
@@ -191,11 +209,12 @@ def _generators(
             continue
         if issubclass(kind, Space) and getattr(value, "_np_random", True) is None:
             found.append(value)
-        waiting += [part for part in _parts(value, through) if type(part) not in _PLAIN]
+        waiting += [part for part in _referents(value, through) if type(part) not in _PLAIN]
     return found
 
 
-def _parts(value: Any, through: Sequence[str]) -> list[Any]:
+def _referents(value: Any, through: Sequence[str]) -> list[Any]:
+    """The objects that a value refers to, for the search in `_generators`."""
     kind = type(value)
     if issubclass(kind, type):
         is_open = "classes" in through and _is_the_users(getattr(value, "__module__", ""))
@@ -210,7 +229,7 @@ def _parts(value: Any, through: Sequence[str]) -> list[Any]:
 
 
 def _globals_of(function: FunctionType) -> list[Any]:
-    """Those that it reads, and what it reads of the user's modules, such as `config.RNG`."""
+    """The globals that a function reads, also from the user's modules, such as `config.RNG`."""
     loaded, names = _names_in(function.__code__)
     used = [function.__globals__.get(name) for name in loaded]
     modules = [x for x in used if type(x) is ModuleType and _is_the_users(x.__name__)]
@@ -219,7 +238,7 @@ def _globals_of(function: FunctionType) -> list[Any]:
 
 @lru_cache(4096)
 def _names_in(code: CodeType) -> tuple[list[str], list[str]]:
-    """Of the globals that it loads, and of those and all attributes."""
+    """The globals that a piece of code loads, and all the names that it mentions."""
     loaded = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
     names = list(code.co_names)
     for inner in (_names_in(each) for each in code.co_consts if isinstance(each, CodeType)):
@@ -229,19 +248,22 @@ def _names_in(code: CodeType) -> tuple[list[str], list[str]]:
 
 @cache
 def _is_the_users(module: str | None) -> bool:
+    """Whether a module is the user's own, and not voltrl's, Python's or an installed library's."""
     package = str(module).partition(".")[0]
     file = getattr(sys.modules.get(str(module)), "__file__", None) or ""
     return package not in ("voltrl", *sys.stdlib_module_names) and not file.startswith(_LIBRARIES)
 
 
 @lru_cache(4096)
-def _is_closed(kind: type) -> bool:
+def _is_off_limits(kind: type) -> bool:
+    """Whether the search for generators must not enter objects of this type."""
     # SWIG's types, such as Box2D's, have no module.
     packages = (str(getattr(base, "__module__", "")).partition(".")[0] for base in kind.__mro__)
     return issubclass(kind, ModuleType | random.SystemRandom) or any(
-        package in _NOT_ENTERED for package in packages
+        package in _OFF_LIMITS for package in packages
     )
 
 
 def _is_env(value: Any) -> bool:
+    """Whether a value is an environment of any library, without importing the libraries."""
     return any(base.__name__ in _ENV_CLASSES for base in type(value).__mro__)

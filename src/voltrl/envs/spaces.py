@@ -1,4 +1,4 @@
-"""Gymnasium spaces: which are supported, and how their values become tensors and back."""
+"""Gymnasium spaces: which are supported, how values become tensors, and how spaces are stored."""
 
 import math
 import re
@@ -33,7 +33,7 @@ ArraySpace = Box | Discrete | MultiDiscrete | MultiBinary
 Path = tuple[str, ...]
 
 REFUSES_ROUNDING = ContextVar("REFUSES_ROUNDING", default=False)
-"""Whether a value that a space of integers would round or wrap is an error."""
+"""Whether to refuse a value that an integer space would round or wrap. `voltrl check` sets this."""
 # With more values than this, an integer action is learned faster as a number than as a choice.
 _MOST_OPTIONS = 128
 _REFUSED_KEYS = ("shape", "device", "dtype", "space")
@@ -41,15 +41,15 @@ _FIX = "Make its observations, and its state, agree with their spaces."
 
 
 class Encoded(Box):
-    """Stands for a space whose values are not arrays."""
+    """A Box that stands for a space whose values are not arrays, such as Sequence or Text."""
 
     def encode(self, raw: Any) -> np.ndarray:
-        """One value. A ValueError says why it is none."""
+        """One value as an array. Raises ValueError if it does not belong to the space."""
         raise NotImplementedError
 
 
 def tensor_keys(keys: Iterable[Any]) -> dict[Any, str]:
-    """Each of a Dict's keys as a text of its own, and none of the four that TorchRL refuses."""
+    """Map a Dict's keys to distinct strings that TorchRL accepts as keys."""
     names = {key: key for key in keys}
     taken = {*_REFUSED_KEYS, *(key for key in names if type(key) is str)}
     for key in (key for key in names if type(key) is not str or key in _REFUSED_KEYS):
@@ -62,7 +62,7 @@ def tensor_keys(keys: Iterable[Any]) -> dict[Any, str]:
 
 
 def children(space: Space) -> dict[str, Space] | None:
-    """The entries of a Dict or Tuple under the keys they have in a TensorDict; else None."""
+    """The entries of a Dict or Tuple, by their keys in a TensorDict; None for other spaces."""
     if isinstance(space, Dict):
         return dict(zip(tensor_keys(space.spaces).values(), space.spaces.values(), strict=True))
     if isinstance(space, Tuple):
@@ -71,7 +71,7 @@ def children(space: Space) -> dict[str, Space] | None:
 
 
 def leaves(space: Space, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Each array in a value of the space, with the keys that lead to it."""
+    """The keys to each array in a value of the space, with that array's space."""
     entries = children(space)
     if entries is None:
         yield path, space
@@ -98,7 +98,7 @@ def pick(value: Any, path: Path) -> Any:
 
 
 def mapped(space: Space, function: Callable[..., Any], *values: Any) -> Any:
-    """The function of each array's space and its part of each value, in dicts nested alike."""
+    """Call `function(array_space, *arrays)` for each array, and nest the results like the space."""
     entries = children(space)
     if entries is None:
         return function(space, *values)
@@ -109,145 +109,12 @@ def mapped(space: Space, function: Callable[..., Any], *values: Any) -> Any:
 
 
 def storage_dtype(space: Space) -> np.dtype:
-    """Frames and bits are bytes, which makes them four times cheaper to move than floats."""
+    """The type in which an array is stored. Frames and bits stay bytes, a quarter of a float."""
     if not isinstance(space, Box):
         return np.dtype(np.uint8 if isinstance(space, MultiBinary) else np.int64)
     # A clock or a map's coordinate may differ only in digits that float32 does not have.
     wide = len(space.shape) < 3 and not np.can_cast(space.dtype, np.float32)
     return np.dtype(np.uint8 if space.dtype == np.uint8 else np.float64 if wide else np.float32)
-
-
-def copier(space: Space) -> Callable[[Any], Any]:
-    """Copies one raw observation as arrays. The environment may then write to its own again."""
-    if children(space) is None and not isinstance(space, Encoded):
-        return lambda raw: _copy(None, raw)
-    return lambda raw: mapped(space, _copy, raw)
-
-
-def _copy(space: Space | None, raw: Any) -> np.ndarray:
-    if raw is None:
-        raise SetupError(f"The environment gave None in place of an observation. {_FIX}")
-    try:
-        return space.encode(raw) if isinstance(space, Encoded) else np.asarray(raw).copy()
-    except SetupError:
-        raise
-    except (TypeError, ValueError) as error:
-        raise SetupError(
-            f"An observation does not fit {space or 'its space'}: {error}. {_FIX}"
-        ) from error
-
-
-def copy_batch(space: Space, observations: Any) -> Any:
-    """As `copier`, for a vector environment's. They are in the types in which they are stored."""
-
-    def copy(array: Space, batch: Any) -> np.ndarray:
-        if isinstance(array, Encoded):
-            return np.stack([_copy(array, raw) for raw in batch])
-        return _as_stored(array, _copy(array, batch))
-
-    return mapped(space, copy, observations)
-
-
-def to_tensors(space: Space, observation: Any, batch_shape: tuple[int, ...]) -> Any:
-    """A batch of observations as a tensor, or as nested dicts of tensors."""
-    return mapped(space, lambda array, batch: _tensor(array, batch, batch_shape), observation)
-
-
-def copy_tensors(space: Space, batch: Any, shape: tuple[int, ...], device: torch.device) -> Any:
-    """As `to_tensors`, for a simulator's own tensors, which it may then write to again."""
-
-    def copy(array: Space, given: Any) -> torch.Tensor:
-        rows, own = to_device(torch.as_tensor(given).detach(), device), array.shape or ()
-        if not _ends_as(rows.shape, own) or rows.numel() != math.prod([*shape, *own]):
-            raise _wrong_shape(array, tuple(rows.shape))
-        dtype = getattr(torch, storage_dtype(array).name)
-        return rows.to(dtype, copy=True, memory_format=torch.contiguous_format).view(*shape, *own)
-
-    return mapped(space, copy, batch)
-
-
-def stack(space: Space, observations: Sequence[Any], batch_shape: tuple[int, ...]) -> Any:
-    """As `to_tensors`, from a flat list of single observations."""
-
-    first = observations[0]
-    if type(space) is Box and type(first) is np.ndarray and first.shape == space.shape:
-        # The usual case, in which none of the checks below can fail.
-        with suppress(ValueError):
-            batch = np.array(observations)
-            if batch.dtype == space.dtype == np.float32:
-                return torch.from_numpy(batch.reshape(*batch_shape, *space.shape))
-
-    def stacked(array: Space, *each: Any) -> torch.Tensor:
-        try:
-            batch = np.array(each)
-        except ValueError:
-            batch = np.array([_tensor(array, np.array([one]), ()).numpy() for one in each])
-        return _tensor(array, batch, batch_shape)
-
-    return mapped(space, stacked, *observations)
-
-
-def _tensor(space: Space, batch: Any, batch_shape: tuple[int, ...]) -> torch.Tensor:
-    array, shape = _as_stored(space, batch), space.shape or ()
-    if _ends_as(array.shape, shape):
-        with suppress(ValueError):
-            return torch.from_numpy(array.reshape((*batch_shape, *shape)))
-    raise _wrong_shape(space, array.shape)
-
-
-def _ends_as(batch: Sequence[int], one: Sequence[int]) -> bool:
-    """Reshaping alone would scramble an array whose axes are in another order."""
-    given, wanted = ([size for size in each if size != 1] for each in (batch, one))
-    return given[len(given) - len(wanted) :] == wanted
-
-
-def _wrong_shape(space: Space, batch: tuple[int, ...]) -> SetupError:
-    return SetupError(
-        f"The environment gave arrays of shape {batch[1:]} for the space {space}. {_FIX}"
-    )
-
-
-def _as_stored(space: Space, raw: Any) -> np.ndarray:
-    try:
-        array = np.require(raw, storage_dtype(space), ["C_CONTIGUOUS", "WRITEABLE"])
-    except (TypeError, ValueError) as error:
-        raise SetupError(f"An observation does not fit {space}: {error}. {_FIX}") from error
-    if REFUSES_ROUNDING.get() and array.dtype.kind in "iu" and (changed := array != raw).any():
-        raise SetupError(
-            f"An observation had the value {np.asarray(raw)[changed][0]:.6g}, which its space's "
-            f"{array.dtype} cannot hold. Change the space, or the value."
-        )
-    return array
-
-
-def as_raw(space: Space, tensors: Any) -> Any:
-    """One value or a batch as the environment has them: NumPy's, in dicts and tuples."""
-    entries = children(space)
-    if entries is None:
-        # `[()]` makes a single Discrete value a scalar, which can index a table or key a dict.
-        return tensors.cpu().numpy().astype(space.dtype)[()]
-    return _joined(space, [as_raw(entry, tensors[key]) for key, entry in entries.items()])
-
-
-def as_tensors(space: Space, tensors: Any) -> Any:
-    """As `as_raw`, for a simulator of tensors. They are copies, since some clip them in place."""
-    entries = children(space)
-    if entries is None:
-        return tensors.clone(memory_format=torch.contiguous_format)
-    return _joined(space, [as_tensors(entry, tensors[key]) for key, entry in entries.items()])
-
-
-def one_by_one(space: Space, batch: Any) -> Any:
-    """As `as_raw`, but for iterating over the first dimension."""
-    entries = children(space)
-    if entries is None:
-        return batch.tolist() if isinstance(space, Discrete) else batch.numpy().astype(space.dtype)
-    columns = [one_by_one(entry, batch[key]) for key, entry in entries.items()]
-    return [_joined(space, parts) for parts in zip(*columns, strict=True)]
-
-
-def _joined(space: Any, parts: Sequence[Any]) -> Any:
-    return tuple(parts) if isinstance(space, Tuple) else dict(zip(space.spaces, parts, strict=True))
 
 
 def choice_counts(space: Space) -> list[int]:
@@ -292,16 +159,157 @@ def check_action_space(space: Space) -> None:
 
 
 def _unsupported(space: Space) -> list[Space]:
+    """The parts of a space that voltrl cannot learn with."""
     if entries := children(space):
         return [found for entry in entries.values() for found in _unsupported(entry)]
     return [] if isinstance(space, ArraySpace) and 0 not in (space.shape or ()) else [space]
 
 
-_BINS = 256
+# Converting values between an environment's form and tensors
+
+
+def copier(space: Space) -> Callable[[Any], Any]:
+    """A function that copies one raw observation, so that the environment may reuse its arrays."""
+    if children(space) is None and not isinstance(space, Encoded):
+        return lambda raw: _copy(None, raw)
+    return lambda raw: mapped(space, _copy, raw)
+
+
+def _copy(space: Space | None, raw: Any) -> np.ndarray:
+    if raw is None:
+        raise SetupError(f"The environment gave None in place of an observation. {_FIX}")
+    try:
+        return space.encode(raw) if isinstance(space, Encoded) else np.asarray(raw).copy()
+    except SetupError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise SetupError(
+            f"An observation does not fit {space or 'its space'}: {error}. {_FIX}"
+        ) from error
+
+
+def copy_batch(space: Space, observations: Any) -> Any:
+    """Copy a vector environment's observations into arrays of their storage types."""
+
+    def copy(array: Space, batch: Any) -> np.ndarray:
+        if isinstance(array, Encoded):
+            return np.stack([_copy(array, raw) for raw in batch])
+        return _as_stored(array, _copy(array, batch))
+
+    return mapped(space, copy, observations)
+
+
+def to_tensors(space: Space, observation: Any, batch_shape: tuple[int, ...]) -> Any:
+    """A batch of observations as a tensor, or as nested dicts of tensors."""
+    return mapped(space, lambda array, batch: _tensor(array, batch, batch_shape), observation)
+
+
+def copy_tensors(space: Space, batch: Any, shape: tuple[int, ...], device: torch.device) -> Any:
+    """Copy a simulator's tensors into this batch shape and device, so that it may reuse them."""
+
+    def copy(array: Space, given: Any) -> torch.Tensor:
+        rows, own = to_device(torch.as_tensor(given).detach(), device), array.shape or ()
+        if not _ends_as(rows.shape, own) or rows.numel() != math.prod([*shape, *own]):
+            raise _wrong_shape(array, tuple(rows.shape))
+        dtype = getattr(torch, storage_dtype(array).name)
+        return rows.to(dtype, copy=True, memory_format=torch.contiguous_format).view(*shape, *own)
+
+    return mapped(space, copy, batch)
+
+
+def stack(space: Space, observations: Sequence[Any], batch_shape: tuple[int, ...]) -> Any:
+    """A flat list of single observations as a tensor, or as nested dicts of tensors."""
+
+    first = observations[0]
+    if type(space) is Box and type(first) is np.ndarray and first.shape == space.shape:
+        # The usual case, in which none of the checks below can fail.
+        with suppress(ValueError):
+            batch = np.array(observations)
+            if batch.dtype == space.dtype == np.float32:
+                return torch.from_numpy(batch.reshape(*batch_shape, *space.shape))
+
+    def stacked(array: Space, *each: Any) -> torch.Tensor:
+        try:
+            batch = np.array(each)
+        except ValueError:
+            batch = np.array([_tensor(array, np.array([one]), ()).numpy() for one in each])
+        return _tensor(array, batch, batch_shape)
+
+    return mapped(space, stacked, *observations)
+
+
+def _tensor(space: Space, batch: Any, batch_shape: tuple[int, ...]) -> torch.Tensor:
+    array, shape = _as_stored(space, batch), space.shape or ()
+    if _ends_as(array.shape, shape):
+        with suppress(ValueError):
+            return torch.from_numpy(array.reshape((*batch_shape, *shape)))
+    raise _wrong_shape(space, array.shape)
+
+
+def _ends_as(batch: Sequence[int], one: Sequence[int]) -> bool:
+    """Whether a batch's shape ends with one value's. If not, reshaping would scramble the axes."""
+    given, wanted = ([size for size in each if size != 1] for each in (batch, one))
+    return given[len(given) - len(wanted) :] == wanted
+
+
+def _wrong_shape(space: Space, batch: tuple[int, ...]) -> SetupError:
+    return SetupError(
+        f"The environment gave arrays of shape {batch[1:]} for the space {space}. {_FIX}"
+    )
+
+
+def _as_stored(space: Space, raw: Any) -> np.ndarray:
+    """An array in the space's storage type, which is copied only if it must be."""
+    try:
+        array = np.require(raw, storage_dtype(space), ["C_CONTIGUOUS", "WRITEABLE"])
+    except (TypeError, ValueError) as error:
+        raise SetupError(f"An observation does not fit {space}: {error}. {_FIX}") from error
+    if REFUSES_ROUNDING.get() and array.dtype.kind in "iu" and (changed := array != raw).any():
+        raise SetupError(
+            f"An observation had the value {np.asarray(raw)[changed][0]:.6g}, which its space's "
+            f"{array.dtype} cannot hold. Change the space, or the value."
+        )
+    return array
+
+
+def as_raw(space: Space, tensors: Any) -> Any:
+    """Tensors as a NumPy environment takes them: arrays, in dicts and tuples like the space."""
+    entries = children(space)
+    if entries is None:
+        # `[()]` makes a single Discrete value a scalar, which can index a table or key a dict.
+        return tensors.cpu().numpy().astype(space.dtype)[()]
+    return _joined(space, [as_raw(entry, tensors[key]) for key, entry in entries.items()])
+
+
+def as_tensors(space: Space, tensors: Any) -> Any:
+    """Tensors as a tensor simulator takes them. They are copies, since some clip them in place."""
+    entries = children(space)
+    if entries is None:
+        return tensors.clone(memory_format=torch.contiguous_format)
+    return _joined(space, [as_tensors(entry, tensors[key]) for key, entry in entries.items()])
+
+
+def one_by_one(space: Space, batch: Any) -> Any:
+    """A batch of actions as a sequence of single ones, each as an environment takes it."""
+    entries = children(space)
+    if entries is None:
+        return batch.tolist() if isinstance(space, Discrete) else batch.numpy().astype(space.dtype)
+    columns = [one_by_one(entry, batch[key]) for key, entry in entries.items()]
+    return [_joined(space, parts) for parts in zip(*columns, strict=True)]
+
+
+def _joined(space: Any, parts: Sequence[Any]) -> Any:
+    """The parts of a Dict or Tuple value as a dict or a tuple."""
+    return tuple(parts) if isinstance(space, Tuple) else dict(zip(space.spaces, parts, strict=True))
+
+
+# Observations of no fixed size, encoded as arrays that have one
+
+_WORD_BINS = 256
 
 
 class PaddedSequence(Encoded):
-    """[max_items, 1 + numbers]: for each item a 1 and its numbers, and then rows of zeros."""
+    """A Sequence as an array [max_items, 1 + numbers]: a 1 before each item, then rows of zeros."""
 
     def __init__(self, item: Space, stacked: bool, max_items: int) -> None:
         self._arrays = list(leaves(item))
@@ -318,7 +326,9 @@ class PaddedSequence(Encoded):
 
     def encode(self, items: Any) -> np.ndarray:
         parts = [
-            _numbers(array, pick(items, path) if self.stacked else [pick(x, path) for x in items])
+            _item_numbers(
+                array, pick(items, path) if self.stacked else [pick(x, path) for x in items]
+            )
             for path, array in self._arrays
         ]
         if (count := len(parts[0])) > self.shape[0]:
@@ -330,8 +340,8 @@ class PaddedSequence(Encoded):
         return padded
 
 
-def _numbers(space: Space, values: Any) -> np.ndarray:
-    """[items, numbers], with a discrete value as one-hot."""
+def _item_numbers(space: Space, values: Any) -> np.ndarray:
+    """One array of each item, as [items, numbers]. A discrete value becomes one-hot."""
     array = np.asarray(values)
     if array.shape[1:] != space.shape and array.shape != (0,):
         raise ValueError(f"its items have the shape {array.shape[1:]}")
@@ -344,10 +354,10 @@ def _numbers(space: Space, values: Any) -> np.ndarray:
 
 
 class BagOfWords(Encoded):
-    """Flags for a text's words and pairs of neighbouring words, which are hashed into bins."""
+    """A Text as flags for its words and pairs of neighbouring words, which are hashed into bins."""
 
     def __init__(self) -> None:
-        super().__init__(0, 1, (_BINS,), np.uint8)
+        super().__init__(0, 1, (_WORD_BINS,), np.uint8)
 
     def __repr__(self) -> str:
         return "Text"
@@ -355,12 +365,12 @@ class BagOfWords(Encoded):
     def encode(self, text: Any) -> np.ndarray:
         if not isinstance(text, str):
             raise ValueError(f"it is a {type(text).__name__}")
-        return _flags(text)
+        return _word_flags(text)
 
 
 @lru_cache(4096)
-def _flags(text: str) -> np.ndarray:
-    words, flags = re.findall(r"\w+|\S", text), np.zeros(_BINS, np.uint8)
+def _word_flags(text: str) -> np.ndarray:
+    words, flags = re.findall(r"\w+|\S", text), np.zeros(_WORD_BINS, np.uint8)
     for token in (*words, *map(" ".join, pairwise(words))):
         # Two bins each, so that words which share one can still be told apart.
         flags[list(zlib.crc32(token.encode(errors="replace")).to_bytes(4)[:2])] = 1
@@ -368,7 +378,7 @@ def _flags(text: str) -> np.ndarray:
 
 
 def learnable(space: Space, max_items: int) -> Space:
-    """An observation space with its sequences and texts encoded, and without what is empty."""
+    """An observation space with its sequences and texts encoded, and its empty parts dropped."""
     if (found := _learnable(space, max_items)) is None:
         raise SetupError(f"The observation space {space} is empty. Show at least one number.")
     return found
@@ -378,7 +388,7 @@ def _learnable(space: Space, max_items: int) -> Space | None:
     if isinstance(space, gymnasium.spaces.Sequence):
         return PaddedSequence(space.feature_space, space.stack, max_items)
     if (entries := children(space)) is None:
-        # By its type of value, since MiniGrid's missions are not in a `Text`.
+        # Text is known by its dtype, since MiniGrid's missions have a space of their own.
         if getattr(getattr(space, "dtype", None), "kind", "") == "U":
             return BagOfWords()
         return None if isinstance(space, ArraySpace) and 0 in (space.shape or ()) else space
@@ -389,7 +399,9 @@ def _learnable(space: Space, max_items: int) -> Space | None:
     return Dict(kept) if kept else None
 
 
-# At the least: two bounds, and a flag for each.
+# Spaces as plain data, which a checkpoint can hold without pickled classes
+
+# A Box keeps two bounds for each number, and a flag for each bound.
 _BYTES_PER_BOX_NUMBER = 4
 
 
@@ -424,6 +436,7 @@ def space_to_plain(space: Space) -> dict[str, Any]:
 
 
 def _plain_key(key: Any) -> Any:
+    """A Dict's key in a type that a checkpoint can hold."""
     if type(key) is tuple:
         return tuple(map(_plain_key, key))
     if type(key) in (bool, float, type(None)):
@@ -433,6 +446,7 @@ def _plain_key(key: Any) -> Any:
 
 
 def space_from_plain(plain: Mapping[str, Any]) -> Space:
+    """The inverse of `space_to_plain`, for data that may come from an untrusted file."""
     require_tree(plain)
     return _from_plain(plain)
 

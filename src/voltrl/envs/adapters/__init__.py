@@ -1,1 +1,1 @@
-"""One adapter to the environment contract for each outside library."""
+"""One `BatchedEnv` for each outside library, and in `common` what they share."""

@@ -23,14 +23,15 @@ _WHOLE_SCREEN = {"grayscale": False, "stack_num": 1, "img_height": _LINES, "img_
 
 
 class AtariEnv(BatchedEnv):
-    """Rewards are the game's own points, and an episode is a whole game."""
+    """A batch of one Atari game. Rewards are the game's points, and an episode is a whole game."""
 
     size_settings = ("frame_size", "frame_stack")
     reserved_per_env = 10**7
+    _info: dict[str, np.ndarray]
 
     @staticmethod
     def bytes_per_env(settings: AtariSettings) -> int:
-        # The emulator; and its frames, with the four arrays of their space's bounds.
+        # The emulator, its frames, and the four arrays in which a Box keeps their bounds.
         return 10**6 + 5 * settings.frame_stack * settings.frame_size**2
 
     def __init__(self, settings: AtariSettings, seeds: Sequence[int]) -> None:
@@ -38,7 +39,7 @@ class AtariEnv(BatchedEnv):
         if settings.id not in games:
             hint = suggest(settings.id.lower(), games)
             raise SetupError(f"env.id={settings.id} is not the ROM of a one-player game. {hint}")
-        # ale-py only shrinks the whole screen, so it is asked for a height that leaves a square.
+        # ale-py cannot crop, so it is asked for a height that leaves a square after cropping.
         size = settings.frame_size
         zoom = size / (_LINES - settings.crop_top - settings.crop_bottom)
         above, below = round(settings.crop_top * zoom), round(settings.crop_bottom * zoom)
@@ -49,12 +50,10 @@ class AtariEnv(BatchedEnv):
         self._terminal_on_life_loss = settings.terminal_on_life_loss
         self._terminal_on_reward = settings.terminal_on_reward
         self._emulators, self._space, self._kept = emulators, frames, slice(above, above + size)
-        self._frames, self._info = emulators.reset(seed=np.array(seeds))
         self.steps_per_second = 60 / settings.frame_skip
         # The vector environment shows only what agents see, so pictures come from a twin in colour.
         self._twin = _emulators(settings, len(seeds), **_WHOLE_SCREEN) if settings.render else None
-        if self._twin is not None:
-            self._screens, _ = self._twin.reset(seed=np.array(seeds))
+        self.reseed(seeds)
 
     def observe(self) -> Tree:
         # ale-py pads a new game's stack with black frames. Such outliers would swamp the pixel
@@ -79,9 +78,10 @@ class AtariEnv(BatchedEnv):
         return outcome
 
     def reset_envs(self, which: Tensor) -> None:
-        self._frames, self._info = self._emulators.reset(options={"reset_mask": which.numpy()})
-        if self._twin is not None:
-            self._screens, _ = self._twin.reset(options={"reset_mask": which.numpy()})
+        self._reset_emulators(options={"reset_mask": which.numpy()})
+
+    def reseed(self, seeds: Sequence[int]) -> None:
+        self._reset_emulators(seed=np.array(seeds))
 
     def render(self) -> np.ndarray:
         return self._screens[0, -1]
@@ -90,6 +90,11 @@ class AtariEnv(BatchedEnv):
         self._emulators.close()
         if self._twin is not None:
             self._twin.close()
+
+    def _reset_emulators(self, **arguments: Any) -> None:
+        self._frames, self._info = self._emulators.reset(**arguments)
+        if self._twin is not None:
+            self._screens, _ = self._twin.reset(**arguments)
 
 
 class _Emulators(AtariVectorEnv):
@@ -110,5 +115,5 @@ def _emulators(settings: AtariSettings, count: int, **changes: Any) -> AtariVect
         "full_action_space": settings.full_action_space,
         "reward_clipping": False,
     }
-    # Left in its default mode, it shows a game's last frame and waits for `reset_envs`.
+    # In its default autoreset mode, ale-py shows a game's last frame and waits for `reset_envs`.
     return _Emulators(settings.id, count, **arguments | changes)

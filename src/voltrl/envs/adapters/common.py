@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, S
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from copy import copy
-from inspect import getattr_static
 from typing import Any, TypeVar
 
 import gymnasium
@@ -30,110 +29,43 @@ from voltrl.utils.memory import within_memory
 from voltrl.utils.objects import innermost
 
 Agent = TypeVar("Agent", bound=Hashable)
+Start = TypeVar("Start")
 
-# Besides the keys at a step's root: what TorchRL's specs refuse, and what collectors treat apart.
+# A group may not be named as a key at a step's root, a key that collectors treat apart, or a key
+# that TorchRL's specs refuse.
 _NO_GROUP_NAMES = {
     *ROOT_KEYS,
     *DEVICE_KEYS,
     *("", "shape", "device", "dtype", "space", "finite", "_reset"),
 }
+# A context variable and no argument, since users' adapters take only settings and seeds.
+_WANTED: ContextVar[torch.device | None] = ContextVar("wanted_device", default=None)
 
 
-def group_by_spaces(agents: Mapping[Agent, tuple[Space, Space]]) -> dict[str, list[Agent]]:
-    """Agents whose observation and action spaces are equal, under their first one's name.
-
-    `adversary_0` and `adversary_1` make `adversary`, and a lone group is called `agents`.
-    """
-    teams: list[list[Agent]] = []
-    for agent, own in agents.items():
-        team = next((team for team in teams if agents[team[0]] == own), None)
-        if team is None:
-            teams.append(team := [])
-        team.append(agent)
-    if len(teams) == 1:
-        return {AGENTS: teams[0]}
-    return dict(zip(group_names([_stem(team[0]) for team in teams]), teams, strict=True))
-
-
-def group_names(wanted: list[str]) -> list[str]:
-    """Those names; but `group_<n>` for one that is there twice, or that means something else."""
-    names = []
-    for index, name in enumerate(wanted):
-        # The metric `return/weight` would be taken for the weight of the return.
-        if name in _NO_GROUP_NAMES or wanted.count(name) > 1 or f"/{name}".endswith(WEIGHT):
-            name = f"group_{index}"
-            while name in wanted:
-                name += "_"
-        names.append(name)
-    return names
-
-
-def sides_of(team: list[Agent], everyone: Collection[Agent]) -> tuple[int, ...]:
-    """Two agents are two sides, and so are two kinds of name. Otherwise there are none."""
-    kind = str if len(everyone) == 2 else _stem
-    kinds = list(dict.fromkeys(map(kind, everyone)))
-    return tuple(kinds.index(kind(agent)) for agent in team) if len(kinds) == 2 else ()
-
-
-def _stem(agent: Hashable) -> str:
-    return re.sub(r"[_ -]?\d+$", "", str(agent))
-
-
-def checked_frame(name: str, render: Callable[[], Any]) -> np.ndarray:
-    """What an environment's `render` gives, as RGB bytes [height, width, 3]."""
-    try:
-        frame = np.asarray(render())
-    except NotImplementedError:
-        frame = np.empty(0)
-    except gymnasium.error.DependencyNotInstalled as error:
-        raise SetupError(f"{name} cannot draw itself: {error}") from error
-    if frame.ndim != 3 or frame.shape[2] not in (3, 4):
-        raise SetupError(
-            f"{name} draws no picture. Under render_mode='rgb_array', its render() must return "
-            "bytes of shape [height, width, 3]."
-        )
-    return frame[..., :3].astype(np.uint8)
-
-
-def single_agent_view(space: Space, observations: Any, num_envs: int) -> Tree:
-    return {AGENTS: {"observation": to_tensors(space, observations, (num_envs, 1))}}
-
-
-def single_agent_outcome(reward: Any, terminated: Any, truncated: Any) -> Tree:
-    terminated, truncated = (np.array(f, bool).reshape(-1, 1) for f in (terminated, truncated))
-    return {
-        "done": torch.from_numpy((terminated | truncated)[:, 0]),
-        AGENTS: {
-            "reward": torch.from_numpy(np.array(reward, np.float32).reshape(-1, 1)),
-            "terminated": torch.from_numpy(terminated),
-            "truncated": torch.from_numpy(truncated),
-        },
-    }
+# Making an outside environment
 
 
 def for_one_copy(settings: Any, maker: Any, seed: int) -> Any:
-    """The settings, with generators of that copy's own in their arguments."""
+    """The settings for making one copy, whose arguments have their own seeded generators."""
     own = copy(settings)
     own.kwargs, own.wrappers = own_arguments(settings.kwargs), own_arguments(settings.wrappers)
-    # A probe's seed is arbitrary, and the probe may be kept as the only instance.
+    # A probe's seed is arbitrary, so it must not decide the layout of a probe that is then kept as
+    # the only instance.
     if purpose_of(seed) != Purpose.PROBE:
         reseed_makers([maker, own.wrappers], own.kwargs, seed)
     return own
 
 
 def checking_kwargs(env: EnvSettings) -> AbstractContextManager[None]:
-    """To go around the call that makes an environment."""
+    """A context for making an environment, which explains an argument that it does not take."""
     fix = "Set its arguments as env.kwargs.NAME=VALUE."
     if env.render:
         fix = "It can be recorded only if it takes render_mode='rgb_array'."
     return checking_arguments(f"env.id={env.id}", fix)
 
 
-Start = TypeVar("Start")
-
-
 class OneInstanceOnly(SetupError):
-    """A second copy could not be had while the first was open."""
+    """A second copy of an environment could not be made while the first was open."""
 
 
 def make_copies(
@@ -142,7 +74,7 @@ def make_copies(
     make: Callable[[int], Any],
     reset: Callable[[Any, int], Start],
 ) -> tuple[list[Any], list[Start]]:
-    """One environment for each seed, and what its first reset gave."""
+    """Make and reset one environment for each seed. Returns them, and what the resets gave."""
     envs: list[Any] = []
     starts: list[Start] = []
     fix = "If it allows only one instance, set env.num_envs=1."
@@ -167,15 +99,63 @@ def make_copies(
 
 
 def close(env: Any) -> None:
-    """TorchRL's refuse to be closed before they have been started."""
+    """Close an environment unless it is closed, as TorchRL's are before they have been started."""
     if not getattr(env, "is_closed", False):
         env.close()
+
+
+def takes_num_envs(maker: Any) -> bool:
+    """Whether a class or function makes a batch whose size is its argument `num_envs`."""
+    if isinstance(maker, type) and issubclass(maker, gymnasium.Env) and not is_vector(maker):
+        return False
+    return takes(maker, "num_envs")
+
+
+def is_vector(env: Any) -> bool:
+    """Whether an environment is a vector. Isaac Lab's are, despite their base class."""
+    inner = env.unwrapped if isinstance(env, gymnasium.Env) else env
+    return (
+        isinstance(env, VectorEnv) or inspect.getattr_static(inner, "is_vector_env", False) is True
+    )
+
+
+@contextmanager
+def placing(settings: EnvSettings, learner: torch.device) -> Iterator[None]:
+    """Set the device that `wanted_device` gives while an environment is being made."""
+    token = _WANTED.set({"auto": None, "cpu": CPU, "learner": learner}[settings.device])
+    try:
+        yield
+    finally:
+        _WANTED.reset(token)
+
+
+def wanted_device() -> torch.device | None:
+    """The device for the environment that is being made, or None if the simulator may choose."""
+    return _WANTED.get()
+
+
+def device_argument(maker: Any) -> dict[str, str]:
+    """The `device` argument for a class or function, if it takes one and a device is wanted."""
+    device = wanted_device()
+    return {"device": str(device)} if device is not None and takes(maker, "device") else {}
+
+
+def takes(maker: Any, name: str) -> bool:
+    """Whether a class or function has a parameter of this name."""
+    # TorchRL's metaclass hides the signature of a class.
+    called = getattr(maker, "__init__") if isinstance(maker, type) else maker  # noqa: B009
+    with suppress(ValueError):
+        return name in inspect.signature(called).parameters
+    return False
+
+
+# Gymnasium's interface, which several libraries follow
 
 
 def describe(
     settings: Any, observation: Space, action: Space, masked: bool, state: Space | None = None
 ) -> tuple[Space, EnvSpec]:
-    """The space of whole observations, and a spec that keeps the critic's part from the actor."""
+    """The spec of a single agent, and the space of its observations with any `critic_only` part."""
     spaces.check_action_space(action)
     whole = seen = learnable(observation, settings.max_items)
     entries = spaces.children(whole) or {}
@@ -200,7 +180,7 @@ def describe(
 
 
 def reset(env_id: str, env: Any, **options: Any) -> tuple[Any, Mapping]:
-    """Also of a parallel PettingZoo environment, whose rules are the same."""
+    """Reset a Gymnasium or parallel PettingZoo environment, and check what it gives."""
     if "seed" in options:
         reseed(env, options["seed"])
     try:
@@ -221,6 +201,7 @@ def reset(env_id: str, env: Any, **options: Any) -> tuple[Any, Mapping]:
 
 
 def broken_step(env_id: str, step: Any) -> SetupError:
+    """The error for a step that did not give five values of the right kinds."""
     if not isinstance(step, tuple | list) or len(step) != 5:
         given = f"{len(step)} values" if isinstance(step, tuple | list) else type(step).__name__
         return SetupError(
@@ -239,45 +220,82 @@ def broken_step(env_id: str, step: Any) -> SetupError:
     )
 
 
-def takes_num_envs(maker: Any) -> bool:
-    if isinstance(maker, type) and issubclass(maker, gymnasium.Env) and not is_vector(maker):
-        return False
-    return takes(maker, "num_envs")
-
-
-def is_vector(env: Any) -> bool:
-    """Isaac Lab's say so, and derive from `gymnasium.Env` all the same."""
-    inner = env.unwrapped if isinstance(env, gymnasium.Env) else env
-    return isinstance(env, VectorEnv) or getattr_static(inner, "is_vector_env", False) is True
-
-
-# Not an argument, since users write adapters too, and theirs take only settings and seeds.
-_WANTED: ContextVar[torch.device | None] = ContextVar("wanted_device", default=None)
-
-
-@contextmanager
-def placing(settings: EnvSettings, learner: torch.device) -> Iterator[None]:
-    token = _WANTED.set({"auto": None, "cpu": CPU, "learner": learner}[settings.device])
+def checked_frame(name: str, render: Callable[[], Any]) -> np.ndarray:
+    """What an environment's `render` gives, as RGB bytes [height, width, 3]."""
     try:
-        yield
-    finally:
-        _WANTED.reset(token)
+        frame = np.asarray(render())
+    except NotImplementedError:
+        frame = np.empty(0)
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise SetupError(f"{name} cannot draw itself: {error}") from error
+    if frame.ndim != 3 or frame.shape[2] not in (3, 4):
+        raise SetupError(
+            f"{name} draws no picture. Under render_mode='rgb_array', its render() must return "
+            "bytes of shape [height, width, 3]."
+        )
+    return frame[..., :3].astype(np.uint8)
 
 
-def wanted_device() -> torch.device | None:
-    """That of the environment which is being made, or None if it is left to the simulator."""
-    return _WANTED.get()
+def single_agent_view(space: Space, observations: Any, num_envs: int) -> Tree:
+    """A batch of one agent's observations, as `observe` returns it."""
+    return {AGENTS: {"observation": to_tensors(space, observations, (num_envs, 1))}}
 
 
-def device_argument(maker: Any) -> dict[str, str]:
-    """What tells this class or function the wanted device, if it can be told."""
-    device = wanted_device()
-    return {"device": str(device)} if device is not None and takes(maker, "device") else {}
+def single_agent_outcome(reward: Any, terminated: Any, truncated: Any) -> Tree:
+    """A batch of one agent's rewards and endings, as `step_envs` returns it."""
+    terminated, truncated = (np.array(f, bool).reshape(-1, 1) for f in (terminated, truncated))
+    return {
+        "done": torch.from_numpy((terminated | truncated)[:, 0]),
+        AGENTS: {
+            "reward": torch.from_numpy(np.array(reward, np.float32).reshape(-1, 1)),
+            "terminated": torch.from_numpy(terminated),
+            "truncated": torch.from_numpy(truncated),
+        },
+    }
 
 
-def takes(maker: Any, name: str) -> bool:
-    # TorchRL's metaclass hides the signature of a class.
-    called = getattr(maker, "__init__") if isinstance(maker, type) else maker  # noqa: B009
-    with suppress(ValueError):
-        return name in inspect.signature(called).parameters
-    return False
+# Groups of agents
+
+
+def group_by_spaces(agents: Mapping[Agent, tuple[Space, Space]]) -> dict[str, list[Agent]]:
+    """Group the agents whose observation and action spaces are equal, and name each group.
+
+    `adversary_0` and `adversary_1` make `adversary`, and a lone group is called `agents`.
+    """
+    teams: list[list[Agent]] = []
+    for agent, own in agents.items():
+        team = next((team for team in teams if agents[team[0]] == own), None)
+        if team is None:
+            teams.append(team := [])
+        team.append(agent)
+    if len(teams) == 1:
+        return {AGENTS: teams[0]}
+    return dict(zip(group_names([_stem(team[0]) for team in teams]), teams, strict=True))
+
+
+def group_names(wanted: list[str]) -> list[str]:
+    """The wanted names, with `group_<n>` in place of any that is repeated or reserved."""
+    names = []
+    for index, name in enumerate(wanted):
+        # The metric `return/weight` would be taken for the weight of the return.
+        if name in _NO_GROUP_NAMES or wanted.count(name) > 1 or f"/{name}".endswith(WEIGHT):
+            name = f"group_{index}"
+            while name in wanted:
+                name += "_"
+        names.append(name)
+    return names
+
+
+def sides_of(team: list[Agent], everyone: Collection[Agent]) -> tuple[int, ...]:
+    """The side, 0 or 1, of each agent in a team; or () if the game does not have two sides.
+
+    A game has two sides if it has two agents, or two kinds of name.
+    """
+    kind = str if len(everyone) == 2 else _stem
+    kinds = list(dict.fromkeys(map(kind, everyone)))
+    return tuple(kinds.index(kind(agent)) for agent in team) if len(kinds) == 2 else ()
+
+
+def _stem(agent: Hashable) -> str:
+    """An agent's name without its number."""
+    return re.sub(r"[_ -]?\d+$", "", str(agent))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from copy import deepcopy
 from ctypes.util import find_library
 from dataclasses import replace
+from functools import partial
 
 import envpool
 import numpy as np
@@ -24,6 +25,8 @@ _LEVELS = 2**31 - 1
 
 
 class EnvPoolEnv(BatchedEnv):
+    """A pool of one of EnvPool's single-agent tasks."""
+
     def __init__(self, settings: EnvPoolSettings, seeds: Sequence[int]) -> None:
         tasks = envpool.list_all_envs()
         if settings.id not in tasks:
@@ -38,9 +41,8 @@ class EnvPoolEnv(BatchedEnv):
         if settings.render:
             arguments["render_mode"] = "rgb_array"
         try:
-            pool = envpool.make_gymnasium(
-                settings.id, num_envs=len(seeds), seed=list(seeds), **arguments
-            )
+            make_pool = partial(envpool.make_gymnasium, settings.id, num_envs=len(seeds))
+            pool = make_pool(seed=list(seeds), **arguments)
         except (ImportError, TypeError, ValueError) as error:
             raise SetupError(
                 f"EnvPool cannot make env.id={settings.id}: {error}\n"
@@ -56,7 +58,7 @@ class EnvPoolEnv(BatchedEnv):
         # Some tasks, such as Procgen's, take a time limit and ignore it.
         super().__init__(EnvSpec({AGENTS: group}), len(seeds), settings.max_episode_steps)
         self._group = group
-        self._pool = pool
+        self._pool, self._make_pool = pool, partial(make_pool, **arguments)
         self._observations, self._legal = observations, info.get("legal_action_mask")
 
     def observe(self) -> Tree:
@@ -83,6 +85,12 @@ class EnvPoolEnv(BatchedEnv):
         if self._legal is not None:
             self._legal[info["env_id"]] = info["legal_action_mask"]
 
+    def reseed(self, seeds: Sequence[int]) -> None:
+        # A pool takes seeds only when it is made.
+        self._pool.close()
+        self._pool = self._make_pool(seed=list(seeds))
+        self.reset_envs(torch.ones(self.num_envs, dtype=torch.bool))
+
     def render(self) -> np.ndarray:
         try:
             return self._pool.render()[0]
@@ -94,7 +102,7 @@ class EnvPoolEnv(BatchedEnv):
 
 
 class ProcgenEnv(EnvPoolEnv):
-    """Shows the `image`, and the `last_reward` clipped to between -1 and 1."""
+    """A Procgen game, which shows its `image` and the `last_reward` clipped to between -1 and 1."""
 
     steps_per_second = 15
 

@@ -1,10 +1,9 @@
-"""Any Gymnasium environment."""
+"""Gymnasium's environments: single ones, vectors of NumPy arrays, and vectors of tensors."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from copy import copy, deepcopy
 from dataclasses import replace
-from functools import partial
 from importlib import import_module
 from inspect import getattr_static
 from typing import Any
@@ -19,15 +18,9 @@ from torch import Tensor
 
 from voltrl.envs import masks, saving, spaces
 from voltrl.envs.adapters import common
-from voltrl.envs.adapters.common import (
-    device_argument,
-    is_vector,
-    make_copies,
-    takes,
-    takes_num_envs,
-)
+from voltrl.envs.adapters.common import device_argument, is_vector, takes, takes_num_envs
 from voltrl.envs.contract import BatchedEnv, Tree
-from voltrl.envs.env_spec import AGENTS
+from voltrl.envs.env_spec import AGENTS, EnvSpec
 from voltrl.envs.infos import row_of
 from voltrl.envs.layers import layers, refuse_running_statistics, replace_time_limits
 from voltrl.envs.seeds import env_seeds, purpose_of
@@ -35,11 +28,19 @@ from voltrl.settings import GymSettings, SetupError
 from voltrl.utils.devices import CPU, device_of, map_tensors, tensors_in, to_device
 from voltrl.utils.imports import GIVEN, factories, find_object, import_object, is_object
 
+# Packages that register ids as they are imported, by how those ids begin.
+_REGISTERING = {"MiniGrid-": "minigrid", "BabyAI-": "minigrid", "ALE/": "ale_py"}
+_VECTORS_OF_COPIES = (SyncVectorEnv, AsyncVectorEnv)
+_FINAL_KEYS = ("final_obs", "final_observation")
+
+
+# Single environments
+
 
 class GymEnv(BatchedEnv):
-    """Steps its environments one after another.
+    """Copies of a Gymnasium environment, stepped one after another.
 
-    Gymnasium's own vector environment is slower, as it merges every step's `info` dicts.
+    Gymnasium's `SyncVectorEnv` is slower, since it merges every step's `info` dicts.
     """
 
     @classmethod
@@ -51,39 +52,36 @@ class GymEnv(BatchedEnv):
 
     @staticmethod
     def makes_batches(settings: GymSettings) -> bool:
-        return makes_batches(settings)
+        maker = _maker(settings.id)
+        return callable(maker) and takes_num_envs(maker) and "num_envs" not in settings.kwargs
 
     def __init__(self, settings: GymSettings, seeds: Sequence[int], first: Any = None) -> None:
         made, name = [] if first is None else [first], settings.id
 
         def start(env: Any, seed: int) -> tuple[Any, Mapping]:
-            # The spaces first, since without one nothing else can be judged.
+            # A missing space is reported first, since it would explain any later error.
             for space in ("observation_space", "action_space"):
-                space_of(name, env, space)
+                _space_of(name, env, space)
             observation, info = common.reset(name, env, seed=seed)
-            # Copies may share an array, which the next one writes to.
+            # The copies may share an array, which the next reset writes to.
             return deepcopy(observation), {"action_mask": deepcopy(info.get("action_mask"))}
 
-        envs, starts = make_copies(
-            settings,
-            seeds,
-            lambda seed: made.pop() if made else make_gym(settings, seed),
-            start,
+        envs, starts = common.make_copies(
+            settings, seeds, lambda seed: made.pop() if made else make_gym(settings, seed), start
         )
         seen, action = envs[0].observation_space, envs[0].action_space
         spaces.check_action_space(action)
-        by_method = envs[0].has_wrapper_attr("action_masks")
-        observed = settings.obey_observed_mask and not by_method and masks.shows_mask(seen, action)
-        masked = by_method or observed or starts[0][1].get("action_mask") is not None
-        whole, spec = common.describe(settings, seen, action, masked, _state_space(envs[0]))
+        has_method = envs[0].has_wrapper_attr("action_masks")
+        method = (lambda env: env.get_wrapper_attr("action_masks")()) if has_method else None
+        source = _MaskSource(settings, seen, action, method, starts[0][1])
+        whole, spec = common.describe(settings, seen, action, source.exists, _state_space(envs[0]))
         super().__init__(spec, len(seeds))
         self.steps_per_second = envs[0].metadata.get("render_fps") or 30
-        self._mask_by_method, self._mask_observed = by_method, observed
         self._id, self._envs, self._group = name, envs, spec.groups[AGENTS]
         self._copy, self._state_observed = spaces.copier(whole), bool(settings.critic_only)
         self._observations: list[Any] = [None] * len(envs)
-        options = sum(spaces.choice_counts(action)) if masked else 0
-        self._masks = np.ones((len(envs), 1, options), bool)
+        options = sum(spaces.choice_counts(action)) if source.exists else 0
+        self._mask_source, self._masks = source, np.ones((len(envs), 1, options), bool)
         for index, each in enumerate(starts):
             self._begin(index, *each)
 
@@ -93,9 +91,9 @@ class GymEnv(BatchedEnv):
         if self._group.masked:
             view[AGENTS]["action_mask"] = torch.from_numpy(self._masks.copy())
         if (space := self.env_spec.state) is not None:
-            states, copy = self._observations, spaces.copier(space)
+            states, copied = self._observations, spaces.copier(space)
             if not self._state_observed:
-                states = [copy(env.get_wrapper_attr("state")()) for env in self._envs]
+                states = [copied(env.get_wrapper_attr("state")()) for env in self._envs]
             view["state"] = spaces.stack(space, states, (self.num_envs,))
         return view
 
@@ -114,13 +112,13 @@ class GymEnv(BatchedEnv):
                 masked = self._group.masked or "action_mask" in info
             except (TypeError, ValueError) as error:
                 raise common.broken_step(self._id, step) from error
-            # Nothing is learned from what follows a termination, and some give None there.
+            # The observation after a termination is never used, and some environments give None.
             if not (terminated and observation is None):
                 self._observations[index] = self._copy(observation)
             if masked and not (terminated or truncated):
                 self._read_mask(index, observation, info)
             elif self._group.masked and not terminated:
-                given = self._given_mask(index, observation, info)
+                given = self._mask_source.read(observation, info, env)
                 self._masks[index, 0] = masks.last_mask(given, self._group.action)
         return common.single_agent_outcome(*zip(*results, strict=True))
 
@@ -148,7 +146,7 @@ class GymEnv(BatchedEnv):
             if flags.shape == self._masks.shape:
                 self._masks[index] = flags[index]
             else:
-                # The state was saved under `obey_observed_mask=false`, and has no such flags.
+                # A run may be continued with another value of `env.obey_observed_mask`.
                 self._read_mask(index, self._observations[index], {})
 
     def render(self) -> np.ndarray:
@@ -162,32 +160,62 @@ class GymEnv(BatchedEnv):
         self._observations[index] = self._copy(observation)
         self._read_mask(index, observation, info)
 
-    def _given_mask(self, index: int, observation: Any, info: Mapping) -> Any:
-        given = mask_of(observation, info, self._mask_observed)
-        if given is None and self._mask_by_method:
-            return self._envs[index].get_wrapper_attr("action_masks")()
-        return given
-
     def _read_mask(self, index: int, observation: Any, info: Mapping) -> None:
-        given = self._given_mask(index, observation, info)
+        given = self._mask_source.read(observation, info, self._envs[index])
         mask = masks.checked_mask(self._id, given, self._group.action, self._group.masked)
         if mask is not None:
             self._masks[index, 0] = mask
 
 
+class _MaskSource:
+    """Finds an environment's action mask: in its `info`, else from a method or its observation.
+
+    Args:
+        settings: may say `obey_observed_mask`.
+        seen: one environment's observation space.
+        action: its action space.
+        method: calls an environment's `action_masks`, if it has that method.
+        first_info: the `info` of the first reset.
+    """
+
+    def __init__(
+        self, settings: Any, seen: Space, action: Space, method: Any, first_info: Mapping
+    ) -> None:
+        obeyed = getattr(settings, "obey_observed_mask", False)
+        self._method = method
+        self._observed = obeyed and not method and masks.shows_mask(seen, action)
+        self.exists = bool(method or self._observed or first_info.get("action_mask") is not None)
+
+    def read(self, observation: Any, info: Mapping, env: Any = None) -> Any:
+        """The mask as the environment gives it, or None. Without `env`, no method is called."""
+        if (given := info.get("action_mask")) is not None:
+            return given
+        if self._observed:
+            return spaces.pick(observation, ("action_mask",))
+        return self._method(env) if self._method and env is not None else None
+
+
 def _state_space(env: Any) -> Space | None:
-    """As in PettingZoo, `state()` gives what only a critic may see."""
+    """The space of `state()`, which as in PettingZoo gives what only a critic may see."""
     names = ("state_space", "state")
     space, state = (env.get_wrapper_attr(n) if env.has_wrapper_attr(n) else None for n in names)
     return space if isinstance(space, Space) and callable(state) else None
 
 
-# Packages that register ids as they are imported, by how those ids begin.
-_REGISTERING = {"MiniGrid-": "minigrid", "BabyAI-": "minigrid", "ALE/": "ale_py"}
+def _space_of(env_id: str, env: Any, name: str) -> Space:
+    if not isinstance(space := getattr(env, name, None), Space):
+        given = "none" if space is None else f"a {type(space).__module__}.{type(space).__name__}"
+        raise SetupError(
+            f"{env_id} needs an {name} from gymnasium.spaces, and has {given}. Set one."
+        )
+    return space
+
+
+# Making an environment from its id
 
 
 def make_gym(settings: GymSettings, seed: int, count: int = 1) -> Any:
-    """One environment; or a vector environment, of `count` if it can be told how many."""
+    """Make one environment with its wrappers, or a vector, of `count` if it takes `num_envs`."""
     maker = _maker(settings.id)
     settings = common.for_one_copy(settings, maker, seed)
     arguments = {"max_episode_steps": settings.max_episode_steps, **settings.kwargs}
@@ -198,7 +226,7 @@ def make_gym(settings: GymSettings, seed: int, count: int = 1) -> Any:
             if callable(maker):
                 env = _call(settings, maker, dict(arguments), count)
             else:
-                # Its checker's assertions would come before our own messages.
+                # Gymnasium's checker is off, since its assertions would come before our messages.
                 env = gymnasium.make(maker, **{"disable_env_checker": True} | arguments)
     except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv) as error:
         raise SetupError(
@@ -222,12 +250,8 @@ def make_gym(settings: GymSettings, seed: int, count: int = 1) -> Any:
     return env
 
 
-def makes_batches(settings: GymSettings) -> bool:
-    maker = _maker(settings.id)
-    return callable(maker) and takes_num_envs(maker) and "num_envs" not in settings.kwargs
-
-
 def _maker(name: str) -> Any:
+    """The class or function that an id names, or the id itself if it is for `gymnasium.make`."""
     if name in GIVEN or is_object(name):
         return import_object(name, "env.id=")
     for start, package in _REGISTERING.items():
@@ -239,7 +263,7 @@ def _maker(name: str) -> Any:
 
 
 def _call(settings: GymSettings, maker: Any, arguments: dict[str, Any], count: int) -> Any:
-    """`gymnasium.make` would refuse a vector environment."""
+    """Make an environment from a class or function. `gymnasium.make` would refuse a vector."""
     limit = arguments.pop("max_episode_steps")
     if "max_episode_steps" in settings.kwargs and takes(maker, "max_episode_steps"):
         arguments["max_episode_steps"] = limit
@@ -263,179 +287,161 @@ def _not_gymnasiums(env_id: str) -> SetupError:
     )
 
 
-def space_of(env_id: str, env: Any, name: str) -> Space:
-    if not isinstance(space := getattr(env, name, None), Space):
-        given = "none" if space is None else f"a {type(space).__module__}.{type(space).__name__}"
-        raise SetupError(
-            f"{env_id} needs an {name} from gymnasium.spaces, and has {given}. Set one."
-        )
-    return space
-
-
-def single_spaces(env_id: str, vector: Any) -> tuple[Space, Space]:
-    """Of the observation and the action of one of a vector environment's environments."""
-    # A `gymnasium.Wrapper` does not pass these on.
-    owner = vector if hasattr(vector, "single_action_space") else vector.unwrapped
-    seen = space_of(env_id, owner, "single_observation_space")
-    spaces.check_action_space(action := space_of(env_id, owner, "single_action_space"))
-    return seen, action
-
-
-def undeclared_mode(env_id: str) -> SetupError:
-    return SetupError(
-        f"{env_id} does not say when it resets an episode that has ended. Set its "
-        "metadata['autoreset_mode'] to AutoresetMode.NEXT_STEP, SAME_STEP or DISABLED."
-    )
-
-
-def mask_method(vector: Any) -> Callable[[], Any] | None:
-    """What gives the masks of a whole vector environment, if it or its copies have a method."""
-    for layer in layers(vector):
-        if isinstance(layer, SyncVectorEnv | AsyncVectorEnv):
-            has_one = layer.call("has_wrapper_attr", "action_masks")[0]
-            return partial(layer.call, "action_masks") if has_one else None
-        if getattr_static(layer, "action_masks", None):
-            return layer.action_masks
-    return None
-
-
-def cannot_cut(env_id: str) -> SetupError:
-    return SetupError(
-        f"{env_id} cannot reset one environment by itself, so its episodes cannot be cut "
-        "short. Give it a time limit of its own that is below eval.max_episode_steps, and leave "
-        "env.max_episode_steps unset."
-    )
-
-
-def mask_of(observation: Any, info: Mapping, observed: bool) -> Any:
-    """From the info, or else from the observation if that is known to have one."""
-    given = info.get("action_mask")
-    return spaces.pick(observation, ("action_mask",)) if given is None and observed else given
-
-
-_OF_COPIES = (SyncVectorEnv, AsyncVectorEnv)
+# Vector environments
 
 
 def adapt_vector(settings: Any, seeds: Sequence[int], vector: Any) -> BatchedEnv:
-    """The adapter that suits what its first reset gives."""
+    """Reset a vector environment, and wrap it in the adapter that suits what it gives."""
     name, mode = settings.id, _declared_mode(vector)
-    single_spaces(name, vector)
+    _single_spaces(name, vector)
     start = common.reset(name, vector, seed=_seed_for(vector, seeds))
     if [*tensors_in(start[0])] and mode in (None, AutoresetMode.SAME_STEP):
-        return TensorVectorEnv(settings, vector, start, declared=mode is not None)
+        return TensorVectorEnv(settings, vector, start)
     if device_of(start[0]) != CPU:
         raise SetupError(
             f"{name} gives tensors on {device_of(start[0])}, and has {mode}. "
             "Make it reset within the step, with AutoresetMode.SAME_STEP."
         )
     if mode is None:
-        raise undeclared_mode(name)
+        raise _undeclared_mode(name)
     return GymVectorEnv(settings, vector, start)
 
 
-class GymVectorEnv(BatchedEnv):
-    """It has as many environments as the vector environment has, whatever the number of seeds.
+class _VectorAdapter(BatchedEnv):
+    """The base of the vector adapters. The batch has the vector's size, whatever the seeds are.
 
-    One that spends a step on each reset, and cannot be told to reset sooner, is given that step as
-    a turn in which the agent does not act. The step then reaches no loss and no episode's length.
+    A vector environment may reset by itself, before `reset_envs` asks it to. So two views are kept,
+    each with an `observation` [envs, 1, ...] and perhaps an `action_mask` [envs, 1, options].
+    """
+
+    _latest: Tree
+    """The view that the vector environment last gave."""
+    _shown: Tree
+    """The view for `observe`, in which an episode that has just ended still has its last step."""
+
+    def __init__(self, settings: Any, vector: Any, start: tuple[Any, Mapping]) -> None:
+        seen, action = _single_spaces(settings.id, vector)
+        source = _MaskSource(settings, seen, action, _mask_method(vector), start[1])
+        whole, spec = common.describe(settings, seen, action, source.exists)
+        count, limit = vector.unwrapped.num_envs, settings.max_episode_steps
+        super().__init__(self._adjusted(spec, vector), count, limit, device_of(start[0]))
+        self.steps_per_second = vector.metadata.get("render_fps") or 30
+        self._id, self._vector, self._mode = settings.id, vector, _declared_mode(vector)
+        self._group, self._mask_source = spec.groups[AGENTS], source
+        self._whole = whole
+        """The space of observations with any part that only the critic sees."""
+
+    def observe(self) -> Tree:
+        own, whole = dict(self._shown), self._shown["observation"]
+        if self._group.observation is not self._whole:
+            own["observation"] = spaces.mapped(self._group.observation, lambda _, x: x, whole)
+        if (state := self.env_spec.state) is None:
+            return {AGENTS: own}
+        return {AGENTS: own, "state": spaces.mapped(state, lambda _, x: x[:, 0], whole)}
+
+    def render(self) -> np.ndarray:
+        def first() -> Any:
+            frames = self._vector.render()
+            is_batch = isinstance(frames, list | tuple) or np.ndim(frames) == 4
+            frame = next(iter(frames), None) if is_batch else frames
+            return frame.cpu() if isinstance(frame, Tensor) else frame
+
+        return common.checked_frame(self._id, first)
+
+    def close_envs(self) -> None:
+        self._vector.close()
+
+    @staticmethod
+    def _adjusted(spec: EnvSpec, vector: Any) -> EnvSpec:
+        """The spec, with anything that the subclass adds to it."""
+        return spec
+
+    def _step_vector(self, actions: Any) -> Sequence[Any]:
+        """Step the vector environment, and check the form of the five things that it gives."""
+        step = self._vector.step(actions)
+        if not (isinstance(step, tuple | list) and len(step) == 5 and isinstance(step[4], Mapping)):
+            raise common.broken_step(self._id, step)
+        return step
+
+    def _require_all_restart(self, asked: Tensor) -> None:
+        """Before resetting the whole vector, refuse to end an episode that is to go on."""
+        if not (asked | (self.steps_taken == 0)).all():
+            raise _cannot_cut(self._id)
+
+
+class GymVectorEnv(_VectorAdapter):
+    """A vector environment of NumPy arrays, in any autoreset mode.
+
+    In `NEXT_STEP` mode, a native or wrapped vector spends a step on each reset. The agent sits that
+    step out as it would another player's turn, so it reaches no loss and no episode's length.
     """
 
     def __init__(self, settings: Any, vector: Any, start: tuple[Any, Mapping]) -> None:
-        name, count, inner = settings.id, vector.num_envs, vector.unwrapped
-        mode = _declared_mode(vector)
-        seen, action = single_spaces(name, vector)
-        by_method = mask_method(vector)
-        observed = (
-            getattr(settings, "obey_observed_mask", False)
-            and not by_method
-            and masks.shows_mask(seen, action)
-        )
-        masked = bool(by_method) or observed or start[1].get("action_mask") is not None
-        whole, spec = common.describe(settings, seen, action, masked)
-        # A wrapper keeps its own count of who is about to be reset.
-        waits = mode == AutoresetMode.NEXT_STEP and not isinstance(vector, _OF_COPIES)
-        if waits:
-            groups = {AGENTS: replace(spec.groups[AGENTS], takes_turns=True)}
-            spec = replace(spec, groups=groups, metrics=("length",))
-        super().__init__(spec, count, settings.max_episode_steps)
-        self.steps_per_second = vector.metadata.get("render_fps") or 30
-        self._id, self._vector, self._mode, self._whole = name, vector, mode, whole
-        self._group, self._waits = spec.groups[AGENTS], waits
-        self._resets_some = mode == AutoresetMode.DISABLED or isinstance(inner, _OF_COPIES)
-        self._mask_by_method, self._mask_observed = by_method, observed
-        self._masks = np.ones((count, 1, sum(spaces.choice_counts(action)) * masked), bool)
-        self._ended = np.zeros(count, bool)
-        """Whose episode ended with the latest step, and has not been followed by `reset_envs`."""
-        self._waiting = np.zeros(count, bool)
-        """Whose next step is only its reset, in a vector environment that `_waits` for that."""
-        self._lengths = np.zeros(count, np.float32)
-        self._latest = spaces.copy_batch(whole, start[0])
-        """The observations as the vector environment last gave them."""
-        self._shown = self._latest
-        """Those, but with an episode's last one in place of the next episode's first."""
-        self._last_masks: dict[int, np.ndarray] = {}
-        """Of the episodes that a time limit has just ended."""
-        self._read_masks(~self._ended, *start)
+        super().__init__(settings, vector, start)
+        of_copies = isinstance(vector.unwrapped, _VECTORS_OF_COPIES)
+        self._takes_reset_mask = of_copies or self._mode == AutoresetMode.DISABLED
+        self._spends_a_step = self.env_spec.groups[AGENTS].takes_turns
+        self._ended = np.zeros(self.num_envs, bool)
+        """Flags the episodes that the latest step ended, until `reset_envs` follows."""
+        self._waiting = np.zeros(self.num_envs, bool)
+        """Flags the environments whose next step is spent on their reset."""
+        self._lengths = np.zeros(self.num_envs, np.float32)
+        options = sum(spaces.choice_counts(self._group.action)) if self._group.masked else 0
+        self._masks = np.ones((self.num_envs, 1, options), bool)
+        self._shown = self._latest = self._read(~self._ended, *start)
         self.info_stats.reset_keys.update(start[1])
-        if settings.max_episode_steps is not None and not self._resets_some:
-            raise cannot_cut(self._id)
+        if self.time_limit is not None and not self._takes_reset_mask:
+            raise _cannot_cut(self._id)
 
     def observe(self) -> Tree:
-        view = common.single_agent_view(self._group.observation, self._shown, self.num_envs)
-        if self._group.masked:
-            flags = self._masks.copy()
-            for index, last in self._last_masks.items():
-                flags[index, 0] = last
-            view[AGENTS]["action_mask"] = torch.from_numpy(flags)
-        if self._waits:
+        view = super().observe()
+        if self._spends_a_step:
             view[AGENTS]["active_mask"] = torch.from_numpy(~self._waiting[:, None])
-        if self.env_spec.state is not None:
-            view["state"] = spaces.to_tensors(self.env_spec.state, self._shown, (self.num_envs,))
         return view
 
     def step_envs(self, actions: dict[str, Tensor]) -> Tree:
-        step = self._vector.step(spaces.as_raw(self._group.action, actions[AGENTS][:, 0]))
-        if not (isinstance(step, tuple | list) and len(step) == 5 and isinstance(step[4], Mapping)):
-            raise common.broken_step(self._id, step)
+        step = self._step_vector(spaces.as_raw(self._group.action, actions[AGENTS][:, 0]))
         observations, reward, terminated, truncated, infos = step
-        outcome = common.single_agent_outcome(
-            np.where(self._waiting, 0, reward), terminated, truncated
-        )
+        reward = np.where(self._waiting, 0, reward)
+        outcome = common.single_agent_outcome(reward, terminated, truncated)
         self._lengths = self._lengths + ~self._waiting
+        if self._spends_a_step:
+            outcome["metrics"] = {"length": torch.from_numpy(self._lengths)}
         self.info_stats.record_batch(infos, stepped=~self._waiting)
         # A step that is spent on a reset does not count towards the time limit.
         self.steps_taken -= torch.from_numpy(self._waiting).long()
         self._ended, self._waiting = outcome["done"].numpy().copy(), np.zeros(self.num_envs, bool)
-        self._shown = self._latest = spaces.copy_batch(self._whole, observations)
-        resets_itself = self._mode == AutoresetMode.SAME_STEP
-        self._read_masks(~self._ended | resets_itself, observations, infos)
-        if resets_itself and self._ended.any():
-            self._show_last_observations(infos)
-        self._last_masks = {}
+
+        has_reset = self._mode == AutoresetMode.SAME_STEP
+        self._latest = self._read(~self._ended | has_reset, observations, infos)
+        self._shown = shown = dict(self._latest)
+        if has_reset and self._ended.any():
+            shown["observation"] = self._with_last_observations(infos)
         if self._group.masked and (cut := np.flatnonzero(truncated).tolist()):
-            if resets_itself:
-                given = mask_of(self._shown, infos.get("final_info", {}), self._mask_observed)
+            if has_reset:
+                given = self._mask_source.read(shown["observation"], infos.get("final_info", {}))
             else:
-                given = self._given_masks(observations, infos)
-            self._last_masks = {n: masks.last_mask(_row(given, n), self._group.action) for n in cut}
-        lengths = {"metrics": {"length": torch.from_numpy(self._lengths)}} if self._waits else {}
-        return outcome | lengths
+                given = self._mask_source.read(observations, infos, self._vector)
+            flags = self._masks.copy()
+            for index in cut:
+                flags[index, 0] = masks.last_mask(_row(given, index), self._group.action)
+            shown["action_mask"] = torch.from_numpy(flags)
+        return outcome
 
     def reset_envs(self, which: Tensor) -> None:
-        asked, self._last_masks = which.numpy(), {}
+        asked = which.numpy()
         self._shown, self._lengths = self._latest, self._lengths * ~asked
-        if self._waits:
+        if self._spends_a_step:
             self._waiting = self._waiting | asked & self._ended
-        by_itself = self._ended & (self._waits or self._mode == AutoresetMode.SAME_STEP)
+        by_itself = self._ended & (self._spends_a_step or self._mode == AutoresetMode.SAME_STEP)
         self._ended = self._ended & ~asked
         if not (rest := asked & ~by_itself).any():
             return
-        if self._resets_some:
+        if self._takes_reset_mask:
             self._reset_vector(rest, options=_KeptOptions(reset_mask=rest.copy()))
-        elif (asked | (self.episode_steps.numpy() == 0)).all():
-            self._reset_vector(np.ones_like(rest))
         else:
-            raise cannot_cut(self._id)
+            self._require_all_restart(which)
+            self._reset_vector(np.ones_like(rest))
 
     def reseed(self, seeds: Sequence[int]) -> None:
         self._ended, self._lengths = np.zeros_like(self._ended), np.zeros_like(self._lengths)
@@ -444,141 +450,78 @@ class GymVectorEnv(BatchedEnv):
     def simulators(self) -> list[Any]:
         return getattr(self._vector.unwrapped, "envs", [self._vector])
 
-    def render(self) -> np.ndarray:
-        return common.checked_frame(self._id, lambda: (self._vector.render() or [None])[0])
-
-    def close_envs(self) -> None:
-        self._vector.close()
+    @staticmethod
+    def _adjusted(spec: EnvSpec, vector: Any) -> EnvSpec:
+        # A bare vector of copies can be told to reset at once. A wrapper round one cannot, since it
+        # keeps its own note of which copies are about to reset.
+        resets_late = _declared_mode(vector) == AutoresetMode.NEXT_STEP
+        if not resets_late or isinstance(vector, _VECTORS_OF_COPIES):
+            return spec
+        groups = {AGENTS: replace(spec.groups[AGENTS], takes_turns=True)}
+        return replace(spec, groups=groups, metrics=("length",))
 
     def _reset_vector(self, which: np.ndarray, **options: Any) -> None:
         observations, infos = common.reset(self._id, self._vector, **options)
-        fresh = spaces.copy_batch(self._whole, observations)
         self.info_stats.reset_keys.update(infos)
+        fresh = self._read(which, observations, infos)
+        self._shown = self._latest = _where(torch.from_numpy(which), fresh, self._latest)
+        self._waiting = self._waiting & ~which
 
-        def merged(_: Any, new: np.ndarray, old: np.ndarray) -> np.ndarray:
-            new[~which] = old[~which]
-            return new
+    def _read(self, acting: np.ndarray, observations: Any, infos: Mapping) -> Tree:
+        """A view of the vector's output. Masks are read only where an agent is about to act."""
+        batch = spaces.copy_batch(self._whole, observations)
+        view = {"observation": spaces.to_tensors(self._whole, batch, (self.num_envs, 1))}
+        given = self._mask_source.read(observations, infos, self._vector)
+        if self._group.masked:
+            for index in np.flatnonzero(acting).tolist():
+                row = _row(given, index)
+                self._masks[index, 0] = masks.checked_mask(self._id, row, self._group.action, True)
+            view["action_mask"] = torch.from_numpy(self._masks.copy())
+        elif given is not None:
+            raise masks.given_only_at_times(self._id)
+        return view
 
-        self._shown = self._latest = spaces.mapped(self._whole, merged, fresh, self._latest)
-        self._waiting, self._last_masks = self._waiting & ~which, {}
-        self._read_masks(which, observations, infos)
-
-    def _show_last_observations(self, infos: Mapping) -> None:
+    def _with_last_observations(self, infos: Mapping) -> Any:
+        """The latest observations, with each ended episode's last one in place of its reset's."""
         if (final := infos.get("final_obs")) is None:
             raise SetupError(
                 f"{self._id} resets within a step, and does not give the last observation. "
                 "Put it in info['final_obs'], or choose another autoreset mode."
             )
-        self._shown, copy = deepcopy(self._latest), spaces.copier(self._whole)
-        for index in np.flatnonzero(self._ended).tolist():
-            last = copy(_row(final, index))
-            for path, _ in spaces.leaves(self._whole):
-                spaces.pick(self._shown, path)[index] = spaces.pick(last, path)
-
-    def _read_masks(self, which: np.ndarray, observations: Any, infos: Mapping) -> None:
-        if not self._group.masked:
-            masks.checked_mask(self._id, infos.get("action_mask"), self._group.action, False)
-            return
-        given = self._given_masks(observations, infos)
-        for index in np.flatnonzero(which).tolist():
-            own = _row(given, index)
-            self._masks[index, 0] = masks.checked_mask(self._id, own, self._group.action, True)
-
-    def _given_masks(self, observations: Any, infos: Mapping) -> Any:
-        given = mask_of(observations, infos, self._mask_observed)
-        if given is None and self._mask_by_method:
-            return list(self._mask_by_method())
-        return given
+        copied, ended = spaces.copier(self._whole), torch.from_numpy(self._ended)
+        rows = [copied(_row(final, index)) for index in np.flatnonzero(self._ended).tolist()]
+        last, latest = spaces.stack(self._whole, rows, (len(rows), 1)), self._latest["observation"]
+        return map_tensors(lambda all_, some: all_.index_put((ended,), some), latest, last)
 
 
-class _KeptOptions(dict):
-    """Gymnasium pops `reset_mask`, and its wrappers then take a partial reset for a whole one."""
+class TensorVectorEnv(_VectorAdapter):
+    """A vector environment of tensors that resets within the step, as GPU simulators do.
 
-    def pop(self, key: str, *default: Any) -> Any:
-        return self.get(key, *default)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy in another process gets no options, as it would otherwise."""
-        return dict, ()
-
-
-def _declared_mode(vector: Any) -> AutoresetMode | None:
-    # Several may share one dict of metadata, so the attribute comes first.
-    mode = getattr(vector.unwrapped, "autoreset_mode", vector.metadata.get("autoreset_mode"))
-    return None if mode is None else AutoresetMode(mode)
-
-
-def _seed_for(vector: Any, seeds: Sequence[int]) -> int | list[int]:
-    """Counting up from the first could run into another process's seeds."""
-    if not isinstance(vector.unwrapped, _OF_COPIES):
-        return seeds[0]
-    spare = env_seeds(seeds[0], purpose_of(seeds[0]), 1, vector.num_envs)
-    return [*seeds, *spare][: vector.num_envs]
-
-
-def _row(batch: Any, index: int) -> Any:
-    if isinstance(batch, tuple):
-        return tuple(_row(part, index) for part in batch)
-    if isinstance(batch, Mapping):
-        return row_of(batch, index)
-    return None if batch is None else batch[index]
-
-
-_FINAL = ("final_obs", "final_observation")
-
-
-class TensorVectorEnv(BatchedEnv):
-    """Its tensors stay on the device on which the vector environment gives them.
-
-    Until it has given the last observation of an episode, its steps are `blind`. One that ends at a
-    time limit is then not learned from, since there is nothing to bootstrap from.
+    The tensors stay on the simulator's device. Until the simulator has given an episode's last
+    observation, its steps are `blind`: a truncated one has nothing to bootstrap from.
     """
 
-    _latest: Tree
-    """What the vector environment last gave."""
-    _shown: Tree
-    """That, but with the last of an ended episode in place of the first of the next."""
+    may_be_blind = True
     _ended: Tensor | None
-    """Where it has reset by itself in the latest step, until `reset_envs` is told so."""
+    """Flags the environments that reset in the latest step, until `reset_envs` follows."""
     _lacks_last: Tensor | None
-    """The time limits of the latest step, if that gave no last observation and earlier ones did."""
+    """The latest step's truncations, if it gave no last observation although earlier steps did."""
 
-    def __init__(
-        self, settings: Any, vector: Any, start: tuple[Any, Mapping], declared: bool
-    ) -> None:
-        seen, action = single_spaces(settings.id, vector)
-        settings = _hiding_the_critics_part(settings, seen)
-        obeyed = getattr(settings, "obey_observed_mask", False)
-        self._mask_method = mask_method(vector)
-        observed = obeyed and not self._mask_method and masks.shows_mask(seen, action)
-        masked = bool(self._mask_method) or observed or start[1].get("action_mask") is not None
-        whole, spec = common.describe(settings, seen, action, masked)
-        super().__init__(spec, vector.unwrapped.num_envs, device=device_of(start[0]))
-        self.steps_per_second = vector.metadata.get("render_fps") or 30
-        self._id, self._vector, self._whole = settings.id, vector, whole
-        self._group, self._mask_observed = spec.groups[AGENTS], observed
-        self._sure_to_reset = declared or hasattr(vector.unwrapped, "is_vector_env")
+    def __init__(self, settings: Any, vector: Any, start: tuple[Any, Mapping]) -> None:
+        # Isaac Lab and mjlab show privileged numbers as `critic`, beside the policy's own.
+        entries = spaces.children(_single_spaces(settings.id, vector)[0]) or {}
+        if "critic" in entries and {"policy", "actor"} & entries.keys():
+            settings = copy(settings)
+            settings.critic_only = getattr(settings, "critic_only", None) or ["critic"]
+        super().__init__(settings, vector, start)
+        self._sure_to_reset = self._mode is not None or hasattr(vector.unwrapped, "is_vector_env")
         self._gives_last = False
         self._begin(*start)
-        if settings.max_episode_steps is not None:
-            raise cannot_cut(self._id)
-
-    def observe(self) -> Tree:
-        def pick(space: Space, part: Any, batch: tuple[int, ...]) -> Any:
-            return spaces.mapped(space, lambda array, x: x.view(*batch, *array.shape), part)
-
-        whole = self._shown["observation"]
-        own = {"observation": pick(self._group.observation, whole, (self.num_envs, 1))}
-        if self._group.masked:
-            own["action_mask"] = self._shown["action_mask"]
-        if self.env_spec.state is None:
-            return {AGENTS: own}
-        return {AGENTS: own, "state": pick(self.env_spec.state, whole, (self.num_envs,))}
+        if self.time_limit is not None:
+            raise _cannot_cut(self._id)
 
     def step_envs(self, actions: dict[str, Tensor]) -> Tree:
-        step = self._vector.step(spaces.as_tensors(self._group.action, actions[AGENTS][:, 0]))
-        if not (isinstance(step, tuple | list) and len(step) == 5 and isinstance(step[4], Mapping)):
-            raise common.broken_step(self._id, step)
+        step = self._step_vector(spaces.as_tensors(self._group.action, actions[AGENTS][:, 0]))
         observations, *results, infos = step
         if any(np.prod(np.shape(part)) != self.num_envs for part in results):
             raise common.broken_step(self._id, step)
@@ -588,30 +531,29 @@ class TensorVectorEnv(BatchedEnv):
         )
         self._ended = done = (terminated | truncated)[:, 0]
         before, self._latest = self._latest, self._read(observations, infos)
-        last = self._last(infos)
+        last = self._read_last(infos)
         self._gives_last |= last is not None
         self._lacks_last = truncated & ~terminated if self._gives_last and not last else None
-        self._shown = map_tensors(self._where_ended, last or before, self._latest)
-        self.info_stats.record_batch(self._figures(infos, infos.get("final_info")))
+        self._shown = _where(done, last or before, self._latest)
+        self.info_stats.record_batch(self._step_info(done, infos, infos.get("final_info")))
         own = {"reward": reward, "terminated": terminated, "truncated": truncated}
         own["blind"] = torch.full_like(truncated, not self._gives_last)
         return {"done": done, AGENTS: own}
 
     def reset_envs(self, which: Tensor) -> None:
         asked = self.on_host(which)
-        self._shown = self._latest
-        if self._ended is not None and not (asked & ~self.on_host(self._ended)).any():
-            self._ended = None
-            if not (self._sure_to_reset or self._gives_last):
-                raise undeclared_mode(self._id)
-            if self._lacks_last is not None and self._lacks_last.any():
-                raise SetupError(
-                    f"{self._id} gives info['final_obs'] only at times. Give it at each time limit."
-                )
-        elif (asked | (self.steps_taken == 0)).all():
+        if self._ended is None or (asked & ~self.on_host(self._ended)).any():
+            self._require_all_restart(asked)
             self._begin(*common.reset(self._id, self._vector))
-        else:
-            raise cannot_cut(self._id)
+            return
+        # The simulator has reset these environments already.
+        self._shown, self._ended = self._latest, None
+        if not (self._sure_to_reset or self._gives_last):
+            raise _undeclared_mode(self._id)
+        if self._lacks_last is not None and self._lacks_last.any():
+            raise SetupError(
+                f"{self._id} gives info['final_obs'] only at times. Give it at each time limit."
+            )
 
     def reseed(self, seeds: Sequence[int]) -> None:
         self._begin(*common.reset(self._id, self._vector, seed=seeds[0]))
@@ -619,90 +561,150 @@ class TensorVectorEnv(BatchedEnv):
     def simulators(self) -> list[Any]:
         return [self._vector]
 
-    def render(self) -> np.ndarray:
-        def first() -> Any:
-            frames = self._vector.render()
-            frame = frames if np.ndim(frames) in (0, 3) else frames[0]
-            return frame.cpu() if isinstance(frame, Tensor) else frame
-
-        return common.checked_frame(self._id, first)
-
-    def close_envs(self) -> None:
-        self._vector.close()
-
     def _begin(self, observations: Any, infos: Mapping) -> None:
         self._shown = self._latest = self._read(observations, infos)
         self._ended = None
 
     def _read(self, observations: Any, infos: Mapping) -> Tree:
-        found = {"observation": self._copied(observations)}
-        mask = mask_of(observations, infos, self._mask_observed)
-        if mask is None and self._mask_method:
-            mask = self._mask_method()
+        """A view of the vector's output."""
+        view = {"observation": self._copy_observations(observations)}
+        mask = self._mask_source.read(observations, infos, self._vector)
         if (mask is not None) != self._group.masked:
             raise masks.given_only_at_times(self._id)
         if mask is not None:
-            found["action_mask"] = self._flags(mask)
-            masks.require_an_option(self._id, found["action_mask"], self._group.action)
-        return found
+            view["action_mask"] = self._copy_mask(mask)
+            masks.require_an_option(self._id, view["action_mask"], self._group.action)
+        return view
 
-    def _last(self, infos: Mapping) -> Tree | None:
-        """What the episodes that have ended showed last, if that is given."""
-        final = next((infos[key] for key in _FINAL if infos.get(key) is not None), None)
+    def _read_last(self, infos: Mapping) -> Tree | None:
+        """A view with the ended episodes' last observations, or None if `infos` has none."""
+        final = next((infos[key] for key in _FINAL_KEYS if infos.get(key) is not None), None)
         if final is None:
             return None
         if isinstance(final, list) or getattr(final, "dtype", None) == np.dtype(object):
-            # As Gymnasium's own give it: one by one, with None for those that go on.
+            # Gymnasium's own vectors give a list, with None for each episode that goes on.
             some = next((each for each in final if each is not None), None)
             if some is None:
                 return None
             rows = (some if each is None else each for each in final)
             final = spaces.mapped(self._whole, lambda _, *each: torch.stack(each), *rows)
-        found = {"observation": self._copied(final)}
+        view = {"observation": self._copy_observations(final)}
         if self._group.masked:
-            mask = mask_of(final, infos.get("final_info") or {}, self._mask_observed)
+            mask = self._mask_source.read(final, infos.get("final_info") or {})
             flags = self._latest["action_mask"]
-            flags = torch.ones_like(flags) if mask is None else self._flags(mask)
-            found["action_mask"] = flags | ~flags.any(-1, keepdim=True)
-        return found
+            flags = torch.ones_like(flags) if mask is None else self._copy_mask(mask)
+            view["action_mask"] = flags | ~flags.any(-1, keepdim=True)
+        return view
 
-    def _copied(self, observations: Any) -> Any:
-        return spaces.copy_tensors(self._whole, observations, (self.num_envs,), self.tensor_device)
+    def _copy_observations(self, batch: Any) -> Any:
+        return spaces.copy_tensors(self._whole, batch, (self.num_envs, 1), self.tensor_device)
 
-    def _flags(self, mask: Any) -> Tensor:
+    def _copy_mask(self, mask: Any) -> Tensor:
         flags, options = torch.as_tensor(mask), sum(spaces.choice_counts(self._group.action))
         if flags.numel() != self.num_envs * options:
             raise masks.wrong_size(flags.numel() / self.num_envs, options)
-        return (
-            to_device(flags, self.tensor_device).reshape(-1, 1, options).to(torch.bool, copy=True)
-        )
+        flags = to_device(flags, self.tensor_device)
+        return flags.reshape(-1, 1, options).to(torch.bool, copy=True)
 
-    def _where_ended(self, last: Tensor, latest: Tensor) -> Tensor:
-        assert self._ended is not None
-        return last.where(self._ended.view(-1, *[1] * (last.ndim - 1)), latest)
-
-    def _figures(self, infos: Mapping, final: Any) -> dict[str, Any]:
-        """The step's own, which for an episode that has ended are in `final_info`."""
+    def _step_info(self, done: Tensor, infos: Mapping, final: Any) -> dict[str, Any]:
+        """The `info` of the step itself, which for an ended episode is in `final_info`."""
         final, found = final if isinstance(final, Mapping) else {}, dict[str, Any]()
-        for key in dict.fromkeys([*infos, *final]).keys() - {*_FINAL, "final_info"}:
+        for key in dict.fromkeys([*infos, *final]).keys() - {*_FINAL_KEYS, "final_info"}:
             new: Any = infos.get(key)
             last: Any = final.get(key)
             if isinstance(new, Mapping) or isinstance(last, Mapping):
-                found[key] = self._figures(new or {}, last)
-            elif all(
-                isinstance(x, Tensor) and x.shape[:1] == (self.num_envs,) for x in (new, last)
-            ):
-                both = (to_device(x, self.tensor_device) for x in (last, new))
-                found[key] = self._where_ended(*both)
+                found[key] = self._step_info(done, new or {}, last)
+            elif all(isinstance(x, Tensor) and x.shape[:1] == done.shape for x in (new, last)):
+                found[key] = _where(done, *(to_device(x, self.tensor_device) for x in (last, new)))
             else:
                 found[key] = new if last is None else last
         return {key: x for key, x in found.items() if not str(key).startswith("_final_")}
 
 
-def _hiding_the_critics_part(settings: Any, observation: Space) -> Any:
-    """Isaac Lab and mjlab show privileged numbers as `critic`, beside the policy's own."""
-    groups = spaces.children(observation) or {}
-    if "critic" in groups and {"policy", "actor"} & groups.keys():
-        settings = copy(settings)
-        settings.critic_only = getattr(settings, "critic_only", None) or ["critic"]
-    return settings
+class _KeptOptions(dict):
+    """Options for a vector's `reset`, from which `reset_mask` cannot be removed.
+
+    Gymnasium's vectors pop that entry, and their wrappers then take a partial reset for a full one.
+    """
+
+    def pop(self, key: str, *default: Any) -> Any:
+        return self.get(key, *default)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle as an empty dict, since the copies in other processes must not get the mask."""
+        return dict, ()
+
+
+def _single_spaces(env_id: str, vector: Any) -> tuple[Space, Space]:
+    """The observation and action spaces of one environment in a vector."""
+    # A `gymnasium.Wrapper` does not pass these attributes on.
+    owner = vector if hasattr(vector, "single_action_space") else vector.unwrapped
+    seen = _space_of(env_id, owner, "single_observation_space")
+    spaces.check_action_space(action := _space_of(env_id, owner, "single_action_space"))
+    return seen, action
+
+
+def _mask_method(vector: Any) -> Callable[[Any], Any] | None:
+    """A function that calls `action_masks` on a vector or its copies, or None if they lack it."""
+
+    def answers(layer: Any) -> bool:
+        has_method = getattr_static(layer, "action_masks", None) is not None
+        return has_method or isinstance(layer, _VECTORS_OF_COPIES)
+
+    def call(_: Any) -> Any:
+        rows = owner.call("action_masks") if of_copies else owner.action_masks()
+        # Elsewhere a tuple holds the masks of an action's parts.
+        return list(rows) if isinstance(rows, tuple) else rows
+
+    owner: Any = next(filter(answers, layers(vector)), None)
+    if of_copies := isinstance(owner, _VECTORS_OF_COPIES):
+        return call if owner.call("has_wrapper_attr", "action_masks")[0] else None
+    return None if owner is None else call
+
+
+def _declared_mode(vector: Any) -> AutoresetMode | None:
+    # The attribute comes first, since several vectors may share one dict of metadata.
+    mode = getattr(vector.unwrapped, "autoreset_mode", vector.metadata.get("autoreset_mode"))
+    return None if mode is None else AutoresetMode(mode)
+
+
+def _seed_for(vector: Any, seeds: Sequence[int]) -> int | list[int]:
+    """The `seed` for a vector's reset.
+
+    Copies get one each, since counting up from the first could reach another process's seeds.
+    """
+    if not isinstance(vector.unwrapped, _VECTORS_OF_COPIES):
+        return seeds[0]
+    spare = env_seeds(seeds[0], purpose_of(seeds[0]), 1, vector.num_envs)
+    return [*seeds, *spare][: vector.num_envs]
+
+
+def _row(batch: Any, index: int) -> Any:
+    """One environment's part of a batch of observations or masks."""
+    if isinstance(batch, tuple):
+        return tuple(_row(part, index) for part in batch)
+    if isinstance(batch, Mapping):
+        return row_of(batch, index)
+    return None if batch is None else batch[index]
+
+
+def _where(flags: Tensor, chosen: Any, others: Any) -> Any:
+    """Of two trees of tensors, the first one's rows where `flags` [envs], else the second's."""
+    return map_tensors(
+        lambda x, other: x.where(flags.view(-1, *[1] * (x.ndim - 1)), other), chosen, others
+    )
+
+
+def _undeclared_mode(env_id: str) -> SetupError:
+    return SetupError(
+        f"{env_id} does not say when it resets an episode that has ended. Set its "
+        "metadata['autoreset_mode'] to AutoresetMode.NEXT_STEP, SAME_STEP or DISABLED."
+    )
+
+
+def _cannot_cut(env_id: str) -> SetupError:
+    return SetupError(
+        f"{env_id} cannot reset one environment by itself, so its episodes cannot be cut "
+        "short. Give it a time limit of its own that is below eval.max_episode_steps, and leave "
+        "env.max_episode_steps unset."
+    )

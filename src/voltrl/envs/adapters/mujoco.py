@@ -18,13 +18,15 @@ from voltrl.utils.errors import missing_extra
 
 
 class _Rules(NamedTuple):
-    """Gymnasium's, under its default arguments."""
+    """Gymnasium's constants for a locomotion task's reward, observation and ending."""
 
     control_cost: float
     hidden_positions: int = 1
+    """How many of the first coordinates the observation leaves out."""
     fastest_shown: float = np.inf
+    """The speed to which observed velocities are clipped."""
     heights: tuple[float, float] | None = None
-    """If the body can fall, those at which it is healthy."""
+    """The range of heights at which the body is healthy, or None if it cannot fall."""
     tilt: float = np.inf
     largest_state: float = np.inf
 
@@ -39,7 +41,7 @@ _SAVED = ("qpos", "qvel", "qacc_warmstart")
 
 
 class MujocoEnv(GymEnv):
-    """Gymnasium makes, restarts and draws the environments.
+    """A MuJoCo task, which Gymnasium makes, restarts and draws.
 
     For the four planar tasks, rewards and observations are worked out for the whole batch at once,
     since Gymnasium's Python for them costs a third as much as the physics.
@@ -65,7 +67,7 @@ class MujocoEnv(GymEnv):
             self.time_limit = getattr(self._envs[0].spec, "max_episode_steps", None)
 
     def step_envs(self, actions: dict[str, Tensor]) -> Tree:
-        # A call may have changed the rules, or the one model that is used for all.
+        # A curriculum may have changed the rules or a model, so Gymnasium's own step takes over.
         self._rules = None if self.applied_calls else self._rules
         if (rules := self._rules) is None:
             return super().step_envs(actions)

@@ -1,4 +1,4 @@
-"""Any PettingZoo environment."""
+"""PettingZoo's environments, both parallel and turn-based (AEC)."""
 
 import pkgutil
 from collections.abc import Mapping, Sequence
@@ -32,9 +32,11 @@ from voltrl.settings import PettingZooSettings, SetupError
 from voltrl.utils.errors import missing_extra, suggest
 from voltrl.utils.imports import factories, find_object, import_object
 
+_TABLES = ("rewards", "terminations", "truncations", "infos")
+
 
 class PettingZooEnv(BatchedEnv):
-    """Steps its environments one after another. Each possible agent has a slot of its own."""
+    """Copies of a PettingZoo environment, stepped in turn. Each possible agent has a fixed slot."""
 
     def __init__(self, settings: PettingZooSettings, seeds: Sequence[int]) -> None:
         envs, starts = make_copies(
@@ -66,7 +68,7 @@ class PettingZooEnv(BatchedEnv):
             self.default_opponent = "random"
         self._id = settings.id
         self._envs = envs
-        # A wrapper of the user's may have a state of its own, and so must offer the whole.
+        # A user's wrapper may have a state too, so then the outermost one must save it all.
         self._games = [env if settings.wrappers else getattr(env, "unwrapped", env) for env in envs]
         self._teams = teams
         self._group_of = {agent: groups[name] for name, team in teams.items() for agent in team}
@@ -111,7 +113,7 @@ class PettingZooEnv(BatchedEnv):
         for index, (env, live) in enumerate(zip(self._envs, self._live, strict=True)):
             moves = {agent: chosen[agent][index] for agent in env.agents if agent in live}
             observations, reward, terminated, truncated, infos = self._checked_step(env.step(moves))
-            # Copies, since the environments may share one dict.
+            # The tables are copied, since the environments may share one dict.
             tables = {"reward": reward, "terminated": terminated, "truncated": truncated}
             results.append({key: _numbers(self._id, key, table) for key, table in tables.items()})
             for agent in filter(self._slots.__contains__, infos):
@@ -167,6 +169,7 @@ class PettingZooEnv(BatchedEnv):
         return step
 
     def _read(self, index: int, observations: Mapping, infos: Mapping, ended: set[Any]) -> None:
+        """Note who is to act in one environment, and copy the agents' observations and masks."""
         live = self._live[index] = set(self._envs[index].agents) - ended
         if strangers := live - self._group_of.keys():
             raise SetupError(f"{self._id} brought in {strangers.pop()}. Add it to possible_agents.")
@@ -176,10 +179,8 @@ class PettingZooEnv(BatchedEnv):
             if agent in self._copy and seen is not None:
                 self._observations[index][agent] = self._copy[agent](seen)
         for agent in live | (ended & self._masks[index].keys()):
-            group, seen = (
-                self._group_of[agent],
-                observations.get(agent, self._observations[index][agent]),
-            )
+            group = self._group_of[agent]
+            seen = observations.get(agent, self._observations[index][agent])
             given = seen.get("action_mask") if isinstance(seen, Mapping) else None
             given = infos.get(agent, {}).get("action_mask") if given is None else given
             if agent in ended:
@@ -192,6 +193,7 @@ class PettingZooEnv(BatchedEnv):
 
 
 def _make(settings: PettingZooSettings, seed: int) -> Any:
+    """Make one environment with its wrappers. A turn-based game is made to look parallel."""
     if find_spec("pettingzoo") is None:
         raise missing_extra("env=pettingzoo", "pettingzoo")
     found = import_object(settings.id, "env.id=", lambda: _hint(settings.id))
@@ -220,7 +222,7 @@ def _make(settings: PettingZooSettings, seed: int) -> Any:
 
 
 def _refuse_fewer_cycles(settings: PettingZooSettings, env: Any, limit: int) -> None:
-    """PettingZoo has no wrapper for a time limit. Its games take `max_cycles`."""
+    """Refuse a time limit beyond the game's own `max_cycles`, which no wrapper can raise."""
     steps_per_cycle = len(env.possible_agents) if hasattr(env, "agent_iter") else 1
     for layer in layers(env):
         cycles = getattr(layer, "__dict__", {}).get("max_cycles")
@@ -232,6 +234,7 @@ def _refuse_fewer_cycles(settings: PettingZooSettings, env: Any, limit: int) -> 
 
 
 def _spaces(settings: PettingZooSettings, env: Any, agent: Any) -> tuple[Space, Space]:
+    """One agent's observation and action spaces."""
     try:
         seen, action = env.observation_space(agent), env.action_space(agent)
     except (AttributeError, KeyError, TypeError) as error:
@@ -246,6 +249,7 @@ def _spaces(settings: PettingZooSettings, env: Any, agent: Any) -> tuple[Space, 
 
 
 def _numbers(env_id: str, name: str, table: Mapping) -> dict[Any, float]:
+    """A step's rewards or flags, as one float for each agent."""
     try:
         return {agent: float(np.asarray(number).item()) for agent, number in table.items()}
     except (TypeError, ValueError) as error:
@@ -255,7 +259,7 @@ def _numbers(env_id: str, name: str, table: Mapping) -> dict[Any, float]:
 
 
 def _hint(name: str) -> str:
-    """Versions are part of these names, and a library's next release often retires one."""
+    """Advice for an id that cannot be imported. A release often retires a version in the name."""
     package = name.rpartition(".")[0]
     if not (folders := getattr(find_object(package), "__path__", None)):
         return "Check the spelling, and install what it needs."
@@ -265,14 +269,16 @@ def _hint(name: str) -> str:
 
 
 def _is_masked(observation: Space, action: Space, present: list[Any], infos: Mapping) -> bool:
+    """Whether a group has action masks, judged by its agents that are `present` at the start."""
     if not present:
-        # There is no telling yet, and a mask that allows everything does no harm.
+        # The group's agents join later, and a mask that allows everything does no harm.
         return bool(spaces.choice_counts(action))
     in_info = any(infos.get(agent, {}).get("action_mask") is not None for agent in present)
     return in_info or "action_mask" in (spaces.children(observation) or {})
 
 
 def _state_space(env: Any) -> Space | None:
+    """The space of `state()`, or None if the environment does not implement it."""
     try:
         space = env.state_space
         env.state()
@@ -282,16 +288,14 @@ def _state_space(env: Any) -> Space | None:
 
 
 def _any_member(space: Space) -> Any:
+    """A fixed value of the space, sampled without touching the space's own generator."""
     space = deepcopy(space)
     space.seed(0)
     return space.sample()
 
 
-_TABLES = ("rewards", "terminations", "truncations", "infos")
-
-
 class OneAtATime:
-    """Makes a turn-based game look like a parallel one, whose `agents` are to move now."""
+    """Makes a turn-based game look like a parallel one, whose `agents` are the one to move now."""
 
     def __init__(self, game: Any) -> None:
         self.env = game
@@ -335,6 +339,6 @@ class OneAtATime:
         )
 
     def _observations(self) -> dict[Any, Any]:
-        # Also of those who wait: a time limit may make it their last.
-        # Each is copied at once, since `observe` may fill the same array for them all.
+        # Agents that wait are observed too, since a time limit may make this their last
+        # observation. Each is copied at once, since `observe` may fill the same array for all.
         return {agent: deepcopy(self.env.observe(agent)) for agent in self.env.agents}

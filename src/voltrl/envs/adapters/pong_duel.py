@@ -22,7 +22,7 @@ _COURT = slice(34, 194)
 
 
 class PongDuelEnv(BatchedEnv):
-    """The second player sees the screen mirrored, so that one policy suits both sides.
+    """Pong for two. The second player sees the screen mirrored, so one policy suits both sides.
 
     In self-play the points cancel out, so the score is a game's length, which grows with rallies.
     It leaves out time spent refusing to serve, which would otherwise be the way to a long game.
@@ -44,7 +44,7 @@ class PongDuelEnv(BatchedEnv):
                 num_players=2,
                 mode_num=_CLASSIC_FOR_TWO,
                 seed=seed,
-                # The cheapest kind. The screen is read only on the frames that are shown.
+                # The cheapest observation, since the screen is read only for frames that are shown.
                 obs_type="ram",
                 max_cycles=2**62,
                 auto_rom_install_path=str(rom.parent),
@@ -97,11 +97,17 @@ class PongDuelEnv(BatchedEnv):
                 game.step({})
             self._frames[index] = self._screens([game])[0]
 
+    def reseed(self, seeds: Sequence[int]) -> None:
+        for game, seed in zip(self._games, seeds, strict=True):
+            game.reset(seed=seed)
+        self._randoms = [np.random.default_rng(seed) for seed in seeds]
+        self.reset_envs(torch.ones(self.num_envs, dtype=torch.bool))
+
     def render(self) -> np.ndarray:
         return self._games[0].ale.getScreenRGB()
 
     def _screens(self, games: list[ParallelAtariEnv]) -> Tensor:
-        """[games, 1, size, size]. Pong does not flicker, so the latest frame shows everything."""
+        """The screens [games, 1, size, size]. Pong does not flicker, so one frame is enough."""
         lines = _COURT if self._settings.crop else slice(None)
         screens = np.stack([game.ale.getScreenGrayscale()[None, lines, :, 0] for game in games])
         return adaptive_avg_pool2d(torch.tensor(screens).float(), self._settings.frame_size).byte()

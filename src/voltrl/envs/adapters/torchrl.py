@@ -1,4 +1,4 @@
-"""Any TorchRL environment."""
+"""TorchRL's environments."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -45,22 +45,27 @@ from voltrl.settings import SetupError, TorchRLSettings
 from voltrl.utils.devices import device_of
 from voltrl.utils.imports import factories, import_object
 
+# The entries of an observation spec that the policy is not shown.
 _NOT_SEEN = ("action_mask", "info", "step_count", "is_init", "episode_reward")
 
 
 class TorchRLEnv(BatchedEnv):
-    """An entry with observations and actions is a group. Those at the root are a single agent's."""
+    """A batch of TorchRL environments.
+
+    Each entry that holds both observations and actions is a group, and is called that group's home.
+    If the home is the root, the environment has a single agent.
+    """
 
     @classmethod
     def from_settings(cls, settings: TorchRLSettings, seeds: Sequence[int]) -> BatchedEnv:
         env = _make(settings, seeds)
         vector = vars(env.base_env if isinstance(env, TransformedEnv) else env).get("_env")
         mode = vector.metadata.get("autoreset_mode") if isinstance(vector, VectorEnv) else None
-        # TorchRL's wrapper cannot reset only some of these.
+        # TorchRL's wrapper cannot reset part of a SAME_STEP vector, so that one is used unwrapped.
         if mode != AutoresetMode.SAME_STEP:
             return cls(settings, seeds, env)
         transforms = (each for each in env.modules() if isinstance(each, Transform))
-        # The wrapper adds this one by itself.
+        # TorchRL's wrapper adds `VecGymEnvTransform` by itself.
         if not all(isinstance(each, Compose | VecGymEnvTransform) for each in transforms):
             raise SetupError(
                 f"{settings.id} wraps a vector environment in SAME_STEP mode. Drop the transforms, "
@@ -69,7 +74,7 @@ class TorchRLEnv(BatchedEnv):
         return adapt_vector(settings, seeds, vector)
 
     def __init__(self, settings: TorchRLSettings, seeds: Sequence[int], env: Any) -> None:
-        # This starts the copies of a batch, which can only then be looked into.
+        # The first `set_seed` starts the copies of a batch, which can only then be inspected.
         env.set_seed(seeds[0])
         _hold_to_settings(settings, env)
         reseed(env, seeds[0])
@@ -164,7 +169,7 @@ class TorchRLEnv(BatchedEnv):
         if which.is_cpu:
             self._now = self._env.reset(self._now).exclude(*self._env.reset_keys)
             return
-        # The public method reads the flags six times over, and each time the host would wait.
+        # The public `reset` reads the flags six times, and each time the host would wait.
         fresh = self._env._reset(self._now.copy()).exclude(*self._env.reset_keys)
         self._now = self._now.exclude(*self._env.reset_keys)
         for key in self._env.done_keys:
@@ -188,7 +193,7 @@ class TorchRLEnv(BatchedEnv):
 
 
 def _home_of(action: Path, observed: Any) -> Path:
-    """The nearest entry above an action that has observations too."""
+    """The keys to the nearest entry above an action that has observations too."""
     home = action[:-1]
     while home and not isinstance(observed.get(home, None), specs.Composite):
         home = home[:-1]
@@ -196,6 +201,7 @@ def _home_of(action: Path, observed: Any) -> Path:
 
 
 def _label(action: Path, home: Path) -> str:
+    """An action's name within its group."""
     return "/".join(action[len(home) :])
 
 
@@ -204,6 +210,7 @@ def _under(tree: Any, path: tuple[str, ...]) -> TensorDict:
 
 
 def _make(settings: TorchRLSettings, seeds: Sequence[int]) -> EnvBase:
+    """Make a batch: by the user's function if it makes one, and otherwise as a `SerialEnv`."""
     maker = import_object(settings.id, "env.id=")
     if not callable(maker):
         raise SetupError(
@@ -252,7 +259,10 @@ def _hold_to_settings(settings: TorchRLSettings, env: EnvBase) -> None:
 
 
 def _refuse_what_is_out_of_reach(settings: TorchRLSettings, batch: ParallelEnv) -> None:
-    """Its copies are in other processes, so one more is made here to be looked into."""
+    """Refuse normalisers and shorter time limits within a `ParallelEnv`.
+
+    Its copies are in other processes, so one more is made here to be inspected.
+    """
     sample = batch.create_env_fn[0](**batch.create_env_kwargs[0])
     parts = [*sample.modules(), *layers(sample)]
     close(sample)
@@ -275,6 +285,7 @@ def _action_space(spec: Any, batch_dims: int) -> Space:
 
 
 def _to_space(spec: Any, batch_dims: int) -> Space:
+    """The Gymnasium space of one agent's part of a TorchRL spec."""
     if isinstance(spec, specs.Composite):
         return spaces.Dict({key: _to_space(entry, batch_dims) for key, entry in spec.items()})
     shape, one = spec.shape[batch_dims:], (0,) * batch_dims

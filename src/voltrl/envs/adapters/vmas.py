@@ -1,7 +1,7 @@
 """VMAS's batched scenarios. TorchRL's own wrapper reports their time-outs as terminations."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,6 @@ import vmas
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from torch import Tensor
-from vmas.simulator.environment import Environment
 from vmas.simulator.scenario import BaseScenario
 
 from voltrl.envs.adapters.common import device_argument, group_by_spaces
@@ -20,10 +19,11 @@ from voltrl.envs.seeds import own_arguments, reseed_makers
 from voltrl.settings import SetupError, VmasSettings
 from voltrl.utils.errors import suggest
 from voltrl.utils.imports import import_class
+from voltrl.utils.workarounds import vmas_random_stream
 
 
 class VmasEnv(BatchedEnv):
-    """A batch has one random stream, which its first seed starts."""
+    """A batch of one VMAS scenario, with a single random stream that its first seed starts."""
 
     steps_per_second = 10
 
@@ -52,8 +52,8 @@ class VmasEnv(BatchedEnv):
         super().__init__(EnvSpec(groups), len(seeds), settings.max_episode_steps, device)
         self._world = world
         self._teams = teams
-        self._random = list(Environment.vmas_random_state)
-        with self._own_random_stream():
+        self._random: list[Any] = []
+        with vmas_random_stream(self._random):
             self._look()
 
     def observe(self) -> Tree:
@@ -65,7 +65,7 @@ class VmasEnv(BatchedEnv):
             for name, team in self._teams.items()
             for agent, action in zip(team, actions[name].unbind(1), strict=True)
         }
-        with self._own_random_stream():
+        with vmas_random_stream(self._random):
             self._seen, rewards, done, infos = self._world.step(moves)
         for name, team in self._teams.items():
             for slot, agent in enumerate(team):
@@ -75,12 +75,17 @@ class VmasEnv(BatchedEnv):
 
     def reset_envs(self, which: Tensor) -> None:
         which = self.on_host(which)
-        with self._own_random_stream():
+        with vmas_random_stream(self._random):
             if which.all():
                 self._world.reset(return_observations=False)
             else:
                 for index in which.nonzero()[:, 0].tolist():
                     self._world.reset_at(index, return_observations=False)
+            self._look()
+
+    def reseed(self, seeds: Sequence[int]) -> None:
+        with vmas_random_stream(self._random), _keeping_the_gpus_stream(self.tensor_device):
+            self._world.reset(seed=seeds[0], return_observations=False)
             self._look()
 
     def simulators(self) -> list[Any]:
@@ -96,21 +101,16 @@ class VmasEnv(BatchedEnv):
             ) from error
 
     def _look(self) -> None:
+        """Read the observations without taking a step."""
         (self._seen,) = self._world.get_from_scenario(True, False, False, False)
 
     def _stack(self, by_agent: dict[str, Any], name: str) -> Any:
+        """One group's values from a dict by agent, as [envs, agents, ...]."""
         return _side_by_side([by_agent[agent] for agent in self._teams[name]])
-
-    @contextmanager
-    def _own_random_stream(self) -> Iterator[None]:
-        """VMAS keeps one stream per process, so an evaluation would reseed training."""
-        Environment.vmas_random_state[:] = self._random
-        yield
-        self._random = list(Environment.vmas_random_state)
 
 
 def _keeping_the_gpus_stream(device: torch.device) -> AbstractContextManager[None]:
-    """Seeding VMAS seeds CUDA's too, which it does not put back. All batches draw from that one."""
+    """Restore CUDA's generator afterwards. Seeding VMAS seeds it too, and all batches share it."""
     return torch.random.fork_rng([device], enabled=device.type == "cuda")
 
 
@@ -130,7 +130,7 @@ def _side_by_side(parts: list[Any]) -> Any:
 
 
 def _to_gymnasium(space: Any) -> Space:
-    """VMAS describes itself with the spaces of the old `gym`."""
+    """Convert a space of the old `gym`, with which VMAS describes itself."""
     match type(space).__name__:
         case "Dict":
             return Dict({key: _to_gymnasium(entry) for key, entry in space.spaces.items()})

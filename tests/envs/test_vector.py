@@ -14,7 +14,7 @@ from voltrl.settings import SetupError
 
 KINDS = {
     "sync": lambda mode: SyncVectorEnv([Counting] * 3, autoreset_mode=mode, copy=False),
-    "async": lambda mode: AsyncVectorEnv([Counting] * 3, autoreset_mode=mode),
+    "async": lambda mode: AsyncVectorEnv([Counting] * 3, context="fork", autoreset_mode=mode),
     "wrapped": lambda mode: RecordEpisodeStatistics(KINDS["sync"](mode)),
 }
 

@@ -12,15 +12,15 @@ from voltrl.settings import WorkerSettings
 from voltrl.utils.workarounds import ray_on_loopback
 
 SMALL_NODE = {"num_cpus": 1, "object_store_memory": 80 * 2**20}
+# By default Ray takes 15 seconds to give a node up for dead.
+HEAD = {"include_dashboard": False, "_system_config": {"health_check_period_ms": 500}}
 
 
 @pytest.fixture
 def cluster(monkeypatch):
     monkeypatch.setenv("RAY_AUTH_MODE", "disabled")
     with ray_on_loopback():
-        nodes = Cluster(
-            head_node_args={**SMALL_NODE, "include_dashboard": False}, initialize_head=True
-        )
+        nodes = Cluster(head_node_args=SMALL_NODE | HEAD, initialize_head=True)
         try:
             yield nodes
         finally:
@@ -31,8 +31,8 @@ def cluster(monkeypatch):
 class ChangeNodes(Callback):
     """Takes the second node away, then brings a third, and ends the run once that is in use."""
 
-    def __init__(self, cluster, log):
-        self.cluster, self.log, self.hosts = cluster, log, []
+    def __init__(self, cluster, caplog):
+        self.cluster, self.caplog, self.hosts = cluster, caplog, []
         self.second = cluster.add_node(**SMALL_NODE)
 
     def on_train_batch_end(self, trainer, algorithm, outputs, batch, number):
@@ -42,9 +42,9 @@ class ChangeNodes(Callback):
             self.hosts.append(hosts)
         if self.second in self.cluster.worker_nodes and number == 2:
             self.cluster.remove_node(self.second, allow_graceful=False)
-        elif "replaced" in self.log.text and not self.cluster.worker_nodes:
+        elif "replaced" in self.caplog.text and not self.cluster.worker_nodes:
             self.third = self.cluster.add_node(**SMALL_NODE)
-        elif "moves" in self.log.text:
+        elif "moves" in self.caplog.text:
             trainer.should_stop = len(hosts) == 2
         time.sleep(0.1)
 

@@ -1,8 +1,11 @@
 """A network and a replay buffer of the user's own. test_plugin.py has the other seams."""
 
+import math
+from collections.abc import Callable
+
 import pytest
 import torch
-from harness import QUICK, evaluate, fit, logged, refusal, summary, tiny, train
+from harness import QUICK, evaluate, fit, learn, logged, refusal, summary, tiny, train
 
 import voltrl
 from voltrl.policies.stored import read_checkpoint
@@ -11,6 +14,19 @@ from voltrl.settings import SetupError
 pytestmark = pytest.mark.slow
 
 RECALL = ("env=gym", "env.id=tiny_envs:Recall-v0", "policy=gru", "algo.lr=0.01", "rollout.steps=12")
+
+
+class Squashed(voltrl.APPO):
+    def __init__(self, algo=None, policy=None, squash: Callable = math.tanh, dtype=torch.float32):
+        super().__init__(algo, policy)
+        assert (squash, dtype) == (math.tanh, torch.float32)
+
+
+def test_a_default_that_is_an_object_is_recorded_by_name_and_left_to_the_class():
+    settings = {"module": Squashed, "algo.lr_schedule": "constant"}
+    run = learn("CartPole-v1", 256, settings=settings)
+    assert "squash: math.tanh" in (run.dir / "config.yaml").read_text()
+    assert summary(learn("CartPole-v1", 512, settings=settings).dir)["env_steps"] == 512
 
 
 def test_a_network_acts_in_workers_and_is_loaded_only_with_trust(capsys):

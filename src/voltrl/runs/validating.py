@@ -8,6 +8,7 @@ import inspect
 import json
 import re
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from copy import deepcopy
@@ -15,7 +16,7 @@ from dataclasses import MISSING, fields, is_dataclass
 from functools import cache, reduce
 from operator import getitem
 from types import NoneType, SimpleNamespace, UnionType
-from typing import Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, NamedTuple, Union, cast, get_args, get_origin, get_type_hints
 
 import yaml
 
@@ -103,14 +104,12 @@ def validated(cls: type, given: Any, prefix: str = "") -> Tree:
             values = _values_of(parameter.default)
             values = values | _values_of(value) if _is_section(value) else value
             arguments[name] = validated(parameter.section, values, f"{prefix}{name}.")
-        elif name in given:
+        elif name in given and not _stands_for_default(cls, name, value):
             arguments[name] = _validated_value(cls, name, value, prefix)
         elif value is MISSING:
             raise SetupError(f"{cls.__name__} has no default for {prefix}{name}. Give it a value.")
         else:
-            # A default that no file can hold, such as a function, is left to the class.
-            with suppress(TypeError):
-                arguments[name] = json.loads(json.dumps(value))
+            arguments[name] = deepcopy(_recorded_default(cls, name)[0])
     return arguments
 
 
@@ -135,6 +134,8 @@ def built_arguments(cls: type, arguments: Tree, prefix: str = "") -> dict[str, A
             objects[name] = import_object(value, f"{name}=")
         elif parameter.section and value is not None:
             objects[name] = built(parameter.section, value, f"{prefix}{name}.")
+        elif _stands_for_default(cls, name, value):
+            continue
         elif _needs_jsonargparse(parameter, value):
             objects[name] = _with_jsonargparse(cls, name, value, prefix, build=True)
         else:
@@ -264,6 +265,34 @@ def _words(types: tuple[Any, ...]) -> str:
 # Objects
 
 
+@cache
+def _recorded_default(cls: type, name: str) -> tuple[Any, bool]:
+    """An argument's default as plain data, and whether that only names it, as for a function."""
+    with suppress(TypeError):
+        return json.loads(json.dumps(parameters(cls)[name].default)), False
+    parser = _parser_of(cls, name, "model")
+    with warnings.catch_warnings(action="ignore"):
+        dumped = parser.dump(parser.get_defaults(), skip_unset=False, skip_validation=True)
+    # An address would make every run's settings differ.
+    recorded = json.dumps(yaml.safe_load(dumped)["model"][name])
+    return json.loads(re.sub(r" at 0x\w+", "", recorded)), True
+
+
+def _stands_for_default(cls: type, name: str, value: Any) -> bool:
+    """Whether the value is only the name of the default, which is then left to the class."""
+    has_default = parameters(cls)[name].default is not MISSING
+    return has_default and _recorded_default(cls, name) == (value, True)
+
+
+def _parser_of(cls: type, name: str, section: str) -> Any:
+    from jsonargparse import ArgumentParser
+
+    parser, others = ArgumentParser(exit_on_error=False), parameters(cls).keys() - {name}
+    options: Any = {"instantiate": False, "fail_untyped": False, "sub_configs": True}
+    parser.add_class_arguments(cls, section, skip=cast(Any, others), **options)
+    return parser
+
+
 def _needs_jsonargparse(parameter: Parameter, value: Any) -> bool:
     if value is None or type(value) is parameter.types[0]:
         return False
@@ -275,14 +304,11 @@ def _needs_jsonargparse(parameter: Parameter, value: Any) -> bool:
 
 def _with_jsonargparse(cls: type, name: str, value: Any, prefix: str, build: bool) -> Any:
     """One argument as the Lightning CLI would build it, or else as it would record it."""
-    from jsonargparse import ArgumentError, ArgumentParser
+    from jsonargparse import ArgumentError
 
-    parser, section = ArgumentParser(exit_on_error=False), prefix[:-1] or "model"
-    others: Any = parameters(cls).keys() - {name}
+    section = prefix[:-1] or "model"
     try:
-        parser.add_class_arguments(
-            cls, section, skip=others, instantiate=False, fail_untyped=False, sub_configs=True
-        )
+        parser = _parser_of(cls, name, section)
         parsed = parser.parse_object({f"{section}.{name}": deepcopy(value)})
         if build:
             return parser.instantiate(parsed)[f"{section}.{name}"]

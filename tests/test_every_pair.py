@@ -10,22 +10,12 @@ from voltrl.policies.stored import read_checkpoint
 
 pytestmark = pytest.mark.slow
 
-TRANSITIONS = (
-    "replay.capacity=64",
-    "replay.warmup=1",
-    "replay.batch_size=4",
-    "replay.updates_per_step=0.1",
-)
+TRANSITIONS = ("replay.warmup=1", "replay.batch_size=4", "replay.updates_per_step=0.1")
 ALGORITHMS = {
     "appo": ("algo.epochs=1",),
     "mappo": ("algo.epochs=1",),
     "a2c": (),
-    "a2c_per": (
-        "replay.capacity=64",
-        "replay.warmup=1",
-        "replay.batch_size=2",
-        "replay.sequence_length=2",
-    ),
+    "a2c_per": ("replay.warmup=1", "replay.batch_size=2", "replay.sequence_length=2"),
     "es": ("algo.batch_size=2", "algo.evaluation_share=0"),
     "bc": ("teacher=random",),
     "sac": TRANSITIONS,

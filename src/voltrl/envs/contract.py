@@ -142,7 +142,6 @@ class BatchedEnv(EnvBase):
         return None
 
     def load_simulation(self, saved: Tree) -> None:
-        """Go back to a state from `save_simulation`."""
         raise NotImplementedError(f"{type(self).__name__} saves its state but does not load it.")
 
     def move_simulation(self, device: torch.device) -> bool:
@@ -448,7 +447,6 @@ def as_tensordict(step: Tree, spec: EnvSpec, shape: Sequence[int]) -> TensorDict
 
 
 def _bounds(space: Discrete | MultiDiscrete) -> tuple[np.ndarray, np.ndarray]:
-    """The lowest and the highest value of each number in a discrete space."""
     low = spaces.lowest(space).astype(np.int64)
     return low, low + np.reshape(spaces.choice_counts(space), low.shape) - 1
 

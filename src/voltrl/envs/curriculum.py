@@ -250,8 +250,6 @@ def _attributes(env: Any, call: EnvCall) -> list[Attribute]:
 
 
 class _Entry(NamedTuple):
-    """A call in the log."""
-
     call: EnvCall
     size: int
     """The bytes that the call takes."""
@@ -495,7 +493,6 @@ def _repeats(new: _Entry, old: _Entry) -> bool:
 
 
 def _not_given(call: EnvCall, times: int) -> SetupError:
-    """The error for a call whose arguments the checkpoint lacks."""
     how = f"call({call.name!r}, ..." if call.is_method else f"set_attr({call.name!r}, ..."
     return SetupError(
         f"The run gave its environments' {call.name} an object that a checkpoint cannot hold. To "

@@ -100,7 +100,6 @@ def env_blame(settings: EnvSettings, *others: str) -> Blame:
 
 
 def _adapter(settings: EnvSettings) -> Any:
-    """The `BatchedEnv` subclass that the settings name."""
     try:
         return import_class(settings.adapter, BatchedEnv)
     except SetupError as error:

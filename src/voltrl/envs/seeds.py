@@ -214,7 +214,6 @@ def _generators(
 
 
 def _referents(value: Any, through: Sequence[str]) -> list[Any]:
-    """The objects that a value refers to, for the search in `_generators`."""
     kind = type(value)
     if issubclass(kind, type):
         is_open = "classes" in through and _is_the_users(getattr(value, "__module__", ""))

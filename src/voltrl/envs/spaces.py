@@ -159,7 +159,6 @@ def check_action_space(space: Space) -> None:
 
 
 def _unsupported(space: Space) -> list[Space]:
-    """The parts of a space that voltrl cannot learn with."""
     if entries := children(space):
         return [found for entry in entries.values() for found in _unsupported(entry)]
     return [] if isinstance(space, ArraySpace) and 0 not in (space.shape or ()) else [space]
@@ -299,7 +298,6 @@ def one_by_one(space: Space, batch: Any) -> Any:
 
 
 def _joined(space: Any, parts: Sequence[Any]) -> Any:
-    """The parts of a Dict or Tuple value as a dict or a tuple."""
     return tuple(parts) if isinstance(space, Tuple) else dict(zip(space.spaces, parts, strict=True))
 
 

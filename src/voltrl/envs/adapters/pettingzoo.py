@@ -234,7 +234,6 @@ def _refuse_fewer_cycles(settings: PettingZooSettings, env: Any, limit: int) -> 
 
 
 def _spaces(settings: PettingZooSettings, env: Any, agent: Any) -> tuple[Space, Space]:
-    """One agent's observation and action spaces."""
     try:
         seen, action = env.observation_space(agent), env.action_space(agent)
     except (AttributeError, KeyError, TypeError) as error:

@@ -34,7 +34,12 @@ def plain(capacity=1000):
     return torchrl.ReplayBuffer(storage=torchrl.ListStorage(capacity))
 
 
-KINDS = [torchrl_buffer, prioritized, on_disk, plain]
+def in_slices(capacity=1000):
+    sampler = torchrl.SliceSampler(num_slices=4, strict_length=False, end_key=("next", "done"))
+    return torchrl_buffer(capacity, sampler=sampler)
+
+
+KINDS = [torchrl_buffer, prioritized, on_disk, plain, in_slices]
 
 
 def stored(buffer):

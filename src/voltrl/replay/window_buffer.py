@@ -65,7 +65,9 @@ def sample_windows(
         The items as windows, their indices in the buffer and their importance weights.
     """
     data, info = buffer.sample(batch_size, return_info=True)
-    index = torch.as_tensor(info["index"]).cpu().flatten()
+    # Some samplers give a tuple, with an index for each dimension of the storage.
+    index = info["index"][0] if isinstance(info["index"], tuple) else info["index"]
+    index = torch.as_tensor(index).cpu().flatten()
     weights = torch.as_tensor(info.get("priority_weight", torch.ones(len(index))))
     weights = weights.float().cpu().flatten()
     return format.from_torchrl(data.reshape(-1, length)), index, weights / weights.max()

@@ -14,8 +14,6 @@ from voltrl.learning.off_policy import TransitionBatch
 from voltrl.objectives.advantages import traced_target
 from voltrl.settings import PettingZooSettings
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.mark.parametrize(("double", "gap", "error"), [(True, 0, 4), (False, 0, 6), (True, 0.5, 2)])
 def test_the_target_is_for_the_allowed_action_that_the_right_network_prefers(double, gap, error):
@@ -36,6 +34,7 @@ def test_the_target_is_for_the_allowed_action_that_the_right_network_prefers(dou
     assert (errors.item(), loss.item()) == (error, 0.5 * error**2 / 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dueling", [True, False])
 def test_a_forbidden_action_is_neither_tried_nor_bootstrapped_from(dueling):
     settings = {"env.max_episode_steps": 5, "algo.gamma": 0.5, "algo.tau": 0.5, "algo.n_step": 1}
@@ -45,6 +44,7 @@ def test_a_forbidden_action_is_neither_tried_nor_bootstrapped_from(dueling):
     assert run.policy.value(np.ones(1), action_masks=[0, 1]) == pytest.approx(-2, abs=0.1)
 
 
+@pytest.mark.slow
 def test_epsilon_falls_with_the_steps_and_is_spread_over_the_allowed_actions():
     settings = {"algo.epsilon_steps": 256, "algo.final_epsilon": 0.2, "algo.gamma": 0}
     settings |= {"policy.conv": [[4, 4, 4]], "policy.conv_features": 16}
@@ -56,16 +56,19 @@ def test_epsilon_falls_with_the_steps_and_is_spread_over_the_allowed_actions():
     assert sorted(chances[:2]) == pytest.approx([0.1, 0.9]) and chances[2] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("space", ["discrete", "multi_discrete", "multi_binary"])
 def test_it_finds_the_best_action_of_each_kind_of_choice(space):
     run = replaying("tiny_envs:Aim-v0", "dqn", 150, {"env.kwargs.space": space, "algo.gamma": 0})
     assert run.policy.predict(np.array([5.0]))[0].tolist() == BEST_ACTIONS[space]
 
 
+@pytest.mark.slow
 def test_masks_of_several_choices_are_obeyed():
     assert replaying("tiny_envs:OneLegal-v0", "dqn", 64).score == 5
 
 
+@pytest.mark.slow
 def test_it_learns_to_beat_an_opponent():
     game = PettingZooSettings("pettingzoo.classic.tictactoe_v3", opponents=["random"])
     settings = {"replay.updates_per_step": 0.125, "policy.hidden": [64], "eval.episodes": 100}
@@ -101,6 +104,7 @@ class Gamble(gymnasium.Env):
         return 0, self.prize * share, True, False, {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("prize", "best", "value"), [(20, 1, 1), (-20, 0, -0.7)])
 def test_a_rare_prize_or_penalty_counts_at_its_mean(prize, best, value):
     settings = {"env.num_envs": 2, "rollout.steps": 64, "replay.batch_size": 512}
@@ -123,7 +127,8 @@ class Ledge(gymnasium.Env):
         return 0, 1.0 - 4 * int(action), False, False, {}
 
 
-@pytest.mark.parametrize("gap", [0, 0.8])
+@pytest.mark.slow
+@pytest.mark.parametrize("gap", [pytest.param(0, marks=pytest.mark.exhaustive), 0.8])
 def test_values_leave_out_the_cost_of_exploring(gap):
     settings = {"algo.gamma": 0.5, "algo.tau": 0.5, "algo.final_epsilon": 1.0}
     settings |= {"algo.action_gap": gap, "env.max_episode_steps": 50}

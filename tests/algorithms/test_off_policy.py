@@ -1,6 +1,7 @@
 """What SAC and DQN share."""
 
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from harness import (
     python,
     refusal,
     replaying,
+    sampled,
     summary,
     tiny,
     train,
@@ -28,8 +30,6 @@ from voltrl.cli import main
 from voltrl.policies.stored import read_checkpoint
 from voltrl.settings import PolicySettings, SetupError, TransitionSettings
 
-pytestmark = pytest.mark.slow
-
 ENVS = {
     "sac": ("env=gym", "env.id=tiny_envs:Blank-v0"),
     "dqn": ("env=cartpole", "replay.alpha=0.5"),
@@ -39,14 +39,19 @@ BRIEF += ("env.num_envs=8", "rollout.steps=16")
 BRIEF += ("replay.updates_per_step=0.05", "trainer.enable_progress_bar=false")
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
 both = pytest.mark.parametrize("algo", ENVS)
+sac_first = pytest.mark.parametrize(
+    "algo", ["sac", pytest.param("dqn", marks=pytest.mark.exhaustive)]
+)
 
 
 def brief(algo, *settings):
     return (f"algo={algo}", *ENVS[algo], *BRIEF, "workers=0", *settings)
 
 
-@both
-@pytest.mark.parametrize("n_step", [1, 3, 8])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("algo", "n_step"), sampled(product(ENVS, [1, 3, 8]), [("sac", 3), ("dqn", 1), ("dqn", 8)])
+)
 def test_a_reward_of_1_under_a_time_limit_is_worth_10_at_gamma_09(algo, n_step):
     settings = {"env.max_episode_steps": 5, "env.kwargs.continuous": algo == "sac"}
     settings |= {"algo.gamma": 0.9, "algo.n_step": n_step, "algo.tau": 1.0}
@@ -57,6 +62,7 @@ def test_a_reward_of_1_under_a_time_limit_is_worth_10_at_gamma_09(algo, n_step):
     assert run.policy.value(np.ones(1)) == pytest.approx(10, abs=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ending", "values"), [("truncated", [1, 2]), ("terminated", [0, 1])])
 def test_values_bootstrap_from_the_true_last_observation_or_not_at_all(ending, values):
     settings = {"env.kwargs.ending": ending, "algo.gamma": 0.5, "algo.tau": 0.5}
@@ -64,6 +70,7 @@ def test_values_bootstrap_from_the_true_last_observation_or_not_at_all(ending, v
     assert run.policy.value(np.arange(2)) == pytest.approx(values, abs=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pay", [1e-6, 1e6])
 def test_the_rewards_units_do_not_matter(pay):
     run = replaying("tiny_users:Cue", "dqn", 100, {"env.kwargs.pay": pay, "algo.n_step": 1})
@@ -78,6 +85,7 @@ def test_updates_are_counted_per_environment_step(envs):
     assert [count for _, count in logged(run, "updates")] == [0, 0, 9, 19, 28, 38, 48]
 
 
+@pytest.mark.slow
 def test_the_target_is_copied_only_when_it_is_due():
     run = train(*brief("dqn", "algo.tau=1", "algo.target_every=12", "total_steps=128"))
     for steps, equal in [(128, False), (256, True), (384, False)]:
@@ -87,6 +95,7 @@ def test_the_target_is_copied_only_when_it_is_due():
         assert torch.equal(*pair) == equal
 
 
+@pytest.mark.slow
 @both
 def test_the_target_starts_from_the_weights_of_init_from(algo):
     first = train(*brief(algo, "total_steps=256")).rename("first")
@@ -98,6 +107,7 @@ def test_the_target_starts_from_the_weights_of_init_from(algo):
         assert torch.equal(now[name], before[name.replace("targets.0", "policy.groups.0.critic")])
 
 
+@pytest.mark.slow
 def test_a_checkpoint_writes_only_what_is_new_and_removes_what_is_overwritten(caplog, capsys):
     settings, listed = brief("dqn", "eval.every_steps=128", "replay.capacity=300"), []
     for steps in (256, 384, 512):
@@ -119,6 +129,7 @@ def test_a_checkpoint_writes_only_what_is_new_and_removes_what_is_overwritten(ca
     assert logged(run, "replay/transitions")[-1][1] <= 128
 
 
+@pytest.mark.slow
 def test_a_buffer_on_disk_learns_just_the_same_and_leaves_nothing():
     runs = [
         train(*brief("dqn", "total_steps=256", *where)).rename(f"run{len(where)}")
@@ -131,6 +142,7 @@ def test_a_buffer_on_disk_learns_just_the_same_and_leaves_nothing():
     assert logged(runs[0], "replay/transitions")[-1][1] > 256
 
 
+@pytest.mark.slow
 @both
 def test_an_extensions_reward_and_loss_are_used(algo, caplog):
     run = train(*brief(algo, "total_steps=384", "algo.extensions=[voltrl.RND]"))
@@ -138,6 +150,7 @@ def test_an_extensions_reward_and_loss_are_used(algo, caplog):
     assert "does not use" not in caplog.text
 
 
+@pytest.mark.slow
 def test_an_extensions_reward_counts_at_every_step_of_a_target():
     class Bonus(voltrl.Extension):
         def reward(self, group, batch):
@@ -148,7 +161,8 @@ def test_an_extensions_reward_counts_at_every_step_of_a_target():
     assert run.policy.value(np.ones(1)) == pytest.approx(6, abs=0.05)
 
 
-@both
+@pytest.mark.slow
+@sac_first
 def test_in_bfloat16_it_learns_and_keeps_its_targets_in_float32(algo):
     settings = {"algo.gamma": 0, "env.kwargs.space": "box" if algo == "sac" else "discrete"}
     run = replaying("tiny_envs:Aim-v0", algo, 300, settings | {"precision": "bf16-mixed"})
@@ -158,7 +172,8 @@ def test_in_bfloat16_it_learns_and_keeps_its_targets_in_float32(algo):
     assert {x.dtype for name, x in weights.items() if "targets" in name} == {torch.float32}
 
 
-@both
+@pytest.mark.slow
+@sac_first
 def test_in_float16_it_skips_the_steps_that_overflow_and_then_learns(algo):
     model = getattr(voltrl, algo.upper())(policy=PolicySettings(hidden=[16]))
     model.algo.gamma, model.algo.lr, model.algo.initial_temperature = 0, 0.01, 0.01
@@ -171,6 +186,7 @@ def test_in_float16_it_skips_the_steps_that_overflow_and_then_learns(algo):
     assert model.progress.eval_score > -1
 
 
+@pytest.mark.slow
 @both
 def test_it_is_exported_and_registered_as_it_acts(algo, capsys):
     run = train(*brief(algo, "total_steps=256", "registry.name=model"))
@@ -183,7 +199,8 @@ def test_it_is_exported_and_registered_as_it_acts(algo, capsys):
     assert evaluate(capsys, "model@1", "--episodes", 2)["episodes"] == 2
 
 
-@both
+@pytest.mark.slow
+@sac_first
 def test_ranks_with_workers_agree_and_one_rank_takes_over_their_buffers(algo):
     ddp = ("devices=2", "workers=1", "trainer.callbacks=[{class_path:rank_probe.SaveEachRank}]")
     settings = brief(algo, *["algo.critic_form=crossq"] * (algo == "sac"))

@@ -8,9 +8,8 @@ from torch.distributions import Normal, TanhTransform, TransformedDistribution
 import voltrl
 from voltrl.algorithms.sac.network import SquashedGaussians
 
-pytestmark = pytest.mark.slow
 
-
+@pytest.mark.slow
 @given(st.floats(-2, 2), st.floats(-3, 0.5))
 def test_densities_and_entropy_are_those_of_torchs_squashed_normal(mean, log_std):
     generator = torch.Generator().manual_seed(0)
@@ -23,7 +22,8 @@ def test_densities_and_entropy_are_those_of_torchs_squashed_normal(mean, log_std
     assert ours.entropy()[0].item() == pytest.approx(-log_prob.mean().item(), abs=0.06)
 
 
-@pytest.mark.parametrize("target", [-1.0, 0.2])
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [pytest.param(-1.0, marks=pytest.mark.exhaustive), 0.2])
 def test_the_entropy_settles_on_its_target_around_the_best_action(target):
     settings = {"env.kwargs.space": "box", "algo.gamma": 0, "algo.target_entropy": target}
     settings |= {"algo.temperature_lr": 0.1, "algo.actor_every": 1}
@@ -35,7 +35,8 @@ def test_the_entropy_settles_on_its_target_around_the_best_action(target):
     assert run.policy.predict(seen[0])[0] == pytest.approx([0.25, -25], rel=0.1)
 
 
-@pytest.mark.parametrize("n_step", [1, 3])
+@pytest.mark.slow
+@pytest.mark.parametrize("n_step", [pytest.param(1, marks=pytest.mark.exhaustive), 3])
 def test_a_value_includes_the_entropy_that_is_still_to_come(n_step):
     settings = {"env.kwargs.continuous": True, "algo.gamma": 0.5, "algo.tau": 0.5}
     settings |= {"algo.initial_temperature": 1, "algo.temperature_lr": 0, "algo.n_step": n_step}
@@ -45,6 +46,7 @@ def test_a_value_includes_the_entropy_that_is_still_to_come(n_step):
     assert run.policy.value(np.ones(1)) == pytest.approx((1 + 0.5 * 0.68) / 0.5, abs=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["mlp", "crossq", "simba"])
 def test_every_form_learns_a_dict_action_from_a_picture_and_a_vector(form):
     settings = {"algo.critic_form": form, "algo.gamma": 0.5, "policy.conv": [[4, 4, 4]]}
@@ -53,6 +55,7 @@ def test_every_form_learns_a_dict_action_from_a_picture_and_a_vector(form):
     assert voltrl.evaluate(run, episodes=20)["return_mean"] > 1.4
 
 
+@pytest.mark.slow
 def test_a_central_critic_values_what_only_the_state_shows():
     run = replaying(parallel("SecretPush"), "sac", 200, {"policy.critic": "central"})
     values = run.policy.value(np.zeros((2, 1)), world=np.array([1, 0]))

@@ -78,6 +78,7 @@ def test_a_full_buffer_keeps_the_latest():
     assert sorted(kept(run)["return"].tolist()) == [4, 8, 16, 32]
 
 
+@pytest.mark.slow
 def test_it_alone_can_teach_a_policy():
     # The huge floor leaves nothing of PPO's own advantages.
     algo = {"lr": 0.02, "min_advantage_std": 1e9, "entropy_weight": 0}
@@ -101,6 +102,7 @@ def test_masks_and_observations_of_several_parts_are_replayed(name):
     assert max(losses) < 10
 
 
+@pytest.mark.slow
 def test_a_continued_run_equals_the_unbroken_one():
     settings = (*QUICK, "algo.sil_weight=1", "algo.sil_capacity=300", "algo.lr_schedule=constant")
     train(*settings, "total_steps=2048").rename("unbroken")

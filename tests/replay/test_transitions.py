@@ -82,6 +82,7 @@ def test_three_step_targets_stop_at_a_termination_and_bootstrap_at_a_time_limit(
     assert [by_step[step] for step in range(4)] == targets
 
 
+@pytest.mark.slow
 @given(st.integers(0, 10**6), st.integers(1, 7), st.integers(1, 5), st.sampled_from([0, 0.5]))
 def test_transitions_follow_each_agents_own_decisions_across_rollouts(seed, steps, n_step, alpha):
     buffer = buffer_for(AgentGroup(LONE.observation, Discrete(2), 3), batch_size=1500, alpha=alpha)
@@ -178,6 +179,7 @@ def test_recency_favours_the_newest_also_once_the_ring_has_turned():
     assert shares.tolist() == pytest.approx([0, 0, 0.1, 0.2, 0.3, 0.4], abs=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_each_frame_of_a_game_is_stored_once_and_comes_back_in_its_stacks(on_disk, tmp_path):
     env = AtariSettings("pong", max_episode_steps=90)
@@ -193,6 +195,7 @@ def test_each_frame_of_a_game_is_stored_once_and_comes_back_in_its_stacks(on_dis
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 @given(
     st.integers(0, 10**6), st.sampled_from([(3, 20, 20), (40, 40, 3), (20, 20, 4), (2, 600), (5,)])
 )

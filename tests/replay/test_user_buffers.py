@@ -84,6 +84,7 @@ def test_dqn_learns_to_act_from_it():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The Budget is already spent", "ignore:SliceSampler")
 @pytest.mark.parametrize(("kind", "make"), [*(("DQN", x) for x in KINDS), ("A2CPER", prioritized)])
 def test_a_continued_run_has_the_buffer_as_it_was(kind, make):
     first, second = make(50), make(50)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeAlias
 
 from torchrl import data as torchrl
 
@@ -20,6 +20,7 @@ from voltrl.objectives.ranks import gather
 from voltrl.policies.policy import Policy
 from voltrl.replay.buffer import ReplayBuffer
 from voltrl.replay.user_buffers import UserSequenceBuffer, require_usable
+from voltrl.replay.windows import TorchRLFormat
 from voltrl.settings import EvalSettings, ReplaySettings, RolloutSettings, SetupError
 from voltrl.settings.data import WorkerSettings
 from voltrl.utils.devices import CPU
@@ -37,7 +38,7 @@ _BYTES_PER_PRIORITY = 20
 # The bytes of a step's version, agent and flags.
 _BOOKKEEPING = 17
 
-UserBuffers = torchrl.ReplayBuffer | dict[str, torchrl.ReplayBuffer]
+UserBuffers: TypeAlias = torchrl.ReplayBuffer | dict[str, torchrl.ReplayBuffer]
 
 
 @dataclass
@@ -69,7 +70,7 @@ class BufferedDataModule(RolloutDataModule):
                 f"replay cannot be a {type(replay).__name__}. It takes a voltrl.settings."
                 f"{self.settings_class.__name__}, and a TorchRL buffer goes in replay_buffer=."
             )
-        self.replay = self.settings_class() if replay is None else replay
+        self.replay: Any = self.settings_class() if replay is None else replay
         self._given = replay_buffer
         self._buffers: dict[str, Any] = {}
         self._is_set_up, self._updates_owed = False, 0.0
@@ -111,18 +112,12 @@ class BufferedDataModule(RolloutDataModule):
     def setup(self, stage: str) -> None:
         super().setup(stage)
         self._is_set_up |= stage == "fit"
-        folders = [getattr(x.storage, "scratch_dir", None) for x in self._user_buffers().values()]
-        node = self.trainer.node_rank if self.trainer else 0
-        used = [(at, str(x)) for at, own in gather((node, folders)) for x in own if x is not None]
-        if len(set(used)) < len(used):
-            raise SetupError(
-                "Several replay buffers would write to one scratch_dir. Give each rank's and each "
-                "group's a folder of its own, or leave scratch_dir out."
-            )
+        if self.has_user_buffer:
+            self._require_separate_folders()
 
     def start(self) -> None:
         for name, buffer in self.buffers.items():
-            if hasattr(buffer, "format"):
+            if isinstance(getattr(buffer, "format", None), TorchRLFormat):
                 buffer.format.network = self.acting.policy.networks[name]
         super().start()
 
@@ -204,6 +199,16 @@ class BufferedDataModule(RolloutDataModule):
                 f"with the keys {names}."
             )
         return given
+
+    def _require_separate_folders(self) -> None:
+        folders = [getattr(x.storage, "scratch_dir", None) for x in self._user_buffers().values()]
+        node = self.trainer.node_rank if self.trainer else 0
+        used = [(at, str(x)) for at, own in gather((node, folders)) for x in own if x is not None]
+        if len(set(used)) < len(used):
+            raise SetupError(
+                "Several replay buffers would write to one scratch_dir. Give each rank's and each "
+                "group's a folder of its own, or leave scratch_dir out."
+            )
 
     def _make_buffer(self, name: str, number: int) -> Any:
         group = self.env_spec.groups[name]

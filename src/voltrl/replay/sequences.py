@@ -12,9 +12,8 @@ from voltrl.envs.env_spec import AgentGroup
 from voltrl.replay.buffer import ReplayBuffer, ReplaySample
 from voltrl.replay.ring import Ring
 from voltrl.replay.samplers import SequenceSampler
-from voltrl.replay.storage import SequenceStorage
-from voltrl.replay.window_buffer import WindowBuffer, sample_windows
-from voltrl.replay.windows import TorchRLFormat, take_windows
+from voltrl.replay.storage import SequenceStorage, WindowBuffer
+from voltrl.replay.windows import TorchRLFormat, sample_windows, take_windows
 from voltrl.settings import ReplaySettings
 from voltrl.utils.devices import DEVICE_KEYS, on_host
 

@@ -1,4 +1,4 @@
-"""TorchRL storages over a `Ring`: one of linked steps, and one of whole sequences."""
+"""voltrl's TorchRL replay buffer, with a storage of linked steps or one of whole sequences."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torch.nn.functional import pad
-from torchrl.data.replay_buffers import Storage
+from torchrl.data.replay_buffers import RoundRobinWriter, Sampler, Storage, TensorDictReplayBuffer
 
 from voltrl.collectors.trajectories import Trajectories, take_rows
 from voltrl.replay.ring import Ring, unpack
@@ -90,7 +90,7 @@ class WindowStorage(SavedAsState, Storage):
         found = (found[:, 0] if found.ndim > 1 else found).clone()
         kept = {n: self._terminal_obs.get(row) for n, row in enumerate(rows.tolist())}
         if kept := {n: entry for n, entry in kept.items() if entry}:
-            tables, places = zip(*kept.values(), strict=True)  # type: ignore[misc]
+            tables, places = zip(*kept.values(), strict=True)
 
             def stacked(*columns: Tensor) -> Tensor:
                 return torch.stack([x[place] for x, place in zip(columns, places, strict=True)])
@@ -207,6 +207,18 @@ class TransitionStorage(WindowStorage):
     and whether it `follows` on from that slot's row before.
     """
 
+    last_written: np.ndarray
+    """The rows of the latest write."""
+    _next: np.ndarray
+    """Each row's successor, or the row itself if it has none."""
+    _rows: np.ndarray
+    """Each item's row."""
+    _items: np.ndarray
+    """For each row, 1 more than the index of its item; or 0 if it is none."""
+    _latest: dict[int, int]
+    """The number of each slot's latest row."""
+    _length: int
+
     def __len__(self) -> int:
         return self._length
 
@@ -293,18 +305,9 @@ class TransitionStorage(WindowStorage):
 
     def _empty(self) -> None:
         super()._empty()
-        self._length = 0
-        self.last_written = np.zeros(0, np.int64)
-        """The rows of the latest write."""
+        self._length, self._latest, self.last_written = 0, {}, np.zeros(0, np.int64)
         # Arrays of zeros take their memory only as they are written.
-        self._next = np.zeros(self.max_size, np.int64)
-        """Each row's successor, or the row itself if it has none."""
-        self._rows = np.zeros(self.max_size, np.int64)
-        """Each item's row."""
-        self._items = np.zeros(self.max_size, np.int64)
-        """For each row, 1 more than the index of its item; or 0 if it is none."""
-        self._latest: dict[int, int] = {}
-        """The number of each slot's latest row."""
+        self._next, self._rows, self._items = np.zeros((3, self.max_size), np.int64)
 
 
 def as_rows(pairs: Trajectories, closes: Tensor) -> Trajectories:
@@ -312,3 +315,60 @@ def as_rows(pairs: Trajectories, closes: Tensor) -> Trajectories:
     kept = torch.stack([torch.ones_like(closes), closes], 1).flatten().nonzero()[:, 0]
     flat = pairs.steps.select(*DECISION, *OUTCOME, strict=False).reshape(-1)
     return Trajectories(take_rows(flat, kept), None, pairs.terminal_obs)
+
+
+class WindowBuffer(TensorDictReplayBuffer):
+    """TorchRL's buffer over a `WindowStorage`.
+
+    A learner reads the storage directly while there are no transforms. TorchRL's `sample` gives one
+    step where the learner needs n, and with the translation there and back it is several times
+    slower.
+    """
+
+    def __init__(
+        self, storage: WindowStorage, sampler: Sampler, batch_size: int, seed: int
+    ) -> None:
+        super().__init__(
+            storage=storage,
+            sampler=sampler,
+            writer=_Writer(),
+            collate_fn=_as_it_is,
+            batch_size=batch_size,
+            generator=torch.Generator().manual_seed(seed),
+        )
+
+    @property
+    def generator(self) -> torch.Generator:
+        return self._rng
+
+    @property
+    def write_count(self) -> int:
+        return self.storage.ring.added
+
+    def draw(self) -> tuple[Tensor, Tensor]:
+        """The indices of a batch of items, and their importance weights."""
+        index, info = self.sampler.sample(self.storage, self.batch_size)
+        return index, info["priority_weight"] if "priority_weight" in info else torch.ones(
+            len(index)
+        )
+
+    def update_tensordict_priority(self, data: TensorDictBase) -> None:
+        """TorchRL's own method ignores every sampler but its `PrioritizedSampler`."""
+        if (priority := data.get(self.priority_key, None)) is not None:
+            count = len(data) if data.ndim else 1
+            index = data["index"].reshape(count, -1)[:, 0]
+            self.update_priority(index, priority.reshape(count, -1).amax(1))
+
+
+class _Writer(RoundRobinWriter):
+    """Leaves it to the storage where an item goes, since one may take several rows."""
+
+    def add(self, data: TensorDictBase) -> Tensor:
+        return self.extend(data.unsqueeze(0))[0]
+
+    def extend(self, data: TensorDictBase) -> Tensor:
+        return self._storage.write(data)
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch

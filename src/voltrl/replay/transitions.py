@@ -17,8 +17,7 @@ from voltrl.envs.env_spec import AgentGroup
 from voltrl.replay.buffer import SequenceSlicer
 from voltrl.replay.ring import Ring
 from voltrl.replay.samplers import TransitionSampler
-from voltrl.replay.storage import DECISION, OUTCOME, TransitionStorage, as_rows
-from voltrl.replay.window_buffer import WindowBuffer
+from voltrl.replay.storage import DECISION, OUTCOME, TransitionStorage, WindowBuffer, as_rows
 from voltrl.replay.windows import MASK, TorchRLFormat
 from voltrl.settings import SetupError, TransitionSettings
 from voltrl.utils.devices import CPU, DEVICE_KEYS, move

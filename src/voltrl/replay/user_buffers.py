@@ -10,13 +10,12 @@ from torchrl import data as torchrl
 from torchrl.data.replay_buffers import Sampler
 from torchrl.envs.transforms import MultiStepTransform
 
-from voltrl.collectors.trajectories import Trajectories, take_rows
+from voltrl.collectors.trajectories import Trajectories, cat_rows, take_rows
 from voltrl.envs.env_spec import AgentGroup
 from voltrl.replay.buffer import ReplayBuffer, ReplaySample, SequenceSlicer
 from voltrl.replay.sequences import empty_sample, trimmed
 from voltrl.replay.transitions import Part, TransitionBuffer, Transitions, as_transitions
-from voltrl.replay.window_buffer import sample_windows
-from voltrl.replay.windows import TorchRLFormat, require_keys
+from voltrl.replay.windows import TorchRLFormat, require_keys, sample_windows
 from voltrl.settings import ReplaySettings, SetupError, TransitionSettings
 from voltrl.utils.devices import CPU, move
 
@@ -57,7 +56,10 @@ class _UserBuffer:
         """The user's storage decides where the items are kept."""
 
     def update_priority(self, indices: Tensor, priorities: Tensor) -> None:
-        if len(indices) and type(self._sampler).update_priority is not Sampler.update_priority:
+        if (
+            len(indices)
+            and type(self._active_sampler).update_priority is not Sampler.update_priority
+        ):
             # An update that overflowed is skipped or stops the run, and must not spoil the sampler.
             self.replay_buffer.update_priority(indices, priorities.nan_to_num(0, 0, 0))
 
@@ -65,12 +67,17 @@ class _UserBuffer:
         """TorchRL's own state has the whole capacity, and objects whose loading runs code."""
         state = {"added": self.replay_buffer.write_count}
         if count := len(self.replay_buffer.storage):
-            rows = self.replay_buffer.storage[:]
-            rows = rows if isinstance(rows, TensorDictBase) else torch.stack(list(rows))
+            rows: Any = self.replay_buffer.storage[:]
+            if isinstance(rows, list):
+                rows = TensorDict.maybe_dense_stack(rows)
             rows = rows.to_tensordict().filter_non_tensor_data().cpu()
             state |= {"rows": rows.apply(_plain).to_dict(), "shape": list(rows.shape)}
-        if count and isinstance(self._sampler, torchrl.PrioritizedSampler) and self._sampler.alpha:
-            own = self._sampler.state_dict()
+        if (
+            count
+            and isinstance(self._active_sampler, torchrl.PrioritizedSampler)
+            and self._active_sampler.alpha
+        ):
+            own = self._active_sampler.state_dict()
             odds = torch.as_tensor(own["_sum_tree"][torch.arange(count)]).double().cpu()
             state["priorities"] = (odds ** (1 / own["_alpha"]) - own["_eps"]).clamp(min=0).float()
         return state
@@ -91,7 +98,7 @@ class _UserBuffer:
                 self.update_priority(index, state["priorities"][piece])
 
     @property
-    def _sampler(self) -> Sampler:
+    def _active_sampler(self) -> Sampler:
         return getattr(self.replay_buffer, "prioritized_sampler", self.replay_buffer.sampler)
 
     def _first_item(self) -> TensorDictBase | None:
@@ -205,7 +212,7 @@ class UserTransitionBuffer(_UserBuffer, TransitionBuffer):
         rows = TensorDict({"step": new, "slot": slot}, len(new))
         if (earlier := self._unfinished) is not None:
             lost = restarted.repeat_interleave(self.group.agents).nonzero()[:, 0]
-            rows = torch.cat([earlier[~torch.isin(earlier["slot"], lost)], rows])
+            rows = cat_rows([earlier[~torch.isin(earlier["slot"], lost)], rows])
             rows = take_rows(rows, rows["slot"].argsort(stable=True))
         slot, ends = rows["slot"], rows["step", "next", "done"].flatten()
         numbers = torch.arange(len(rows))

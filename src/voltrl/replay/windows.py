@@ -12,6 +12,7 @@ from gymnasium.spaces import Dict, Discrete
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torch.nn.functional import pad
+from torchrl.data import ReplayBuffer
 
 from voltrl.collectors.trajectories import Trajectories, cat_rows, take_rows
 from voltrl.envs import spaces
@@ -163,8 +164,25 @@ class TorchRLFormat:
             # Before there is a policy. The head's random weights are not used.
             with torch.random.fork_rng(devices=[]):
                 self.network = make_head(1, self.group.action, PolicySettings())
-        there = move(actions, device_of(list(self.network.parameters())))
+        there = move(actions, next(self.network.parameters()).device)
         return move(getattr(self.network, method)(there), device_of(actions))
+
+
+def sample_windows(
+    buffer: ReplayBuffer, format: TorchRLFormat, batch_size: int, length: int
+) -> tuple[Trajectories, Tensor, Tensor]:
+    """Any TorchRL buffer's own sample of items of `length` steps.
+
+    Returns:
+        The items as windows, their indices in the buffer and their importance weights.
+    """
+    data, info = buffer.sample(batch_size, return_info=True)
+    # Some samplers give a tuple, with an index for each dimension of the storage.
+    index = info["index"][0] if isinstance(info["index"], tuple) else info["index"]
+    index = torch.as_tensor(index).cpu().flatten()
+    weights = torch.as_tensor(info.get("priority_weight", torch.ones(len(index))))
+    weights = weights.float().cpu().flatten()
+    return format.from_torchrl(data.reshape(-1, length)), index, weights / weights.max()
 
 
 def _outcomes(flat: TensorDictBase, shape: torch.Size) -> tuple[Tensor, Tensor, Tensor, Tensor]:

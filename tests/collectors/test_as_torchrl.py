@@ -96,7 +96,8 @@ def test_our_collector_keeps_torchrls_contract(place):
         assert isinstance(collector, BaseCollector)
         train_on(source)
 
-        assert collector.set_seed(10) == 14
+        assert collector.set_seed(10, static_seed=True) == 10
+        assert collector.set_seed(10) != 10
         collector.post_collect_hook = hooked.append
         batch = torch.cat(list(islice(collector, 3)), 1)
         assert (batch.shape, len(hooked), collector.frames_per_batch) == ((4, 15), 3, 20)
@@ -238,6 +239,17 @@ def test_a_collector_that_would_spoil_learning_is_refused(collector, said):
     with pytest.raises(SetupError, match=said):
         train()
     assert multiprocessing.active_children() == []
+
+
+def test_a_flag_that_torchrl_drops_for_want_of_a_spec_is_missed():
+    def forgetful(env, policy):
+        env.may_be_blind = False
+        env.use_global_state(central=False)
+        return torchrls()(env, policy)
+
+    source = RolloutCollector(LAB, range(4), 5, policy_for(LAB), collector=forgetful)
+    with closing(source), pytest.raises(SetupError, match="Set may_be_blind"):
+        source.collect(0)
 
 
 def test_a_collector_in_place_of_the_function_is_refused():

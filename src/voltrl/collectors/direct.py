@@ -162,22 +162,13 @@ class DirectCollector(PolicyCollector):
         """The count of frames after the latest labelled batch, and the trajectory ids then."""
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
-        """Seed the sampling of actions, and begin new episodes from `seed`, `seed + 1` and so on.
-
-        Returns the next unused seed. With `static_seed`, every environment gets `seed` itself.
-        """
+        """Seed the sampling of actions, and begin new episodes. Returns the next seed to use."""
         self._require_open()
-        if type(self.env).reseed is BatchedEnv.reseed:
-            raise SetupError(
-                f"{type(self.env).__name__} takes its seeds only when it is made. Give the "
-                "DataModule another seed."
-            )
-        stride = 0 if static_seed else 1
-        self.env.restart_all([seed + stride * index for index in range(self.env.num_envs)])
+        following = self.env.set_seed(seed, static_seed)
         if self._actor is not None:
             self._actor.set_seed(seed)
         self.reset()
-        return seed + stride * self.env.num_envs
+        return following
 
     def shutdown(
         self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True

@@ -214,7 +214,7 @@ class OpponentWrapper(BatchedEnv):
         scored = replace(spec, metrics=(*spec.metrics, *OUTCOMES))
         super().__init__(scored, game.num_envs, game.time_limit)
         self.steps_per_second, self.recorded_script = game.steps_per_second, game.recorded_script
-        self.distinct_episodes = game.distinct_episodes
+        self.distinct_episodes, self.may_be_blind = game.distinct_episodes, game.may_be_blind
         self.info_stats, self.applied_calls = game.info_stats, game.applied_calls
         self.info_stats.counts = lambda env, slot: bool(self._own(slot[0])[env, slot[1]])
         self._game, self._opponents = game, opponents

@@ -74,6 +74,8 @@ class LoggedActor(TensorDictModuleBase):
         self.in_keys = [(name, "observation") for name in self._groups]
         self.out_keys = [(name, "action") for name in self._groups]
         self.calls = 0
+        self.latest: Any = None
+        """The latest step, into which the environment then writes its `next`."""
         self.log: list[tuple[Tree, Tensor]] | None = None
         """If it is a list, each call appends its step and the lengths of the episodes so far."""
 
@@ -85,7 +87,7 @@ class LoggedActor(TensorDictModuleBase):
                 "ones. Leave out exploration_type."
             )
         self.calls += 1
-        self._act(step)
+        self.latest = self._act(step)
         if self.log is not None:
             entries = step.select(*self._groups, *GLOBAL_KEYS, strict=False).clone().to_dict()
             self.log.append((entries, self._episode_steps()))
@@ -127,6 +129,12 @@ class SuppliedCollector:
                 f"collector= gave {self.steps} steps, for which it called the policy {len(log)} "
                 f"times. Let the policy that the function is given choose every action, once. "
                 f"{_NO_RANDOM_FRAMES}"
+            )
+        flags = [("next", name, "blind") for name in self._env.env_spec.groups]
+        if any(key in self._module.latest and key not in batch for key in flags):
+            raise SetupError(
+                "collector= dropped the environment's `blind` flags, which its specs do not list. "
+                "Set may_be_blind = True in the environment's class."
             )
         rollout = batch.exclude("collector").to_dict()
         update(rollout, move(flags_of(rollout), CPU))

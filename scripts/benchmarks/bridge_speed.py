@@ -25,7 +25,7 @@ def main() -> None:
     for _ in range(WARM_UP_STEPS + STEPS):
         step[AGENTS, "action"] = env.scripted_actions("rules")[AGENTS]
         began = time.process_time()
-        _, step = env.step_and_maybe_reset(step)
+        step = env.as_tensordict(env.step_and_restart(step)[1])
         seconds.append(time.process_time() - began)
     print(ENVS * STEPS / sum(seconds[WARM_UP_STEPS:]))
 

@@ -31,7 +31,7 @@ def main(full: bool, scenes: str | None) -> None:
         if number == WARM_UP_STEPS:
             agent_steps, began = 0, time.process_time()
         agent_steps += int(step[AGENTS, "active_mask"].sum())
-        _, step = env.step_and_maybe_reset(step.set((AGENTS, "action"), action))
+        step = env.as_tensordict(env.step_and_restart(step.set((AGENTS, "action"), action))[1])
     print(agent_steps / (time.process_time() - began))
 
 

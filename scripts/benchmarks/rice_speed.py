@@ -37,7 +37,7 @@ def main(protocol: str, regions: int, worlds: int) -> None:
             reuse_freed_memory()
         step[AGENTS, "action"] = action
         began = time.process_time()
-        _, step = env.step_and_maybe_reset(step)
+        step = env.as_tensordict(env.step_and_restart(step)[1])
         seconds.append(time.process_time() - began)
     seen = step["shared"].nbytes + step[AGENTS, "observation"].nbytes
     print(worlds * STEPS / sum(seconds[-STEPS:]), (peak - before) / worlds, seen / worlds)

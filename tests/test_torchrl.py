@@ -73,7 +73,7 @@ def test_a_loss_with_a_buffer_and_target_networks_learns_the_value_known_by_hand
 def test_a_checkpoint_restores_the_buffer_the_counts_and_the_targets():
     model, data = dqn()
     fit(model, data, 100).save_checkpoint("dqn.ckpt")
-    stored = data.replay_buffer.storage[:]["observation"].roll(-(100 % 48), 0)
+    stored = data.replay_buffer.storage[:]["observation"].clone()
     again, more = dqn()
     seen = []
 

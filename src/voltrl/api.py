@@ -132,7 +132,11 @@ def train(
         # Objects for the Trainer say how to watch a run, so they are not recorded as its settings.
         objects = {k: v for k, v in values.items() if k.startswith("trainer.") and _has_objects(v)}
         keys = {key: as_plain(value) for key, value in values.items() if key not in objects}
-        command = replace(resolve_call(choices, keys), trust=bool(trust))
+        command = resolve_call(choices, keys)
+        if keys.get("replay_buffer") and "algo.n_step" in command.defaults.plain:
+            # A TorchRL buffer gives single transitions, so targets are of one step by default.
+            command = resolve_call(choices, {"algo.n_step": 1} | keys)
+        command = replace(command, trust=bool(trust))
         if resume:
             command = _with_stored_settings(command, choices, values)
         give_objects = partial(_give_objects, values, objects, callbacks)

@@ -13,6 +13,7 @@ from torchrl import data as torchrl
 from torchrl.envs import GymEnv, MultiStepTransform, RewardScaling
 
 import voltrl
+from voltrl.replay.torchrl_buffers import restore_items, saved_items
 from voltrl.settings import SetupError
 
 
@@ -103,6 +104,39 @@ def test_a_continued_run_has_the_buffer_as_it_was(kind, make):
         torch.testing.assert_close(before, after)
     with pytest.raises(SetupError, match="Give one again, as replay_buffer="):
         learn(kind, data_for(kind, tiny("Ladder")), 320, "model.ckpt")
+
+
+@pytest.mark.slow
+def test_a_run_folder_keeps_it_once_and_not_in_every_checkpoint():
+    settings = {"replay.warmup": 16, "rollout.steps": 16, "eval.episodes": 1, "workers": 0}
+    for steps in (64, 96):
+        buffer = torchrl_buffer()
+        voltrl.train(
+            "Ladder-v0", "dqn", steps, run_dir="run", settings=settings, replay_buffer=buffer
+        )
+        assert len(buffer) == steps
+    folder = Path("run/checkpoints")
+    assert [file.name for file in folder.glob("replay-*")] == ["replay-96-rank0.pt"]
+    saved = [torch.load(file)["TransitionDataModule"] for file in folder.glob("*.ckpt")]
+    assert len(saved) > 1 and not any("replay" in state for state in saved)
+
+
+@pytest.mark.filterwarnings("ignore:__array__ implementation")
+def test_a_storage_of_two_dimensions_is_restored_oldest_first_with_its_priorities():
+    pytest.importorskip("torchrl._torchrl", exc_type=ImportError)
+    first, second = (
+        torchrl.TensorDictPrioritizedReplayBuffer(
+            alpha=1, beta=1, storage=torchrl.LazyTensorStorage(8, ndim=2)
+        )
+        for _ in range(2)
+    )
+    for steps in torch.arange(1.0, 13).view(2, 6).split(2, 1):
+        index = first.extend(TensorDict(step=steps, batch_size=steps.shape))
+        first.update_priority(index, steps.T.flatten())
+    restore_items(second, saved_items(first))
+    assert second[:]["step"].tolist() == [[3, 4, 5, 6], [9, 10, 11, 12]]
+    sample = second.sample(200)
+    torch.testing.assert_close(sample["priority_weight"], 3 / sample["step"])
 
 
 def test_a_buffer_that_torchrl_filled_is_learned_from_and_keeps_its_layout():

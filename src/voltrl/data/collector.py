@@ -17,6 +17,7 @@ from voltrl.data.progress import Progress
 from voltrl.envs.seeds import seed_global_streams
 from voltrl.migrations import current_format
 from voltrl.objectives.ranks import gather
+from voltrl.replay.torchrl_buffers import require_torchrl_buffer, restore_items, saved_items
 from voltrl.settings import Range, SetupError
 from voltrl.utils.reading import upgraded
 
@@ -79,7 +80,8 @@ class CollectorDataModule(DataModule[TensorDictBase]):
             buffer.update_tensordict_priority(sample.select("index", buffer.priority_key).cpu())
 
     def state_dict(self) -> dict[str, Any]:
-        own = {"rows": _stored_rows(self.replay_buffer), "transforms": self._transforms_state()}
+        items = {} if self.replay_buffer is None else saved_items(self.replay_buffer)
+        own = {"items": items, "transforms": self._transforms_state()}
         # Lightning keeps only the first rank's state, so that one carries everyone's.
         state = {"progress": asdict(self.progress), "ranks": gather(own)}
         return {"format": current_format("collector"), **state}
@@ -197,32 +199,17 @@ class CollectorDataModule(DataModule[TensorDictBase]):
         if (buffer := self.replay_buffer) is None:
             return
         buffer.empty()
-        same_ranks = len(saved) == ranks
-        for own in [saved[rank]] if same_ranks else saved:
-            if own["rows"] is not None:
-                rows = own["rows"] if same_ranks else own["rows"].chunk(ranks, -1)[rank]
-                # `extend` would put the stored rows through the inverse transforms a second time.
-                data = rows.transpose(0, -1) if rows.ndim > 1 else rows
-                buffer.sampler.extend(buffer.writer.extend(data))
+        if len(saved) == ranks:
+            restore_items(buffer, saved[rank]["items"])
+        else:
+            for own in saved:
+                restore_items(buffer, own["items"], slice(rank, None, ranks))
 
 
 def valid_rows(batch: TensorDictBase) -> TensorDictBase:
     """A batch's steps, environment after environment, without the padding of `split_trajs`."""
     mask = batch.get(("collector", "mask"), None)
     return batch.reshape(-1) if mask is None else batch[mask]
-
-
-def _stored_rows(buffer: ReplayBuffer | None) -> TensorDictBase | None:
-    """The rows, oldest first. TorchRL's own state has the whole capacity, and pickled objects."""
-    if buffer is None or not len(buffer):
-        return None
-    rows: Any = buffer.storage[:]
-    rows = rows if isinstance(rows, TensorDictBase) else torch.stack(list(rows))
-    rows = rows.to_tensordict().cpu()
-    rows = rows.transpose(0, -1) if rows.ndim > 1 else rows
-    length = rows.shape[-1]
-    oldest = buffer.write_count * length // rows.numel() % length
-    return torch.cat([rows[..., oldest:], rows[..., :oldest]], -1)
 
 
 def _is_factory(given: object) -> bool:
@@ -237,10 +224,9 @@ def _not_a_collector(given: object) -> SetupError:
     )
 
 
-def _require_usable(buffer: object) -> None:
-    if not isinstance(buffer, ReplayBuffer | None):
-        raise SetupError(
-            f"replay_buffer cannot be a {type(buffer).__name__}. Give a torchrl.data.ReplayBuffer."
-        )
-    if buffer is not None and buffer.batch_size is None:
+def _require_usable(buffer: Any) -> None:
+    if buffer is None:
+        return
+    require_torchrl_buffer(buffer)
+    if buffer.batch_size is None:
         raise SetupError("The replay buffer does not say how much to sample. Give it a batch_size.")

@@ -10,8 +10,8 @@ from gymnasium import Space
 
 from voltrl.collectors.supplied import CollectorMaker
 from voltrl.data.base import Acting
+from voltrl.data.buffered import BufferedDataModule, ReplayRollout, UserBuffers
 from voltrl.data.env import Environment
-from voltrl.data.replay import BufferedDataModule, ReplayRollout, UserBuffers
 from voltrl.data.rollouts import RolloutDataModule
 from voltrl.envs import spaces
 from voltrl.envs.env_spec import AgentGroup, decision_bytes, space_bytes

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from voltrl.data.base import DataModule
-from voltrl.data.replay import ReplayRollout
+from voltrl.data.buffered import ReplayRollout
 from voltrl.data.transitions import TransitionDataModule
 from voltrl.learning.batch import Minibatch, TrainBatch
 from voltrl.learning.fine_tuning import OTHER_UNITS, Pretrained

@@ -7,13 +7,20 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torch.nn.functional import one_hot
 from torchrl import data as torchrl
-from torchrl.data.replay_buffers import Sampler
 from torchrl.envs.transforms import MultiStepTransform
 
 from voltrl.collectors.trajectories import Trajectories, cat_rows, take_rows
 from voltrl.envs.env_spec import AgentGroup
 from voltrl.replay.buffer import ReplayBuffer, ReplaySample, SequenceSlicer
 from voltrl.replay.sequences import empty_sample, trimmed
+from voltrl.replay.torchrl_buffers import (
+    EXAMPLE,
+    require_torchrl_buffer,
+    restore_items,
+    saved_items,
+    set_priorities,
+    writes,
+)
 from voltrl.replay.transitions import Part, TransitionBuffer, Transitions, as_transitions
 from voltrl.replay.windows import TorchRLFormat, require_keys, sample_windows
 from voltrl.settings import ReplaySettings, SetupError, TransitionSettings
@@ -24,16 +31,12 @@ _OPTIONAL = ("raw_action", "version", ("next", "done"), ("next", "truncated"))
 
 
 def require_usable(buffer: Any) -> None:
-    """Refuse an object that cannot take a run's steps and give them back as they were."""
-    plain = "such as TensorDictReplayBuffer(storage=LazyTensorStorage(100_000), batch_size=256)"
-    if not isinstance(buffer, torchrl.ReplayBuffer):
-        raise SetupError(
-            f"replay_buffer cannot be a {type(buffer).__name__}. Give a TorchRL buffer, {plain}."
-        )
+    """Refuse an object that cannot take voltrl's steps and give them back as they were."""
+    require_torchrl_buffer(buffer)
     if isinstance(buffer, torchrl.ReplayBufferEnsemble) or buffer.service_backend != "direct":
-        raise SetupError(f"replay_buffer must be a single buffer in this process, {plain}.")
+        raise SetupError(f"replay_buffer must be a single buffer in this process, {EXAMPLE}.")
     if isinstance(buffer.writer, torchrl.ImmutableDatasetWriter):
-        raise SetupError(f"replay_buffer cannot be written to. Copy its steps into one {plain}.")
+        raise SetupError(f"replay_buffer cannot be written to. Copy its steps into one {EXAMPLE}.")
     if buffer.storage.ndim > 1:
         raise SetupError("replay_buffer is given one row for each item. Use a storage of ndim=1.")
     if any(isinstance(each, MultiStepTransform) for each in buffer.transform.modules()):
@@ -56,50 +59,10 @@ class _UserBuffer:
         """The user's storage decides where the items are kept."""
 
     def update_priority(self, indices: Tensor, priorities: Tensor) -> None:
-        if (
-            len(indices)
-            and type(self._active_sampler).update_priority is not Sampler.update_priority
-        ):
-            # An update that overflowed is skipped or stops the run, and must not spoil the sampler.
-            self.replay_buffer.update_priority(indices, priorities.nan_to_num(0, 0, 0))
+        set_priorities(self.replay_buffer, indices, priorities)
 
     def state_dict(self) -> dict[str, Any]:
-        """TorchRL's own state has the whole capacity, and objects whose loading runs code."""
-        state = {"added": self.replay_buffer.write_count}
-        if count := len(self.replay_buffer.storage):
-            rows: Any = self.replay_buffer.storage[:]
-            if isinstance(rows, list):
-                rows = TensorDict.maybe_dense_stack(rows)
-            rows = rows.to_tensordict().filter_non_tensor_data().cpu()
-            state |= {"rows": rows.apply(_plain).to_dict(), "shape": list(rows.shape)}
-        if (
-            count
-            and isinstance(self._active_sampler, torchrl.PrioritizedSampler)
-            and self._active_sampler.alpha
-        ):
-            own = self._active_sampler.state_dict()
-            odds = torch.as_tensor(own["_sum_tree"][torch.arange(count)]).double().cpu()
-            state["priorities"] = (odds ** (1 / own["_alpha"]) - own["_eps"]).clamp(min=0).float()
-        return state
-
-    def _restore(self, state: dict[str, Any], share: slice | None) -> None:
-        buffer = self.replay_buffer
-        if "rows" not in state:
-            return
-        rows = TensorDict(state["rows"], state["shape"])
-        order = torch.arange(len(rows))[share or slice(None)]
-        if share is None and len(rows) == buffer.storage.max_size:
-            # Writing the rows before the oldest a second time puts the writer back where it was.
-            order = torch.cat([order, order[: state["added"] % len(rows)]])
-        for piece in self._pieces(order):
-            # `extend` would put the stored rows through the inverse transforms a second time.
-            buffer.sampler.extend(index := buffer.writer.extend(rows[piece]))
-            if "priorities" in state:
-                self.update_priority(index, state["priorities"][piece])
-
-    @property
-    def _active_sampler(self) -> Sampler:
-        return getattr(self.replay_buffer, "prioritized_sampler", self.replay_buffer.sampler)
+        return saved_items(self.replay_buffer)
 
     def _first_item(self) -> TensorDictBase | None:
         storage = self.replay_buffer.storage
@@ -114,15 +77,7 @@ class _UserBuffer:
         """Store at least one item, and return their indices."""
         device = getattr(self.replay_buffer.storage, "device", None)
         items = move(items, device if isinstance(device, torch.device) else CPU)
-        return torch.cat([self.replay_buffer.extend(piece) for piece in self._pieces(items)])
-
-    def _pieces(self, items: Any) -> list[Any]:
-        """Items in batches that the buffer can take in one write."""
-        size, parts = self.replay_buffer.storage.max_size, [items]
-        if isinstance(self.replay_buffer, torchrl.HERReplayBuffer):
-            # Once it is full, TorchRL 0.15's fails to sample after a write of several items.
-            parts = [items[:-1], items[-1:]]
-        return [piece for part in parts if len(part) for piece in part.split(size)]
+        return torch.cat([*map(self.replay_buffer.extend, writes(self.replay_buffer, items))])
 
 
 class UserTransitionBuffer(_UserBuffer, TransitionBuffer):
@@ -175,7 +130,7 @@ class UserTransitionBuffer(_UserBuffer, TransitionBuffer):
     def load_state_dict(
         self, state: dict[str, Any], parts: dict[str, Part], share: slice | None = None
     ) -> None:
-        self._restore(state, share)
+        restore_items(self.replay_buffer, state, share)
         if share is None and (unfinished := state["unfinished"]):
             self._unfinished = TensorDict(unfinished, unfinished["slot"].shape)
 
@@ -259,9 +214,4 @@ class UserSequenceBuffer(_UserBuffer, ReplayBuffer):
         return trimmed(*sample_windows(self.replay_buffer, self.format, *sizes))
 
     def load_state_dict(self, state: dict[str, Any], share: slice | None = None) -> None:
-        self._restore(state, share)
-
-
-def _plain(tensor: Tensor) -> Tensor:
-    """A memory-mapped tensor would be saved as the name of its file."""
-    return tensor.as_subclass(Tensor)
+        restore_items(self.replay_buffer, state, share)

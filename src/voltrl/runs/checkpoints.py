@@ -16,6 +16,7 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 
 from voltrl.collectors.opponents import snapshot
 from voltrl.collectors.workers.pool import WorkersLost
+from voltrl.data.buffered import BufferedDataModule
 from voltrl.data.progress import Progress
 from voltrl.learning.algorithm import Algorithm
 from voltrl.migrations import current_format
@@ -71,6 +72,8 @@ class LatestCheckpoint(Callback):
             self._save(trainer)
 
     def on_fit_start(self, trainer: Trainer, algorithm: Algorithm) -> None:
+        if isinstance(data := algorithm.env_data, BufferedDataModule):
+            data.has_replay_files = True
         if trainer.ckpt_path is None:
             return
         self.saved = replace(algorithm.progress)

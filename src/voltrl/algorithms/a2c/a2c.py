@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from voltrl.algorithms.a2c.settings import A2CPERSettings, A2CSettings
-from voltrl.data.replay import ReplayRollout
+from voltrl.data.buffered import ReplayRollout
 from voltrl.learning.actor_critic import ActorCriticAlgorithm
 from voltrl.learning.batch import Minibatch, PolicyOutput, TrainBatch
 from voltrl.objectives import losses

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from voltrl.algorithms.dqn.network import QNetwork
 from voltrl.algorithms.dqn.settings import DQNSettings
-from voltrl.data.replay import ReplayRollout
+from voltrl.data.buffered import ReplayRollout
 from voltrl.learning.fine_tuning import Pretrained
 from voltrl.learning.off_policy import OffPolicyAlgorithm, StepsBetween, TransitionBatch
 from voltrl.objectives import losses

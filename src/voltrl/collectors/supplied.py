@@ -198,6 +198,11 @@ class SuppliedCollector:
                 "in its TorchRL environment, leave out auto_register_policy_transforms and "
                 "track_policy_version, and set env.max_episode_steps for max_frames_per_traj."
             )
+        if self._env.tensor_device != CPU and getattr(collector, "_use_buffers", False):
+            raise SetupError(
+                "collector= would copy steps from the environments' device into buffers on the "
+                "CPU. Give it use_buffers=False."
+            )
         if getattr(collector, "init_random_frames", None):
             raise SetupError(f"collector= takes random actions at first. {_NO_RANDOM_FRAMES}")
         # TorchRL's single collector overwrites `frames_per_batch` with the steps of each env.

@@ -66,6 +66,7 @@ def test_many_tries_do_not_confirm_a_policy_just_below_the_target(confirming):
     assert stops(1, 0, 1, settings, 0)
 
 
+@pytest.mark.slow
 def test_luck_neither_stops_a_run_nor_names_its_checkpoints():
     run = train(Noise, 1280, stop_at_score=1, settings={"eval.every_steps": 32})
     scores = sorted(score for _, score in logged(run.dir, "eval/score"))
@@ -153,6 +154,7 @@ def test_a_score_that_only_some_episodes_have_is_refused():
         train(Lottery, settings={"env.score": "info/prize"})
 
 
+@pytest.mark.slow
 def test_a_policy_draws_with_itself_and_its_opponents_are_pinned(capsys):
     old = train(HigherWins, run_dir="old")
     for deterministic, decided in [(None, True), (False, True), (True, False)]:

@@ -229,6 +229,7 @@ def test_every_evaluation_plays_the_same_boards_however_it_is_shared_out():
     assert results(whole, 40) == results(whole, 40) == shared_out
 
 
+@pytest.mark.slow
 def test_the_natural_bidder_beats_silence_and_competes_and_doubles():
     env = BridgeEnv(BridgeSettings(dealer="random"), range(4000))
     assert board_imps(env, "rules", "pass")[0].mean() > 3.15 + 0.3

@@ -47,6 +47,18 @@ def release_callbacks(callbacks: list[Any]) -> None:
             vars(callback).pop(name, None)
 
 
+def run_validation_now(trainer: Any) -> None:
+    """Run the validation loop in the middle of `fit`, such as just after resuming.
+
+    Lightning 2.6 skips the validation that a checkpoint was saved just ahead of.
+    """
+    trainer.validating, loop = True, trainer.fit_loop.epoch_loop.val_loop
+    loop.run()
+    # Without a reset, the resumed epoch would take this validation for its own, and never end.
+    loop.reset()
+    trainer.training = True
+
+
 @contextmanager
 def ray_on_loopback() -> Iterator[None]:
     """Start Ray inside this, so that it listens only on loopback and contacts no other host.

@@ -134,6 +134,12 @@ def with_wrapper(data):
     return data
 
 
+def hidden_by_a_later_key(config):
+    config["trainer"]["callbacks"] = ["run.note.X"]
+    config["model"]["init_args"]["trainer"] = {"callbacks": None}
+    config["model"] = config.pop("model")
+
+
 ENV, CALLBACK = "data/init_args/env/init_args", {"class_path": "run.note.X"}
 RUN_PATH = {"id": "runpy:run_path", "kwargs": {"path_name": "run/note.py"}}
 WAYS = {
@@ -147,6 +153,7 @@ WAYS = {
     "through voltrl": put(f"{ENV}/wrappers", ["voltrl.cli.train:subprocess.call"]),
     "dotted key": put("trainer.callbacks", [CALLBACK]),
     "appended": put("trainer/callbacks+", [CALLBACK]),
+    "hidden": hidden_by_a_later_key,
     "short name": put("trainer/callbacks", ["LambdaCallback"]),
     "class": put("model/class_path", "run.note.X"),
     "extension": put("model/init_args/algo/extensions", ["run"]),
@@ -163,7 +170,7 @@ def test_a_runs_config_names_no_code_in_any_form(run, way, capsys):
     plant("run/note.py")
     config = yaml.safe_load((run / "config.yaml").read_text())
     WAYS[way](config)
-    (run / "config.yaml").write_text(yaml.safe_dump(config))
+    (run / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
     for command in (("fit", "--config=run/config.yaml", "--run_dir=mine"), ("resume", run)):
         assert "--trust" in refusal(capsys, *command)
     with pytest.raises(SetupError, match=r"trust|other settings"):

@@ -16,7 +16,7 @@ from voltrl.plugins import is_installed
 from voltrl.runs.keys import OBJECT_KEYS
 from voltrl.runs.validating import built, validated
 from voltrl.settings import EnvSettings, SetupError
-from voltrl.utils.flat import Flat, Tree, flatten, short_name, texts
+from voltrl.utils.flat import Flat, Tree, leaves, short_name, texts
 from voltrl.utils.imports import (
     GIVEN,
     class_path,
@@ -54,14 +54,13 @@ def require_harmless(config: Any, folder: Path, trust: Trust) -> None:
     if trust is True:
         return
     _require_plain(config, folder / "config.yaml", trust)
-    settings = flatten(config)
-    for key in (key for key in _OTHER_HOSTS if settings.get(key)):
-        if not (trust and key in trust):
+    # `flatten` would not do: two whole keys can share a short name, and one would hide the other.
+    for key, value in ((short_name(key), value) for key, value in leaves(config)):
+        if key in _OTHER_HOSTS and value and not (trust and key in trust):
             raise SetupError(
-                f"This run has {key}={settings[key]}, which sends data to another machine. If you "
+                f"This run has {key}={value}, which sends data to another machine. If you "
                 "trust the run, pass --trust (in Python, trust=True)."
             )
-    for key, value in settings.items():
         for text in _code_in(key, value, folder.absolute()):
             require_trust(text, trust)
     env = ((config.get("data") or {}).get("init_args") or {}).get("env") or {}

@@ -34,14 +34,14 @@ def short_name(text: str) -> str:
 
 def flatten(tree: Any) -> Flat:
     """A config or any other tree, under the dotted keys that users type."""
-    return {short_name(key): value for key, value in _leaves(tree)}
+    return {short_name(key): value for key, value in leaves(tree)}
 
 
-def _leaves(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def leaves(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Each value that is no mapping, under its whole key."""
     for key, value in tree.items():
         if isinstance(value, Mapping):
-            yield from _leaves(value, f"{prefix}{key}.")
+            yield from leaves(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
 

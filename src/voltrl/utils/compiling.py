@@ -1,13 +1,34 @@
 """Numba's decorators, for the simulators' loops that do not vectorise."""
 
+import hashlib
+import inspect
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import numba
 
-# Numba renews its cache only when a function's own file changes. After editing a function that
-# other files call, delete their __pycache__.
-compiled = numba.njit(cache=True, error_model="numpy")
-inner = numba.njit(cache=True, error_model="numpy", forceinline=True, _nrt=False)
+
+def compiled(function: Any, **options: Any) -> Any:
+    """Compile a function, with a cache that lasts as long as its whole package is unchanged.
+
+    Numba checks only the function's own file, and so would keep old copies of what it calls.
+    """
+    package, usual = Path(inspect.getfile(function)).parent, numba.config.CACHE_DIR
+    numba.config.CACHE_DIR = str(Path(usual or package / "__pycache__", _digest(package)))
+    try:
+        return numba.njit(cache=True, error_model="numpy", **options)(function)
+    finally:
+        numba.config.CACHE_DIR = usual
+
+
+@cache
+def _digest(package: Path) -> str:
+    source = b"".join(file.read_bytes() for file in sorted(package.glob("*.py")))
+    return hashlib.sha256(source).hexdigest()[:16]
+
+
+inner = partial(compiled, forceinline=True, _nrt=False)
 """Compiles a helper that allocates no array, without the reference counting that would dominate it.
 """
 

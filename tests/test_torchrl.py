@@ -1,5 +1,6 @@
 """TorchRL's collectors, buffers and losses under the Trainer, and our policies in its rollouts."""
 
+from copy import deepcopy
 from pathlib import Path
 
 import pytest
@@ -12,9 +13,9 @@ from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torch.distributions import Categorical
 from torchrl.collectors import Collector
-from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
+from torchrl.data import LazyTensorStorage, PrioritizedReplayBuffer, TensorDictReplayBuffer
 from torchrl.envs import GymEnv, InitTracker, SerialEnv, TransformedEnv
-from torchrl.modules import EGreedyModule, ProbabilisticActor, QValueActor, ValueOperator
+from torchrl.modules import EGreedyModule, GRUModule, ProbabilisticActor, QValueActor, ValueOperator
 from torchrl.objectives import A2CLoss, ClipPPOLoss, DQNLoss, HardUpdate
 
 import voltrl
@@ -131,6 +132,121 @@ def test_it_feeds_a_module_that_knows_nothing_of_voltrl_until_the_collector_ends
         assert model.shapes == [(2, 8)] * batches
 
 
+def test_a_share_of_an_update_is_carried_to_the_next_step():
+    model, data = dqn()
+    collector = Collector(cartpole(), model.policy, frames_per_batch=1)
+    data = voltrl.CollectorDataModule(collector, data.replay_buffer, updates_per_step=0.25)
+    # The first 31 steps fill one batch of the buffer.
+    assert fit(model, data, 71).global_step == 10
+
+
+def test_a_buffer_that_returns_its_indices_apart_gets_priorities_too():
+    model, data = dqn()
+    options = {"storage": LazyTensorStorage(48), "batch_size": 32}
+    buffer = PrioritizedReplayBuffer(alpha=1, beta=1, **options)
+    fit(model, voltrl.CollectorDataModule(data.collector, buffer), 60)
+    assert len(buffer.sample(return_info=True)[1]["priority_weight"].unique()) > 5
+
+
+def test_a_later_fit_goes_on_from_a_checkpoint_and_ends_the_episode_that_was_cut():
+    model, data = dqn(capacity=999)
+    data = voltrl.CollectorDataModule(
+        Collector(cartpole(max_episode_steps=7), model.policy, frames_per_batch=20),
+        data.replay_buffer,
+        updates_per_step=0.05,
+    )
+    fit(model, data, 40).save_checkpoint("early.ckpt")
+    fit(model, data, 100)
+    fit(model, data, 60, resume="early.ckpt")
+    assert (data.progress.env_steps, len(data.replay_buffer)) == (60, 60)
+    cut = data.replay_buffer[:]["next", "truncated"].flatten().nonzero().flatten()
+    assert cut.tolist() == [6, 13, 20, 27, 34, 39, 46, 53]
+
+
+def test_a_later_fit_does_not_repeat_the_first_ones_steps():
+    model, _ = dqn()
+
+    def make(rank):
+        (env := cartpole()).set_seed(rank)
+        buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(99), batch_size=8)
+        return Collector(env, model.policy, frames_per_batch=20, replay_buffer=buffer)
+
+    data = voltrl.CollectorDataModule(make, updates_per_step=0.05)
+    for steps in (20, 40):
+        fit(model, data, steps)
+    seen = data.replay_buffer[:]["observation"]
+    assert len(seen) == len(seen.unique(dim=0)) == 40
+
+
+def test_a_collector_that_has_ended_is_not_waited_for():
+    model = on_policy()
+    collector = Collector(cartpole(), model.policy, frames_per_batch=8, total_frames=8)
+    fit(model, data := voltrl.CollectorDataModule(collector), 99)
+    with pytest.raises(SetupError, match="all its total_frames"):
+        fit(model, data, 99)
+
+
+def ratios_at_the_start(policy, critic, env, precision="32-true", **options):
+    loss, found = ClipPPOLoss(policy, critic), []
+    loss.register_forward_hook(lambda _, __, outputs: found.append(float(outputs["max_ratio"])))
+    data = voltrl.CollectorDataModule(Collector(env, policy, frames_per_batch=64))
+    fit(voltrl.LossAlgorithm(loss, policy, lr=0, **options), data, 64, precision=precision)
+    return found
+
+
+def sharp_actor(*layers, reads="observation", width=4):
+    nn.init.normal_((head := nn.Linear(width, 2)).weight, std=20)
+    logits = TensorDictSequential(*layers, TensorDictModule(head, [reads], ["logits"]))
+    options = {"distribution_class": Categorical, "return_log_prob": True}
+    return ProbabilisticActor(logits, ["logits"], **options)
+
+
+@pytest.mark.parametrize("make", [cartpole, lambda: SerialEnv(2, cartpole)])
+def test_a_recurrent_loss_gets_its_steps_in_order(make):
+    env = TransformedEnv(make(), InitTracker())
+    memory = GRUModule(4, 8, in_key="observation", out_key="embedded")
+    env.append_transform(memory.make_tensordict_primer())
+    critic = TensorDictSequential(memory, ValueOperator(nn.Linear(8, 1), ["embedded"]))
+    actor = sharp_actor(memory, reads="embedded", width=8)
+    ratios = ratios_at_the_start(actor, critic, env, minibatch_size=32)
+    assert ratios == pytest.approx([1, 1], abs=1e-4)
+
+
+def test_mixed_precision_does_not_move_ppos_ratio():
+    critic = ValueOperator(nn.Linear(4, 1), ["observation"])
+    ratios = ratios_at_the_start(sharp_actor(), critic, cartpole(), "bf16-mixed")
+    assert ratios == pytest.approx([1], abs=1e-4)
+
+
+def test_only_the_named_outputs_are_minimised():
+    model = on_policy(loss_keys=["loss_critic"])
+    before = deepcopy(model.loss_module.state_dict())
+    collector = Collector(cartpole(), model.policy, frames_per_batch=16)
+    fit(model, voltrl.CollectorDataModule(collector), 16)
+    after = model.loss_module.state_dict()
+    moved = [k for k, x in before.items() if torch.is_tensor(x) and not x.equal(after[k])]
+    assert moved and all(name.startswith("critic") for name in moved)
+
+
+@pytest.mark.slow
+def test_train_lets_a_users_objects_overrule_defaults_but_not_chosen_settings():
+    def run(resume=False, **settings):
+        buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(99), batch_size=8)
+        objects = {"collector": small_batches, "replay_buffer": buffer, "resume": resume}
+        settings = {"eval.episodes": 1, "algo.lr_schedule": "constant"} | settings
+        voltrl.train("Pendulum-v1", "sac", run_dir="run", settings=settings, workers=0, **objects)
+        return len(buffer)
+
+    def small_batches(env, policy):
+        return Collector(env, policy, frames_per_batch=3 * env.num_envs)
+
+    for key, value in {"rollout.steps": 32, "replay.batch_size": 256}.items():
+        with pytest.raises(SetupError, match=f"{key}={value}"):
+            run(total_steps=24, **{key: value})
+    assert run(total_steps=24) == 24
+    assert run(total_steps=48, resume=True) == 48
+
+
 def test_what_would_learn_wrongly_or_is_of_the_wrong_kind_is_refused():
     model, data = dqn()
     ppo = on_policy()
@@ -138,6 +254,13 @@ def test_what_would_learn_wrongly_or_is_of_the_wrong_kind_is_refused():
     for mistake, said in [
         (lambda: voltrl.LossAlgorithm(model.loss_module, model.policy), "would never move"),
         (lambda: voltrl.LossAlgorithm(model.policy, model.policy), "loss_module cannot be"),
+        (lambda: voltrl.LossAlgorithm(ppo.loss_module, deepcopy(ppo.policy)), "never improve"),
+        (lambda: fit(on_policy(), voltrl.CollectorDataModule(collector), 1), "never improve"),
+        (
+            lambda: voltrl.LossAlgorithm(ppo.loss_module, ppo.policy, model.target_updater),
+            "another",
+        ),
+        (lambda: voltrl.CollectorDataModule(lambda env, policy: collector), "one argument"),
         (lambda: voltrl.CollectorDataModule(cartpole()), "is not a TorchRL collector"),
         (lambda: voltrl.CollectorDataModule(collector, TensorDictReplayBuffer()), "batch_size"),
         (lambda: fit(ppo, voltrl.CollectorDataModule(collector, data.replay_buffer), 1), "order"),

@@ -243,6 +243,7 @@ class Vice(Still):
         return np.ones(1, np.float32), float(action == 0), True, False, {}
 
 
+@pytest.mark.slow
 def test_an_allowed_option_keeps_some_chance():
     def chances(weight):
         algo = {"lr": 0.02, "bounds_weight": weight, "entropy_weight": 0}

@@ -90,6 +90,7 @@ def test_bonuses_add_up_after_the_clip_and_stay_out_of_the_return(kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("action", [0, 1])
+@pytest.mark.slow
 def test_a_loss_moves_the_policy(kind, action):
     algo = {"extensions": [Prefer(action)], "lr": 0.01}
     run = fit(tiny("Stayer"), 12, kind=kind, algo=algo, replay=REPLAY)

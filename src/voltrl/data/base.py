@@ -63,6 +63,8 @@ class DataModule(LightningDataModule, ABC, Generic[Batch]):
 
     env_spec: EnvSpec
     """The spaces of the experience, from which voltrl's own algorithms build their policy."""
+    replay_buffer: Any = None
+    """The TorchRL buffer that experience rests in, if there is one."""
     seed = 0
     expected_device = CPU
     """The learner's device, until a Trainer says which it is."""
@@ -91,8 +93,8 @@ class DataModule(LightningDataModule, ABC, Generic[Batch]):
         if self._acting is None:
             raise SetupError(
                 f"{type(self).__name__} acts with the policy of one of voltrl's algorithms, and "
-                "has none yet. Pass both to trainer.fit. For a policy or a LightningModule of "
-                "your own, use voltrl.CollectorDataModule."
+                "has not been trained with one. For a LossAlgorithm or a LightningModule of your "
+                "own, use voltrl.CollectorDataModule."
             )
         return self._acting
 

@@ -83,7 +83,7 @@ class BufferedDataModule(RolloutDataModule):
         """The TorchRL buffer, or with several groups a dict of them. Ours is None until `setup`."""
         if self.has_user_buffer or not self._is_set_up:
             return self._given
-        # A subclass of `ReplayBuffer` need not have one, and then stands for itself.
+        # A user's subclass of voltrl's `ReplayBuffer` may have no TorchRL buffer inside.
         found = {name: getattr(x, "replay_buffer", x) for name, x in self.buffers.items()}
         return found if len(found) > 1 else next(iter(found.values()))
 
@@ -215,12 +215,11 @@ class BufferedDataModule(RolloutDataModule):
 
 
 def _require_agreement(settings: Any, buffer: torchrl.ReplayBuffer) -> None:
-    """Refuse a setting that was changed from its default, and that this buffer would overrule."""
+    """Refuse a setting that the user chose, and that this buffer would overrule."""
     its_own = {"capacity": buffer.storage.max_size}
     its_own["batch_size"] = buffer.batch_size or settings.batch_size
-    for name in (name for name in _OF_THE_BUFFER if hasattr(settings, name)):
-        default = getattr(type(settings), name)
-        if (value := getattr(settings, name)) not in (default, its_own.get(name, default)):
+    for name in (name for name in settings.given_fields() if name in _OF_THE_BUFFER):
+        if (value := getattr(settings, name)) != its_own.get(name, getattr(type(settings), name)):
             raise SetupError(
                 f"replay.{name}={value} is for voltrl's own buffer, and replay_buffer= takes its "
                 "place. Leave the setting out, and make your buffer as you want it."

@@ -1,13 +1,16 @@
 """Any TorchRL collector, with or without a replay buffer, as a DataModule of plain TensorDicts."""
 
+import inspect
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
+from lightning.pytorch.utilities import rank_zero_only
 from tensordict import TensorDictBase
 from torchrl.collectors import BaseCollector
 from torchrl.data import ReplayBuffer, TensorDictReplayBuffer
@@ -17,9 +20,16 @@ from voltrl.data.progress import Progress
 from voltrl.envs.seeds import seed_global_streams
 from voltrl.migrations import current_format
 from voltrl.objectives.ranks import gather
-from voltrl.replay.torchrl_buffers import require_torchrl_buffer, restore_items, saved_items
+from voltrl.replay.torchrl_buffers import (
+    require_torchrl_buffer,
+    restore_items,
+    saved_items,
+    set_priorities,
+)
 from voltrl.settings import Range, SetupError
 from voltrl.utils.reading import upgraded
+
+_log = logging.getLogger(__name__)
 
 
 class CollectorDataModule(DataModule[TensorDictBase]):
@@ -51,12 +61,17 @@ class CollectorDataModule(DataModule[TensorDictBase]):
         Range(above=0).require("updates_per_step", updates_per_step)
         Range(at_least=1).require("epoch_steps", epoch_steps)
         self._source, self.replay_buffer = collector, replay_buffer
+        self._has_given_buffer = replay_buffer is not None
         self.collector = collector if isinstance(collector, BaseCollector) else None
+        """The collector. One that a function makes is here from the start of training."""
         self.progress = Progress()
         """Counts over all ranks. The `Budget` callback reads them."""
         self._updates_per_step, self._warmup = updates_per_step, warmup
         self._epoch_steps = epoch_steps
+        self._collected: Iterator[TensorDictBase | None] | None = None
+        """The collector's iterator, which lasts from one fit to the next if the collector does."""
         self._batches: Iterator[TensorDictBase] | None = None
+        self._is_exhausted, self._samples_owed = False, 0.0
         self._returns: dict[int, float] = defaultdict(float)
         """The return so far of each episode that is under way, by its trajectory's id."""
         self._saved: list[dict[str, Any]] = []
@@ -68,7 +83,10 @@ class CollectorDataModule(DataModule[TensorDictBase]):
 
     @property
     def batches_per_epoch(self) -> int:
-        return math.ceil(self._epoch_steps / self._frames_per_batch) * self._samples_per_batch
+        batches = math.ceil(self._epoch_steps / self._frames_per_batch)
+        if self.replay_buffer is None:
+            return batches
+        return max(1, round(batches * self._frames_per_batch * self._updates_per_step))
 
     def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
         return batch.to(device)
@@ -76,8 +94,13 @@ class CollectorDataModule(DataModule[TensorDictBase]):
     def update_priority(self, sample: TensorDictBase) -> None:
         """Pass on the `td_error` that a loss has written into a sample, for prioritized replay."""
         buffer = self.replay_buffer
-        if isinstance(buffer, TensorDictReplayBuffer) and buffer.priority_key in sample:
-            buffer.update_tensordict_priority(sample.select("index", buffer.priority_key).cpu())
+        if buffer is None or (key := getattr(buffer, "priority_key", "td_error")) not in sample:
+            return
+        if isinstance(buffer, TensorDictReplayBuffer):
+            buffer.update_tensordict_priority(sample.select("index", key).cpu())
+        elif "index" in sample:
+            index, errors = (sample[k].cpu().reshape(len(sample), -1) for k in ("index", key))
+            set_priorities(buffer, index[:, 0], errors.amax(1))
 
     def state_dict(self) -> dict[str, Any]:
         items = {} if self.replay_buffer is None else saved_items(self.replay_buffer)
@@ -93,55 +116,72 @@ class CollectorDataModule(DataModule[TensorDictBase]):
 
     def close(self) -> None:
         """Shut down a collector that was made here. One that was given is its owner's to close."""
-        if self.collector is not None and self.collector is not self._source:
-            self.collector.shutdown()
-            self.collector = self._batches = None
+        self._batches = None
+        if self._collected is not None and self.collector is not self._source:
+            cast(BaseCollector, self.collector).shutdown()
+            self._collected, self._is_exhausted = None, False
 
     @property
     def _frames_per_batch(self) -> int:
         collector: Any = self.collector
         return getattr(collector, "requested_frames_per_batch", None) or collector.frames_per_batch
 
-    @property
-    def _samples_per_batch(self) -> int:
-        if self.replay_buffer is None:
-            return 1
-        return max(1, round(self._updates_per_step * self._frames_per_batch))
-
     def start(self) -> None:
         if self._batches is not None:
             return
-        rank, ranks = self.rank, self.ranks
-        collector = self._source if isinstance(self._source, BaseCollector) else self._source(rank)
-        if not isinstance(collector, BaseCollector):
-            raise _not_a_collector(collector)
-        self.collector, own = collector, getattr(collector, "replay_buffer", None)
-        if self.replay_buffer is None:
-            _require_usable(own)
-            self.replay_buffer = own
-        elif own is not None and own is not self.replay_buffer:
+        if self._is_exhausted:
             raise SetupError(
-                "The collector fills another buffer than replay_buffer. Give only one."
+                "The collector has given all its total_frames. To train on, make a new one."
             )
-        if ranks > 1 or self._saved:
+        is_new = self._collected is None
+        if is_new:
+            self._open_collector()
+        collector: Any = self.collector
+        if self._saved or (is_new and (self.ranks > 1 or self.progress.env_steps)):
             # Or every rank would collect the same steps, and a continued run its first ones again.
-            entropy = (torch.initial_seed(), rank, self.progress.env_steps)
+            entropy = (torch.initial_seed(), self.rank, self.progress.env_steps)
             seed_global_streams(seed := int(np.random.SeedSequence(entropy).generate_state(1)[0]))
             collector.set_seed(seed // 2)
             getattr(collector, "reset", tuple)()
+            self._returns.clear()
+        if is_new and getattr(collector, "init_random_frames", None):
+            taken = self.progress.env_steps // (len(self._saved) or self.ranks)
+            collector.init_random_frames = max(0, collector.init_random_frames - taken)
         if self._saved:
-            self._restore(collector, rank, ranks)
+            self._restore(collector)
+        if is_new:
+            self._collected = iter(collector)
         self._batches = self._flow(collector)
 
-    def _flow(self, collector: BaseCollector) -> Iterator[TensorDictBase]:
-        batches, buffer = iter(collector), self.replay_buffer
+    def _open_collector(self) -> None:
+        """Make the collector if a function was given, and take over any buffer of its own."""
+        source = self._source
+        collector = source if isinstance(source, BaseCollector) else source(self.rank)
+        if not isinstance(collector, BaseCollector):
+            raise _not_a_collector(collector)
+        self.collector, own = collector, getattr(collector, "replay_buffer", None)
+        if own is None or own is self.replay_buffer:
+            return
+        if self._has_given_buffer:
+            raise SetupError(
+                "The collector fills another buffer than replay_buffer. Give only one."
+            )
+        _require_usable(own)
+        if self.replay_buffer is not None:
+            # The buffer of an earlier fit's collector hands its rows on.
+            restore_items(own, _cut_off(saved_items(self.replay_buffer)))
+        self.replay_buffer = own
+
+    def _flow(self, collector: Any) -> Iterator[TensorDictBase]:
+        assert self._collected is not None
+        buffer = self.replay_buffer
         warmup = self._warmup or getattr(collector, "init_random_frames", None) or 0
-        # A random policy or a function has no weights. None stands for one that workers make.
+        # Only a module has weights to update. A policy of None is a module that workers make.
         has_weights = isinstance(getattr(collector, "policy", None), torch.nn.Module | None)
         while True:
             if has_weights:
                 collector.update_policy_weights_()
-            batch = next(batches, ...)
+            batch: Any = next(self._collected, ...)
             if batch is ...:
                 break
             self._count(batch)
@@ -149,10 +189,14 @@ class CollectorDataModule(DataModule[TensorDictBase]):
                 yield batch
                 continue
             if batch is not None:
-                buffer.extend(batch if buffer.storage.ndim > 1 else valid_rows(batch))
+                _store(batch, buffer)
             least = min(max(warmup, buffer.batch_size), buffer.storage.max_size)
             if min(gather(len(buffer))) >= least:
-                yield from (buffer.sample() for _ in range(self._samples_per_batch))
+                owed = self._samples_owed + self._updates_per_step * self._frames_per_batch
+                samples, self._samples_owed = divmod(round(owed, 9), 1)
+                yield from (_sample(buffer) for _ in range(int(samples)))
+        self._is_exhausted = True
+        rank_zero_only(_log.warning)("Training stops, since the collector gave its total_frames.")
         if self.trainer:
             self.trainer.should_stop = True
 
@@ -189,21 +233,18 @@ class CollectorDataModule(DataModule[TensorDictBase]):
         transform = getattr(getattr(self.collector, "env", None), "transform", None)
         return None if transform is None else dict(transform.state_dict())
 
-    def _restore(self, collector: Any, rank: int, ranks: int) -> None:
-        saved, self._saved = self._saved, []
+    def _restore(self, collector: Any) -> None:
+        saved, self._saved, rank, ranks = self._saved, [], self.rank, self.ranks
         if (state := saved[rank % len(saved)]["transforms"]) is not None:
             collector.env.transform.load_state_dict(state)
-        if getattr(collector, "init_random_frames", None):
-            steps = self.progress.env_steps // len(saved)
-            collector.init_random_frames = max(0, collector.init_random_frames - steps)
         if (buffer := self.replay_buffer) is None:
             return
         buffer.empty()
         if len(saved) == ranks:
-            restore_items(buffer, saved[rank]["items"])
+            restore_items(buffer, _cut_off(saved[rank]["items"]))
         else:
             for own in saved:
-                restore_items(buffer, own["items"], slice(rank, None, ranks))
+                restore_items(buffer, _cut_off(own["items"]), slice(rank, None, ranks))
 
 
 def valid_rows(batch: TensorDictBase) -> TensorDictBase:
@@ -212,8 +253,48 @@ def valid_rows(batch: TensorDictBase) -> TensorDictBase:
     return batch.reshape(-1) if mask is None else batch[mask]
 
 
-def _is_factory(given: object) -> bool:
-    return callable(given) and not isinstance(given, torch.nn.Module | ReplayBuffer)
+def _store(batch: TensorDictBase, buffer: ReplayBuffer) -> None:
+    if (ndim := buffer.storage.ndim) > batch.ndim:
+        raise SetupError(
+            f"The buffer's storage has ndim={ndim}, and the collector's batches have the shape "
+            f"{list(batch.shape)}. Give the storage ndim={batch.ndim}."
+        )
+    buffer.extend(batch if ndim > 1 else valid_rows(batch))
+
+
+def _sample(buffer: ReplayBuffer) -> TensorDictBase:
+    """A sample with its indices and importance weights, which only some buffers add themselves."""
+    if isinstance(buffer, TensorDictReplayBuffer):
+        return buffer.sample()
+    sample, info = buffer.sample(return_info=True)
+    for key in ("index", "priority_weight"):
+        if isinstance(values := info.get(key), torch.Tensor) and values.shape == sample.shape:
+            sample[key] = values
+    return sample
+
+
+def _cut_off(items: dict[str, Any]) -> dict[str, Any]:
+    """Mark the newest saved step as truncated, since its episode will never go on."""
+    outcome = items.get("rows", {}).get("next", {})
+    if "done" in outcome:
+        newest, done = items["oldest"] - 1, outcome["done"]
+        if "truncated" in outcome:
+            outcome["truncated"][newest] |= ~done[newest]
+        done[newest] = True
+    return items
+
+
+def _is_factory(given: Any) -> bool:
+    if not callable(given) or isinstance(given, torch.nn.Module | ReplayBuffer):
+        return False
+    try:
+        inspect.signature(given).bind(0)
+    except TypeError:
+        raise SetupError(
+            "CollectorDataModule calls its function with one argument, the rank. Give "
+            "lambda rank: Collector(env, policy, frames_per_batch=256)."
+        ) from None
+    return True
 
 
 def _not_a_collector(given: object) -> SetupError:

@@ -153,10 +153,12 @@ class EnvDataModule(DataModule[Batch]):
         After training, voltrl's own is started anew with the trained policy, and is the caller's
         to shut down. One that was supplied as `collector=` has been shut down already.
         """
+        if self._is_shut_down:
+            self.close()
         if self._collection is None:
             if self._supplied is not None:
                 return self._supplied
-            # Without an algorithm there is no policy, and this says so.
+            # `acting_policy` refuses if no algorithm has been attached.
             self.acting_policy()
             self.setup("fit")
             self.start()
@@ -450,6 +452,13 @@ class EnvDataModule(DataModule[Batch]):
             self._instance.close()
         self._collection = self._instance = self._evaluations = None
         vars(self).pop("_backend", None)
+
+    @property
+    def _is_shut_down(self) -> bool:
+        """Whether the user has shut down a collector that was taken out after training."""
+        if self._collection is None or (self.trainer and self.trainer.state.status == "running"):
+            return False
+        return getattr(self._collection.collector.torchrl_collector, "closed", False)
 
     def _take_rollout_length(self, steps: int) -> None:
         if self._steps_asked not in (None, steps):

@@ -57,7 +57,7 @@ class Evaluations:
         seeds, count, steps = self._seeds, self._env_count(episodes), acting.progress.env_steps
         self._plays = self._plays + 1 if steps == self._played_at else 1
         self._played_at, key = steps, count if on_test_seeds else _REGULAR
-        # A play on test seeds may be the first after a resume, so its draws ignore earlier plays.
+        # The count of plays is not saved, so a final score on test seeds must not depend on it.
         with own_streams(
             seeds.seed % 2**32, seeds.rank, steps, 0 if on_test_seeds else self._plays
         ):

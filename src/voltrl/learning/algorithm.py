@@ -42,6 +42,7 @@ from voltrl.utils.memory import Need
 from voltrl.utils.objects import settings_to_plain
 from voltrl.utils.reading import upgraded
 from voltrl.utils.schedules import Schedule, schedule_factor
+from voltrl.utils.workarounds import run_validation_now
 
 _log = logging.getLogger(__name__)
 
@@ -248,7 +249,7 @@ class Algorithm(StepCountingModule):
             if data.evaluation.at_start and not self.progress.env_steps:
                 self._log_evaluation(self._scorer.summary(data.evaluate()))
             elif is_due and not self.progress.evaluated:
-                self._run_skipped_validation()
+                run_validation_now(self.trainer)
         self._clock = (self.progress.env_steps, time.perf_counter())
 
     def on_train_epoch_start(self) -> None:
@@ -435,14 +436,6 @@ class Algorithm(StepCountingModule):
     @property
     def _is_ending(self) -> bool:
         return self.trainer.should_stop or self.current_epoch + 1 == self.trainer.max_epochs
-
-    def _run_skipped_validation(self) -> None:
-        """Make the evaluation that a checkpoint was saved just ahead of, which Lightning skips."""
-        self.trainer.validating, loop = True, self.trainer.fit_loop.epoch_loop.val_loop
-        loop.run()
-        # Without a reset, the resumed epoch would take this validation for its own, and never end.
-        loop.reset()
-        self.trainer.training = True
 
     def _report(self, prefix: str, episodes: TensorDict) -> None:
         """Log for `trainer.validate` and `trainer.test`, which return what `self.log` is given."""

@@ -1,14 +1,20 @@
 """Any TorchRL `LossModule` as a LightningModule."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torchrl.modules import AdditiveGaussianModule, EGreedyModule, OrnsteinUhlenbeckProcessModule
+from torchrl.modules import (
+    AdditiveGaussianModule,
+    EGreedyModule,
+    GRUModule,
+    LSTMModule,
+    OrnsteinUhlenbeckProcessModule,
+)
 from torchrl.objectives import A2CLoss, LossModule, PPOLoss, ReinforceLoss
 from torchrl.objectives.utils import TargetNetUpdater
 
@@ -19,6 +25,9 @@ from voltrl.objectives.ranks import count_over_ranks, sum_over_ranks
 from voltrl.settings import Range, SetupError
 
 _ON_POLICY = (A2CLoss, PPOLoss, ReinforceLoss)
+_RECURRENT = (GRUModule, LSTMModule)
+# CQL offers this cloning loss as a warm-up in place of `loss_actor`, and not beside it.
+_ALTERNATIVES = ("loss_actor_bc",)
 _ANNEALED = (AdditiveGaussianModule, EGreedyModule, OrnsteinUhlenbeckProcessModule)
 
 
@@ -33,6 +42,7 @@ class LossAlgorithm(StepCountingModule):
         epochs: passes over each batch.
         minibatch_size: steps in each gradient step. By default that is the whole batch, in order.
         max_grad_norm: clip the gradient to this length.
+        loss_keys: the outputs to sum, in place of those whose names begin with `loss`.
     """
 
     def __init__(
@@ -45,6 +55,7 @@ class LossAlgorithm(StepCountingModule):
         epochs: int = 1,
         minibatch_size: int | None = None,
         max_grad_norm: float | None = None,
+        loss_keys: Sequence[str] | None = None,
     ) -> None:
         super().__init__()
         _require_kinds(loss_module, policy, target_updater)
@@ -54,7 +65,8 @@ class LossAlgorithm(StepCountingModule):
             Range(above=0).require(name, size)
         self.loss_module, self.policy, self.target_updater = loss_module, policy, target_updater
         self.lr, self.epochs, self.minibatch_size = lr, epochs, minibatch_size
-        self.max_grad_norm = max_grad_norm
+        self.max_grad_norm, self.loss_keys = max_grad_norm, loss_keys
+        self._is_recurrent = any(isinstance(part, _RECURRENT) for part in _networks(loss_module))
         self._steps_seen = 0
 
     def setup(self, stage: str) -> None:
@@ -67,6 +79,17 @@ class LossAlgorithm(StepCountingModule):
             self.progress = self._data.progress
         super().setup(stage)
 
+    def on_train_start(self) -> None:
+        collector = self._data and self._data.collector
+        acting = getattr(collector, "policy", None)
+        # A collector with workers or another device acts with copies, which it keeps up to date.
+        is_local = hasattr(collector, "env") and getattr(collector, "policy_device", None) is None
+        if is_local and isinstance(acting, nn.Module) and _is_apart(acting, self.loss_module):
+            raise SetupError(
+                "The collector's policy has none of the loss's weights, so it would never improve. "
+                "Give the collector the policy that LossAlgorithm is given."
+            )
+
     def configure_optimizers(self) -> Optimizer:
         return torch.optim.Adam(self._trained(), self.lr)
 
@@ -77,6 +100,7 @@ class LossAlgorithm(StepCountingModule):
                 "Use a voltrl.CollectorDataModule."
             )
         self._add_advantages(batch)
+        self._match_precision(batch)
         for minibatch in self._minibatches(batch):
             outputs = self.loss_module(minibatch)
             self._descend(outputs)
@@ -131,7 +155,24 @@ class LossAlgorithm(StepCountingModule):
                 "has lost the order of its steps. Drop the buffer, and set epochs and "
                 "minibatch_size on LossAlgorithm."
             )
+        if self._is_recurrent:
+            # torch cannot vectorise a recurrent layer over the present and the next steps.
+            loss.value_estimator.deactivate_vmap = True
         loss.value_estimator(batch)
+
+    @torch.no_grad()
+    def _match_precision(self, batch: TensorDictBase) -> None:
+        """Add autocast's rounding to PPO's stored log-probabilities, so that ratios start at 1."""
+        loss = self.loss_module
+        if self.trainer.precision == "32-true" or not isinstance(loss, PPOLoss):
+            return
+        keys, actor = loss.tensor_keys, loss.actor_network
+        recorded, action = batch.get(keys.sample_log_prob, None), batch.get(keys.action, None)
+        if isinstance(recorded, Tensor) and isinstance(action, Tensor) and not self._is_recurrent:
+            rounded = actor.get_dist(batch.copy()).log_prob(action)
+            with torch.autocast(self.device.type, enabled=False):
+                exact = actor.get_dist(batch.copy()).log_prob(action)
+            batch[keys.sample_log_prob] = recorded + (rounded - exact).view_as(recorded)
 
     def _minibatches(self, batch: TensorDictBase) -> Iterator[TensorDictBase]:
         if self.minibatch_size is None:
@@ -140,18 +181,41 @@ class LossAlgorithm(StepCountingModule):
         rows = valid_rows(batch)
         # Every rank must take as many gradient steps.
         total = count_over_ranks(len(rows), self.device) // self.trainer.world_size
+        count = max(1, total // self.minibatch_size)
+        if self._is_recurrent:
+            yield from self._stretches(batch, rows, count)
+            return
         for _ in range(self.epochs):
-            order = torch.randperm(len(rows), device=self.device)
-            for indices in order.tensor_split(max(1, total // self.minibatch_size)):
+            for indices in torch.randperm(len(rows), device=self.device).tensor_split(count):
                 yield rows[indices]
 
-    def _descend(self, outputs: TensorDictBase) -> None:
-        loss = sum(x.mean() for name, x in outputs.items() if name.startswith("loss"))
-        if not isinstance(loss, Tensor):
+    def _stretches(
+        self, batch: TensorDictBase, rows: TensorDictBase, count: int
+    ) -> Iterator[TensorDictBase]:
+        """Minibatches of consecutive steps, which a recurrent module reads as sequences."""
+        if batch.ndim > 1 and (("collector", "mask") in batch.keys(True) or len(batch) < count):
             raise SetupError(
-                f"{type(self.loss_module).__name__} gives {sorted(outputs.keys())}. Begin the name "
-                "of each output that is to be minimised with `loss`."
+                "A recurrent loss needs whole rows of unpadded steps in each minibatch. Raise "
+                f"minibatch_size to at least {batch.shape[-1]}, and leave out split_trajs."
             )
+        for _ in range(self.epochs):
+            if batch.ndim > 1:
+                parts = torch.randperm(len(batch), device=self.device).tensor_split(count)
+            else:
+                stretches = torch.arange(len(rows), device=self.device).tensor_split(count)
+                parts = tuple(stretches[n] for n in torch.randperm(count))
+            yield from (batch[indices] for indices in parts)
+
+    def _descend(self, outputs: TensorDictBase) -> None:
+        offered = sorted(outputs.keys())
+        usual = [name for name in offered if name.startswith("loss") and name not in _ALTERNATIVES]
+        names = usual if self.loss_keys is None else self.loss_keys
+        if not names or not set(names) <= set(offered):
+            raise SetupError(
+                f"{type(self.loss_module).__name__} gives {offered}. Name those that are to be "
+                "minimised, as a list in loss_keys."
+            )
+        loss = cast(Tensor, sum(x.mean() for name, x in outputs.items() if name in names))
         if self.trainer.world_size > 1:
             # DDP waits for a gradient of every weight, and a loss need not use them all.
             loss = loss + 0 * sum(
@@ -188,6 +252,18 @@ class LossAlgorithm(StepCountingModule):
         self.log_metrics(row | {"episodes": self.progress.episodes})
 
 
+def _networks(loss: LossModule) -> Iterator[nn.Module]:
+    """The modules of a loss's networks, which TorchRL keeps out of its registered children."""
+    networks = (x for x in (*vars(loss).values(), loss) if isinstance(x, nn.Module))
+    return (part for network in networks for part in network.modules())
+
+
+def _is_apart(policy: nn.Module, loss: LossModule) -> bool:
+    """Whether the policy has weights to train, and the loss trains none of them."""
+    trained = {id(weight) for weight in policy.parameters() if weight.requires_grad}
+    return bool(trained) and trained.isdisjoint(map(id, loss.parameters()))
+
+
 def _require_kinds(loss_module: object, policy: object, target_updater: object) -> None:
     wanted = {
         "loss_module": (loss_module, LossModule, "one of torchrl.objectives, such as SACLoss"),
@@ -198,6 +274,13 @@ def _require_kinds(loss_module: object, policy: object, target_updater: object) 
         if not isinstance(given, kind):
             raise SetupError(f"{name} cannot be a {type(given).__name__}. Give {advice}.")
     assert isinstance(loss_module, LossModule)
+    if _is_apart(cast(nn.Module, policy), loss_module):
+        raise SetupError(
+            "policy has none of the loss's weights, so it would never improve. Give the network "
+            "that the loss was made with, or freeze a fixed policy with requires_grad_(False)."
+        )
+    if getattr(target_updater, "loss_module", loss_module) is not loss_module:
+        raise SetupError("target_updater was made for another loss. Make it for loss_module.")
     targets = [name for name, _ in loss_module.named_children() if name.startswith("target_")]
     if targets and target_updater is None:
         raise SetupError(

@@ -1,6 +1,7 @@
 """Validating a command's settings, and building the model and the DataModule from them."""
 
-from dataclasses import replace
+from collections.abc import Collection
+from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
@@ -19,6 +20,7 @@ from voltrl.runs.validating import (
     validated_class,
 )
 from voltrl.settings import EnvSettings, SetupError
+from voltrl.settings.ranges import Settings
 from voltrl.settings.run import RunSettings
 from voltrl.utils.flat import Tree, defaults_of, flatten, merged, scalars
 from voltrl.utils.imports import import_class
@@ -66,12 +68,18 @@ def validated_config(given: Tree) -> Tree:
     return config
 
 
-def build(config: Tree) -> Parts:
-    """The objects of a validated config."""
+def build(config: Tree, chosen: Collection[str] = ()) -> Parts:
+    """The objects of a validated config. `chosen` has the keys that the user decided on."""
     run = built(RunSettings, {name: config[name] for name in parameters(RunSettings)})
-    seed = {"seed": run.seed} if "seed" in parameters(_class_of(config["data"])) else {}
     trainer_arguments = built_arguments(Trainer, config["trainer"], "trainer.")
-    algorithm, data = built_class(config["model"]), built_class(config["data"], **seed)
+    algorithm, kind = built_class(config["model"]), _class_of(config["data"])
+    arguments = built_arguments(kind, config["data"]["init_args"])
+    for section, own in arguments.items():
+        # The user's collector or buffer overrules a default or tuned value, but not a chosen one.
+        if isinstance(own, Settings) and section != "env":
+            own.set_given_fields([x.name for x in fields(own) if f"{section}.{x.name}" in chosen])
+    arguments |= {"seed": run.seed} if "seed" in parameters(kind) else {}
+    data = built(kind, {}, **config["data"].get("dict_kwargs", {}), **arguments)
     return Parts(run, algorithm, data, trainer_arguments)
 
 

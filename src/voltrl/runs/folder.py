@@ -214,7 +214,7 @@ def library_versions() -> dict[str, str]:
 
 def _has_results(path: Path) -> bool:
     summary = read_record(path / "summary.json")
-    # A failed run's steps alone were never saved, and its settings are what the user is mending.
+    # A failed run that has only a step count saved nothing, so its folder takes new settings.
     saved = summary.get("env_steps") and summary.get("status") != "failed"
     scored = summary.get("eval_score") is not None
     return bool(saved or scored or any((path / LAST_CHECKPOINT.parent).glob("best-*.ckpt")))

@@ -52,7 +52,7 @@ from voltrl.runs.records import (
     finishing_wandb,
     make_loggers,
 )
-from voltrl.runs.resolver import Command
+from voltrl.runs.resolver import Command, Defaults
 from voltrl.runs.trainer import expected_device, listed, make_trainer, rank_of
 from voltrl.runs.warm_start import WarmStart, inherited_settings
 from voltrl.settings import EnvSettings, SetupError
@@ -118,7 +118,7 @@ def train(command: Command, began: float, caller: Caller | None = None) -> Train
         if rank == 0:
             stack.enter_context(leaving_no_empty_folders(place.path, not command.config["run_dir"]))
         config, folder = _settle_in(place, command)
-        parts = build(config)
+        parts = build(config, _chosen_keys(command, flatten(config), folder.defaults))
         if caller:
             caller.give_objects(parts)
         seed_everything(parts.run.seed, verbose=False)
@@ -155,6 +155,14 @@ def _settle_in(place: Place, command: Command) -> tuple[Flat, RunFolder]:
     _announce("Defaults have changed since this run began. It keeps", kept)
     keeps_defaults = holds_work(path) and not command.tuned_family
     return config, RunFolder(path, as_recorded(config), defaults, keeps_defaults, place.slurm_job)
+
+
+def _chosen_keys(command: Command, settings: Flat, defaults: Defaults) -> list[str]:
+    """The keys that the user decided on. A config lists every key, so there the values tell."""
+    if command.tuned_family:
+        return command.own
+    usual = (defaults.plain, defaults.tuned, *defaults.groups.values())
+    return [key for key, value in settings.items() if all(value != x.get(key, ...) for x in usual)]
 
 
 def _announce(heading: str, settings: Flat) -> None:

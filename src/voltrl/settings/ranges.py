@@ -14,6 +14,7 @@ from voltrl.utils.flat import default_of
 
 # The fields that each object was given, by its id. Its own `vars` must hold only its fields.
 _PASSED: dict[int, set[str]] = {}
+_CHOSEN: dict[int, list[str]] = {}
 
 
 @dataclass(frozen=True)
@@ -63,12 +64,19 @@ class Settings:
 
     def given_fields(self) -> list[str]:
         """The fields that were passed or changed, which tuned values must not replace."""
+        if id(self) in _CHOSEN:
+            return _CHOSEN[id(self)]
         passed = _PASSED.get(id(self), ())
         return [
             each.name
             for each in fields(self)
             if each.name in passed or repr(getattr(self, each.name)) != repr(default_of(each))
         ]
+
+    def set_given_fields(self, names: list[str]) -> None:
+        """Say which fields the user chose, for settings that were built with every field."""
+        _CHOSEN[id(self)] = names
+        weakref.finalize(self, _CHOSEN.pop, id(self), None)
 
     def __post_init__(self) -> None:
         for name, limits in _ranges(cast(Any, type(self))).items():

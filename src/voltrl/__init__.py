@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from voltrl.policies.policy import Policy as Policy
     from voltrl.policies.stored import load as load
     from voltrl.replay.buffer import ReplayBuffer as ReplayBuffer, ReplaySample as ReplaySample
+    from voltrl.replay.flattening import agent_steps as agent_steps
     from voltrl.replay.sequences import SequenceBuffer as SequenceBuffer
     from voltrl.replay.transitions import TransitionBuffer as TransitionBuffer
     from voltrl.runs.budget import Budget as Budget
@@ -72,6 +73,7 @@ _EXPORTS = {
     "policies.policy": ["Policy"],
     "policies.stored": ["load"],
     "replay.buffer": ["ReplayBuffer", "ReplaySample"],
+    "replay.flattening": ["agent_steps"],
     "replay.sequences": ["SequenceBuffer"],
     "replay.transitions": ["TransitionBuffer"],
     "runs.budget": ["Budget"],

@@ -18,7 +18,7 @@ from tiny_games import ChaosSettings, RelaySettings
 from tiny_tensors import Lab
 from torchrl.collectors import BaseCollector, Collector
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
-from torchrl.envs import ExplorationType
+from torchrl.envs import ExplorationType, GymEnv
 
 import voltrl
 from voltrl.collectors.rollouts import RolloutCollector
@@ -202,6 +202,14 @@ def test_a_postproc_may_change_rewards():
     assert steps["reward"][steps["valid"]].tolist() == [2] * 20
 
 
+@pytest.mark.parametrize("place", ["here", pytest.param("workers", marks=pytest.mark.slow)])
+def test_our_collectors_postproc_applies_to_iterating_and_not_to_training(place):
+    with closing(source_of(place, always(0))) as source:
+        source.torchrl_collector.postproc = voltrl.agent_steps
+        assert source.torchrl_collector.next()["next", "reward"].shape == (20, 1)
+        assert sum(rollout.env_steps for rollout in train_on(source)) == 20
+
+
 def around(wrap):
     return lambda env, policy: Collector(env, wrap(policy), frames_per_batch=20)
 
@@ -213,7 +221,7 @@ def around(wrap):
         (torchrls(init_random_frames=20), "leave out init_random_frames"),
         (torchrls(total_frames=20), "ran out after 20 frames"),
         (torchrls(reset_at_each_iter=True), "Leave out reset_at_each_iter"),
-        (torchrls(max_frames_per_traj=3), "steps for max_frames_per_traj"),
+        (torchrls(max_frames_per_traj=3), "Leave out max_frames_per_traj"),
         (torchrls(split_trajs=True), "Leave out split_trajs"),
         (torchrls(compact_obs=True), "Leave out compact_obs"),
         (torchrls(exploration_type=ExplorationType.MODE), "Leave out exploration_type"),
@@ -225,6 +233,7 @@ def around(wrap):
         (around(lambda x: TensorDictSequential(x, changing(ACTION, torch.ones_like))), "action is"),
         (around(lambda x: TensorDictSequential(changing(OBSERVATION, torch.neg), x)), "next.ag"),
         (lambda _, policy: torchrls()(make_env(CARTPOLE, range(4)), policy), "very environment"),
+        (lambda _, policy: torchrls()(GymEnv("CartPole-v1"), policy), "Give your own environment"),
         (lambda env, policy: env, "Return a TorchRL collector"),
         ("Collector", "Give a function of"),
         (Collector, "Give a function of"),

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from functools import cached_property
 from typing import Any
@@ -29,6 +29,8 @@ class PolicyCollector(BaseCollector):
     """
 
     total_frames = -1
+    postproc: Callable[[TensorDictBase], TensorDictBase] | None = None
+    """A function through which iterating passes each batch. Training's rollouts skip it."""
 
     def __init__(self, policy: Policy | None, frames_per_batch: int) -> None:
         super().__init__()
@@ -49,7 +51,8 @@ class PolicyCollector(BaseCollector):
 
     def iterator(self) -> Iterator[TensorDictBase]:
         while True:
-            yield self._finish(self.rollout())
+            batch = self._finish(self.rollout())
+            yield batch if self.postproc is None else self.postproc(batch)
 
     def rollout(self) -> TensorDict:
         """The next steps [envs, steps], without the labels that iterating adds."""

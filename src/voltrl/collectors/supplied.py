@@ -5,7 +5,6 @@ given environments. So the policy logs each of its calls, and every batch is com
 """
 
 import inspect
-import traceback
 import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -15,7 +14,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import InteractionType, TensorDictModuleBase
 from tensordict.nn.probabilistic import interaction_type
 from torch import Tensor
-from torchrl.collectors import BaseCollector, MultiCollector
+from torchrl.collectors import BaseCollector
 from torchrl.envs import EnvBase
 
 from voltrl.collectors.direct import flags_of, inputs_of, stacked, update
@@ -24,6 +23,7 @@ from voltrl.envs.env_spec import GLOBAL_KEYS
 from voltrl.policies.actor import Actor
 from voltrl.settings import SetupError
 from voltrl.utils.devices import CPU, move
+from voltrl.utils.workarounds import raised_by_multi_collector
 
 CollectorMaker = Callable[[EnvBase, TensorDictModuleBase], BaseCollector]
 """Takes the environments and the acting policy, and returns a collector of the two."""
@@ -33,6 +33,11 @@ _NO_COPY = (
     "collector= copied the policy or sent it to another process, and a copy would act with stale "
     "weights. Use the policy that the function is given, in one process and without policy_device. "
     "For several processes, set workers=N on the DataModule, and each worker makes a collector."
+)
+_NO_OTHER_ENV = (
+    "collector= must step the very environment that the function is given, since evaluation and "
+    "the saved policy use that one. Give your own environment, with any transforms, to the "
+    "DataModule. Leave out auto_register_policy_transforms and track_policy_version."
 )
 _NO_RANDOM_FRAMES = (
     "Random frames have no log-probabilities to learn from, so leave out init_random_frames. An "
@@ -68,7 +73,7 @@ class LoggedActor(TensorDictModuleBase):
     def __init__(self, actor: Actor, env: BatchedEnv) -> None:
         super().__init__()
         self.policy, self._groups = actor.policy, list(env.env_spec.groups)
-        self._act = actor
+        self._act, self._shape = actor, env.batch_size
         # Behind a function, or the environment would become a submodule.
         self._episode_steps = lambda: env.steps_taken.clone()
         self.in_keys = [(name, "observation") for name in self._groups]
@@ -86,6 +91,8 @@ class LoggedActor(TensorDictModuleBase):
                 f"collector= asks for {interaction_type()} actions, and training needs sampled "
                 "ones. Leave out exploration_type."
             )
+        if step.shape != self._shape or (self._groups[0], "reset_rnn") not in step:
+            raise SetupError(_NO_OTHER_ENV)
         self.calls += 1
         self.latest = self._act(step)
         if self.log is not None:
@@ -181,9 +188,7 @@ class SuppliedCollector:
             try:
                 return self._make(self._env, self._module)
             except Exception as error:
-                # A collector with workers may fail in many ways before it tries to send the policy.
-                frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-                if any(isinstance(x.f_locals.get("self"), MultiCollector) for x in frames):
+                if raised_by_multi_collector(error):
                     raise SetupError(_NO_COPY) from error
                 raise
 
@@ -191,13 +196,13 @@ class SuppliedCollector:
         """The length of a rollout. Settings that are known to spoil training are refused here."""
         if hasattr(collector, "num_workers"):
             raise SetupError(_NO_COPY)
-        if getattr(collector, "env", self._env) is not self._env:
+        if (getattr(collector, "max_frames_per_traj", None) or 0) > 0:
             raise SetupError(
-                "collector= must step the very environment that the function is given, since "
-                "evaluation and the saved policy use that one. Give transforms to the DataModule "
-                "in its TorchRL environment, leave out auto_register_policy_transforms and "
-                "track_policy_version, and set env.max_episode_steps for max_frames_per_traj."
+                "collector= would cut episodes short in training, but not in evaluation. Leave out "
+                "max_frames_per_traj, and set env.max_episode_steps."
             )
+        if getattr(collector, "env", self._env) is not self._env:
+            raise SetupError(_NO_OTHER_ENV)
         if self._env.tensor_device != CPU and getattr(collector, "_use_buffers", False):
             raise SetupError(
                 "collector= would copy steps from the environments' device into buffers on the "

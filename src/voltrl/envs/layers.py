@@ -15,6 +15,7 @@ from gymnasium.vector import AsyncVectorEnv
 from gymnasium.wrappers import TimeLimit
 
 from voltrl.settings import SetupError
+from voltrl.utils.workarounds import swap_time_limit
 
 # The attributes in which the libraries' wrappers and batches keep the environments within them.
 _INNER = ("env", "aec_env", "par_env", "base_env", "_env", "envs", "_envs")
@@ -126,10 +127,7 @@ def replace_time_limits(env: Any, limit: int) -> None:
 def _swap_limits(env: Any, limits: list[int]) -> list[int]:
     """Give the `TimeLimit` wrappers one limit for all, or one each, and return their old ones."""
     wrappers = [layer for layer in layers(env) if isinstance(layer, TimeLimit)]
-    before = [wrapper._max_episode_steps for wrapper in wrappers]
-    for wrapper, limit in zip(wrappers, cycle(limits)):
-        wrapper._max_episode_steps = limit
-    return before
+    return [swap_time_limit(wrapper, limit) for wrapper, limit in zip(wrappers, cycle(limits))]
 
 
 def _restore_limits(vector: AsyncVectorEnv, limits: Sequence[list[int]]) -> None:

@@ -152,7 +152,8 @@ class Evaluator:
         for (env, *_), own in zip(self._matches, state["envs"], strict=True):
             env.applied_calls.apply(env, calls)
             env.load_state_dict(own)
-            # This reset only shows the loaded state. The next evaluation's reset then leaves it.
+            # The first reset after loading keeps the loaded episodes. It is used up here, so that
+            # the next evaluation's reset begins new ones.
             env.reset()
 
     def close(self) -> None:

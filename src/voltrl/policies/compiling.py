@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from voltrl.utils.workarounds import recompile_limit
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # One function serves every group, with and without gradients, and at a few sizes.
@@ -19,12 +21,11 @@ def compiled(function: Function, device: torch.device) -> Function:
     """The compiled function. It is recompiled for each shape of its arguments, so use few."""
     graphs = device.type == "cuda"
     own = torch.compile(function, mode="reduce-overhead" if graphs else None, dynamic=False)
-    limits = torch._dynamo.config
-    limits.recompile_limit = max(limits.recompile_limit, _MOST_GRAPHS)
 
     @wraps(function)
     def run(*arguments: Any) -> Any:
-        found = own(*arguments)
+        with recompile_limit(_MOST_GRAPHS):
+            found = own(*arguments)
         # A CUDA graph writes its next results over its last.
         return tree_map_only(Tensor, Tensor.clone, found) if graphs else found
 

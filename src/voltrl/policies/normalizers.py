@@ -176,7 +176,8 @@ class ValueHead(nn.Module):
 class RewardNormalizer(Normalizer):
     """Scales the rewards so far to a fixed root mean square, without shifting them."""
 
-    # Where every step pays alike, values then come to about 10, which a new network soon reaches.
+    # The root mean square of the scaled rewards. A constant reward of this size has the value 10
+    # at a discount of 0.99, which is small enough for a new network to reach quickly.
     _SIZE = 0.1
 
     def __init__(self) -> None:

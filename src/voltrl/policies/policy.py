@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -197,12 +197,19 @@ class Policy(nn.Module):
         value = network.value(inputs, *self._memory(network, rows, state, episode_start), **options)
         return value.cpu().numpy().reshape(batch)[()]
 
+    def forward(self, tensordict: Any) -> NoReturn:
+        raise SetupError(
+            "A Policy cannot be called. Give TorchRL policy.as_tensordict_module(), or call "
+            "policy.predict(observation)."
+        )
+
     def as_tensordict_module(self, env: Any = None, deterministic: bool | None = None) -> Any:
         """A module for TorchRL's `env.rollout` and collectors.
 
-        It reads `observation` and any `action_mask`, and writes `action`. Memory is carried as
-        `recurrent_state`, and is cleared when an episode begins. In one of voltrl's environments it
-        reads and writes under each group's name, and the module holds the memory itself.
+        It reads `observation` and any `action_mask`, and writes `action`, under each group's name
+        if the steps have that. The memory before a step is `recurrent_state`, and the one after it
+        is under "next", and also in `next_recurrent_state`, which carries it to the following step.
+        In voltrl's environments, the module holds the memory itself.
 
         Args:
             env: the TorchRL environment whose encoding of actions to use. By default it is the one

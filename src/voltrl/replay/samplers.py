@@ -123,7 +123,7 @@ class TransitionSampler(WindowSampler):
         ring, recency = storage.ring, self.settings.recency
         stored, rows = len(ring), np.zeros(0, np.int64)
         while len(rows) < batch_size:
-            # Usually enough, although some are rejected.
+            # Some draws are rejected. Drawing extra ones usually fills the batch in one pass.
             shape = (2, int(1.2 * batch_size * (1 + recency)))
             shares, luck = torch.rand(shape, generator=self._rng, dtype=torch.float64).numpy()
             drawn = self._tree.find(shares) if self._tree else (shares * stored).astype(np.int64)

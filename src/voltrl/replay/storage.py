@@ -10,9 +10,17 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torch.nn.functional import pad
-from torchrl.data.replay_buffers import RoundRobinWriter, Sampler, Storage, TensorDictReplayBuffer
+from torchrl.data.replay_buffers import (
+    RoundRobinWriter,
+    Sampler,
+    SliceSampler,
+    Storage,
+    TensorDictReplayBuffer,
+)
 
+from voltrl.collectors.direct import TRAJECTORY_IDS
 from voltrl.collectors.trajectories import Trajectories, take_rows
+from voltrl.replay.flattening import groups_in
 from voltrl.replay.ring import Ring, unpack
 from voltrl.replay.windows import (
     MASK,
@@ -134,7 +142,8 @@ class WindowStorage(SavedAsState, Storage):
             return TensorDict(batch_size=[0])
         if not -len(self) <= index.min() <= index.max() < len(self):
             raise IndexError(f"The replay buffer has only {len(self)} items.")
-        items = self._as_items(self.format.to_torchrl(self.windows(index.ravel() % len(self))))
+        flat = index.ravel() % len(self)
+        items = self._as_items(self.format.to_torchrl(self.windows(flat)), flat)
         return items.reshape(*index.shape, *items.shape[1:]) if index.ndim else items[0]
 
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
@@ -153,7 +162,7 @@ class WindowStorage(SavedAsState, Storage):
         self._empty()
         self.load_packed(state)
 
-    def _as_items(self, steps: TensorDict) -> TensorDict:
+    def _as_items(self, steps: TensorDict, index: np.ndarray) -> TensorDict:
         return steps
 
     def _empty(self) -> None:
@@ -250,6 +259,11 @@ class TransitionStorage(WindowStorage):
 
     def write(self, data: TensorDictBase) -> Tensor:
         """A transition is linked to the one before it if it begins where that one went on to."""
+        if groups := groups_in(data):
+            raise SetupError(
+                "This buffer holds each agent's step as a row of its own. Give it "
+                f"voltrl.agent_steps(batch, group), where group is its own among {groups}."
+            )
         if data.ndim != 1:
             raise SetupError(
                 f"This buffer holds transitions, and was given steps of shape {tuple(data.shape)}. "
@@ -271,20 +285,28 @@ class TransitionStorage(WindowStorage):
         """Let no later row follow on from one that is stored now."""
         self._latest.clear()
 
-    def _as_items(self, steps: TensorDict) -> TensorDict:
-        return steps.exclude(MASK[0])[:, 0]
+    def _as_items(self, steps: TensorDict, index: np.ndarray) -> TensorDict:
+        """A stretch of linked items gets the number of its first row as its trajectory id."""
+        rows, oldest = self.rows_of(index), self.ring.oldest
+        # A row that terminates is its own successor.
+        starts = np.append(True, (self._next[rows[:-1]] != rows[1:]) | (rows[:-1] == rows[1:]))
+        ids = (oldest + (rows[starts] - oldest) % self.max_size)[starts.cumsum() - 1]
+        items = steps.exclude(MASK[0])[:, 0]
+        return items.set(TRAJECTORY_IDS, torch.from_numpy(ids).to(items["version"].device))
 
     def _register(self, rows: np.ndarray, steps: TensorDict) -> np.ndarray:
         ring, overwritten = self.ring, self.index_of(rows)
         self.last_written, self._next[rows], self._items[rows] = rows, rows, 0
         before = self._predecessors(steps["slot"].tolist(), ring.added - len(rows))
         linked = steps["follows"].numpy() & (before >= ring.oldest)
-        continued = before[linked] % ring.capacity
-        self._next[continued] = rows[linked]
-        completed = np.concatenate([continued, rows[terminates(steps).numpy()]])
+        before %= ring.capacity
+        self._next[before[linked]] = rows[linked]
+        # A row completes its predecessor, and itself if it terminates. Each slot's stay in order.
+        completes = np.array([linked, terminates(steps).numpy()])
+        completed = np.array([before, rows]).T[completes.T]
 
         # The new items take the indices of the overwritten ones, so that the indices have no gaps.
-        gaps = overwritten[overwritten >= 0]
+        gaps = np.sort(overwritten[overwritten >= 0])
         length = self._length - len(gaps) + len(completed)
         free = np.concatenate([gaps[gaps < length], np.arange(self._length, length)])
         if length < self._length:
@@ -344,6 +366,14 @@ class WindowBuffer(TensorDictReplayBuffer):
     @property
     def write_count(self) -> int:
         return self.storage.ring.added
+
+    def set_sampler(self, sampler: Sampler) -> Sampler:
+        if isinstance(sampler, SliceSampler):
+            raise SetupError(
+                "voltrl's own buffer cannot be sampled in slices. Give the DataModule a TorchRL "
+                "buffer with this sampler as replay_buffer=, or extend one with replay_buffer[:]."
+            )
+        return super().set_sampler(sampler)
 
     def draw(self) -> tuple[Tensor, Tensor]:
         """The indices of a batch of items, and their importance weights."""

@@ -8,6 +8,7 @@ from torch import Tensor
 from torchrl.data import HERReplayBuffer, PrioritizedSampler, ReplayBuffer, RoundRobinWriter
 from torchrl.data.replay_buffers import Sampler
 
+from voltrl.collectors.direct import TRAJECTORY_IDS
 from voltrl.settings import SetupError
 
 EXAMPLE = "such as TensorDictReplayBuffer(storage=LazyTensorStorage(100_000), batch_size=256)"
@@ -32,6 +33,13 @@ def writes(buffer: ReplayBuffer, items: Any) -> list[Any]:
     # Once it is full, TorchRL 0.15's HER buffer fails to sample after a write of several items.
     parts = [items[:-1], items[-1:]] if isinstance(buffer, HERReplayBuffer) else [items]
     return [piece for part in parts if len(part) for piece in part.split(buffer.storage.max_size)]
+
+
+def highest_trajectory_id(buffer: ReplayBuffer) -> int:
+    """The highest id among the stored steps, or -1 if they have none."""
+    rows = buffer.storage[:] if len(buffer.storage) else []
+    ids = (part.get(TRAJECTORY_IDS, None) for part in (rows if isinstance(rows, list) else [rows]))
+    return max((int(each.max()) for each in ids if each is not None), default=-1)
 
 
 def saved_items(buffer: ReplayBuffer) -> dict[str, Any]:

@@ -5,16 +5,18 @@ from typing import Any
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
-from torch.nn.functional import one_hot
+from torch.nn.functional import one_hot, pad
 from torchrl import data as torchrl
 from torchrl.envs.transforms import MultiStepTransform
 
+from voltrl.collectors.direct import TRAJECTORY_IDS
 from voltrl.collectors.trajectories import Trajectories, cat_rows, take_rows
 from voltrl.envs.env_spec import AgentGroup
 from voltrl.replay.buffer import ReplayBuffer, ReplaySample, SequenceSlicer
 from voltrl.replay.sequences import empty_sample, trimmed
 from voltrl.replay.torchrl_buffers import (
     EXAMPLE,
+    highest_trajectory_id,
     require_torchrl_buffer,
     restore_items,
     saved_items,
@@ -27,7 +29,7 @@ from voltrl.settings import ReplaySettings, SetupError, TransitionSettings
 from voltrl.utils.devices import CPU, move
 
 # A buffer that was filled beforehand may lack these entries of voltrl's transitions.
-_OPTIONAL = ("raw_action", "version", ("next", "done"), ("next", "truncated"))
+_OPTIONAL = ("raw_action", "version", TRAJECTORY_IDS, ("next", "done"), ("next", "truncated"))
 
 
 def require_usable(buffer: Any) -> None:
@@ -95,6 +97,10 @@ class UserTransitionBuffer(_UserBuffer, TransitionBuffer):
         """A transition that the user had stored. New ones get its keys, shapes and types."""
         self._unfinished: TensorDict | None = None
         """For hindsight: the transitions of the episodes under way, each with its `slot`."""
+        self._last_id = -1
+        """The highest trajectory id in the buffer."""
+        self._open_slot = -1
+        """The slot of the newest transition if its episode goes on, and otherwise -1."""
         self._has_begun = False
         self._adopt_layout()
 
@@ -102,15 +108,18 @@ class UserTransitionBuffer(_UserBuffer, TransitionBuffer):
         if not self._has_begun:
             # The buffer may have been filled or restored since it was given.
             self._adopt_layout()
+            self._last_id = highest_trajectory_id(self.replay_buffer)
+        if restarted.any():
+            self._open_slot = -1
         if not (valid := trajectories.steps["valid"]).any():
             return
         new = as_transitions(SequenceSlicer(1)(trajectories), self.format)
-        new = new if self._layout is None else self._in_layout(new, self._layout)
-        self._has_begun = True
+        slot, self._has_begun = valid.nonzero()[:, 0], True
         if self._needs_episodes:
-            new = self._whole_episodes(move(new, CPU), valid.nonzero()[:, 0], restarted)
+            new, slot = self._whole_episodes(move(new, CPU), slot, restarted)
         if len(new):
-            self._extend(new)
+            new[TRAJECTORY_IDS] = self._trajectory_ids(slot, new["next", "done"].flatten().cpu())
+            self._extend(new if self._layout is None else self._in_layout(new, self._layout))
 
     def sample(self, n_step: int) -> Transitions:
         """Draw one-step transitions, whatever `n_step` is."""
@@ -125,12 +134,13 @@ class UserTransitionBuffer(_UserBuffer, TransitionBuffer):
 
     def state_dict(self) -> dict[str, Any]:
         unfinished = {} if self._unfinished is None else self._unfinished.to_dict()
-        return super().state_dict() | {"unfinished": unfinished}
+        return super().state_dict() | {"unfinished": unfinished, "open_slot": self._open_slot}
 
     def load_state_dict(
         self, state: dict[str, Any], parts: dict[str, Part], share: slice | None = None
     ) -> None:
         restore_items(self.replay_buffer, state, share)
+        self._has_begun, self._open_slot = False, state["open_slot"] if share is None else -1
         if share is None and (unfinished := state["unfinished"]):
             self._unfinished = TensorDict(unfinished, unfinished["slot"].shape)
 
@@ -144,7 +154,7 @@ class UserTransitionBuffer(_UserBuffer, TransitionBuffer):
                 "in extend(rollout.reshape(-1))."
             )
         self._layout = None
-        if "raw_action" not in item.keys():  # noqa: SIM118
+        if "version" not in item.keys():  # noqa: SIM118
             self._layout = item.to_tensordict().filter_non_tensor_data()
             self.format.entries_at_root = self.format.has_entries_at_root(item)
             self.format.from_torchrl(self._layout.reshape(1, 1))
@@ -162,7 +172,16 @@ class UserTransitionBuffer(_UserBuffer, TransitionBuffer):
             found[key] = values.reshape(len(new), *like.shape).to(like.dtype)
         return TensorDict(found, len(new))
 
-    def _whole_episodes(self, new: TensorDict, slot: Tensor, restarted: Tensor) -> TensorDict:
+    def _trajectory_ids(self, slot: Tensor, done: Tensor) -> Tensor:
+        """A new id for each unbroken stretch of rows, so that no slice joins two of them."""
+        going_on = slot.where(~done, -1)
+        ids = self._last_id + (slot != pad(going_on, (1, -1), value=self._open_slot)).cumsum(0)
+        self._last_id, self._open_slot = int(ids[-1]), int(going_on[-1])
+        return ids
+
+    def _whole_episodes(
+        self, new: TensorDict, slot: Tensor, restarted: Tensor
+    ) -> tuple[TensorDict, Tensor]:
         """Hold transitions back until their episode ends, since hindsight reads it as one piece."""
         rows = TensorDict({"step": new, "slot": slot}, len(new))
         if (earlier := self._unfinished) is not None:
@@ -175,7 +194,7 @@ class UserTransitionBuffer(_UserBuffer, TransitionBuffer):
         last_end.scatter_reduce_(0, slot[ends], numbers[ends], "amax")
         finished = numbers <= last_end[slot]
         self._unfinished = rows[~finished]
-        return rows["step"][finished]
+        return rows["step"][finished], slot[finished]
 
 
 class UserSequenceBuffer(_UserBuffer, ReplayBuffer):

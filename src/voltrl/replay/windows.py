@@ -30,7 +30,8 @@ _SHOWN = (*OBSERVED, "action_mask", "episode_start")
 _RECORDED = ("agent", "version", "raw_action", "log_prob", "rnn_state")
 _TORCHRL_KEYS = ("action", "next", "reward", "done", "terminated", "truncated", "collector")
 _SAMPLER_KEYS = ("index", "priority_weight", "td_error")
-_RESERVED = {*_SHOWN, *_RECORDED, *_TORCHRL_KEYS, *_SAMPLER_KEYS} - {"observation"}
+RESERVED = {*_SHOWN, *_RECORDED, *_TORCHRL_KEYS, *_SAMPLER_KEYS} - {"observation"}
+"""The keys of a step. A Dict observation that has one of them stays under `observation`."""
 
 
 def terminates(steps: TensorDict) -> Tensor:
@@ -81,7 +82,7 @@ class TorchRLFormat:
         """The group's network, which turns raw actions into the environment's and back."""
         is_dict = isinstance(group.observation, Dict)
         self._entries = list(spaces.children(group.observation) or ()) if is_dict else []
-        self.entries_at_root = is_dict and _RESERVED.isdisjoint(self._entries)
+        self.entries_at_root = is_dict and RESERVED.isdisjoint(self._entries)
         """Whether a Dict observation's entries lie at the root of a step, as TorchRL puts them."""
 
     def to_torchrl(self, windows: Trajectories) -> TensorDict:

@@ -1,9 +1,11 @@
-"""Every place where voltrl changes a library's internals, because the library has no other way.
+"""Every place where voltrl relies on a library's internals, because the library has no other way.
 
 Each names the version that needs it. A library is imported only when its workaround is used.
 """
 
+import inspect
 import os
+import traceback
 from argparse import ArgumentParser
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -91,6 +93,64 @@ def vmas_random_stream(state: list[Any]) -> Iterator[None]:
     Environment.vmas_random_state[:] = state or Environment.vmas_random_state
     yield
     state[:] = Environment.vmas_random_state
+
+
+def swap_time_limit(wrapper: Any, limit: int) -> int:
+    """Give a `TimeLimit` wrapper this limit, and return its old one.
+
+    Gymnasium 1.4 takes the limit only when the wrapper is made.
+    """
+    before, wrapper._max_episode_steps = wrapper._max_episode_steps, limit
+    return before
+
+
+@contextmanager
+def recompile_limit(graphs: int) -> Iterator[None]:
+    """Let a compiled function that is called inside this have at least so many graphs.
+
+    In torch 2.11, the limit is a setting of the whole process.
+    """
+    from torch._dynamo import config
+
+    with config.patch(recompile_limit=max(config.recompile_limit, graphs)):
+        yield
+
+
+def reset_without_waiting(env: Any, step: Any) -> Any:
+    """Reset the flagged copies of a TorchRL environment. The caller must merge the result.
+
+    TorchRL 0.15's `reset` reads the flags six times, and each time the host waits for the device.
+    """
+    return env._reset(step)
+
+
+def calling_env() -> Any:
+    """The TorchRL environment whose rollout or collector is on the call stack, or None.
+
+    TorchRL 0.15 tells a policy nothing about its environment. Guessing is not safe, since a one-hot
+    environment silently takes any index for action 0.
+    """
+    from torchrl.collectors import BaseCollector
+    from torchrl.envs import EnvBase
+
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_globals.get("__name__", "").startswith("torchrl."):
+            caller = frame.f_locals.get("self")
+            caller = getattr(caller, "env", None) if isinstance(caller, BaseCollector) else caller
+            if isinstance(caller, EnvBase):
+                return caller
+    return None
+
+
+def raised_by_multi_collector(error: Exception) -> bool:
+    """Whether the error comes from making a TorchRL collector with workers.
+
+    In TorchRL 0.15 that may fail in many ways, and none of the errors names the workers.
+    """
+    from torchrl.collectors import MultiCollector
+
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(isinstance(frame.f_locals.get("self"), MultiCollector) for frame in frames)
 
 
 @contextmanager

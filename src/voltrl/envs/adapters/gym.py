@@ -653,7 +653,7 @@ def _mask_method(vector: Any) -> Callable[[Any], Any] | None:
 
     def call(_: Any) -> Any:
         rows = owner.call("action_masks") if of_copies else owner.action_masks()
-        # Elsewhere a tuple holds the masks of an action's parts.
+        # This tuple has a mask for each copy. It would be mistaken for one for each action part.
         return list(rows) if isinstance(rows, tuple) else rows
 
     owner: Any = next(filter(answers, layers(vector)), None)

@@ -32,7 +32,7 @@ class PongDuelEnv(BatchedEnv):
 
     @staticmethod
     def bytes_per_env(settings: PongDuelSettings) -> int:
-        # The emulator, its frames, and each player's view of them.
+        # The emulator takes 500 KB. The stack of frames is held once, and once for each player.
         return 500_000 + 3 * settings.frame_stack * settings.frame_size**2
 
     def __init__(self, settings: PongDuelSettings, seeds: Sequence[int]) -> None:

@@ -44,6 +44,7 @@ from voltrl.envs.spaces import Path, choice_counts, copy_tensors, tensor_keys
 from voltrl.settings import SetupError, TorchRLSettings
 from voltrl.utils.devices import device_of
 from voltrl.utils.imports import factories, import_object
+from voltrl.utils.workarounds import reset_without_waiting
 
 # The entries of an observation spec that the policy is not shown.
 _NOT_SEEN = ("action_mask", "info", "step_count", "is_init", "episode_reward")
@@ -169,8 +170,7 @@ class TorchRLEnv(BatchedEnv):
         if which.is_cpu:
             self._now = self._env.reset(self._now).exclude(*self._env.reset_keys)
             return
-        # The public `reset` reads the flags six times, and each time the host would wait.
-        fresh = self._env._reset(self._now.copy()).exclude(*self._env.reset_keys)
+        fresh = reset_without_waiting(self._env, self._now.copy()).exclude(*self._env.reset_keys)
         self._now = self._now.exclude(*self._env.reset_keys)
         for key in self._env.done_keys:
             fresh[key] = torch.zeros_like(self._now[key])

@@ -19,7 +19,7 @@ from torchrl.modules import EGreedyModule, GRUModule, ProbabilisticActor, QValue
 from torchrl.objectives import A2CLoss, ClipPPOLoss, DQNLoss, HardUpdate
 
 import voltrl
-from voltrl.settings import GymSettings, SetupError
+from voltrl.settings import GymSettings, RolloutSettings, SetupError
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
 QUIET |= {"enable_model_summary": False, "accelerator": "cpu", "max_epochs": -1}
@@ -218,6 +218,19 @@ def test_mixed_precision_does_not_move_ppos_ratio():
     assert ratios == pytest.approx([1], abs=1e-4)
 
 
+def test_voltrls_collector_feeds_one_of_torchrls_losses():
+    source = voltrl.RolloutDataModule("CartPole-v1", RolloutSettings(4), workers=0)
+    fit(voltrl.APPO(), source, 1)
+    (collector := source.collector).postproc = voltrl.agent_steps
+    model, data = dqn()
+    data = voltrl.CollectorDataModule(collector, data.replay_buffer, updates_per_step=0.25)
+    # Eight updates on the first 32 steps, and one before the Budget sees the next 32.
+    assert fit(model, data, 64).global_step == 9
+    collector.shutdown()
+    assert source.collector.next().shape == (8, 4)
+    source.close()
+
+
 def test_only_the_named_outputs_are_minimised():
     model = on_policy(loss_keys=["loss_critic"])
     before = deepcopy(model.loss_module.state_dict())
@@ -281,7 +294,7 @@ def test_a_policy_with_memory_acts_in_a_rollout_as_it_does_in_predict(one_hot, t
     for step in env.rollout(12, module, break_when_any_done=False):
         action, state = policy.predict(step["observation"].numpy(), state)
         assert action == (step["action"].long().argmax() if one_hot else step["action"])
-        torch.testing.assert_close(step["recurrent_state"], torch.tensor(state[0]))
+        torch.testing.assert_close(step["next", "recurrent_state"], torch.tensor(state[0]))
         state = None if step["next", "done"] else state
 
 

@@ -15,9 +15,10 @@ from torchrl.modules import (
     LSTMModule,
     OrnsteinUhlenbeckProcessModule,
 )
-from torchrl.objectives import A2CLoss, LossModule, PPOLoss, ReinforceLoss
+from torchrl.objectives import A2CLoss, CQLLoss, LossModule, PPOLoss, ReinforceLoss
 from torchrl.objectives.utils import TargetNetUpdater
 
+from voltrl.collectors.direct import PolicyCollector
 from voltrl.data.collector import CollectorDataModule, valid_rows
 from voltrl.learning.metrics import StepCountingModule
 from voltrl.learning.preflight import compute_dtype
@@ -26,8 +27,6 @@ from voltrl.settings import Range, SetupError
 
 _ON_POLICY = (A2CLoss, PPOLoss, ReinforceLoss)
 _RECURRENT = (GRUModule, LSTMModule)
-# CQL offers this cloning loss as a warm-up in place of `loss_actor`, and not beside it.
-_ALTERNATIVES = ("loss_actor_bc",)
 _ANNEALED = (AdditiveGaussianModule, EGreedyModule, OrnsteinUhlenbeckProcessModule)
 
 
@@ -84,6 +83,8 @@ class LossAlgorithm(StepCountingModule):
         acting = getattr(collector, "policy", None)
         # A collector with workers or another device acts with copies, which it keeps up to date.
         is_local = hasattr(collector, "env") and getattr(collector, "policy_device", None) is None
+        # voltrl's own collector acts with a policy that was trained before, and stays as it is.
+        is_local &= not isinstance(collector, PolicyCollector)
         if is_local and isinstance(acting, nn.Module) and _is_apart(acting, self.loss_module):
             raise SetupError(
                 "The collector's policy has none of the loss's weights, so it would never improve. "
@@ -162,7 +163,7 @@ class LossAlgorithm(StepCountingModule):
 
     @torch.no_grad()
     def _match_precision(self, batch: TensorDictBase) -> None:
-        """Add autocast's rounding to PPO's stored log-probabilities, so that ratios start at 1."""
+        """Add autocast's rounding to the stored log-probabilities, so that ratios start at 1."""
         loss = self.loss_module
         if self.trainer.precision == "32-true" or not isinstance(loss, PPOLoss):
             return
@@ -208,7 +209,10 @@ class LossAlgorithm(StepCountingModule):
 
     def _descend(self, outputs: TensorDictBase) -> None:
         offered = sorted(outputs.keys())
-        usual = [name for name in offered if name.startswith("loss") and name not in _ALTERNATIVES]
+        usual = [name for name in offered if name.startswith("loss")]
+        if isinstance(self.loss_module, CQLLoss):
+            # CQL's second actor loss is a warm-up in place of `loss_actor`, and not beside it.
+            usual = [name for name in usual if not name.startswith("loss_actor_")]
         names = usual if self.loss_keys is None else self.loss_keys
         if not names or not set(names) <= set(offered):
             raise SetupError(

@@ -108,7 +108,7 @@ def swap_time_limit(wrapper: Any, limit: int) -> int:
 def recompile_limit(graphs: int) -> Iterator[None]:
     """Let a compiled function that is called inside this have at least so many graphs.
 
-    In torch 2.11, the limit is a setting of the whole process.
+    In torch 2.14, the limit is a setting of the whole process.
     """
     from torch._dynamo import config
 

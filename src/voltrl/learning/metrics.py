@@ -31,7 +31,7 @@ class StepCountingModule(LightningModule):
         if isinstance(trainer.datamodule, DataModule):
             count_steps_in_the_bar(trainer)
         others = [each for each in trainer.callbacks if not isinstance(each, _LoggedValues)]
-        trainer.callbacks = [self._writer, *others]
+        trainer.callbacks = [*others, self._writer]
         if trainer.log_every_n_steps == _LIGHTNINGS_INTERVAL:
             # Lightning's default suits minibatches, and a step here is a whole rollout.
             trainer.log_every_n_steps = 1

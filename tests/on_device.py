@@ -15,9 +15,11 @@ from pathlib import Path
 import pytest
 import second_device
 import torch
+from lightning.pytorch import LightningModule
 
 from voltrl.cli import main
-from voltrl.policies import actor
+from voltrl.learning import fusing, kernels
+from voltrl.policies import numpy_acting
 from voltrl.policies.stored import read_checkpoint
 
 STEPS, ENVS = 8, 8
@@ -149,7 +151,7 @@ def simulators_of_several_agents():
 def same_weights(*cases):
     second_device.draw_as_the_cpu_does()
     # The NumPy policy draws a whole rollout's noise at once, which gives other numbers.
-    actor._MOST_WORK = 0
+    numpy_acting._MOST_WORK = 0
     for number, case in enumerate(cases):
         settings = case if "env=rice" in case else f"{POINTING} {ALGOS.get(case, case)}"
         # Priorities are renewed later on a device, which matters only with several updates a time.
@@ -186,7 +188,8 @@ def skipped_steps():
         )
         _require_few_reads()
         skipped = logged(optimizer, "learn/skipped_steps")
-        assert skipped[0] > 0 == skipped[-1]
+        # The scale settles just below overflow, so a later step may still be skipped.
+        assert skipped[0] > 1 >= max(skipped[1:]) and 0 in skipped
         assert all(0 < norm < math.inf for norm in logged(optimizer, "learn/grad_norm"))
 
 
@@ -217,6 +220,35 @@ def one_copy_each_way():
         uploaded = collect.counts["h2d_bytes"] + learn.counts["h2d_bytes"]
         assert (STEPS + 1) * frames < uploaded < (STEPS + 1.2) * frames, uploaded / frames
         assert learn.reads <= 5
+
+
+def no_index_is_uploaded():
+    uploaded = []
+    for epochs in (1, 8):
+        train(f"epochs{epochs}", f"{POINTING} algo=ppo algo.minibatch_size=16 algo.epochs={epochs}")
+        uploaded.append(phases_of("learn")[-1].counts["h2d_bytes"])
+    assert uploaded[0] == uploaded[1]
+
+
+def fused(accelerator, more):
+    """The traced graph runs as it is, in place of machine code or a CUDA graph."""
+    calls = []
+
+    def interpreted(graph, *_):
+        return torch.no_grad()(lambda inputs: calls.append(1) or graph(*inputs))
+
+    kernels.compiled, fusing.has_compiler = interpreted, lambda: True
+    # The simulation moves a weight by swapping it, which Dynamo's weak references to it forbid.
+    LightningModule.cpu = lambda self: self
+    settings = f"{POINTING} {ALGOS['sac']} algo.optimizer=adam {more}"
+    for name in ("eager", "fused"):
+        train(name, f"{settings} compile={name == 'fused'}", 4, accelerator)
+        if torch.distributed.is_initialized():
+            torch.distributed.barrier()
+    assert len(calls) == read_checkpoint("fused")["global_step"] > 1
+    torch.testing.assert_close(weights("fused"), weights("eager"), rtol=1e-3, atol=1e-4)
+    if accelerator == "sim":
+        _require_few_reads()
 
 
 def refusals():

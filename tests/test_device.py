@@ -50,6 +50,18 @@ def test_the_weights_are_a_cpu_runs_if_the_random_streams_are():
     passes("same_weights", *ALGOS, LAB, TORCHRL, cartpole, rice)
 
 
+def test_minibatches_are_drawn_on_the_device():
+    passes("no_index_is_uploaded")
+
+
+@pytest.mark.parametrize(
+    ("accelerator", "more"),
+    [("sim", "precision=32-true"), ("sim", "precision=16-mixed"), ("cpu", "devices=2")],
+)
+def test_fused_steps_give_the_eager_weights(accelerator, more):
+    passes("fused", accelerator, more)
+
+
 def test_a_continued_run_ends_on_the_same_weights():
     passes("exact_resume")
 

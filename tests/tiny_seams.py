@@ -69,6 +69,24 @@ class ScaledPPO(voltrl.APPO):
         return {"factor": 2.0}
 
 
+class Annealed(voltrl.APPO):
+    """Its loss reads a number that changes with every rollout."""
+
+    def __init__(self, algo: APPOSettings, policy: PolicySettings):
+        super().__init__(algo, policy)
+
+    def compute_loss(self, log_ratio, advantage, value_loss, entropy):
+        loss = super().compute_loss(log_ratio, advantage, value_loss, entropy)
+        return loss - entropy * 100 / (100 + self.progress.env_steps)
+
+
+class Reading(Annealed):
+    """Its loss branches on a tensor's value."""
+
+    def compute_loss(self, log_ratio, advantage, value_loss, entropy):
+        return -log_ratio * advantage * (2 if advantage.mean() > 0 else 1) + value_loss
+
+
 class Latest(voltrl.ReplayBuffer):
     """Keeps the latest sequences in a list, and draws them uniformly."""
 

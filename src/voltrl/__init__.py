@@ -22,7 +22,11 @@ if TYPE_CHECKING:
     from voltrl.extensions.rnd import RND as RND
     from voltrl.learning.actor_critic import ActorCriticAlgorithm as ActorCriticAlgorithm
     from voltrl.learning.algorithm import Algorithm as Algorithm
-    from voltrl.learning.batch import PolicyOutput as PolicyOutput, TrainBatch as TrainBatch
+    from voltrl.learning.batch import (
+        Minibatch as Minibatch,
+        PolicyOutput as PolicyOutput,
+        TrainBatch as TrainBatch,
+    )
     from voltrl.learning.extension import Extension as Extension
     from voltrl.learning.gradient import GradientAlgorithm as GradientAlgorithm
     from voltrl.learning.loss_algorithm import LossAlgorithm as LossAlgorithm
@@ -62,7 +66,7 @@ _EXPORTS = {
     "extensions.rnd": ["RND"],
     "learning.actor_critic": ["ActorCriticAlgorithm"],
     "learning.algorithm": ["Algorithm"],
-    "learning.batch": ["PolicyOutput", "TrainBatch"],
+    "learning.batch": ["Minibatch", "PolicyOutput", "TrainBatch"],
     "learning.extension": ["Extension"],
     "learning.gradient": ["GradientAlgorithm"],
     "learning.loss_algorithm": ["LossAlgorithm"],

@@ -62,7 +62,7 @@ def source_of(place, policy, seeds=SEEDS, **options):
     shared += (WorkerSettings(), Event())
     if place == "workers":
         return WorkerPool(*shared)
-    acting = {"has_opponents": False, "noise_correlation": NoiseCorrelation(), "compile": False}
+    acting = {"has_opponents": False, "noise_correlation": NoiseCorrelation()}
     return InferencePool(*shared, seeds=seeds, steps=5, **acting)
 
 

@@ -5,12 +5,15 @@ from harness import fresh_policy, tiny
 from tiny_games import ChaosSettings, RelaySettings
 from torchrl.collectors import Collector
 
+from voltrl import Policy
+from voltrl.algorithms.dqn.network import QNetwork
+from voltrl.algorithms.sac.network import SoftActorCritic
 from voltrl.collectors.direct import DirectCollector
 from voltrl.collectors.rollouts import RolloutCollector
 from voltrl.collectors.supplied import LoggedActor
 from voltrl.envs.making import make_env
 from voltrl.policies.actor import Actor, NoiseCorrelation, restore_generator
-from voltrl.settings import GymSettings
+from voltrl.settings import GymSettings, PolicySettings
 
 SMALL = [
     (GymSettings("CartPole-v1", max_episode_steps=7), {}),
@@ -19,9 +22,9 @@ SMALL = [
     (GymSettings("Taxi-v4"), {}),
     (tiny("Aim", space="box"), {}),
     (tiny("Aim", space="discrete"), {"critic": "shared"}),
+    (GymSettings("CartPole-v1"), {"layer_norm": True, "activation": "gelu"}),
 ]
 OTHERS = [
-    (GymSettings("CartPole-v1"), {"layer_norm": True}),
     (GymSettings("CartPole-v1"), {"hidden": [512, 512]}),
     (tiny("Mixed"), {"recurrent": "gru", "conv": [[8, 4, 2]]}),
     (ChaosSettings(), {}),
@@ -59,7 +62,28 @@ def test_a_rollout_is_what_torchrls_collector_gives(settings, options):
     theirs, _ = rollout(settings, policy, 12, True, by_torchrl=True)
     torch.testing.assert_close(ours.to_dict(), theirs.to_dict(), atol=2e-4, rtol=1e-4)
     assert ours.names == theirs.names
-    assert actor.can_use_numpy == ((settings, options) in SMALL)
+    assert bool(actor.numpy_forms()) == ((settings, options) in SMALL)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize(
+    ("env_id", "network"),
+    [("Pendulum-v1", SoftActorCritic), ("Acrobot-v1", QNetwork), ("Taxi-v4", QNetwork)],
+)
+def test_numpy_acts_as_an_off_policy_network_does(env_id, network, deterministic, monkeypatch):
+    settings = GymSettings(env_id, max_episode_steps=5)
+    options = PolicySettings(hidden=[8, 8], layer_norm=True, activation="gelu")
+    policy = Policy(make_env(settings, [0]).env_spec, options, network=network)
+    for name, tensor in policy.state_dict().items():
+        if name.endswith(("weight", "bias")):
+            tensor.add_(torch.randn_like(tensor) / 4)
+        elif name.endswith("epsilon"):
+            tensor.fill_(0.5)
+    ours, actor = rollout(settings, policy, 12, deterministic)
+    assert actor.numpy_forms()
+    monkeypatch.setattr("voltrl.policies.numpy_acting._MOST_WORK", 0)
+    theirs, _ = rollout(settings, policy, 12, deterministic)
+    torch.testing.assert_close(ours.to_dict(), theirs.to_dict(), atol=2e-4, rtol=1e-3)
 
 
 def test_actions_are_drawn_as_often_as_the_policy_says():

@@ -1,5 +1,4 @@
 from copy import deepcopy
-from functools import partial
 
 import numpy as np
 import pytest
@@ -9,7 +8,6 @@ from hypothesis import given, strategies as st
 from torch.distributions import Categorical, Normal
 
 from voltrl.objectives.moments import moments_of
-from voltrl.policies.compiling import compiled
 from voltrl.policies.encoders import MLP, Repeated
 from voltrl.policies.heads import DiscreteHead, Gaussians, make_head
 from voltrl.policies.inputs import make_input
@@ -136,12 +134,3 @@ def test_each_dimension_of_an_action_can_start_with_logits_of_its_own():
         PolicySettings(initial_logits=[[0, 1], [0, 1, 1]])
     with pytest.raises(SetupError, match="finite"):
         PolicySettings(initial_logits=[[0, -np.inf], [1, 0]])
-
-
-@pytest.mark.slow
-def test_a_function_is_compiled_for_many_shapes_and_torchs_own_limit_is_kept(monkeypatch):
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
-    limit = torch._dynamo.config.recompile_limit
-    function = compiled(lambda x: x + torch.compiler.is_compiling(), torch.device("cpu"))
-    assert all(function(torch.zeros(size)).all() for size in range(2, 14))
-    assert torch._dynamo.config.recompile_limit == limit

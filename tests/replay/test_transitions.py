@@ -248,3 +248,14 @@ def test_shares_for_more_ranks_hold_every_transition_once():
     shares = [drawn(restored(buffer, slice(rank, None, 2)), 3) for rank in range(2)]
     assert shares[0] | shares[1] == drawn(buffer, 3)
     assert sum(map(len, shares)) == len(buffer)
+
+
+def test_batches_drawn_together_are_those_drawn_one_by_one():
+    one, other = (buffer_for(batch_size=5, recency=1.0) for _ in range(2))
+    for buffer in (one, other):
+        buffer.add(line(0, 7, "terminated"), NEW)
+        buffer.add(line(10, 9, "truncated"), NEW)
+    apart, together = [one.sample(3) for _ in range(4)], other.sample_batches(3, 4)
+    for name in ("steps", "reward", "valid", "terminated", "indices", "weights"):
+        assert (torch.cat([getattr(x, name) for x in apart]) == getattr(together, name)).all()
+    assert other.batches_at_once(3) > 1 == buffer_for(alpha=0.5).batches_at_once(3)

@@ -7,6 +7,7 @@ from contextlib import nullcontext, suppress
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
@@ -187,7 +188,9 @@ class DirectCollector(PolicyCollector):
         env, actor, steps, inputs = self.env, self._actor, [], []
         on_device = env.tensor_device != CPU or (actor is not None and actor.device != CPU)
         act = self._player if getattr(self._player, "takes_dicts", False) else self._act_on_dicts
-        numpy: Any = actor.using_numpy(self.steps) if actor and not on_device else nullcontext({})
+        numpy: Any = nullcontext({})
+        if actor and not on_device:
+            numpy = actor.using_numpy(self.steps, env.takes_arrays)
         with numpy as records:
             for _ in range(self.steps):
                 if on_device:
@@ -282,5 +285,7 @@ def stacked(steps: Sequence[Any]) -> Any:
     first = steps[0]
     if isinstance(first, dict):
         return {key: stacked([step[key] for step in steps]) for key in first}
-    tensors = isinstance(first, Tensor | TensorDict)
-    return torch.stack(list(steps if tensors else map(torch.as_tensor, steps)), 1)
+    if np.ndarray not in map(type, steps):
+        return torch.stack(list(steps), 1)
+    arrays = np.array([x if type(x) is np.ndarray else x.numpy() for x in steps])
+    return torch.from_numpy(arrays.swapaxes(0, 1).copy())

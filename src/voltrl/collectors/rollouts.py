@@ -198,13 +198,12 @@ class RolloutCollector(Collector):
         self,
         teacher: str | None = None,
         noise_correlation: NoiseCorrelation | None = None,
-        compile: bool = False,
         collector: CollectorMaker | None = None,
     ) -> tuple[Player, dict[str, Any]]:
         """A `teacher` decides in the policy's place. A `collector` replaces voltrl's own loop."""
         spec, seed = self.env.env_spec, self.seeds[0]
         teaching = make_teacher(teacher, self.env, seed)
-        self._actor = Actor(self.policy, self.env, seed, False, teaching, compile)
+        self._actor = Actor(self.policy, self.env, seed, False, teaching)
         self._correlation, self._supplied = noise_correlation or NoiseCorrelation(), collector
         self._builders = {name: trajectories.TrajectoryBuilder(spec, name) for name in spec.groups}
         stateful: dict[str, Any] = {f"trajectories/{k}": x for k, x in self._builders.items()}

@@ -49,6 +49,14 @@ class Trajectories:
         rows = self.steps.select(*keys, strict=False).reshape(-1)
         return {**rows, **({} if self.global_obs is None else self.global_obs)}
 
+    def padded(self, length: int) -> "Trajectories":
+        """The trajectories with padding up to that many steps."""
+        rows = self.steps.copy()
+        if (own := rows.shape[1]) < length:
+            rows = rows[:, torch.arange(length).clamp(max=own - 1)]
+            rows["valid"][:, own:] = rows["filled"][:, own:] = False
+        return Trajectories(rows, self.global_obs, self.terminal_obs)
+
     def to(self, device: torch.device) -> "Trajectories":
         whole = (self.steps, self.global_obs, self.terminal_obs)
         if device == CPU == device_of(whole):
@@ -61,13 +69,10 @@ def join(parts: list[Trajectories]) -> Trajectories:
     length = max(part.steps.shape[1] for part in parts)
     padded, states = [], 0
     for part in parts:
-        rows = part.steps.copy()
+        rows = part.padded(length).steps
         if part.global_obs is not None:
             rows["state_index"] = rows["state_index"] + states
             states += len(part.global_obs)
-        if (own := rows.shape[1]) < length:
-            rows = rows[:, torch.arange(length).clamp(max=own - 1)]
-            rows["valid"][:, own:] = rows["filled"][:, own:] = False
         padded.append(rows)
     tables = [part.global_obs for part in parts if part.global_obs is not None]
     terminal = [part.terminal_obs for part in parts if part.terminal_obs is not None]

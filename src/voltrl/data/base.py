@@ -29,7 +29,6 @@ class Acting:
     progress: Progress
     total_steps: int | None
     noise_correlation: NoiseCorrelation
-    compile: bool
     policy: Policy = field(init=False)
     """The policy that is trained. It is made only after the check that it fits in memory."""
 

@@ -34,8 +34,6 @@ class RolloutDataModule(EnvDataModule[Rollout]):
             RolloutCollector,
             teacher=self.teacher and self._pinned(self.teacher),
             noise_correlation=self.acting.noise_correlation,
-            # A worker's process would spend longer on compiling than it would save.
-            compile=self.acting.compile and not self.workers,
             collector=self.make_collector,
         )
 
@@ -51,5 +49,4 @@ class RolloutDataModule(EnvDataModule[Rollout]):
             steps=self.rollout.steps,
             has_opponents=getattr(self.env, "opponents", ["self"]) != ["self"],
             noise_correlation=self.acting.noise_correlation,
-            compile=self.acting.compile,
         )

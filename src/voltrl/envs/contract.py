@@ -55,6 +55,8 @@ class BatchedEnv(EnvBase):
     """The settings that a memory error suggests lowering, since one environment grows with them."""
     may_be_blind = False
     """Whether `step_envs` gives `blind`, which TorchRL's specs must then list."""
+    takes_arrays = False
+    """Whether `step_and_restart` also takes NumPy actions, and may then give NumPy arrays."""
     reserved_per_env = 0
     """Bytes of address space that each environment reserves without writing to it."""
 
@@ -265,7 +267,9 @@ class BatchedEnv(EnvBase):
         It is `step_and_maybe_reset` on plain dicts, since TensorDicts cost more than a step of a
         fast simulator. It returns the step's `next` entry, and the view from which to act next.
         """
-        view, outcome = self._take_step(step)
+        return self._restart_after(*self._take_step(step))
+
+    def _restart_after(self, view: Tree, outcome: Tree) -> tuple[Tree, Tree]:
         after = self._merged(view, outcome)
         if _any(done := self.on_host(outcome["done"])):
             view = self._start_episodes(done)
@@ -395,9 +399,13 @@ class BatchedEnv(EnvBase):
         return state
 
     def _take_step(self, step: Any) -> tuple[Tree, Tree]:
-        """Step, and apply the defaults and the time limit. Returns the view and the outcome."""
+        """Step, and return the view and the outcome."""
+        actions = {name: step[name]["action"] for name in self.env_spec.groups}
+        return self._completed(step, self.step_envs(actions))
+
+    def _completed(self, step: Any, outcome: Tree) -> tuple[Tree, Tree]:
+        """The view after a step, and its outcome with the defaults and the time limit applied."""
         groups = self.env_spec.groups
-        outcome = self.step_envs({name: step[name]["action"] for name in groups})
         done = outcome["done"] if self._nowhere.is_cpu else self._read_done(outcome)
         for own in (outcome[name] for name in groups):
             if "truncated" not in own:

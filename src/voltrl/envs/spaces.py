@@ -216,16 +216,21 @@ def copy_tensors(space: Space, batch: Any, shape: tuple[int, ...], device: torch
     return mapped(space, copy, batch)
 
 
-def stack(space: Space, observations: Sequence[Any], batch_shape: tuple[int, ...]) -> Any:
-    """A flat list of single observations as a tensor, or as nested dicts of tensors."""
-
-    first = observations[0]
-    if type(space) is Box and type(first) is np.ndarray and first.shape == space.shape:
-        # The usual case, in which none of the checks below can fail.
+def stack_arrays(space: Space, observations: Sequence[Any]) -> np.ndarray | None:
+    """The observations as one array, if they are floats that need no check or conversion."""
+    if type(space) is Box and type(observations[0]) is np.ndarray:
         with suppress(ValueError):
             batch = np.array(observations)
-            if batch.dtype == space.dtype == np.float32:
-                return torch.from_numpy(batch.reshape(*batch_shape, *space.shape))
+            is_stored = batch.dtype == np.float32 or (batch.dtype == np.float64 and batch.ndim < 4)
+            if is_stored and batch.dtype == space.dtype and batch.shape[1:] == space.shape:
+                return batch
+    return None
+
+
+def stack(space: Space, observations: Sequence[Any], batch_shape: tuple[int, ...]) -> Any:
+    """A flat list of single observations as a tensor, or as nested dicts of tensors."""
+    if (batch := stack_arrays(space, observations)) is not None:
+        return torch.from_numpy(batch.reshape(*batch_shape, *batch.shape[1:]))
 
     def stacked(array: Space, *each: Any) -> torch.Tensor:
         try:
@@ -292,7 +297,9 @@ def one_by_one(space: Space, batch: Any) -> Any:
     """A batch of actions as a sequence of single ones, each as an environment takes it."""
     entries = children(space)
     if entries is None:
-        return batch.tolist() if isinstance(space, Discrete) else batch.numpy().astype(space.dtype)
+        if isinstance(space, Discrete):
+            return batch.tolist()
+        return (batch if isinstance(batch, np.ndarray) else batch.numpy()).astype(space.dtype)
     columns = [one_by_one(entry, batch[key]) for key, entry in entries.items()]
     return [_joined(space, parts) for parts in zip(*columns, strict=True)]
 

@@ -22,7 +22,7 @@ class ActorCriticAlgorithm(GradientAlgorithm):
 
     algo: ActorCriticSettings
     _scheduled: Sequence[Tensor] = ()
-    """The scheduled clip and entropy weight as tensors, for compiled functions."""
+    """The scheduled clip and entropy weight as tensors, for a fused step."""
 
     def on_train_start(self) -> None:
         if self.algo.center_across_envs and self.env_data.env.num_envs < 2:
@@ -126,13 +126,10 @@ class ActorCriticAlgorithm(GradientAlgorithm):
     def make_batches(
         self, groups: dict[str, Trajectories], chunk_length: int = 1
     ) -> list[TrainBatch]:
-        if self.compiles:
-            # A compiled function would keep the first value of a plain number.
-            if not self._scheduled or self._scheduled[0].device != self.device:
-                self._scheduled = [torch.zeros((), device=self.device) for _ in range(2)]
-            # The tensors are filled in place, since a CUDA graph keeps their addresses.
-            self._scheduled[0].fill_(self.scheduled_clip())
-            self._scheduled[1].fill_(self._entropy_weight)
+        if self.is_fused:
+            # A fused step would keep the first value of a plain number.
+            numbers = (self.scheduled_clip(), self._entropy_weight)
+            self._scheduled = [torch.full((), float(x), device=self.device) for x in numbers]
         batches = super().make_batches(groups, chunk_length)
         for batch in batches:
             if batch.group in self.unmatched_rewards:
@@ -140,7 +137,7 @@ class ActorCriticAlgorithm(GradientAlgorithm):
         return batches
 
     def scheduled_clip(self) -> Any:
-        """The present clip: a number, or a tensor inside a compiled function."""
+        """The present clip: a number, or a tensor inside a fused step."""
         if torch.compiler.is_compiling():
             return self._scheduled[0]
         return self.scheduled(self.algo.clip, self.algo.clip_schedule)

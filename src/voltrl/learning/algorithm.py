@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any, Self, cast
+from typing import Any, Literal, Self, cast
 
 import torch
 from tensordict import TensorDict
@@ -70,8 +70,8 @@ class Algorithm(StepCountingModule):
     """The network that acts for each group of agents. Checkpoints name the class."""
     mixes_precision = True
     can_compile = False
-    compiles = False
-    """Whether acting and the update go through `torch.compile`. The setting `compile` sets it."""
+    compiles: bool | Literal["auto"] = "auto"
+    """Whether gradient steps are fused. The setting `compile` sets it."""
 
     def __init__(self, algo: AlgoSettings, policy: PolicySettings | None = None) -> None:
         super().__init__()
@@ -81,6 +81,8 @@ class Algorithm(StepCountingModule):
         self.policy_settings = policy if policy and own else algo.policy_settings(**given)
         self.stop_at_score: float | None = None
         """The score that stops the run, or None. The `Budget` callback sets it."""
+        self.may_stop_early = False
+        """Whether a limit besides `total_steps` may end the run. The `Budget` callback sets it."""
         self.schedules = algo.schedules()
         self._algo_settings = algo
         self._inherited: dict[str, Any] = {}
@@ -174,7 +176,7 @@ class Algorithm(StepCountingModule):
 
     def setup(self, stage: str) -> None:
         preflight.check_trainer(self.trainer, type(self).__name__, self.mixes_precision)
-        if self.compiles and not self.can_compile:
+        if self.compiles is True and not self.can_compile:
             raise SetupError(f"{type(self).__name__} has nothing to compile. Set compile=false.")
         if stage == "fit":
             preflight.check_pairing(type(self), self.data, self._algo_settings.data)
@@ -374,9 +376,13 @@ class Algorithm(StepCountingModule):
         """The optimiser, with its initial learning rates scaled by the schedule and the factor."""
         optimizer = self.optimizers()
         assert isinstance(optimizer, Optimizer)
-        for part, rate in zip(optimizer.param_groups, self._rates, strict=True):
-            part["lr"] = factor * self.scheduled(rate, schedule)
+        self.schedule_rates(optimizer, schedule, factor)
         return optimizer
+
+    def schedule_rates(self, optimizer: Optimizer, schedule: Schedule, factor: float = 1) -> None:
+        share = self.scheduled(1, schedule)
+        for part, rate in zip(optimizer.param_groups, self._rates, strict=True):
+            part["lr"] = factor * (rate * share)
 
     def _inheriting(self, settings: PolicySettings) -> PolicySettings:
         settings = replace(settings, **self._inherited)
@@ -389,7 +395,6 @@ class Algorithm(StepCountingModule):
             self.progress,
             self.total_steps,
             self.noise_correlation,
-            self.compiles,
         )
         if hasattr(self, "policy"):
             acting.policy = self.policy

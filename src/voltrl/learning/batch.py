@@ -1,6 +1,7 @@
 """A group's trajectories, made ready for a network to go over many times."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,10 +12,12 @@ from voltrl.collectors.trajectories import Trajectories
 from voltrl.objectives.advantages import successor
 from voltrl.objectives.moments import Moments
 from voltrl.objectives.ranks import count_over_ranks
-from voltrl.policies.compiling import pad_rows
 from voltrl.policies.encoders import Repeated
 from voltrl.policies.network import Network
-from voltrl.utils.devices import device_of, to_device
+from voltrl.utils.devices import device_of, map_tensors, to_device
+
+_FEWEST_ROWS = 8
+Groups = list[tuple["TrainBatch", Tensor, "PolicyOutput"]]
 
 
 class PolicyOutput(NamedTuple):
@@ -35,22 +38,59 @@ class PolicyOutput(NamedTuple):
         return PolicyOutput(*(part[mask] for part in self))
 
 
-def run_network(
-    network: Network,
-    inputs: list[Any],
-    raw: Tensor,
-    mask: Tensor | None,
-    bounds: bool,
-    *memory: Any,
-) -> tuple[PolicyOutput, Tensor | None]:
-    """The network's output for these decisions, and the `rnn_state` after them."""
-    distribution, rnn_state, value, features = network(inputs, mask, *memory)
-    log_prob = distribution.log_prob(raw)
-    value = torch.zeros_like(log_prob) if value is None else value
-    features = log_prob.new_zeros(len(raw), 0) if features is None else features
-    bounded = bounds and hasattr(distribution, "out_of_bounds")
-    beyond = distribution.out_of_bounds() if bounded else torch.zeros_like(log_prob)
-    return PolicyOutput(log_prob, distribution.entropy(), value, features, beyond), rnn_state
+class Rows(NamedTuple):
+    """Some steps of a batch, as a network takes them."""
+
+    inputs: list[Any]
+    raw_action: Tensor
+    mask: Tensor | None
+    memory: list[Any]
+
+    def through(self, network: Network, bounds: bool) -> tuple[PolicyOutput, Tensor | None]:
+        """The network's output for these steps, and the `rnn_state` after them."""
+        distribution, rnn_state, value, features = network(self.inputs, self.mask, *self.memory)
+        log_prob = distribution.log_prob(self.raw_action)
+        value = torch.zeros_like(log_prob) if value is None else value
+        features = log_prob.new_zeros(len(log_prob), 0) if features is None else features
+        bounded = bounds and hasattr(distribution, "out_of_bounds")
+        beyond = distribution.out_of_bounds() if bounded else torch.zeros_like(log_prob)
+        return PolicyOutput(log_prob, distribution.entropy(), value, features, beyond), rnn_state
+
+
+class Share(NamedTuple):
+    """One group's part of a minibatch, before its network has run."""
+
+    batch: "TrainBatch"
+    indices: Tensor
+    """The decisions that it trains on."""
+    rows: Rows
+    keep: Tensor | None = None
+    """With memory, the rows that are those decisions."""
+    real: Tensor | None = None
+    """In a fused step, false for each index that only repeats another to fill a fixed shape."""
+
+    targets: Any = None
+    """Those decisions' entries of the tensors that `minibatches` was given."""
+
+    def evaluate(self) -> tuple["TrainBatch", Tensor, PolicyOutput]:
+        output, _ = self.rows.through(self.batch.network, self.batch.measures_bounds)
+        return self.batch, self.indices, output if self.keep is None else output.select(self.keep)
+
+
+class Pick(NamedTuple):
+    """One group's part of a minibatch, before its rows are gathered."""
+
+    batch: "TrainBatch"
+    picked: Tensor
+    """Its decisions; or with memory, the numbers of its chunks."""
+    fixed_size: int
+    """The decisions to which a fused step pads it."""
+    targets: Any
+    """Tensors [agents, steps], alone or in a list, a tuple or a dict."""
+
+    def gather(self, fixed: bool) -> Share:
+        share = self.batch.share(self.picked, self.fixed_size if fixed else None)
+        return Share(*share[:-1], map_tensors(lambda x: x.take(share.indices), self.targets))
 
 
 class TrainBatch:
@@ -61,7 +101,6 @@ class TrainBatch:
         trajectories, network: the group's experience and its network.
         chunk_length: with memory, how many steps in a row a minibatch trains on together.
         device: the network's device. By default, where the observations are.
-        compiled: `run_network`, compiled. It is given batches of only a few shapes.
     """
 
     def __init__(
@@ -71,9 +110,8 @@ class TrainBatch:
         network: Network,
         chunk_length: int = 1,
         device: torch.device | None = None,
-        compiled: Callable[..., Any] | None = None,
     ) -> None:
-        self.group, self.network, self._compiled = group, network, compiled
+        self.group, self.network = group, network
         self._device = device or device_of(trajectories.steps)
         # Indices come from these host copies, so that the host never waits for a GPU's shapes.
         self._host = {
@@ -86,7 +124,7 @@ class TrainBatch:
         self.valid: Tensor = self.steps["valid"]
         """Which steps are decisions. The others are padding, or a last observation."""
         self._decisions = self._host["valid"].flatten().nonzero()[:, 0]
-        self.decisions = to_device(self._decisions, self._device)
+        self.decisions = self._indices_of("valid", len(self._decisions))
         """The flat indices of the valid steps."""
         self.measures_bounds = False
         """Whether outputs have `out_of_bounds`, which takes time."""
@@ -111,10 +149,10 @@ class TrainBatch:
 
     def observation_moments(self) -> dict[int, Moments]:
         """The moments of all ranks' observations, as `Network.add_moments` takes them."""
-        given = dict(self.observations)
+        given, rows = dict(self.observations), self.decisions
         if "state_index" in given:
-            given["state_index"] = self._host["state_index"].flatten()
-        return self.network.observation_moments(given, self._decisions, pooled=True)
+            given["state_index"], rows = self._host["state_index"].flatten(), self._decisions
+        return self.network.observation_moments(given, rows, pooled=True)
 
     def inputs(self, indices: Tensor | None = None) -> list[Any]:
         """The normalised observations of these steps, or of all, as a trunk takes them."""
@@ -126,14 +164,11 @@ class TrainBatch:
 
     def evaluate_with_grad(self) -> PolicyOutput:
         """The network's output for all steps, in one pass. It is 0 for padding."""
-        indices, output, _ = self._evaluate(self._grid, self._host["filled"])
-        size, shape, indices = self.valid.numel(), self.valid.shape, self._upload(indices)
+        indices, rows = self._sequences(self._grid, self._host["filled"])
+        output, _ = rows.through(self.network, self.measures_bounds)
+        size, shape = self.valid.numel(), self.valid.shape
         whole = (x.new_zeros(size, *x.shape[1:]).index_copy(0, indices, x) for x in output)
         return PolicyOutput(*(part.unflatten(0, shape) for part in whole))
-
-    def evaluate_at(self, indices: Tensor) -> PolicyOutput:
-        """The output of a network without memory, for these steps alone."""
-        return self._evaluate(indices[:, None])[1]
 
     @torch.no_grad()
     def evaluate_actions(self, batch_size: int) -> PolicyOutput:
@@ -143,107 +178,172 @@ class TrainBatch:
         of each later chunk, so that minibatches begin from this very output.
         """
         whole = torch.zeros(3, self.valid.numel(), device=self.valid.device)
-        recurrent = bool(self.network.memory_size)
-        blocks = self._grid.split(self._chunk_length, 1) if recurrent else [self._grid.view(-1, 1)]
         filled = self._host["filled"].flatten()
+        if not self.network.memory_size:
+            for indices in self._indices_of("filled", int(filled.sum())).split(batch_size):
+                output, _ = self._rows(indices).through(self.network, bounds=False)
+                whole[:, indices] = torch.stack(output[:3])
+        blocks = self._grid.split(self._chunk_length, 1) if self.network.memory_size else []
         for block in blocks:
             for chunks in block[filled[block[:, 0]]].split(max(1, batch_size // block.shape[1])):
-                indices, output, rnn_state = self._evaluate(chunks)
-                whole[:, self._upload(indices)] = torch.stack(output[:3])
+                indices, rows = self._sequences(chunks)
+                output, rnn_state = rows.through(self.network, bounds=False)
+                whole[:, indices] = torch.stack(output[:3])
                 if rnn_state is not None and block is not blocks[-1]:
                     self._flat["rnn_state"][self._upload(chunks[:, -1] + 1)] = rnn_state
         log_prob, entropy, value = whole.unflatten(1, self.valid.shape)
         features = value.new_zeros(*value.shape, 0)
         return PolicyOutput(log_prob, entropy, value, features, torch.zeros_like(value))
 
-    def minibatches(
-        self, count: int, generator: Generator
-    ) -> Iterator[tuple["TrainBatch", Tensor, PolicyOutput]]:
-        """Go once through the decisions in `count` random shares, any of which may be empty.
+    def shuffled(self, count: int, generator: Generator) -> Sequence[Tensor]:
+        """The decisions in `count` random parts, any of which may be empty.
 
-        Each share is an item of `Minibatch.groups`. With memory, a share is made of whole chunks.
+        With memory, a part has the numbers of whole chunks, and the generator is the host's.
         """
+        if self.network.memory_size:
+            return torch.randperm(len(self._chunks[0]), generator=generator).tensor_split(count)
+        order = torch.randperm(len(self.decisions), generator=generator, device=self._device)
+        return self.decisions[order].tensor_split(count)
+
+    def share(self, picked: Tensor, size: int | None = None) -> Share:
+        """The rows of one of those parts, padded to `size` decisions if that is given."""
+        if self.network.memory_size:
+            return self._share_of_chunks(picked, size)
+        if size is None:
+            return Share(self, picked, self._rows(picked))
+        indices, real = _padded(picked, size)
+        return Share(self, indices, _without_tables(self._rows(indices)), None, real)
+
+    def longest_share(self, count: int) -> int:
+        """The most decisions that one of so many shares can have."""
         if not self.network.memory_size:
-            for indices in self._upload(_shuffled(self._decisions, generator)).tensor_split(count):
-                yield self, *self._evaluate(indices[:, None])[:2]
-            return
+            return math.ceil(len(self._decisions) / count)
+        return math.ceil(len(self._chunks[0]) / count) * self._chunk_length
+
+    @cached_property
+    def _chunks(self) -> tuple[Tensor, Tensor]:
+        """For the chunks that hold a decision: their steps' indices, and which are filled."""
         spare = -self.valid.shape[1] % self._chunk_length
         chunks, filled, valid = (
             torch.nn.functional.pad(steps, (0, spare)).view(-1, self._chunk_length)
             for steps in (self._grid, self._host["filled"], self._host["valid"])
         )
-        for picked in _shuffled(valid.any(1).nonzero()[:, 0], generator).tensor_split(count):
-            indices, output, _ = self._evaluate(chunks[picked], filled[picked])
-            keep = self._host["valid"].take(indices).nonzero()[:, 0]
-            yield self, self._upload(indices[keep]), output.select(self._upload(keep))
+        return chunks[valid.any(1)], filled[valid.any(1)]
+
+    def _share_of_chunks(self, picked: Tensor, size: int | None) -> Share:
+        (chunks, filled), valid = self._chunks, self._host["valid"]
+        if size is None:
+            order, counts, firsts = _packed(chunks[picked], filled[picked])
+            keep, real = valid.take(order).nonzero()[:, 0], None
+        else:
+            # Whole chunks are run, and the output for their padding is dropped.
+            shape = (size // self._chunk_length, self._chunk_length)
+            whole, counted = chunks.new_zeros(shape), filled.new_zeros(shape)
+            whole[: len(picked)], counted[: len(picked)] = chunks[picked], filled[picked]
+            order, counts, firsts = _packed(whole)
+            keep, real = _padded((valid.take(order) & counted.T.flatten()).nonzero()[:, 0], size)
+        rows = self._rows(self._upload(order), firsts, counts)
+        indices, keep = self._upload(order[keep]), self._upload(keep)
+        if real is None:
+            return Share(self, indices, rows, keep)
+        return Share(self, indices, _without_tables(rows), keep, self._upload(real))
 
     def _upload(self, indices: Tensor) -> Tensor:
         return to_device(indices, self._device)
 
-    def _evaluate(
-        self, chunks: Tensor, filled: Tensor | None = None
-    ) -> tuple[Tensor, PolicyOutput, Tensor | None]:
-        """Run the steps indexed in [sequences, steps], but for the padding at their ends.
+    def _indices_of(self, flag: str, count: int) -> Tensor:
+        """The flagged steps, found on the device. Knowing their count spares a blocking read."""
+        return self.steps[flag].flatten().nonzero_static(size=count)[:, 0]
 
-        Returns:
-            The indices that were run, their output, and the `rnn_state` after the last of them.
-        """
-        recurrent = self.network.memory_size
-        # Unrolling whole trajectories would take minutes to compile.
-        if (
-            self._compiled
-            and len(chunks)
-            and not (recurrent and chunks.shape[1] > self._chunk_length)
-        ):
-            return self._evaluate_padded(self._compiled, chunks, filled)
-        if filled is None:
-            indices, counts = chunks.T.flatten(), [len(chunks)] * chunks.shape[1]
-        else:
-            longest_first = filled.sum(1).argsort(descending=True, stable=True)
-            chunks, filled = chunks[longest_first], filled[longest_first]
-            indices, counts = chunks.T[filled.T], [n for n in filled.sum(0).tolist() if n] or [0]
-        return indices, *self._run(run_network, indices, chunks[:, 0], counts)
+    def _sequences(self, chunks: Tensor, filled: Tensor | None = None) -> tuple[Tensor, Rows]:
+        """The indices and rows of the steps in [sequences, steps], without the padding."""
+        order, counts, firsts = _packed(chunks, filled)
+        indices = self._upload(order)
+        return indices, self._rows(indices, firsts, counts)
 
-    def _evaluate_padded(
-        self, run: Callable[..., Any], chunks: Tensor, filled: Tensor | None
-    ) -> tuple[Tensor, PolicyOutput, Tensor | None]:
-        """As `_evaluate`, but padded to one of a few shapes. The padding's output is dropped."""
-        if not self.network.memory_size:
-            indices = chunks.T.flatten() if filled is None else chunks.T[filled.T]
-            if not len(indices):
-                return indices, *self._run(run_network, indices, indices, [0])
-            output, _ = self._run(run, pad_rows(indices), indices, [])
-            return indices, PolicyOutput(*(part[: len(indices)] for part in output)), None
-        whole = torch.nn.functional.pad(pad_rows(chunks), (0, self._chunk_length - chunks.shape[1]))
-        real = torch.zeros_like(whole, dtype=torch.bool)
-        real[: len(chunks), : chunks.shape[1]] = True if filled is None else filled
-        indices, keep = whole.T.flatten(), real.T.flatten().nonzero()[:, 0]
-        output, rnn_state = self._run(run, indices, whole[:, 0], [len(whole)] * whole.shape[1])
-        return indices[keep], output.select(self._upload(keep)), rnn_state[: len(chunks)]
-
-    def _run(
-        self, run: Callable[..., Any], indices: Tensor, firsts: Tensor, counts: list[int]
-    ) -> tuple[PolicyOutput, Any]:
-        flat, memory, indices = self._flat, [], self._upload(indices)
+    def _rows(
+        self, indices: Tensor, firsts: Tensor | None = None, counts: Sequence[int] = ()
+    ) -> Rows:
+        flat, memory = self._flat, []
         mask = flat["action_mask"][indices] if "action_mask" in flat else None
-        if self.network.memory_size:
+        if self.network.memory_size and firsts is not None:
             starts = flat["episode_start"][indices].split(counts)
             memory = [flat["rnn_state"][self._upload(firsts)], starts]
-        inputs, raw = self.inputs(indices), flat["raw_action"].index_select(0, indices)
-        if run is not run_network:
-            # A table's length changes from one rollout to the next.
-            inputs = [x.whole() if isinstance(x, Repeated) else x for x in inputs]
-        return run(self.network, inputs, raw, mask, self.measures_bounds, *memory)
+        return Rows(self.inputs(indices), flat["raw_action"].index_select(0, indices), mask, memory)
 
 
-class Minibatch(NamedTuple):
-    """The decisions of one gradient step."""
+class Minibatch:
+    """The decisions of one gradient step.
 
-    groups: list[tuple[TrainBatch, Tensor, PolicyOutput]]
-    """Each group's batch, the indices of some of its decisions, and the output for those."""
-    weight: float
-    """The weight of each decision. It is equal on all ranks, however many decisions each has."""
+    Args:
+        parts: each group's decisions.
+        weight: the weight of each decision. It is equal on all ranks, however many each has.
+        groups: in place of the parts, if the networks have run already.
+    """
+
+    def __init__(
+        self, parts: Sequence[Pick | Share], weight: float | Tensor, groups: Groups | None = None
+    ) -> None:
+        self.parts, self.weight, self._groups = parts, weight, groups
+
+    @property
+    def groups(self) -> Groups:
+        """Each group's batch, the indices of some of its decisions, and the output for those.
+
+        The networks run when this is first read.
+        """
+        if self._groups is None:
+            self._groups = [share.evaluate() for share in self._shares()]
+        return self._groups
+
+    @property
+    def targets(self) -> list[Any]:
+        """For each group, those decisions' entries of the targets that `minibatches` was given."""
+        return [share.targets for share in self._shares()]
+
+    @property
+    def real(self) -> dict[int, Tensor]:
+        """For each padded group, by its number of rows, which of those are no padding."""
+        flags = (part.real for part in self.parts if isinstance(part, Share))
+        return {len(own): own for own in flags if own is not None}
+
+    def with_fixed_shapes(self, device: torch.device) -> "Minibatch":
+        parts = [x.gather(fixed=True) if isinstance(x, Pick) else x for x in self.parts]
+        return Minibatch(parts, torch.full((), float(self.weight), device=device))
+
+    def _shares(self) -> list[Share]:
+        shares = [x.gather(fixed=False) if isinstance(x, Pick) else x for x in self.parts]
+        self.parts = shares
+        return shares
 
 
-def _shuffled(items: Tensor, generator: Generator) -> Tensor:
-    return items[torch.randperm(len(items), generator=generator)]
+def padded_size(rows: int) -> int:
+    """The next power of two, or three quarters of that, so that batches come in few sizes."""
+    power = 1 << (max(rows, _FEWEST_ROWS) - 1).bit_length()
+    return power * 3 // 4 if _FEWEST_ROWS < rows <= power * 3 // 4 else power
+
+
+def _padded(items: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """The items, repeated until they have that size, and flags for the first of each."""
+    places = torch.arange(size, device=items.device)
+    if len(items) == size:
+        return items, places < size
+    return items[places % len(items)] if len(items) else places * 0, places < len(items)
+
+
+def _without_tables(rows: Rows) -> Rows:
+    """Rows with fixed shapes. A table's length changes from one rollout to the next."""
+    return Rows([x.whole() if isinstance(x, Repeated) else x for x in rows.inputs], *rows[1:])
+
+
+def _packed(chunks: Tensor, filled: Tensor | None = None) -> tuple[Tensor, list[int], Tensor]:
+    """The indices in [sequences, steps], laid out as `RecurrentCore` takes them.
+
+    Returns:
+        The indices, how many sequences reach each step, and each sequence's first index.
+    """
+    if filled is None:
+        return chunks.T.flatten(), [len(chunks)] * chunks.shape[1], chunks[:, 0]
+    longest_first = filled.sum(1).argsort(descending=True, stable=True)
+    chunks, filled = chunks[longest_first], filled[longest_first]
+    return chunks.T[filled.T], [n for n in filled.sum(0).tolist() if n] or [0], chunks[:, 0]

@@ -51,7 +51,7 @@ class Extensions(nn.ModuleList):
 
     def __init__(self, record: Callable[..., None]) -> None:
         super().__init__()
-        self._record, self._asked = record, set[str]()
+        self._record, self._asked = record, {"reward": False, "loss": False}
         self._named: dict[str, Extension] = {}
 
     def build(self, entries: list[Any], policy: Policy) -> None:
@@ -88,12 +88,12 @@ class Extensions(nn.ModuleList):
 
     def unused(self) -> Iterator[str]:
         """The extensions' rewards and losses that the algorithm has never asked for."""
-        for extension, method in product(self, {"reward", "loss"} - self._asked):
+        for extension, method in product(self, (x for x, was in self._asked.items() if not was)):
             if getattr(type(extension), method) is not getattr(Extension, method):
                 yield f"the {method} of {type(extension).__name__}"
 
     def _ask(self, method: str, like: Tensor, batch: TrainBatch, *more: Any) -> Iterator[Tensor]:
-        self._asked.add(method)
+        self._asked[method] = True
         for name, extension in self._named.items():
             if (given := getattr(extension, method)(batch.group, batch, *more)) is None:
                 continue

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import Any
@@ -17,17 +17,21 @@ from voltrl.collectors.trajectories import Trajectories
 from voltrl.data.base import DataModule
 from voltrl.learning import soap
 from voltrl.learning.algorithm import Algorithm
-from voltrl.learning.batch import Minibatch, TrainBatch, run_network
+from voltrl.learning.batch import Minibatch, Pick, TrainBatch, padded_size
 from voltrl.learning.extension import Extensions
+from voltrl.learning.fused_step import CannotFuse, FusedStep
+from voltrl.learning.fusing import Fusing
+from voltrl.learning.optimizer_step import clip
 from voltrl.learning.records import Records
 from voltrl.migrations import fuse_stored_adam, with_stored_optimizer
 from voltrl.objectives.ranks import copy_from_first_rank
-from voltrl.policies.compiling import Function
 from voltrl.policies.sizes import PolicySize
 from voltrl.settings import GradientSettings, PolicySettings, SetupError
+from voltrl.utils.devices import CPU
 from voltrl.utils.memory import Need, blame
 
 _MOST_AUTO_MINIBATCHES = 16
+_STEPS_ROUNDED_TO = 8
 
 
 class GradientAlgorithm(Algorithm):
@@ -45,8 +49,9 @@ class GradientAlgorithm(Algorithm):
             )
         self.algo, self.extensions = algo, Extensions(self.record)
         self._records = Records()
-        self._compiled: dict[Any, Any] = {}
-        self._shuffling, self._shuffled_at = torch.Generator(), -1
+        self._generators: dict[torch.device, tuple[torch.Generator, int]] = {}
+        """For each device, a generator and the version for which it was seeded."""
+        self._fusing = Fusing()
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -76,32 +81,34 @@ class GradientAlgorithm(Algorithm):
     def make_batches(
         self, groups: dict[str, Trajectories], chunk_length: int = 1
     ) -> list[TrainBatch]:
-        options = (chunk_length, self.device, self.compiled(run_network) if self.compiles else None)
-        networks = self.policy.networks
+        if self.extensions and self.is_fused:
+            # An extension reads whole batches, and a fused step is compiled for each shape.
+            groups = {
+                name: own.padded(
+                    _STEPS_ROUNDED_TO * math.ceil(own.steps.shape[1] / _STEPS_ROUNDED_TO)
+                )
+                for name, own in groups.items()
+            }
+        options, networks = (chunk_length, self.device), self.policy.networks
         return [TrainBatch(name, own, networks[name], *options) for name, own in groups.items()]
 
-    def compiled(self, function: Function, by_row: bool = False) -> Function:
-        """The function itself; or under `compile=true`, a compiled one that may call `record`.
-
-        Set `by_row` if the function treats each row alone. The number of rows may then vary.
-        """
-        if not self.compiles:
-            return function
-        if function not in self._compiled:
-            self._compiled[function] = self._records.compiled(function, self.device, by_row)
-        return self._compiled[function]
+    @property
+    def is_fused(self) -> bool:
+        """Whether this update's gradient steps are fused."""
+        return self._fusing.step_for(self) is not None
 
     def compute_rewards(self, batch: TrainBatch, clip: float | None = None) -> Tensor:
         """The environment's rewards, clipped to ±`clip`, plus the extensions' bonuses."""
         reward = batch.steps["reward"]
         return self.extensions.add_rewards(reward.clamp(-clip, clip) if clip else reward, batch)
 
-    def sampling_generator(self) -> torch.Generator:
+    def sampling_generator(self, device: torch.device = CPU) -> torch.Generator:
         """A generator, seeded for each update so that a resumed run draws the same samples."""
-        if self._shuffled_at != self.version:
-            self._shuffling.manual_seed(hash((self.data.seed, self.global_rank, self.version)))
-            self._shuffled_at = self.version
-        return self._shuffling
+        generator, version = self._generators.get(device) or (torch.Generator(device), -1)
+        if version != self.version:
+            generator.manual_seed(hash((self.data.seed, self.global_rank, self.version)))
+            self._generators[device] = generator, self.version
+        return generator
 
     def _minibatch_size(self, decisions: int) -> int:
         """The minibatch size for so many decisions. Without `algo.minibatch_size`, it is all."""
@@ -114,22 +121,62 @@ class GradientAlgorithm(Algorithm):
             )
         return size
 
-    def minibatches(self, batches: list[TrainBatch], size: int) -> Iterator[Minibatch]:
-        """One shuffled epoch. The network runs on each minibatch when the loop reaches it."""
+    def minibatches(
+        self, batches: list[TrainBatch], size: int, targets: Mapping[str, Any] | None = None
+    ) -> Iterator[Minibatch]:
+        """One shuffled epoch. `targets` has each group's tensors [agents, steps] for the loss."""
         # Decisions are counted over all ranks, so that every rank takes as many gradient steps.
         per_rank = self.decisions_per_rank(batches)
-        if count := math.ceil(per_rank / size):
-            passes = (batch.minibatches(count, self.sampling_generator()) for batch in batches)
-            for shares in zip(*passes, strict=True):
-                yield Minibatch(list(shares), count / per_rank)
+        if not (count := math.ceil(per_rank / size)):
+            return
+        sizes, passes = _padded_sizes([batch.longest_share(count) for batch in batches], size), []
+        for batch, fixed_size in zip(batches, sizes, strict=True):
+            # Chunks are sorted by their length, which the host must know.
+            generator = self.sampling_generator(CPU if batch.network.memory_size else self.device)
+            own = targets and targets[batch.group]
+            passes.append(
+                [Pick(batch, x, fixed_size, own) for x in batch.shuffled(count, generator)]
+            )
+        for picks in zip(*passes, strict=True):
+            yield Minibatch(picks, count / per_rank)
 
     def mean_loss(self, minibatch: Minibatch, losses: Sequence[Tensor]) -> Tensor:
         """The mean of the groups' losses per decision, with the extensions' losses added."""
-        every = [*losses, *self.extensions.losses(minibatch)]
-        return reduce(torch.add, (loss.sum() for loss in every)) * minibatch.weight
+        every, real = [*losses, *self.extensions.losses(minibatch)], minibatch.real
+        return reduce(torch.add, (_sum_of_real(loss, real) for loss in every)) * minibatch.weight
+
+    def descend(self, loss_of: Callable[..., Any], *arguments: Any) -> Any:
+        """Take one gradient step on `loss_of(*arguments)`, fused if the run fuses its steps.
+
+        The function gives the loss, or the loss and then tensors that this method returns.
+        """
+        if (step := self._fusing.step_for(self)) is not None:
+            fixed = [
+                x.with_fixed_shapes(self.device) if isinstance(x, Minibatch) else x
+                for x in arguments
+            ]
+            self._prepare(step)
+            try:
+                loss, found = step(self._traced, loss_of, fixed)
+            except CannotFuse as error:
+                self._fusing.give_up(self, error)
+            else:
+                self._records.add_totals(*found[0])
+                if loss is not None:
+                    self.optimize(loss)
+                return found[1]
+        loss, rest = _split(loss_of(*arguments))
+        self.optimize(loss)
+        return rest
 
     def optimize(self, loss: Tensor) -> None:
         """Take one gradient step. Every rank must take as many."""
+        if (step := self._fusing.step_for(self)) is not None and step.optimizer:
+            self._prepare(step)
+            try:
+                return step.apply(loss)
+            except CannotFuse as error:
+                self._fusing.give_up(self, error)
         if self.trainer.world_size > 1:
             # DDP waits for a gradient of every weight, also of a critic that nothing trains.
             loss = loss + 0 * sum(w.sum() for w in self.parameters() if w.requires_grad)
@@ -137,6 +184,21 @@ class GradientAlgorithm(Algorithm):
         optimizer.zero_grad()
         self.manual_backward(loss)
         optimizer.step()
+
+    def _prepare(self, step: FusedStep) -> None:
+        if step.optimizer:
+            self.schedule_rates(self.trainer.optimizers[0], self.algo.lr_schedule)
+        elif self._scaler:
+            step.scale = self._scaler.scale(torch.ones((), device=self.device))
+
+    def _traced(self, loss_of: Callable[..., Any], arguments: list[Any]) -> tuple[Tensor, Any]:
+        """What a fused step computes before its backward pass."""
+        self._records.begin_trace()
+        # A copy, or the networks' outputs would be stored in the caller's minibatch.
+        own = [Minibatch(x.parts, x.weight) if isinstance(x, Minibatch) else x for x in arguments]
+        real = {n: flags for x in own if isinstance(x, Minibatch) for n, flags in x.real.items()}
+        loss, rest = _split(loss_of(*own))
+        return loss, (self._records.end_trace(real), rest)
 
     def decisions_per_rank(self, groups: list[TrainBatch]) -> float:
         return sum(batch.decisions_of_all_ranks for batch in groups) / self.trainer.world_size
@@ -175,10 +237,16 @@ class GradientAlgorithm(Algorithm):
         super().on_load_checkpoint(checkpoint)
         self.algo = self._algo_settings = with_stored_optimizer(self.algo, checkpoint)
         self.schedules = self.algo.schedules()
+        self._fusing.decision = checkpoint.get("fused")
         if type(self).configure_optimizers is GradientAlgorithm.configure_optimizers:
             fuse_stored_adam(checkpoint)
 
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["fused"] = self._fusing.decision
+
     def on_train_start(self) -> None:
+        self._fusing.begin(self)
         super().on_train_start()
         if getattr(self.algo, "minibatch_size", None) == "auto":
             # `auto` is resolved once, so that subclasses find a number and minibatches match.
@@ -191,15 +259,31 @@ class GradientAlgorithm(Algorithm):
             raise SetupError(
                 "The optimiser lacks an extension's weights. Give it self.parameters()."
             )
-        self._clip_groups = self.grad_clip_groups() + [part for part in extensions if part]
+        self.clip_groups = self.grad_clip_groups() + [part for part in extensions if part]
+
+    def teardown(self, stage: str) -> None:
+        self._fusing.end()
+
+    def finish_step(self, *arguments: Any) -> None:
+        if (step := self._fusing.step_for(self)) is not None:
+            step.show_gradients()
+        super().finish_step(*arguments)
+
+    def resting_weights(self) -> Sequence[Tensor]:
+        """The weights that the present step's loss does not reach, and that must not move."""
+        return ()
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        if self.trainer.world_size > 1:
+            # DDP has given these gradients of 0, on which momentum would move them.
+            for weight in self.resting_weights():
+                weight.grad = None
         if self._scaler and getattr(optimizer, "_step_supports_amp_scaling", False):
             # Lightning leaves unscaling to a fused optimiser's step, which comes after clipping.
             self._scaler.unscale_(optimizer)
         limit = self.algo.max_grad_norm or math.inf
-        each = ([w.grad for w in part if w.grad is not None] for part in self._clip_groups)
-        norms = [_clip(grads, limit) for grads in each if grads]
+        each = ([w.grad for w in part if w.grad is not None] for part in self.clip_groups)
+        norms = [clip(grads, limit) for grads in each if grads]
         if norms:
             self.record(grad_norm=norms[0] if len(norms) == 1 else torch.stack(norms).norm())
 
@@ -260,9 +344,25 @@ class GradientAlgorithm(Algorithm):
         return needs
 
 
-def _clip(grads: list[Tensor], limit: float) -> Tensor:
-    """Clip as torch's `clip_grad_norm_` does, which spends most of its time grouping by device."""
-    norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
-    if limit < math.inf:
-        torch._foreach_mul_(grads, (limit / (norm + 1e-6)).clamp_(max=1))
-    return norm
+def _split(found: Any) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """A loss function's loss, and its other results."""
+    if isinstance(found, Tensor):
+        return found, ()
+    return found[0], tuple(part.detach() for part in found[1:])
+
+
+def _sum_of_real(loss: Tensor, real: dict[int, Tensor]) -> Tensor:
+    if loss.ndim and len(loss) in real:
+        loss = loss.where(real[len(loss)].view(-1, *[1] * (loss.ndim - 1)), 0)
+    return loss.sum()
+
+
+def _padded_sizes(longest: list[int], usual: int) -> list[int]:
+    """A fixed size for each group's shares. No two are equal, so a size names its padding."""
+    sizes: list[int] = []
+    for rows in longest:
+        size = usual if 0.75 * usual < rows <= usual else padded_size(rows)
+        while size in sizes:
+            size += 1
+        sizes.append(size)
+    return sizes

@@ -1,9 +1,10 @@
 """What the algorithms that learn action values from a buffer of transitions share."""
 
 from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from voltrl.data.base import DataModule
 from voltrl.data.buffered import ReplayRollout
 from voltrl.data.transitions import TransitionDataModule
-from voltrl.learning.batch import Minibatch, TrainBatch
+from voltrl.learning.batch import Minibatch, Share, TrainBatch
 from voltrl.learning.fine_tuning import OTHER_UNITS, Pretrained
 from voltrl.learning.gradient import GradientAlgorithm
 from voltrl.objectives.advantages import n_step_target
@@ -23,7 +24,7 @@ from voltrl.policies.sizes import PolicySize
 from voltrl.replay.buffer import PriorityUpdates
 from voltrl.replay.transitions import TransitionBuffer, Transitions
 from voltrl.settings import OffPolicySettings, PolicySettings, SetupError
-from voltrl.utils.devices import move
+from voltrl.utils.devices import chunks, move
 from voltrl.utils.memory import Need
 
 
@@ -54,9 +55,32 @@ class TransitionBatch(NamedTuple):
     weights: Tensor
     between: StepsBetween | None = None
     """The later steps, if the algorithm `reads_steps_between` and n is above 1."""
+    choices: Any = None
+    """What the algorithm's `choices_for` gave."""
 
     def td_target(self, next_value: Tensor, gamma: float) -> Tensor:
         return n_step_target(self.reward, self.valid, self.terminated, next_value, gamma)
+
+
+class Drawn(NamedTuple):
+    """One group's sample on the learner's device, before anything is computed from it."""
+
+    steps: dict[str, Any]
+    """[2 * batch]: the decisions, and then the steps to bootstrap from."""
+    reward: Tensor
+    valid: Tensor
+    terminated: Tensor
+    weights: Tensor
+    between: dict[str, Any] | None
+
+
+class _Sample(NamedTuple):
+    network: ActionValueNetwork
+    target: nn.Module
+    drawn: Drawn
+    share: Share | None = None
+    """The decisions again, for the extensions' losses."""
+    set_priorities: Callable[[Tensor], None] | None = None
 
 
 class OffPolicyAlgorithm(GradientAlgorithm):
@@ -82,6 +106,13 @@ class OffPolicyAlgorithm(GradientAlgorithm):
     @abstractmethod
     def compute_loss(self, batch: TransitionBatch) -> tuple[Tensor, Tensor]:
         """The number to minimise, and each transition's absolute TD error."""
+
+    def choices_for(self, sample: Drawn) -> Any:
+        """Whatever a loss needs that is random or changes between updates, as tensors or None.
+
+        `compute_loss` finds it in its batch. It may be fused, and so cannot make these itself.
+        """
+        return None
 
     @property
     def networks(self) -> dict[str, ActionValueNetwork]:
@@ -147,8 +178,10 @@ class OffPolicyAlgorithm(GradientAlgorithm):
             if updates and self.unmatched_rewards and self.algo.normalize_rewards:
                 self._match_rewards()
             with PriorityUpdates() as self._priorities:
-                for _ in range(updates):
-                    self._update(rollout.buffers)
+                filled = {name: x for name, x in rollout.buffers.items() if len(x)}
+                each = [self._samples(name, buffer, updates) for name, buffer in filled.items()]
+                for samples in zip(*each, strict=True):
+                    self._update(samples)
         if self.algo.optimizer == "soap":
             # SOAP's matrix products round differently on ranks that use other numbers of threads.
             copy_from_first_rank(list(self.parameters()))
@@ -203,63 +236,68 @@ class OffPolicyAlgorithm(GradientAlgorithm):
         if self._copied != (networks := list(self.networks.values())):
             self.targets, self._copied = nn.ModuleList(map(self.make_target, networks)), networks
 
-    def _update(self, buffers: dict[str, TransitionBuffer]) -> None:
-        losses = [
-            self._replay(name, buffers[name], target)
-            for name, target in zip(self.networks, self.targets, strict=True)
-            if len(buffers[name])
-        ]
-        self.optimize(reduce(torch.add, losses))
+    def _update(self, samples: Sequence[_Sample]) -> None:
+        choices = [self.choices_for(sample.drawn) for sample in samples]
+        version = torch.full((), self.version, device=self.device)
+        errors = self.descend(self._loss, samples, choices, version)
+        for sample, error in zip(samples, errors, strict=True):
+            if sample.set_priorities:
+                sample.set_priorities(error)
         self.progress.updates += 1
         if not self.progress.updates % self.algo.target_every:
             self._move_targets(self.algo.tau)
 
-    def _replay(self, group: str, buffer: TransitionBuffer, target: nn.Module) -> Tensor:
-        """The loss on a batch from this buffer."""
-        network = self.networks[group]
-        sample = buffer.sample(self.algo.n_step)
-        size, given = len(sample.weights), (sample.reward, sample.valid, sample.terminated)
-        whole_sample = (dict(sample.steps.items()), *given, sample.weights)
-        steps, reward, valid, terminated, weights = move(whole_sample, self.device)
-        reward, extra = self._clipped(reward), list[Tensor]()
-        if self.extensions:
-            reward, extra = self._with_extensions(group, buffer, sample)
-        inputs, mask = network.prepare(steps), steps.get("action_mask")
-        between = None
-        if self.reads_steps_between and valid.shape[1] > 1:
-            rows = move(dict(buffer.steps_between(sample).items()), self.device)
-            # A step that holds no decision may hold anything in its place.
-            action = rows["raw_action"].where(valid[:, 1:].reshape(-1, 1), 0)
-            between = StepsBetween(network.prepare(rows), rows.get("action_mask"), action)
-        batch = TransitionBatch(
-            network,
-            target,
-            [rows[:size] for rows in inputs],
-            None if mask is None else mask[:size],
-            steps["raw_action"][:size],
-            [rows[size:] for rows in inputs],
-            # An agent that a time limit stops while it waits for its turn may be shown no option.
-            None if mask is None else mask[size:] | ~mask[size:].any(1, keepdim=True),
-            reward * network.rewards.scale,
-            valid,
-            terminated,
-            weights,
-            between,
-        )
-        loss, errors = self.compute_loss(batch)
-        self._priorities.put(buffer, sample.indices[:, 0], errors.detach())
-        self.record(replay_age=self.version - steps["version"][:size], replay_weight=weights)
-        return reduce(torch.add, extra, loss)
+    def _samples(self, group: str, buffer: TransitionBuffer, count: int) -> Iterator[_Sample]:
+        """A group's samples for so many updates."""
+        network, n_step = self.networks[group], self.algo.n_step
+        target = self.targets[[*self.networks].index(group)]
+        at_once = 1 if self.extensions else buffer.batches_at_once(n_step)
+        for first in range(0, count, at_once):
+            if at_once > 1:
+                batches = min(at_once, count - first)
+                together = self._drawn(buffer, buffer.sample_batches(n_step, batches))
+                yield from (_Sample(network, target, x) for x in chunks(together, batches))
+                continue
+            drawn, share = self._drawn(buffer, sample := buffer.sample(n_step)), None
+            if self.extensions:
+                reward, share = self._for_extensions(group, buffer, sample)
+                drawn = drawn._replace(reward=reward)
+            rate = partial(self._priorities.put, buffer, sample.indices[:, 0])
+            yield _Sample(network, target, drawn, share, rate)
 
-    def _with_extensions(
+    def _drawn(self, buffer: TransitionBuffer, sample: Transitions) -> Drawn:
+        between = None
+        if self.reads_steps_between and sample.valid.shape[1] > 1:
+            between = buffer.steps_between(sample).to_dict()
+        outcome = (self._clipped(sample.reward), sample.valid, sample.terminated)
+        return Drawn(
+            *move((sample.steps.to_dict(), *outcome, sample.weights, between), self.device)
+        )
+
+    def _for_extensions(
         self, group: str, buffer: TransitionBuffer, sample: Transitions
-    ) -> tuple[Tensor, list[Tensor]]:
-        """The sample's rewards with the extensions' added, and the extensions' losses."""
-        windows = self.make_batches({group: sample.as_windows(buffer.steps_between(sample))})[0]
-        reward = self.compute_rewards(windows, self.algo.reward_clip)[:, :-1]
-        first = torch.arange(len(reward), device=self.device) * windows.valid.shape[1]
-        decisions = Minibatch([(windows, first, windows.evaluate_at(first))], 1 / len(reward))
-        return reward, [loss.mean() for loss in self.extensions.losses(decisions)]
+    ) -> tuple[Tensor, Share]:
+        """The sample's rewards with the extensions' added, and its decisions for their losses."""
+        windows = sample.as_windows(buffer.steps_between(sample))
+        batch = TrainBatch(group, windows, self.networks[group], device=self.device)
+        reward = self.compute_rewards(batch, self.algo.reward_clip)[:, :-1]
+        first = torch.arange(len(reward), device=self.device) * batch.valid.shape[1]
+        return reward, batch.share(first)
+
+    def _loss(
+        self, samples: Sequence[_Sample], choices: list[Any], version: Tensor
+    ) -> tuple[Tensor, ...]:
+        """The groups' summed loss, and then each one's TD errors."""
+        losses, errors = [], []
+        for (network, target, drawn, share, _), chosen in zip(samples, choices, strict=True):
+            size = len(drawn.weights)
+            extra = [*self.extensions.losses(Minibatch([share], 1 / size))] if share else []
+            loss, error = self.compute_loss(_prepared(network, target, drawn, chosen))
+            age = version - drawn.steps["version"][:size]
+            self.record(replay_age=age, replay_weight=drawn.weights)
+            losses.append(reduce(torch.add, [each.mean() for each in extra], loss))
+            errors.append(error)
+        return reduce(torch.add, losses), *errors
 
     def _clipped(self, reward: Tensor) -> Tensor:
         clip = self.algo.reward_clip
@@ -270,3 +308,30 @@ class OffPolicyAlgorithm(GradientAlgorithm):
         if self._followed:
             targets, trained = zip(*self._followed, strict=True)
             torch._foreach_lerp_(targets, trained, share)
+
+
+def _prepared(
+    network: ActionValueNetwork, target: nn.Module, drawn: Drawn, choices: Any
+) -> TransitionBatch:
+    steps, size, between = drawn.steps, len(drawn.weights), None
+    inputs, mask = network.prepare(steps), steps.get("action_mask")
+    if (rows := drawn.between) is not None:
+        # A step that holds no decision may hold anything in its place.
+        action = rows["raw_action"].where(drawn.valid[:, 1:].reshape(-1, 1), 0)
+        between = StepsBetween(network.prepare(rows), rows.get("action_mask"), action)
+    return TransitionBatch(
+        network,
+        target,
+        [x[:size] for x in inputs],
+        None if mask is None else mask[:size],
+        steps["raw_action"][:size],
+        [x[size:] for x in inputs],
+        # An agent that a time limit stops while it waits for its turn may be shown no option.
+        None if mask is None else mask[size:] | ~mask[size:].any(1, keepdim=True),
+        drawn.reward * network.rewards.scale,
+        drawn.valid,
+        drawn.terminated,
+        drawn.weights,
+        between,
+        choices,
+    )

@@ -1,14 +1,12 @@
 """The tensors that an update records, and their means."""
 
 from collections import defaultdict
-from collections.abc import Collection
-from typing import Any, NamedTuple, cast
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from voltrl.policies.compiling import Function, compiled, pad_rows, padded_size
 from voltrl.utils.devices import CPU, move
 
 
@@ -23,55 +21,64 @@ class Records:
 
     def __init__(self) -> None:
         self._kept: dict[str, list[Tensor]] = defaultdict(list)
-        self._traced: list[dict[str, Tensor]] = []
+        self._totals: dict[tuple[str, ...], list[Tensor]] = defaultdict(list)
+        self._traced: list[tuple[str, Tensor]] = []
 
     def add(self, metrics: dict[str, Tensor]) -> None:
-        if torch.compiler.is_compiling():
-            # A compiled graph would otherwise depend on the lengths of the lists in `_kept`.
-            self._traced.append({name: values.detach() for name, values in metrics.items()})
-            return
         for name, values in metrics.items():
-            self._kept[name].append(values.detach())
+            if torch.compiler.is_compiling():
+                # A traced step would otherwise depend on the lengths of the lists in `_kept`.
+                self._traced.append((name, values.detach()))
+            else:
+                self._kept[name].append(values.detach())
+
+    def begin_trace(self) -> None:
+        self._traced = []
+
+    def end_trace(self, real: Mapping[int, Tensor]) -> tuple[tuple[str, ...], Tensor | None]:
+        """The names that a traced step has recorded, and [names, 2] their sums and sizes.
+
+        Args:
+            real: by their number of rows, the flags that tell real rows from padding.
+        """
+        traced, self._traced, totals = self._traced, [], []
+        for _, values in traced:
+            counts = torch.ones_like(values, dtype=torch.bool)
+            if values.ndim and len(values) in real:
+                counts = counts & real[len(values)].view(-1, *[1] * (values.ndim - 1))
+            totals += [values.float().where(counts, 0).sum(), counts.float().sum()]
+        return tuple(name for name, _ in traced), torch.stack(totals) if totals else None
+
+    def add_totals(self, names: tuple[str, ...], totals: Tensor | None) -> None:
+        """Keep what `end_trace` gave."""
+        if totals is not None:
+            self._totals[names].append(totals)
 
     def pop(self, may_overflow: Collection[str]) -> dict[str, Summary]:
         """Summarise and clear the records. For those that `may_overflow`, skip what is infinite."""
         kept, self._kept = self._kept, defaultdict(list)
-        found, sizes = {}, {}
+        fused, self._totals = self._totals, defaultdict(list)
+        found: dict[str, list[Tensor]] = {}
         for name, parts in kept.items():
             whole = torch.cat([part.flatten() for part in parts]).float()
-            # Finite numbers give 0 and the others NaN, several times as fast as `isfinite`.
-            bad = (whole * 0).isnan()
-            mean = (
-                whole.masked_fill(bad, torch.nan).nanmean()
-                if name in may_overflow
-                else whole.mean()
-            )
-            found[name], sizes[name] = (mean, bad.sum()), len(whole)
-        read = move(found, CPU).items()
-        return {name: Summary(float(mean), sizes[name], float(bad)) for name, (mean, bad) in read}
+            found[name] = [whole.sum()]
+            if name in may_overflow:
+                bad = ~whole.isfinite()
+                found[name] = [whole.masked_fill(bad, 0).sum(), bad.sum()]
+        summed = [torch.stack(each).sum(0) for each in fused.values()]
+        found, summed = move((found, summed), CPU)
 
-    def compiled(self, function: Function, device: torch.device, by_row: bool) -> Function:
-        """See `GradientAlgorithm.compiled`."""
+        totals: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
+        for name, (total, *skipped) in found.items():
+            size = sum(part.numel() for part in kept[name])
+            totals[name] = [float(total), size, float(sum(skipped))]
+        for names, numbers in zip(fused, summed, strict=True):
+            for name, (total, size) in zip(names, numbers.view(-1, 2).tolist(), strict=True):
+                totals[name][0] += total
+                totals[name][1] += size
+        return {name: _summary(*numbers) for name, numbers in totals.items()}
 
-        def with_records(*arguments: Any) -> tuple[Any, list[dict[str, Tensor]]]:
-            self._traced = []
-            return function(*arguments), self._traced
 
-        whole = compiled(with_records, device)
-
-        def run(*arguments: Any) -> Any:
-            if not by_row:
-                found, records = whole(*arguments)
-            elif rows := len(tree_leaves(arguments)[0]):
-                size = (padded_size(rows),)
-                padded = whole(*tree_map_only(Tensor, pad_rows, arguments))
-                found, records = tree_map_only(
-                    Tensor, lambda x: x[:rows] if x.shape[:1] == size else x, padded
-                )
-            else:
-                return function(*arguments)
-            for metrics in records:
-                self.add(metrics)
-            return found
-
-        return cast(Function, run)
+def _summary(total: float, size: float, skipped: float) -> Summary:
+    mean = total / (size - skipped) if size > skipped else float("nan")
+    return Summary(mean, size, skipped or float(total * 0 != 0))

@@ -1,8 +1,8 @@
 """SOAP, an optimiser that learns several times as much as Adam from each rollout."""
 
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, cast
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,14 @@ _BETAS = (0.9, 0.99)
 _EPS = 1e-8
 
 State = dict[str, Any]
+
+
+class Layer(NamedTuple):
+    """Weights that an optimiser moves together, with their gradients and its state for them."""
+
+    weights: list[Tensor]
+    grads: list[Tensor | None]
+    state: State
 
 
 class SOAP(torch.optim.Optimizer):
@@ -37,20 +45,42 @@ class SOAP(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure and closure()
         with torch.no_grad():
-            vectors, kept = [], self._drop_overflow()
-            for group in self.param_groups:
-                weights = group["params"]
-                if all(weight.grad is None for weight in weights):
-                    continue
-                if weights[0].ndim > 1:
-                    self._step_layer(weights, group["lr"], group["max_dim"])
-                else:
-                    vectors.append((weights[0], group["lr"]))
-            if vectors:
-                self._step_vectors(vectors)
+            kept = self._drop_overflow()
+            groups = [g for g in self.param_groups if any(w.grad is not None for w in g["params"])]
+            rates = self.begin_step(groups)
+            each = (group["params"] for group in groups)
+            descend([Layer(x, [w.grad for w in x], self.state[x[0]]) for x in each], rates)
+            self.end_step(groups)
             for weight, before, skips in kept:
                 weight.copy_(before.where(skips, weight))
         return loss
+
+    def state_of(self, group: dict[str, Any]) -> State:
+        """A layer's moments, covariances and bases, which are made at their first use."""
+        first = group["params"][0]
+        if not (state := self.state[first]):
+            is_matrix = first.ndim > 1
+            rows = len(first) if is_matrix else 1
+            shape = (rows, sum(weight.numel() for weight in group["params"]) // rows)
+            state.update(_initial_state(first.new_zeros(shape), group["max_dim"] * is_matrix))
+        return state
+
+    def begin_step(self, groups: list[dict[str, Any]]) -> list[float]:
+        """Count a step of these layers, and return their rates for `descend`."""
+        rates = []
+        for group in groups:
+            state = self.state_of(group)
+            state["count"] += 1
+            rates.append(_unbiased(group["lr"], state["count"]))
+        return rates
+
+    def end_step(self, groups: list[dict[str, Any]]) -> None:
+        """Refresh the bases that are due. That is more often at first, as covariances change."""
+        for state in (self.state[group["params"][0]] for group in groups):
+            count = state["count"]
+            early = count < _STEPS_BETWEEN_REFRESHES and count.bit_count() == 1
+            if early or count % _STEPS_BETWEEN_REFRESHES == 0:
+                _refresh(state)
 
     def _drop_overflow(self) -> list[tuple[Tensor, Tensor, Tensor]]:
         """Under a GradScaler, zero the gradients if they overflowed.
@@ -65,56 +95,61 @@ class SOAP(torch.optim.Optimizer):
             weight.grad.div_(1 if scale is None else scale).masked_fill_(skips, 0)
         return [(weight, weight.clone(), skips) for weight in weights]
 
-    def _step_vectors(self, vectors: list[tuple[Tensor, float]]) -> None:
-        """Take an Adam step on all the vectors at once. They are small, and are not rotated."""
-        grads, means, squares, rates = [], [], [], []
-        for weight, lr in vectors:
-            grads.append(cast(Tensor, weight.grad).reshape(1, -1))
-            if not (state := self.state[weight]):
-                state.update(_initial_state(grads[-1], 0))
-            state["count"] += 1
-            means.append(state["mean"])
-            squares.append(state["square"])
-            rates.append(_unbiased(lr, state["count"]))
-        torch._foreach_lerp_(means, grads, 1 - _BETAS[0])
-        torch._foreach_lerp_(squares, torch._foreach_mul(grads, grads), 1 - _BETAS[1])
-        sizes = torch._foreach_sqrt(squares)
-        torch._foreach_add_(sizes, _EPS)
-        updates = torch._foreach_div(means, sizes)
-        for (weight, _), update, rate in zip(vectors, updates, rates, strict=True):
-            weight.sub_(update.view_as(weight), alpha=rate)
 
-    def _step_layer(self, weights: list[Tensor], lr: float, max_dim: int) -> None:
-        rows = len(weights[0])
-        grads = (torch.zeros_like(x) if x.grad is None else x.grad for x in weights)
-        grad = torch.cat([part.reshape(rows, -1) for part in grads], 1)
-        state = self.state[weights[0]]
-        if not state:
-            state.update(_initial_state(grad, max_dim))
-        count = state["count"] = state["count"] + 1
-        left, right = state.get("left_basis"), state.get("right_basis")
+def descend(layers: list[Layer], rates: Sequence[float | Tensor]) -> None:
+    """The part of a step that is only tensor operations, and can therefore be fused."""
+    vectors = []
+    for layer, rate in zip(layers, rates, strict=True):
+        if layer.weights[0].ndim > 1:
+            _descend_matrix(layer, rate)
+        else:
+            vectors.append((layer, rate))
+    if vectors:
+        _descend_vectors(vectors)
 
-        rotated = grad if left is None else left.T @ grad
-        rotated = rotated if right is None else rotated @ right
-        mean = state["mean"].lerp_(rotated, 1 - _BETAS[0])
-        square = state["square"].lerp_(rotated * rotated, 1 - _BETAS[1])
-        update = mean / square.sqrt().add_(_EPS)
-        update = update if left is None else left @ update
-        update = update if right is None else update @ right.T
 
-        rate = _unbiased(lr, count)
-        parts = update.split_with_sizes([weight.numel() // rows for weight in weights], 1)
-        for weight, part in zip(weights, parts, strict=True):
-            weight.sub_(part.view_as(weight), alpha=rate)
+def _descend_vectors(vectors: list[tuple[Layer, Any]]) -> None:
+    """Take an Adam step on all the vectors at once. They are small, and are not rotated."""
+    grads = [cast(Tensor, layer.grads[0]).reshape(1, -1) for layer, _ in vectors]
+    means, squares = ([layer.state[name] for layer, _ in vectors] for name in ("mean", "square"))
+    torch._foreach_lerp_(means, grads, 1 - _BETAS[0])
+    torch._foreach_lerp_(squares, torch._foreach_mul(grads, grads), 1 - _BETAS[1])
+    sizes = torch._foreach_sqrt(squares)
+    torch._foreach_add_(sizes, _EPS)
+    for (layer, rate), update in zip(vectors, torch._foreach_div(means, sizes), strict=True):
+        _subtract(layer.weights[0], update, rate)
 
-        if left is not None:
-            state["left"].addmm_(grad, grad.T, beta=_BETAS[1])
-        if right is not None:
-            state["right"].addmm_(grad.T, grad, beta=_BETAS[1])
-        # The bases are refreshed more often at first, while the covariance changes quickly.
-        early = count < _STEPS_BETWEEN_REFRESHES and count.bit_count() == 1
-        if early or count % _STEPS_BETWEEN_REFRESHES == 0:
-            _refresh(state)
+
+def _descend_matrix(layer: Layer, rate: float | Tensor) -> None:
+    weights, state, rows = layer.weights, layer.state, len(layer.weights[0])
+    pairs = zip(weights, layer.grads, strict=True)
+    grads = (torch.zeros_like(weight) if grad is None else grad for weight, grad in pairs)
+    grad = torch.cat([part.reshape(rows, -1) for part in grads], 1)
+    left, right = state.get("left_basis"), state.get("right_basis")
+
+    rotated = grad if left is None else left.T @ grad
+    rotated = rotated if right is None else rotated @ right
+    mean = state["mean"].lerp_(rotated, 1 - _BETAS[0])
+    square = state["square"].lerp_(rotated * rotated, 1 - _BETAS[1])
+    update = mean / square.sqrt().add_(_EPS)
+    update = update if left is None else left @ update
+    update = update if right is None else update @ right.T
+
+    parts = update.split_with_sizes([weight.numel() // rows for weight in weights], 1)
+    for weight, part in zip(weights, parts, strict=True):
+        _subtract(weight, part, rate)
+
+    if left is not None:
+        state["left"].addmm_(grad, grad.T, beta=_BETAS[1])
+    if right is not None:
+        state["right"].addmm_(grad.T, grad, beta=_BETAS[1])
+
+
+def _subtract(weight: Tensor, update: Tensor, rate: float | Tensor) -> None:
+    if isinstance(rate, Tensor):
+        weight.sub_(rate * update.view_as(weight))
+    else:
+        weight.sub_(update.view_as(weight), alpha=rate)
 
 
 def layers(module: nn.Module) -> Iterator[list[nn.Parameter]]:
@@ -158,7 +193,10 @@ def _refresh(state: State) -> None:
         # A little of the old basis is added, so that directions without gradient stay as they are.
         image = torch.addmm(old, covariance / (covariance.trace() + 1e-30), old, beta=1e-7)
         largest_first = (image * old).sum(0).argsort(descending=True, stable=True)
-        new = state[f"{side}_basis"] = torch.linalg.qr(image[:, largest_first]).Q.contiguous()
+        new = torch.linalg.qr(image[:, largest_first]).Q.contiguous()
         change = old.T @ new
+        # The state is changed in place, since a fused step holds on to its tensors.
+        old.copy_(new)
         for name, weights in {"mean": change, "square": change.square()}.items():
-            state[name] = weights.T @ state[name] if side == "left" else state[name] @ weights
+            moment = state[name]
+            moment.copy_(weights.T @ moment if side == "left" else moment @ weights)

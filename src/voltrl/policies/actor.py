@@ -2,9 +2,9 @@
 
 It picks one of three ways, which all sample from the same distribution:
 
-- With fixed shapes, as a GPU and a compiler need, every agent goes through the network.
+- With fixed shapes, as a GPU needs, every agent goes through the network.
 - Otherwise only the agents whose turn it is go through the network.
-- A small MLP runs in NumPy, whose operations cost a tenth of torch's at that size.
+- A small MLP runs in NumPy, as a `NumpyMLP`.
 """
 
 import math
@@ -14,21 +14,18 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
-import numpy as np
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from gymnasium.spaces import Discrete, MultiDiscrete
 from tensordict import TensorDict
-from torch import Generator, Tensor, nn
+from torch import Generator, Tensor
 
 from voltrl.envs import spaces
 from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.envs.env_spec import GLOBAL_KEYS, EnvSpec
-from voltrl.policies.compiling import compiled
-from voltrl.policies.encoders import MLP, Encoder
-from voltrl.policies.heads import FORBIDDEN, BoxHead, Categoricals, DiscreteHead, Gaussians, Mixed
-from voltrl.policies.inputs import OneHotInput, VectorInput
-from voltrl.policies.network import ActorCritic, Distribution, Network
+from voltrl.policies.heads import BoxHead, Categoricals, Gaussians, Mixed
+from voltrl.policies.network import Distribution, Network, NumpyForm
+from voltrl.policies.numpy_acting import NumpyMLP, numpy_form
 from voltrl.utils.devices import CPU, map_tensors, move
 
 Player = Callable[[TensorDict], TensorDict]
@@ -36,12 +33,6 @@ Player = Callable[[TensorDict], TensorDict]
 Step = TypeVar("Step", TensorDict, Tree)
 
 _GROUP_INPUTS = ("observation", "action_mask", "active_mask", "reset_rnn")
-# Multiplications in one layer. Above this, NumPy is no faster, and starts threads of its own.
-_MOST_WORK = 2**18
-_NUMPY_ACTIVATIONS: dict[type, Callable[[np.ndarray], np.ndarray]] = {
-    nn.Tanh: np.tanh,
-    nn.ReLU: lambda x: np.maximum(x, 0),
-}
 
 
 class Networks(Protocol):
@@ -86,7 +77,6 @@ class Actor:
         seed: int,
         deterministic: bool,
         teacher: Player | None = None,
-        compile: bool = False,
     ) -> None:
         self.policy, self.device = policy, policy.device
         self.deterministic, self.teacher = deterministic, teacher
@@ -108,8 +98,8 @@ class Actor:
                 self._rnn_states[name] = torch.zeros(rows, size, device=self.device)
                 self._blank[name] = torch.ones(rows, dtype=torch.bool, device=self.device)
         self._numpy_mlps: dict[str, NumpyMLP] = {}
-        self._has_fixed_shapes = compile or self.device != CPU or isinstance(env, EnvShape)
-        self._run = compiled(_run_on_all_rows, self.device) if compile else _run_on_all_rows
+        self._gives_arrays = False
+        self._has_fixed_shapes = self.device != CPU or isinstance(env, EnvShape)
         groups = self._spec.groups.items() if self._has_fixed_shapes else ()
         self._noise_sizes = {name: _noise_sizes(group.action) for name, group in groups}
         self._lowest = {
@@ -121,9 +111,10 @@ class Actor:
     def __call__(self, step: Step) -> Step:
         if self._numpy_mlps:
             for name, mlp in self._numpy_mlps.items():
-                step[name]["action"] = mlp(step[name])
+                action = mlp(step[name])
+                step[name]["action"] = action if self._gives_arrays else torch.from_numpy(action)
             return step
-        env_device = step[next(iter(self._spec.groups))]["reset_rnn"].device
+        env_device = torch.as_tensor(step[next(iter(self._spec.groups))]["reset_rnn"]).device
         if self._has_fixed_shapes:
             self.inputs = move(self._inputs_in(step), self.device)
             records = self.decide(self.inputs)
@@ -145,28 +136,28 @@ class Actor:
         """Each group's record [envs, agents, ...], with fixed shapes, from inputs on the device."""
         return {name: self._decide_for_all(name, inputs) for name in self._spec.groups}
 
-    @property
-    def can_use_numpy(self) -> bool:
-        """Whether every group has a network that `NumpyMLP` can replace."""
+    def numpy_forms(self) -> dict[str, NumpyForm]:
+        """Each group's form for `NumpyMLP`, or none unless every group has one."""
         if self._has_fixed_shapes or self.teacher is not None or self._spec.shared is not None:
-            return False
-        return all(
-            not self._spec.groups[name].takes_turns and NumpyMLP.fits(network, self._rows(name))
-            for name, network in self.policy.networks.items()
-        )
+            return {}
+        networks = self.policy.networks.items()
+        waits = any(self._spec.groups[name].takes_turns for name, _ in networks)
+        forms = {} if waits else {name: numpy_form(x, self._rows(name)) for name, x in networks}
+        return cast(dict[str, NumpyForm], forms) if all(forms.values()) else {}
 
     @contextmanager
-    def using_numpy(self, steps: int) -> Iterator[Tree]:
-        """Act in NumPy for exactly that many steps, if `can_use_numpy`.
+    def using_numpy(self, steps: int, gives_arrays: bool = False) -> Iterator[Tree]:
+        """Act in NumPy for exactly that many steps, if there are `numpy_forms`.
 
-        Only `action` is then written into each step. On exit, the dict that this yields gets each
-        group's `raw_action` and `log_prob`, [envs, steps, agents, ...].
+        Only `action` is then written into each step, as an array if `gives_arrays`. On exit, the
+        yielded dict gets each group's `raw_action` and `log_prob`, [envs, steps, agents, ...].
         """
         records: Tree = {}
+        self._gives_arrays = gives_arrays
         try:
-            for name, network in self.policy.networks.items() if self.can_use_numpy else ():
-                noise = self._rollout_noise(name, network.action_head, steps)
-                self._numpy_mlps[name] = NumpyMLP(network, noise)
+            for name, form in self.numpy_forms().items():
+                noise = self._rollout_noise(name, form.head, steps)
+                self._numpy_mlps[name] = NumpyMLP(self.policy.networks[name], form, noise)
             yield records
             records.update({name: mlp.record() for name, mlp in self._numpy_mlps.items()})
         finally:
@@ -216,7 +207,7 @@ class Actor:
         rows |= _select(step, _global_inputs(network))
         memory: Any = (self._rnn_states[name], self._blank[name]) if network.memory_size else ()
         noise = None if self.deterministic else self._step_noise(name, rows.get("active_mask"))
-        record, memory = self._run(network, rows, memory, noise)
+        record, memory = _run_on_all_rows(network, rows, memory, noise)
         if memory:
             self._rnn_states[name], self._blank[name] = memory
         return self._with_action(name, record)
@@ -301,7 +292,10 @@ class Actor:
         if self.noise_correlation:
             return self._correlated_noise(name, size, steps, slice(None))
         noise = torch.empty(steps, self._rows(name), size)
-        return torch.stack([step.normal_(generator=self._generator) for step in noise])
+        # One call for all steps would draw other numbers than acting step by step does.
+        for step in noise:
+            step.normal_(generator=self._generator)
+        return noise
 
     def _correlated_noise(self, name: str, size: int, steps: int, which: slice | Tensor) -> Tensor:
         """Standard normal draws [steps, agents, size], each correlated with the agent's last one.
@@ -361,7 +355,7 @@ def _map_arrays(function: Callable[[Any], Tensor], tree: Any) -> Any:
 
 
 class _Noise(NamedTuple):
-    """The random numbers of one step. A compiled function cannot draw them from a generator."""
+    """The random numbers of one step, for every agent."""
 
     uniform: Tensor
     """[rows, choices, 1], in [0, 1)."""
@@ -435,108 +429,3 @@ def _sample_from_noise(distribution: Any, noise: _Noise) -> Tensor:
     if sample is Gaussians.sample and distribution.mean.shape == noise.normal.shape:
         return distribution.from_noise(noise.normal)
     return distribution.sample(noise.generator)
-
-
-class NumpyMLP:
-    """Acts for one group through one rollout, with the weights that its network has now.
-
-    Args:
-        noise: [steps, rows, parts], standard normal for a Box and in (0, 1] for a choice, or None
-            for greedy actions.
-    """
-
-    def __init__(self, network: Any, noise: Tensor | None) -> None:
-        self._head, self._input, self._group = network.action_head, network.inputs[0], network.group
-        self._outputs: list[np.ndarray] = []
-        self._raw: list[np.ndarray] = []
-        layers = [*network.trunks[0].encoder.branches[0], self._head.linear]
-        self._layers = [_numpy_layer(layer) for layer in layers]
-        self._continuous = isinstance(self._head, BoxHead)
-        if noise is not None and self._continuous:
-            noise = noise * self._head.log_std.exp()
-        self._noise = None if noise is None else noise.numpy()
-        self._constants = {name: x.numpy() for name, x in self._head.named_buffers()}
-        self._statistics = None
-        if (normalizer := getattr(self._input, "normalizer", None)) is not None:
-            shift = normalizer.shift + (normalizer.mean - normalizer.mean.float())
-            self._statistics = shift.numpy(), normalizer.scale.numpy()
-
-    @staticmethod
-    def fits(network: Network, rows: int) -> bool:
-        """Whether this class computes the same as the network, and is faster on that many rows."""
-        if type(network) is not ActorCritic or network.memory_size or network.group.takes_turns:
-            return False
-        trunk, group = cast(Any, network.trunks[0]), network.group
-        if type(trunk.encoder) is not Encoder or trunk.public_encoder is not None:
-            return False
-        branches: Any = trunk.encoder.branches
-        if [type(branch) for branch in branches] != [MLP]:
-            return False
-        linears = [layer for layer in branches[0] if type(layer) not in _NUMPY_ACTIVATIONS]
-        return (
-            all(type(x) is nn.Linear and rows * x.weight.numel() <= _MOST_WORK for x in linears)
-            and isinstance(group.observation, Box | Discrete)
-            and isinstance(group.action, Box | Discrete)
-            and type(network.inputs[0]) in (VectorInput, OneHotInput)
-            and type(network.action_head) in (DiscreteHead, BoxHead)
-            and network.compute_dtype == torch.float32
-            and not any(x._forward_hooks or x._forward_pre_hooks for x in network.modules())
-        )
-
-    def __call__(self, agents: Tree) -> Tensor:
-        """The actions [envs, agents, ...] for the group's part of a step."""
-        observation = np.asarray(agents["observation"])
-        features = self._prepare(
-            observation.reshape(observation.shape[0] * observation.shape[1], -1)
-        )
-        for layer in self._layers:
-            features = layer(features)
-        if self._group.masked:
-            allowed = np.asarray(agents["action_mask"]).reshape(features.shape)
-            features = np.where(allowed, features, np.float32(FORBIDDEN))
-        raw, head = self._draw(features), self._constants
-        self._outputs.append(features)
-        self._raw.append(raw)
-        if self._continuous:
-            action = (head["centre"] + raw * head["half_width"]).clip(head["low"], head["high"])
-        else:
-            action = raw + head["start"]
-        return torch.from_numpy(action.reshape(*observation.shape[:2], *self._head.shape))
-
-    def record(self) -> dict[str, Tensor]:
-        """The `raw_action` and `log_prob` of all the steps, each [envs, steps, agents, ...]."""
-        outputs, raw = (torch.from_numpy(np.concatenate(x)) for x in (self._outputs, self._raw))
-        if self._continuous:
-            log_prob = Gaussians(outputs, self._head.log_std, free=self._head.free).log_prob(raw)
-        else:
-            log_prob = Categoricals(outputs[:, None]).log_prob(raw := raw[:, None])
-        shape = (len(self._raw), -1, self._group.agents)
-        found = {"raw_action": raw, "log_prob": log_prob}
-        return {key: x.unflatten(0, shape).transpose(0, 1).contiguous() for key, x in found.items()}
-
-    def _draw(self, outputs: np.ndarray) -> np.ndarray:
-        if self._noise is None:
-            return outputs if self._continuous else outputs.argmax(1)
-        noise = self._noise[len(self._raw)]
-        if self._continuous:
-            return outputs + noise
-        total = np.exp(outputs - outputs.max(1, keepdims=True)).cumsum(1)
-        return (total >= noise * total[:, -1:]).argmax(1)
-
-    def _prepare(self, raw: np.ndarray) -> np.ndarray:
-        if isinstance(self._input, OneHotInput):
-            rows = np.zeros((len(raw), *self._input.shape), np.float32)
-            rows[np.arange(len(raw)), raw[:, 0] - self._group.observation.start] = 1
-            return rows
-        if self._statistics is not None:
-            shift, scale = self._statistics
-            clip = self._input.clip
-            raw = np.minimum(np.maximum((raw - shift) * scale, -clip), clip)
-        return raw.astype(np.float32)
-
-
-def _numpy_layer(layer: nn.Module) -> Callable[[np.ndarray], np.ndarray]:
-    if not isinstance(layer, nn.Linear):
-        return _NUMPY_ACTIVATIONS[type(layer)]
-    weight, bias = layer.weight.detach().numpy().T.copy(), layer.bias.detach().numpy()
-    return lambda rows: rows.dot(weight) + bias

@@ -15,10 +15,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parameter import is_lazy
 
-from voltrl.policies.compiling import has_fixed_shapes
 from voltrl.policies.inputs import conv_output_size, covered_size
 from voltrl.policies.normalizers import VirtualBatchNorm
 from voltrl.settings import PolicySettings, SetupError
+from voltrl.utils.devices import has_fixed_shapes
 from voltrl.utils.imports import import_class
 from voltrl.utils.memory import Need, out_of_memory, require_memory
 

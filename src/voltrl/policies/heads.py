@@ -65,6 +65,12 @@ class Categoricals:
         return _along_options(torch.softmax, self.log_probs)
 
 
+def option_at(odds: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """For each row of odds, the option at a share in (0, 1] of their total."""
+    total = odds.cumsum(1)
+    return (total >= shares * total[:, -1:]).argmax(1)
+
+
 def _along_options(operation: Callable[[Tensor, int], Tensor], grid: Tensor) -> Tensor:
     """Apply an operation along the options, without copying a grid that is stored transposed."""
     return operation(grid, 2) if grid.is_contiguous() else operation(grid.mT, 1).mT

@@ -2,10 +2,11 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
+import numpy as np
 import torch
 from gymnasium.spaces import Discrete
 from torch import Generator, Tensor, nn
@@ -14,7 +15,15 @@ from voltrl.envs import spaces
 from voltrl.envs.env_spec import GLOBAL_KEYS, AgentGroup, EnvSpec
 from voltrl.objectives.moments import Moments
 from voltrl.policies.encoders import Repeated, Trunk, side_by_side
-from voltrl.policies.heads import ActionHead, make_head
+from voltrl.policies.heads import (
+    ActionHead,
+    Categoricals,
+    CompositeHead,
+    DiscreteHead,
+    Gaussians,
+    make_head,
+    option_at,
+)
 from voltrl.policies.inputs import ImageInput, make_input
 from voltrl.policies.normalizers import Normalizer, RewardNormalizer, ValueHead
 from voltrl.settings import PolicySettings, SetupError
@@ -34,6 +43,20 @@ class Distribution(Protocol):
     def log_prob(self, raw: Tensor) -> Tensor: ...
 
     def entropy(self) -> Tensor: ...
+
+
+class NumpyForm(NamedTuple):
+    """How a network acts, in a form that NumPy can run: a trunk, one linear layer, and a draw."""
+
+    trunk: Trunk
+    weight: Tensor
+    bias: Tensor
+    draw: Callable[[np.ndarray, np.ndarray | None], np.ndarray]
+    """From that layer's outputs and the noise, or None for greedy actions, to raw actions."""
+    distribution: Callable[[Tensor], Distribution]
+    """From that layer's outputs."""
+    head: Any
+    """The `DiscreteHead` or `BoxHead` that turns raw actions into actions."""
 
 
 class Network(nn.Module, ABC):
@@ -113,6 +136,10 @@ class Network(nn.Module, ABC):
     def to_raw(self, action: Tensor) -> Tensor:
         return self.action_head.to_raw(action)
 
+    def numpy_form(self) -> NumpyForm | None:
+        """What `act` does for a Discrete or a Box action. A subclass does not inherit the form."""
+        return None
+
     def parameter_groups(self) -> list[list[Tensor]]:
         """Sets of weights that share no computation."""
         return [list(self.parameters())]
@@ -137,7 +164,7 @@ class Network(nn.Module, ABC):
     ) -> dict[int, Moments]:
         """The moments of these rows of each normalised array, by its place among the inputs.
 
-        `rows` and any `state_index` are best left on the host.
+        With a `state_index`, that and `rows` are best left on the host.
         """
         found = (
             stage.moments(
@@ -195,6 +222,20 @@ class ActorCritic(Network):
         _, _, value, _ = self(inputs, None, *memory)
         return self.value_head.normalizer.restore(value) / self.value_head.reward_scale
 
+    def numpy_form(self) -> NumpyForm | None:
+        head = self.action_head
+        if isinstance(head, CompositeHead):
+            return None
+        layers = (self._trunks[0], head.linear.weight, head.linear.bias)
+        if isinstance(head, DiscreteHead):
+            return NumpyForm(*layers, _draw_option, lambda x: Categoricals(x[:, None]), head)
+        std = head.log_std.detach().exp().numpy()
+
+        def draw(mean: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
+            return mean if noise is None else mean + noise * std
+
+        return NumpyForm(*layers, draw, lambda x: Gaussians(x, head.log_std, free=head.free), head)
+
     def parameter_groups(self) -> list[list[Tensor]]:
         if len(self._trunks) == 1:
             return super().parameter_groups()
@@ -214,6 +255,12 @@ class ActorCritic(Network):
         shares = zip(trunks, before, strict=False)
         features, after = zip(*(t(inputs, own, episode_start) for t, own in shares), strict=True)
         return features, side_by_side([*after, *before[len(after) :]])
+
+
+def _draw_option(logits: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
+    if noise is None:
+        return logits.argmax(1)
+    return option_at(np.exp(logits - logits.max(1, keepdims=True)), noise)
 
 
 class ActionValueNetwork(Network):

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from voltrl.collectors.trajectories import Trajectories, cat_rows, take_rows
-from voltrl.envs.env_spec import AgentGroup
+from voltrl.envs.env_spec import AgentGroup, decision_bytes
 from voltrl.replay.buffer import SequenceSlicer
 from voltrl.replay.ring import Ring
 from voltrl.replay.samplers import TransitionSampler
@@ -24,6 +24,7 @@ from voltrl.utils.devices import CPU, DEVICE_KEYS, move
 
 # Saving and loading take this much memory beside the buffer.
 _BYTES_PER_PART = 2**26
+_BYTES_DRAWN_AHEAD = 2**21
 
 Part = Callable[[], dict[str, Any]]
 """Makes or reads one file's worth of a buffer's rows."""
@@ -138,7 +139,21 @@ class TransitionBuffer:
 
     def sample(self, n_step: int) -> Transitions:
         """Draw a batch. The buffer must not be empty."""
-        index, weights = self.replay_buffer.draw()
+        return self.sample_batches(n_step, 1)
+
+    def batches_at_once(self, n_step: int) -> int:
+        """How many batches may be drawn ahead, since learning from one does not affect the next."""
+        is_plain = type(self).sample is TransitionBuffer.sample
+        is_plain &= type(self).update_priority is TransitionBuffer.update_priority
+        if not is_plain or self._takes_priorities or len(self.replay_buffer.transform):
+            return 1
+        batch = decision_bytes(self.group) * self.settings.batch_size * (n_step + 1)
+        return max(1, _BYTES_DRAWN_AHEAD // batch)
+
+    def sample_batches(self, n_step: int, count: int) -> Transitions:
+        """Up to `batches_at_once` batches end to end, which is far quicker than one by one."""
+        draws = zip(*(self.replay_buffer.draw() for _ in range(count)), strict=True)
+        index, weights = map(torch.cat, draws)
         path, valid = self.storage.follow(index.numpy(), n_step)
         indices = torch.from_numpy(self.storage.index_of(path))
         if len(transform := self.replay_buffer.transform):
@@ -147,7 +162,8 @@ class TransitionBuffer:
             data = transform(data.set("index", indices[:, :-1]).reshape(-1)).reshape(data.shape)
             return Transitions.of_windows(self.format.from_torchrl(data), indices, weights)
         ring, decisions = self.storage.ring, path[:, :-1]
-        steps = ring.get(np.concatenate([path[:, 0], path[:, -1]]), DECISION)
+        ends = path[:, [0, -1]].reshape(count, -1, 2).swapaxes(1, 2)
+        steps = ring.get(ends.ravel(), DECISION)
         reward = np.where(valid, ring.columns["reward",].take(decisions), np.float32(0))
         terminated, truncated = (
             torch.from_numpy((ring.columns[key,].take(decisions) & valid).any(1))
@@ -168,7 +184,7 @@ class TransitionBuffer:
 
     def update_priority(self, indices: Tensor, errors: Tensor) -> None:
         """Called after learning from a sample, with its decisions' absolute TD errors."""
-        if self.settings.alpha or self.replay_buffer.sampler is not self._sampler:
+        if self._takes_priorities:
             self.replay_buffer.update_priority(indices, errors)
 
     def parts(self) -> dict[str, Part]:
@@ -210,6 +226,10 @@ class TransitionBuffer:
             self._open = state["open"]
             self.replay_buffer.generator.set_state(state["random"])
             self._sampler.load_state_dict(state)
+
+    @property
+    def _takes_priorities(self) -> bool:
+        return bool(self.settings.alpha) or self.replay_buffer.sampler is not self._sampler
 
     def _transformed_rows(self, trajectories: Trajectories) -> Trajectories:
         """The rollout's rows, after the transforms that act on what is written to the buffer."""

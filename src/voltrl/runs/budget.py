@@ -61,6 +61,8 @@ class Budget(Callback):
         algorithm = cast(Algorithm, pl_module)
         algorithm.total_steps, algorithm.wall_clock = self.total_steps, lambda: self.seconds
         algorithm.stop_at_score = self.stop_at_score
+        others = (self.total_episodes, self.max_seconds, self.stop_at_score)
+        algorithm.may_stop_early = any(limit is not None for limit in others)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         done = _progress(trainer)

@@ -72,12 +72,15 @@ class LearnerThreads(Callback):
 
     def on_fit_start(self, trainer: Trainer, algorithm: Algorithm) -> None:
         reuse_freed_memory()
-        self.on_after_backward(trainer, algorithm)
+        self._set_threads(algorithm)
+        if self._threads == "auto" and algorithm.policy.is_large and algorithm.env_data.workers:
+            for optimizer in trainer.optimizers:
+                optimizer.register_step_pre_hook(lambda *_: self._set_threads(algorithm))
 
     def on_train_batch_start(self, trainer: Trainer, algorithm: Algorithm, *_: Any) -> None:
-        self.on_after_backward(trainer, algorithm)
+        self._set_threads(algorithm)
 
-    def on_after_backward(self, trainer: Trainer, algorithm: Algorithm) -> None:
+    def _set_threads(self, algorithm: Algorithm) -> None:
         threads = self._threads
         if threads == "auto" and algorithm.policy.is_large:
             idle = algorithm.env_data.cores - algorithm.env_data.busy_cores

@@ -87,8 +87,8 @@ class RunSettings(Settings):
     """Stop when an evaluation scores at least this."""
     threads: PositiveInt | Literal["auto"] = "auto"
     """The learner's CPU threads; `auto` takes the cores that its workers are not using."""
-    compile: bool = False
-    """Apply `torch.compile`, and on a GPU CUDA graphs, to acting and to the update."""
+    compile: bool | Literal["auto"] = "auto"
+    """Fuse each gradient step into one compiled call. `auto` does if the run repays compiling."""
     logger: LoggerSettings = field(default_factory=LoggerSettings)
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
     registry: RegistrySettings = field(default_factory=RegistrySettings)

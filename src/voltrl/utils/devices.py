@@ -28,6 +28,11 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
+def has_fixed_shapes(tensor: Tensor) -> bool:
+    """Whether no shape may depend on the tensor's values, as on a device or in a fused step."""
+    return not tensor.is_cpu or torch.compiler.is_compiling()
+
+
 def move(tree: Any, device: torch.device) -> Any:
     """Nested dicts, lists and TensorDicts, with all their tensors moved in a single copy."""
     away = [tensor for tensor in tensors_in(tree) if tensor.device != device]
@@ -61,10 +66,18 @@ def map_tensors(function: Callable[..., Any], tree: Any, *alike: Any) -> Any:
         return function(tree, *alike)
     if type(tree) in (list, tuple):
         return type(tree)(map_tensors(function, *each) for each in zip(tree, *alike, strict=True))
+    if hasattr(tree, "_fields") and isinstance(tree, tuple):
+        return type(tree)(*map_tensors(function, tuple(tree), *alike))
     if not isinstance(tree, Mapping):
         return tree
     found = {k: map_tensors(function, x, *(other[k] for other in alike)) for k, x in tree.items()}
     return TensorDict(found, tree.batch_size) if isinstance(tree, TensorDict) else found
+
+
+def chunks(tree: Any, count: int) -> list[Any]:
+    """So many trees, each with an equal part of every tensor's rows."""
+    parts = {id(tensor): tensor.chunk(count) for tensor in tensors_in(tree)}
+    return [map_tensors(lambda tensor: parts[id(tensor)][n], tree) for n in range(count)]  # noqa: B023
 
 
 def on_host(tree: Any) -> Any:

@@ -104,16 +104,25 @@ def swap_time_limit(wrapper: Any, limit: int) -> int:
     return before
 
 
-@contextmanager
-def recompile_limit(graphs: int) -> Iterator[None]:
-    """Let a compiled function that is called inside this have at least so many graphs.
+def count_optimizer_step(trainer: Any) -> None:
+    """Add to `trainer.global_step`, for a step that did not go through Lightning's optimiser.
 
-    In torch 2.14, the limit is a setting of the whole process.
+    Lightning 2.6 counts only in that optimiser's `step`, which is slow beside a fused step.
     """
-    from torch._dynamo import config
+    progress = trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
+    progress.increment_ready()
+    progress.increment_completed()
 
-    with config.patch(recompile_limit=max(config.recompile_limit, graphs)):
-        yield
+
+def has_gradient_hooks(optimizer: Any) -> bool:
+    """Whether a hook waits for this optimiser's step, or for the gradient of one of its weights.
+
+    torch 2.14 can add and remove hooks, and has no public way to list them.
+    """
+    weights = (weight for group in optimizer.param_groups for weight in group["params"])
+    on_weights = any(w._backward_hooks or w._post_accumulate_grad_hooks for w in weights)
+    on_step = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(on_weights or on_step)
 
 
 def reset_without_waiting(env: Any, step: Any) -> Any:

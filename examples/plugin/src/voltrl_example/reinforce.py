@@ -30,12 +30,15 @@ class Reinforce(voltrl.GradientAlgorithm):
 
     def learn(self, batches):
         advantages = {batch.group: self.advantages(batch) for batch in batches}
-        for minibatch in self.minibatches(batches, self.algo.minibatch_size):
-            losses = []
-            for batch, indices, output in minibatch.groups:
-                losses.append(-output.log_prob * advantages[batch.group].take(indices))
-                self.record(policy_loss=losses[-1], entropy=output.entropy)
-            self.optimize(self.mean_loss(minibatch, losses))
+        for minibatch in self.minibatches(batches, self.algo.minibatch_size, advantages):
+            self.descend(self.loss, minibatch)
+
+    def loss(self, minibatch):
+        losses = []
+        for (_, _, output), advantage in zip(minibatch.groups, minibatch.targets, strict=True):
+            losses.append(-output.log_prob * advantage)
+            self.record(policy_loss=losses[-1], entropy=output.entropy)
+        return self.mean_loss(minibatch, losses)
 
     def advantages(self, batch):
         """Standardised returns. They stop where the rollout does, so make that a long one."""

@@ -43,7 +43,7 @@ class A2C(ActorCriticAlgorithm):
 
             output = PolicyOutput(*map(own, whole))
             wanted = batch.network.value_head.normalizer(own(target))
-            loss = self.compiled(self.compute_loss, by_row=True)(
+            loss = self.compute_loss(
                 (output.log_prob - own(batch.steps["log_prob"])).clamp(max=_LARGEST_LOG_RATIO),
                 own(self.normalize_advantages(advantage, batch)),
                 losses.value_loss(output.value, output.value, wanted, None, self.algo.huber_delta),
@@ -55,7 +55,8 @@ class A2C(ActorCriticAlgorithm):
             targets.append(target)
 
         if per_rank := self.decisions_per_rank(groups):
-            self.optimize(self.mean_loss(Minibatch(decisions, 1 / per_rank), group_losses))
+            minibatch = Minibatch([], 1 / per_rank, decisions)
+            self.optimize(self.mean_loss(minibatch, group_losses))
         # The value normaliser rescales the critic's weights, so it must wait for the gradient step.
         for batch, target in zip(groups, targets, strict=True):
             self.update_value_norm(batch, target)

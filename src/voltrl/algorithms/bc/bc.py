@@ -11,7 +11,7 @@ from voltrl.algorithms.bc.settings import BCSettings
 from voltrl.collectors.supplied import CollectorMaker
 from voltrl.data.env import Environment
 from voltrl.data.rollouts import RolloutDataModule
-from voltrl.learning.batch import PolicyOutput, TrainBatch
+from voltrl.learning.batch import Minibatch, TrainBatch
 from voltrl.learning.gradient import GradientAlgorithm
 from voltrl.settings import EvalSettings, PolicySettings, RolloutSettings, SetupError
 from voltrl.settings.data import WorkerSettings
@@ -34,13 +34,15 @@ class BC(GradientAlgorithm):
 
     def learn(self, batches: list[TrainBatch]) -> None:
         for minibatch in self.minibatches(batches, self.algo.minibatch_size):
-            group_losses = [self._loss(indices, output) for _, indices, output in minibatch.groups]
-            self.optimize(self.mean_loss(minibatch, group_losses))
+            self.descend(self._loss, minibatch)
 
-    def _loss(self, indices: Tensor, output: PolicyOutput) -> Tensor:
-        self.record(cross_entropy=-output.log_prob, entropy=output.entropy)
-        # The critic gets a zero gradient, as it does under DDP, so that clipping rounds alike.
-        return 0 * output.value - output.log_prob
+    def _loss(self, minibatch: Minibatch) -> Tensor:
+        group_losses = []
+        for _, _, output in minibatch.groups:
+            self.record(cross_entropy=-output.log_prob, entropy=output.entropy)
+            # The critic gets a zero gradient, as it does under DDP, so that clipping rounds alike.
+            group_losses.append(0 * output.value - output.log_prob)
+        return self.mean_loss(minibatch, group_losses)
 
 
 def _require_player(teacher: object) -> None:

@@ -41,9 +41,6 @@ class DQN(OffPolicyAlgorithm):
         self.policy_settings = replace(self.policy_settings, critic="shared")
 
     def compute_loss(self, batch: TransitionBatch) -> tuple[Tensor, Tensor]:
-        return self.compiled(self._td_loss)(batch)
-
-    def _td_loss(self, batch: TransitionBatch) -> tuple[Tensor, Tensor]:
         algo, critic = self.algo, batch.network.critic
         with torch.no_grad():
             chooser = critic if algo.double else batch.target

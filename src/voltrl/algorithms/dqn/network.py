@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium.spaces import Discrete, MultiBinary, MultiDiscrete
 from torch import Tensor, nn
 
 from voltrl.envs.env_spec import AgentGroup, EnvSpec
 from voltrl.policies.encoders import Trunk
-from voltrl.policies.heads import FORBIDDEN, Categoricals, DiscreteHead
-from voltrl.policies.network import ActionValueNetwork
+from voltrl.policies.heads import FORBIDDEN, Categoricals, DiscreteHead, option_at
+from voltrl.policies.network import ActionValueNetwork, NumpyForm
 from voltrl.policies.normalizers import ValueHead
 from voltrl.settings import PolicySettings, SetupError
 
@@ -91,6 +92,22 @@ class QNetwork(ActionValueNetwork):
 
     def value(self, inputs: Sequence[Tensor], *memory: Any, mask: Tensor | None = None) -> Tensor:
         return self(inputs, mask)[2] / self.rewards.scale
+
+    def numpy_form(self) -> NumpyForm:
+        # The dueling term is the same for all options, and so does not change the best one.
+        head, epsilon = self.critic.head, float(self.epsilon)
+
+        def draw(q: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
+            best = q.argmax(1)
+            if noise is None:
+                return best
+            allowed = q > FORBIDDEN / 2
+            odds = allowed * (epsilon / np.maximum(allowed.sum(1, keepdims=True), 1))
+            odds[np.arange(len(q)), best] += 1 - epsilon
+            return option_at(odds, noise)
+
+        layers = (self.critic.trunk, head.linear.weight, head.linear.bias)
+        return NumpyForm(*layers, draw, lambda q: EpsilonGreedy(q[:, None], self.epsilon), head)
 
     def value_weights(self) -> list[Tensor]:
         layers = (self.critic.head, self.critic.state_value)

@@ -1,15 +1,14 @@
 """Asynchronous proximal policy optimisation, and its form for several agents."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, cast
 
 from torch import Tensor
 
-from voltrl import PolicyOutput, TrainBatch
-from voltrl.algorithms.ppo.self_imitation import SelfImitation
+from voltrl import Minibatch, PolicyOutput, TrainBatch
+from voltrl.algorithms.ppo.self_imitation import Replayed, SelfImitation
 from voltrl.algorithms.ppo.settings import APPOSettings, MAPPOSettings
 from voltrl.data.base import DataModule
 from voltrl.envs.env_spec import decision_bytes
@@ -61,13 +60,10 @@ class APPO(ActorCriticAlgorithm):
     def learn(self, batches: list[TrainBatch]) -> None:
         targets = {batch.group: self._targets(batch) for batch in batches}
         for _ in range(self.algo.epochs):
-            for minibatch in self.minibatches(batches, cast(int, self.algo.minibatch_size)):
-                group_losses = [
-                    self._loss(targets[batch.group], indices, output)
-                    for batch, indices, output in minibatch.groups
-                ]
-                loss = self.mean_loss(minibatch, group_losses)
-                self.optimize(sum(self._self_imitation_losses(batches), loss))
+            for minibatch in self.minibatches(
+                batches, cast(int, self.algo.minibatch_size), targets
+            ):
+                self.descend(self._loss, minibatch, self._replayed(batches))
 
     def _targets(self, batch: TrainBatch) -> Targets:
         algo, own = self.algo, batch.at_decisions
@@ -88,9 +84,14 @@ class APPO(ActorCriticAlgorithm):
         in_critics_units = batch.network.value_head.normalizer
         return Targets(old.log_prob, in_critics_units(value), in_critics_units(target), advantage)
 
-    def _loss(self, targets: Targets, indices: Tensor, new: PolicyOutput) -> Tensor:
-        old = Targets(*(whole.take(indices) for whole in targets))
-        return self.compiled(self._loss_against, by_row=True)(old, new)
+    def _loss(self, minibatch: Minibatch, replayed: list[Replayed]) -> Tensor:
+        pairs = zip(minibatch.targets, minibatch.groups, strict=True)
+        group_losses = [self._loss_against(old, new) for old, (_, _, new) in pairs]
+        loss = self.mean_loss(minibatch, group_losses)
+        for sample in replayed:
+            self.record(sil_loss=(imitation := sample.loss()))
+            loss = loss + self.algo.sil_weight * imitation
+        return loss
 
     def _loss_against(self, old: Targets, new: PolicyOutput) -> Tensor:
         value_loss = losses.value_loss(
@@ -110,12 +111,14 @@ class APPO(ActorCriticAlgorithm):
         self.record_losses(policy_loss, value_loss, entropy, log_ratio)
         return policy_loss + self.algo.value_weight * value_loss - self.weighted_entropy(entropy)
 
-    def _self_imitation_losses(self, batches: list[TrainBatch]) -> Iterator[Tensor]:
-        for batch in batches:
-            if buffer := self.sil.get(batch.group):
-                loss = buffer.loss(batch.network, self.sampling_generator())
-                self.record(sil_loss=loss)
-                yield self.algo.sil_weight * loss
+    def _replayed(self, batches: list[TrainBatch]) -> list[Replayed]:
+        """A sample for self-imitation from each group that has anything to imitate."""
+        kept = ((self.sil.get(batch.group), batch.network) for batch in batches)
+        return [
+            own.sample(network, self.sampling_generator(self.device))
+            for own, network in kept
+            if own
+        ]
 
     def update_needs(self, data: DataModule, size: PolicySize) -> list[Need]:
         needs = super().update_needs(data, size)

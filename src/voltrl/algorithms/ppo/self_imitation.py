@@ -1,6 +1,6 @@
 """Self-imitation learning (arXiv:1806.05635): replaying decisions that beat their value."""
 
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from tensordict import TensorDict
@@ -17,6 +17,27 @@ from voltrl.utils.devices import on_host, to_device
 # This floor lets a decision be drawn again after the critic has once caught up with it.
 _MIN_PRIORITY = 0.01
 _DECISION = ("observation", *GLOBAL_KEYS, "agent", "action_mask", "raw_action")
+
+
+class Replayed(NamedTuple):
+    """Decisions that were drawn for imitating, and where their priorities are."""
+
+    network: Network
+    rows: dict[str, Any]
+    drawn: Tensor
+    priorities: Tensor
+
+    def loss(self) -> Tensor:
+        """The paper's policy loss. This also renews the decisions' priorities.
+
+        Its value loss is left out, since PPO's advantages need a critic that is not optimistic.
+        """
+        network, rows = self.network, self.rows
+        distribution, _, value, _ = network(network.prepare(rows), rows.get("action_mask"))
+        normalizer = network.value_head.normalizer
+        advantage = (normalizer(rows["return"]) - value.detach()).relu()
+        self.priorities[self.drawn] = advantage / normalizer.scale
+        return -(distribution.log_prob(rows["raw_action"]) * advantage).mean()
 
 
 class SelfImitation:
@@ -62,21 +83,13 @@ class SelfImitation:
         rows = earlier.select(*_DECISION, "return", "priority", strict=False).reshape(-1)
         self._store(take_rows(rows, keep.flatten().nonzero()[:, 0]))
 
-    def loss(self, network: Network, generator: Generator) -> Tensor:
-        """The paper's policy loss on a prioritized sample, whose priorities it renews.
-
-        Its value loss is left out, since PPO's advantages need a critic that is not optimistic.
-        """
-        priority = cast(Tensor, self._priorities)
+    def sample(self, network: Network, generator: Generator) -> Replayed:
+        """Draw decisions by priority, with a generator on the learner's device."""
+        priority, size = cast(Tensor, self._priorities), self._algo.sil_batch_size
         totals = (priority[: len(self)].clamp(min=0) + _MIN_PRIORITY).cumsum(0, dtype=torch.float64)
-        shares = torch.rand(self._algo.sil_batch_size, generator=generator, dtype=torch.float64)
-        drawn = torch.searchsorted(totals, to_device(shares, totals.device) * totals[-1])
-        rows = self.ring.get(drawn)
-        distribution, _, value, _ = network(network.prepare(rows), rows.get("action_mask", None))
-        normalizer = network.value_head.normalizer
-        advantage = (normalizer(rows["return"]) - value.detach()).relu()
-        priority[drawn] = advantage / normalizer.scale
-        return -(distribution.log_prob(rows["raw_action"]) * advantage).mean()
+        shares = torch.rand(size, generator=generator, dtype=torch.float64, device=totals.device)
+        drawn = torch.searchsorted(totals, shares * totals[-1])
+        return Replayed(network, self.ring.get(drawn).to_dict(), drawn, priority)
 
     def state_dict(self) -> dict[str, Any]:
         if self._restored is not None:

@@ -14,8 +14,8 @@ from voltrl.algorithms.sac.critics import TwinCritics
 from voltrl.algorithms.sac.settings import CriticForm
 from voltrl.envs import spaces
 from voltrl.envs.env_spec import AgentGroup, EnvSpec
-from voltrl.policies.heads import LARGEST_REAL_BOUND, Gaussians
-from voltrl.policies.network import ActionValueNetwork
+from voltrl.policies.heads import LARGEST_REAL_BOUND, BoxHead, Gaussians
+from voltrl.policies.network import ActionValueNetwork, NumpyForm
 from voltrl.settings import PolicySettings, SetupError
 
 _LOG_STD_RANGE = (-5.0, 2.0)
@@ -104,11 +104,38 @@ class SoftActorCritic(ActionValueNetwork):
     def value_weights(self) -> list[Tensor]:
         return [weight[:1] for weight in self.critic.heads.parameters()]
 
+    def numpy_form(self) -> NumpyForm | None:
+        head, (low, high) = self.action_head, _LOG_STD_RANGE
+        if not isinstance(head, BoxHead):
+            return None
+        size = len(head.log_std)
+
+        def draw(outputs: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
+            if noise is None:
+                return np.tanh(outputs[:, :size])
+            log_std = high - np.logaddexp(0, high - outputs[:, size:])
+            std = np.exp(low + np.logaddexp(0, log_std - low))
+            return np.tanh(outputs[:, :size] + noise * std)
+
+        def distribution(outputs: Tensor) -> SquashedGaussians:
+            return _squashed(outputs[:, :size], high - outputs[:, size:], head.free)
+
+        weight = torch.cat([head.linear.weight, self.spread.weight])
+        bias = torch.cat([head.linear.bias, head.log_std])
+        return NumpyForm(self.trunk, weight, bias, draw, distribution, head)
+
     def _distribution(self, features: Tensor) -> SquashedGaussians:
-        normal, (low, high) = self.action_head(features, None), _LOG_STD_RANGE
-        # Soft limits, since a clamped deviation would get no gradient to bring it back.
-        log_std = high - softplus(high - normal.log_std - self.spread(features))
-        return SquashedGaussians(normal.mean, low + softplus(log_std - low), free=normal.free)
+        normal = self.action_head(features, None)
+        below_highest = _LOG_STD_RANGE[1] - normal.log_std - self.spread(features)
+        return _squashed(normal.mean, below_highest, normal.free)
+
+
+def _squashed(mean: Tensor, below_highest: Tensor, free: Tensor | None) -> SquashedGaussians:
+    """The distribution whose log deviation would, without limits, be so far below the highest."""
+    low, high = _LOG_STD_RANGE
+    # Soft limits, since a clamped deviation would get no gradient to bring it back.
+    log_std = high - softplus(below_highest)
+    return SquashedGaussians(mean, low + softplus(log_std - low), free=free)
 
 
 def _bounded_numbers(group: AgentGroup) -> int:

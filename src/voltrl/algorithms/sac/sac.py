@@ -1,30 +1,37 @@
 """Soft actor-critic."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 from torch.nn.functional import pad
-from torch.optim import Optimizer
 
 from voltrl.algorithms.sac.network import SoftActorCritic
 from voltrl.algorithms.sac.settings import SACNetworkSettings, SACSettings
 from voltrl.data.base import DataModule
 from voltrl.learning.batch import TrainBatch
 from voltrl.learning.fine_tuning import Pretrained
-from voltrl.learning.off_policy import OffPolicyAlgorithm, StepsBetween, TransitionBatch
+from voltrl.learning.off_policy import Drawn, OffPolicyAlgorithm, TransitionBatch
 from voltrl.objectives.ranks import copy_from_first_rank, sum_over_ranks
 from voltrl.policies.actor import NoiseCorrelation
 from voltrl.policies.network import ActionValueNetwork
 from voltrl.policies.sizes import PolicySize
 from voltrl.settings import SetupError
-from voltrl.utils.devices import to_device
 from voltrl.utils.flat import Flat
 from voltrl.utils.memory import Need, blame
+
+
+class Noise(NamedTuple):
+    """The standard normal draws of one update."""
+
+    between: Tensor | None
+    following: Tensor
+    actor: Tensor | None
+    """None if the actor does not learn in this update."""
 
 
 class SAC(OffPolicyAlgorithm):
@@ -44,12 +51,21 @@ class SAC(OffPolicyAlgorithm):
         if self.policy_settings.critic == "shared":
             raise SetupError("SAC's critics have their own layers. Set policy.critic=auto.")
 
+    def choices_for(self, sample: Drawn) -> Noise:
+        size, generator = len(sample.weights), self.sampling_generator(self.device)
+
+        def noise(rows: int) -> Tensor:
+            shape = (rows, sample.steps["raw_action"].shape[1])
+            return torch.randn(shape, generator=generator, device=self.device)
+
+        between = None if sample.between is None else noise(len(sample.between["raw_action"]))
+        return Noise(between, noise(size), noise(size) if self._actor_learns else None)
+
     def compute_loss(self, batch: TransitionBatch) -> tuple[Tensor, Tensor]:
-        between = None if batch.between is None else self._noise(batch.between)
-        loss, error, features = self.compiled(self.critic_loss)(batch, self._noise(batch), between)
-        if self._actor_learns:
-            with _frozen(batch.network.critic):
-                loss = loss + self.compiled(self.actor_loss)(batch, features, self._noise(batch))
+        noise: Noise = batch.choices
+        loss, error, features = self.critic_loss(batch, noise.following, noise.between)
+        if noise.actor is not None:
+            loss = loss + self.actor_loss(batch, features, noise.actor)
         return loss, error
 
     def critic_loss(
@@ -97,7 +113,11 @@ class SAC(OffPolicyAlgorithm):
         temperature = network.log_temperature.detach().exp()
         distribution = network.act(batch.inputs)[0]
         action, log_prob = distribution.with_log_prob(noise)
-        value = self._value(network, network.critic(features, action))
+        # The critics pass gradients to the action, and none to their own weights.
+        frozen = {name: weight.detach() for name, weight in network.critic.named_parameters()}
+        value = self._value(
+            network, functional_call(network.critic, frozen, (features, action), tie_weights=False)
+        )
         policy_loss = temperature * log_prob - value
         free = distribution.free
         numbers = action.shape[1] if free is None else free.sum().clamp(min=1)
@@ -118,12 +138,8 @@ class SAC(OffPolicyAlgorithm):
         copy_from_first_rank([x for critic in critics for x in critic.buffers()])
         super().finish_step(*arguments)
 
-    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
-        if not self._actor_learns and self.trainer.world_size > 1:
-            # DDP has given the actor's weights gradients of 0, on which momentum would move them.
-            for weight in self._actor_weights:
-                weight.grad = None
-        super().on_before_optimizer_step(optimizer)
+    def resting_weights(self) -> Sequence[Tensor]:
+        return () if self._actor_learns else self._actor_weights
 
     def on_train_start(self) -> None:
         super().on_train_start()
@@ -180,24 +196,7 @@ class SAC(OffPolicyAlgorithm):
     def _actor_learns(self) -> bool:
         return not (self.progress.updates + 1) % self.algo.actor_every
 
-    def _noise(self, steps: TransitionBatch | StepsBetween) -> Tensor:
-        noise = torch.randn(steps.raw_action.shape, generator=self.sampling_generator())
-        return to_device(noise, self.device)
-
     def _value(self, network: Any, outputs: Tensor) -> Tensor:
         q, pessimism = outputs[..., 0], self.algo.pessimism
         weight = network.has_terminated if pessimism is None else pessimism
         return torch.lerp(q.mean(1), q.amin(1), weight)
-
-
-@contextmanager
-def _frozen(module: nn.Module) -> Iterator[None]:
-    """Within this block the module passes gradients to its inputs, and none to its weights."""
-    trained = [weight for weight in module.parameters() if weight.requires_grad]
-    for weight in trained:
-        weight.requires_grad = False
-    try:
-        yield
-    finally:
-        for weight in trained:
-            weight.requires_grad = True

@@ -74,10 +74,9 @@ class InferencePool(WorkerPool):
         steps: int,
         has_opponents: bool,
         noise_correlation: NoiseCorrelation,
-        compile: bool,
     ) -> None:
         self._steps, self._has_opponents = steps, has_opponents
-        self._seeds, self._correlation, self._compile = seeds, noise_correlation, compile
+        self._seeds, self._correlation = seeds, noise_correlation
         self._thread, self._closing = ThreadPoolExecutor(1), False
         self._requested: deque[Future[Rollout]] = deque()
         self._builders: dict[str, TrajectoryBuilder] = {}
@@ -94,7 +93,7 @@ class InferencePool(WorkerPool):
         for numbers in filter(None, (range(middle), range(middle, self.count))):
             ends = [0, *accumulate(len(self._seeds[number]) for number in numbers)]
             shape, seed = EnvShape(spec, ends[-1]), self._seeds[numbers[0]][0]
-            actor = Actor(self._acting, shape, seed, False, compile=self._compile)
+            actor = Actor(self._acting, shape, seed, False)
             self._halves.append(half := _Half(actor, shape, self._acting, numbers))
             self._places += [Place(half.inputs, half.answers, slice(*x)) for x in pairwise(ends)]
         for arrays in self._pinned:
@@ -114,10 +113,6 @@ class InferencePool(WorkerPool):
     ) -> list[tuple[int, Any]]:
         self._require_open()
         weights = {name: each.clone() for name, each in self.policy.state_dict().items()}
-        # torch's compiler and CUDA graphs do not work from a second thread.
-        if self._compile:
-            self._finish_requests()
-            return [(0, self._rollout(weights, version))]
         while len(self._requested) <= max_lag:
             self._requested.append(self._thread.submit(self._rollout_beside, weights, version))
         return [(0, self._requested.popleft().result())]

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from gymnasium import Space
 from gymnasium.envs import registration
+from gymnasium.spaces import Box, Discrete
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from torch import Tensor
 
@@ -82,6 +83,7 @@ class GymEnv(BatchedEnv):
         self._observations: list[Any] = [None] * len(envs)
         options = sum(spaces.choice_counts(action)) if source.exists else 0
         self._mask_source, self._masks = source, np.ones((len(envs), 1, options), bool)
+        self._no_flags = np.zeros(len(envs), bool), np.zeros((len(envs), 1), bool)
         for index, each in enumerate(starts):
             self._begin(index, *each)
 
@@ -98,7 +100,42 @@ class GymEnv(BatchedEnv):
         return view
 
     def step_envs(self, actions: dict[str, Tensor]) -> Tree:
-        each, results = spaces.one_by_one(self._group.action, actions[AGENTS][:, 0]), []
+        each = spaces.one_by_one(self._group.action, actions[AGENTS][:, 0])
+        return common.single_agent_outcome(*self._step_copies(each))
+
+    @property
+    def takes_arrays(self) -> bool:  # type: ignore[override]
+        kind, group = type(self), self._group
+        is_own = (kind.step_envs, kind.observe) == (GymEnv.step_envs, GymEnv.observe)
+        is_plain = type(group.observation) is Box and isinstance(group.action, Box | Discrete)
+        return is_own and is_plain and not group.masked and self.env_spec.state is None
+
+    def step_and_restart(self, step: Any) -> tuple[Tree, Tree]:
+        """Given a NumPy action, this stays in NumPy until an episode ends.
+
+        The few torch calls of a step take as long as several steps of a classic simulator.
+        """
+        if type(action := step[AGENTS]["action"]) is not np.ndarray:
+            return super().step_and_restart(step)
+        results = self._step_copies(spaces.one_by_one(self._group.action, action[:, 0]))
+        steps_taken = self.steps_taken.numpy()
+        is_late = self.time_limit is not None and steps_taken.max() + 1 >= self.time_limit
+        seen = spaces.stack_arrays(self._group.observation, self._observations)
+        if is_late or any(results[1]) or any(results[2]) or seen is None:
+            return self._restart_after(
+                *self._completed(step, common.single_agent_outcome(*results))
+            )
+        steps_taken += 1
+        nowhere, nobody = self._no_flags
+        view = {"observation": seen[:, None], "reset_rnn": nobody}
+        reward = np.array(results[0], np.float32)[:, None]
+        outcome = {**view, "reward": reward, "terminated": nobody, "truncated": nobody}
+        flags = {"done": nowhere, "terminated": nowhere}
+        return {AGENTS: outcome, **flags}, {AGENTS: view, **flags}
+
+    def _step_copies(self, each: Sequence[Any]) -> list[Sequence[Any]]:
+        """Give each copy its action. Returns their rewards, terminations and truncations."""
+        results = []
         for index, (env, action) in enumerate(zip(self._envs, each, strict=True)):
             if self.resting[index]:
                 results.append((0.0, False, False))
@@ -120,7 +157,7 @@ class GymEnv(BatchedEnv):
             elif self._group.masked and not terminated:
                 given = self._mask_source.read(observation, info, env)
                 self._masks[index, 0] = masks.last_mask(given, self._group.action)
-        return common.single_agent_outcome(*zip(*results, strict=True))
+        return list(zip(*results, strict=True))
 
     def reset_envs(self, which: Tensor) -> None:
         for index in which.nonzero()[:, 0].tolist():

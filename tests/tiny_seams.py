@@ -87,6 +87,30 @@ class Reading(Annealed):
         return -log_ratio * advantage * (2 if advantage.mean() > 0 else 1) + value_loss
 
 
+class Standardizing(Annealed):
+    """Its loss takes a mean over the minibatch."""
+
+    def compute_loss(self, log_ratio, advantage, value_loss, entropy):
+        return -log_ratio * (advantage - advantage.mean()) + value_loss
+
+
+class Constrained(Annealed):
+    """It learns the entropy's weight with an optimiser of its own."""
+
+    def on_train_start(self):
+        super().on_train_start()
+        self.multiplier = torch.zeros((), requires_grad=True)
+        self.ascent = torch.optim.SGD([self.multiplier], 0.01, maximize=True)
+
+    def learn(self, batches):
+        for minibatch in self.minibatches(batches, self.algo.minibatch_size):
+            losses = [(1 - self.multiplier) * -x.entropy for _, _, x in minibatch.groups]
+            self.ascent.zero_grad()
+            self.optimize(self.mean_loss(minibatch, losses))
+            self.ascent.step()
+            self.record(multiplier=self.multiplier.clone())
+
+
 class Latest(voltrl.ReplayBuffer):
     """Keeps the latest sequences in a list, and draws them uniformly."""
 

@@ -144,6 +144,13 @@ def test_environments_that_take_no_new_seed_say_so():
         source.torchrl_collector.set_seed(1)
 
 
+@pytest.fixture
+def _acting_in_torch(monkeypatch):
+    """TorchRL's collector acts in torch, and NumPy would round differently."""
+    monkeypatch.setattr("voltrl.policies.numpy_acting._MOST_WORK", 0)
+
+
+@pytest.mark.usefixtures("_acting_in_torch")
 @pytest.mark.parametrize(
     ("env", "policy", "options"),
     [
@@ -327,6 +334,7 @@ def trained(algorithm, data, steps, *callbacks):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("_acting_in_torch")
 @pytest.mark.parametrize(("name", "env"), [("SAC", "Pendulum-v1"), ("DQN", "CartPole-v1")])
 def test_off_policy_training_through_torchrls_collector_gives_the_same_weights(name, env):
     found = []

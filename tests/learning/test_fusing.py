@@ -22,9 +22,9 @@ SCHEDULED = "algo.clip_schedule=linear algo.entropy_weight=0.1 algo.entropy_sche
 REPLAY = "replay.warmup=32 replay.batch_size=8 replay.updates_per_step=0.1"
 # SOAP's first steps blow rounding up, since most of its eigenvalues are then 0.
 GENTLE_SOAP = "algo.optimizer=soap policy.hidden=[3] algo.lr=0.0003"
-CLONING = (
-    "algo=bc teacher=random env=gym env.id=CartPole-v1 policy.hidden=[] algo.minibatch_size=16"
-)
+# An extension's rewards are a slice, which machine code must read with the right strides.
+LINEAR_DQN = f"algo=dqn env=gym env.id=CartPole-v1 {REPLAY} policy.hidden=[] algo.dueling=false "
+LINEAR_DQN += "algo.correct_returns=false algo.action_gap=0 algo.extensions=[tiny_seams.Bonus]"
 compile_to_code = kernels.compiled
 
 
@@ -79,7 +79,8 @@ def require_agreement(settings):
         ("algo=mappo env=pettingzoo env.id=tiny_parallel:Unlike algo.minibatch_size=27", 1),
         (f"algo=a2c {DISCRETE} env.kwargs.masked=true", 1),
         (f"algo=a2c_per {POINTING} replay.warmup=8 replay.batch_size=8 {GENTLE_SOAP}", 1),
-        (f"algo=sac {POINTING} {REPLAY}", 2),
+        (f"algo=sac {POINTING} {REPLAY} algo.actor_every=1 algo.extensions=[voltrl.RND]", 1),
+        (f"algo=bc teacher=random {DISCRETE} algo.minibatch_size=13", 1),
         (f"algo=dqn {DISCRETE} {REPLAY} replay.alpha=0.5 env.kwargs.masked=true", 1),
         pytest.param(
             f"algo=sac {POINTING} {REPLAY} algo.critic_form=crossq algo.max_grad_norm=1",
@@ -108,7 +109,7 @@ def test_every_step_is_fused_and_gives_the_eager_weights_and_metrics(settings, m
 def test_machine_code_agrees_and_is_compiled_once(monkeypatch, tmp_path):
     monkeypatch.setattr(kernels, "compiled", compile_to_code)
     monkeypatch.setattr(kernels, "user_cache_path", lambda *_, **__: tmp_path)
-    settings = CLONING
+    settings = LINEAR_DQN
     require_agreement(settings)
     (file,) = tmp_path.glob("*.pt2")
     written = file.stat().st_mtime_ns
@@ -192,6 +193,43 @@ def test_a_loss_that_cannot_be_fused_gives_the_eager_weights(
     require_agreement(f"algo=ppo {POINTING} algo.epochs=1 module=tiny_seams.{name}")
     assert "not fused" in caplog.text + capsys.readouterr().err
     assert graphs == fused_steps
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Standardizing", "Constrained"])
+def test_padding_and_a_second_optimizer_change_nothing_in_a_users_algorithm(name, graphs):
+    settings = f"algo=ppo {POINTING} algo.epochs=1 algo.minibatch_size=11 module=tiny_seams.{name}"
+    assert require_agreement(settings) == sum(calls for (calls,) in graphs)
+
+
+class Meddling(Compiling):
+    """Does something to the algorithm before each rollout from the second on."""
+
+    def __init__(self, compiles, change):
+        self.compiles, self.change = compiles, change
+
+    def on_train_batch_start(self, trainer, module, *_):
+        if module.progress.updates:
+            self.change(module)
+
+
+def hook_the_encoder(module):
+    module.policy.groups[0].trunks[1].encoder.register_forward_hook(lambda _, __, x: x / 2)
+
+
+def lower_the_momentum(module):
+    for group in module.trainer.optimizers[0].param_groups:
+        group["betas"] = (0.9 * group["betas"][0], 0.999)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("change", "count"), [(hook_the_encoder, 1), (lower_the_momentum, 3)])
+def test_a_callbacks_changes_count_and_are_not_compiled_for_ever(change, count, graphs):
+    hooks, env = (Meddling(way, change) for way in (False, True)), tiny("Aim", space="box")
+    algo, policy = {"optimizer": "adam", "epochs": 1}, {"hidden": [4]}
+    runs = [fit(env, 5, algo=algo, policy=policy, callbacks=[hook]) for hook in hooks]
+    assert graphs == [[1]] * count
+    torch.testing.assert_close(*(run.policy.state_dict() for run in runs), rtol=1e-3, atol=2e-5)
 
 
 @pytest.mark.slow

@@ -307,6 +307,11 @@ class Minibatch:
         flags = (part.real for part in self.parts if isinstance(part, Share))
         return {len(own): own for own in flags if own is not None}
 
+    @property
+    def needs_padding(self) -> bool:
+        picks = (part for part in self.parts if isinstance(part, Pick))
+        return any(x.batch.network.memory_size or len(x.picked) != x.fixed_size for x in picks)
+
     def with_fixed_shapes(self, device: torch.device) -> "Minibatch":
         parts = [x.gather(fixed=True) if isinstance(x, Pick) else x for x in self.parts]
         return Minibatch(parts, torch.full((), float(self.weight), device=device))

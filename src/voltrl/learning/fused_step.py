@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -66,7 +66,7 @@ class FusedStep:
         # Dynamo keeps its graphs with a function's code, so each run needs a copy of that. It keeps
         # the backend for ever, which must therefore not keep the run.
         own = FunctionType(_call.__code__.replace(), globals())
-        backend = partial(FusedStep._backend, weakref.proxy(self))
+        backend = partial(FusedStep._backend, cast(FusedStep, weakref.proxy(self)))
         self._traced = torch.compile(own, backend=backend, fullgraph=True, dynamic=False)
 
     def __call__(self, function: Callable[..., Any], *arguments: Any) -> tuple[Tensor | None, Any]:
@@ -87,12 +87,10 @@ class FusedStep:
         grads = self._gradients()
         return _WithGradients.apply(loss, [*grads.values()], self.scale, *grads), rest
 
-    def apply(self, loss: Tensor) -> None:
-        """Take a step on a loss that was worked out eagerly. Only the optimiser is then fused."""
-        trained = [weight for weight in self.weights if weight.requires_grad]
-        found = torch.autograd.grad(loss, trained, allow_unused=True, retain_graph=True)
-        pairs = zip(trained, found, strict=True)
-        grads = {self._places[id(w)]: x.contiguous() for w, x in pairs if x is not None}
+    def apply(self) -> None:
+        """Take a step on gradients that were worked out eagerly. Only the optimiser is fused."""
+        found = enumerate(weight.grad for weight in self.weights)
+        grads = {place: grad.contiguous() for place, grad in found if grad is not None}
         places = tuple(grads)
 
         def given(weights: list[Tensor], inputs: Sequence[Tensor], _: Tensor) -> tuple[Grads, list]:
@@ -116,7 +114,7 @@ class FusedStep:
         return {w: part.view(w.shape) for w, part in zip(weights, parts, strict=True)}
 
     def _backend(self, forward: GraphModule, examples: list[Tensor]) -> Callable[..., Any]:
-        inputs = sorted(f"{x.shape} {x.dtype} {x.requires_grad}" for x in examples)
+        inputs = sorted(f"{x.shape} {x.stride()} {x.dtype} {x.requires_grad}" for x in examples)
         signature = (inputs, [str(node.target) for node in forward.graph.nodes])
         if signature in self._signatures:
             raise CannotFuse("The loss reads a Python value that changes from step to step.")

@@ -13,13 +13,14 @@ from voltrl.learning.fused_step import CannotFuse, FusedStep
 from voltrl.learning.kernels import has_compiler
 from voltrl.learning.optimizer_step import OptimizerStep, can_fuse
 from voltrl.settings import SetupError
-from voltrl.utils.workarounds import count_optimizer_step, has_gradient_hooks
+from voltrl.utils.workarounds import count_optimizer_step, has_gradient_hooks, has_module_hooks
 
 # Compiling takes about as long as fusing saves in this many gradient steps. Both grow with the
 # number of operations in a step, and both follow the machine's speed.
 _STEPS_TO_REPAY = 30_000
 # The gradient steps that show how many a run will take. Most runs that are only tried end sooner.
 _FEWEST_EAGER_STEPS = 1000
+_MOST_RENEWALS = 3
 _HOOKS = (
     "on_before_backward",
     "on_after_backward",
@@ -34,22 +35,25 @@ class Fusing:
 
     def __init__(self) -> None:
         self.decision: bool | None = None
-        """True once `compile=auto` has begun to fuse, and False once it has given up."""
+        """True once `compile=auto` has begun to fuse, and False once the run has given up."""
         self._step: FusedStep | None = None
         self._form: Any = None
         """What the step was made for."""
         self._checked_at: int | None = None
-        self._is_possible = False
+        self._is_possible = self._is_on = False
+        self._renewals = 0
 
     def begin(self, algorithm: Any) -> None:
         """Called as training starts. Until then, and after `end`, every step is eager."""
         self._is_possible = algorithm.device.type != "cpu" or has_compiler()
-        self._step = self._checked_at = None
+        self._step, self._checked_at, self._renewals = None, None, 0
         if algorithm.compiles is True and not self._is_possible:
             raise SetupError(
                 "compile=true needs a C++ compiler, and there is none. Install g++, or name one in "
                 "the variable CXX, or set compile=auto."
             )
+        if algorithm.compiles is True and self.decision is False:
+            algorithm.warn_once("this run has given up fusing its gradient steps, and stays eager.")
 
     def end(self) -> None:
         """Drop the compiled code, which can be neither copied nor pickled."""
@@ -59,8 +63,10 @@ class Fusing:
         """The fused step for the present update, or None if that is eager."""
         if self._checked_at != algorithm.progress.env_steps:
             self._checked_at = algorithm.progress.env_steps
-            self._step = self._renewed(algorithm) if self._is_wanted(algorithm) else None
-        return self._step
+            self._is_on = self._is_wanted(algorithm)
+            if self._is_on:
+                self._renew(algorithm)
+        return self._step if self._is_on else None
 
     def give_up(self, algorithm: Any, error: CannotFuse) -> None:
         self.decision = False
@@ -70,7 +76,8 @@ class Fusing:
         _log.debug("Fusing failed.", exc_info=error)
 
     def _is_wanted(self, algorithm: Any) -> bool:
-        if not self._is_possible:
+        # A traced loss would not notice a hook that is added later.
+        if not self._is_possible or self.decision is False or has_module_hooks(algorithm):
             return False
         if algorithm.compiles != "auto":
             return algorithm.compiles
@@ -81,9 +88,9 @@ class Fusing:
             self.decision = True
         return bool(self.decision)
 
-    def _renewed(self, algorithm: Any) -> FusedStep:
-        """The step so far, unless a callback has changed the optimiser or added a hook."""
-        trainer, step, moving = algorithm.trainer, self._step, None
+    def _renew(self, algorithm: Any) -> None:
+        """Keep the step, unless a callback has changed the optimiser or added a hook."""
+        trainer, moving = algorithm.trainer, None
         optimizer = trainer.optimizers[0]
         if can_fuse(optimizer) and not _needs_gradients(algorithm):
             limit = algorithm.algo.max_grad_norm or math.inf
@@ -95,10 +102,13 @@ class Fusing:
             algorithm.record(grad_norm=norm)
             count_optimizer_step(trainer)
 
-        if step is None or form != self._form:
-            step, self._form = FusedStep(weights, moving, after_step), form
-        step.optimizer = moving
-        return step
+        if self._step is not None and form == self._form:
+            self._step.optimizer = moving
+        elif self._renewals == _MOST_RENEWALS:
+            self.give_up(algorithm, CannotFuse("The optimiser's settings keep changing."))
+        else:
+            self._step, self._form = FusedStep(weights, moving, after_step), form
+            self._renewals += 1
 
 
 def _repays(algorithm: Any) -> bool:

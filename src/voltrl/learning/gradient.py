@@ -145,12 +145,12 @@ class GradientAlgorithm(Algorithm):
         every, real = [*losses, *self.extensions.losses(minibatch)], minibatch.real
         return reduce(torch.add, (_sum_of_real(loss, real) for loss in every)) * minibatch.weight
 
-    def descend(self, loss_of: Callable[..., Any], *arguments: Any) -> Any:
+    def minimize(self, loss_of: Callable[..., Any], *arguments: Any) -> Any:
         """Take one gradient step on `loss_of(*arguments)`, fused if the run fuses its steps.
 
         The function gives the loss, or the loss and then tensors that this method returns.
         """
-        if (step := self._fusing.step_for(self)) is not None:
+        if (step := self._fusing.step_for(self)) is not None and self._may_pad(arguments):
             fixed = [
                 x.with_fixed_shapes(self.device) if isinstance(x, Minibatch) else x
                 for x in arguments
@@ -171,19 +171,24 @@ class GradientAlgorithm(Algorithm):
 
     def optimize(self, loss: Tensor) -> None:
         """Take one gradient step. Every rank must take as many."""
-        if (step := self._fusing.step_for(self)) is not None and step.optimizer:
-            self._prepare(step)
-            try:
-                return step.apply(loss)
-            except CannotFuse as error:
-                self._fusing.give_up(self, error)
         if self.trainer.world_size > 1:
             # DDP waits for a gradient of every weight, also of a critic that nothing trains.
             loss = loss + 0 * sum(w.sum() for w in self.parameters() if w.requires_grad)
         optimizer = self.scheduled_optimizer(self.algo.lr_schedule)
         optimizer.zero_grad()
         self.manual_backward(loss)
+        if (step := self._fusing.step_for(self)) is not None and step.optimizer:
+            try:
+                return step.apply()
+            except CannotFuse as error:
+                self._fusing.give_up(self, error)
         optimizer.step()
+
+    def _may_pad(self, arguments: Sequence[Any]) -> bool:
+        """Whether no loss of the user's would see padding. It might take a mean over the rows."""
+        if not any(x.needs_padding for x in arguments if isinstance(x, Minibatch)):
+            return True
+        return all(type(x).__module__.startswith("voltrl.") for x in (self, *self.extensions))
 
     def _prepare(self, step: FusedStep) -> None:
         if step.optimizer:

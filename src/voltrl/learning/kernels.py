@@ -55,7 +55,8 @@ def compiled(graph: GraphModule, examples: list[Tensor], kept: list[Tensor]) -> 
         return _captured(graph, kept)
     constants = [getattr(graph, x.target).tolist() for x in graph.graph.find_nodes(op="get_attr")]
     layouts = [(x.shape, x.stride(), x.dtype) for x in examples]
-    about = (graph.code, constants, layouts, _OPTIONS, torch.__version__, _processor())
+    made_by = (Path(__file__).read_bytes(), torch.__version__, _processor())
+    about = (graph.code, constants, layouts, made_by)
     folder = user_cache_path("voltrl", ensure_exists=True)
     file = folder / f"step-{hashlib.sha256(repr(about).encode()).hexdigest()[:32]}.pt2"
     # The ranks and the runs of a sweep all need the same file, and only one should compile it.
@@ -71,7 +72,9 @@ def _build(graph: GraphModule, examples: list[Tensor], file: Path) -> None:
     draft = file.with_suffix(".draft.pt2")
     # A run must draw the same numbers whether or not it finds the file.
     with own_streams():
-        program = torch.export.export(graph, tuple(x.clone() for x in examples))
+        # The code is made for these very strides, and never checks them. `clone` would change some.
+        alike = (x.new_empty_strided(x.shape, x.stride()) for x in examples)
+        program = torch.export.export(graph, tuple(alike))
         torch._inductor.aoti_compile_and_package(
             program, package_path=str(draft), inductor_configs=dict(_OPTIONS)
         )

@@ -239,7 +239,7 @@ class OffPolicyAlgorithm(GradientAlgorithm):
     def _update(self, samples: Sequence[_Sample]) -> None:
         choices = [self.choices_for(sample.drawn) for sample in samples]
         version = torch.full((), self.version, device=self.device)
-        errors = self.descend(self._loss, samples, choices, version)
+        errors = self.minimize(self._loss, samples, choices, version)
         for sample, error in zip(samples, errors, strict=True):
             if sample.set_priorities:
                 sample.set_priorities(error)

@@ -13,6 +13,7 @@ from voltrl.policies.encoders import MLP, Encoder
 from voltrl.policies.heads import FORBIDDEN
 from voltrl.policies.inputs import OneHotInput, VectorInput
 from voltrl.policies.network import Network, NumpyForm
+from voltrl.utils.workarounds import has_module_hooks
 
 # Multiplications in one layer. Above this, NumPy is no faster, and starts threads of its own.
 _MOST_WORK = 2**18
@@ -43,7 +44,7 @@ def numpy_form(network: Network, rows: int) -> NumpyForm | None:
         return None
     layers = [*cast(MLP, form.trunk.encoder.branches[0])]
     is_small = all(rows * x.weight.numel() <= _MOST_WORK for x in layers if type(x) is nn.Linear)
-    is_hooked = any(x._forward_hooks or x._forward_pre_hooks for x in network.modules())
+    is_hooked = has_module_hooks(network)
     return form if is_small and not is_hooked and all(type(x) in _LAYERS for x in layers) else None
 
 

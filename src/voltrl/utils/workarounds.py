@@ -114,10 +114,21 @@ def count_optimizer_step(trainer: Any) -> None:
     progress.increment_completed()
 
 
+def has_module_hooks(module: Any) -> bool:
+    """Whether a hook waits for a forward or a backward pass through any part of this module.
+
+    torch 2.14 can add and remove hooks, and has no public way to list them.
+    """
+    return any(
+        x._forward_hooks or x._forward_pre_hooks or x._backward_hooks or x._backward_pre_hooks
+        for x in module.modules()
+    )
+
+
 def has_gradient_hooks(optimizer: Any) -> bool:
     """Whether a hook waits for this optimiser's step, or for the gradient of one of its weights.
 
-    torch 2.14 can add and remove hooks, and has no public way to list them.
+    torch 2.14 cannot list these either.
     """
     weights = (weight for group in optimizer.param_groups for weight in group["params"])
     on_weights = any(w._backward_hooks or w._post_accumulate_grad_hooks for w in weights)

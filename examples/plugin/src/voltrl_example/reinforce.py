@@ -31,7 +31,7 @@ class Reinforce(voltrl.GradientAlgorithm):
     def learn(self, batches):
         advantages = {batch.group: self.advantages(batch) for batch in batches}
         for minibatch in self.minibatches(batches, self.algo.minibatch_size, advantages):
-            self.descend(self.loss, minibatch)
+            self.minimize(self.loss, minibatch)
 
     def loss(self, minibatch):
         losses = []

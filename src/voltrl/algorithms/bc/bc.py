@@ -34,7 +34,7 @@ class BC(GradientAlgorithm):
 
     def learn(self, batches: list[TrainBatch]) -> None:
         for minibatch in self.minibatches(batches, self.algo.minibatch_size):
-            self.descend(self._loss, minibatch)
+            self.minimize(self._loss, minibatch)
 
     def _loss(self, minibatch: Minibatch) -> Tensor:
         group_losses = []

@@ -63,7 +63,7 @@ class APPO(ActorCriticAlgorithm):
             for minibatch in self.minibatches(
                 batches, cast(int, self.algo.minibatch_size), targets
             ):
-                self.descend(self._loss, minibatch, self._replayed(batches))
+                self.minimize(self._loss, minibatch, self._replayed(batches))
 
     def _targets(self, batch: TrainBatch) -> Targets:
         algo, own = self.algo, batch.at_decisions

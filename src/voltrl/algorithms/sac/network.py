@@ -20,6 +20,7 @@ from voltrl.settings import PolicySettings, SetupError
 
 _LOG_STD_RANGE = (-5.0, 2.0)
 _INSIDE = 1 - 1e-6
+_QUADRATURE = [part.tolist() for part in np.polynomial.hermite_e.hermegauss(24)]
 
 
 class SquashedGaussians(Gaussians):
@@ -43,7 +44,7 @@ class SquashedGaussians(Gaussians):
 
     def entropy(self) -> Tensor:
         """The entropy, by Gauss-Hermite quadrature, since it has no closed form."""
-        points, weights = (self.mean.new_tensor(x) for x in np.polynomial.hermite_e.hermegauss(24))
+        points, weights = (self.mean.new_tensor(x) for x in _QUADRATURE)
         slopes = self.total(_log_slope(super().from_noise(points[:, None, None])))
         return super().entropy() + weights @ slopes / weights.sum()
 

@@ -24,6 +24,7 @@ from benchmarks import (
     page,
     rice,
     scaling,
+    small_networks,
     untuned,
 )
 from benchmarks.measuring import ROOT, TRAINED
@@ -45,7 +46,9 @@ BENCHMARKS = {
         *(off_policy.dqn, off_policy.dqn_pong, off_policy.replay_memory),
         *(es.hopper, es.hopper_peers, es.swimmer, es.walker2d, es.es_speed, es.delay, es.maze),
         *(es.slow_worker, es.dfd),
-        *(faults.kills, faults.endurance, scaling.scaling, scaling.compiling),
+        *(faults.kills, faults.endurance, scaling.scaling),
+        *(small_networks.fusing, small_networks.fused_endurance),
+        *(small_networks.rltools, small_networks.since_release),
         gpu.gpu,
     )
 }

@@ -84,7 +84,11 @@ def nature(options: argparse.Namespace) -> Iterator[Result]:
 
 def cartpole(options: argparse.Namespace) -> Iterator[Result]:
     work = ("env=cartpole", "policy=mlp", "workers=0")
-    variants = {"workers=0": (work, 3.0), "with SOAP": ((*work, "algo.optimizer=soap"), None)}
+    variants = {
+        "fused": ((*work, "compile=true"), 4.0),
+        "eager": ((*work, "compile=false"), None),
+        "eager with SOAP": ((*work, "compile=false", "algo.optimizer=soap"), None),
+    }
     with one_core():
         yield from race("CartPole", "cartpole", variants, 80, options.repeats, options.sbx)
 

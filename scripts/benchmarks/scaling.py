@@ -1,4 +1,4 @@
-"""What an update costs in time and in bytes, and what `torch.compile` does to that."""
+"""What an update costs in time and in bytes."""
 
 import argparse
 import json
@@ -23,17 +23,6 @@ def scaling(options: argparse.Namespace) -> Iterator[Result]:
             f"rollout {cost['rollout_bytes'] / 1e3:,.0f} kB; "
             f"one learner thread keeps up with {acting / learning:.1f} workers; "
             f"all-reduce at 10 Gb/s adds {wire / learning:.0%} to learning",
-        )
-
-
-def compiling(options: argparse.Namespace) -> Iterator[Result]:
-    for workload in _WITH_GRADIENTS:
-        plain, compiled = _costs(workload), _costs(f"{workload} compiled")
-        acting, learning = (compiled[part] / plain[part] for part in ("acting", "learning"))
-        yield Result(
-            f"Compiled: {workload}",
-            f"acting takes {acting:.2f} times as long, and learning {learning:.2f}; "
-            f"compiling adds {compiled['starting'] - plain['starting']:.0f} s",
         )
 
 

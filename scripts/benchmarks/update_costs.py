@@ -1,10 +1,9 @@
 """Print one rollout's costs under the tuned settings, with acting and learning on one thread each.
 
-python scripts/benchmarks/update_costs.py ALGO ENV [compiled]
+python scripts/benchmarks/update_costs.py ALGO ENV
 """
 
 import json
-import os
 import pickle
 import sys
 import tempfile
@@ -39,14 +38,13 @@ class Costs(Callback):
             }
         )
         seconds = [row["acting"] + row["learning"] for row in self.rows]
-        # Longer ones include compiling, which a new shape can bring about at any time.
+        # Longer ones include a simulator's loading or compiling.
         longest = 3 * median(seconds)
         steady = [n for n in range(WARM_UP, len(seconds)) if seconds[n] < longest]
         if len(steady) < WARM_UP or sum(seconds[n] for n in steady) < SECONDS:
             return
         usual = {name: fmean(self.rows[n][name] for n in steady) for name in self.rows[0]}
         totals = {
-            "starting": sum(seconds) - len(seconds) * (usual["acting"] + usual["learning"]),
             "weight_bytes": sum(tensor.nbytes for tensor in module.policy.state_dict().values()),
             "gradient_bytes": sum(weight.nbytes for weight in module.parameters()),
         }
@@ -55,12 +53,11 @@ class Costs(Callback):
 
 
 if __name__ == "__main__":
-    algo, env, *compiled = sys.argv[1:]
+    algo, env = sys.argv[1:]
     with tempfile.TemporaryDirectory() as folder:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/kernels"
         settings = f"algo={algo} env={env} workers=0 threads=1 total_steps=1000000000"
         settings += " eval.every_steps=1000000000 trainer.enable_progress_bar=false"
-        settings += " compile=true" * bool(compiled)
+        settings += " compile=false"
         probe = "trainer.callbacks=[{class_path:__main__.Costs}]"
         main(["train", *settings.split(), probe, f"run_dir='{folder}'"])
     print(json.dumps(found))

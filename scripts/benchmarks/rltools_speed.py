@@ -7,13 +7,16 @@ import sys
 import time
 
 import gymnasium
+import numpy as np
 import rltools
 
 ENVS, STEPS, BATCH, UNTIMED_STEPS = 8, 128, 256, 2048
 
 
 def pendulum() -> gymnasium.Env:
-    env = gymnasium.wrappers.RescaleAction(gymnasium.make("Pendulum-v1"), -1, 1)
+    env = gymnasium.wrappers.RescaleAction(
+        gymnasium.make("Pendulum-v1"), np.float32(-1), np.float32(1)
+    )
     env.reset(seed=0)
     return env
 

@@ -105,8 +105,9 @@ class GymEnv(BatchedEnv):
 
     @property
     def takes_arrays(self) -> bool:  # type: ignore[override]
-        kind, group = type(self), self._group
-        is_own = (kind.step_envs, kind.observe) == (GymEnv.step_envs, GymEnv.observe)
+        # A subclass or a checker may have replaced the methods that the NumPy step goes without.
+        group, used = self._group, (self.step_envs, self.observe)
+        is_own = [getattr(x, "__func__", None) for x in used] == [GymEnv.step_envs, GymEnv.observe]
         is_plain = type(group.observation) is Box and isinstance(group.action, Box | Discrete)
         return is_own and is_plain and not group.masked and self.env_spec.state is None
 

@@ -31,7 +31,6 @@ _OPTIONS = {
     # The patterns would undo `DECOMPOSITIONS`.
     "pattern_matcher": False,
 }
-# A product with a side this short is quicker as a fused loop than as a call to BLAS.
 _THIN = 4
 _log = logging.getLogger(__name__)
 # On import, this module of torch warns that a machine without a GPU has no CUDA.
@@ -103,12 +102,8 @@ def _processor() -> list[str]:
 
 
 def _product(left: Tensor, right: Tensor) -> Any:
-    if left.dtype != torch.float32 or not left.shape[1]:
-        return NotImplemented
-    if left.shape[1] <= _THIN:
-        rows = right.contiguous()
-        return sum(left[:, k, None] * rows[k] for k in range(left.shape[1]))
-    if right.shape[1] > _THIN or left.shape[0] <= _THIN:
+    """BLAS is several times too slow on a product with only a few columns."""
+    if left.dtype != torch.float32 or right.shape[1] > _THIN or min(left.shape) <= _THIN:
         return NotImplemented
     if left.is_contiguous():
         return (left[:, None] * right.T.contiguous()).sum(2)

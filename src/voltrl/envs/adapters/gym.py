@@ -136,9 +136,9 @@ class GymEnv(BatchedEnv):
 
     def _step_copies(self, each: Sequence[Any]) -> list[Sequence[Any]]:
         """Give each copy its action. Returns their rewards, terminations and truncations."""
-        results = []
+        results, resting = [], self.resting.tolist()
         for index, (env, action) in enumerate(zip(self._envs, each, strict=True)):
-            if self.resting[index]:
+            if resting[index]:
                 results.append((0.0, False, False))
                 continue
             step = env.step(action)

@@ -79,7 +79,7 @@ def fusing(options: argparse.Namespace) -> Iterator[Result]:
         yield Result(f"{name}: fused, times eager", spread(gains, ".2f"))
         yield Result(f"{name}: seconds added at the start", f"{cost:.0f} cold, {warm:.1f} warm")
         repaid = cost / (step - step / median(gains)) if median(gains) > 1 else float("inf")
-        yield at_most(f"{name}: gradient steps that repay a cold cache", [repaid], ",.0f", 30_000)
+        yield at_most(f"{name}: gradient steps that repay a cold cache", [repaid], ",.0f", 20_000)
 
 
 def fused_endurance(options: argparse.Namespace) -> Iterator[Result]:

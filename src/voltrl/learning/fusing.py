@@ -15,9 +15,9 @@ from voltrl.learning.optimizer_step import OptimizerStep, can_fuse
 from voltrl.settings import SetupError
 from voltrl.utils.workarounds import count_optimizer_step, has_gradient_hooks, has_module_hooks
 
-# Compiling takes about as long as fusing saves in this many gradient steps. Both grow with the
-# number of operations in a step, and both follow the machine's speed.
-_STEPS_TO_REPAY = 30_000
+# Fusing saves more in this many gradient steps than compiling takes. Both grow with the number of
+# operations in a step, and both follow the machine's speed.
+_STEPS_TO_REPAY = 20_000
 # The gradient steps that show how many a run will take. Most runs that are only tried end sooner.
 _FEWEST_EAGER_STEPS = 1000
 _MOST_RENEWALS = 3

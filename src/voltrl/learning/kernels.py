@@ -32,7 +32,6 @@ _OPTIONS = {
     "pattern_matcher": False,
 }
 _THIN = 4
-_log = logging.getLogger(__name__)
 # On import, this module of torch warns that a machine without a GPU has no CUDA.
 logging.getLogger("torch.utils.cpp_extension").addFilter(lambda x: "CUDA runtime" not in str(x.msg))
 
@@ -67,7 +66,7 @@ def compiled(graph: GraphModule, examples: list[Tensor], kept: list[Tensor]) -> 
 
 
 def _build(graph: GraphModule, examples: list[Tensor], file: Path) -> None:
-    _log.info("Compiling the gradient step. Later runs will find it in %s.", file.parent)
+    print(f"Compiling the gradient step. Later runs will find it in {file.parent}.")
     draft = file.with_suffix(".draft.pt2")
     # A run must draw the same numbers whether or not it finds the file.
     with own_streams():

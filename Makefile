@@ -1,8 +1,7 @@
 PYTHON ?= python3
 ARGS ?= algo=appo env=pong
 BIN := .venv/bin
-# Three processes for two cores, since many tests spend their time waiting for a child.
-PYTEST := $(BIN)/pytest --numprocesses 3 --dist worksteal
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 .PHONY: train quick test exhaustive benchmark lint types default-tests
 

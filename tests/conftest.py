@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import os
 import sys
 
@@ -31,3 +32,13 @@ def _own_folder_and_one_thread(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONSAFEPATH", "")
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setenv("WANDB_DATA_DIR", str(tmp_path / "wandb-data"))
+
+
+@pytest.fixture(autouse=True)
+def _no_vector_outlives_its_test():
+    """Later tests check that no child process is left, whichever tests have run before them."""
+    yield
+    for child in multiprocessing.active_children():
+        if "AsyncVectorEnv" in child.name:
+            child.kill()
+            child.join()

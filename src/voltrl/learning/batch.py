@@ -1,7 +1,7 @@
 """A group's trajectories, made ready for a network to go over many times."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -326,6 +326,13 @@ def padded_size(rows: int) -> int:
     """The next power of two, or three quarters of that, so that batches come in few sizes."""
     power = 1 << (max(rows, _FEWEST_ROWS) - 1).bit_length()
     return power * 3 // 4 if _FEWEST_ROWS < rows <= power * 3 // 4 else power
+
+
+def without_padding(values: Tensor, real: Mapping[int, Tensor]) -> Tensor:
+    """The values with 0 in each row that is padding. `real` is as `Minibatch.real` gives it."""
+    if values.ndim and len(values) in real:
+        return values.where(real[len(values)].view(-1, *[1] * (values.ndim - 1)), 0)
+    return values
 
 
 def _padded(items: Tensor, size: int) -> tuple[Tensor, Tensor]:

@@ -17,7 +17,7 @@ from voltrl.collectors.trajectories import Trajectories
 from voltrl.data.base import DataModule
 from voltrl.learning import soap
 from voltrl.learning.algorithm import Algorithm
-from voltrl.learning.batch import Minibatch, Pick, TrainBatch, padded_size
+from voltrl.learning.batch import Minibatch, Pick, TrainBatch, padded_size, without_padding
 from voltrl.learning.extension import Extensions
 from voltrl.learning.fused_step import CannotFuse, FusedStep
 from voltrl.learning.fusing import Fusing
@@ -143,7 +143,10 @@ class GradientAlgorithm(Algorithm):
     def mean_loss(self, minibatch: Minibatch, losses: Sequence[Tensor]) -> Tensor:
         """The mean of the groups' losses per decision, with the extensions' losses added."""
         every, real = [*losses, *self.extensions.losses(minibatch)], minibatch.real
-        return reduce(torch.add, (_sum_of_real(loss, real) for loss in every)) * minibatch.weight
+        return (
+            reduce(torch.add, (without_padding(loss, real).sum() for loss in every))
+            * minibatch.weight
+        )
 
     def minimize(self, loss_of: Callable[..., Any], *arguments: Any) -> Any:
         """Take one gradient step on `loss_of(*arguments)`, fused if the run fuses its steps.
@@ -354,12 +357,6 @@ def _split(found: Any) -> tuple[Tensor, tuple[Tensor, ...]]:
     if isinstance(found, Tensor):
         return found, ()
     return found[0], tuple(part.detach() for part in found[1:])
-
-
-def _sum_of_real(loss: Tensor, real: dict[int, Tensor]) -> Tensor:
-    if loss.ndim and len(loss) in real:
-        loss = loss.where(real[len(loss)].view(-1, *[1] * (loss.ndim - 1)), 0)
-    return loss.sum()
 
 
 def _padded_sizes(longest: list[int], usual: int) -> list[int]:

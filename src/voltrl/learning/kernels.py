@@ -31,6 +31,7 @@ _OPTIONS = {
     # The patterns would undo `DECOMPOSITIONS`.
     "pattern_matcher": False,
 }
+# The most columns of a product that `_product` takes away from BLAS.
 _THIN = 4
 # On import, this module of torch warns that a machine without a GPU has no CUDA.
 logging.getLogger("torch.utils.cpp_extension").addFilter(lambda x: "CUDA runtime" not in str(x.msg))

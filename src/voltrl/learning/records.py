@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from voltrl.learning.batch import without_padding
 from voltrl.utils.devices import CPU, move
 
 
@@ -43,10 +44,8 @@ class Records:
         """
         traced, self._traced, totals = self._traced, [], []
         for _, values in traced:
-            counts = torch.ones_like(values, dtype=torch.bool)
-            if values.ndim and len(values) in real:
-                counts = counts & real[len(values)].view(-1, *[1] * (values.ndim - 1))
-            totals += [values.float().where(counts, 0).sum(), counts.float().sum()]
+            numbers = values.float()
+            totals += [without_padding(x, real).sum() for x in (numbers, torch.ones_like(numbers))]
         return tuple(name for name, _ in traced), torch.stack(totals) if totals else None
 
     def add_totals(self, names: tuple[str, ...], totals: Tensor | None) -> None:

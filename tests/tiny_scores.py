@@ -1,6 +1,10 @@
 """Environments whose true scores are known."""
 
+import multiprocessing
+import os
 import random
+import time
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -125,3 +129,25 @@ class Numbered(BatchedEnv):
 
 class NumberedSettings(EnvSettings):
     adapter = "tiny_scores.Numbered"
+
+
+class Dial(Noise):
+    """Pays its action, so a greedy score tells which weights played.
+
+    With a `gate`, it makes a worker wait until that file exists. A `fuse` is a file that the first
+    worker to find it removes, and dies of.
+    """
+
+    action_space = Box(-1, 1, (1,))
+
+    def __init__(self, gate=None, fuse=None):
+        self.gate, self.fuse = gate, fuse
+
+    def step(self, action):
+        if multiprocessing.parent_process():
+            while self.gate and not Path(self.gate).exists():
+                time.sleep(0.01)
+            if self.fuse and Path(self.fuse).exists():
+                Path(self.fuse).unlink()
+                os._exit(1)
+        return SEEN, float(action[0]), True, False, {}

@@ -19,10 +19,10 @@ from torchrl.collectors import BaseCollector
 from voltrl.collectors.opponents import pinned, pool_for, snapshot
 from voltrl.collectors.rollouts import Collector
 from voltrl.collectors.supplied import CollectorMaker, require_collector_maker
-from voltrl.collectors.workers.pool import WorkerPool
+from voltrl.collectors.workers.pool import RunningJob, WorkerPool
 from voltrl.collectors.workers.processes import Processes
 from voltrl.collectors.workers.shipping import Shipped
-from voltrl.collectors.workers.worker import CollectorFactory
+from voltrl.collectors.workers.worker import CollectorFactory, NoCollector
 from voltrl.data.base import Acting, Batch, Batches, DataModule
 from voltrl.data.collection import Collection
 from voltrl.data.evaluating import Evaluations
@@ -128,6 +128,8 @@ class EnvDataModule(DataModule[Batch]):
         """Set when the run is about to stop, so that slow workers are no longer waited for."""
         self.trust = False
         """Whether a checkpoint may repeat a curriculum's calls of the environment's methods."""
+        self.evaluates_beside = False
+        """Whether evaluation has workers of its own, so that training need not wait for it."""
         self.make_collector = collector
         self._workers_asked, self._on_ray = workers, backend == "ray"
         self._steps_asked = rollout.steps if rollout and "steps" in rollout.given_fields() else None
@@ -137,6 +139,8 @@ class EnvDataModule(DataModule[Batch]):
         self._instance: SingleInstance | None = None
         self._collection: Collection | None = None
         self._evaluations: Evaluations | None = None
+        self._evaluation_pool: WorkerPool | None = None
+        self._evaluating: RunningJob | None = None
         self._supplied: BaseCollector | None = None
         """The collector that `make_collector` made, after it has been shut down."""
         self._saved: list[dict[str, Any]] = []
@@ -252,7 +256,8 @@ class EnvDataModule(DataModule[Batch]):
     def busy_cores(self) -> int:
         """How many of this rank's cores its workers are using at this moment."""
         pool = self._collection and self._collection.pool
-        return pool.busy if pool and self.local_workers else 0
+        collecting = pool.busy if pool and self.local_workers else 0
+        return collecting + (self._evaluating.busy if self._evaluating else 0)
 
     @property
     def pinned_env(self) -> EnvSettings:
@@ -355,6 +360,13 @@ class EnvDataModule(DataModule[Batch]):
         """The metrics of this rank's evaluation episodes."""
         return self._play(self.evaluation.episodes, self._calls.for_evaluation(), Place())
 
+    def begin_evaluation(self) -> RunningJob:
+        """Under `evaluates_beside`, start what `evaluate` does. Its results are parts of that."""
+        assert self._evaluations is not None
+        calls, workers = self._calls.for_evaluation(), cast(WorkerPool, self._evaluating_workers())
+        self._evaluating = self._evaluations.begin(self.acting, calls, workers)
+        return self._evaluating
+
     def evaluate_further(self, place: Place) -> TensorDict:
         """Play as many episodes again as the latest evaluation did, starting at `place`."""
         return self._play(self.evaluation.episodes, self._calls.already_evaluated(), place)
@@ -424,7 +436,8 @@ class EnvDataModule(DataModule[Batch]):
         elif self._saved:
             own = self._saved[self.rank]
             state, seeds = own["collector"], own["seeds"]
-            self._evaluations.load_state_dict(own["evaluator"], self._calls.already_evaluated())
+            if not self.evaluates_beside:
+                self._evaluations.load_state_dict(own["evaluator"], self._calls.already_evaluated())
         self._saved, (policy, _) = [], self.acting_policy()
         new = Collection(self._recipe, policy, seeds, self._supply, self.workers, self._instance)
         if self.workers:
@@ -448,8 +461,11 @@ class EnvDataModule(DataModule[Batch]):
             self._collection.collector.close()
         if self._evaluations:
             self._evaluations.close()
+        if self._evaluation_pool:
+            self._evaluation_pool.close()
         if self._instance:
             self._instance.close()
+        self._evaluation_pool = self._evaluating = None
         self._collection = self._instance = self._evaluations = None
         vars(self).pop("_backend", None)
 
@@ -498,11 +514,27 @@ class EnvDataModule(DataModule[Batch]):
         assert self._evaluations is not None
         play = partial(self._evaluations.play, self.acting, episodes, calls, place, on_test_seeds)
         if not self._instance:
-            return play(workers=self._collection.pool if self._collection else None)
+            return play(workers=self._evaluating_workers())
         # Training has used the only instance since the last evaluation.
         self._evaluations.forget()
         with self._collection.lending() if self._collection else nullcontext():
             return play(workers=None)
+
+    def _evaluating_workers(self) -> WorkerPool | None:
+        if not self.evaluates_beside:
+            return self._collection.pool if self._collection else None
+        if self._evaluation_pool is None:
+            count = max(1, min(self.workers, self.evaluation.episodes))
+            setup = self._with_classes(NoCollector)
+            self._evaluation_pool = WorkerPool(
+                Processes(),
+                count,
+                self.acting.policy,
+                lambda *_: setup,
+                self.worker,
+                self.stop_requested,
+            )
+        return self._evaluation_pool
 
     def _send(self, call: EnvCall) -> bool:
         return self._collection is not None and self._collection.send(call)
@@ -517,8 +549,11 @@ class EnvDataModule(DataModule[Batch]):
         return partial(factory, self.pinned_env, seeds, self.rollout.steps, **options)
 
     def _shipped(self, collection: Collection, worker: int, rollouts: int) -> Shipped:
-        """A worker's factory, with any classes that it names and that a worker cannot import."""
-        factory, policy = collection.factory(worker, rollouts), self.acting_policy()[0].describe()
+        return self._with_classes(collection.factory(worker, rollouts))
+
+    def _with_classes(self, factory: Any) -> Shipped:
+        """A worker's factory, with any classes that the run names and a worker cannot import."""
+        policy = self.acting_policy()[0].describe()
         named = [vars(self.env), self.env.adapter, policy["settings"], policy.get("network")]
         return Shipped(factory, texts([*named, self.teacher]))
 

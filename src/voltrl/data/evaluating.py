@@ -1,12 +1,12 @@
 """A rank's share of the evaluations that are made during a run."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import torch
 from tensordict import TensorDict
 
-from voltrl.collectors.workers.pool import WorkerPool
+from voltrl.collectors.workers.pool import RunningJob, WorkerPool
 from voltrl.data.base import Acting
 from voltrl.data.seeds import SeedSupply
 from voltrl.envs.curriculum import EnvCall
@@ -54,22 +54,23 @@ class Evaluations:
         workers: WorkerPool | None,
     ) -> TensorDict:
         """The metrics of this rank's share of so many episodes."""
-        seeds, count, steps = self._seeds, self._env_count(episodes), acting.progress.env_steps
+        steps = acting.progress.env_steps
         self._plays = self._plays + 1 if steps == self._played_at else 1
-        self._played_at, key = steps, count if on_test_seeds else _REGULAR
+        self._played_at = steps
         # The count of plays is not saved, so a final score on test seeds must not depend on it.
         with own_streams(
-            seeds.seed % 2**32, seeds.rank, steps, 0 if on_test_seeds else self._plays
+            self._seeds.seed % 2**32, self._seeds.rank, steps, 0 if on_test_seeds else self._plays
         ):
-            if key not in self._evaluators:
-                if on_test_seeds:
-                    own = seeds.fresh_test(count)
-                else:
-                    own = seeds.take(self._purpose, self._regular_envs)
-                self._evaluators[key] = self._make(own, workers)
+            test_envs = self._env_count(episodes) if on_test_seeds else _REGULAR
+            evaluator = self._evaluator(test_envs, workers)
             # Rounded up, so that the ranks have equal shares.
-            episodes = math.ceil(episodes / seeds.ranks) * seeds.ranks
-            return self._evaluators[key].play(acting.policy, episodes, calls, place)
+            episodes = math.ceil(episodes / self._seeds.ranks) * self._seeds.ranks
+            return evaluator.play(acting.policy, episodes, calls, place)
+
+    def begin(self, acting: Acting, calls: list[EnvCall], workers: WorkerPool) -> RunningJob:
+        """Start a regular evaluation in the workers, and do not wait for it."""
+        evaluator = cast(WorkerEvaluator, self._evaluator(_REGULAR, workers))
+        return evaluator.begin(acting.policy, self._settings.episodes, calls, Place(), False)
 
     def state_dict(self) -> dict[str, Any] | None:
         regular = self._evaluators.get(_REGULAR)
@@ -95,6 +96,15 @@ class Evaluations:
 
     def _env_count(self, episodes: int) -> int:
         return env_count(math.ceil(episodes / self._seeds.ranks), self._env.num_envs)
+
+    def _evaluator(self, test_envs: int, workers: WorkerPool | None) -> Evaluator | WorkerEvaluator:
+        if test_envs not in self._evaluators:
+            if test_envs == _REGULAR:
+                seeds = self._seeds.take(self._purpose, self._regular_envs)
+            else:
+                seeds = self._seeds.fresh_test(test_envs)
+            self._evaluators[test_envs] = self._make(seeds, workers)
+        return self._evaluators[test_envs]
 
     def _make(self, seeds: list[int], workers: WorkerPool | None) -> Evaluator | WorkerEvaluator:
         among = (len(seeds) * self._seeds.ranks, len(seeds) * self._seeds.rank)

@@ -15,7 +15,7 @@ from tensordict import TensorDict
 from voltrl.collectors.direct import DirectCollector
 from voltrl.collectors.monitor import EpisodeStats, join_episodes, require_finite
 from voltrl.collectors.opponents import OUTCOMES, OpponentWrapper, evaluation_opponents
-from voltrl.collectors.workers.pool import WorkerPool
+from voltrl.collectors.workers.pool import RunningJob, WorkerPool
 from voltrl.collectors.workers.shipping import Shipped
 from voltrl.envs.contract import BatchedEnv
 from voltrl.envs.curriculum import EnvCall
@@ -292,10 +292,16 @@ class WorkerEvaluator:
     def play(
         self, policy: Policy, episodes: int, calls: Sequence[EnvCall], place: Place
     ) -> TensorDict:
+        return join_episodes(self.begin(policy, episodes, calls, place, True).results())
+
+    def begin(
+        self, policy: Policy, episodes: int, calls: Sequence[EnvCall], place: Place, awaited: bool
+    ) -> RunningJob:
+        """Start to play with the policy's present weights. Each result is a worker's episodes."""
         self._plays += 1
         job = (self._plays, episodes, Shipped(calls), place)
         shares = [(*own, *job) for own in self._arguments.items()]
-        return join_episodes(self._workers.map(_play, policy, shares))
+        return self._workers.begin(_play, policy, shares, awaited)
 
 
 def _play(

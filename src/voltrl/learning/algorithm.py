@@ -83,6 +83,8 @@ class Algorithm(StepCountingModule):
         """The score that stops the run, or None. The `Budget` callback sets it."""
         self.may_stop_early = False
         """Whether a limit besides `total_steps` may end the run. The `Budget` callback sets it."""
+        self.defers_evaluation = False
+        """Whether Lightning's validation is left out, since evaluation goes on beside training."""
         self.schedules = algo.schedules()
         self._algo_settings = algo
         self._inherited: dict[str, Any] = {}
@@ -287,10 +289,16 @@ class Algorithm(StepCountingModule):
 
     def on_train_batch_end(self, *_: Any) -> None:
         data = self.data
-        least = data.evaluation.min_train_return if isinstance(data, EnvDataModule) else None
-        if least is not None:
-            worth_it = self.progress.recent_means().get("return", -math.inf) >= least
-            self.trainer.limit_val_batches = int(worth_it or self._is_ending)
+        if isinstance(data, EnvDataModule) and (
+            data.evaluates_beside or data.evaluation.min_train_return is not None
+        ):
+            in_turn = self.is_worth_evaluating and not self.defers_evaluation
+            self.trainer.limit_val_batches = int(in_turn or self.is_ending)
+
+    @property
+    def is_worth_evaluating(self) -> bool:
+        least = self.env_data.evaluation.min_train_return
+        return least is None or self.progress.recent_means().get("return", -math.inf) >= least
 
     def validation_step(self, episodes: TensorDict, batch_idx: int) -> None:
         if self.trainer.sanity_checking:
@@ -299,13 +307,20 @@ class Algorithm(StepCountingModule):
             self._report("eval", episodes)
             return
         with self.without_autocast():
-            metrics = self._scorer.in_training(episodes, self._is_ending)
+            metrics = self._scorer.in_training(episodes, self.is_ending)
         self._log_evaluation(metrics)
         progress = self.progress
         progress.eval_score, progress.eval_env_steps = metrics["score"], progress.env_steps
-        self._score_may_decide = progress.confirmed_score is None and not self._is_ending
+        self._score_may_decide = progress.confirmed_score is None and not self.is_ending
         if self._score_may_decide:
             self.env_data.require_whole_episodes(metrics)
+
+    def log_deferred(self, episodes: TensorDict, axes: dict[str, float]) -> float:
+        """Log an evaluation of the weights that the run had at `axes`, and return its score."""
+        metrics, progress = self._scorer.summary(episodes), self.progress
+        self.log_metrics(axes | {f"eval/{name}": metric for name, metric in metrics.items()})
+        progress.eval_score, progress.eval_env_steps = metrics["score"], int(axes["env_steps"])
+        return metrics["score"]
 
     def test_step(self, episodes: TensorDict, batch_idx: int) -> None:
         self._report("test", episodes)
@@ -439,7 +454,7 @@ class Algorithm(StepCountingModule):
         return Scorer(self.env_data, self.progress, self.stop_at_score)
 
     @property
-    def _is_ending(self) -> bool:
+    def is_ending(self) -> bool:
         return self.trainer.should_stop or self.current_epoch + 1 == self.trainer.max_epochs
 
     def _report(self, prefix: str, episodes: TensorDict) -> None:

@@ -51,7 +51,7 @@ class StepCountingModule(LightningModule):
 
     def write_row(self, row: dict[str, float]) -> None:
         for logger in self.loggers:
-            logger.log_metrics(row, step=self.progress.env_steps or self.global_step)
+            logger.log_metrics(row, step=int(row["env_steps"]) or self.global_step)
 
     def log(
         self,

@@ -20,6 +20,8 @@ class StepsBar(ProgressBar):
         super().__init__()
         self._enabled = True
         self._bar: Any = None
+        self._score_shown: int | None = None
+        """The steps of the latest score that was shown."""
 
     def enable(self) -> None:
         self._enabled = True
@@ -30,6 +32,8 @@ class StepsBar(ProgressBar):
     def on_train_start(self, trainer: Trainer, algorithm: Any) -> None:
         # tqdm's own lock would start a helper process, which complains if the run is killed.
         tqdm.set_lock(RLock())
+        progress = algorithm.progress
+        self._score_shown = None if progress.evaluated else progress.eval_env_steps
         self._bar = tqdm(
             total=algorithm.total_steps,
             initial=algorithm.progress.env_steps,
@@ -56,7 +60,12 @@ class StepsBar(ProgressBar):
 
     def on_train_epoch_end(self, trainer: Trainer, algorithm: Any) -> None:
         progress, logged = algorithm.progress, trainer.callback_metrics
-        said = [f"score {progress.eval_score:.4g}"] if progress.evaluated else []
+        said = []
+        if progress.eval_env_steps != self._score_shown:
+            self._score_shown = at = progress.eval_env_steps
+            said.append(
+                f"score {progress.eval_score:.4g}" + f" at {at:,}" * (not progress.evaluated)
+            )
         if "perf/total_memory_mb" in logged:
             said.append(", ".join(f"{n} {logged[f'perf/{n}_seconds']:.1f} s" for n in PARTS))
             said.append(f"{logged['perf/total_memory_mb'] / 1000:.1f} GB")

@@ -2,6 +2,7 @@
 
 import glob
 import logging
+import math
 import time
 from dataclasses import replace
 from functools import partial
@@ -155,6 +156,24 @@ class BestCheckpoints(ModelCheckpoint):
         self.filename = f"best-{algorithm.progress.env_steps}"
         self._candidates += 1
         super().on_validation_end(trainer, algorithm)
+
+    def offer(self, candidate: Path, progress: Progress) -> None:
+        """Rank a checkpoint that was saved before its weights had the latest score."""
+        self._candidates += 1
+        score, kept = cast(float, progress.eval_score), self.best_k_models
+        if not self.save_top_k or (len(kept) == self.save_top_k and not score > self.kth_value):
+            return
+        checkpoint = read_safely(candidate, "")
+        scored = {"eval_score": score, "eval_env_steps": progress.eval_env_steps}
+        checkpoint["voltrl"]["progress"] |= scored
+        _write(path := Path(str(self.dirpath), f"best-{progress.eval_env_steps}.ckpt"), checkpoint)
+        if len(kept) == self.save_top_k:
+            del kept[self.kth_best_model_path]
+            Path(self.kth_best_model_path).unlink(missing_ok=True)
+        kept[str(path)] = torch.tensor(score, dtype=torch.float64).nan_to_num(-math.inf)
+        ranked = sorted(kept, key=lambda name: -float(kept[name]))
+        self.best_model_path, self.best_model_score = ranked[0], kept[ranked[0]]
+        self.kth_best_model_path, self.kth_value = ranked[-1], kept[ranked[-1]]
 
     def on_train_end(self, trainer: Trainer, algorithm: Algorithm) -> None:
         super().on_train_end(trainer, algorithm)

@@ -26,6 +26,7 @@ from voltrl.plugins import is_installed, offered
 from voltrl.policies.policy import is_large
 from voltrl.policies.stored import read_checkpoint, user_code
 from voltrl.runs import origins
+from voltrl.runs.beside import EvaluateBeside
 from voltrl.runs.budget import Budget
 from voltrl.runs.building import Parts, build, completed, validated_config
 from voltrl.runs.checkpoints import BestCheckpoints, LatestCheckpoint
@@ -209,7 +210,8 @@ def _fit(training: Training, budget: Budget) -> None:
     latest = LatestCheckpoint(folder.last_checkpoint, run.checkpoint)
     signals = SaveOnSignal(latest, training.how_to_continue, owns_process)
     metrics = MetricsFile(folder.path, algorithm.axes)
-    callbacks: list[Callback] = [budget, LearnerThreads(run.threads)]
+    best = BestCheckpoints(folder.last_checkpoint.parent, run.checkpoint.keep_best)
+    callbacks: list[Callback] = [budget, EvaluateBeside(best), LearnerThreads(run.threads)]
     if run.init_from is not None and not continuing:
         callbacks.append(WarmStart(run.init_from, algorithm))
         folder.origins |= origins.starting_weights(run.init_from)
@@ -218,8 +220,7 @@ def _fit(training: Training, budget: Budget) -> None:
     if run.registry.name is not None:
         callbacks.append(Publish(run.registry, folder))
     # Saving comes after the other callbacks, so that a saved update leaves them nothing to do.
-    callbacks += [RunSummary(folder, budget, metrics, signals), latest, signals]
-    callbacks.append(BestCheckpoints(folder.last_checkpoint.parent, run.checkpoint.keep_best))
+    callbacks += [RunSummary(folder, budget, metrics, signals), latest, signals, best]
     loggers = [metrics, *make_loggers(run.logger, folder.path, folder.run_id, start)]
     trainer = make_trainer(trainer_arguments, callbacks, loggers, large)
     if trainer.world_size > 1:

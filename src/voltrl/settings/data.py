@@ -122,6 +122,10 @@ class EvalSettings(Settings, prefix="eval."):
     """
     at_start: bool = False
     """Also evaluate before any training."""
+    beside_training: bool | Literal["auto"] = "auto"
+    """Evaluate in processes of their own while training goes on. `auto` does if there are fewer
+    workers than cores, and no callback of yours waits for evaluations.
+    """
     min_train_return: float | None = None
     """Save time by skipping evaluations while `train/return` is below this. The last is kept."""
     deterministic: bool | Literal["auto"] = "auto"

@@ -1,7 +1,6 @@
 """Acting for all the workers' environments in batches, on the learner's device."""
 
 from collections import deque
-from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from copy import deepcopy
 from itertools import accumulate, pairwise
@@ -16,7 +15,7 @@ from voltrl.collectors.direct import inputs_of, stacked, update
 from voltrl.collectors.monitor import join_episodes
 from voltrl.collectors.rollouts import Rollout
 from voltrl.collectors.trajectories import TrajectoryBuilder
-from voltrl.collectors.workers.pool import Supervisor, WorkerPool, WorkersLost
+from voltrl.collectors.workers.pool import RunningJob, Supervisor, WorkerPool, WorkersLost
 from voltrl.collectors.workers.processes import WorkerProcess
 from voltrl.collectors.workers.stepper import (
     Place,
@@ -25,7 +24,6 @@ from voltrl.collectors.workers.stepper import (
     answer_arrays,
     input_arrays,
 )
-from voltrl.collectors.workers.worker import Job
 from voltrl.envs.contract import Tree, as_tensordict
 from voltrl.policies.actor import Actor, EnvShape, NoiseCorrelation, with_turns
 from voltrl.policies.policy import Policy
@@ -132,9 +130,9 @@ class InferencePool(WorkerPool):
         self._finish_requests()
         return super().invoke(number, method, *arguments)
 
-    def map(self, job: Job, policy: Policy, shares: Sequence[tuple]) -> list[Any]:
+    def begin(self, *job: Any) -> RunningJob:
         self._finish_requests()
-        return super().map(job, policy, shares)
+        return super().begin(*job)
 
     def close(self) -> None:
         if self.closed:

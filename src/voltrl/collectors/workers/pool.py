@@ -29,6 +29,7 @@ from voltrl.utils.devices import CPU, move
 
 _SECONDS_TO_START = 120
 _SECONDS_TO_CLOSE = 2
+_SECONDS_PER_TURN = 1
 _SECONDS_WHEN_STOPPING = 4
 
 _log = logging.getLogger(__name__)
@@ -153,18 +154,19 @@ class WorkerPool:
         worker = self._workers[number]
         return worker.result(worker.send_with_env_calls("invoke", None, method, *arguments))
 
-    def map(self, job: Job, policy: Policy, shares: Sequence[tuple]) -> list[Any]:
-        """Run a job in one worker per share, after the requested rollouts.
+    def begin(
+        self, job: Job, policy: Policy, shares: Sequence[tuple], is_awaited: bool
+    ) -> "RunningJob":
+        """Start a job in one worker per share, after the requested rollouts.
 
-        Whatever the job adds to a worker's resources is closed when the worker stops.
+        Whatever the job adds to a worker's resources is closed when the worker stops. A job that
+        is not awaited takes longer turns, since it rests from the end of one until it is polled.
         """
         self._require_open()
-        weights, results = self._share(policy), [None] * len(shares)
-        while busy := [number for number, result in enumerate(results) if result is None]:
-            calls = {n: self._workers[n].send("work_on", weights, job, shares[n]) for n in busy}
-            for number, call in calls.items():
-                results[number] = self._workers[number].result(call)
-        return results
+        weights = self._share(policy)
+        seconds = _SECONDS_PER_TURN if is_awaited else self.settings.timeout / 4
+        turns = [(weights, job, share, seconds) for share in shares]
+        return RunningJob(dict(zip(self._workers, turns, strict=False)))
 
     def close(self) -> None:
         """Let the workers close their environments, and kill any that are slow to do so."""
@@ -197,6 +199,37 @@ class WorkerPool:
         on_cpu = move(dict(policy.state_dict()), CPU)
         weights = {name: each.numpy().copy() for name, each in on_cpu.items()}
         return self.backend.share(weights)
+
+
+class RunningJob:
+    """A job that some workers are on. Each works in turns, until it has its result."""
+
+    def __init__(self, turns: dict["Supervisor", tuple]) -> None:
+        self._turns, self._results = turns, dict.fromkeys(turns)
+        self._calls = {worker: worker.send("work_on", *turn) for worker, turn in turns.items()}
+
+    @property
+    def busy(self) -> int:
+        return sum(not call.future.done() for call in self._calls.values())
+
+    def poll(self) -> bool:
+        """Whether every result is there. This never waits."""
+        for worker in [each for each, call in self._calls.items() if call.future.done()]:
+            # A worker that has failed is replaced, and its replacement starts the call again.
+            if worker.settles(self._calls[worker]):
+                self._end_turn(worker)
+        return not self._calls
+
+    def results(self) -> list[Any]:
+        while self._calls:
+            for worker in list(self._calls):
+                self._end_turn(worker)
+        return list(self._results.values())
+
+    def _end_turn(self, worker: "Supervisor") -> None:
+        result = self._results[worker] = worker.result(self._calls.pop(worker))
+        if result is None:
+            self._calls[worker] = worker.send("work_on", *self._turns[worker])
 
 
 class PoolCollector(PolicyCollector):

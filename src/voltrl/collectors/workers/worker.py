@@ -12,6 +12,7 @@ import torch
 
 from voltrl.collectors.rollouts import Collector
 from voltrl.collectors.workers.shipping import Shipped
+from voltrl.policies.policy import Policy
 from voltrl.policies.stored import blank_cpu_policy
 from voltrl.settings import SetupError
 from voltrl.utils.machine import reuse_freed_memory
@@ -22,7 +23,6 @@ Job = Callable[..., Iterator[Any]]
 """Takes the policy, the worker's resources and its share. Yields None until it has the result."""
 
 _STANDARD_ERROR = 2
-_SECONDS_PER_TURN = 1.0
 
 
 class Failure(NamedTuple):
@@ -30,6 +30,16 @@ class Failure(NamedTuple):
 
     text: str
     is_setup_error: bool = False
+
+
+class NoCollector(NamedTuple):
+    """Stands in for the `Collector` of a worker that only runs jobs."""
+
+    policy: Policy
+    steps: int = 0
+
+    def close(self) -> None:
+        """It has no environments."""
 
 
 class RolloutWorker:
@@ -78,12 +88,12 @@ class RolloutWorker:
         self._prepare(calls, weights)
         return getattr(self._collector.torchrl_collector, name)(*given)
 
-    def work_on(self, weights: Weights, job: Job, share: tuple) -> Any:
-        """Run the job for about a second, so that a long job is not taken for a hang."""
+    def work_on(self, weights: Weights, job: Job, share: tuple, seconds: float) -> Any:
+        """Run the job for about so many seconds, so that a long job is not taken for a hang."""
         if self._job is None:
             self._prepare(None, weights)
             self._job = job(self._collector.policy, self._resources, *share)
-        until = time.monotonic() + _SECONDS_PER_TURN
+        until = time.monotonic() + seconds
         while (result := next(self._job)) is None:
             if time.monotonic() > until:
                 return None

@@ -109,6 +109,44 @@ def test_a_run_goes_on_if_the_present_weights_fall_short():
     assert [steps for steps, _ in scores[-2:]] == [2 * EPOCH, 3 * EPOCH]
 
 
+def test_a_run_that_a_later_callback_stops_ends_on_the_score_of_its_last_weights():
+    gate = Path("gate").absolute()
+
+    def stop(module):
+        gate.touch()
+        module.trainer.should_stop = True
+
+    class Late(At):
+        """Takes its place after the callback that evaluates."""
+
+        def on_fit_start(self, trainer, module):
+            trainer.callbacks = sorted(trainer.callbacks, key=lambda each: each is self)
+
+    run = train(env={"gate": str(gate)}, callbacks=[Late(EPOCH + 2 * ROLLOUT, stop)])
+    assert [steps for steps, _ in logged(run, "eval/score")] == [EPOCH, EPOCH + 2 * ROLLOUT]
+    assert summary(run)["eval_env_steps"] == EPOCH + 2 * ROLLOUT
+    assert summary(run)["eval_score"] == played_by(run / "checkpoints" / "last.ckpt")
+
+
+def test_a_run_continues_from_the_save_before_an_evaluation_in_turn():
+    class Failing(Callback):
+        def on_validation_batch_start(self, *_):
+            if not Path("failed").exists():
+                Path("failed").touch()
+                raise KeyError
+
+        def on_train_batch_start(self, trainer, module, *_):
+            if module.progress.env_steps == EPOCH:
+                module.env_data._evaluating.results()
+
+    options = {"epochs": 50, "settings": {"stop_at_score": 0.001}, "callbacks": [Failing()]}
+    with pytest.raises(KeyError):
+        train(**options)
+    ended = summary(train(**options, resume=True))
+    assert ended["stopped_by"] == "stop_at_score"
+    assert EPOCH + ROLLOUT == ended["eval_env_steps"] <= ended["env_steps"] <= EPOCH + 2 * ROLLOUT
+
+
 def test_a_lost_worker_is_replaced_and_an_interrupted_run_continues():
     (fuse := Path("fuse").absolute()).touch()
 

@@ -10,7 +10,7 @@ from voltrl.utils import references
 from voltrl.utils.printing import aligned
 from voltrl.utils.references import locate, models_in, read_metadata, versions_of
 
-_COLUMNS = ("created", "algorithm", "environment", "env_steps", "eval_score")
+_COLUMNS = ("created", "algorithm", "environment", "env_steps", "eval_score", "eval_env_steps")
 
 
 def main(arguments: list[str]) -> None:

@@ -512,6 +512,9 @@ class EnvDataModule(DataModule[Batch]):
         self, episodes: int, calls: list[EnvCall], place: Place, on_test_seeds: bool = False
     ) -> TensorDict:
         assert self._evaluations is not None
+        if self._evaluating:
+            # Its workers take one job at a time.
+            self._evaluating.results()
         play = partial(self._evaluations.play, self.acting, episodes, calls, place, on_test_seeds)
         if not self._instance:
             return play(workers=self._evaluating_workers())
@@ -524,7 +527,7 @@ class EnvDataModule(DataModule[Batch]):
         if not self.evaluates_beside:
             return self._collection.pool if self._collection else None
         if self._evaluation_pool is None:
-            count = max(1, min(self.workers, self.evaluation.episodes))
+            count = max(1, min(self.workers, self.evaluation.episodes, self.cores))
             setup = self._with_classes(NoCollector)
             self._evaluation_pool = WorkerPool(
                 Processes(),

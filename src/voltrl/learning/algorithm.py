@@ -320,6 +320,7 @@ class Algorithm(StepCountingModule):
         metrics, progress = self._scorer.summary(episodes), self.progress
         self.log_metrics(axes | {f"eval/{name}": metric for name, metric in metrics.items()})
         progress.eval_score, progress.eval_env_steps = metrics["score"], int(axes["env_steps"])
+        progress.confirmed_score = None
         return metrics["score"]
 
     def test_step(self, episodes: TensorDict, batch_idx: int) -> None:

@@ -1,5 +1,6 @@
 """Evaluating in processes of their own, while training goes on."""
 
+import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -7,10 +8,17 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 
 from voltrl.collectors.monitor import join_episodes
+from voltrl.collectors.workers.launching import worker_context
 from voltrl.collectors.workers.pool import RunningJob
 from voltrl.data.env import EnvDataModule
 from voltrl.learning.algorithm import Algorithm
-from voltrl.runs.checkpoints import BestCheckpoints, saves_soon
+from voltrl.runs.checkpoints import (
+    AtomicCheckpointIO,
+    BestCheckpoints,
+    LatestCheckpoint,
+    saves_soon,
+)
+from voltrl.runs.performance import PerfMonitor
 from voltrl.settings import SetupError
 from voltrl.utils.devices import CPU
 
@@ -31,8 +39,8 @@ class EvaluateBeside(Callback):
     one, and one that follows a score of `stop_at_score`. It must come after the `Budget`.
     """
 
-    def __init__(self, best: BestCheckpoints) -> None:
-        self._best = best
+    def __init__(self, best: BestCheckpoints, latest: LatestCheckpoint) -> None:
+        self._best, self._latest = best, latest
         self._pending: _Pending | None = None
         self._usual_interval: int | float | None = None
 
@@ -44,11 +52,14 @@ class EvaluateBeside(Callback):
         if wanted == "auto":
             wanted = not obstacle and _pays(data) and not _is_watched(trainer, algorithm)
         data.evaluates_beside = algorithm.defers_evaluation = wanted
+        if wanted:
+            # The server that forks workers then imports its libraries while the first epoch runs.
+            worker_context()
 
     def on_train_batch_end(self, trainer: Trainer, algorithm: Algorithm, *_: Any) -> None:
         if not self._pending or not (self._pending.job.poll() or saves_soon(trainer)):
             return
-        score, target = self._finish(algorithm), algorithm.stop_at_score
+        score, target = self._finish(trainer, algorithm), algorithm.stop_at_score
         if target is not None and score >= target:
             # Only the present weights can end the run, so those are evaluated after this rollout.
             self._usual_interval, trainer.val_check_batch = trainer.val_check_batch, 1
@@ -68,9 +79,13 @@ class EvaluateBeside(Callback):
             if self._best.save_top_k:
                 trainer.save_checkpoint(self._candidate, weights_only=False)
 
+    def on_validation_start(self, trainer: Trainer, algorithm: Algorithm) -> None:
+        # A later callback may have stopped the run, and the last score must be the last logged.
+        self.on_train_end(trainer, algorithm)
+
     def on_train_end(self, trainer: Trainer, algorithm: Algorithm) -> None:
         if self._pending:
-            self._finish(algorithm)
+            self._finish(trainer, algorithm)
 
     def on_exception(self, *_: Any) -> None:
         self._candidate.unlink(missing_ok=True)
@@ -80,11 +95,16 @@ class EvaluateBeside(Callback):
         # Named as a draft, so that the next command clears it away if this one is killed.
         return Path(str(self._best.dirpath), ".evaluating.partial")
 
-    def _finish(self, algorithm: Algorithm) -> float:
+    def _finish(self, trainer: Any, algorithm: Algorithm) -> float:
         assert self._pending is not None
         (job, axes), self._pending = self._pending, None
-        score = algorithm.log_deferred(join_episodes(job.results()), axes)
+        began, episodes = time.perf_counter(), join_episodes(job.results())
+        for monitor in (x for x in trainer.callbacks if isinstance(x, PerfMonitor)):
+            monitor.seconds["evaluating"] += (time.perf_counter() - began) * trainer.training
+        score = algorithm.log_deferred(episodes, axes)
         self._best.offer(self._candidate, algorithm.progress)
+        # `last.ckpt` lists the best checkpoints, of which one may just have gone.
+        self._latest.is_due = True
         self._candidate.unlink(missing_ok=True)
         return score
 
@@ -94,6 +114,8 @@ def _obstacle(trainer: Trainer, data: EnvDataModule) -> str | None:
         "with several ranks": trainer.world_size > 1,
         "with a single instance of the environment": data.probed.single_instance,
         "with environments on a GPU": data.env_device != CPU,
+        "with a CheckpointIO of yours": type(trainer.strategy.checkpoint_io)
+        is not AtomicCheckpointIO,
         "with the Trainer's own limits on validation": (
             trainer.limit_val_batches == 0 or trainer.check_val_every_n_epoch != 1
         ),
@@ -104,12 +126,13 @@ def _obstacle(trainer: Trainer, data: EnvDataModule) -> str | None:
 def _pays(data: EnvDataModule) -> bool:
     """Whether a core is free, or else idle while the learner or a worker waits for the other."""
     # Workers that only step take turns in two halves.
-    return 0 < data.local_workers / (1 + data.batches_inference) < data.cores
+    return bool(data.workers) and data.local_workers / (1 + data.batches_inference) < data.cores
 
 
 def _is_watched(trainer: Trainer, algorithm: Algorithm) -> bool:
     """Whether code of the user's may act on evaluations."""
     callbacks = (x for x in trainer.callbacks if not isinstance(x, ProgressBar))  # type: ignore[attr-defined]
-    hooks = (getattr(algorithm, name) for name in ("validation_step", *_HOOKS))
+    hooks = [getattr(algorithm, name) for name in ("validation_step", *_HOOKS)]
+    hooks += [algorithm.env_data.evaluate, algorithm.env_data.val_dataloader]
     foreign_hook = any(not x.__module__.startswith(("voltrl.", "lightning.")) for x in hooks)
     return foreign_hook or any(not type(x).__module__.startswith("voltrl.") for x in callbacks)

@@ -60,6 +60,8 @@ class LatestCheckpoint(Callback):
         self.saving = Lock()
         self.saved: Progress | None = None
         """How far the run is in `last.ckpt`."""
+        self.is_due = False
+        """Set to have the run saved after the present update."""
         self._path = path
         self._settings = settings
         self._replay_files = ReplayFiles(path)
@@ -86,7 +88,7 @@ class LatestCheckpoint(Callback):
     def on_train_batch_end(self, trainer: Trainer, algorithm: Algorithm, *_: Any) -> None:
         progress, now = algorithm.progress, time.monotonic()
         slow = now - self._updated_at > GRACE_SECONDS / 2
-        due = slow or now - self._saved_at >= self._settings.every_seconds
+        due = slow or self.is_due or now - self._saved_at >= self._settings.every_seconds
         if progress.just_passed(self._settings.numbered_every_steps):
             numbered = self._path.with_name(f"step-{progress.env_steps}.ckpt")
             trainer.save_checkpoint(numbered, weights_only=False)
@@ -123,11 +125,12 @@ class LatestCheckpoint(Callback):
         if trainer.is_global_zero:
             self._replay_files.remove_older()
         self.saved, self._saved_at = replace(algorithm.progress), time.monotonic()
+        self.is_due = False
 
 
 def saves_soon(trainer: Trainer) -> bool:
-    """Whether this batch ends the epoch. A run saved just here would skip its evaluation."""
-    return trainer.is_last_batch or trainer.should_stop
+    """Whether an evaluation or the epoch's end follows. A run saved just here would skip that."""
+    return trainer.is_last_batch or trainer.should_stop or trainer.val_check_batch == 1
 
 
 def _position(progress: Progress) -> tuple[object, ...]:

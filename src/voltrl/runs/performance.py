@@ -21,34 +21,34 @@ class PerfMonitor(Callback):
     """Logs the first rank's time and memory at the end of each epoch."""
 
     def __init__(self) -> None:
-        self._seconds: dict[str, float] = defaultdict(float)
+        self.seconds: dict[str, float] = defaultdict(float)
         self._began = 0.0
 
     def on_train_batch_start(self, *_: Any) -> None:
         self._began = time.perf_counter()
 
     def on_train_batch_end(self, trainer: Trainer, algorithm: Algorithm, *_: Any) -> None:
-        self._seconds["learning"] += time.perf_counter() - self._began
+        self.seconds["learning"] += time.perf_counter() - self._began
         for name, seconds in algorithm.env_data.seconds.items():
-            self._seconds[name] += seconds
+            self.seconds[name] += seconds
 
     def on_validation_start(self, trainer: Trainer, algorithm: Algorithm) -> None:
         self._began = time.perf_counter()
 
     def on_validation_end(self, trainer: Trainer, algorithm: Algorithm) -> None:
-        self._seconds["evaluating"] += time.perf_counter() - self._began
+        self.seconds["evaluating"] += time.perf_counter() - self._began
 
     def on_train_epoch_end(self, trainer: Trainer, algorithm: Algorithm) -> None:
-        if self._seconds and trainer.is_global_zero:
-            used = {f"{name}_seconds": self._seconds[name] for name in PARTS} | _memory()
+        if self.seconds and trainer.is_global_zero:
+            used = {f"{name}_seconds": self.seconds[name] for name in PARTS} | _memory()
             algorithm.log_metrics({f"perf/{k}": v for k, v in used.items()})
-        self._seconds.clear()
+        self.seconds.clear()
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self._seconds)
+        return dict(self.seconds)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._seconds.update(state_dict)
+        self.seconds.update(state_dict)
 
 
 def _memory() -> dict[str, float]:

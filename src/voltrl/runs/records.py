@@ -255,6 +255,7 @@ class RunSummary(Callback):
                 episodes=progress.episodes,
                 wall_seconds=self._budget.seconds,
                 eval_score=progress.eval_score,
+                eval_env_steps=progress.eval_env_steps,
                 stopped_by=self._budget.stopped_by,
                 device=device_name(trainer),
                 precision=trainer.precision,

@@ -211,7 +211,7 @@ def _fit(training: Training, budget: Budget) -> None:
     signals = SaveOnSignal(latest, training.how_to_continue, owns_process)
     metrics = MetricsFile(folder.path, algorithm.axes)
     best = BestCheckpoints(folder.last_checkpoint.parent, run.checkpoint.keep_best)
-    callbacks: list[Callback] = [budget, EvaluateBeside(best), LearnerThreads(run.threads)]
+    callbacks: list[Callback] = [budget, EvaluateBeside(best, latest), LearnerThreads(run.threads)]
     if run.init_from is not None and not continuing:
         callbacks.append(WarmStart(run.init_from, algorithm))
         folder.origins |= origins.starting_weights(run.init_from)

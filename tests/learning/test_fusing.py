@@ -191,7 +191,9 @@ def test_a_loss_that_cannot_be_fused_gives_the_eager_weights(
     name, fused_steps, graphs, caplog, capsys
 ):
     require_agreement(f"algo=ppo {POINTING} algo.epochs=1 module=tiny_seams.{name}")
-    assert "not fused" in caplog.text + capsys.readouterr().err
+    said = caplog.text + capsys.readouterr().err
+    assert "not fused" in said
+    assert {"Annealed": "Keep it in a buffer", "Reading": "tiny_seams.py:"}[name] in said
     assert graphs == fused_steps
 
 

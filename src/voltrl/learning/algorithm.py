@@ -12,6 +12,7 @@ from typing import Any, Literal, Self, cast
 import torch
 from tensordict import TensorDict
 from torch.optim import Optimizer
+from tqdm import tqdm
 
 from voltrl.data.base import Acting, DataModule
 from voltrl.data.env import EnvDataModule
@@ -351,7 +352,8 @@ class Algorithm(StepCountingModule):
     def warn_once(self, text: str) -> None:
         if self.trainer.is_global_zero and text not in self._warned:
             self._warned.add(text)
-            _log.warning("Warning: %s", text)
+            with tqdm.external_write_mode(nolock=True):
+                _log.warning("Warning: %s", text)
 
     def describe(self) -> dict[str, Any]:
         """All that loading and evaluating need besides the weights, as plain data."""

@@ -79,7 +79,10 @@ class FusedStep:
         try:
             loss, rest = self._traced(function, *arguments)
         except torch._dynamo.exc.TorchDynamoException as error:
-            raise CannotFuse(str(getattr(error, "inner_exception", error))) from error
+            reason = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
+            for frame in (getattr(error, "real_stack", None) or [])[-1:]:
+                reason += f", at {frame.filename}:{frame.lineno}."
+            raise CannotFuse(reason) from error
         except torch._dynamo.exc.FailOnRecompileLimitHit as error:
             raise CannotFuse("The loss has too many forms.") from error
         if self.optimizer:
@@ -117,7 +120,9 @@ class FusedStep:
         inputs = sorted(f"{x.shape} {x.stride()} {x.dtype} {x.requires_grad}" for x in examples)
         signature = (inputs, [str(node.target) for node in forward.graph.nodes])
         if signature in self._signatures:
-            raise CannotFuse("The loss reads a Python value that changes from step to step.")
+            raise CannotFuse(
+                "The loss reads a Python value that changes from step to step. Keep it in a buffer."
+            )
         if len(self._signatures) == _MOST_VARIANTS:
             raise CannotFuse("The loss has too many forms.")
         self._signatures.append(signature)

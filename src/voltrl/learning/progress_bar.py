@@ -32,8 +32,7 @@ class StepsBar(ProgressBar):
     def on_train_start(self, trainer: Trainer, algorithm: Any) -> None:
         # tqdm's own lock would start a helper process, which complains if the run is killed.
         tqdm.set_lock(RLock())
-        progress = algorithm.progress
-        self._score_shown = None if progress.evaluated else progress.eval_env_steps
+        self._score_shown = algorithm.progress.eval_env_steps
         self._bar = tqdm(
             total=algorithm.total_steps,
             initial=algorithm.progress.env_steps,
@@ -57,15 +56,12 @@ class StepsBar(ProgressBar):
             # The last rollout may run past the budget.
             self._bar.total = max(self._bar.total, progress.env_steps)
         self._bar.update(progress.env_steps - self._bar.n)
+        self._show_late_score(progress)
 
     def on_train_epoch_end(self, trainer: Trainer, algorithm: Any) -> None:
         progress, logged = algorithm.progress, trainer.callback_metrics
-        said = []
-        if progress.eval_env_steps != self._score_shown:
-            self._score_shown = at = progress.eval_env_steps
-            said.append(
-                f"score {progress.eval_score:.4g}" + f" at {at:,}" * (not progress.evaluated)
-            )
+        said = [f"score {progress.eval_score:.4g}"] if progress.evaluated else []
+        self._show_late_score(progress)
         if "perf/total_memory_mb" in logged:
             said.append(", ".join(f"{n} {logged[f'perf/{n}_seconds']:.1f} s" for n in PARTS))
             said.append(f"{logged['perf/total_memory_mb'] / 1000:.1f} GB")
@@ -75,6 +71,12 @@ class StepsBar(ProgressBar):
     def on_train_end(self, *_: Any) -> None:
         if self._bar is not None:
             self._bar.close()
+
+    def _show_late_score(self, progress: Any) -> None:
+        """A score from beside training gets a line of its own, as its epoch's has been written."""
+        before, self._score_shown = self._score_shown, progress.eval_env_steps
+        if self._enabled and before != self._score_shown and not progress.evaluated:
+            tqdm.write(f"{self._score_shown:,} steps: score {progress.eval_score:.4g}")
 
     def on_exception(self, *_: Any) -> None:
         self.on_train_end()

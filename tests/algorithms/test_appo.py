@@ -308,3 +308,12 @@ def test_the_defaults_explore_far_enough_to_get_the_car_up_the_hill():
 def test_auto_minibatches_grow_with_the_rollout_from_the_default_size(steps, gradient_steps):
     algo = {"minibatch_size": "auto", "epochs": 1}
     assert fit(tiny("Blank"), 1, steps=steps, algo=algo).trainer.global_step == gradient_steps
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "weight"),
+    [("CartPole-v1", "auto", 0.005), ("Reacher-v5", "auto", 0.0025), ("Reacher-v5", 0.02, 0.02)],
+)
+def test_the_default_entropy_bonus_is_shared_among_an_actions_numbers(name, given, weight):
+    env = voltrl.settings.GymSettings(name, 2, max_episode_steps=4)
+    assert fit(env, 1, steps=4, algo={"entropy_weight": given}).model.algo.entropy_weight == weight

@@ -117,6 +117,11 @@ def storage_dtype(space: Space) -> np.dtype:
     return np.dtype(np.uint8 if space.dtype == np.uint8 else np.float64 if wide else np.float32)
 
 
+def continuous_size(action: Space) -> int:
+    """How many of an action's numbers are no choices among options."""
+    return sum(math.prod(array.shape) for _, array in leaves(action) if not choice_counts(array))
+
+
 def choice_counts(space: Space) -> list[int]:
     """The number of options of each discrete choice that makes up a value of the space."""
     if (entries := children(space)) is not None:

@@ -367,8 +367,7 @@ class _Noise(NamedTuple):
 
 def _noise_sizes(action: Space) -> tuple[int, int]:
     """The number of choices in an action, and the number of its continuous values."""
-    numbers = (array.shape for _, array in spaces.leaves(action) if not spaces.choice_counts(array))
-    return len(spaces.choice_counts(action)), sum(map(math.prod, numbers))
+    return len(spaces.choice_counts(action)), spaces.continuous_size(action)
 
 
 def _lowest_discrete_values(observation: Space, device: torch.device) -> dict[spaces.Path, Tensor]:

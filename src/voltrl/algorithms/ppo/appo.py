@@ -12,6 +12,7 @@ from voltrl.algorithms.ppo.self_imitation import Replayed, SelfImitation
 from voltrl.algorithms.ppo.settings import APPOSettings, MAPPOSettings
 from voltrl.data.base import DataModule
 from voltrl.envs.env_spec import decision_bytes
+from voltrl.envs.spaces import continuous_size
 from voltrl.learning.actor_critic import ActorCriticAlgorithm
 from voltrl.learning.algorithm import require_settings
 from voltrl.objectives import losses
@@ -20,6 +21,8 @@ from voltrl.policies.actor import NoiseCorrelation
 from voltrl.policies.sizes import PolicySize
 from voltrl.settings import PolicySettings, SetupError
 from voltrl.utils.memory import Need, blame
+
+_ENTROPY_WEIGHT = 0.005
 
 
 class Targets(NamedTuple):
@@ -56,6 +59,13 @@ class APPO(ActorCriticAlgorithm):
     @property
     def noise_correlation(self) -> NoiseCorrelation:
         return NoiseCorrelation(self.algo.noise_correlation, self.algo.correlated_rollouts)
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        if self.algo.entropy_weight == "auto":
+            # Each number's noise earns the bonus, while the advantages are shared out among them.
+            numbers = (continuous_size(x.action) for x in self.data.env_spec.groups.values())
+            self.algo = replace(self.algo, entropy_weight=_ENTROPY_WEIGHT / max(1, *numbers))
 
     def learn(self, batches: list[TrainBatch]) -> None:
         targets = {batch.group: self._targets(batch) for batch in batches}

@@ -22,7 +22,8 @@ class APPOSettings(ActorCriticSettings):
     min_relative_advantage_std: NonNegative = 0.35
     gamma: float = 0.995
     gae_lambda: float = 0.9
-    entropy_weight: float = 0.005
+    entropy_weight: NonNegative | Literal["auto"] = "auto"  # type: ignore[assignment]
+    """Weight of the entropy bonus. `auto` is 0.005, over the count of a Box action's numbers."""
     epochs: PositiveInt = 4
     """Passes over each rollout."""
     minibatch_size: PositiveInt | Literal["auto"] = 256
@@ -82,6 +83,6 @@ class MAPPOSettings(APPOSettings):
     value_weight: float = 1.0
     value_clip: float | None = 0.2
     huber_delta: float | None = 10.0
-    entropy_weight: float = 0.01
+    entropy_weight: float | Literal["auto"] = 0.01
     max_grad_norm: float | None = 10.0
     """Longer gradients are scaled down to this length, for each actor and critic by itself."""

@@ -311,3 +311,21 @@ def test_swept_budgets_get_folders_of_their_own_and_a_failed_job_holds_up_no_oth
     with pytest.raises(SystemExit, match="2"):
         main(["train", "-m", "env=cartpole", "total_steps=100,200", "run_dir=study"])
     assert len({job["run_dir"] for job in jobs}) == 2
+
+
+def test_a_suite_pools_its_tasks_and_resamples_seeds_within_each(capsys):
+    scores = {"E": (0, 0), "F": (10, 10), "G": (20, 40), "H": (900, 1000)}
+    for task, each in scores.items():
+        for seed, score in enumerate(each):
+            write_run(f"runs/{task}{seed}", [0, score], env={"id": task}, seed=seed)
+    main(["report", "runs", "--suite"])
+    # The middle four are F's and G's, and only G's two seeds differ.
+    wanted = ("4 tasks", "8", "20.0", "15.0", "25.0", "247.5")
+    assert columns("environment", "seeds", "iqm", "low", "high", "mean") == [wanted]
+
+    shutil.rmtree("runs/H1")
+    with pytest.raises(SystemExit):
+        main(["report", "runs", "--suite"])
+    assert "1 of 2 seeds on H" in capsys.readouterr().err
+    main(["report", "runs/E0", "runs/G0", "--suite"])
+    assert columns("iqm", "low", "high") == [("10.0", "", "")]

@@ -14,10 +14,10 @@ from voltrl.runs.comparing import (
     AXES,
     Group,
     Run,
-    bootstrap_interval,
     group_runs,
     interquartile_mean,
     read_runs,
+    suite_groups,
 )
 from voltrl.runs.curves import MOST_CURVES, draw, printable
 from voltrl.runs.files import write_output
@@ -31,9 +31,11 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("runs", nargs="+", type=Path, help="run folders, or folders above them")
     parser.add_argument("--metric", default="eval/score", help="default: %(default)s")
     parser.add_argument("--lowest", action="store_true", help="rank the lowest metric first")
+    parser.add_argument("--suite", action="store_true", help="pool the environments' runs")
     parser.add_argument("--output", "-o", type=Path, default="report", help="default: %(default)s")
     options = parser.parse_intermixed_args(arguments)
-    groups = group_runs(read_runs(options.runs, options.metric), options.lowest)
+    grouping = suite_groups if options.suite else group_runs
+    groups = grouping(read_runs(options.runs, options.metric), options.lowest)
 
     table = [_row(group) for group in groups]
     keys = list(dict.fromkeys(key for group in groups for key in group.settings))
@@ -65,7 +67,8 @@ def main(arguments: list[str]) -> None:
 
 def _row(group: Group) -> dict[str, Any]:
     scores, seeds = group.compared(), [*group.runs, *group.no_result]
-    low, high = bootstrap_interval(scores).tolist() if len(scores) > 1 else (None, None)
+    ends = group.interval(scores).tolist() if group.runs else [np.nan] * 2
+    low, high = (None if np.isnan(end) else end for end in ends)
     ends_later = group.step < np.inf and all(run.finished for run in seeds) and not group.no_result
     return {
         "environment": group.environment,
@@ -89,7 +92,7 @@ def _row(group: Group) -> dict[str, Any]:
 
 def _notes(groups: list[Group], metric: str) -> Iterator[str]:
     yield f"iqm is the interquartile mean of the seeds' {metric}, with a 95% interval."
-    if any(1 < len(group.runs) < 5 for group in groups):
+    if any(1 < len(x.runs) / len({run.task for run in x.runs}) < 5 for x in groups if x.runs):
         yield "With fewer than five seeds, such an interval is too narrow."
     for environment, each in groupby(groups, lambda group: group.environment):
         for note in _notes_on_one_environment(list(each), metric):

@@ -5,7 +5,7 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from io import StringIO
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -45,6 +45,8 @@ class Run:
     """The `stop_at_score` that ended it, if the metric is that score."""
     logged: dict[str, np.ndarray]
     """The `metric`, and the `AXES` beside it."""
+    task: str = ""
+    """Its environment, if it is pooled with the others of a suite."""
 
     @property
     def finished(self) -> bool:
@@ -113,7 +115,12 @@ class Group:
         grid = grid[(start <= grid) & (grid <= end)]
         grid = grid if len(grid) <= _POINTS else np.linspace(start, end, _POINTS)
         each = np.stack([np.interp(grid, r.logged[axis], r.logged["metric"]) for r in self.runs], 1)
-        return np.vstack([grid, interquartile_mean(each), bootstrap_interval(each)])
+        return np.vstack([grid, interquartile_mean(each), self.interval(each)])
+
+    def interval(self, scores: np.ndarray) -> np.ndarray:
+        """The interval of the interquartile mean of [..., runs]."""
+        tasks = [run.task for run in self.runs]
+        return stratified_interval(scores, tasks) if any(tasks) else bootstrap_interval(scores)
 
 
 def read_runs(paths: Iterable[Path], metric: str) -> list[Run]:
@@ -146,13 +153,36 @@ def group_runs(runs: Sequence[Run], lowest_is_best: bool = False) -> list[Group]
     """The groups of each environment in turn, with the best first."""
     by_environment = defaultdict(list)
     for run in runs:
-        kind = str(run.settings.get("env.class_path")).rpartition(".")[2].removesuffix("Settings")
-        by_environment[str(run.settings.get("env.id") or kind)].append(run)
+        by_environment[_environment(run)].append(run)
     return [
         group
         for environment, own in by_environment.items()
         for group in _ranked(list(_groups(environment, own)), lowest_is_best)
     ]
+
+
+def suite_groups(runs: Sequence[Run], lowest_is_best: bool = False) -> list[Group]:
+    """The groups over all environments together, with the best first."""
+    tasks = list(dict.fromkeys(map(_environment, runs)))
+    pooled = []
+    for run in runs:
+        own = {"env.id": f"{len(tasks)} tasks", "seed": (_environment(run), _seed(run))}
+        pooled.append(replace(run, settings=run.settings | own, task=_environment(run)))
+    groups = group_runs(pooled, lowest_is_best)
+    for group in groups:
+        counts = Counter(run.task for run in (*group.runs, *group.no_result))
+        if counts[fewest := min(tasks, key=counts.__getitem__)] < max(counts.values()):
+            raise SetupError(
+                f"The group {group.label} has {counts[fewest]} of {max(counts.values())} seeds on "
+                f"{fewest}, so its tasks would not count alike. Name runs with the same settings "
+                "and as many seeds on every task, or leave out --suite."
+            )
+    return groups
+
+
+def _environment(run: Run) -> str:
+    kind = str(run.settings.get("env.class_path")).rpartition(".")[2].removesuffix("Settings")
+    return str(run.settings.get("env.id") or kind)
 
 
 def _run_folders(path: Path) -> Iterator[Path]:
@@ -395,6 +425,18 @@ def bootstrap_interval(scores: np.ndarray) -> np.ndarray:
         counts = np.stack([np.bincount(row, minlength=runs) for row in ranks], 1)
         means.append(ordered @ counts / ranks.shape[1])
     return np.percentile(np.concatenate(means, -1), [2.5, 97.5], axis=-1)
+
+
+def stratified_interval(scores: np.ndarray, tasks: Sequence[str]) -> np.ndarray:
+    """As `bootstrap_interval`, but seeds are resampled within each task, which needs two."""
+    strata = [np.flatnonzero(np.equal(tasks, task)) for task in dict.fromkeys(tasks)]
+    if min(map(len, strata)) == 1:
+        return np.full((2, *scores.shape[:-1]), np.nan)
+    random, means = np.random.default_rng(0), []
+    for _ in range(_BATCHES * _RESAMPLES_IN_A_BATCH):
+        drawn = np.concatenate([random.choice(own, len(own)) for own in strata])
+        means.append(interquartile_mean(scores[..., drawn]))
+    return np.percentile(means, [2.5, 97.5], axis=0)
 
 
 def _middle(ordered: np.ndarray) -> np.ndarray:

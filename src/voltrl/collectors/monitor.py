@@ -42,7 +42,7 @@ class EpisodeStats:
             self._so_far[key] = sums[:, -1] - sums[torch.arange(len(sums)), begin[:, -1]]
             return sums[env, step + 1] - sums[env, begin[env, step]]
 
-        metrics = {"length": total("length", torch.ones_like(done)[..., None])[:, 0]}
+        metrics = {"length": total("length", steps_of(rollout)[..., None])[:, 0]}
         rewards, agents = {}, {}
         for name, group in self._spec.groups.items():
             rewards[name] = total(f"reward/{name}", rollout["next", name, "reward"]).sum(1)
@@ -66,6 +66,11 @@ class EpisodeStats:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._so_far = dict(state)
+
+
+def steps_of(rollout: TensorDict) -> Tensor:
+    """[envs, steps]: the environment's own steps that each decision has lasted."""
+    return rollout.get(("next", "repeats"), torch.ones_like(rollout["next", "done"]))
 
 
 def join_episodes(parts: Sequence[TensorDict]) -> TensorDict:

@@ -12,7 +12,7 @@ from torchrl.collectors import BaseCollector
 
 from voltrl.collectors import trajectories
 from voltrl.collectors.direct import DirectCollector
-from voltrl.collectors.monitor import EpisodeStats, join_episodes, require_finite
+from voltrl.collectors.monitor import EpisodeStats, join_episodes, require_finite, steps_of
 from voltrl.collectors.opponents import OpponentWrapper, make_teacher, pool_for, training_opponents
 from voltrl.collectors.supplied import CollectorMaker, SuppliedCollector
 from voltrl.envs.curriculum import EnvCall
@@ -224,7 +224,9 @@ class RolloutCollector(Collector):
         groups = {name: build(steps, version) for name, build in self._builders.items()}
         _, episodes = self.stats.add(steps)
         restarted, self.is_new = torch.full([len(steps)], self.is_new), False
-        return Rollout(groups, episodes, steps.numel(), began_at, time.time(), restarted)
+        return Rollout(
+            groups, episodes, int(steps_of(steps).sum()), began_at, time.time(), restarted
+        )
 
     def recover(self) -> None:
         self.reset()

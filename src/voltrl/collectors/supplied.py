@@ -235,7 +235,8 @@ class SuppliedCollector:
             lengths: [envs, steps], their lengths at each call of the policy.
         """
         done = rollout["next"]["done"]
-        expected = torch.cat([before[:, None], (lengths + 1) * ~done], 1)
+        after = lengths + rollout["next"].get("repeats", 1)
+        expected = torch.cat([before[:, None], after * ~done], 1)
         if not torch.equal(expected, torch.cat([lengths, self._env.steps_taken[:, None]], 1)):
             raise SetupError(
                 "collector= cuts episodes short, or steps another environment than the one that "

@@ -318,11 +318,11 @@ class EnvDataModule(DataModule[Batch]):
         if steps == "auto":
             costly = self._instance is not None or self.env_device != CPU
             steps = max(_AUTO_EPOCH_STEPS, _LEAST_STEPS_OF_EACH * envs * costly)
-        return math.ceil(steps / (self.rollout.steps * envs))
+        return math.ceil(steps / (self.rollout.steps * self.env.action_repeat * envs))
 
     def require_whole_episodes(self, evaluated: dict[str, float]) -> None:
         """Refuse to go on if evaluations cut training off sooner than their own episodes end."""
-        longest = self.batches_per_epoch * self.rollout.steps
+        longest = self.batches_per_epoch * self.rollout.steps * self.env.action_repeat
         was_cut_off = self._collection is not None and self._collection.was_cut_off
         if was_cut_off and (length := evaluated["length"]) > longest:
             raise SetupError(

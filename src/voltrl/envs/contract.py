@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from voltrl.envs.env_spec import EnvSpec, joint_state
 from voltrl.envs.infos import InfoStats
 from voltrl.envs.seeds import Purpose, env_seeds
 from voltrl.settings import SetupError
-from voltrl.utils.devices import CPU, to_device
+from voltrl.utils.devices import CPU, map_tensors, to_device
 
 _FEW_FLAGS = 256
 Tree = dict[str, Any]
@@ -57,6 +58,12 @@ class BatchedEnv(EnvBase):
     """Whether `step_envs` gives `blind`, which TorchRL's specs must then list."""
     takes_arrays = False
     """Whether `step_and_restart` also takes NumPy actions, and may then give NumPy arrays."""
+    can_rest = False
+    """Whether `step_envs` leaves the `resting` environments as they are."""
+    restarts_singly = True
+    """Whether `reset_envs` can cut one episode short while the others go on."""
+    action_repeat = 1
+    """The most steps that one decision lasts. If it is above 1, an outcome has `repeats`."""
     reserved_per_env = 0
     """Bytes of address space that each environment reserves without writing to it."""
 
@@ -223,6 +230,25 @@ class BatchedEnv(EnvBase):
     def use_global_state(self, central: bool) -> None:
         """Show a `state` from now on if the critic is central, and otherwise show none."""
         self.env_spec = self.env_spec.for_critic(central)
+        _set_torchrl_specs(self, self.env_spec)
+
+    def repeat_actions(self, times: int) -> None:
+        """From now on hold each action for so many steps, or until its episode ends."""
+        groups = self.env_spec.groups.values()
+        obstacles = {
+            "several agents": not self.env_spec.has_one_agent,
+            "action masks, which a held action could break": any(x.masked for x in groups),
+            "a batch in which one episode cannot wait for the others": (
+                any(x.takes_turns for x in groups)
+                or not (self.can_rest or (self.restarts_singly and self.distinct_episodes is None))
+            ),
+        }
+        for text in (text for text, holds in obstacles.items() if holds):
+            raise SetupError(
+                f"env.action_repeat={times} is not possible with {text}. "
+                "Repeat the action in the environment's own step."
+            )
+        self.action_repeat, self.steps_per_second = times, self.steps_per_second / times
         _set_torchrl_specs(self, self.env_spec)
 
     def run_on(self, device: torch.device) -> None:
@@ -401,7 +427,41 @@ class BatchedEnv(EnvBase):
     def _take_step(self, step: Any) -> tuple[Tree, Tree]:
         """Step, and return the view and the outcome."""
         actions = {name: step[name]["action"] for name in self.env_spec.groups}
-        return self._completed(step, self.step_envs(actions))
+        view, outcome = self._completed(step, self.step_envs(actions))
+        return (
+            self._repeated(step, actions, view, outcome)
+            if self.action_repeat > 1
+            else (view, outcome)
+        )
+
+    def _repeated(self, step: Any, actions: Tree, view: Tree, outcome: Tree) -> tuple[Tree, Tree]:
+        """Hold the actions after their first step, and add up the rewards.
+
+        An episode that ends meanwhile keeps its last view and outcome. If its environment cannot
+        rest, that plays on in an episode which is thrown away.
+        """
+        (name,), resting = self.env_spec.groups, self.resting
+        ended = latest = self.on_host(outcome["done"])
+        repeats, endings = torch.ones_like(self.steps_taken), [(ended, ended)]
+        for _ in range(1, self.action_repeat):
+            if is_uneven := _any(ended):
+                if ended.all():
+                    break
+                if self.can_rest:
+                    self.resting = resting | ended.numpy()
+                else:
+                    self._start_episodes(latest)
+            found = self._completed(step, self.step_envs(actions))
+            found[1][name]["reward"] = found[1][name]["reward"] + outcome[name]["reward"]
+            latest = self.on_host(found[1]["done"])
+            endings.append((latest, latest & ~ended))
+            if is_uneven:
+                found = map_tensors(partial(_rows_from, ended), found, (view, outcome))
+            (view, outcome), repeats, ended = found, repeats + ~ended, ended | latest
+        self.resting, outcome["repeats"] = resting, repeats
+        if _any(ended):
+            self.info_stats.keep_only(endings)
+        return view, outcome
 
     def _completed(self, step: Any, outcome: Tree) -> tuple[Tree, Tree]:
         """The view after a step, and its outcome with the defaults and the time limit applied."""
@@ -464,6 +524,10 @@ def _any(flags: Tensor) -> bool:
     return any(flags.tolist()) if flags.numel() <= _FEW_FLAGS else bool(flags.any())
 
 
+def _rows_from(flags: Tensor, others: Tensor, flagged: Tensor) -> Tensor:
+    return flagged.where(to_device(flags, others.device).view(-1, *[1] * (others.ndim - 1)), others)
+
+
 def _cut_short(outcome: Tree) -> Tensor:
     """Flags the agents that were truncated without being terminated."""
     return outcome["truncated"] & ~outcome["terminated"]
@@ -496,6 +560,8 @@ def _set_torchrl_specs(env: BatchedEnv, spec: EnvSpec) -> None:
     shown, taken, given = (Composite(shape=batch) for _ in range(3))
     shown.update({key: _shown_spec(space, *batch) for key, space in spec.global_spaces.items()})
     given.update({("metrics", metric): Unbounded(batch) for metric in spec.metrics})
+    if env.action_repeat > 1:
+        given["repeats"] = Unbounded(batch, dtype=torch.int64)
     endings = ["terminated", "truncated", *(["blind"] if env.may_be_blind else [])]
     for name, group in spec.groups.items():
         slots = (*batch, group.agents)

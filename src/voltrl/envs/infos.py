@@ -1,7 +1,7 @@
 """Turning the numbers in an environment's `info` dicts into metrics of its episodes."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from itertools import islice
 from statistics import fmean
@@ -88,6 +88,16 @@ class InfoStats:
                 else:
                     figures[INFO + key] = fmean(found[key])
             self._ended.append(figures)
+
+    def keep_only(self, endings: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
+        """Make the latest calls of `end_episodes` as one. Each has its `done`, and which count."""
+        envs = [
+            (env, counts[env]) for done, counts in endings for env in done.nonzero()[:, 0].tolist()
+        ]
+        if (first := len(self._ended) - len(envs)) >= 0:
+            pairs = zip(envs, self._ended[first:], strict=True)
+            kept = {env: figures for (env, counts), figures in pairs if counts}
+            self._ended[first:] = [kept[env] for env in sorted(kept)]
 
     def start_episodes(self, which: torch.Tensor) -> None:
         for env in which.nonzero()[:, 0].tolist() if self.summed or any(self._last) else ():

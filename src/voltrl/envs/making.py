@@ -36,6 +36,12 @@ def make_env(settings: EnvSettings, seeds: Sequence[int], learner: device = CPU)
     env.changes, env.is_borrowed = changes, isinstance(GIVEN.get(settings.id), Borrowed)
     if settings.score is not None:
         env.env_spec = replace(env.env_spec, score=settings.score)
+    if settings.action_repeat > 1:
+        try:
+            env.repeat_actions(settings.action_repeat)
+        except SetupError:
+            env.close()
+            raise
     env.info_stats.summed = {key.removeprefix(INFO) for key in settings.info_sums}
     env.info_stats.keep([*env.info_stats.summed, env.env_spec.score.removeprefix(INFO)])
     return env

@@ -18,7 +18,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from voltrl.collectors.direct import DirectCollector
-from voltrl.collectors.monitor import EpisodeStats, require_finite
+from voltrl.collectors.monitor import EpisodeStats, require_finite, steps_of
 from voltrl.collectors.opponents import random_player
 from voltrl.envs import spaces
 from voltrl.envs.contract import BatchedEnv
@@ -123,8 +123,8 @@ class EnvChecker:
         return wraps(method)(timed)
 
     def _count(self, rollout: TensorDict, stats: EpisodeStats) -> None:
-        self.steps += rollout.numel()
-        self._steps_each += rollout.shape[1]
+        self.steps += int((taken := steps_of(rollout).sum(1)).sum())
+        self._steps_each += int(taken.min())
         lengths = stats.add(rollout)[1]["length"].long()
         self.lengths += lengths.tolist()
         terminated = rollout["next", "terminated"].T[rollout["next", "done"].T]

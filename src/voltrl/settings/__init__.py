@@ -18,6 +18,7 @@ from voltrl.settings.data import (
 )
 from voltrl.settings.envs import (
     AtariSettings,
+    DMCSettings,
     EnvPoolSettings,
     EnvSettings,
     GymSettings,
@@ -37,6 +38,6 @@ __all__ += ["DataSettings", "EvalSettings", "RolloutSettings", "WorkerSettings"]
 __all__ += ["EnvSettings", "GameSettings", "GymSettings", "ReplayDataSettings", "ReplaySettings"]
 __all__ += ["AtariSettings", "EnvPoolSettings", "MujocoSettings", "ProcgenSettings", "VmasSettings"]
 __all__ += ["ActorCriticSettings", "PettingZooSettings", "PongDuelSettings", "TorchRLSettings"]
-__all__ += ["OffPolicySettings", "TransitionDataSettings", "TransitionSettings"]
+__all__ += ["DMCSettings", "OffPolicySettings", "TransitionDataSettings", "TransitionSettings"]
 __all__ += HOMES
 __getattr__ = exported_settings

@@ -40,6 +40,8 @@ class EnvSettings(Settings, prefix="env."):
     _: KW_ONLY
     max_episode_steps: PositiveInt | None = None
     """Truncate episodes after this many steps; null keeps the environment's own limit."""
+    action_repeat: PositiveInt = 1
+    """Steps for which each action is held. Budgets, curves and time limits count all of them."""
     render: bool = False
     """Make the environment ready to draw itself. Recording sets this for its own copy."""
     score: str | None = None
@@ -196,6 +198,18 @@ class ProcgenSettings(EnvPoolSettings):
     _: KW_ONLY
     num_levels: NonNegativeInt = 500
     """How many levels are trained on; 0 is no limit."""
+
+
+@dataclass(kw_only=True)
+class DMCSettings(EnvSettings):
+    """A task of the DeepMind Control Suite from states, such as env.id=cheetah-run."""
+
+    adapter = "voltrl.envs.adapters.envpool.DMCEnv"
+    family = "dmc"
+    example_id = "cheetah-run"
+    extra = "envpool"
+
+    action_repeat: int = 2
 
 
 @dataclass

@@ -14,6 +14,7 @@ from torch import Tensor
 from voltrl.algorithms.es.population import EVALUATING, RESTING, Population, Time
 from voltrl.algorithms.es.settings import ESSettings
 from voltrl.collectors.direct import DirectCollector
+from voltrl.collectors.monitor import steps_of
 from voltrl.collectors.opponents import random_player
 from voltrl.collectors.rollouts import Collector
 from voltrl.envs.making import make_env
@@ -77,7 +78,7 @@ class PopulationCollector(Collector):
         moments, entropies = move((moments, entropies), CPU)
         return PopulationRollout(
             population.horizon,
-            int(playing.sum()),
+            int((playing * steps_of(steps)).sum()),
             time.perf_counter() - began,
             *self._finished(steps, entropies),
             map_tensors(Tensor.numpy, moments),

@@ -12,7 +12,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from voltrl.collectors.direct import inputs_of, stacked, update
-from voltrl.collectors.monitor import join_episodes
+from voltrl.collectors.monitor import join_episodes, steps_of
 from voltrl.collectors.rollouts import Rollout
 from voltrl.collectors.trajectories import TrajectoryBuilder
 from voltrl.collectors.workers.pool import RunningJob, Supervisor, WorkerPool, WorkersLost
@@ -263,7 +263,9 @@ class InferencePool(WorkerPool):
             groups[name] = build(steps, version)
         episodes = [TensorDict(x.episodes, len(x.episodes["return"])) for x in [*dropped, *parts]]
         times = min(part.began_at for part in parts), max(part.ended_at for part in parts)
-        return Rollout(groups, join_episodes(episodes), steps.numel(), *times, restarted)
+        return Rollout(
+            groups, join_episodes(episodes), int(steps_of(steps).sum()), *times, restarted
+        )
 
 
 def _process(worker: Supervisor) -> WorkerProcess:

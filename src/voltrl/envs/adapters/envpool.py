@@ -1,5 +1,6 @@
 """EnvPool's single-agent tasks and Procgen. TorchRL's wrapper records a reset as a transition."""
 
+import re
 from collections.abc import Sequence
 from copy import deepcopy
 from ctypes.util import find_library
@@ -9,7 +10,8 @@ from functools import partial
 import envpool
 import numpy as np
 import torch
-from gymnasium.spaces import Box, Dict
+from envpool.registration import registry
+from gymnasium.spaces import Box, Dict, flatdim
 from torch import Tensor
 
 from voltrl.envs import spaces
@@ -17,7 +19,7 @@ from voltrl.envs.adapters.common import describe, single_agent_outcome, single_a
 from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.envs.env_spec import AGENTS, EnvSpec
 from voltrl.envs.masks import read_mask, shows_mask
-from voltrl.settings import EnvPoolSettings, ProcgenSettings, SetupError
+from voltrl.settings import DMCSettings, EnvPoolSettings, ProcgenSettings, SetupError
 from voltrl.utils.errors import suggest
 
 # Procgen numbers its levels with signed 32-bit integers.
@@ -99,6 +101,33 @@ class EnvPoolEnv(BatchedEnv):
 
     def close_envs(self) -> None:
         self._pool.close()
+
+
+class DMCEnv(EnvPoolEnv):
+    """A task of DeepMind Control. Its observation's entries are joined into one vector."""
+
+    def __init__(self, settings: DMCSettings, seeds: Sequence[int]) -> None:
+        name = re.sub("[-_]", "", settings.id)
+        tasks = {task.lower(): task for task in envpool.list_all_envs() if _is_dmc(task)}
+        if (task := tasks.get(f"{name}-v1".lower())) is None:
+            raise SetupError(
+                f"env.id={settings.id} is not a task of DeepMind Control. Write it as DOMAIN-TASK, "
+                "as in cheetah-run or ball_in_cup-catch."
+            )
+        limit, render = settings.max_episode_steps, settings.render
+        super().__init__(EnvPoolSettings(task, max_episode_steps=limit, render=render), seeds)
+        seen = Box(-np.inf, np.inf, (flatdim(self._group.observation),), np.float32)
+        self.env_spec = EnvSpec({AGENTS: replace(self._group, observation=seen)})
+        self.use_global_state(central=False)
+
+    def observe(self) -> Tree:
+        entries = sorted(self._observations.items())
+        rows = [x.reshape(self.num_envs, 1, -1) for _, x in entries]
+        return {AGENTS: {"observation": torch.from_numpy(np.concatenate(rows, 2, dtype="f4"))}}
+
+
+def _is_dmc(task: str) -> bool:
+    return registry.specs[task][0].endswith(".dmc")
 
 
 class ProcgenEnv(EnvPoolEnv):

@@ -44,6 +44,8 @@ class GymEnv(BatchedEnv):
     Gymnasium's `SyncVectorEnv` is slower, since it merges every step's `info` dicts.
     """
 
+    can_rest = True
+
     @classmethod
     def from_settings(cls, settings: GymSettings, seeds: Sequence[int]) -> BatchedEnv:
         if cls is not GymEnv:
@@ -109,6 +111,7 @@ class GymEnv(BatchedEnv):
         group, used = self._group, (self.step_envs, self.observe)
         is_own = [getattr(x, "__func__", None) for x in used] == [GymEnv.step_envs, GymEnv.observe]
         is_plain = type(group.observation) is Box and isinstance(group.action, Box | Discrete)
+        is_plain &= self.action_repeat == 1
         return is_own and is_plain and not group.masked and self.env_spec.state is None
 
     def step_and_restart(self, step: Any) -> tuple[Tree, Tree]:
@@ -418,6 +421,7 @@ class GymVectorEnv(_VectorAdapter):
         super().__init__(settings, vector, start)
         of_copies = isinstance(vector.unwrapped, _VECTORS_OF_COPIES)
         self._takes_reset_mask = of_copies or self._mode == AutoresetMode.DISABLED
+        self.restarts_singly = self._takes_reset_mask
         self._spends_a_step = self.env_spec.groups[AGENTS].takes_turns
         self._ended = np.zeros(self.num_envs, bool)
         """Flags the episodes that the latest step ended, until `reset_envs` follows."""
@@ -539,7 +543,7 @@ class TensorVectorEnv(_VectorAdapter):
     observation, its steps are `blind`: a truncated one has nothing to bootstrap from.
     """
 
-    may_be_blind = True
+    may_be_blind, restarts_singly = True, False
     _ended: Tensor | None
     """Flags the environments that reset in the latest step, until `reset_envs` follows."""
     _lacks_last: Tensor | None

@@ -75,8 +75,6 @@ def test_it_trains_saves_loads_and_evaluates_or_says_why_not(algo, kind, capsys,
     refusal = {("es", "bridge"): "Give ES opponents"}.get((algo, kind))
     if algo in ("sac", "dqn") and (algo == "sac") != (kind in CONTINUOUS):
         refusal = "Use algo="
-    if algo in ("sac", "dqn") and "memory" in kind:
-        refusal = "cannot train a memory"
     if refusal:
         with pytest.raises(SystemExit):
             train(*settings)

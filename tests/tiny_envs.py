@@ -106,6 +106,15 @@ class Recall(Tiny):
         return float(self.t == 3 and action == self.cue), self.t == 3, False
 
 
+class RecallByPushing(Recall):
+    """At the third step it pays the action, times a cue of 1 or -1."""
+
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def play(self, action):
+        return float(action[0]) * (2 * self.cue - 1) * (self.t == 3), self.t == 3, False
+
+
 class Blank(Tiny):
     """Always shows the same and pays the action itself, so a return depends on memory alone."""
 

@@ -80,6 +80,7 @@ def _checkpoint_2_to_3(checkpoint: Data) -> None:
     _keep_uncorrected_returns(checkpoint["voltrl"].get("algo", {}).get("init_args", {}))
     policy = checkpoint["voltrl"]["policy"]
     policy["env_spec"] = policy.pop("layout")
+    policy["settings"]["choose_from"] = "none"
     policy["rescale_inputs"] = policy["settings"].pop("rescale_inputs")
     _rename(checkpoint.get("callbacks", {}), {"Usage": "PerfMonitor", "Records": "RunSummary"})
     _keep_mask_observed(checkpoint["voltrl"]["env"]["init_args"], policy["env_spec"])

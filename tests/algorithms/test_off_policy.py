@@ -219,7 +219,7 @@ def test_ranks_with_workers_agree_and_one_rank_takes_over_their_buffers(algo):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        (brief("sac", "policy=lstm"), "cannot train a memory"),
+        (brief("dqn", "policy=lstm"), "replay.alpha works on single ones"),
         (brief("sac", "policy.critic=shared"), "own layers"),
         (brief("dqn", "policy.critic=central"), "acts on its own values"),
         (("algo=sac", "env=cartpole"), "Use algo=dqn"),

@@ -34,6 +34,7 @@ ALGORITHMS = {
     "es": ("algo=es", *DRIFT, "algo.batch_size=4", "algo.archive_size=3", "algo.omega_min=0.5"),
     "dqn": ("algo=dqn", "replay.alpha=0.5", *DRIFT, *TRANSITIONS, "env.max_episode_steps=5"),
     "sac": ("algo=sac", *DRIFT, *TRANSITIONS, "env.kwargs.continuous=true"),
+    "sac with memory": ("algo=sac", *DRIFT, *TRANSITIONS, "env.kwargs.continuous=true", *MEMORY),
     "bc": ("algo=bc", *DRIFT, "teacher=random"),
 }
 # Each stop's hook and step, and whether it is a kill or a signal.

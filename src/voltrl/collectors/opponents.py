@@ -94,7 +94,7 @@ def require_two_sides(game: BatchedEnv) -> None:
 
 def random_player(game: BatchedEnv, seed: int) -> Actor:
     """A player that is uniform over the allowed options, or Gaussian in a Box."""
-    settings = vars(PolicySettings(encoder="mlp", hidden=[], critic="shared"))
+    settings = vars(PolicySettings(encoder="mlp", hidden=[], critic="shared", choose_from="none"))
     spec = game.env_spec.for_critic(central=False).to_plain()
     described = {"env_spec": spec, "settings": settings, "dtype": "float32", "rescale_inputs": True}
     policy = blank_cpu_policy(described)

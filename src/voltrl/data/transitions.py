@@ -23,8 +23,8 @@ from voltrl.settings import EvalSettings, SetupError, TransitionSettings
 from voltrl.settings.data import ShortRolloutSettings, WorkerSettings
 from voltrl.utils.memory import Need, amount, blame, total_memory
 
-# The bytes of a row's link to its successor, and of its index among the transitions.
-_BYTES_PER_LINK = 24
+# The bytes of a row's links to its neighbours, and of its index among the transitions.
+_BYTES_PER_LINK = 32
 # The bytes of a row's slot, agent and version.
 _BOOKKEEPING = 24
 # The settings that a buffer reads only when it is made.

@@ -29,6 +29,7 @@ from voltrl.objectives.moments import Moments
 from voltrl.objectives.ranks import gather
 from voltrl.policies.actor import NoiseCorrelation
 from voltrl.policies.heads import BoxHead
+from voltrl.policies.items import open_question
 from voltrl.policies.network import ActorCritic, Network
 from voltrl.policies.normalizers import Normalizer
 from voltrl.policies.policy import Policy
@@ -248,6 +249,9 @@ class Algorithm(StepCountingModule):
                 )
 
     def on_train_start(self) -> None:
+        for network in self.policy.networks.values():
+            if question := open_question(network.group, network.settings):
+                self.warn_once(question)
         if isinstance(data := self.data, EnvDataModule):
             TRAINED_ON[self.policy] = data.env
             is_due = self._evaluation_due or self.trainer.should_stop
@@ -379,6 +383,7 @@ class Algorithm(StepCountingModule):
             self.is_fine_tuning, self.unmatched_rewards = True, [*fine_tuning["unmatched_rewards"]]
         self.shape_for(trained_with := stored_policy_settings(checkpoint["voltrl"]["policy"]))
         names = ["conv_padding", *["critic"] * (self.policy_settings.critic == "auto")]
+        names += ["choose_from"] * (self.policy_settings.choose_from == "auto")
         names += ["softsign_gains"] * (not self.policy_settings.softsign_gains)
         self._inherited |= {name: getattr(trained_with, name) for name in names}
         if (

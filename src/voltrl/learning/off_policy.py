@@ -19,10 +19,11 @@ from voltrl.learning.gradient import GradientAlgorithm
 from voltrl.objectives.advantages import n_step_target
 from voltrl.objectives.moments import moments_of
 from voltrl.objectives.ranks import copy_from_first_rank
+from voltrl.policies.encoders import Remembered, Windows
 from voltrl.policies.network import ActionValueNetwork
 from voltrl.policies.sizes import PolicySize
 from voltrl.replay.buffer import PriorityUpdates
-from voltrl.replay.transitions import TransitionBuffer, Transitions
+from voltrl.replay.transitions import History, TransitionBuffer, Transitions
 from voltrl.settings import OffPolicySettings, PolicySettings, SetupError
 from voltrl.utils.devices import chunks, move
 from voltrl.utils.memory import Need
@@ -72,6 +73,7 @@ class Drawn(NamedTuple):
     terminated: Tensor
     weights: Tensor
     between: dict[str, Any] | None
+    history: History | None = None
 
 
 class _Sample(NamedTuple):
@@ -95,11 +97,6 @@ class OffPolicyAlgorithm(GradientAlgorithm):
 
     def __init__(self, algo: OffPolicySettings, policy: PolicySettings | None = None) -> None:
         super().__init__(algo, policy)
-        if self.policy_settings.recurrent != "none":
-            raise SetupError(
-                f"{type(self).__name__} learns from single transitions, which cannot train a "
-                "memory. Set policy.recurrent=none and stack frames, or choose another algo."
-            )
         self.targets = nn.ModuleList()
         self._copied: list[ActionValueNetwork] = []
 
@@ -141,6 +138,8 @@ class OffPolicyAlgorithm(GradientAlgorithm):
 
     def on_train_start(self) -> None:
         super().on_train_start()
+        if self.policy_settings.recurrent != "none":
+            self._require_chunks()
         pairs = zip(self.targets, self.networks.values(), strict=True)
         self._followed = [
             (weight, network.critic.get_parameter(name))
@@ -150,6 +149,9 @@ class OffPolicyAlgorithm(GradientAlgorithm):
         if not self.progress.updates:
             # Weights to start from have been loaded since the targets were made.
             self._move_targets(1)
+            for target, network in zip(self.targets, self.networks.values(), strict=True):
+                for name, buffer in target.named_buffers():
+                    buffer.copy_(network.critic.get_buffer(name))
 
     def start_from(self, source: Pretrained) -> None:
         super().start_from(source)
@@ -217,6 +219,33 @@ class OffPolicyAlgorithm(GradientAlgorithm):
             )
         self.algo = self._algo_settings = replace(self.algo, n_step=1)
 
+    @property
+    def _burn_in(self) -> int:
+        # An LMU cannot learn to forget, so replay must fill as much of its window as acting does.
+        window = self.policy_settings.memory_steps * (self.policy_settings.recurrent == "lmu")
+        return max(self.algo.burn_in, window)
+
+    def _require_chunks(self) -> None:
+        data = cast(TransitionDataModule, self.data)
+        obstacles = {
+            "algo.extensions": self.extensions,
+            "replay_buffer=": data.has_user_buffer,
+            "replay.alpha": data.replay.alpha,
+        }
+        for name in (name for name, given in obstacles.items() if given):
+            raise SetupError(
+                f"A memory learns from chunks of decisions, and {name} works on single ones. "
+                "Leave that out, or set policy.recurrent=none and stack frames."
+            )
+        for name, buffer in data.buffers.items():
+            if not buffer.is_plain:
+                raise SetupError(
+                    f"A memory learns from chunks of decisions, and the buffer of {name} has your "
+                    "sampling or transform. Leave that out, or set policy.recurrent=none."
+                )
+        if not all(network.memory_size for network in self.networks.values()):
+            raise SetupError(f"{self.network_class.__name__} has no memory. Set its memory_size.")
+
     def _match_rewards(self) -> None:
         """Give each loaded critic the scale of this task's rewards, once there are any."""
         for name, network in self.networks.items():
@@ -251,6 +280,13 @@ class OffPolicyAlgorithm(GradientAlgorithm):
         """A group's samples for so many updates."""
         network, n_step = self.networks[group], self.algo.n_step
         target = self.targets[[*self.networks].index(group)]
+        if network.memory_size:
+            for _ in range(count):
+                sizes = (n_step, self.algo.chunk_length, self._burn_in)
+                sample, history = buffer.sample_chunks(*sizes)
+                drawn = self._drawn(buffer, sample)._replace(history=move(history, self.device))
+                yield _Sample(network, target, drawn)
+            return
         at_once = 1 if self.extensions else buffer.batches_at_once(n_step)
         for first in range(0, count, at_once):
             if at_once > 1:
@@ -292,7 +328,9 @@ class OffPolicyAlgorithm(GradientAlgorithm):
         for (network, target, drawn, share, _), chosen in zip(samples, choices, strict=True):
             size = len(drawn.weights)
             extra = [*self.extensions.losses(Minibatch([share], 1 / size))] if share else []
-            loss, error = self.compute_loss(_prepared(network, target, drawn, chosen))
+            loss, error = self.compute_loss(
+                _prepared(network, target, drawn, chosen, self._burn_in)
+            )
             age = version - drawn.steps["version"][:size]
             self.record(replay_age=age, replay_weight=drawn.weights)
             losses.append(reduce(torch.add, [each.mean() for each in extra], loss))
@@ -311,21 +349,29 @@ class OffPolicyAlgorithm(GradientAlgorithm):
 
 
 def _prepared(
-    network: ActionValueNetwork, target: nn.Module, drawn: Drawn, choices: Any
+    network: ActionValueNetwork, target: nn.Module, drawn: Drawn, choices: Any, burn_in: int
 ) -> TransitionBatch:
     steps, size, between = drawn.steps, len(drawn.weights), None
-    inputs, mask = network.prepare(steps), steps.get("action_mask")
-    if (rows := drawn.between) is not None:
+    mask, rows = steps.get("action_mask"), drawn.between
+    if (history := drawn.history) is None:
+        inputs = network.prepare(steps)
+        now, later = [x[:size] for x in inputs], [x[size:] for x in inputs]
+        inputs_between = network.prepare(rows) if rows else []
+    else:
+        windows = Windows(network.prepare(history.steps), history.episode_start, burn_in)
+        now, later = (Remembered(windows, history.places[:, column]) for column in (0, -1))
+        inputs_between = Remembered(windows, history.places[:, 1:-1].flatten())
+    if rows is not None:
         # A step that holds no decision may hold anything in its place.
         action = rows["raw_action"].where(drawn.valid[:, 1:].reshape(-1, 1), 0)
-        between = StepsBetween(network.prepare(rows), rows.get("action_mask"), action)
+        between = StepsBetween(inputs_between, rows.get("action_mask"), action)
     return TransitionBatch(
         network,
         target,
-        [x[:size] for x in inputs],
+        now,
         None if mask is None else mask[:size],
         steps["raw_action"][:size],
-        [x[size:] for x in inputs],
+        later,
         # An agent that a time limit stops while it waits for its turn may be shown no option.
         None if mask is None else mask[size:] | ~mask[size:].any(1, keepdim=True),
         drawn.reward * network.rewards.scale,

@@ -1,4 +1,4 @@
-"""Encoders and recurrent cores, which turn prepared inputs into one vector of features."""
+"""Encoders and trunks, which turn prepared inputs into one vector of features."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -16,6 +16,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parameter import is_lazy
 
 from voltrl.policies.inputs import conv_output_size, covered_size
+from voltrl.policies.memories import make_core
 from voltrl.policies.normalizers import VirtualBatchNorm
 from voltrl.settings import PolicySettings, SetupError
 from voltrl.utils.devices import has_fixed_shapes
@@ -124,13 +125,18 @@ class SetEncoder(nn.Module):
         self.features = 2 * self.items.features + 1
 
     def forward(self, sets: Tensor) -> Tensor:
-        if not (has_fixed_shapes(sets) or torch.compiler.is_exporting() or is_batchedtensor(sets)):
+        if may_skip_padding(sets):
             # Drop the items that are padding in every row, which are often most of them.
             sets = sets[:, : max(1, int(sets[..., 0].any(0).sum()))]
         present = sets[..., :1]
         each, count = self.items(sets[..., 1:]) * present, present.sum(1)
         pooled = [each.amax(1), each.sum(1) / count.clamp(min=1), (1 + count).log()]
         return torch.cat(pooled, 1).to(sets.dtype)
+
+
+def may_skip_padding(sets: Tensor) -> bool:
+    """Whether shapes may follow from how many items there are."""
+    return not (has_fixed_shapes(sets) or torch.compiler.is_exporting() or is_batchedtensor(sets))
 
 
 class Encoder(nn.Module):
@@ -259,59 +265,6 @@ class OwnEncoder(nn.Module):
         return self.network(*(rows.movedim(-1, 1) for rows in whole))
 
 
-class RecurrentCore(nn.Module):
-    """A GRU or an LSTM whose whole memory is one vector of `size` numbers."""
-
-    def __init__(self, kind: str, inputs: int, features: int) -> None:
-        super().__init__()
-        self.cell = (nn.LSTMCell if kind == "lstm" else nn.GRUCell)(inputs, features)
-        self.features = features
-        self.size = features * (2 if kind == "lstm" else 1)
-        for weight in self.cell.parameters():
-            (nn.init.orthogonal_ if weight.ndim > 1 else nn.init.zeros_)(weight)
-
-    def forward(
-        self, inputs: Tensor, rnn_state: Tensor, episode_start: Sequence[Tensor]
-    ) -> tuple[Tensor, Tensor]:
-        """Run along sequences, of which the longest come first.
-
-        Args:
-            inputs: [rows, inputs]: every sequence's first row, then every second row, and so on.
-            rnn_state: [sequences, size], before the first rows.
-            episode_start: for each of those steps, a flag per row: true to clear the memory first.
-
-        Returns:
-            Features [rows, features], and the memory of the longest sequences at their ends.
-        """
-        outputs = []
-        for rows, clear in zip(
-            inputs.split([flags.shape[0] for flags in episode_start]), episode_start, strict=True
-        ):
-            rnn_state = rnn_state[: rows.shape[0]].masked_fill(clear[:, None], 0)
-            if not isinstance(self.cell.weight_ih, nn.Parameter):
-                rnn_state = self._spelled_out(rows, rnn_state)
-            elif isinstance(self.cell, nn.LSTMCell):
-                rnn_state = torch.cat(self.cell(rows, rnn_state.chunk(2, -1)), -1)
-            else:
-                rnn_state = self.cell(rows, rnn_state)
-            outputs.append(rnn_state[:, : self.features])
-        return torch.cat(outputs), rnn_state
-
-    def _spelled_out(self, rows: Tensor, rnn_state: Tensor) -> Tensor:
-        """One step of the cell in plain operations, since `vmap` cannot batch torch's cells."""
-        cell = self.cell
-        new = nn.functional.linear(rows, cell.weight_ih, cell.bias_ih)
-        old = nn.functional.linear(rnn_state[:, : self.features], cell.weight_hh, cell.bias_hh)
-        if isinstance(cell, nn.LSTMCell):
-            write, keep, content, show = (new + old).chunk(4, 1)
-            kept = keep.sigmoid() * rnn_state[:, self.features :]
-            state = kept + write.sigmoid() * content.tanh()
-            return torch.cat([show.sigmoid() * state.tanh(), state], 1)
-        gated = 2 * self.features
-        reset, keep = (new + old)[:, :gated].sigmoid().chunk(2, 1)
-        return torch.lerp((new[:, gated:] + reset * old[:, gated:]).tanh(), rnn_state, keep)
-
-
 class Trunk(nn.Module):
     """An encoder, and the memory after it if there is one.
 
@@ -331,7 +284,7 @@ class Trunk(nn.Module):
             self.public_encoder = Encoder([(public,)], narrower)
         remembered = (self.public_encoder or self.encoder).features
         if settings.recurrent != "none":
-            self.core = RecurrentCore(settings.recurrent, remembered, settings.memory_size)
+            self.core = make_core(remembered, settings)
         self.features = self.core.features if self.core else remembered
         self.memory_size = self.core.size if self.core else 0
         if settings.public_hidden and self.features != self.encoder.features:
@@ -343,6 +296,8 @@ class Trunk(nn.Module):
 
     def forward(self, inputs: Sequence[Tensor], *memory: Any) -> tuple[Tensor, Tensor | None]:
         """Features, and the `rnn_state` afterwards. `memory` is as `RecurrentCore` takes it."""
+        if isinstance(inputs, Remembered):
+            return inputs.features_of(self), None
         rnn_state = None
         features = whole = _encode(self.encoder, inputs)
         if self.public_encoder is not None:
@@ -350,6 +305,48 @@ class Trunk(nn.Module):
         if self.core is not None:
             features, rnn_state = self.core(features, *memory)
         return features if self.public_encoder is None else features * whole, rnn_state
+
+
+class Windows:
+    """Replayed sequences of one length, through which each trunk runs once.
+
+    Args:
+        inputs: every sequence's first row, then every second row, and so on.
+        episode_start: [steps, sequences], true where the memory is cleared.
+        burn_in: how many steps only fill the memory, without a gradient (as in R2D2).
+    """
+
+    def __init__(self, inputs: Sequence[Tensor], episode_start: Tensor, burn_in: int) -> None:
+        first = burn_in * episode_start.shape[1]
+        self._earlier = [x[:first] for x in inputs], episode_start[:burn_in].unbind()
+        self.inputs, self._starts = [x[first:] for x in inputs], episode_start[burn_in:].unbind()
+        self._found: list[tuple[Trunk, Tensor]] = []
+
+    def features_of(self, trunk: Trunk) -> Tensor:
+        """The features of the rows after the burn-in."""
+        for own, features in self._found:
+            if own is trunk:
+                return features
+        rnn_state = self.inputs[0].new_zeros(len(self._starts[0]), trunk.memory_size).float()
+        if self._earlier[1]:
+            with torch.no_grad():
+                _, rnn_state = trunk(self._earlier[0], rnn_state, self._earlier[1])
+        # The first to ask may be a target, and a later one a loss.
+        with torch.enable_grad():
+            features, _ = trunk(self.inputs, rnn_state, self._starts)
+        self._found.append((trunk, features))
+        return features
+
+
+class Remembered(list):
+    """The inputs of some rows of `Windows`. A trunk takes them without a memory."""
+
+    def __init__(self, windows: Windows, rows: Tensor) -> None:
+        super().__init__([x.index_select(0, rows) for x in windows.inputs])
+        self._windows, self._rows = windows, rows
+
+    def features_of(self, trunk: Trunk) -> Tensor:
+        return self._windows.features_of(trunk).index_select(0, self._rows)
 
 
 def _encode(encoder: nn.Module, inputs: Sequence[Tensor]) -> Tensor:

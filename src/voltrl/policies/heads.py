@@ -154,7 +154,7 @@ class DiscreteHead(nn.Module):
         counts = torch.tensor(choice_counts(space), device="cpu")
         exists = torch.arange(int(counts.max()), device="cpu") < counts[:, None]
         self.shape = space.shape or ()
-        self.linear = _small_linear(features, int(counts.sum()))
+        self.linear = small_linear(features, int(counts.sum()))
         if initial_logits:
             logits = _interpolated(initial_logits, counts.tolist())
             self.linear.bias.data.copy_(torch.from_numpy(logits))
@@ -224,7 +224,7 @@ class BoxHead(nn.Module):
         super().__init__()
         self.shape = space.shape
         low, high = torch.tensor(space.low).flatten(), torch.tensor(space.high).flatten()
-        self.linear = _small_linear(features, len(low))
+        self.linear = small_linear(features, len(low))
         self.log_std = nn.Parameter(torch.full((len(low),), math.log(initial_std)))
         bounded = torch.maximum(low.abs(), high.abs()) < LARGEST_REAL_BOUND
         centre = torch.where(bounded, low / 2 + high / 2, torch.zeros_like(low).clamp(low, high))
@@ -323,7 +323,7 @@ def _bounds(space: Box) -> np.ndarray:
     return bounds if space.dtype.kind == "f" else bounds.clip(-(2**53), 2**53)
 
 
-def _small_linear(features: int, outputs: int) -> nn.Linear:
+def small_linear(features: int, outputs: int) -> nn.Linear:
     """A layer that starts near zero, so that the first policy favours no action anywhere."""
     linear = nn.Linear(features, outputs)
     nn.init.orthogonal_(linear.weight, 0.01)

@@ -25,6 +25,7 @@ from voltrl.policies.heads import (
     option_at,
 )
 from voltrl.policies.inputs import ImageInput, make_input
+from voltrl.policies.items import ItemHead, chosen_sequence
 from voltrl.policies.normalizers import Normalizer, RewardNormalizer, ValueHead
 from voltrl.settings import PolicySettings, SetupError
 from voltrl.utils.devices import to_device
@@ -74,7 +75,7 @@ class Network(nn.Module, ABC):
     """Whether the class always calls `make_trunk`, so that its size can be checked beforehand."""
     value_takes_mask = False
     """Whether `value` has the keyword `mask`."""
-    action_head: ActionHead
+    action_head: Any
     """The result of `make_action_head`. A network without one writes `to_action` and `to_raw`."""
     value_head: ValueHead
     """The critic's last layer, in a network that has a critic."""
@@ -112,6 +113,13 @@ class Network(nn.Module, ABC):
     def make_action_head(self, features: int) -> ActionHead:
         """A new layer that takes features and a mask, and gives a `Distribution`."""
         return make_head(features, self.group.action, self.settings)
+
+    def make_item_head(self, features: int) -> ItemHead | None:
+        """A new head that also takes the inputs, if the action picks an item of a Sequence."""
+        if (place := chosen_sequence(self.group, self.settings)) is None:
+            return None
+        numbers = self._inputs[place].shape[1] - 1
+        return ItemHead(features, self.group.action, place, numbers, self.settings)
 
     @abstractmethod
     def act(
@@ -199,7 +207,8 @@ class ActorCritic(Network):
         self.trunks = nn.ModuleList(self._trunks)
         """The actor's trunk, then the critic's if it has its own."""
         self.memory_size = sum(trunk.memory_size for trunk in self._trunks)
-        self.action_head = self.make_action_head(self._trunks[0].features)
+        features = self._trunks[0].features
+        self.action_head = self.make_item_head(features) or self.make_action_head(features)
         self.value_head = ValueHead(self._trunks[-1].features)
 
     def act(
@@ -208,14 +217,14 @@ class ActorCritic(Network):
         # A separate critic runs only if it has a memory to keep up to date, and all its inputs.
         whole = self.memory_size and len(inputs) == len(self.inputs)
         features, rnn_state = self._run(self._trunks[: None if whole else 1], inputs, *memory)
-        return self.action_head(features[0], mask), rnn_state
+        return self._distribution(features[0], mask, inputs), rnn_state
 
     def forward(
         self, inputs: Sequence[Tensor], mask: Tensor | None = None, *memory: Any
     ) -> tuple[Distribution, Tensor | None, Tensor, Tensor]:
         """Values are in the units that the critic predicts, and features are the actor's."""
         features, rnn_state = self._run(self._trunks, inputs, *memory)
-        distribution = self.action_head(features[0], mask)
+        distribution = self._distribution(features[0], mask, inputs)
         return distribution, rnn_state, self.value_head(features[-1]), features[0]
 
     def value(self, inputs: Sequence[Tensor], *memory: Any) -> Tensor:
@@ -248,13 +257,25 @@ class ActorCritic(Network):
         critics = ("trunks.1.", "value_head.", "inputs.")
         return [name for name in names if name.startswith(critics) and not name.startswith(actors)]
 
+    def _distribution(self, features: Tensor, mask: Tensor | None, inputs: Any) -> Distribution:
+        if isinstance(self.action_head, ItemHead):
+            return self.action_head(features, mask, inputs)
+        return self.action_head(features, mask)
+
     def _run(self, trunks: list[Trunk], inputs: Any, *memory: Any) -> tuple[Any, Tensor | None]:
-        if not self.memory_size:
-            return [trunk(inputs)[0] for trunk in trunks], None
-        before, episode_start = memory[0].chunk(len(self._trunks), -1), memory[1]
-        shares = zip(trunks, before, strict=False)
-        features, after = zip(*(t(inputs, own, episode_start) for t, own in shares), strict=True)
-        return features, side_by_side([*after, *before[len(after) :]])
+        return through_trunks(trunks, len(self._trunks), inputs, *memory)
+
+
+def through_trunks(
+    trunks: Sequence[Trunk], shares: int, inputs: Any, *memory: Any
+) -> tuple[Any, Tensor | None]:
+    """Each trunk's features, and the next `rnn_state`. These trunks own its first equal shares."""
+    if not (memory and trunks[0].memory_size):
+        return [trunk(inputs)[0] for trunk in trunks], None
+    before, episode_start = memory[0].chunk(shares, -1), memory[1]
+    pairs = zip(trunks, before, strict=False)
+    features, after = zip(*(t(inputs, own, episode_start) for t, own in pairs), strict=True)
+    return features, side_by_side([*after, *before[len(after) :]])
 
 
 def _draw_option(logits: np.ndarray, noise: np.ndarray | None) -> np.ndarray:

@@ -17,6 +17,7 @@ from voltrl.envs.masks import allows_nothing, read_mask
 from voltrl.policies.encoders import Encoder
 from voltrl.policies.heads import Categoricals
 from voltrl.policies.inputs import is_image
+from voltrl.policies.items import require_sequence
 from voltrl.policies.network import ActorCritic, Distribution, Network
 from voltrl.settings import PolicySettings, SetupError
 from voltrl.utils.imports import class_path
@@ -45,6 +46,7 @@ class Policy(nn.Module):
     ) -> None:
         super().__init__()
         self.env_spec = spec = env_spec.for_critic(central=settings.critic == "central")
+        require_sequence(spec.groups.values(), settings)
         self.settings, self.compute_dtype = settings, dtype
         self._network = {"network": class_path(network), "network_args": network_args or {}}
         if network is ActorCritic:

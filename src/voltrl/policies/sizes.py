@@ -16,7 +16,15 @@ from voltrl.policies.policy import Policy
 from voltrl.settings import PolicySettings
 from voltrl.utils.memory import Blame, blame
 
-_WIDTHS = ("hidden", "public_hidden", "memory_size", "conv", "conv_features", "impala_channels")
+_WIDTHS = (
+    "hidden",
+    "public_hidden",
+    "memory_size",
+    "memory_steps",
+    "conv",
+    "conv_features",
+    "impala_channels",
+)
 
 
 class PolicySize(NamedTuple):

@@ -34,7 +34,7 @@ from voltrl.replay.windows import (
 from voltrl.settings import SetupError
 from voltrl.utils.devices import CPU, map_tensors, move, on_host, tensors_in
 
-DECISION = (*OBSERVED, "agent", "action_mask", "raw_action", "version")
+DECISION = (*OBSERVED, "agent", "action_mask", "raw_action", "version", "episode_start")
 """The entries of a transition's step that a network or a loss reads."""
 OUTCOME = ("reward", "terminated", "truncated", "valid")
 
@@ -220,6 +220,8 @@ class TransitionStorage(WindowStorage):
     """The rows of the latest write."""
     _next: np.ndarray
     """Each row's successor, or the row itself if it has none."""
+    _previous: np.ndarray
+    """The row that each row followed on from when it was written, or else the row itself."""
     _rows: np.ndarray
     """Each item's row."""
     _items: np.ndarray
@@ -250,6 +252,15 @@ class TransitionStorage(WindowStorage):
         valid = self._items.take(path[:, :-1]) > 0
         valid[:, 1:] &= path[:, 1:-1] != path[:, :-2]
         return path, valid
+
+    def history(self, index: np.ndarray, length: int) -> np.ndarray:
+        """The rows [items, length + 1] up to these items. A shorter path repeats its first."""
+        rows = [self.rows_of(index)]
+        for _ in range(length):
+            before = self._previous.take(rows[-1])
+            # A row that has been overwritten since leads elsewhere.
+            rows.append(np.where(self._next.take(before) == rows[-1], before, rows[-1]))
+        return np.stack(rows[::-1], 1)
 
     def windows(self, index: np.ndarray, length: int = 1) -> Trajectories:
         path, valid = self.follow(index, length)
@@ -301,6 +312,7 @@ class TransitionStorage(WindowStorage):
         linked = steps["follows"].numpy() & (before >= ring.oldest)
         before %= ring.capacity
         self._next[before[linked]] = rows[linked]
+        self._previous[rows] = np.where(linked, before, rows)
         # A row completes its predecessor, and itself if it terminates. Each slot's stay in order.
         completes = np.array([linked, terminates(steps).numpy()])
         completed = np.array([before, rows]).T[completes.T]
@@ -329,7 +341,7 @@ class TransitionStorage(WindowStorage):
         super()._empty()
         self._length, self._latest, self.last_written = 0, {}, np.zeros(0, np.int64)
         # Arrays of zeros take their memory only as they are written.
-        self._next, self._rows, self._items = np.zeros((3, self.max_size), np.int64)
+        self._next, self._previous, self._rows, self._items = np.zeros((4, self.max_size), np.int64)
 
 
 def as_rows(pairs: Trajectories, closes: Tensor) -> Trajectories:

@@ -1,5 +1,6 @@
 """Stores rollouts as single steps in a `WindowBuffer`, and draws n-step transitions from it."""
 
+import math
 import uuid
 from collections.abc import Callable
 from functools import partial
@@ -18,7 +19,7 @@ from voltrl.replay.buffer import SequenceSlicer
 from voltrl.replay.ring import Ring
 from voltrl.replay.samplers import TransitionSampler
 from voltrl.replay.storage import DECISION, OUTCOME, TransitionStorage, WindowBuffer, as_rows
-from voltrl.replay.windows import MASK, TorchRLFormat
+from voltrl.replay.windows import MASK, OBSERVED, TorchRLFormat
 from voltrl.settings import SetupError, TransitionSettings
 from voltrl.utils.devices import CPU, DEVICE_KEYS, move
 
@@ -84,6 +85,17 @@ class Transitions(NamedTuple):
         return Trajectories(steps)
 
 
+class History(NamedTuple):
+    """The sequences in which a batch of transitions lies, for a network with memory."""
+
+    steps: dict[str, Any]
+    """What was observed: every sequence's first step, then every second step, and so on."""
+    episode_start: Tensor
+    """[steps, sequences]: true where the memory is to be cleared."""
+    places: Tensor
+    """[batch, n + 1]: each of `Transitions.indices`, as a row among those after the burn-in."""
+
+
 class TransitionBuffer:
     """The decisions of one group of agents, on one rank. `replay.buffer` names a subclass.
 
@@ -141,11 +153,16 @@ class TransitionBuffer:
         """Draw a batch. The buffer must not be empty."""
         return self.sample_batches(n_step, 1)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether samples are the stored steps, drawn without priorities or code of the user's."""
+        own = ("sample", "update_priority")
+        is_own = all(getattr(type(self), name) is getattr(TransitionBuffer, name) for name in own)
+        return is_own and not (self._takes_priorities or len(self.replay_buffer.transform))
+
     def batches_at_once(self, n_step: int) -> int:
         """How many batches may be drawn ahead, since learning from one does not affect the next."""
-        is_plain = type(self).sample is TransitionBuffer.sample
-        is_plain &= type(self).update_priority is TransitionBuffer.update_priority
-        if not is_plain or self._takes_priorities or len(self.replay_buffer.transform):
+        if not self.is_plain:
             return 1
         batch = decision_bytes(self.group) * self.settings.batch_size * (n_step + 1)
         return max(1, _BYTES_DRAWN_AHEAD // batch)
@@ -154,6 +171,37 @@ class TransitionBuffer:
         """Up to `batches_at_once` batches end to end, which is far quicker than one by one."""
         draws = zip(*(self.replay_buffer.draw() for _ in range(count)), strict=True)
         index, weights = map(torch.cat, draws)
+        return self._transitions(index, weights, n_step, count)
+
+    def sample_chunks(self, n_step: int, length: int, burn_in: int) -> tuple[Transitions, History]:
+        """Draw a batch in chunks of successive decisions, with the steps that came before each."""
+        storage, count = self.storage, math.ceil(self.settings.batch_size / length)
+        firsts = self.replay_buffer.sampler.sample(storage, count)[0].numpy()
+        before = storage.history(firsts, max(burn_in, length - 1))
+        after, valid = storage.follow(firsts, length + n_step - 1)
+        valid = valid[:, :length]
+        # A decision near its episode's start lies in fewer chunks, and a weight makes up for that.
+        age = (before[:, 1:] != before[:, :-1]).sum(1, keepdims=True) + np.arange(length)
+        weights = (valid * length / np.minimum(age + 1, length)).astype(np.float32)
+        columns = np.arange(length) * valid
+        index = storage.index_of(np.take_along_axis(after, columns, 1))
+        sample = self._transitions(
+            torch.from_numpy(index.ravel()), torch.from_numpy(weights.ravel()), n_step
+        )
+
+        rows = np.concatenate([before[:, -burn_in - 1 : -1], after], 1).T
+        steps = storage.ring.get(rows.ravel(), (*OBSERVED, "agent", "episode_start")).to_dict()
+        # Where a history is short, the memory is cleared at each repeat of its first step.
+        starts = np.zeros(rows.shape, bool)
+        starts[1 : burn_in + 1] = rows[1 : burn_in + 1] == rows[:burn_in]
+        episode_start = steps.pop("episode_start").view(rows.shape) | torch.from_numpy(starts)
+        ahead = np.minimum(np.arange(n_step + 1), sample.valid.numpy().sum(1, keepdims=True))
+        places = (columns.reshape(-1, 1) + ahead) * count + np.arange(count).repeat(length)[:, None]
+        return sample, History(steps, episode_start, torch.from_numpy(places))
+
+    def _transitions(
+        self, index: Tensor, weights: Tensor, n_step: int, count: int = 1
+    ) -> Transitions:
         path, valid = self.storage.follow(index.numpy(), n_step)
         indices = torch.from_numpy(self.storage.index_of(path))
         if len(transform := self.replay_buffer.transform):

@@ -128,6 +128,10 @@ class OffPolicySettings(GradientSettings):
     """Discount per decision."""
     n_step: Annotated[int, Range(at_least=1, at_most=1000)] = 3
     """A target sums this many rewards before it bootstraps, or fewer if the episode ends."""
+    chunk_length: Annotated[int, Range(at_least=1, at_most=1000)] = 8
+    """With memory, the decisions in a row that are learned from. A batch is made of such chunks."""
+    burn_in: Annotated[int, Range(at_least=0, at_most=1000)] = 8
+    """With memory, the decisions before a chunk that are replayed only to fill the memory."""
     tau: Annotated[float, Range(above=0, at_most=1)] = 0.02
     """The share of the way that the target network moves to the trained one. 1 copies it."""
     target_every: PositiveInt = 1

@@ -3,10 +3,10 @@
 import math
 import re
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from voltrl.settings.envs import Arguments
-from voltrl.settings.ranges import NonNegativeInt, Positive, PositiveInt, Settings
+from voltrl.settings.ranges import NonNegativeInt, Positive, PositiveInt, Range, Settings
 from voltrl.utils.errors import SetupError, suggest
 
 _ENCODERS = ("auto", "mlp", "cnn", "impala")
@@ -36,10 +36,12 @@ class PolicySettings(Settings, prefix="policy."):
     """Follow each of the encoders' linear layers with a LayerNorm."""
     batch_norm: bool = False
     """Virtual batch norm in the encoders, for an algorithm that sets it from a reference batch."""
-    recurrent: Literal["none", "gru", "lstm"] = "none"
-    """The memory that follows the encoder."""
+    recurrent: Literal["none", "gru", "lstm", "lmu"] = "none"
+    """The memory that follows the encoder. `lmu` holds a fixed window of the past in detail."""
     memory_size: PositiveInt = 64
     """Width of that memory."""
+    memory_steps: Annotated[int, Range(at_least=1, at_most=1000)] = 80
+    """The decisions in that window."""
     public_hidden: list[int] = field(default_factory=list)
     """Widths of a second MLP, over the public part of the observation. If there are any, the memory
     follows this one alone, and what comes out multiplies the encoder's features.
@@ -75,6 +77,10 @@ class PolicySettings(Settings, prefix="policy."):
     """Widths of the MLP that each item of a sequence goes through; or two of the first `hidden`."""
     set_items: PositiveInt | None = None
     """Read only every n-th item of a sequence that has room for more than this many."""
+    choose_from: str = "auto"
+    """The Sequence whose items a Discrete action picks among: `observation`, or a Dict's key, or
+    `none`. `auto` takes the only Sequence, if there are as many options as `env.max_items`.
+    """
     softsign_gains: list[float] = field(default_factory=list)
     """For each gain, also show each number of a vector as softsign(gain * number / its deviation).
     [3,15] helps where an error must be brought close to 0.

@@ -13,6 +13,7 @@ from voltrl.data.env import Environment
 from voltrl.data.rollouts import RolloutDataModule
 from voltrl.learning.batch import Minibatch, TrainBatch
 from voltrl.learning.gradient import GradientAlgorithm
+from voltrl.policies.heads import FORBIDDEN
 from voltrl.settings import EvalSettings, PolicySettings, RolloutSettings, SetupError
 from voltrl.settings.data import WorkerSettings
 from voltrl.utils.imports import given_object
@@ -39,9 +40,11 @@ class BC(GradientAlgorithm):
     def _loss(self, minibatch: Minibatch) -> Tensor:
         group_losses = []
         for _, _, output in minibatch.groups:
-            self.record(cross_entropy=-output.log_prob, entropy=output.entropy)
+            # A teacher may pick an absent item, which the policy cannot.
+            log_prob = output.log_prob.where(output.log_prob > FORBIDDEN / 2, 0)
+            self.record(cross_entropy=-log_prob, entropy=output.entropy)
             # The critic gets a zero gradient, as it does under DDP, so that clipping rounds alike.
-            group_losses.append(0 * output.value - output.log_prob)
+            group_losses.append(0 * output.value - log_prob)
         return self.mean_loss(minibatch, group_losses)
 
 

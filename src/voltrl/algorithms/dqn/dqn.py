@@ -14,6 +14,7 @@ from voltrl.learning.fine_tuning import Pretrained
 from voltrl.learning.off_policy import OffPolicyAlgorithm, StepsBetween, TransitionBatch
 from voltrl.objectives import losses
 from voltrl.objectives.advantages import traced_target
+from voltrl.policies.items import ItemHead
 from voltrl.settings import SetupError
 from voltrl.settings.policy import OffPolicyNetworkSettings
 from voltrl.utils.flat import Flat
@@ -42,13 +43,15 @@ class DQN(OffPolicyAlgorithm):
 
     def compute_loss(self, batch: TransitionBatch) -> tuple[Tensor, Tensor]:
         algo, critic = self.algo, batch.network.critic
+        # An option's value needs no mask, unless that decides whether an absent item is allowed.
+        masks = (batch.mask, batch.next_mask) if isinstance(critic.head, ItemHead) else (None, None)
         with torch.no_grad():
             chooser = critic if algo.double else batch.target
             best = chooser(batch.next_inputs, batch.next_mask).argmax(2)
-            target = self._target(batch, _chosen(batch.target(batch.next_inputs), best))
+            target = self._target(batch, _chosen(batch.target(batch.next_inputs, masks[1]), best))
             if algo.action_gap:
                 target -= algo.action_gap * _best_and_shortfall(batch.target, batch)[1]
-        q = _chosen(critic(batch.inputs), batch.raw_action)
+        q = _chosen(critic(batch.inputs, masks[0]), batch.raw_action)
         loss = losses.value_loss(q, q, target, None, algo.huber_delta)
         self.record(value_loss=loss, q=q / batch.network.rewards.scale)
         return (batch.weights * loss).mean(), (q - target).abs()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from voltrl.envs.env_spec import AgentGroup, EnvSpec
 from voltrl.policies.encoders import Trunk
 from voltrl.policies.heads import FORBIDDEN, Categoricals, DiscreteHead, option_at
+from voltrl.policies.items import ItemHead
 from voltrl.policies.network import ActionValueNetwork, NumpyForm
 from voltrl.policies.normalizers import ValueHead
 from voltrl.settings import PolicySettings, SetupError
@@ -36,15 +37,19 @@ class QFunction(nn.Module):
     The value of an action of several choices is the mean of its options' (arXiv:2210.12566).
     """
 
-    def __init__(self, trunk: Trunk, head: DiscreteHead, dueling: bool) -> None:
+    def __init__(self, trunk: Trunk, head: DiscreteHead | ItemHead, dueling: bool) -> None:
         super().__init__()
         self.trunk, self.head = trunk, head
+        # Items already share their weights, and a mean over them would change with their number.
+        dueling &= not isinstance(head, ItemHead)
         self.state_value = ValueHead(trunk.features).linear if dueling else None
 
     def forward(self, inputs: Sequence[Tensor], mask: Tensor | None = None) -> Tensor:
-        return self.of_features(self.trunk(inputs)[0], mask)
+        return self.of_features(self.trunk(inputs)[0], inputs, mask)
 
-    def of_features(self, features: Tensor, mask: Tensor | None) -> Tensor:
+    def of_features(self, features: Tensor, inputs: Any, mask: Tensor | None) -> Tensor:
+        if isinstance(self.head, ItemHead):
+            return self.head.logits(features, mask, inputs)
         q = self.head.logits(features, mask)
         if self.state_value is None:
             return q
@@ -74,24 +79,28 @@ class QNetwork(ActionValueNetwork):
             )
         super().__init__(group, spec, settings, dtype)
         trunk = self.make_trunk()
-        head = DiscreteHead(trunk.features, group.action, settings.initial_logits)
-        self.critic = QFunction(trunk, head, dueling)
+        head = self.make_item_head(trunk.features) or DiscreteHead(
+            trunk.features, group.action, settings.initial_logits
+        )
+        self.critic, self.memory_size = QFunction(trunk, head, dueling), trunk.memory_size
         self.epsilon: Tensor = nn.Buffer(torch.ones(()))
 
     def act(
         self, inputs: Sequence[Tensor], mask: Tensor | None = None, *memory: Any
-    ) -> tuple[EpsilonGreedy, None]:
-        return EpsilonGreedy(self.critic(inputs, mask), self.epsilon), None
+    ) -> tuple[EpsilonGreedy, Tensor | None]:
+        features, rnn_state = self.critic.trunk(inputs, *memory)
+        q = self.critic.of_features(features, inputs, mask)
+        return EpsilonGreedy(q, self.epsilon), rnn_state
 
     def forward(
         self, inputs: Sequence[Tensor], mask: Tensor | None = None, *memory: Any
-    ) -> tuple[EpsilonGreedy, None, Tensor, Tensor]:
-        features, _ = self.critic.trunk(inputs)
-        q = self.critic.of_features(features, mask)
-        return EpsilonGreedy(q.detach(), self.epsilon), None, q.amax(2).mean(1), features
+    ) -> tuple[EpsilonGreedy, Tensor | None, Tensor, Tensor]:
+        features, rnn_state = self.critic.trunk(inputs, *memory)
+        q = self.critic.of_features(features, inputs, mask)
+        return EpsilonGreedy(q.detach(), self.epsilon), rnn_state, q.amax(2).mean(1), features
 
     def value(self, inputs: Sequence[Tensor], *memory: Any, mask: Tensor | None = None) -> Tensor:
-        return self(inputs, mask)[2] / self.rewards.scale
+        return self(inputs, mask, *memory)[2] / self.rewards.scale
 
     def numpy_form(self) -> NumpyForm:
         # The dueling term is the same for all options, and so does not change the best one.
@@ -110,7 +119,7 @@ class QNetwork(ActionValueNetwork):
         return NumpyForm(*layers, draw, lambda q: EpsilonGreedy(q[:, None], self.epsilon), head)
 
     def value_weights(self) -> list[Tensor]:
-        layers = (self.critic.head, self.critic.state_value)
+        layers = (self.critic.head.linear, self.critic.state_value)
         return [weight for layer in layers if layer is not None for weight in layer.parameters()]
 
     def to_action(self, raw: Tensor) -> Tensor:

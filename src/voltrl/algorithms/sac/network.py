@@ -15,7 +15,7 @@ from voltrl.algorithms.sac.settings import CriticForm
 from voltrl.envs import spaces
 from voltrl.envs.env_spec import AgentGroup, EnvSpec
 from voltrl.policies.heads import LARGEST_REAL_BOUND, BoxHead, Gaussians
-from voltrl.policies.network import ActionValueNetwork, NumpyForm
+from voltrl.policies.network import ActionValueNetwork, NumpyForm, through_trunks
 from voltrl.settings import PolicySettings, SetupError
 
 _LOG_STD_RANGE = (-5.0, 2.0)
@@ -76,9 +76,11 @@ class SoftActorCritic(ActionValueNetwork):
         self.spread = nn.Linear(self.trunk.features, actions, bias=False)
         """What the state adds to the head's `log_std`."""
         nn.init.zeros_(self.spread.weight)
-        # Vectors pass through as they are, to meet the action in the critics' first layer.
+        # Without memory, vectors pass through, to meet the action in the critics' first layer.
         items = settings.set_hidden or settings.hidden[:1] * 2
-        encoder = self.make_trunk(critic=True, hidden=[], public_hidden=[], set_hidden=items)
+        hidden = settings.hidden[:1] if self.trunk.memory_size else []
+        encoder = self.make_trunk(critic=True, hidden=hidden, public_hidden=[], set_hidden=items)
+        self.memory_size = self.trunk.memory_size + encoder.memory_size
         widths = replace(settings, hidden=[*(critic_hidden or settings.hidden)])
         self.critic = TwinCritics(encoder, actions, critic_form, widths, dtype)
         self.has_terminated: Tensor = nn.Buffer(torch.zeros(()))
@@ -87,20 +89,25 @@ class SoftActorCritic(ActionValueNetwork):
 
     def act(
         self, inputs: Sequence[Tensor], mask: Tensor | None = None, *memory: Any
-    ) -> tuple[SquashedGaussians, None]:
-        return self._distribution(self.trunk(inputs)[0]), None
+    ) -> tuple[SquashedGaussians, Tensor | None]:
+        # The critics' encoder runs only if it has a memory to keep up to date, and all its inputs.
+        whole = memory and self.memory_size and len(inputs) == len(self.inputs)
+        trunks = [self.trunk, self.critic.encoder] if whole else [self.trunk]
+        features, rnn_state = through_trunks(trunks, 2, inputs, *memory)
+        return self._distribution(features[0]), rnn_state
 
     def forward(
         self, inputs: Sequence[Tensor], mask: Tensor | None = None, *memory: Any
-    ) -> tuple[SquashedGaussians, None, Tensor, Tensor]:
+    ) -> tuple[SquashedGaussians, Tensor | None, Tensor, Tensor]:
         """The value is the critics' mean for the greedy action, and includes later entropy."""
-        features, _ = self.trunk(inputs)
+        trunks = [self.trunk, self.critic.encoder]
+        (features, encoded), rnn_state = through_trunks(trunks, 2, inputs, *memory)
         distribution = self._distribution(features)
-        value = self.critic(self.critic.encode(inputs), distribution.mode())[..., 0].mean(1)
-        return distribution, None, value, features
+        value = self.critic(encoded, distribution.mode())[..., 0].mean(1)
+        return distribution, rnn_state, value, features
 
     def value(self, inputs: Sequence[Tensor], *memory: Any) -> Tensor:
-        return self(inputs)[2] / self.rewards.scale
+        return self(inputs, None, *memory)[2] / self.rewards.scale
 
     def value_weights(self) -> list[Tensor]:
         return [weight[:1] for weight in self.critic.heads.parameters()]

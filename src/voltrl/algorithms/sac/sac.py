@@ -122,9 +122,13 @@ class SAC(OffPolicyAlgorithm):
         free = distribution.free
         numbers = action.shape[1] if free is None else free.sum().clamp(min=1)
         entropy = -log_prob.detach() / numbers
-        temperature_loss = network.log_temperature * (entropy.mean() - self.algo.target_entropy)
         self.record(policy_loss=policy_loss, entropy=entropy, temperature=temperature)
-        return policy_loss.mean() + temperature_loss.sum()
+        excess = entropy.mean() - self.algo.target_entropy
+        if network.memory_size:
+            # Chunks have padding, and hold an episode's first decisions too seldom.
+            policy_loss = batch.weights * policy_loss
+            excess = (batch.weights * (entropy - self.algo.target_entropy)).mean()
+        return policy_loss.mean() + (network.log_temperature * excess).sum()
 
     def update_normalizers(self, groups: list[TrainBatch]) -> None:
         super().update_normalizers(groups)

@@ -1,0 +1,2 @@
+# Add a Legendre memory unit to whichever encoder is in use.
+recurrent: lmu

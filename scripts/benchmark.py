@@ -25,6 +25,7 @@ from benchmarks import (
     rice,
     scaling,
     small_networks,
+    suites,
     untuned,
 )
 from benchmarks.measuring import ROOT, TRAINED
@@ -33,6 +34,7 @@ BENCHMARKS = {
     measure.__name__: measure
     for measure in (
         *(untuned.defaults, untuned.time_to_mark, untuned.start_up),
+        *(suites.control, suites.dmc, suites.popgym, suites.hidden_velocities, suites.picking),
         *(appo.pong, appo.breakout, appo.boxing, appo.nature, appo.cartpole, appo.rnd),
         duel.pong_duel,
         *(driving.simulator, driving.generated_driving, driving.real_driving),
@@ -54,6 +56,7 @@ BENCHMARKS = {
 }
 SEED_COUNTS = {"defaults": 5, "pong": 10, "hopper": 5, "swimmer": 5, "ben_choices": 1}
 SEED_COUNTS |= {"sac_forms": 1, "sac_forms_walker": 1, "replay_memory": 1}
+SEED_COUNTS |= {"popgym": 1, "hidden_velocities": 2}
 
 
 def main() -> None:
@@ -68,7 +71,9 @@ def main() -> None:
     parser.add_argument(
         "--seeds", type=int, nargs="+", help="for learning (default: three or more, from 1000)"
     )
-    parser.add_argument("--tasks", nargs="+", help="only these, of defaults and time_to_mark")
+    parser.add_argument(
+        "--tasks", nargs="+", help="only these, of defaults, time_to_mark, dmc and popgym"
+    )
     parser.add_argument(
         "--sbx", type=Path, help="a Python that has sbx-rl, for cartpole and sac_race"
     )

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from queue import SimpleQueue
 from statistics import median
 from typing import NamedTuple
 from unittest.mock import patch
@@ -99,6 +100,32 @@ def runs(seeds: Sequence[int], *settings: str, init_from: Run | None = None) -> 
     for first in range(0, len(seeds), count):
         with ThreadPoolExecutor(count) as pool:
             yield from pool.map(train, seeds[first:], shares)
+
+
+def runs_on_one_core_each(
+    seeds: Sequence[int], command: str, tasks: Sequence[str]
+) -> dict[str, list[Run]]:
+    """For each task, a training per seed of the command with that task in place of its `{}`."""
+    cores = SimpleQueue[int]()
+    for core in os.sched_getaffinity(0):
+        cores.put(core)
+
+    def train(task: str, seed: int) -> Run:
+        TRAINED.folders.append(folder := Path(tempfile.mkdtemp()))
+        settings = (*command.format(task).split(), f"seed={seed}", "checkpoint.keep_best=0")
+        os.sched_setaffinity(0, [core := cores.get()])
+        try:
+            run = Run(folder, *watch(train_command(str(folder), *settings)))
+        finally:
+            cores.put(core)
+        note(task, f"seed {seed}: {run.seconds:.0f} s", f"score {run.logged('eval/score')[-1]:.4g}")
+        return run
+
+    TRAINED.commands += [command.format("TASK")] if len(tasks) > 2 else map(command.format, tasks)
+    TRAINED.seeds.update(seeds)
+    with ThreadPoolExecutor(cores.qsize()) as pool:
+        jobs = {task: [pool.submit(train, task, seed) for seed in seeds] for task in tasks}
+        return {task: [job.result() for job in each] for task, each in jobs.items()}
 
 
 def at_least(name: str, figures: Sequence[float], style: str, target: float) -> Result:

@@ -8,13 +8,14 @@ from pathlib import Path
 import psutil
 
 from benchmarks.measuring import ROOT, Result, Trained
-from voltrl.runs.comparing import group_runs, read_runs
+from voltrl.runs.comparing import group_runs, read_runs, suite_groups
 
 PAGE = ROOT / "docs" / "benchmarks.md"
 HEADER = "| Measure | Median (each run) | Target |\n|---|---|---|"
 # The duel's points cancel, and leave only the fines in its return.
 _TRAINING_METRICS = {"pong_duel": "train/length_in_play"}
-_WITHOUT_CURVES = ("replay_memory",)
+_WITHOUT_CURVES = ("replay_memory", "control", "hidden_velocities", "picking")
+_SUITES = ("dmc", "popgym")
 
 
 def row(result: Result) -> str:
@@ -40,7 +41,7 @@ def write(
     if trained.folders and name not in _WITHOUT_CURVES:
         figure = PAGE.parent / "curves" / f"{name}.png"
         metric = _TRAINING_METRICS.get(name, "train/return")
-        figure.write_bytes(_curves(trained.folders, metric, log_steps=name == "choosing"))
+        figure.write_bytes(_curves(trained.folders, metric, name))
         parts.append(f"![Learning curves](curves/{figure.name})")
     block = "\n\n".join([f"<!-- {name} -->", *parts, "<!-- end -->"])
     page, found = re.subn(
@@ -49,7 +50,7 @@ def write(
     PAGE.write_text(page if found else f"{page}\n{block}\n", "utf-8")
 
 
-def _curves(folders: list[Path], of_training: str, log_steps: bool) -> bytes:
+def _curves(folders: list[Path], of_training: str, name: str) -> bytes:
     """Of the evaluations, or of training's episodes where those would miss the learning."""
     # Only here, since `gpu` runs without matplotlib.
     from voltrl.runs.curves import draw
@@ -63,7 +64,8 @@ def _curves(folders: list[Path], of_training: str, log_steps: bool) -> bytes:
         # Self-play of a zero-sum game returns nothing, however well it is played.
         if any(run.logged["metric"].any() for run in training):
             runs, metric = training, of_training
-    return draw(group_runs(runs), metric, log_steps)["png"]
+    groups = suite_groups(runs) if name in _SUITES else group_runs(runs)
+    return draw(groups, metric, log_steps=name == "choosing")["png"]
 
 
 def machine() -> str:

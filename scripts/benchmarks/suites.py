@@ -1,0 +1,93 @@
+"""One set of defaults on public suites, and on tasks that need a memory or a choice among items."""
+
+import argparse
+import os
+from collections.abc import Iterator
+from statistics import fmean
+from unittest.mock import patch
+
+from benchmarks.measuring import HERE, Result, Run, at_least, runs_on_one_core_each, spread
+
+_DMC_FOR_TUNING = (
+    *("cartpole-swingup_sparse", "pendulum-swingup", "finger-turn_hard", "cheetah-run"),
+    *("walker-run", "hopper-hop", "reacher-hard"),
+)
+_DMC_HELD_OUT = (
+    *("cartpole-swingup", "acrobot-swingup", "ball_in_cup-catch", "finger-spin"),
+    *("walker-walk", "quadruped-walk", "fish-swim"),
+)
+# POPGym's best for RepeatPrevious beyond Easy, and otherwise its GRU's, each after 15M steps.
+_POPGYM = {
+    "RepeatPreviousEasy": ("repeat_previous", 1.0),
+    "RepeatPreviousMedium": ("repeat_previous", 0.789),
+    "RepeatPreviousHard": ("repeat_previous", 0.191),
+    "CountRecallEasy": ("count_recall", 0.177),
+    "NoisyPositionOnlyCartPoleEasy": ("noisy_position_only_cartpole", 0.995),
+}
+_POPGYM_STEPS = 200_000
+
+
+def dmc(options: argparse.Namespace) -> Iterator[Result]:
+    tasks = options.tasks or (*_DMC_FOR_TUNING, *_DMC_HELD_OUT)
+    command = "algo=sac env=dmc env.id={} total_steps=100000"
+    found = runs_on_one_core_each(options.seeds, command, tasks)
+    means = {}
+    for task, trained in found.items():
+        means[task] = fmean(scores := _last_scores(trained))
+        yield Result(task, spread(scores, ".0f"))
+    for name, half in {"for tuning": _DMC_FOR_TUNING, "held out": _DMC_HELD_OUT}.items():
+        if set(half) <= means.keys():
+            yield Result(f"Mean of the seven {name}", f"{fmean(map(means.__getitem__, half)):.0f}")
+    yield at_least("Mean of all", [fmean(means.values())], ".0f", 600)
+    longest = max(run.seconds for trained in found.values() for run in trained)
+    yield Result("Seconds of the longest run", f"{longest:.0f}", "at most 300", longest <= 300)
+
+
+def popgym(options: argparse.Namespace) -> Iterator[Result]:
+    ids = {f"{_POPGYM[name][0]}:{name}": name for name in options.tasks or _POPGYM}
+    command = f"algo=ppo policy=lmu env=gym env.id=popgym.envs.{{}} total_steps={_POPGYM_STEPS}"
+    command += f" eval.every_steps={_POPGYM_STEPS} eval.episodes=100"
+    for each, trained in runs_on_one_core_each(options.seeds, command, [*ids]).items():
+        yield at_least(ids[each], _last_scores(trained), ".3f", _POPGYM[ids[each]][1])
+
+
+def control(options: argparse.Namespace) -> Iterator[Result]:
+    marks = {"Pusher-v5": -40, "HalfCheetah-v5": 2000}
+    # The most whole rollouts that fit in 300,000 steps.
+    command = "algo=ppo env=gym env.id={} total_steps=299008 eval.every_steps=299008"
+    command += " eval.episodes=20"
+    for task, trained in runs_on_one_core_each(options.seeds, command, [*marks]).items():
+        yield at_least(f"{task}: return", _last_scores(trained), ",.0f", marks[task])
+
+
+def hidden_velocities(options: argparse.Namespace) -> Iterator[Result]:
+    tasks = {
+        "algo=sac env.id=puzzles:pendulum_without_velocity total_steps=20000": "Pendulum, SAC",
+        "algo=dqn env.id=puzzles:cartpole_without_velocities total_steps=40000": "CartPole, DQN",
+    }
+    with patch.dict(os.environ, PYTHONPATH=_with_puzzles()):
+        found = runs_on_one_core_each(
+            options.seeds, "env=gym {} policy=gru eval.episodes=30", [*tasks]
+        )
+    for task, trained in found.items():
+        yield Result(tasks[task], spread(_last_scores(trained), ".0f"))
+
+
+def picking(options: argparse.Namespace) -> Iterator[Result]:
+    command = "{} env=gym env.id=puzzles:ShortestJob env.max_items=40"
+    algos = {"algo=ppo total_steps=30000": "PPO", "algo=dqn total_steps=8000": "DQN"}
+    with patch.dict(os.environ, PYTHONPATH=_with_puzzles()):
+        for algo, trained in runs_on_one_core_each(options.seeds, command, [*algos]).items():
+            for fewest, most in ((2, 20), (21, 40)):
+                sizes = (f"env.kwargs.fewest={fewest}", f"env.kwargs.most={most}", "--trust")
+                right = [run.evaluate(2000, *sizes)["return_mean"] for run in trained]
+                yield at_least(f"{algos[algo]}: {fewest} to {most} jobs", right, ".3f", 0.95)
+
+
+def _last_scores(trained: list[Run]) -> list[float]:
+    """No decision of these runs rests on an evaluation, so their last ones are unbiased."""
+    return [run.logged("eval/score")[-1] for run in trained]
+
+
+def _with_puzzles() -> str:
+    return os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(HERE)]))

@@ -427,12 +427,8 @@ class BatchedEnv(EnvBase):
     def _take_step(self, step: Any) -> tuple[Tree, Tree]:
         """Step, and return the view and the outcome."""
         actions = {name: step[name]["action"] for name in self.env_spec.groups}
-        view, outcome = self._completed(step, self.step_envs(actions))
-        return (
-            self._repeated(step, actions, view, outcome)
-            if self.action_repeat > 1
-            else (view, outcome)
-        )
+        first = self._completed(step, self.step_envs(actions))
+        return self._repeated(step, actions, *first) if self.action_repeat > 1 else first
 
     def _repeated(self, step: Any, actions: Tree, view: Tree, outcome: Tree) -> tuple[Tree, Tree]:
         """Hold the actions after their first step, and add up the rewards.

@@ -150,8 +150,9 @@ class OffPolicyAlgorithm(GradientAlgorithm):
             # Weights to start from have been loaded since the targets were made.
             self._move_targets(1)
             for target, network in zip(self.targets, self.networks.values(), strict=True):
+                own = dict(network.critic.named_buffers())
                 for name, buffer in target.named_buffers():
-                    buffer.copy_(network.critic.get_buffer(name))
+                    buffer.copy_(own.get(name, buffer))
 
     def start_from(self, source: Pretrained) -> None:
         super().start_from(source)

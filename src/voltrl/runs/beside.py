@@ -110,12 +110,12 @@ class EvaluateBeside(Callback):
 
 
 def _obstacle(trainer: Trainer, data: EnvDataModule) -> str | None:
+    saves_itself = type(trainer.strategy.checkpoint_io) is AtomicCheckpointIO
     obstacles = {
         "with several ranks": trainer.world_size > 1,
         "with a single instance of the environment": data.probed.single_instance,
         "with environments on a GPU": data.env_device != CPU,
-        "with a CheckpointIO of yours": type(trainer.strategy.checkpoint_io)
-        is not AtomicCheckpointIO,
+        "with a CheckpointIO of yours": not saves_itself,
         "with the Trainer's own limits on validation": (
             trainer.limit_val_batches == 0 or trainer.check_val_every_n_epoch != 1
         ),

@@ -44,7 +44,8 @@ class DQN(OffPolicyAlgorithm):
     def compute_loss(self, batch: TransitionBatch) -> tuple[Tensor, Tensor]:
         algo, critic = self.algo, batch.network.critic
         # An option's value needs no mask, unless that decides whether an absent item is allowed.
-        masks = (batch.mask, batch.next_mask) if isinstance(critic.head, ItemHead) else (None, None)
+        picks_item = isinstance(getattr(critic, "head", None), ItemHead)
+        masks = (batch.mask, batch.next_mask) if picks_item else (None, None)
         with torch.no_grad():
             chooser = critic if algo.double else batch.target
             best = chooser(batch.next_inputs, batch.next_mask).argmax(2)

@@ -24,9 +24,9 @@ EDITS = {
     "settings/data.py": [("steps: PositiveInt = 128", "steps: PositiveInt = 8")],
     "runs/trainer.py": [('"log_every_n_steps": 1', '"log_every_n_steps": 2')],
     "configs/policy/lstm.yaml": [("recurrent: lstm", "recurrent: lstm\nlayer_norm: true")],
-    "configs/tuned/a2c_per/gym/CartPole-v1.yaml": [
-        ("lr: 0.003", "lr: 0.02\n  clip: 0.1"),
-        ("total_steps: 60000", "total_steps: 7"),
+    "configs/tuned/a2c/gym/CartPole-v1.yaml": [
+        ("lr: 0.03", "lr: 0.02\n  clip: 0.1"),
+        ("total_steps: 100000", "total_steps: 7"),
     ],
 }
 NEWLY_TUNED = "{total_steps: 7, algo: {lr: 0.002, kl_target: 0.25, clip: 0.1}}"
@@ -104,7 +104,7 @@ def test_todays_runs_do_too_and_new_ones_get_the_new_defaults(upgraded):
         ["train", *SMALL, "policy=lstm"],
         ["train", *SMALL, "policy=lstm", "algo.gamma=0.5"],
         ["train", *SMALL, "tuned=none"],
-        ["train", *SMALL, "algo=a2c_per", "workers=0"],
+        ["train", *SMALL, "algo=a2c"],
         ["train", *SMALL],
     ]
     commands = [
@@ -135,7 +135,7 @@ def test_todays_runs_do_too_and_new_ones_get_the_new_defaults(upgraded):
     ("first", "then", "difference"),
     [
         (["algo.gamma=0.5"], [], "algo.gamma=0.995 (it was 0.5)"),
-        (["algo=a2c_per"], ["algo=a2c_per", "tuned=none"], "algo.lr=0.001 (it was 0.003)"),
+        (["algo=a2c"], ["algo=a2c", "tuned=none"], "algo.lr=0.001 (it was 0.03)"),
         (["policy=gru"], [], "policy.recurrent=none (it was gru)"),
         (["algo=es"], ["algo=openai_es"], "algo.synchronous=True (it was False)"),
     ],

@@ -12,7 +12,6 @@ policy:
   # Mostly passes and low bids at first. From uniform calls every auction ends in a grand slam.
   initial_logits: [[0, 3], [1, 0], [2, -1], [3, 0], [37, -7]]
 algo:
-  optimizer: adam
   lr: 0.002
   lr_schedule: linear
   gamma: 1.0

@@ -9,7 +9,6 @@ policy:
   # Standardised, the tariffs would be hundreds of inputs of pure noise.
   normalize_vectors: false
 algo:
-  optimizer: adam
   lr: 0.01
   lr_schedule: linear
   gamma: 1.0

@@ -7,8 +7,6 @@ policy:
   hidden: [128, 128]
   activation: relu
 algo:
-  optimizer: adam
-  critic_lr_factor: 1.0
   lr: 0.004
   lr_schedule: linear
   gamma: 1.0

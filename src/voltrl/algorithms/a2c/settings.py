@@ -5,7 +5,6 @@ from typing import Literal
 
 from voltrl.settings import ReplayDataSettings
 from voltrl.settings.algorithms import ActorCriticSettings
-from voltrl.utils.schedules import Schedule
 
 
 @dataclass
@@ -15,12 +14,7 @@ class A2CSettings(ActorCriticSettings):
     module = "voltrl.A2C"
     family = "a2c"
 
-    optimizer: Literal["adam", "soap"] = "soap"
-    lr: float = 5e-3
-    lr_schedule: Schedule = "auto"
-    # With one step for each rollout the critic lags, so it learns faster and is relied on less.
-    critic_lr_factor: float = 6.0
-    gae_lambda: float = 1.0
+    lr: float = 1e-3
     entropy_weight: float = 0.01
 
 
@@ -33,9 +27,4 @@ class A2CPERSettings(A2CSettings):
     data_settings = ReplayDataSettings
     family = "a2c_per"
 
-    optimizer: Literal["adam", "soap"] = "adam"
-    lr: float = 1e-3
-    lr_schedule: Schedule = "constant"
-    critic_lr_factor: float = 1.0
-    gae_lambda: float = 0.95
     advantage: Literal["gae", "vtrace"] = "vtrace"

@@ -159,4 +159,4 @@ def _bounded_numbers(group: AgentGroup) -> int:
             f"SAC squashes actions into their bounds, and {group.action} lacks some. "
             "Give the action space finite bounds, or use algo=ppo."
         )
-    return sum(math.prod(array.shape) for array in arrays)
+    return spaces.continuous_size(group.action)

@@ -26,7 +26,7 @@ import voltrl
 from voltrl.cli import main
 from voltrl.envs.copying import copy_of
 from voltrl.policies.stored import read_checkpoint
-from voltrl.settings import A2CSettings, GymSettings, SetupError
+from voltrl.settings import A2CPERSettings, GymSettings, SetupError
 
 
 def vector(num_envs):
@@ -78,11 +78,13 @@ def test_it_is_the_commands_twin(capsys):
 
 @pytest.mark.slow
 def test_settings_objects_are_tuned_except_where_they_are_given():
-    run = voltrl.train(GymSettings("CartPole-v1", 8), A2CSettings(gamma=0.5), 1)
-    # The tuned settings have 32 environments, 64 steps and one layer of 16.
-    assert (summary(run.dir)["env_steps"], run.policy.settings.hidden) == (8 * 64, [16])
-    assert voltrl.A2C.load_from_checkpoint(run).algo.gamma == 0.5
-    assert voltrl.train(gymnasium.make("CartPole-v1"), "a2c", 1).policy.settings.hidden == [16]
+    run = voltrl.train(GymSettings("CartPole-v1", 8), A2CPERSettings(gamma=0.5), 1, workers=0)
+    # The tuned settings have 16 environments, 16 steps and a discount of 0.98.
+    assert summary(run.dir)["env_steps"] == 8 * 16
+    algo = voltrl.A2CPER.load_from_checkpoint(run).algo
+    assert (algo.gamma, algo.lr) == (0.5, 0.003)
+    run = voltrl.train(gymnasium.make("CartPole-v1"), "a2c_per", 1, workers=0)
+    assert summary(run.dir)["env_steps"] == 16 * 16
 
 
 @pytest.mark.slow

@@ -25,8 +25,7 @@ EDITS = {
     "runs/trainer.py": [('"log_every_n_steps": 1', '"log_every_n_steps": 2')],
     "configs/policy/lstm.yaml": [("recurrent: lstm", "recurrent: lstm\nlayer_norm: true")],
     "configs/tuned/a2c/gym/CartPole-v1.yaml": [
-        ("lr: 0.03", "lr: 0.02\n  clip: 0.1"),
-        ("total_steps: 100000", "total_steps: 7"),
+        ("total_steps: 100000", "total_steps: 7\nalgo: {lr: 0.02, clip: 0.1}"),
     ],
 }
 NEWLY_TUNED = "{total_steps: 7, algo: {lr: 0.002, kl_target: 0.25, clip: 0.1}}"

@@ -9,6 +9,7 @@ policy:
 algo:
   lr: 0.004
   lr_schedule: linear
+  critic_lr_factor: 1.0
   gamma: 1.0
   gae_lambda: 0.5
   normalize_advantages: false

@@ -5,6 +5,7 @@ from typing import Literal
 
 from voltrl.settings import ReplayDataSettings
 from voltrl.settings.algorithms import ActorCriticSettings
+from voltrl.utils.schedules import Schedule
 
 
 @dataclass
@@ -15,6 +16,10 @@ class A2CSettings(ActorCriticSettings):
     family = "a2c"
 
     lr: float = 1e-3
+    lr_schedule: Schedule = "auto"
+    # With one step a rollout the critic lags, and a policy that trusts it follows its errors.
+    critic_lr_factor: float = 6.0
+    gae_lambda: float = 1.0
     entropy_weight: float = 0.01
 
 
@@ -28,3 +33,6 @@ class A2CPERSettings(A2CSettings):
     family = "a2c_per"
 
     advantage: Literal["gae", "vtrace"] = "vtrace"
+    lr_schedule: Schedule = "constant"
+    critic_lr_factor: float = 1.0
+    gae_lambda: float = 0.95

@@ -33,13 +33,21 @@ from benchmarks.measuring import ROOT, TRAINED
 BENCHMARKS = {
     measure.__name__: measure
     for measure in (
-        *(untuned.defaults, untuned.time_to_mark, untuned.start_up),
-        *(suites.control, suites.dmc, suites.popgym, suites.hidden_velocities, suites.picking),
+        *(untuned.defaults, untuned.new_tasks, untuned.time_to_mark, untuned.start_up),
+        *(
+            suites.control,
+            suites.dmc,
+            suites.dmc_more_updates,
+            suites.atari,
+            suites.popgym,
+            suites.hidden_velocities,
+            suites.picking,
+        ),
         *(appo.pong, appo.breakout, appo.boxing, appo.nature, appo.cartpole, appo.rnd),
         duel.pong_duel,
         *(driving.simulator, driving.generated_driving, driving.real_driving),
         *(driving.waymo, driving.nocturne),
-        *(mappo.navigation, mappo.simple_spread),
+        *(mappo.vmas, mappo.simple_spread),
         *(a2c.bridge_simulator, a2c.bridge, a2c.replay),
         *(a2c.ben, a2c.ben_choices, a2c.ben_from_nothing),
         *(rice.rice_simulator, rice.rice),
@@ -56,7 +64,14 @@ BENCHMARKS = {
 }
 SEED_COUNTS = {"defaults": 5, "pong": 10, "hopper": 5, "swimmer": 5, "ben_choices": 1}
 SEED_COUNTS |= {"sac_forms": 1, "sac_forms_walker": 1, "replay_memory": 1}
-SEED_COUNTS |= {"popgym": 1, "hidden_velocities": 2}
+SEED_COUNTS |= {
+    "popgym": 1,
+    "hidden_velocities": 2,
+    "dmc": 1,
+    "dmc_more_updates": 1,
+    "new_tasks": 1,
+    "atari": 1,
+}
 
 
 def main() -> None:
@@ -72,11 +87,12 @@ def main() -> None:
         "--seeds", type=int, nargs="+", help="for learning (default: three or more, from 1000)"
     )
     parser.add_argument(
-        "--tasks", nargs="+", help="only these, of defaults, time_to_mark, dmc and popgym"
+        "--tasks", nargs="+", help="only these, of defaults, time_to_mark and the suites"
     )
     parser.add_argument(
         "--sbx", type=Path, help="a Python that has sbx-rl, for cartpole and sac_race"
     )
+    parser.add_argument("--benchmarl", type=Path, help="a Python that has benchmarl, for vmas")
     parser.add_argument(
         "--slower",
         type=float,

@@ -28,7 +28,7 @@ TASKS = {
     "MiniGrid-DoorKey-5x5-v0": Task(0.9, module="minigrid:"),
 }
 
-# PPO's settings in RL Baselines3 Zoo 2.9.2. Those for MuJoCo were tuned on the tasks' version 2.
+# PPO's settings in RL Baselines3 Zoo 2.9.2. Those for MuJoCo were tuned on earlier versions.
 # Hopper is left out, since the Zoo trains it for longer than `STEPS`.
 _NAMES = ("n_envs", "n_steps", "batch_size", "n_epochs", "learning_rate", "gamma", "gae_lambda")
 _VALUES = {
@@ -40,6 +40,12 @@ _VALUES = {
     "InvertedDoublePendulum-v5": (1, 128, 512, 10, 1.55454e-4, 0.98, 0.8),
     "Reacher-v5": (1, 512, 32, 5, 1.04019e-4, 0.9, 1.0),
     "MiniGrid-DoorKey-5x5-v0": (8, 128, 64, 10, 2.5e-4, 0.99, 0.95),
+    "Walker2d-v5": (1, 512, 32, 20, 5.05041e-5, 0.99, 0.95),
+    "Ant-v5": (1, 2048, 64, 10, 3e-4, 0.99, 0.95),
+    "Swimmer-v5": (4, 1024, 256, 10, 6e-4, 0.9999, 0.98),
+    "BipedalWalker-v3": (32, 2048, 64, 10, 3e-4, 0.999, 0.95),
+    "LunarLanderContinuous-v3": (16, 1024, 64, 4, 3e-4, 0.999, 0.98),
+    "MountainCar-v0": (16, 16, 64, 4, 3e-4, 0.99, 0.98),
 }
 _OTHERS: dict[str, dict[str, Any]] = {
     "CartPole-v1": {"normalize": False, "linear_until": 100_000},
@@ -60,6 +66,14 @@ _OTHERS: dict[str, dict[str, Any]] = {
         "max_grad_norm": 0.9,
         "vf_coef": 0.950368,
     },
+    "Walker2d-v5": {
+        "ent_coef": 0.000585045,
+        "clip_range": 0.1,
+        "max_grad_norm": 1,
+        "vf_coef": 0.871923,
+    },
+    "BipedalWalker-v3": {"clip_range": 0.18},
+    "LunarLanderContinuous-v3": {"normalize": False, "ent_coef": 0.01},
 }
 ZOO: dict[str, dict[str, Any]] = {
     name: dict(zip(_NAMES, values, strict=True)) | {"normalize": True} | _OTHERS.get(name, {})

@@ -14,7 +14,15 @@ PAGE = ROOT / "docs" / "benchmarks.md"
 HEADER = "| Measure | Median (each run) | Target |\n|---|---|---|"
 # The duel's points cancel, and leave only the fines in its return.
 _TRAINING_METRICS = {"pong_duel": "train/length_in_play"}
-_WITHOUT_CURVES = ("replay_memory", "control", "hidden_velocities", "picking")
+_WITHOUT_CURVES = (
+    "replay_memory",
+    "control",
+    "hidden_velocities",
+    "picking",
+    "vmas",
+    "dmc_more_updates",
+    "atari",
+)
 _SUITES = ("dmc", "popgym")
 
 

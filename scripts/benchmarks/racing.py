@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from functools import partial
 from typing import Any
 
 import gymnasium
@@ -28,7 +29,7 @@ class Referee:
     def __init__(self, name: str, make: Callable[[], gymnasium.Env], limit: float = NEVER) -> None:
         self.reached_at, self.seconds = NEVER, 0.0
         self._mark, self._limit = TASKS[name].mark, limit
-        self._envs, self._due = SyncVectorEnv([make] * _EPISODES), _LEAST_GAP
+        self._envs, self._due = copies(make), _LEAST_GAP
 
     def start(self) -> None:
         self._began = time.perf_counter()
@@ -38,19 +39,25 @@ class Referee:
         last |= self.seconds > self._limit
         if steps >= self._due or last:
             self._due = max(steps + _LEAST_GAP, int(steps * _GROWTH))
-            if self._score(act) >= self._mark:
+            if mean_return(self._envs, act) >= self._mark:
                 self.reached_at = self.seconds
             self._began = time.perf_counter() - self.seconds
         return self.reached_at < NEVER or last
 
-    def _score(self, act: Callable[[Any], np.ndarray]) -> float:
-        observation, _ = self._envs.reset(seed=_FIRST_SEED)
-        playing, returns = np.ones(_EPISODES, bool), np.zeros(_EPISODES)
-        while playing.any():
-            observation, reward, terminated, truncated, _ = self._envs.step(act(observation))
-            returns += reward * playing
-            playing &= ~(terminated | truncated)
-        return returns.mean()
+
+def copies(make: Callable[[], gymnasium.Env]) -> SyncVectorEnv:
+    return SyncVectorEnv([make] * _EPISODES)
+
+
+def mean_return(envs: SyncVectorEnv, act: Callable[[Any], np.ndarray]) -> float:
+    """Over one fixed episode in each copy."""
+    observation, _ = envs.reset(seed=_FIRST_SEED)
+    playing, returns = np.ones(_EPISODES, bool), np.zeros(_EPISODES)
+    while playing.any():
+        observation, reward, terminated, truncated, _ = envs.step(act(observation))
+        returns += reward * playing
+        playing &= ~(terminated | truncated)
+    return returns.mean()
 
 
 def with_voltrl(name: str, seed: int) -> float:
@@ -74,22 +81,16 @@ def with_voltrl(name: str, seed: int) -> float:
     return referee.reached_at
 
 
-def with_sb3(name: str, seed: int, limit: float) -> tuple[float, bool]:
-    """Its seconds, and whether it reached the mark in them."""
+def zoo_ppo(name: str, seed: int) -> tuple[Any, int | None, Callable[[Any], np.ndarray]]:
+    """SB3's PPO with the Zoo's settings, the steps of its schedules, and its greedy policy."""
     # Only here, since `gpu` runs without these.
-    from minigrid.wrappers import FlatObsWrapper
     from stable_baselines3 import PPO
-    from stable_baselines3.common.callbacks import BaseCallback
     from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.utils import LinearSchedule
     from stable_baselines3.common.vec_env import VecNormalize
 
-    def make() -> gymnasium.Env:
-        env = gymnasium.make(name)
-        return FlatObsWrapper(env) if name.startswith("MiniGrid") else env
-
-    settings, referee = dict(ZOO[name]), Referee(name, make, limit)
-    env: Any = make_vec_env(make, settings.pop("n_envs"), seed)
+    settings = dict(ZOO[name])
+    env: Any = make_vec_env(partial(_as_in_the_zoo, name), settings.pop("n_envs"), seed)
     if normalized := settings.pop("normalize"):
         env = VecNormalize(env, gamma=settings["gamma"])
     steps = settings.pop("linear_until", None)
@@ -100,6 +101,23 @@ def with_sb3(name: str, seed: int, limit: float) -> tuple[float, bool]:
 
     def act(seen: np.ndarray) -> np.ndarray:
         return model.predict(env.normalize_obs(seen) if normalized else seen, deterministic=True)[0]
+
+    return model, steps, act
+
+
+def _as_in_the_zoo(name: str) -> gymnasium.Env:
+    from minigrid.wrappers import FlatObsWrapper
+
+    env = gymnasium.make(name)
+    return FlatObsWrapper(env) if name.startswith("MiniGrid") else env
+
+
+def with_sb3(name: str, seed: int, limit: float) -> tuple[float, bool]:
+    """Its seconds, and whether it reached the mark in them."""
+    from stable_baselines3.common.callbacks import BaseCallback
+
+    referee = Referee(name, partial(_as_in_the_zoo, name), limit)
+    model, steps, act = zoo_ppo(name, seed)
 
     class Race(BaseCallback):
         over = False

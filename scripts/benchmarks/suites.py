@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from statistics import fmean
 from unittest.mock import patch
 
-from benchmarks.measuring import HERE, Result, Run, at_least, runs_on_one_core_each, spread
+from benchmarks.measuring import HERE, Result, Run, at_least, at_most, runs_on_one_core_each, spread
 
 _DMC_FOR_TUNING = (
     *("cartpole-swingup_sparse", "pendulum-swingup", "finger-turn_hard", "cheetah-run"),
@@ -25,6 +25,9 @@ _POPGYM = {
     "NoisyPositionOnlyCartPoleEasy": ("noisy_position_only_cartpole", 0.995),
 }
 _POPGYM_STEPS = 200_000
+# MR.Q's means after 500,000 decisions with sticky actions, from its results/atari_results.txt.
+_ATARI = {"pong": 11.2, "breakout": 19, "boxing": 94, "qbert": 3525, "name_this_game": 6246}
+_ATARI_COMMAND = "algo=ppo env=atari env.id={} XX"
 
 
 def dmc(options: argparse.Namespace) -> Iterator[Result]:
@@ -41,6 +44,24 @@ def dmc(options: argparse.Namespace) -> Iterator[Result]:
     yield at_least("Mean of all", [fmean(means.values())], ".0f", 600)
     longest = max(run.seconds for trained in found.values() for run in trained)
     yield Result("Seconds of the longest run", f"{longest:.0f}", "at most 300", longest <= 300)
+
+
+def dmc_more_updates(options: argparse.Namespace) -> Iterator[Result]:
+    tasks = options.tasks or (*_DMC_FOR_TUNING, *_DMC_HELD_OUT)
+    command = "algo=sac env=dmc env.id={} total_steps=100000 replay.updates_per_step=1"
+    found = runs_on_one_core_each(options.seeds, command, tasks)
+    for task, trained in found.items():
+        seconds = max(run.seconds for run in trained)
+        yield Result(task, f"{spread(_last_scores(trained), '.0f')} in {seconds:.0f} s")
+    yield Result("Their mean", f"{fmean(fmean(_last_scores(x)) for x in found.values()):.0f}")
+
+
+def atari(options: argparse.Namespace) -> Iterator[Result]:
+    for game, trained in runs_on_one_core_each(
+        options.seeds, _ATARI_COMMAND, options.tasks or [*_ATARI]
+    ).items():
+        yield at_least(f"{game}: score", _last_scores(trained), ",.1f", _ATARI[game])
+        yield at_most(f"{game}: seconds", [run.seconds for run in trained], ",.0f", 1800)
 
 
 def popgym(options: argparse.Namespace) -> Iterator[Result]:

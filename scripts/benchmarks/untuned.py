@@ -10,11 +10,14 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any
 from unittest.mock import patch
+
+import gymnasium
 
 import voltrl
 from benchmarks import racing
@@ -23,6 +26,8 @@ from benchmarks.measuring import HERE, TRAINED, Result, at_most, note, spread, t
 
 # Stable-Baselines3 is stopped once it has had this many times voltrl's time.
 _LONGEST_WAIT = 8
+# A whole number of rollouts under all the settings.
+_FEW_STEPS = 131_072
 
 
 def defaults(options: argparse.Namespace) -> Iterator[Result]:
@@ -34,7 +39,9 @@ def defaults(options: argparse.Namespace) -> Iterator[Result]:
 
 def time_to_mark(options: argparse.Namespace) -> Iterator[Result]:
     gains = []
-    for name, pairs in _for_each(both_times, options.tasks or ZOO, options.seeds):
+    for name, pairs in _for_each(
+        both_times, options.tasks or [x for x in ZOO if x in TASKS], options.seeds
+    ):
         ours, theirs, reached = zip(*pairs, strict=True)
         each = [min(peer / mine, _LONGEST_WAIT) for mine, peer, _ in pairs]
         gains.append(median(each))
@@ -44,6 +51,16 @@ def time_to_mark(options: argparse.Namespace) -> Iterator[Result]:
         yield Result(f"{name}: times sooner", spread(each, ".1f"), "at least 1", gains[-1] >= 1)
     overall = geometric_mean(gains) if all(gains) else 0
     yield Result("Geometric mean: times sooner", f"{overall:.1f}", "at least 4", overall >= 4)
+
+
+def new_tasks(options: argparse.Namespace) -> Iterator[Result]:
+    names = options.tasks or [name for name in ZOO if name not in TASKS]
+    for name, found in _for_each(both_scores, names, options.seeds):
+        ours, our_seconds, theirs, their_seconds = (
+            spread(x, ",.0f") for x in zip(*found, strict=True)
+        )
+        yield Result(f"{name}: voltrl", f"{ours} in {our_seconds} s")
+        yield Result(f"{name}: SB3", f"{theirs} in {their_seconds} s")
 
 
 def start_up(options: argparse.Namespace) -> Iterator[Result]:
@@ -85,6 +102,21 @@ def final_score(name: str, seed: int) -> float:
         score = voltrl.evaluate(run, episodes=task.episodes)["return_mean"]
     note(name, f"seed {seed}: {score:.2f}")
     return score
+
+
+def both_scores(name: str, seed: int) -> tuple[float, float, float, float]:
+    """voltrl's return and seconds, and then SB3's, after equal steps and on the same episodes."""
+    envs, began = racing.copies(partial(gymnasium.make, name)), time.monotonic()
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
+        settings = racing.UNTUNED | {"eval.every_steps": _FEW_STEPS, "eval.episodes": 1}
+        run = voltrl.train(name, "ppo", _FEW_STEPS, seed, folder, settings=settings)
+    seconds = time.monotonic() - began
+    ours = racing.mean_return(envs, lambda seen: run.policy.predict(seen)[0])
+    model, _, act = racing.zoo_ppo(name, seed)
+    began = time.monotonic()
+    model.learn(_FEW_STEPS)
+    their_seconds = time.monotonic() - began
+    return ours, seconds, racing.mean_return(envs, act), their_seconds
 
 
 def both_times(name: str, seed: int) -> tuple[float, float, bool]:

@@ -52,16 +52,12 @@ _ENVS_THAT_IGNORED_MASKS = ("GymSettings", "MujocoSettings", "EnvPoolSettings", 
 _DRIVING = ("DrivingSettings", "NocturneSettings")
 _ALGO_DEFAULTS_OF_FORMAT_1 = {
     "optimizer": "adam",
-    "lr": 3e-4,
-    "lr_schedule": "constant",
     "critic_lr_factor": 1.0,
     "noise_correlation": 0.0,
     "bounds_weight": 0.0,
     "min_relative_advantage_std": 0.0,
-    "gamma": 0.99,
-    "gae_lambda": 0.95,
-    "entropy_weight": 0.0,
 }
+"""How release 0.1.0 behaved where it had no setting."""
 
 
 def _checkpoint_1_to_2(checkpoint: Data) -> None:
@@ -85,6 +81,7 @@ def _checkpoint_2_to_3(checkpoint: Data) -> None:
     _rename(checkpoint.get("callbacks", {}), {"Usage": "PerfMonitor", "Records": "RunSummary"})
     _keep_mask_observed(checkpoint["voltrl"]["env"]["init_args"], policy["env_spec"])
     _name_evaluation_data(checkpoint["voltrl"]["env"])
+    _keep_lasting_bonus(checkpoint["state_dict"])
     for name, state in checkpoint.get("callbacks", {}).items():
         if name.startswith("BestCheckpoints"):
             # The number of dropped checkpoints is unknown. One marks the rest as selected.
@@ -99,6 +96,18 @@ def _checkpoint_2_to_3(checkpoint: Data) -> None:
             _rename(collector, names | {"tally": "episode_stats"})
             for key in names.values():
                 _rename_step_keys(collector[key])
+
+
+def _keep_lasting_bonus(weights: Data) -> None:
+    """RND's bonus did not fade. No reward can beat an infinite first one, so it still does not."""
+    for name in [*weights]:
+        owner = name.removesuffix("totals")
+        if owner.startswith("extensions.") and {owner + "totals", owner + "head.bias"} <= {
+            *weights
+        }:
+            zero = weights[name].new_zeros(())
+            weights[f"{owner}fading.finds"] = zero
+            weights[f"{owner}fading.first_best"] = zero + float("inf")
 
 
 def _name_evaluation_data(env: Data) -> None:
@@ -141,12 +150,23 @@ def _ranks_in(checkpoint: Data) -> list[Data]:
 
 
 def with_stored_optimizer(algo: Any, checkpoint: Mapping[str, Any]) -> Any:
-    """The algorithm's settings, changed to continue a checkpoint from when Adam was the default."""
-    then = _ALGO_DEFAULTS_OF_FORMAT_1 | checkpoint["voltrl"].get("algo", {}).get("init_args", {})
-    if algo.optimizer == then["optimizer"]:
+    """The algorithm's settings, changed to continue a checkpoint whose optimiser was another.
+
+    Its state fits only the same kind of optimiser, with the same groups of weights.
+    """
+    then = checkpoint["voltrl"].get("algo", {}).get("init_args")
+    if then is None:
+        table = _first_defaults()["plain"]
+        own = next((table[x.__name__] for x in type(algo).__mro__ if x.__name__ in table), {})
+        then = {key.removeprefix("algo."): value for key, value in own.items()}
+    then = _ALGO_DEFAULTS_OF_FORMAT_1 | then
+    regroups = (getattr(algo, "critic_lr_factor", 1) == 1) != (then["critic_lr_factor"] == 1)
+    if algo.optimizer == then["optimizer"] and not regroups:
         return algo
     unset = {each.name for each in fields(algo) if getattr(algo, each.name) == each.default}
-    names = (unset | {"optimizer"}) & _ALGO_DEFAULTS_OF_FORMAT_1.keys()
+    # A stored config spells out every setting that its release had, even one at today's default.
+    unset -= set(algo.given_fields()) - _ALGO_DEFAULTS_OF_FORMAT_1.keys()
+    names = (unset | {"optimizer"}) & then.keys() - {"extensions"}
     return replace(algo, **{name: then[name] for name in names})
 
 
@@ -227,7 +247,7 @@ def with_axes(rows: Iterable[Data], axes: Iterable[str]) -> Iterator[Data]:
 
 def unrecorded_defaults(classes: list[str], task: str, env_id: Any, groups: Iterable[str]) -> Data:
     """The defaults of release 0.1.0 in the form of `defaults.json`, which its folders lack."""
-    table = json.loads(Path(__file__).with_name("defaults-0.1.0.json").read_bytes())
+    table = _first_defaults()
     plain = table["plain"]["common"]
     for name in classes:
         plain |= table["plain"].get(name, {})
@@ -239,6 +259,10 @@ def unrecorded_defaults(classes: list[str], task: str, env_id: Any, groups: Iter
     }
     _upgrade_defaults(defaults)
     return defaults
+
+
+def _first_defaults() -> Data:
+    return json.loads(Path(__file__).with_name("defaults-0.1.0.json").read_bytes())
 
 
 # Replay

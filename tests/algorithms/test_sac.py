@@ -1,7 +1,8 @@
+import gymnasium
 import numpy as np
 import pytest
 import torch
-from harness import logged, parallel, replaying
+from harness import Trained, logged, parallel, replaying
 from hypothesis import given, strategies as st
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
@@ -67,3 +68,20 @@ def test_it_turns_to_the_lower_critic_only_where_episodes_terminate(env, cautiou
     settings = {"env.kwargs.continuous": True, "env.max_episode_steps": 9}
     run = replaying(f"tiny_envs:{env}-v0", "sac_wide", 1, settings | {"replay.warmup": 999})
     assert run.policy.groups[0].has_terminated == cautious
+
+
+class Unrewarded(gymnasium.Wrapper):
+    def step(self, action):
+        observation, _, *rest = self.env.step(action)
+        return observation, 0.0, *rest
+
+
+@pytest.mark.parametrize(("wrappers", "expected"), [([], 0), ([Unrewarded], 0.78)])
+def test_noise_lasts_only_while_the_rewards_are_all_alike(wrappers, expected):
+    seen = Trained()
+    settings = {"env.wrappers": wrappers, "eval.episodes": 1, "workers": 0}
+    voltrl.train("Pendulum-v1", "sac", 1600, callbacks=[seen], settings=settings)
+    each = [rollout.groups["agents"].steps for rollout in seen.rollouts[1:]]
+    actions = torch.cat([steps["raw_action"][:, :32, 0] for steps in each])
+    found = torch.corrcoef(torch.stack([actions[:, 1:].flatten(), actions[:, :-1].flatten()]))
+    assert found[0, 1] == pytest.approx(expected, abs=0.1)

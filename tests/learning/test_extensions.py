@@ -1,4 +1,5 @@
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from tiny_games import RelaySettings
 from tiny_seams import Bonus, PredictAction, Prefer
 
 import voltrl
+from voltrl.extensions.fading import Fading
 from voltrl.policies.stored import read_checkpoint
 from voltrl.settings import GymSettings, SetupError
 
@@ -39,6 +41,15 @@ def test_an_extension_with_a_rate_of_its_own_learns_alike_at_any_rate_of_the_pol
 
     torch.testing.assert_close(predictor(1e-4, 1e-3), predictor(1e-2, 1e-3))
     assert not predictor(1e-4, 1e-3).allclose(predictor(1e-4, 2e-3), atol=1e-5)
+
+
+def test_a_bonus_is_halved_by_so_many_rewards_that_beat_the_first_batchs_best():
+    fading, valid = Fading(3), torch.tensor([[True, True, True, False]])
+    factors = []
+    for rewards in ([-2.0, -1, -1, 9], [-1.0, -1, -1, 9], [0.0, 5, -0.5, 9], [1.0, 1, 1, 9]):
+        fading.update(SimpleNamespace(steps={"reward": torch.tensor([rewards])}, valid=valid))
+        factors.append(float(fading(1)))
+    assert factors == pytest.approx([1, 1, 1 / 2, 1 / 3])
 
 
 def test_rnd_is_under_sixty_lines():

@@ -43,6 +43,12 @@ class Rollout:
     def seconds(self) -> float:
         return self.ended_at - self.began_at
 
+    @property
+    def has_flat_rewards(self) -> bool:
+        """Whether no group's rewards differ, so that nothing tells good actions from bad."""
+        rewards = (x.steps["reward"][x.steps["valid"]] for x in self.groups.values())
+        return all(bool((each == each[:1]).all()) for each in rewards)
+
 
 def join(parts: list[Rollout]) -> Rollout:
     """The rollouts of several workers as one."""
@@ -219,14 +225,16 @@ class RolloutCollector(Collector):
     @one_torch_thread()
     def collect(self, version: int) -> Rollout:
         self.offer_to_pool(version)
-        self._actor.noise_correlation = self._correlation.after(version)
+        actor, correlation = self._actor, self._correlation
+        actor.noise_correlation = correlation.after(version, actor.rewards_were_flat)
         began_at, steps = time.time(), self.rollout()
         groups = {name: build(steps, version) for name, build in self._builders.items()}
         _, episodes = self.stats.add(steps)
         restarted, self.is_new = torch.full([len(steps)], self.is_new), False
-        return Rollout(
-            groups, episodes, int(steps_of(steps).sum()), began_at, time.time(), restarted
-        )
+        count = int(steps_of(steps).sum())
+        rollout = Rollout(groups, episodes, count, began_at, time.time(), restarted)
+        actor.rewards_were_flat = correlation.only_while_flat and rollout.has_flat_rewards
+        return rollout
 
     def recover(self) -> None:
         self.reset()

@@ -123,7 +123,8 @@ def _repays(algorithm: Any) -> bool:
     # A run of unknown length waits until compiling is a small part of what it has taken.
     if taken < (4 * _STEPS_TO_REPAY if may_stop_early else _FEWEST_EAGER_STEPS):
         return False
-    return ((algorithm.total_steps or math.inf) - done) * taken >= _STEPS_TO_REPAY * done
+    left = (algorithm.total_steps or math.inf) - done
+    return left * algorithm.gradient_steps_per_env_step >= _STEPS_TO_REPAY
 
 
 def _needs_gradients(algorithm: Any) -> bool:

@@ -97,6 +97,11 @@ class GradientAlgorithm(Algorithm):
         """Whether this update's gradient steps are fused."""
         return self._fusing.step_for(self) is not None
 
+    @property
+    def gradient_steps_per_env_step(self) -> float:
+        """The rate that the rest of the run is expected to keep."""
+        return self.global_step / self.progress.env_steps
+
     def compute_rewards(self, batch: TrainBatch, clip: float | None = None) -> Tensor:
         """The environment's rewards, clipped to ±`clip`, plus the extensions' bonuses."""
         reward = batch.steps["reward"]

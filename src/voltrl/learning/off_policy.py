@@ -120,6 +120,11 @@ class OffPolicyAlgorithm(GradientAlgorithm):
         """Whether `compute_loss` needs `TransitionBatch.between`."""
         return False
 
+    @property
+    def gradient_steps_per_env_step(self) -> float:
+        # The mean so far would count the warm-up.
+        return cast(TransitionDataModule, self.data).replay.updates_per_step / self.data.ranks
+
     def make_target(self, network: ActionValueNetwork) -> nn.Module:
         return deepcopy(network.critic).requires_grad_(False)
 

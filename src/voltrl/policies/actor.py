@@ -56,8 +56,12 @@ class NoiseCorrelation(NamedTuple):
 
     initial: float = 0
     updates: int = 1
+    only_while_flat: bool = False
+    """Whether it applies only after a rollout whose rewards were all the same."""
 
-    def after(self, updates: int) -> float:
+    def after(self, updates: int, rewards_were_flat: bool = False) -> float:
+        if self.only_while_flat and not rewards_were_flat:
+            return 0
         return self.initial * max(0, 1 - updates / self.updates)
 
 
@@ -84,6 +88,8 @@ class Actor:
         """Whether a step may be nested dicts, which are quicker to make than a TensorDict."""
         self.noise_correlation = 0.0
         """The correlation of an agent's Gaussian noise with that of its previous decision."""
+        self.rewards_were_flat = False
+        """Whether the rewards of the latest rollout were all the same. Collectors set it."""
         self.inputs: Tree = {}
         """With fixed shapes, the copy of the latest step's inputs on the policy's device."""
         self._spec, self._num_envs = env.env_spec, env.num_envs
@@ -173,10 +179,12 @@ class Actor:
             "memory": dict(self._rnn_states),
             "blank": dict(self._blank),
             "noise": dict(self._last_noise),
+            "flat": self.rewards_were_flat,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         restore_generator(self._generator, state["random"])
+        self.rewards_were_flat = state.get("flat", False)
         self._rnn_states, self._blank, self._last_noise = (
             {name: rows.to(self.device) for name, rows in state.get(key, {}).items()}
             for key in ("memory", "blank", "noise")

@@ -28,7 +28,7 @@ class AlgoSettings(Settings, prefix="algo."):
 
     @classmethod
     def env_defaults(cls, env: type[EnvSettings]) -> dict[str, int]:
-        """The defaults of `env.` that it changes, by their dotted keys."""
+        """The defaults that it changes for this kind of environment, by their dotted keys."""
         return {}
 
     def schedules(self) -> dict[str, Schedule]:

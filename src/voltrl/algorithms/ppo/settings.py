@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from voltrl.settings.algorithms import ActorCriticSettings
+from voltrl.settings.envs import EnvSettings
 from voltrl.settings.ranges import NonNegative, Positive, PositiveInt, Range
 from voltrl.utils.schedules import Schedule
 
@@ -86,3 +87,8 @@ class MAPPOSettings(APPOSettings):
     entropy_weight: float | Literal["auto"] = 0.01
     max_grad_norm: float | None = 10.0
     """Longer gradients are scaled down to this length, for each actor and critic by itself."""
+
+    @classmethod
+    def env_defaults(cls, env: type[EnvSettings]) -> dict[str, int]:
+        # In a batched simulator, rollouts of the usual length would leave few updates.
+        return {"rollout.steps": 16} if env.num_envs >= 128 else {}

@@ -24,6 +24,8 @@ from voltrl.settings import SetupError
 from voltrl.utils.flat import Flat
 from voltrl.utils.memory import Need, blame
 
+_LASTING_NOISE = 0.8
+
 
 class Noise(NamedTuple):
     """The standard normal draws of one update."""
@@ -194,7 +196,10 @@ class SAC(OffPolicyAlgorithm):
 
     @property
     def noise_correlation(self) -> NoiseCorrelation:
-        return NoiseCorrelation(self.algo.noise_correlation, self.algo.correlated_updates)
+        given, updates = self.algo.noise_correlation, self.algo.correlated_updates
+        if given == "auto":
+            return NoiseCorrelation(_LASTING_NOISE, updates, only_while_flat=True)
+        return NoiseCorrelation(given, updates)
 
     @property
     def _actor_learns(self) -> bool:

@@ -71,8 +71,10 @@ class SACSettings(OffPolicySettings):
     """The entropy to keep for each number of the action, with its bounds at -1 and 1. Uniform noise
     has 0.69.
     """
-    noise_correlation: Annotated[float, Range(at_least=0, at_most=0.99)] = 0.0
-    """The correlation of the exploring noise between decisions. Lasting noise explores further."""
+    noise_correlation: Annotated[float, Range(at_least=0, at_most=0.99)] | Literal["auto"] = "auto"
+    """The correlation of the exploring noise between decisions. Lasting noise finds rare rewards,
+    but it spoils a gait. So `auto` is 0.8 after a rollout whose rewards were all equal, or else 0.
+    """
     correlated_updates: PositiveInt = 5000
     """The updates over which `noise_correlation` falls to 0."""
 

@@ -179,8 +179,11 @@ class InferencePool(WorkerPool):
 
     def _rollout(self, weights: dict[str, Tensor], version: int) -> Rollout:
         for actor in self.actors:
-            actor.noise_correlation = self._correlation.after(version)
-        return self._packed(*self._exchange(weights, "collect", version), version)
+            actor.noise_correlation = self._correlation.after(version, actor.rewards_were_flat)
+        rollout = self._packed(*self._exchange(weights, "collect", version), version)
+        for actor in self.actors if self._correlation.only_while_flat else ():
+            actor.rewards_were_flat = rollout.has_flat_rewards
+        return rollout
 
     @torch.no_grad()
     def _exchange(

@@ -22,6 +22,7 @@ from benchmarks import (
     mappo,
     off_policy,
     page,
+    recorded,
     rice,
     scaling,
     small_networks,
@@ -44,6 +45,8 @@ BENCHMARKS = {
             suites.picking,
         ),
         *(appo.pong, appo.breakout, appo.boxing, appo.nature, appo.cartpole, appo.rnd),
+        *(recorded.offline, recorded.clones, recorded.demonstrations, recorded.door),
+        recorded.hindsight,
         duel.pong_duel,
         *(driving.simulator, driving.generated_driving, driving.real_driving),
         *(driving.waymo, driving.nocturne),
@@ -92,6 +95,7 @@ def main() -> None:
     parser.add_argument(
         "--sbx", type=Path, help="a Python that has sbx-rl, for cartpole and sac_race"
     )
+    parser.add_argument("--d3rlpy", type=Path, help="a Python that has d3rlpy, for offline")
     parser.add_argument("--benchmarl", type=Path, help="a Python that has benchmarl, for vmas")
     parser.add_argument(
         "--slower",

@@ -128,6 +128,15 @@ def runs_on_one_core_each(
         return {task: [job.result() for job in each] for task, each in jobs.items()}
 
 
+def last_scores(trained: list[Run]) -> list[float]:
+    """No decision of these runs rests on an evaluation, so their last ones are unbiased."""
+    return [run.logged("eval/score")[-1] for run in trained]
+
+
+def with_puzzles() -> str:
+    return os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(HERE)]))
+
+
 def at_least(name: str, figures: Sequence[float], style: str, target: float) -> Result:
     met = median(figures) >= target
     return Result(name, spread(figures, style), f"at least {target:{style}}", met)

@@ -3,6 +3,7 @@
 import argparse
 import platform
 import re
+import tempfile
 from pathlib import Path
 
 import psutil
@@ -23,6 +24,7 @@ _WITHOUT_CURVES = (
     "dmc_more_updates",
     "atari",
 )
+_WITHOUT_CURVES += ("offline", "clones", "demonstrations", "door", "hindsight")
 _SUITES = ("dmc", "popgym")
 
 
@@ -43,6 +45,7 @@ def write(
     if trained.commands:
         commands = (f"`{each.replace(str(options.data), 'DATA')}`" for each in trained.commands)
         method += f" With seeds {seeds}, it trains {'; '.join(commands)}."
+    method = re.sub(rf"{re.escape(tempfile.gettempdir())}/\w+/", "", method)
     # Such as a map, which the page describes.
     method = re.sub(r"\[[^]]{200,}\]", "[...]", method)
     parts = [method, "\n".join([HEADER, *map(row, results)])]

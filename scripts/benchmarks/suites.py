@@ -6,7 +6,15 @@ from collections.abc import Iterator
 from statistics import fmean
 from unittest.mock import patch
 
-from benchmarks.measuring import HERE, Result, Run, at_least, at_most, runs_on_one_core_each, spread
+from benchmarks.measuring import (
+    Result,
+    at_least,
+    at_most,
+    last_scores,
+    runs_on_one_core_each,
+    spread,
+    with_puzzles,
+)
 
 _DMC_FOR_TUNING = (
     *("cartpole-swingup_sparse", "pendulum-swingup", "finger-turn_hard", "cheetah-run"),
@@ -27,7 +35,13 @@ _POPGYM = {
 _POPGYM_STEPS = 200_000
 # MR.Q's means after 500,000 decisions with sticky actions, from its results/atari_results.txt.
 _ATARI = {"pong": 11.2, "breakout": 19, "boxing": 94, "qbert": 3525, "name_this_game": 6246}
-_ATARI_COMMAND = "algo=ppo env=atari env.id={} XX"
+_ATARI_COMMAND = (
+    "algo=ppo env=atari env.id={} env.sticky_actions=0.25 total_steps=499712 env.num_envs=16 "
+    "env.frame_size=45 policy.conv=[[16,6,3],[32,4,2]] policy.conv_features=128 "
+    "policy.layer_norm=true policy.min_pixel_std=0.016 algo.optimizer=soap algo.lr=0.003 "
+    "algo.max_precondition_dim=1200 algo.epochs=2 algo.minibatch_size=128 algo.gae_lambda=0.8 "
+    "algo.clip=0.3 algo.value_weight=4 eval.every_steps=499712 eval.episodes=16"
+)
 
 
 def dmc(options: argparse.Namespace) -> Iterator[Result]:
@@ -36,7 +50,7 @@ def dmc(options: argparse.Namespace) -> Iterator[Result]:
     found = runs_on_one_core_each(options.seeds, command, tasks)
     means = {}
     for task, trained in found.items():
-        means[task] = fmean(scores := _last_scores(trained))
+        means[task] = fmean(scores := last_scores(trained))
         yield Result(task, spread(scores, ".0f"))
     for name, half in {"for tuning": _DMC_FOR_TUNING, "held out": _DMC_HELD_OUT}.items():
         if set(half) <= means.keys():
@@ -52,15 +66,15 @@ def dmc_more_updates(options: argparse.Namespace) -> Iterator[Result]:
     found = runs_on_one_core_each(options.seeds, command, tasks)
     for task, trained in found.items():
         seconds = max(run.seconds for run in trained)
-        yield Result(task, f"{spread(_last_scores(trained), '.0f')} in {seconds:.0f} s")
-    yield Result("Their mean", f"{fmean(fmean(_last_scores(x)) for x in found.values()):.0f}")
+        yield Result(task, f"{spread(last_scores(trained), '.0f')} in {seconds:.0f} s")
+    yield Result("Their mean", f"{fmean(fmean(last_scores(x)) for x in found.values()):.0f}")
 
 
 def atari(options: argparse.Namespace) -> Iterator[Result]:
     for game, trained in runs_on_one_core_each(
         options.seeds, _ATARI_COMMAND, options.tasks or [*_ATARI]
     ).items():
-        yield at_least(f"{game}: score", _last_scores(trained), ",.1f", _ATARI[game])
+        yield at_least(f"{game}: score", last_scores(trained), ",.1f", _ATARI[game])
         yield at_most(f"{game}: seconds", [run.seconds for run in trained], ",.0f", 1800)
 
 
@@ -69,7 +83,7 @@ def popgym(options: argparse.Namespace) -> Iterator[Result]:
     command = f"algo=ppo policy=lmu env=gym env.id=popgym.envs.{{}} total_steps={_POPGYM_STEPS}"
     command += f" eval.every_steps={_POPGYM_STEPS} eval.episodes=100"
     for each, trained in runs_on_one_core_each(options.seeds, command, [*ids]).items():
-        yield at_least(ids[each], _last_scores(trained), ".3f", _POPGYM[ids[each]][1])
+        yield at_least(ids[each], last_scores(trained), ".3f", _POPGYM[ids[each]][1])
 
 
 def control(options: argparse.Namespace) -> Iterator[Result]:
@@ -78,7 +92,7 @@ def control(options: argparse.Namespace) -> Iterator[Result]:
     command = "algo=ppo env=gym env.id={} total_steps=299008 eval.every_steps=299008"
     command += " eval.episodes=20"
     for task, trained in runs_on_one_core_each(options.seeds, command, [*marks]).items():
-        yield at_least(f"{task}: return", _last_scores(trained), ",.0f", marks[task])
+        yield at_least(f"{task}: return", last_scores(trained), ",.0f", marks[task])
 
 
 def hidden_velocities(options: argparse.Namespace) -> Iterator[Result]:
@@ -86,29 +100,20 @@ def hidden_velocities(options: argparse.Namespace) -> Iterator[Result]:
         "algo=sac env.id=puzzles:pendulum_without_velocity total_steps=20000": "Pendulum, SAC",
         "algo=dqn env.id=puzzles:cartpole_without_velocities total_steps=40000": "CartPole, DQN",
     }
-    with patch.dict(os.environ, PYTHONPATH=_with_puzzles()):
+    with patch.dict(os.environ, PYTHONPATH=with_puzzles()):
         found = runs_on_one_core_each(
             options.seeds, "env=gym {} policy=gru eval.episodes=30", [*tasks]
         )
     for task, trained in found.items():
-        yield Result(tasks[task], spread(_last_scores(trained), ".0f"))
+        yield Result(tasks[task], spread(last_scores(trained), ".0f"))
 
 
 def picking(options: argparse.Namespace) -> Iterator[Result]:
     command = "{} env=gym env.id=puzzles:ShortestJob env.max_items=40"
     algos = {"algo=ppo total_steps=30000": "PPO", "algo=dqn total_steps=8000": "DQN"}
-    with patch.dict(os.environ, PYTHONPATH=_with_puzzles()):
+    with patch.dict(os.environ, PYTHONPATH=with_puzzles()):
         for algo, trained in runs_on_one_core_each(options.seeds, command, [*algos]).items():
             for fewest, most in ((2, 20), (21, 40)):
                 sizes = (f"env.kwargs.fewest={fewest}", f"env.kwargs.most={most}", "--trust")
                 right = [run.evaluate(2000, *sizes)["return_mean"] for run in trained]
                 yield at_least(f"{algos[algo]}: {fewest} to {most} jobs", right, ".3f", 0.95)
-
-
-def _last_scores(trained: list[Run]) -> list[float]:
-    """No decision of these runs rests on an evaluation, so their last ones are unbiased."""
-    return [run.logged("eval/score")[-1] for run in trained]
-
-
-def _with_puzzles() -> str:
-    return os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(HERE)]))

@@ -9,11 +9,19 @@ if TYPE_CHECKING:
     from voltrl.algorithms.dqn.dqn import DQN as DQN
     from voltrl.algorithms.es.data import PopulationDataModule as PopulationDataModule
     from voltrl.algorithms.es.es import ES as ES
+    from voltrl.algorithms.iql.iql import IQL as IQL
     from voltrl.algorithms.ppo.appo import APPO as APPO, MAPPO as MAPPO
     from voltrl.algorithms.sac.sac import SAC as SAC
-    from voltrl.api import Run as Run, check as check, evaluate as evaluate, train as train
+    from voltrl.api import (
+        Run as Run,
+        check as check,
+        collect as collect,
+        evaluate as evaluate,
+        train as train,
+    )
     from voltrl.collectors.trajectories import Trajectories as Trajectories
     from voltrl.data.collector import CollectorDataModule as CollectorDataModule
+    from voltrl.data.dataset import DatasetDataModule as DatasetDataModule
     from voltrl.data.replay import ReplayDataModule as ReplayDataModule
     from voltrl.data.rollouts import RolloutDataModule as RolloutDataModule
     from voltrl.data.transitions import TransitionDataModule as TransitionDataModule
@@ -53,11 +61,13 @@ _EXPORTS = {
     "algorithms.dqn.dqn": ["DQN"],
     "algorithms.es.data": ["PopulationDataModule"],
     "algorithms.es.es": ["ES"],
+    "algorithms.iql.iql": ["IQL"],
     "algorithms.ppo.appo": ["APPO", "MAPPO"],
     "algorithms.sac.sac": ["SAC"],
-    "api": ["Run", "check", "evaluate", "train"],
+    "api": ["Run", "check", "collect", "evaluate", "train"],
     "collectors.trajectories": ["Trajectories"],
     "data.collector": ["CollectorDataModule"],
+    "data.dataset": ["DatasetDataModule"],
     "data.rollouts": ["RolloutDataModule"],
     "data.replay": ["ReplayDataModule"],
     "data.transitions": ["TransitionDataModule"],

@@ -1,4 +1,4 @@
-"""`voltrl.train`, `voltrl.evaluate` and `voltrl.check`: the commands, as Python functions."""
+"""`voltrl.train`, `voltrl.evaluate` and the other commands, as Python functions."""
 
 import gc
 import math
@@ -9,18 +9,18 @@ import textwrap
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from io import BytesIO
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from voltrl import presets
 from voltrl.envs.detecting import as_env_settings
 from voltrl.evaluation.checking import EnvChecker
-from voltrl.evaluation.episodes import TRAINED_ON, measure, own_streams, require_same_rivals
+from voltrl.evaluation.episodes import TRAINED_ON, measure, own_streams
 from voltrl.evaluation.metrics import without_nan
 from voltrl.policies.policy import Policy
 from voltrl.policies.stored import policy_from, read_checkpoint
@@ -29,18 +29,16 @@ from voltrl.runs.continuing import resumed
 from voltrl.runs.failures import explaining_failures
 from voltrl.runs.folder import holds_work, recorded_defaults, stored_settings
 from voltrl.runs.keys import ALIASES, OBJECT_KEYS, as_stored, unknown_setting
-from voltrl.runs.received import stored_env
+from voltrl.runs.playing import kwargs_in, prepare
 from voltrl.runs.resolver import Command, resolve_call
-from voltrl.runs.stored import read_record, require_no_wrappers
-from voltrl.settings import AlgoSettings, EnvSettings, EvalSettings, SetupError
+from voltrl.runs.stored import read_record
+from voltrl.settings import AlgoSettings, EnvSettings, SetupError
 from voltrl.settings.ranges import Settings
-from voltrl.utils.errors import suggest
-from voltrl.utils.flat import Flat, flatten, scalars, texts
-from voltrl.utils.imports import GIVEN, class_path, untagged
+from voltrl.utils.flat import Flat, flatten, scalars
+from voltrl.utils.imports import class_path, untagged
 from voltrl.utils.machine import one_torch_thread, usable_cores
-from voltrl.utils.objects import as_plain, forget, name_of, same_object, with_named_paths
+from voltrl.utils.objects import as_plain, forget, name_of, with_named_paths
 from voltrl.utils.printing import wrapped
-from voltrl.utils.trust import require_trust
 
 # Only `train` imports Lightning, which takes seconds.
 if TYPE_CHECKING:
@@ -50,8 +48,6 @@ if TYPE_CHECKING:
     from voltrl.runs.training import Training
 
 _DEFAULT: Any = ...
-# The settings that say how an environment is measured and shown to the policy, not what it is.
-_OF_THE_RUN = {"score", "info_sums", "max_items", "critic_only", "obey_observed_mask"}
 # What a small policy and the collector cost for each step of a whole batch.
 _SECONDS_PER_BATCH_STEP = 4e-4
 _FEWEST_ENVS_EACH, _MOST_ENVS_EACH = 4, 64
@@ -106,7 +102,7 @@ def train(
 
     Args:
         env: a Gymnasium id or a choice of `env=`; a Gymnasium, PettingZoo or TorchRL environment,
-            its class, or a function that makes one; or an `EnvSettings`.
+            its class, or a function that makes one; or an `EnvSettings`; or None, with a `dataset`.
         algo: a choice of `algo=`, or its settings. `configs/python.yaml` has the default.
         total_steps, seed, run_dir: as on the command line, and with its defaults.
         callbacks: Lightning callbacks.
@@ -115,8 +111,8 @@ def train(
         resume: go on with the run in `run_dir`, under its stored settings where none are given, and
             return it even if it is finished. If the folder holds no run, one is started.
         trust: let that folder's settings and checkpoint run the code that they name.
-        top_level: settings without a dot, such as `workers=2` or `init_from=run`. `collector`
-            and `replay_buffer` go to the DataModule.
+        top_level: settings without a dot, such as `workers=2` or `init_from=run`. `collector`,
+            `replay_buffer` and `dataset` go to the DataModule.
     """
     from voltrl.runs import training
 
@@ -129,6 +125,9 @@ def train(
         for key in (key for key in OBJECT_KEYS if not isinstance(values.get(key), str | None)):
             values[key] = name_of(values[key])
             stack.callback(forget, values[key])
+        if not isinstance(values.get("dataset"), str | os.PathLike | None):
+            values["dataset"] = name_of(values["dataset"])
+            stack.callback(forget, values["dataset"])
         # Objects for the Trainer say how to watch a run, so they are not recorded as its settings.
         objects = {k: v for k, v in values.items() if k.startswith("trainer.") and _has_objects(v)}
         keys = {key: as_plain(value) for key, value in values.items() if key not in objects}
@@ -156,7 +155,8 @@ def evaluate(
     """What `voltrl eval --json` prints: `episodes`, `return_mean`, `return_sem` and other metrics.
 
     Args:
-        policy: a policy, a run, an algorithm, or whatever `voltrl.load` takes.
+        policy: a player. That is a policy, a run, an algorithm or whatever `voltrl.load` takes;
+            "random"; an object with `predict`; or a function `choose(observation, mask)`.
         env: whatever `voltrl.train` takes. A run or a path has its own. Given the run's own id,
             class or function, it is made with the run's settings, arguments and wrappers.
         episodes: how many to play.
@@ -165,47 +165,31 @@ def evaluate(
         settings: keys of the command line that begin with `env.`, and `eval.max_episode_steps`.
         trust: allow importing the classes and functions that a stored run names.
     """
-    changes = dict(settings or {})
-    cut = changes.pop("eval.max_episode_steps", EvalSettings.max_episode_steps)
-    if other := [key for key in changes if not key.startswith("env.")]:
-        raise SetupError(f"{other[0]} cannot be changed here. Give only keys that begin with env.")
-    typed = texts(as_plain(changes))
-    named = {*typed, *(str(Path(text).absolute()) for text in typed), *GIVEN}
-    source, own = getattr(policy, "policy", policy), getattr(policy, "env", None)
-    if not isinstance(source, Policy | str | os.PathLike):
-        raise SetupError(
-            f"A {type(source).__name__} cannot be evaluated. Give a run, a policy or a path."
-        )
-    if env is None and own is None and isinstance(source, Policy):
-        raise SetupError("Only a run knows its environment. Call evaluate(policy, env).")
     with own_streams():
-        policy = source
-        if not isinstance(source, Policy):
-            policy = policy_from(read_checkpoint(source), trust or named)
-        run, own = policy.run_settings, own or TRAINED_ON.get(policy)
-        stored = run.get("env") or {"class_path": "", "init_args": {}, "lost": []}
-        if env is not None:
-            made = _given_env(env, stored, own, changes)
-        else:
-            made = own or stored_env(cast(Any, source), stored, as_plain(changes), trust or named)
-        given = set() if env is None else {f"env.{name}" for name in made.given_fields()}
-        named.update(made.user_code(), own.user_code() if own else ())
-        made = replace(
-            made, **_changed(made, _inherited(made, stored, own, given, changes), changes)
-        )
-        if getattr(made, "wrappers", None) == [] and "env.wrappers" not in {*given, *changes}:
-            require_no_wrappers(stored, "The policy")
-        for path in made.user_code():
-            require_trust(path, trust or {*named, *GIVEN})
-        require_same_rivals(policy, made, {*given, *changes})
-        usual = (run.get("eval") or {}).get("deterministic", EvalSettings.deterministic)
-        evaluation = EvalSettings(
-            episodes=episodes,
-            deterministic=usual if deterministic is None else deterministic,
-            max_episode_steps=cut,
-        )
-        seed = run.get("seed", 0) if seed is None else seed
-        return without_nan(measure(policy, made.for_eval(), seed, evaluation))
+        play = prepare(policy, env, episodes, deterministic, seed, settings, trust)
+        return without_nan(measure(play.player, play.env.for_eval(), play.seed, play.settings))
+
+
+def collect(
+    player: Any,
+    env: Any,
+    episodes: int,
+    path: str | os.PathLike[str],
+    deterministic: bool | None = None,
+    seed: int | None = None,
+    settings: Mapping[str, Any] | None = None,
+    trust: bool = False,
+) -> Path:
+    """Record episodes as a Minari data set in a new folder, and return that folder's path.
+
+    The other arguments are those of `evaluate`.
+    """
+    from voltrl.evaluation import collecting
+
+    with own_streams(), explaining_failures():
+        play = prepare(player, env, episodes, deterministic, seed, settings, trust)
+        collecting.collect(*play, folder := Path(path).expanduser())
+    return folder
 
 
 def check(env: Any, steps: int = 2500, seconds: float = 20) -> list[str]:
@@ -295,10 +279,10 @@ def _choices_and_keys(
     pairs = [pair for key, value in given for pair in _spread(key, value)]
     if "env" in dict(pairs):
         raise SetupError("The environment is train's first argument. Take env out of settings.")
-    if isinstance(env, str) and env in presets.names("env"):
-        pairs.insert(0, ("env", env))
+    if env is None or (isinstance(env, str) and env in presets.names("env")):
+        pairs.insert(0, ("env", env or "none"))
     else:
-        pairs[:0] = _spread("env", as_env_settings(env, _kwargs_in(dict(pairs))))
+        pairs[:0] = _spread("env", as_env_settings(env, kwargs_in(dict(pairs))))
     values = dict(pairs)
     choices = {group: values.pop(group) for group in presets.GROUPS if group in values}
     if isinstance(module := values.get("module"), type):
@@ -316,7 +300,7 @@ def _spread(key: Any, value: Any) -> Iterator[tuple[str, Any]]:
         yield key, type(value)
     if isinstance(value, Settings):
         value = {name: getattr(value, name) for name in value.given_fields()}
-    is_whole = "kwargs." in key or key.startswith("trainer.") or key in OBJECT_KEYS
+    is_whole = "kwargs." in key or key.startswith("trainer.") or key in (*OBJECT_KEYS, "dataset")
     if isinstance(value, Mapping) and not is_whole:
         yield from (pair for name, x in value.items() for pair in _spread(f"{key}.{name}", x))
     elif key in presets.GROUPS and not isinstance(value, str | None):
@@ -346,7 +330,7 @@ def _give_objects(values: Flat, for_trainer: Flat, callbacks: Any, parts: "Parts
     env: Any = parts.data.env
     algorithm: Any = parts.algorithm
     trainer = parts.trainer_arguments
-    if kwargs := _kwargs_in(values):
+    if kwargs := kwargs_in(values):
         env.kwargs = env.kwargs | kwargs
     if "env.wrappers" in values:
         env.wrappers = with_named_paths(values["env.wrappers"])
@@ -363,65 +347,6 @@ def _give_objects(values: Flat, for_trainer: Flat, callbacks: Any, parts: "Parts
         raise SetupError(
             "Each device runs the program again, which a notebook cannot. Use a script."
         )
-
-
-def _kwargs_in(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The environment's arguments among dotted settings."""
-    each = ((key.partition("env.kwargs."), value) for key, value in settings.items())
-    return settings.get("env.kwargs", {}) | {name: x for (_, _, name), x in each if name}
-
-
-# Evaluating
-
-
-def _given_env(
-    env: Any, stored: dict[str, Any], own: EnvSettings | None, changes: dict[str, Any]
-) -> EnvSettings:
-    """Settings for the caller's environment. The run's own function gets the run's arguments."""
-    then, kwargs = vars(own) if own else stored["init_args"], _kwargs_in(changes)
-    is_named = isinstance(env, str) or hasattr(env, "__name__")
-    if is_named and "env.kwargs" not in changes and same_object(as_plain(env), then.get("id", "")):
-        kwargs = then.get("kwargs", {}) | kwargs
-    return as_env_settings(env, kwargs)
-
-
-def _inherited(
-    env: EnvSettings,
-    stored: dict[str, Any],
-    own: EnvSettings | None,
-    given: set[str],
-    changes: dict[str, Any],
-) -> dict[str, Any]:
-    """The run's values of the settings that the caller has left alone."""
-    then = stored["init_args"]
-    names = then.keys() & {each.name for each in fields(env)}
-    if stored["class_path"] != class_path(type(env)) or not same_object(then["id"], env.id):
-        names &= _OF_THE_RUN
-    values = {name: then[name] for name in names if f"env.{name}" not in {*given, *changes}}
-    for key in stored["lost"]:
-        if (name := key.split(".")[1]) in values and own:
-            values[name] = getattr(own, name)
-        elif name in values and not any(f"{key}.".startswith(f"{each}.") for each in changes):
-            raise SetupError(
-                f"{key} was an object that a checkpoint cannot hold. Give it in settings."
-            )
-    return values
-
-
-def _changed(env: EnvSettings, values: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """The values of the environment's fields, with the caller's changes."""
-    known, values = {each.name for each in fields(env)}, dict(values)
-    for key, value in changes.items():
-        if (name := key.split(".")[1]) not in known:
-            raise SetupError(
-                f"{key} cannot be changed here. {suggest(key, (f'env.{n}' for n in known))}"
-            )
-        if name == "kwargs":
-            before = {} if "env.kwargs" in changes else values.get(name, vars(env)[name])
-            values[name] = before | _kwargs_in(changes)
-        else:
-            values[name] = with_named_paths(value) if name == "wrappers" else as_plain(value)
-    return values
 
 
 # Checking

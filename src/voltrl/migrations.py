@@ -157,7 +157,7 @@ def with_stored_optimizer(algo: Any, checkpoint: Mapping[str, Any]) -> Any:
     then = checkpoint["voltrl"].get("algo", {}).get("init_args")
     if then is None:
         table = _first_defaults()["plain"]
-        own = next((table[x.__name__] for x in type(algo).__mro__ if x.__name__ in table), {})
+        own: Data = next((table[x.__name__] for x in type(algo).__mro__ if x.__name__ in table), {})
         then = {key.removeprefix("algo."): value for key, value in own.items()}
     then = _ALGO_DEFAULTS_OF_FORMAT_1 | then
     regroups = (getattr(algo, "critic_lr_factor", 1) == 1) != (then["critic_lr_factor"] == 1)
@@ -203,6 +203,8 @@ def _upgrade_defaults(defaults: Data) -> None:
     plain.pop("policy.rescale_inputs", None)
     _keep_uncorrected_returns(plain, "algo.")
     _restore_auto_interval(plain, "eval.")
+    if "replay.updates_per_step" in plain:
+        plain.setdefault("replay.hindsight", 0.0)
     if defaults["classes"][-1] in ("BridgeSettings", *_DRIVING):
         plain.setdefault("env.hold_out", False)
     if defaults["classes"][-1] in ("EnvPoolSettings", "ProcgenSettings"):

@@ -78,7 +78,7 @@ def machine(monkeypatch):
     """Sets the free memory, and the free address space."""
 
     def limit(free, addresses=float("inf")):
-        monkeypatch.setattr(memory, "_free_memory", lambda: free)
+        monkeypatch.setattr(memory, "free_memory", lambda: free)
         monkeypatch.setattr(memory, "_free_addresses", lambda: addresses)
 
     return limit

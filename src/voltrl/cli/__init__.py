@@ -24,6 +24,7 @@ _PURPOSES = {
     "check": "look for what would silently spoil training in an environment",
     "eval": "measure a trained policy on fresh episodes",
     "record": "write a GIF of a trained policy playing",
+    "collect": "record a trained policy's episodes as a Minari data set",
     "export": "write a trained policy as ONNX",
     "report": "compare runs in learning curves and a table",
     "registry": "list the named models in a registry, or show one",

@@ -48,6 +48,14 @@ def compose_or_sweep(arguments: list[str]) -> list[Command]:
     options, words = _read_options(arguments)
     folders, trust = [*options.config_dir, *options.config_path], options.trust
     single: list[Command] = []
+    typed = {word.lstrip("+").partition("=")[0] for word in words}
+    if (
+        "dataset" in typed
+        and "env" not in typed
+        and not (options.config_name or options.config_path)
+    ):
+        # The default environment has nothing to do with the user's data.
+        words.append("env=none")
 
     def take(composed: DictConfig, hydra_config: Any) -> None:
         command = command_of(composed, hydra_config, trust)
@@ -104,7 +112,7 @@ def _show(composed: DictConfig, package: str | None) -> None:
 
 def _train(command: Command) -> Any:
     data = command.config["data"]["init_args"]
-    if data["workers"] != 0 and data["backend"] == "process":
+    if data["workers"] != 0 and data.get("backend") == "process":
         # The workers' imports then run beside the learner's.
         worker_context()
     # Importing Lightning takes seconds, which a misspelt key should not have to wait for.

@@ -1,5 +1,6 @@
 """Opponents and teachers, the pool of a policy's earlier selves, and games against them."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -37,7 +38,8 @@ def make_opponent(name: str, game: BatchedEnv, seed: int, deterministic: bool = 
     if name == "random":
         return random_player(game, seed)
     if is_function(name):
-        return _function_player(name, game)
+        choose = import_object(name, "the opponent ")
+        return function_player(lambda observation, mask, _: choose(observation, mask), game)
     if isinstance(stored := pinned(name), PinnedPlayer):
         policy = policy_from(stored.checkpoint)
         policy.env_spec.require_compatible(game.env_spec)
@@ -105,9 +107,9 @@ def random_player(game: BatchedEnv, seed: int) -> Actor:
     return Actor(policy.to(game.tensor_device), game, seed, deterministic=False)
 
 
-def _function_player(name: str, game: BatchedEnv) -> Player:
-    """A player that calls the user's `choose(observation, mask)` for each active agent."""
-    choose, groups = import_object(name, "the opponent "), game.env_spec.groups
+def function_player(choose: Callable[..., Any], game: BatchedEnv) -> Player:
+    """A player that calls `choose(observation, mask, (group, env, agent))` for active agents."""
+    groups = game.env_spec.groups
 
     def opponent(step: TensorDict) -> TensorDict:
         actions, shown = {}, move(step.select(*groups), CPU)
@@ -116,9 +118,8 @@ def _function_player(name: str, game: BatchedEnv) -> Player:
             active = agents.get("active_mask", torch.ones(agents.shape, dtype=torch.bool))
             for agent in map(tuple, active.nonzero().tolist()):
                 mask = agents["action_mask"][agent].numpy() if group.masked else None
-                action = choose(
-                    spaces.as_raw(group.observation, agents["observation"][agent]), mask
-                )
+                seen = spaces.as_raw(group.observation, agents["observation"][agent])
+                action = choose(seen, mask, (key, *agent))
                 for path, _ in spaces.leaves(group.action):
                     part = spaces.pick(actions[key], path)
                     part[agent] = part.new_tensor(np.asarray(spaces.pick(action, path)).tolist())

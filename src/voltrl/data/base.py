@@ -64,6 +64,9 @@ class DataModule(LightningDataModule, ABC, Generic[Batch]):
     """The spaces of the experience, from which voltrl's own algorithms build their policy."""
     replay_buffer: Any = None
     """The TorchRL buffer that experience rests in, if there is one."""
+    steps_are_updates = False
+    """Whether nothing is collected, so that curves and schedules count updates as their steps."""
+    evaluates = True
     seed = 0
     expected_device = CPU
     """The learner's device, until a Trainer says which it is."""

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, TypeAlias
 from torchrl import data as torchrl
 
 from voltrl.collectors.rollouts import Rollout
+from voltrl.collectors.trajectories import Trajectories
 from voltrl.data.rollouts import RolloutDataModule
 from voltrl.envs.env_spec import AgentGroup
 from voltrl.migrations import Kind, current_format
@@ -37,6 +38,14 @@ class ReplayRollout(Rollout):
     buffers: dict[str, Any]
     updates: int
     """All ranks agree on it."""
+    recorded: Any = None
+    """A data set's buffer, whose samples are to be mixed into every batch."""
+    for_statistics: list[dict[str, Trajectories]] | None = None
+
+    @property
+    def statistics(self) -> list[dict[str, Trajectories]]:
+        """The experience from which to update the normalisers. Usually it is the rollout's."""
+        return [self.groups] if self.for_statistics is None else self.for_statistics
 
 
 class BufferedDataModule(RolloutDataModule):
@@ -163,6 +172,10 @@ class BufferedDataModule(RolloutDataModule):
     def _load_buffers(self, state: dict[str, Any], share: slice | None) -> None:
         """Restore the buffers from one rank's `replay_state`."""
 
+    @property
+    def _buffer_settings(self) -> Any:
+        return self.replay
+
     def _updates_due(self, stored: int, earned: float) -> int:
         """The whole updates that are owed, once every rank has stored enough to begin.
 
@@ -208,7 +221,7 @@ class BufferedDataModule(RolloutDataModule):
             settings = replace(self.replay, batch_size=given.batch_size or self.replay.batch_size)
             return self.user_buffer_class(settings, group, given)
         kind = import_class(self.replay.buffer, self.buffer_class)
-        buffer = kind(self.replay, group, hash((self.seed, self.rank, number)))
+        buffer = kind(self._buffer_settings, group, hash((self.seed, self.rank, number)))
         if self.env_device != CPU:
             buffer.move_to(self.env_device)
         return buffer

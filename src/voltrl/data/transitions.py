@@ -1,21 +1,30 @@
 """The DataModule of the algorithms that learn from a buffer of transitions."""
 
+import logging
 import shutil
 import tempfile
 from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 from gymnasium import Space
+from lightning.pytorch.utilities import rank_zero_only
 
 from voltrl.collectors.supplied import CollectorMaker
 from voltrl.data.base import Acting
 from voltrl.data.buffered import BufferedDataModule, ReplayRollout, UserBuffers
+from voltrl.data.dataset import load_dataset, require_no_state
 from voltrl.data.env import Environment
+from voltrl.data.goals import NoGoals, goal_rules, has_goals
 from voltrl.data.rollouts import RolloutDataModule
 from voltrl.envs import spaces
-from voltrl.envs.env_spec import AgentGroup, decision_bytes, space_bytes
+from voltrl.envs.env_spec import AGENTS, AgentGroup, decision_bytes, space_bytes
 from voltrl.envs.making import env_blame
+from voltrl.replay.datasets.buffer import RecordedBuffer
+from voltrl.replay.hindsight import Hindsight
 from voltrl.replay.ring import frame_count
 from voltrl.replay.transitions import Part, TransitionBuffer
 from voltrl.replay.user_buffers import UserTransitionBuffer
@@ -29,6 +38,9 @@ _BYTES_PER_LINK = 32
 _BOOKKEEPING = 24
 # The settings that a buffer reads only when it is made.
 _FIXED = ("capacity", "batch_size", "alpha", "memmap_dir", "buffer")
+# The share of each batch that gets another goal, as in the paper of hindsight replay.
+_SHARE = 0.8
+_log = logging.getLogger(__name__)
 
 
 class TransitionDataModule(BufferedDataModule):
@@ -38,6 +50,7 @@ class TransitionDataModule(BufferedDataModule):
         replay: the buffers, and how much is learned from them. By default, the algorithm's own.
         replay_buffer: a TorchRL buffer to use in place of voltrl's, or a dict of them by group.
         env, rollout, eval, workers, seed, backend, worker, collector: as for `RolloutDataModule`.
+        dataset: recorded data to mix into every batch, as `DatasetDataModule` takes them.
     """
 
     settings_class, stored_as = TransitionSettings, "transitions"
@@ -57,11 +70,30 @@ class TransitionDataModule(BufferedDataModule):
         *,
         collector: CollectorMaker | None = None,
         replay_buffer: UserBuffers | None = None,
+        dataset: Any = None,
     ) -> None:
         rollout = rollout or ShortRolloutSettings()
         shared = (env, rollout, eval, workers, seed, backend, worker)
         super().__init__(replay, replay_buffer, *shared, collector=collector)
-        self._has_settings = replay is not None
+        self._has_settings, self.dataset = replay is not None, dataset
+        self._hindsight: Hindsight | None = None
+        self._closing = ExitStack()
+
+    @cached_property
+    def recorded(self) -> RecordedBuffer | None:
+        if self.dataset is None:
+            return None
+        options = (self._recorded_per_batch, self.replay.memmap_dir)
+        buffer = load_dataset(self.dataset, self.env_spec, *options)
+        buffer.require("rewards", "episode ends")
+        return buffer
+
+    def fingerprints(self) -> dict[str, str]:
+        return super().fingerprints() | ({"dataset": self.recorded.digest} if self.recorded else {})
+
+    def close(self) -> None:
+        super().close()
+        self._closing.close()
 
     def attach(self, acting: Acting) -> None:
         super().attach(acting)
@@ -72,6 +104,9 @@ class TransitionDataModule(BufferedDataModule):
             self._require_disk(Path(self.replay.memmap_dir).expanduser())
 
     def start(self) -> None:
+        if self.recorded:
+            require_no_state(self)
+        self._begin_hindsight()
         super().start()
         # A collector of the user's sets the size of a rollout only as it starts.
         if not self.has_user_buffer:
@@ -83,14 +118,79 @@ class TransitionDataModule(BufferedDataModule):
             buffers[name].add(trajectories, rollout.restarted)
         earned = self.replay.updates_per_step * rollout.env_steps
         updates = self._updates_due(max(map(len, buffers.values())), earned)
-        return ReplayRollout(**vars(rollout), buffers=buffers, updates=updates)
+        statistics = [rollout.groups]
+        if self._hindsight and len(buffer := buffers[AGENTS]):
+            # Goals and rewards are to be scaled as they are learned from.
+            statistics = [{AGENTS: buffer.as_decisions(buffer.replay_buffer.draw()[0])}]
+        if self.recorded:
+            self.recorded.seed(self.seed, self.rank, done := self.acting.progress.env_steps)
+            statistics += [] if done else [dict.fromkeys(buffers, self.recorded.overview())]
+        more = {"recorded": self.recorded, "for_statistics": statistics}
+        return ReplayRollout(**vars(rollout), buffers=buffers, updates=updates, **more)  # type: ignore[arg-type]
 
     def replay_parts(self) -> dict[str, Part]:
         return {name: x for buffer in self.buffers.values() for name, x in buffer.parts().items()}
 
     def _load_buffers(self, state: dict[str, Any], share: slice | None) -> None:
+        self._begin_hindsight()
         for name, buffer in self.buffers.items():
             buffer.load_state_dict(state["buffers"][name], state.get("parts", {}), share)
+
+    @property
+    def _recorded_per_batch(self) -> int:
+        share, size = self.replay.dataset_share, self.replay.batch_size
+        if self.has_user_buffer:
+            # The user's buffer keeps its own batch size, and the recorded share comes on top.
+            size = next(iter(self.buffers.values())).settings.batch_size / (1 - share)
+        return max(1, round(share * size))
+
+    @property
+    def _buffer_settings(self) -> TransitionSettings:
+        if self.dataset is None:
+            return self.replay
+        return replace(
+            self.replay, batch_size=max(1, self.replay.batch_size - self._recorded_per_batch)
+        )
+
+    def _begin_hindsight(self) -> None:
+        replay = self.replay
+        if self._hindsight or not replay.hindsight:
+            return
+        is_asked = replay.hindsight != "auto" or replay.compute_reward or replay.compute_terminated
+        if not (is_asked or has_goals(self.env_spec)):
+            return
+        try:
+            self._require_goals()
+            rules = goal_rules(
+                None if self.probed.single_instance else self.env, replay, self._closing
+            )
+        except NoGoals as reason:
+            if is_asked:
+                raise SetupError(f"Hindsight is not possible, since {reason}.") from reason
+            rank_zero_only(_log.warning)("Hindsight is off, since %s.", reason)
+            self.replay = replace(replay, hindsight=0)
+            return
+        self._hindsight = Hindsight(
+            rules, _SHARE if replay.hindsight == "auto" else replay.hindsight
+        )
+        self.buffers[AGENTS].hindsight = self._hindsight
+        if self.recorded:
+            self.recorded.use_hindsight(self._hindsight)
+
+    def _require_goals(self) -> None:
+        obstacles = {
+            "it needs one agent that observes an achieved_goal and a desired_goal of one shape": (
+                not has_goals(self.env_spec)
+            ),
+            "a memory would still hold the old goal. Set policy.recurrent=none": (
+                self.acting.policy_settings.recurrent != "none"
+            ),
+            "your buffer decides what is sampled. Leave it out, or set replay.hindsight=0": (
+                self.has_user_buffer or self.replay.buffer != TransitionSettings.buffer
+            ),
+        }
+        for text in (text for text, holds in obstacles.items() if holds):
+            raise NoGoals(text)
 
     def _take_settings_of(self, algo: Any) -> None:
         own = getattr(algo.data_settings(), "replay", None)

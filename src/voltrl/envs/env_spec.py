@@ -55,6 +55,8 @@ class AgentGroup:
     """In a game of two sides, each agent's side: 0 or 1."""
     public: int = 0
     """How many numbers at the start of a flat observation are known to every player."""
+    inferred: bool = False
+    """Whether the spaces were read off recorded data, so that the real bounds may be wider."""
 
     def __post_init__(self) -> None:
         spaces.check_observation_space(self.observation)
@@ -126,6 +128,8 @@ class EnvSpec:
         """Refuse an environment that a policy made for this spec could not act in."""
         for name in self.groups | other.groups:
             ours, theirs = (spec._interface(name) for spec in (self, other))
+            if ours and theirs and self.groups[name].inferred:
+                ours["action"] = _widened(ours["action"], theirs["action"])
             if ours != theirs:
                 raise SetupError(
                     f"The policy was trained on {ours}, and this environment has {theirs}. "
@@ -151,6 +155,14 @@ class EnvSpec:
     def from_plain(cls, plain: Mapping[str, Any]) -> "EnvSpec":
         groups = {name: AgentGroup(**_from_plain(group)) for name, group in plain["groups"].items()}
         return cls(groups, **_from_plain({k: v for k, v in plain.items() if k != "groups"}))
+
+
+def _widened(inferred: Space, real: Space) -> Space:
+    """The real action space if it is a Box that holds the inferred one, and otherwise that one."""
+    if not (isinstance(inferred, Box) and isinstance(real, Box) and inferred.shape == real.shape):
+        return inferred
+    is_inside = (inferred.low >= np.float32(real.low)) & (inferred.high <= np.float32(real.high))
+    return real if real.dtype in (np.float32, np.float64) and is_inside.all() else inferred
 
 
 def _policy_interface(observation: Space) -> Any:

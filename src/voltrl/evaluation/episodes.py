@@ -30,7 +30,7 @@ from voltrl.envs.seeds import (
     shared_generators_apart,
 )
 from voltrl.evaluation.metrics import VERSUS, summarize
-from voltrl.policies.actor import Actor
+from voltrl.evaluation.players import seated
 from voltrl.policies.policy import Policy
 from voltrl.settings import EnvSettings, EvalSettings, GameSettings, SetupError
 from voltrl.utils.devices import CPU, to_device
@@ -209,8 +209,8 @@ class Evaluator:
             # The simulator has a fixed number of environments.
             owed = [len(range(index, sum(shares), env.num_envs)) for index in range(env.num_envs)]
         seed = self._random.getrandbits(63)
-        follow_learner(self._env_settings, env, policy.device)
-        actor = Actor(policy, env, seed, deterministic)
+        follow_learner(self._env_settings, env, _device_of(policy))
+        actor = seated(policy, env, seed, deterministic)
         if env.distinct_episodes is None:
             env.rewind(self._total_envs)
         else:
@@ -248,15 +248,21 @@ class Evaluator:
 
 
 @contextmanager
-def evaluation_mode(policy: Policy) -> Iterator[None]:
-    """Put the policy in eval mode, and afterwards restore the mode of each of its modules."""
-    modes = {module: module.training for module in policy.modules()}
-    policy.eval()
+def evaluation_mode(player: Any) -> Iterator[None]:
+    """Put a policy in eval mode, and afterwards restore the mode of each of its modules."""
+    modes = {}
+    if isinstance(player, Policy):
+        modes = {module: module.training for module in player.modules()}
+        player.eval()
     try:
         yield
     finally:
         for module, mode in modes.items():
             module.training = mode
+
+
+def _device_of(player: Any) -> torch.device:
+    return player.device if isinstance(player, Policy) else CPU
 
 
 def env_count(episodes: int, at_most: int) -> int:
@@ -342,22 +348,22 @@ def require_same_rivals(policy: Policy, env: EnvSettings, given: Collection[str]
                 )
 
 
-def measure(policy: Policy, env: EnvSettings, seed: int, settings: EvalSettings) -> dict[str, Any]:
-    """A policy's results on episodes whose seeds training never used."""
-    return sharing_if_needed(env, lambda env: _measure(policy, env, seed, settings))
+def measure(player: Any, env: EnvSettings, seed: int, settings: EvalSettings) -> dict[str, Any]:
+    """A player's results on episodes whose seeds training never used."""
+    return sharing_if_needed(env, lambda env: _measure(player, env, seed, settings))
 
 
-def _measure(policy: Policy, env: EnvSettings, seed: int, settings: EvalSettings) -> dict[str, Any]:
+def _measure(player: Any, env: EnvSettings, seed: int, settings: EvalSettings) -> dict[str, Any]:
     seeds = env_seeds(seed, Purpose.TEST, 0, env_count(settings.episodes, env.num_envs))
     seed_global_streams(seeds[0])
-    with closing(Evaluator(env, seeds, settings, learner=policy.device)) as evaluator:
-        policy.env_spec.require_compatible(spec := evaluator.env_spec)
-        if (trained := policy.env_spec.label) != spec.label:
+    with closing(Evaluator(env, seeds, settings, learner=_device_of(player))) as evaluator:
+        spec = evaluator.env_spec
+        if isinstance(player, Policy) and (trained := player.env_spec.label) != spec.label:
             print(
                 f"Note: it was trained on the {trained}, and this is the {spec.label}.",
                 file=sys.stderr,
             )
-        episodes = evaluator.play(policy, settings.episodes)
+        episodes = evaluator.play(player, settings.episodes)
     if len(episodes) < settings.episodes:
         print(f"Note: there are only {len(episodes):,} episodes to play.", file=sys.stderr)
     metrics = summarize(episodes, spec.score)

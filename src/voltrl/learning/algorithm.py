@@ -183,7 +183,9 @@ class Algorithm(StepCountingModule):
         if self.compiles is True and not self.can_compile:
             raise SetupError(f"{type(self).__name__} has nothing to compile. Set compile=false.")
         if stage == "fit":
-            preflight.check_pairing(type(self), self.data, self._algo_settings.data)
+            algo = self._algo_settings
+            kind = algo.with_dataset() if self.data.steps_are_updates else algo
+            preflight.check_pairing(type(self), self.data, kind.data)
         super().setup(stage)
         self._attach_data()
         loaded = getattr(self, "policy", None)
@@ -252,7 +254,7 @@ class Algorithm(StepCountingModule):
         for network in self.policy.networks.values():
             if question := open_question(network.group, network.settings):
                 self.warn_once(question)
-        if isinstance(data := self.data, EnvDataModule):
+        if isinstance(data := self.data, EnvDataModule) and data.evaluates:
             TRAINED_ON[self.policy] = data.env
             is_due = self._evaluation_due or self.trainer.should_stop
             if data.evaluation.at_start and not self.progress.env_steps:

@@ -5,12 +5,14 @@ from collections.abc import Collection, Mapping
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
+import torch
+from gymnasium.spaces import Box
 from torch import Tensor
 
 from voltrl.envs.env_spec import EnvSpec
 from voltrl.plugins import is_installed
-from voltrl.policies.heads import DiscreteHead
-from voltrl.policies.network import ActorCritic, Network
+from voltrl.policies.heads import BoxHead, DiscreteHead
+from voltrl.policies.network import ActionValueNetwork, ActorCritic, Network
 from voltrl.policies.policy import Policy
 from voltrl.policies.stored import Checkpoint, policy_weights, stored_policy_settings
 from voltrl.settings import PolicySettings, SetupError
@@ -53,28 +55,43 @@ class Pretrained(NamedTuple):
         names = inspect.signature(network).parameters
         return {k: v for k, v in self.description.get("network_args", {}).items() if k in names}
 
+    def gives_only_an_actor(self, needed: type[Network]) -> bool:
+        """Whether the network is of another family, of which `needed` can take the actor."""
+        own = self._network_class
+        if own is None or not (needed.actor_names and issubclass(own, ActorCritic)):
+            return False
+        values_actions = [issubclass(kind, ActionValueNetwork) for kind in (own, needed)]
+        return not issubclass(needed, ActorCritic) or values_actions[0] != values_actions[1]
+
     def require_network(self, needed: type[Network], algorithm: str) -> None:
-        """Refuse the network of another family of algorithms."""
-        path = self.description.get("network")
-        if path is None or is_installed(path):
-            own = import_class(path, Network) if path else ActorCritic
-            if not (issubclass(own, needed) or issubclass(needed, own)):
-                raise SetupError(
-                    f"{self.name} has the layers of {own.__name__}, and {algorithm} needs those of "
-                    f"{needed.__name__}. Choose an algorithm of the kind that trained it, or start "
-                    f"from a run of {algorithm}."
-                )
+        """Refuse the network of another family of algorithms, unless its actor can be taken."""
+        own = self._network_class
+        if own is None or issubclass(own, needed) or issubclass(needed, own):
+            return
+        if not self.gives_only_an_actor(needed):
+            raise SetupError(
+                f"{self.name} has the layers of {own.__name__}, and {algorithm} needs those of "
+                f"{needed.__name__}. Choose an algorithm of the kind that trained it, or clone it "
+                "and start from the clone."
+            )
 
     def load_into(self, policy: Policy) -> None:
         """Load the weights. A critic of another shape is skipped, as the actor does not need it."""
-        for network, place in zip(policy.groups, self._places(policy.env_spec), strict=True):
+        trained = [*EnvSpec.from_plain(self.description["env_spec"]).groups.values()]
+        for network, place in zip(
+            policy.networks.values(), self._places(policy.env_spec), strict=True
+        ):
             prefix, own = f"groups.{place}.", network.state_dict()
             theirs = {
                 name.removeprefix(prefix): weight
                 for name, weight in self.weights.items()
                 if name.startswith(prefix)
             }
-            if isinstance(network, ActorCritic) and _misfits(theirs, own):
+            if trained[place].inferred and trained[place].action != network.group.action:
+                theirs |= _with_bounds(theirs, trained[place].action, network.group.action)
+            if self.gives_only_an_actor(type(network)):
+                theirs = _with_actor(theirs, own, network.actor_names)
+            elif isinstance(network, ActorCritic) and _misfits(theirs, own):
                 theirs = _keeping(theirs, own, network.critic_names([*theirs, *own]))
             if misfits := _misfits(theirs, own):
                 raise self._refusal(policy, misfits[0])
@@ -83,6 +100,13 @@ class Pretrained(NamedTuple):
                 prefixes = tuple(heads)
                 theirs = _keeping(theirs, own, [k for k in own if k.startswith(prefixes)])
             network.load_state_dict(theirs)
+
+    @property
+    def _network_class(self) -> type[Network] | None:
+        """None if knowing it would mean importing a user's code."""
+        if (path := self.description.get("network")) is None:
+            return ActorCritic
+        return import_class(path, Network) if is_installed(path) else None
 
     def _places(self, spec: EnvSpec) -> list[int]:
         """For each group, the index of its stored network: by name, or else by position."""
@@ -122,3 +146,32 @@ def _misfits(theirs: Weights, own: Weights) -> list[str]:
 def _keeping(theirs: Weights, own: Weights, names: Collection[str]) -> Weights:
     kept = {name: weight for name, weight in own.items() if name in names}
     return {name: weight for name, weight in theirs.items() if name not in names} | kept
+
+
+def _with_actor(theirs: Weights, own: Weights, names: Collection[tuple[str, str]]) -> Weights:
+    """`own`, with their actor and the statistics of its inputs."""
+    kept = {k: x for k, x in own.items() if not k.startswith(tuple(ours for _, ours in names))}
+    kept |= {k: x for k, x in theirs.items() if k.startswith("inputs.") and k in own}
+    for begins, ours in names:
+        kept |= {
+            ours + k.removeprefix(begins): x for k, x in theirs.items() if k.startswith(begins)
+        }
+    return kept
+
+
+def _with_bounds(weights: Weights, before: Any, now: Any) -> Weights:
+    """A Box's head that chooses the same actions, once its bounds are the environment's."""
+    if not isinstance(before, Box):
+        return {}
+    with torch.random.fork_rng(devices=[]):
+        old, new = BoxHead(1, before, 1), BoxHead(1, now, 1)
+    width = new.half_width.where(new.half_width > 0, 1)
+    factor, shift = (old.half_width / width).float(), ((old.centre - new.centre) / width).float()
+    weight, bias, log_std = (
+        f"action_head.{x}" for x in ("linear.weight", "linear.bias", "log_std")
+    )
+    return {
+        weight: weights[weight].cpu() * factor[:, None],
+        bias: weights[bias].cpu() * factor + shift,
+        log_std: weights[log_std].cpu() + factor.where(factor > 0, 0.1).log(),
+    }

@@ -333,6 +333,8 @@ class GradientAlgorithm(Algorithm):
 
     def lag(self, rollout: Rollout) -> dict[str, float]:
         """How old the samples are, as they reach the learner."""
+        if not rollout.groups:
+            return {}
         versions = [part.steps["version"][part.steps["valid"]] for part in rollout.groups.values()]
         updates, now = self.version - torch.cat(versions).double().cpu(), time.time()
         return {

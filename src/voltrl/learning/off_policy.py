@@ -10,70 +10,28 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
+from voltrl.collectors.opponents import snapshot
 from voltrl.data.base import DataModule
 from voltrl.data.buffered import ReplayRollout
+from voltrl.data.dataset import DatasetDataModule
 from voltrl.data.transitions import TransitionDataModule
 from voltrl.learning.batch import Minibatch, Share, TrainBatch
 from voltrl.learning.fine_tuning import OTHER_UNITS, Pretrained
 from voltrl.learning.gradient import GradientAlgorithm
-from voltrl.objectives.advantages import n_step_target
+from voltrl.learning.transition_batch import Anchor, Drawn, TransitionBatch, joined, prepared
 from voltrl.objectives.moments import moments_of
 from voltrl.objectives.ranks import copy_from_first_rank
-from voltrl.policies.encoders import Remembered, Windows
 from voltrl.policies.network import ActionValueNetwork
 from voltrl.policies.sizes import PolicySize
 from voltrl.replay.buffer import PriorityUpdates
-from voltrl.replay.transitions import History, TransitionBuffer, Transitions
+from voltrl.replay.transitions import TransitionBuffer, Transitions
 from voltrl.settings import OffPolicySettings, PolicySettings, SetupError
 from voltrl.utils.devices import chunks, move
+from voltrl.utils.flat import Flat
 from voltrl.utils.memory import Need
 
-
-class StepsBetween(NamedTuple):
-    """[batch * (n - 1)]: the steps at which each transition's later rewards were earned."""
-
-    inputs: list[Tensor]
-    mask: Tensor | None
-    raw_action: Tensor
-
-
-class TransitionBatch(NamedTuple):
-    """One group's transitions, ready for its network. Tensors are [batch] unless they say more."""
-
-    network: Any
-    target: Any
-    """A copy of the network's `critic` that follows it slowly."""
-    inputs: list[Tensor]
-    mask: Tensor | None
-    raw_action: Tensor
-    next_inputs: list[Tensor]
-    """The inputs of the step to bootstrap from, which is up to `algo.n_step` decisions later."""
-    next_mask: Tensor | None
-    reward: Tensor
-    """[batch, n], in the critic's units."""
-    valid: Tensor
-    terminated: Tensor
-    weights: Tensor
-    between: StepsBetween | None = None
-    """The later steps, if the algorithm `reads_steps_between` and n is above 1."""
-    choices: Any = None
-    """What the algorithm's `choices_for` gave."""
-
-    def td_target(self, next_value: Tensor, gamma: float) -> Tensor:
-        return n_step_target(self.reward, self.valid, self.terminated, next_value, gamma)
-
-
-class Drawn(NamedTuple):
-    """One group's sample on the learner's device, before anything is computed from it."""
-
-    steps: dict[str, Any]
-    """[2 * batch]: the decisions, and then the steps to bootstrap from."""
-    reward: Tensor
-    valid: Tensor
-    terminated: Tensor
-    weights: Tensor
-    between: dict[str, Any] | None
-    history: History | None = None
+# So many updates give the critic time to value the actions of the policy that a run starts from.
+_ANCHOR_UPDATES = 5000
 
 
 class _Sample(NamedTuple):
@@ -99,6 +57,9 @@ class OffPolicyAlgorithm(GradientAlgorithm):
         super().__init__(algo, policy)
         self.targets = nn.ModuleList()
         self._copied: list[ActionValueNetwork] = []
+        self._anchor_weights: dict[str, Tensor] = {}
+        """The weights that the run started from, for as long as `algo.anchor_updates` last."""
+        self._anchors: dict[nn.Module, Any] = {}
 
     @abstractmethod
     def compute_loss(self, batch: TransitionBatch) -> tuple[Tensor, Tensor]:
@@ -122,29 +83,43 @@ class OffPolicyAlgorithm(GradientAlgorithm):
 
     @property
     def gradient_steps_per_env_step(self) -> float:
-        # The mean so far would count the warm-up.
-        return cast(TransitionDataModule, self.data).replay.updates_per_step / self.data.ranks
+        if isinstance(data := self.data, TransitionDataModule):
+            # The mean so far would count the warm-up.
+            return data.replay.updates_per_step / data.ranks
+        return super().gradient_steps_per_env_step
 
     def make_target(self, network: ActionValueNetwork) -> nn.Module:
         return deepcopy(network.critic).requires_grad_(False)
 
     def setup(self, stage: str) -> None:
-        if stage == "fit" and not isinstance(self.data, TransitionDataModule):
+        if stage == "fit" and not isinstance(self.data, TransitionDataModule | DatasetDataModule):
             raise SetupError(f"{type(self).__name__} needs replay. Use TransitionDataModule.")
         super().setup(stage)
-        if stage == "fit" and cast(TransitionDataModule, self.data).has_user_buffer:
+        if stage == "fit" and isinstance(self.data, DatasetDataModule):
+            self.data.recorded.require("rewards", "episode ends")
+        elif stage == "fit" and cast(TransitionDataModule, self.data).has_user_buffer:
             self._use_one_step()
         self._match_targets()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
+        self._anchor_weights = checkpoint.get("anchor", {})
         if hasattr(self, "policy"):
             self._match_targets()
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        if self._anchor_weights and self.progress.updates < self.algo.anchor_updates:
+            checkpoint["anchor"] = self._anchor_weights
 
     def on_train_start(self) -> None:
         super().on_train_start()
         if self.policy_settings.recurrent != "none":
             self._require_chunks()
+        self._anchors = {}
+        if self._anchor_weights:
+            (frozen := deepcopy(self.policy)).load_state_dict(self._anchor_weights)
+            self._anchors = dict(zip(self.policy.groups, frozen.groups, strict=True))
         pairs = zip(self.targets, self.networks.values(), strict=True)
         self._followed = [
             (weight, network.critic.get_parameter(name))
@@ -159,8 +134,18 @@ class OffPolicyAlgorithm(GradientAlgorithm):
                 for name, buffer in target.named_buffers():
                     buffer.copy_(own.get(name, buffer))
 
+    @classmethod
+    def fine_tuning_defaults(cls, source: Pretrained) -> Flat:
+        anchored = source.gives_only_an_actor(cls.network_class)
+        own = {"algo.anchor_updates": _ANCHOR_UPDATES} if anchored else {}
+        return super().fine_tuning_defaults(source) | own
+
     def start_from(self, source: Pretrained) -> None:
         super().start_from(source)
+        if source.gives_only_an_actor(self.network_class):
+            self.unmatched_rewards = []
+        if self.algo.anchor_updates:
+            self._anchor_weights = snapshot(self.policy)
         for network in self.networks.values():
             for statistic in (
                 network.rewards.samples,
@@ -181,13 +166,17 @@ class OffPolicyAlgorithm(GradientAlgorithm):
     def training_step(self, rollout: ReplayRollout, batch_idx: int) -> None:  # type: ignore[override]
         metrics = self.lag(rollout)
         with self.without_autocast():
-            self.update_normalizers(self.make_batches(rollout.groups))
+            for groups in rollout.statistics:
+                self.update_normalizers(self.make_batches(groups))
             updates = rollout.updates if self.warmed_up else 0
             if updates and self.unmatched_rewards and self.algo.normalize_rewards:
                 self._match_rewards()
             with PriorityUpdates() as self._priorities:
                 filled = {name: x for name, x in rollout.buffers.items() if len(x)}
                 each = [self._samples(name, buffer, updates) for name, buffer in filled.items()]
+                if rollout.recorded is not None:
+                    more = (self._samples(name, rollout.recorded, updates) for name in filled)
+                    each = [map(_mixed, *pair) for pair in zip(each, more, strict=True)]
                 for samples in zip(*each, strict=True):
                     self._update(samples)
         if self.algo.optimizer == "soap":
@@ -197,8 +186,8 @@ class OffPolicyAlgorithm(GradientAlgorithm):
         self.finish_step(rollout.env_steps, rollout.episodes, metrics | self.pop_metrics())
 
     def on_train_end(self) -> None:
-        if not self.progress.updates:
-            warmup = cast(TransitionDataModule, self.data).replay.warmup
+        if not self.progress.updates and isinstance(self.data, TransitionDataModule):
+            warmup = self.data.replay.warmup
             self.warn_once(
                 f"the run ended before any update. Train longer, or lower replay.warmup={warmup}."
             )
@@ -232,18 +221,17 @@ class OffPolicyAlgorithm(GradientAlgorithm):
         return max(self.algo.burn_in, window)
 
     def _require_chunks(self) -> None:
-        data = cast(TransitionDataModule, self.data)
-        obstacles = {
-            "algo.extensions": self.extensions,
-            "replay_buffer=": data.has_user_buffer,
-            "replay.alpha": data.replay.alpha,
-        }
+        obstacles: dict[str, Any] = {"algo.extensions": self.extensions}
+        buffers = {}
+        if isinstance(data := self.data, TransitionDataModule):
+            obstacles |= {"replay_buffer=": data.has_user_buffer, "replay.alpha": data.replay.alpha}
+            buffers = data.buffers
         for name in (name for name, given in obstacles.items() if given):
             raise SetupError(
                 f"A memory learns from chunks of decisions, and {name} works on single ones. "
                 "Leave that out, or set policy.recurrent=none and stack frames."
             )
-        for name, buffer in data.buffers.items():
+        for name, buffer in buffers.items():
             if not buffer.is_plain:
                 raise SetupError(
                     f"A memory learns from chunks of decisions, and the buffer of {name} has your "
@@ -272,6 +260,8 @@ class OffPolicyAlgorithm(GradientAlgorithm):
             self.targets, self._copied = nn.ModuleList(map(self.make_target, networks)), networks
 
     def _update(self, samples: Sequence[_Sample]) -> None:
+        if self._anchors and self.progress.updates < self.algo.anchor_updates:
+            samples = [*map(self._anchored, samples)]
         choices = [self.choices_for(sample.drawn) for sample in samples]
         version = torch.full((), self.version, device=self.device)
         errors = self.minimize(self._loss, samples, choices, version)
@@ -281,6 +271,16 @@ class OffPolicyAlgorithm(GradientAlgorithm):
         self.progress.updates += 1
         if not self.progress.updates % self.algo.target_every:
             self._move_targets(self.algo.tau)
+
+    @torch.no_grad()
+    def _anchored(self, sample: _Sample) -> _Sample:
+        frozen = self._anchors[sample.network]
+        batch = prepared(frozen, sample.target, sample.drawn, None, self._burn_in)
+        action = frozen.act(batch.inputs, batch.mask)[0].mode()
+        # Squared, so that the hold is let go gently at the end.
+        weight = (1 - self.progress.updates / self.algo.anchor_updates) ** 2
+        anchor = Anchor(action, torch.full((), weight, device=self.device))
+        return sample._replace(drawn=sample.drawn._replace(anchor=anchor))
 
     def _samples(self, group: str, buffer: TransitionBuffer, count: int) -> Iterator[_Sample]:
         """A group's samples for so many updates."""
@@ -334,9 +334,7 @@ class OffPolicyAlgorithm(GradientAlgorithm):
         for (network, target, drawn, share, _), chosen in zip(samples, choices, strict=True):
             size = len(drawn.weights)
             extra = [*self.extensions.losses(Minibatch([share], 1 / size))] if share else []
-            loss, error = self.compute_loss(
-                _prepared(network, target, drawn, chosen, self._burn_in)
-            )
+            loss, error = self.compute_loss(prepared(network, target, drawn, chosen, self._burn_in))
             age = version - drawn.steps["version"][:size]
             self.record(replay_age=age, replay_weight=drawn.weights)
             losses.append(reduce(torch.add, [each.mean() for each in extra], loss))
@@ -354,36 +352,10 @@ class OffPolicyAlgorithm(GradientAlgorithm):
             torch._foreach_lerp_(targets, trained, share)
 
 
-def _prepared(
-    network: ActionValueNetwork, target: nn.Module, drawn: Drawn, choices: Any, burn_in: int
-) -> TransitionBatch:
-    steps, size, between = drawn.steps, len(drawn.weights), None
-    mask, rows = steps.get("action_mask"), drawn.between
-    if (history := drawn.history) is None:
-        inputs = network.prepare(steps)
-        now, later = [x[:size] for x in inputs], [x[size:] for x in inputs]
-        inputs_between = network.prepare(rows) if rows else []
-    else:
-        windows = Windows(network.prepare(history.steps), history.episode_start, burn_in)
-        now, later = (Remembered(windows, history.places[:, column]) for column in (0, -1))
-        inputs_between = Remembered(windows, history.places[:, 1:-1].flatten())
-    if rows is not None:
-        # A step that holds no decision may hold anything in its place.
-        action = rows["raw_action"].where(drawn.valid[:, 1:].reshape(-1, 1), 0)
-        between = StepsBetween(inputs_between, rows.get("action_mask"), action)
-    return TransitionBatch(
-        network,
-        target,
-        now,
-        None if mask is None else mask[:size],
-        steps["raw_action"][:size],
-        later,
-        # An agent that a time limit stops while it waits for its turn may be shown no option.
-        None if mask is None else mask[size:] | ~mask[size:].any(1, keepdim=True),
-        drawn.reward * network.rewards.scale,
-        drawn.valid,
-        drawn.terminated,
-        drawn.weights,
-        between,
-        choices,
+def _mixed(own: _Sample, recorded: _Sample) -> _Sample:
+    """One batch of the run's own transitions and recorded ones. Only its own have priorities."""
+    rate, size = own.set_priorities, len(own.drawn.weights)
+    return own._replace(
+        drawn=joined(own.drawn, recorded.drawn),
+        set_priorities=rate and (lambda errors: rate(errors[:size])),
     )

@@ -33,12 +33,13 @@ class StepsBar(ProgressBar):
         # tqdm's own lock would start a helper process, which complains if the run is killed.
         tqdm.set_lock(RLock())
         self._score_shown = algorithm.progress.eval_env_steps
+        self._unit = "updates" if algorithm.trainer.datamodule.steps_are_updates else "steps"
         self._bar = tqdm(
             total=algorithm.total_steps,
             initial=algorithm.progress.env_steps,
-            unit=" steps",
+            unit=f" {self._unit}",
             unit_scale=True,
-            bar_format=_FORMAT,
+            bar_format=_FORMAT.replace("steps", self._unit),
             # In a log file each refresh is a new line, so refreshes are rare there.
             mininterval=0.5 if sys.stderr.isatty() or "ipykernel" in sys.modules else 30,
             maxinterval=60,
@@ -66,7 +67,7 @@ class StepsBar(ProgressBar):
             said.append(", ".join(f"{n} {logged[f'perf/{n}_seconds']:.1f} s" for n in PARTS))
             said.append(f"{logged['perf/total_memory_mb'] / 1000:.1f} GB")
         if self._enabled and said:
-            tqdm.write(f"{progress.env_steps:,} steps: {'; '.join(said)}")
+            tqdm.write(f"{progress.env_steps:,} {self._unit}: {'; '.join(said)}")
 
     def on_train_end(self, *_: Any) -> None:
         if self._bar is not None:

@@ -75,6 +75,8 @@ class Network(nn.Module, ABC):
     """Whether the class always calls `make_trunk`, so that its size can be checked beforehand."""
     value_takes_mask = False
     """Whether `value` has the keyword `mask`."""
+    actor_names: tuple[tuple[str, str], ...] = ()
+    """If it can start from an `ActorCritic`: how that one's weights begin, and its own for them."""
     action_head: Any
     """The result of `make_action_head`. A network without one writes `to_action` and `to_raw`."""
     value_head: ValueHead
@@ -196,6 +198,8 @@ class Network(nn.Module, ABC):
 
 class ActorCritic(Network):
     """An encoder, a memory and an action head, with a critic that is shared or has its own."""
+
+    actor_names = (("trunks.0.", "trunks.0."), ("action_head.", "action_head."))
 
     def __init__(
         self, group: AgentGroup, spec: EnvSpec, settings: PolicySettings, dtype: torch.dtype

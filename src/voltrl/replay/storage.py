@@ -253,6 +253,17 @@ class TransitionStorage(WindowStorage):
         valid[:, 1:] &= path[:, 1:-1] != path[:, :-2]
         return path, valid
 
+    def later_item(self, index: np.ndarray, shares: np.ndarray, most: int) -> np.ndarray:
+        """For each item, the one at a share in [0, 1) of its episode's stored items from it on."""
+        rows, counts = [self.rows_of(index)], np.ones(len(index), np.int64)
+        while len(rows) < most:
+            after = self._next.take(rows[-1])
+            if not (moves := (after != rows[-1]) & (self._items.take(after) > 0)).any():
+                break
+            rows.append(np.where(moves, after, rows[-1]))
+            counts += moves
+        return self.index_of(np.stack(rows)[(shares * counts).astype(int), np.arange(len(index))])
+
     def history(self, index: np.ndarray, length: int) -> np.ndarray:
         """The rows [items, length + 1] up to these items. A shorter path repeats its first."""
         rows = [self.rows_of(index)]

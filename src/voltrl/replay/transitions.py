@@ -16,6 +16,7 @@ from torch.nn.functional import pad
 from voltrl.collectors.trajectories import Trajectories, cat_rows, take_rows
 from voltrl.envs.env_spec import AgentGroup, decision_bytes
 from voltrl.replay.buffer import SequenceSlicer
+from voltrl.replay.hindsight import Hindsight
 from voltrl.replay.ring import Ring
 from voltrl.replay.samplers import TransitionSampler
 from voltrl.replay.storage import DECISION, OUTCOME, TransitionStorage, WindowBuffer, as_rows
@@ -103,6 +104,9 @@ class TransitionBuffer:
     drawn, since TorchRL's `MultiStepTransform` would bootstrap past a termination.
     """
 
+    hindsight: Hindsight | None = None
+    """Gives some of each sample other goals. The DataModule sets it."""
+
     def __init__(self, settings: TransitionSettings, group: AgentGroup, seed: int) -> None:
         self.settings, self.group, self.format = settings, group, TorchRLFormat(group)
         folder = None if settings.memmap_dir is None else Path(settings.memmap_dir).expanduser()
@@ -148,6 +152,9 @@ class TransitionBuffer:
             rows = Trajectories(flat, None, trajectories.terminal_obs)
         rows.steps.update({"slot": slot, "follows": follows[slot, column]})
         self.storage.append(rows)
+        if self.hindsight:
+            decisions = (steps[key][steps["valid"]].cpu().numpy() for key in OUTCOME[:2])
+            self.hindsight.observe(*decisions)
 
     def sample(self, n_step: int) -> Transitions:
         """Draw a batch. The buffer must not be empty."""
@@ -199,9 +206,31 @@ class TransitionBuffer:
         places = (columns.reshape(-1, 1) + ahead) * count + np.arange(count).repeat(length)[:, None]
         return sample, History(steps, episode_start, torch.from_numpy(places))
 
+    def as_decisions(self, index: Tensor) -> Trajectories:
+        """These transitions as a batch would have them, each a trajectory of one decision."""
+        sample = self._transitions(index, torch.ones(len(index)), 1)
+        steps = take_rows(sample.steps, torch.arange(len(index)))
+        steps.update({"reward": sample.reward[:, 0], "terminated": sample.terminated})
+        steps.update({"truncated": sample.truncated, "valid": sample.valid[:, 0]})
+        return Trajectories(steps.set("filled", steps["valid"]).unsqueeze(1))
+
+    def _with_hindsight(
+        self, hindsight: Hindsight, index: Tensor, weights: Tensor, n_step: int, count: int
+    ) -> Transitions:
+        if len(self.replay_buffer.transform):
+            raise SetupError("A buffer's transforms cannot join hindsight. Set replay.hindsight=0.")
+        drawn = (index.numpy(), n_step, self.replay_buffer.generator)
+        windows, path = hindsight.windows(self.storage, *drawn)
+        indices = torch.from_numpy(self.storage.index_of(path))
+        sample = Transitions.of_windows(windows, indices, weights)
+        by_batch = torch.arange(2 * len(index)).view(2, count, -1).transpose(0, 1).flatten()
+        return sample._replace(steps=take_rows(sample.steps, by_batch))
+
     def _transitions(
         self, index: Tensor, weights: Tensor, n_step: int, count: int = 1
     ) -> Transitions:
+        if self.hindsight:
+            return self._with_hindsight(self.hindsight, index, weights, n_step, count)
         path, valid = self.storage.follow(index.numpy(), n_step)
         indices = torch.from_numpy(self.storage.index_of(path))
         if len(transform := self.replay_buffer.transform):
@@ -255,6 +284,7 @@ class TransitionBuffer:
         """Tensors and plain data. It has the names of the `parts`, and not their content."""
         random = self.replay_buffer.generator.get_state()
         state = {"parts": [*self.parts()], "open": self._open, "random": random}
+        state |= {"hindsight": self.hindsight.state_dict()} if self.hindsight else {}
         return state | self._sampler.state_dict()
 
     def load_state_dict(
@@ -265,6 +295,8 @@ class TransitionBuffer:
             self.replay_buffer.empty()
             self._parts, self._parts_since = {}, self.storage.times_emptied
         self.storage.end_trajectories()
+        if self.hindsight:
+            self.hindsight.load_state_dict(state.get("hindsight", {}))
         self._sampler.highest = max(self._sampler.highest, state["highest"])
         for name in state["parts"]:
             self.storage.load_packed(packed := parts[name](), share)

@@ -6,6 +6,7 @@ from typing import Any, cast
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
+from voltrl.data.base import DataModule
 from voltrl.data.progress import Progress
 from voltrl.learning.algorithm import Algorithm
 from voltrl.settings import SetupError
@@ -19,6 +20,7 @@ class Budget(Callback):
         total_episodes: training episodes over all ranks.
         max_seconds: wall-clock time, counted from now and summed over continued runs.
         stop_at_score: a score that an evaluation must reach, and new episodes must confirm.
+        total_updates: updates. In a run on a data set, linear schedules end here.
     """
 
     def __init__(
@@ -27,8 +29,9 @@ class Budget(Callback):
         total_episodes: int | None = None,
         max_seconds: float | None = None,
         stop_at_score: float | None = None,
+        total_updates: int | None = None,
     ) -> None:
-        self.total_steps = total_steps
+        self.total_steps, self.total_updates = total_steps, total_updates
         self.total_episodes = total_episodes
         self.max_seconds = max_seconds
         self.stop_at_score = stop_at_score
@@ -43,9 +46,10 @@ class Budget(Callback):
     def add_seconds(self, seconds: float) -> None:
         self._began -= seconds
 
-    def met(self, env_steps: int, episodes: int, seconds: float, score: float | None) -> str | None:
+    def met(self, done: Progress, seconds: float) -> str | None:
         """The name of a limit that a run which has come this far meets, if there is one."""
-        reached = {"stop_at_score": score, "total_steps": env_steps, "total_episodes": episodes}
+        reached = {"stop_at_score": done.confirmed_score, "total_steps": done.env_steps}
+        reached |= {"total_episodes": done.episodes, "total_updates": done.updates}
         for name, figure in (reached | {"max_seconds": seconds}).items():
             limit = getattr(self, name)
             if limit is not None and figure is not None and figure >= limit:
@@ -59,14 +63,26 @@ class Budget(Callback):
                 "total_steps, or Lightning's EarlyStopping on train/return."
             )
         algorithm = cast(Algorithm, pl_module)
-        algorithm.total_steps, algorithm.wall_clock = self.total_steps, lambda: self.seconds
+        data, steps, updates = (
+            getattr(trainer, "datamodule", None),
+            self.total_steps,
+            self.total_updates,
+        )
+        if isinstance(data, DataModule) and data.steps_are_updates:
+            if steps or self.total_episodes:
+                name = "total_steps" if steps else "total_episodes"
+                raise SetupError(f"A data set's budget is total_updates. Leave {name} unset.")
+            if self.stop_at_score is not None and not data.evaluates:
+                raise SetupError("stop_at_score needs evaluations. Give an environment.")
+            steps, updates = updates, None
+        algorithm.total_steps, algorithm.wall_clock = steps, lambda: self.seconds
         algorithm.stop_at_score = self.stop_at_score
-        others = (self.total_episodes, self.max_seconds, self.stop_at_score)
+        others = (self.total_episodes, self.max_seconds, self.stop_at_score, updates)
         algorithm.may_stop_early = any(limit is not None for limit in others)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         done = _progress(trainer)
-        spent = self.met(done.env_steps, done.episodes, self.seconds, done.confirmed_score)
+        spent = self.met(done, self.seconds)
         if spent and (done.evaluated or self.stopped_by):
             rank_zero_warn(
                 f"The Budget is already spent: {spent}={getattr(self, spent)} has been met, after "
@@ -102,7 +118,7 @@ class Budget(Callback):
         if self.max_seconds is not None:
             # The ranks share their counters but not their clocks, and must stop together.
             seconds = trainer.strategy.broadcast(seconds)
-        self.stopped_by = self.met(done.env_steps, done.episodes, seconds, done.confirmed_score)
+        self.stopped_by = self.met(done, seconds)
         trainer.should_stop |= self.stopped_by is not None
 
 

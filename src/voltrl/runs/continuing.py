@@ -24,7 +24,16 @@ from voltrl.utils.imports import GIVEN, as_recorded, is_object
 from voltrl.utils.references import with_version
 
 # These settings say where results go, which is not for a folder to decide.
-_NEVER_KEPT = ("name", "seed", "run_dir", "init_from", "logger.", "registry.", "worker.ray_address")
+_NEVER_KEPT = (
+    "name",
+    "seed",
+    "run_dir",
+    "init_from",
+    "dataset",
+    "logger.",
+    "registry.",
+    "worker.ray_address",
+)
 
 
 def resumed(folder: Path, changes: Flat, trust: bool) -> Command:

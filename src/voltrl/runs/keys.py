@@ -48,7 +48,7 @@ STABLE_BASELINES = {
     "device": "accelerator",
 }
 """Stable-Baselines3's names, each with our nearest setting, whose units may differ."""
-BUDGETS = ("total_steps", "total_episodes", "max_seconds", "stop_at_score")
+BUDGETS = ("total_steps", "total_episodes", "total_updates", "max_seconds", "stop_at_score")
 MACHINE_KEYS = tuple(setting.name for setting in fields(MachineSettings))
 """Arguments of the Trainer that a user may give without `trainer.`."""
 OBJECT_KEYS = ("collector", "replay_buffer")
@@ -77,7 +77,8 @@ def all_defaults(*classes: Any) -> Flat:
 def known_keys() -> set[str]:
     """The settings of all algorithms and environments."""
     keys = set(all_defaults(AlgoSettings, *offered("envs").values()))
-    return keys.union(["module"], *map(all_defaults, offered("algos").values()))
+    algos = [kind for algo in offered("algos").values() for kind in (algo, algo.with_dataset())]
+    return keys.union(["module"], *map(all_defaults, algos))
 
 
 def may_change(key: str) -> bool:

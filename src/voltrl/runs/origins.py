@@ -42,7 +42,7 @@ def origins(settings: Flat, callbacks: Iterable[Callback]) -> dict[str, str]:
         found[CALLBACKS] = ", ".join(acting)
     for key, value in settings.items():
         objects = [x for x in map(original, texts(value)) if x is not None]
-        if objects and key != "init_from":
+        if objects and key not in ("init_from", "dataset"):
             found[f"{key} (object)"] = ", ".join(map(describe, objects))
     registered = gymnasium.registry.get(str(settings.get("env.id")).rpartition(":")[2])
     if registered and registered.kwargs and not _is_gymnasiums(registered.entry_point):

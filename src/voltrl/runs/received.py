@@ -15,7 +15,7 @@ from typing import Any
 from voltrl.plugins import is_installed
 from voltrl.runs.keys import OBJECT_KEYS
 from voltrl.runs.validating import built, validated
-from voltrl.settings import EnvSettings, SetupError
+from voltrl.settings import EnvSettings, GymSettings, SetupError
 from voltrl.utils.flat import Flat, Tree, leaves, short_name, texts
 from voltrl.utils.imports import (
     GIVEN,
@@ -27,11 +27,11 @@ from voltrl.utils.imports import (
 )
 from voltrl.utils.trust import Trust, lies_with, received_with, require_trust
 
-_NO_CODE = ("name", "run_dir", "init_from", "logger", "registry", "replay.memmap_dir")
+_NO_CODE = ("name", "run_dir", "init_from", "logger", "registry", "dataset", "replay.memmap_dir")
 """Settings whose text is a name or a path, and is never imported."""
 _ALWAYS_CODE = (
     *("algo.extensions", "trainer.callbacks", "trainer.plugins", "trainer.logger"),
-    *OBJECT_KEYS,
+    *("replay.compute_reward", "replay.compute_terminated", *OBJECT_KEYS),
 )
 _OTHER_HOSTS = ("worker.ray_address", "logger.online")
 _SECTIONS = (
@@ -73,10 +73,12 @@ def stored_env(
 ) -> EnvSettings:
     """The environment's settings in a run's checkpoint, with the user's changes."""
     if not stored or not stored["class_path"]:
-        raise SetupError(
-            f"{run} was trained without an environment. In Python, give it one to play in: "
-            "voltrl.evaluate(run, env)."
-        )
+        if "env.id" not in changes:
+            raise SetupError(
+                f"{run} was trained without an environment. Name one of Gymnasium's as env.id=ID, "
+                "or in Python any as in voltrl.evaluate(run, env)."
+            )
+        stored = {"class_path": class_path(GymSettings)}
     if not is_installed(stored["class_path"]):
         require_trust(stored["class_path"], trust)
     env = env_settings(stored, changes)

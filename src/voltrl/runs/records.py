@@ -253,6 +253,7 @@ class RunSummary(Callback):
                 status,
                 env_steps=progress.env_steps,
                 episodes=progress.episodes,
+                updates=progress.updates,
                 wall_seconds=self._budget.seconds,
                 eval_score=progress.eval_score,
                 eval_env_steps=progress.eval_env_steps,

@@ -146,7 +146,7 @@ def _classes_in(chosen: Tree) -> tuple[Any, Any]:
         if not (isinstance(chosen.get(group), dict) and "class_path" in chosen[group]):
             raise SetupError(f"No {group} is chosen. Give one of: {', '.join(names(group))}.")
         classes.append(import_class(chosen[group]["class_path"], base))
-    return classes[0], classes[1]
+    return classes[0].with_dataset() if chosen.get("dataset") else classes[0], classes[1]
 
 
 def _settings_in(tree: Tree) -> Flat:

@@ -20,6 +20,7 @@ from lightning.pytorch import Callback, seed_everything
 from lightning.pytorch.utilities import rank_zero_only
 
 from voltrl.collectors.workers.pool import WorkersLost
+from voltrl.data.progress import Progress
 from voltrl.envs.env_spec import EnvSpec
 from voltrl.learning.algorithm import Algorithm
 from voltrl.plugins import is_installed, offered
@@ -190,16 +191,20 @@ def _train_in_folder(training: Training, found: dict[str, str], startup_seconds:
             stored = EnvSpec.from_plain(checkpoint["voltrl"]["policy"]["env_spec"])
             _require_same_task(folder, stored, data.env_spec)
             algorithm.on_load_checkpoint(checkpoint)
-        _require_unfinished(folder, budget, algorithm.progress.confirmed_score)
+        _require_unfinished(folder, budget, algorithm.progress)
         folder.require_nothing_lost()
         rank_zero_only(folder.remove_drafts)()
         _fit(training, budget)
 
     limit = f" ({budget.stopped_by}={getattr(run, budget.stopped_by)})" if budget.stopped_by else ""
     limit = limit or ", stopped by a callback or a limit of the Trainer's"
-    say(f"Finished after {algorithm.progress.env_steps:,} steps and {budget.seconds:.0f} s{limit}.")
-    advice = _evaluation_command(folder.path, algorithm, data.env) if owns_process else None
-    say(f"To evaluate it: {advice or 'voltrl.evaluate(run)'}")
+    count = f"{algorithm.progress.env_steps:,} {'updates' if data.steps_are_updates else 'steps'}"
+    say(f"Finished after {count} and {budget.seconds:.0f} s{limit}.")
+    advice = "voltrl.evaluate(run)" if data.evaluates else "voltrl.evaluate(run, env)"
+    if owns_process:
+        advice = _evaluation_command(folder.path, algorithm, data.env)
+        advice += "" if data.evaluates else " env.id=ID"
+    say(f"To evaluate it: {advice}")
 
 
 def _fit(training: Training, budget: Budget) -> None:
@@ -274,17 +279,17 @@ def _require_same_task(folder: RunFolder, stored: EnvSpec, now: EnvSpec) -> None
         )
 
 
-def _require_unfinished(folder: RunFolder, budget: Budget, confirmed_score: float | None) -> None:
+def _require_unfinished(folder: RunFolder, budget: Budget, progress: Progress) -> None:
     """A finished run goes on only if what stopped it has changed, and no other limit is met."""
     summary = folder.summary
     if summary.get("status") != "finished":
         return
     stopped_by, changed = summary.get("stopped_by"), folder.changed_settings()
-    steps, episodes, seconds = (summary[key] for key in ("env_steps", "episodes", "wall_seconds"))
+    done = replace(progress, env_steps=summary["env_steps"], episodes=summary["episodes"])
     limit = (
         stopped_by
         if stopped_by in BUDGETS and stopped_by not in changed
-        else budget.met(steps, episodes, seconds, confirmed_score)
+        else budget.met(done, summary["wall_seconds"])
     )
     # A callback or the Trainer may have stopped it.
     if limit is None and any(key in BUDGETS or key.startswith("trainer.") for key in changed):

@@ -35,6 +35,8 @@ def inherited_settings(command: Command) -> Flat:
 
     # The algorithm merges the encoder's arguments, since a command has no keys for them.
     theirs = {f"policy.{k}": v for k, v in asdict(policy).items() if k != "encoder_kwargs"}
+    if source.gives_only_an_actor(module.network_class):
+        del theirs["policy.critic"]
     theirs |= _space_settings(source, config["data"]["init_args"]["env"]["class_path"])
     theirs = {key: value for key, value in theirs.items() if key not in command.chosen}
     # Fine-tuning's defaults beat the presets too, whose values are meant for a new policy.

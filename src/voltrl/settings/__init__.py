@@ -7,6 +7,7 @@ from voltrl.settings.algorithms import (
     OffPolicySettings,
 )
 from voltrl.settings.data import (
+    DatasetReplaySettings,
     DataSettings,
     EvalSettings,
     ReplayDataSettings,
@@ -23,6 +24,7 @@ from voltrl.settings.envs import (
     EnvSettings,
     GymSettings,
     MujocoSettings,
+    NoEnvSettings,
     ProcgenSettings,
     TorchRLSettings,
     VmasSettings,
@@ -39,5 +41,6 @@ __all__ += ["EnvSettings", "GameSettings", "GymSettings", "ReplayDataSettings", 
 __all__ += ["AtariSettings", "EnvPoolSettings", "MujocoSettings", "ProcgenSettings", "VmasSettings"]
 __all__ += ["ActorCriticSettings", "PettingZooSettings", "PongDuelSettings", "TorchRLSettings"]
 __all__ += ["DMCSettings", "OffPolicySettings", "TransitionDataSettings", "TransitionSettings"]
+__all__ += ["DatasetReplaySettings", "NoEnvSettings"]
 __all__ += HOMES
 __getattr__ = exported_settings

@@ -1,12 +1,20 @@
 """The settings that algorithms share, and their schedules."""
 
 from dataclasses import dataclass, field, fields
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from voltrl.settings.data import DataSettings, TransitionDataSettings
+from voltrl.settings.data import DatasetSettings, DataSettings, TransitionDataSettings
 from voltrl.settings.envs import EnvSettings
 from voltrl.settings.policy import OffPolicyNetworkSettings, PolicySettings
-from voltrl.settings.ranges import Fraction, NonNegative, Positive, PositiveInt, Range, Settings
+from voltrl.settings.ranges import (
+    Fraction,
+    NonNegative,
+    NonNegativeInt,
+    Positive,
+    PositiveInt,
+    Range,
+    Settings,
+)
 from voltrl.utils.imports import Entries, entry_paths
 from voltrl.utils.schedules import Schedule, check_schedule
 
@@ -19,7 +27,7 @@ class AlgoSettings(Settings, prefix="algo."):
     """Import path of the LightningModule that takes these settings."""
     data: ClassVar[str] = "voltrl.RolloutDataModule"
     """Import path of the DataModule that feeds it."""
-    data_settings: ClassVar[type[DataSettings]] = DataSettings
+    data_settings: ClassVar[type] = DataSettings
     """Lists that DataModule's arguments, which the command line takes at its top level."""
     policy_settings: ClassVar[type[PolicySettings]] = PolicySettings
     """The class of the `policy.` settings. A subclass gives the networks other defaults."""
@@ -30,6 +38,11 @@ class AlgoSettings(Settings, prefix="algo."):
     def env_defaults(cls, env: type[EnvSettings]) -> dict[str, int]:
         """The defaults that it changes for this kind of environment, by their dotted keys."""
         return {}
+
+    @classmethod
+    def with_dataset(cls) -> type["AlgoSettings"]:
+        """The class to use in this one's place when `dataset` is given."""
+        return cls
 
     def schedules(self) -> dict[str, Schedule]:
         names = (each.name for each in fields(self) if each.name.endswith("_schedule"))
@@ -43,6 +56,19 @@ class AlgoSettings(Settings, prefix="algo."):
         super().__post_init__()
         for name, schedule in self.schedules().items():
             check_schedule(name, schedule)
+
+
+class FromDataset:
+    """The first base of the settings of an algorithm that learns from a data set alone."""
+
+    data: ClassVar[str] = "voltrl.DatasetDataModule"
+    data_settings: ClassVar[type] = DatasetSettings
+    policy_settings: ClassVar[type[PolicySettings]] = OffPolicyNetworkSettings
+
+    @classmethod
+    def env_defaults(cls, env: type[EnvSettings]) -> dict[str, Any]:
+        # Choosing a checkpoint by its evaluation would be a hidden use of the environment.
+        return {"total_steps": None, "total_updates": 10_000, "checkpoint.keep_best": 0}
 
 
 @dataclass(kw_only=True)
@@ -117,7 +143,7 @@ class OffPolicySettings(GradientSettings):
     """What the algorithms that learn action values from a buffer of transitions share."""
 
     data = "voltrl.TransitionDataModule"
-    data_settings: ClassVar[type[DataSettings]] = TransitionDataSettings
+    data_settings: ClassVar[type] = TransitionDataSettings
     policy_settings: ClassVar[type[PolicySettings]] = OffPolicyNetworkSettings
 
     optimizer: Literal["adam", "soap"] = "soap"
@@ -140,6 +166,10 @@ class OffPolicySettings(GradientSettings):
     """The learner sees rewards cut to this size. Reported returns stay raw."""
     normalize_rewards: bool = True
     """Scale the rewards by their root mean square so far, so that their units do not matter."""
+    anchor_updates: NonNegativeInt = 0
+    """Under `init_from`, the updates over which a pull towards that policy fades out. It is 5,000
+    by default if the policy brings no critic.
+    """
 
     @classmethod
     def env_defaults(cls, env: type[EnvSettings]) -> dict[str, int]:

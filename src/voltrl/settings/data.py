@@ -87,6 +87,16 @@ class TransitionSettings(Settings, prefix="replay."):
     """A folder in which to keep the buffer on disk, and not in memory. Nothing is left there."""
     buffer: str = "voltrl.TransitionBuffer"
     """The import path of a `TransitionBuffer`."""
+    dataset_share: Annotated[float, Range(above=0, at_most=0.95)] = 0.5
+    """The share of each batch that comes from `dataset`."""
+    hindsight: Fraction | Literal["auto"] = "auto"
+    """The share of each batch that gets a goal which was reached later. `auto` is 0.8 where
+    observations have `achieved_goal` and `desired_goal`, and rewards can be computed for them.
+    """
+    compute_reward: str | None = None
+    """For an environment without that method, a function of (achieved_goal, desired_goal, info)."""
+    compute_terminated: str | None = None
+    """Likewise. Without one, a goal ends an episode once the best rewards have always done so."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -162,3 +172,27 @@ class TransitionDataSettings(DataSettings):
 
     rollout: ShortRolloutSettings = field(default_factory=ShortRolloutSettings)
     replay: TransitionSettings = field(default_factory=TransitionSettings)
+    dataset: str | None = None
+    """Recorded data to mix into every batch: a Minari id or folder, or an .npz or .h5 file."""
+
+
+@dataclass
+class DatasetReplaySettings(Settings, prefix="replay."):
+    """How a data set is kept and drawn."""
+
+    batch_size: PositiveInt = 256
+    """Transitions per update on each rank."""
+    memmap_dir: str | None = None
+    """A folder in which to keep the data on disk. By default large ones go to the cache folder."""
+
+
+@dataclass
+class DatasetSettings:
+    """The arguments of `DatasetDataModule`."""
+
+    dataset: str | None = None
+    """The recorded data: a Minari id or folder, or an .npz or .h5 file."""
+    workers: int | Literal["auto"] = "auto"
+    """Nothing is collected, so there are none."""
+    replay: DatasetReplaySettings = field(default_factory=DatasetReplaySettings)
+    eval: EvalSettings = field(default_factory=EvalSettings)

@@ -85,6 +85,19 @@ class EnvSettings(Settings, prefix="env."):
         return None
 
 
+@dataclass
+class NoEnvSettings(EnvSettings):
+    """No environment, for a run that learns from a data set and is not evaluated."""
+
+    adapter = "voltrl.envs.adapters.none.NoEnv"
+    family = "none"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.id:
+            raise SetupError(f"env.id={self.id} needs its kind of environment. Add env=gym.")
+
+
 @dataclass(kw_only=True)
 class GymSettings(EnvSettings):
     """Any Gymnasium environment, named by env.id.

@@ -81,6 +81,8 @@ class RunSettings(Settings):
     """Budget of environment steps, over all ranks."""
     total_episodes: PositiveInt | None = None
     """Budget of training episodes, over all ranks."""
+    total_updates: PositiveInt | None = None
+    """Budget of updates. It is the budget of a run on a data set, where schedules end with it."""
     max_seconds: Positive | None = None
     """Budget of wall-clock time. The closing evaluation comes on top."""
     stop_at_score: float | None = None

@@ -9,7 +9,7 @@ HOMES = {
     **dict.fromkeys(
         ("ESSettings", "OpenAIESSettings", "ARSSettings", "DFDSettings"), "algorithms.es"
     ),
-    **{f"{name}Settings": f"algorithms.{name.lower()}" for name in ("BC", "SAC", "DQN")},
+    **{f"{name}Settings": f"algorithms.{name.lower()}" for name in ("BC", "SAC", "DQN", "IQL")},
     **{f"{t}Settings": f"tasks.{t.lower()}" for t in ("Bridge", "Driving", "Maze", "Rice")},
 }
 """The package that defines each. It is imported when the name is first used."""

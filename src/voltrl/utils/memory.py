@@ -67,7 +67,7 @@ def require_memory(*needs: Need, ranks: int = 1, workers: int = 0, gpu: int | No
     own = ["learner", "device"] if gpu is None else ["learner"]
     addresses = _free_addresses()
     limits = [
-        (_free_memory(), dict.fromkeys(own, ranks) | {"worker": ranks * workers}, ranks, ""),
+        (free_memory(), dict.fromkeys(own, ranks) | {"worker": ranks * workers}, ranks, ""),
         (addresses, dict.fromkeys([*own, "reserved"], 1), 1, " under ulimit -v"),
         (addresses, {"worker": min(workers, 1)}, 1, " under ulimit -v"),
         (math.inf if gpu is None else gpu, {"device": 1}, 1, " on the GPU"),
@@ -140,7 +140,7 @@ def _free_swap() -> int:
     return 0
 
 
-def _free_memory() -> int:
+def free_memory() -> int:
     machine = psutil.virtual_memory()
     # macOS makes room by compressing memory, and by adding swap.
     free = machine.total if sys.platform == "darwin" else machine.available

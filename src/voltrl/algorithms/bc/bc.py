@@ -2,15 +2,23 @@
 
 import os
 import re
+from itertools import islice
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 from torch import Tensor
 
+from voltrl.algorithms.bc.episodes import Episodes
 from voltrl.algorithms.bc.settings import BCSettings
+from voltrl.collectors.rollouts import Rollout
 from voltrl.collectors.supplied import CollectorMaker
+from voltrl.collectors.trajectories import Trajectories
+from voltrl.data.buffered import ReplayRollout
+from voltrl.data.dataset import DatasetDataModule
 from voltrl.data.env import Environment
 from voltrl.data.rollouts import RolloutDataModule
+from voltrl.envs.env_spec import decision_bytes
 from voltrl.learning.batch import Minibatch, TrainBatch
 from voltrl.learning.gradient import GradientAlgorithm
 from voltrl.policies.heads import FORBIDDEN
@@ -21,10 +29,14 @@ from voltrl.utils.objects import as_plain
 from voltrl.utils.players import checked_player
 
 _DATA_FILES = (".npz", ".npy", ".csv", ".h5", ".hdf5", ".parquet", ".pkl", ".json")
+# Early, so that a few episodes are enough to have a held-out loss.
+_FIRST_HELD_OUT = 2
+_HELD_OUT_DECISIONS, _HELD_OUT_BYTES = 2048, 2**23
+_ROWS_AT_ONCE = 2048
 
 
 class BC(GradientAlgorithm):
-    """Maximises the likelihood of a teacher's actions. It leaves the critic untrained."""
+    """Makes a teacher's or a data set's actions likely. It leaves the critic untrained."""
 
     algo: BCSettings
 
@@ -33,6 +45,33 @@ class BC(GradientAlgorithm):
     ) -> None:
         super().__init__(algo or BCSettings(), policy)
 
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        if isinstance(data := self.data, DatasetDataModule):
+            self._split(data)
+
+    def training_step(self, rollout: Rollout, batch_idx: int) -> None:
+        if not isinstance(rollout, ReplayRollout):
+            return super().training_step(rollout, batch_idx)
+        (name,), size = rollout.buffers, self.algo.minibatch_size
+        random = np.random.default_rng([self.data.seed, self.global_rank, self.version])
+        with self.without_autocast():
+            for groups in rollout.statistics:
+                self.update_normalizers(self.make_batches(groups))
+            batch = self._batch(name, self._training.draw(rollout.updates * size, random))
+            if batch.network.memory_size:
+                # This fills in the memory from which each chunk begins.
+                batch.evaluate_actions(_ROWS_AT_ONCE)
+            for minibatch in islice(self.minibatches([batch], size), rollout.updates):
+                self.minimize(self._loss, minibatch)
+            metrics = self.pop_metrics()
+            if self._held_out is not None:
+                batch = self._batch(name, self._held_out)
+                log_prob = batch.at_decisions(batch.evaluate_actions(_ROWS_AT_ONCE).log_prob)
+                metrics["held_out/cross_entropy"] = -float(_possible(log_prob).mean())
+        self.progress.updates += rollout.updates
+        return self.finish_step(rollout.env_steps, rollout.episodes, metrics)
+
     def learn(self, batches: list[TrainBatch]) -> None:
         for minibatch in self.minibatches(batches, self.algo.minibatch_size):
             self.minimize(self._loss, minibatch)
@@ -40,12 +79,33 @@ class BC(GradientAlgorithm):
     def _loss(self, minibatch: Minibatch) -> Tensor:
         group_losses = []
         for _, _, output in minibatch.groups:
-            # A teacher may pick an absent item, which the policy cannot.
-            log_prob = output.log_prob.where(output.log_prob > FORBIDDEN / 2, 0)
+            log_prob = _possible(output.log_prob)
             self.record(cross_entropy=-log_prob, entropy=output.entropy)
             # The critic gets a zero gradient, as it does under DDP, so that clipping rounds alike.
             group_losses.append(0 * output.value - log_prob)
         return self.mean_loss(minibatch, group_losses)
+
+    def _split(self, data: DatasetDataModule) -> None:
+        """Hold out the same episodes in every run, so that their losses compare."""
+        if data.replay.batch_size != type(data.replay).batch_size:
+            raise SetupError("Cloning has no replay.batch_size. Set algo.minibatch_size instead.")
+        recorded, every = data.recorded, self.algo.hold_out_every
+        (network,) = self.policy.networks.values()
+        if memory := network.memory_size:
+            recorded.require("episode ends")
+        numbers = np.arange(len(recorded.episode_rows))
+        held = numbers % every == min(every - 1, _FIRST_HELD_OUT) if every else numbers < 0
+        self._training, others = (Episodes(recorded, flags, memory) for flags in (~held, held))
+        count = min(_HELD_OUT_DECISIONS, max(1, _HELD_OUT_BYTES // decision_bytes(network.group)))
+        self._held_out = others.draw(count, np.random.default_rng(0)) if len(others) else None
+
+    def _batch(self, group: str, decisions: Trajectories) -> TrainBatch:
+        return self.make_batches({group: decisions}, self.algo.chunk_length)[0]
+
+
+def _possible(log_prob: Tensor) -> Tensor:
+    """A teacher may pick an absent item, which the policy cannot. Such a decision counts as 0."""
+    return log_prob.where(log_prob > FORBIDDEN / 2, 0)
 
 
 def _require_player(teacher: object) -> None:
@@ -57,7 +117,7 @@ def _require_player(teacher: object) -> None:
     if is_data and not re.match(r"\w\w+:", what):
         raise SetupError(
             f"A teacher plays in the environment, and {what} can only be read. "
-            "Give a run, a checkpoint, or a function that chooses actions."
+            "Name it as dataset=, or give a run or a function that chooses actions."
         )
 
 

@@ -11,7 +11,8 @@ from voltrl.algorithms.dqn.network import QNetwork
 from voltrl.algorithms.dqn.settings import DQNSettings
 from voltrl.data.buffered import ReplayRollout
 from voltrl.learning.fine_tuning import Pretrained
-from voltrl.learning.off_policy import OffPolicyAlgorithm, StepsBetween, TransitionBatch
+from voltrl.learning.off_policy import OffPolicyAlgorithm
+from voltrl.learning.transition_batch import StepsBetween, TransitionBatch
 from voltrl.objectives import losses
 from voltrl.objectives.advantages import traced_target
 from voltrl.policies.items import ItemHead
@@ -22,6 +23,9 @@ from voltrl.utils.flat import Flat
 # A target's sum fades out at an action that loses this many typical rewards. Adding back a larger
 # loss brings errors that inflate the values, and ending at every small one slows learning.
 _LARGEST_SHORTFALL = 2
+# An actor's logits become values at this scale, and its action is held this far above the others.
+# The critic's typical reward is 0.1.
+_VALUE_OF_A_LOGIT, _MARGIN = 0.02, 0.05
 
 
 class DQN(OffPolicyAlgorithm):
@@ -52,9 +56,12 @@ class DQN(OffPolicyAlgorithm):
             target = self._target(batch, _chosen(batch.target(batch.next_inputs, masks[1]), best))
             if algo.action_gap:
                 target -= algo.action_gap * _best_and_shortfall(batch.target, batch)[1]
-        q = _chosen(critic(batch.inputs, masks[0]), batch.raw_action)
+        options = critic(batch.inputs, masks[0] if batch.anchor is None else batch.mask)
+        q = _chosen(options, batch.raw_action)
         loss = losses.value_loss(q, q, target, None, algo.huber_delta)
         self.record(value_loss=loss, q=q / batch.network.rewards.scale)
+        if batch.anchor is not None:
+            loss = loss + batch.anchor.weight * _margin_loss(options, batch.anchor.raw_action)
         return (batch.weights * loss).mean(), (q - target).abs()
 
     def _target(self, batch: TransitionBatch, next_value: Tensor) -> Tensor:
@@ -81,10 +88,14 @@ class DQN(OffPolicyAlgorithm):
         defaults = super().fine_tuning_defaults(source)
         if (epsilon := source.weights.get("groups.0.epsilon")) is not None:
             defaults["algo.initial_epsilon"] = round(float(epsilon), 6)
+        elif source.gives_only_an_actor(cls.network_class):
+            defaults["algo.initial_epsilon"] = DQNSettings.final_epsilon
         return defaults
 
     def start_from(self, source: Pretrained) -> None:
         super().start_from(source)
+        for network in self.networks.values() if source.gives_only_an_actor(QNetwork) else ():
+            self.convert_values(network, torch.tensor(_VALUE_OF_A_LOGIT))
         self._set_epsilon()
 
     def on_train_start(self) -> None:
@@ -115,6 +126,12 @@ def _best_and_shortfall(
     q = critic(steps.inputs, steps.mask)
     best = q.amax(2).mean(1)
     return best, best - _chosen(q, steps.raw_action)
+
+
+def _margin_loss(q: Tensor, raw_action: Tensor) -> Tensor:
+    """How far any other option comes within a margin of this action's value (arXiv:1704.03732)."""
+    others = torch.arange(q.shape[2], device=q.device) != raw_action[..., None]
+    return (q + _MARGIN * others).amax(2).mean(1) - _chosen(q, raw_action)
 
 
 def _chosen(q: Tensor, raw_action: Tensor) -> Tensor:

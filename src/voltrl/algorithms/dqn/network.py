@@ -63,6 +63,7 @@ class QNetwork(ActionValueNetwork):
 
     critic: QFunction
     value_takes_mask = True
+    actor_names = (("trunks.0.", "critic.trunk."), ("action_head.", "critic.head."))
 
     def __init__(
         self,

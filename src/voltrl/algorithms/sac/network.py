@@ -20,6 +20,7 @@ from voltrl.settings import PolicySettings, SetupError
 
 _LOG_STD_RANGE = (-5.0, 2.0)
 _INSIDE = 1 - 1e-6
+_NEAR_THE_BOUND, _SLOPE_BEYOND = 0.95, 5
 _QUADRATURE = [part.tolist() for part in np.polynomial.hermite_e.hermegauss(24)]
 
 
@@ -58,6 +59,7 @@ class SoftActorCritic(ActionValueNetwork):
     """SAC's actor, its twin critics and its temperature."""
 
     critic: TwinCritics
+    actor_names = (("trunks.0.", "trunk."), ("action_head.", "action_head."))
 
     def __init__(
         self,
@@ -68,10 +70,11 @@ class SoftActorCritic(ActionValueNetwork):
         critic_form: CriticForm = "mlp",
         critic_hidden: Sequence[int] = (),
         initial_temperature: float | None = 1,
+        squash_mean: bool = True,
     ) -> None:
         actions = _bounded_numbers(group)
         super().__init__(group, spec, settings, dtype)
-        self.trunk = self.make_trunk()
+        self.trunk, self._squash_mean = self.make_trunk(), squash_mean
         self.action_head = self.make_action_head(self.trunk.features)
         self.spread = nn.Linear(self.trunk.features, actions, bias=False)
         """What the state adds to the head's `log_std`."""
@@ -114,7 +117,7 @@ class SoftActorCritic(ActionValueNetwork):
 
     def numpy_form(self) -> NumpyForm | None:
         head, (low, high) = self.action_head, _LOG_STD_RANGE
-        if not isinstance(head, BoxHead):
+        if not (isinstance(head, BoxHead) and self._squash_mean):
             return None
         size = len(head.log_std)
 
@@ -135,7 +138,14 @@ class SoftActorCritic(ActionValueNetwork):
     def _distribution(self, features: Tensor) -> SquashedGaussians:
         normal = self.action_head(features, None)
         below_highest = _LOG_STD_RANGE[1] - normal.log_std - self.spread(features)
-        return _squashed(normal.mean, below_highest, normal.free)
+        mean = normal.mean if self._squash_mean else _unsquashed(normal.mean)
+        return _squashed(mean, below_highest, normal.free)
+
+
+def _unsquashed(action: Tensor) -> Tensor:
+    """The inverse of tanh, which goes on in a straight line from just inside the bounds."""
+    inside = action.clamp(-_NEAR_THE_BOUND, _NEAR_THE_BOUND)
+    return inside.atanh() + _SLOPE_BEYOND * (action - inside)
 
 
 def _squashed(mean: Tensor, below_highest: Tensor, free: Tensor | None) -> SquashedGaussians:

@@ -15,7 +15,8 @@ from voltrl.algorithms.sac.settings import SACNetworkSettings, SACSettings
 from voltrl.data.base import DataModule
 from voltrl.learning.batch import TrainBatch
 from voltrl.learning.fine_tuning import Pretrained
-from voltrl.learning.off_policy import Drawn, OffPolicyAlgorithm, TransitionBatch
+from voltrl.learning.off_policy import OffPolicyAlgorithm
+from voltrl.learning.transition_batch import Drawn, TransitionBatch
 from voltrl.objectives.ranks import copy_from_first_rank, sum_over_ranks
 from voltrl.policies.actor import NoiseCorrelation
 from voltrl.policies.network import ActionValueNetwork
@@ -25,6 +26,7 @@ from voltrl.utils.flat import Flat
 from voltrl.utils.memory import Need, blame
 
 _LASTING_NOISE = 0.8
+_TEMPERATURE_OF_A_CLONE = 0.003
 
 
 class Noise(NamedTuple):
@@ -121,6 +123,9 @@ class SAC(OffPolicyAlgorithm):
             network, functional_call(network.critic, frozen, (features, action), tie_weights=False)
         )
         policy_loss = temperature * log_prob - value
+        if batch.anchor is not None:
+            distance = distribution.total((distribution.mode() - batch.anchor.raw_action).square())
+            policy_loss = policy_loss + batch.anchor.weight * distance
         free = distribution.free
         numbers = action.shape[1] if free is None else free.sum().clamp(min=1)
         entropy = -log_prob.detach() / numbers
@@ -155,7 +160,10 @@ class SAC(OffPolicyAlgorithm):
 
     @classmethod
     def fine_tuning_defaults(cls, source: Pretrained) -> Flat:
-        return super().fine_tuning_defaults(source) | {"algo.initial_temperature": None}
+        own: Flat = {"algo.initial_temperature": None}
+        if source.gives_only_an_actor(cls.network_class):
+            own = {"algo.initial_temperature": _TEMPERATURE_OF_A_CLONE, "algo.squash_mean": False}
+        return super().fine_tuning_defaults(source) | own
 
     @torch.no_grad()
     def start_from(self, source: Pretrained) -> None:
@@ -177,7 +185,8 @@ class SAC(OffPolicyAlgorithm):
         return nn.Module() if self.algo.critic_form == "crossq" else super().make_target(network)
 
     def network_args(self) -> dict[str, Any]:
-        names = ("critic_form", "critic_hidden", "initial_temperature")
+        names: tuple[str, ...] = ("critic_form", "critic_hidden", "initial_temperature")
+        names += ("squash_mean",) * (not self.algo.squash_mean)
         return {name: getattr(self.algo, name) for name in names}
 
     def lr_factors(self) -> dict[Tensor, float]:

@@ -59,6 +59,10 @@ class SACSettings(OffPolicySettings):
     """
     dynamics_weight: NonNegative = 0.1
     """The weight of a second loss, in which the critics predict how the observation changes."""
+    squash_mean: bool = True
+    """False lets the last layer give the greedy action itself, as other algorithms' actors do.
+    It is the default when `init_from` names one of those.
+    """
     actor_every: PositiveInt = 2
     """The actor and the temperature learn in one of so many updates."""
     initial_temperature: Positive | None = 0.1

@@ -1,0 +1,26 @@
+"""Settings of IQL."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from voltrl.settings import OffPolicySettings, Range
+from voltrl.settings.algorithms import FromDataset
+from voltrl.settings.ranges import NonNegative
+
+
+@dataclass
+class IQLSettings(FromDataset, OffPolicySettings):
+    """Implicit Q-learning: a better policy than the recorded one, from a data set alone."""
+
+    module = "voltrl.IQL"
+    family = "iql"
+
+    n_step: int = 1
+    """A target sums this many recorded rewards. Above 1, values lean to the recorded policy's."""
+    tau: float = 0.1
+    expectile: Annotated[float, Range(at_least=0.5, at_most=0.999)] = 0.9
+    """A state's value is the mean of its recorded actions' at 0.5, and the best of them near 1."""
+    beta: NonNegative = 3.0
+    """How much more a better action is imitated: by e to this power for each standard deviation of
+    the advantages. 0 is cloning.
+    """

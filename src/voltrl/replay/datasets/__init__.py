@@ -1,0 +1,1 @@
+"""Recorded episodes: reading them, checking them, and replaying them."""

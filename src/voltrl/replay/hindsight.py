@@ -1,0 +1,121 @@
+"""Hindsight replay (arXiv:1707.01495): learning from goals that were reached by accident."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.nn.functional import pad
+
+from voltrl.collectors.trajectories import Trajectories
+from voltrl.replay.storage import DECISION, OUTCOME, TransitionStorage
+from voltrl.replay.windows import overwrite
+from voltrl.utils.devices import to_device
+
+ACHIEVED, DESIRED = ("observation", "achieved_goal"), ("observation", "desired_goal")
+# A new goal was reached within so many decisions. Each of them costs a pass over the batch.
+_HORIZON = 1000
+
+GoalFunction = Callable[[np.ndarray, np.ndarray], np.ndarray]
+"""From rows of achieved and of desired goals to one number for each."""
+
+
+class GoalRules(NamedTuple):
+    reward: GoalFunction
+    terminated: GoalFunction | None
+    """None if the environment does not say whether reaching the goal ends an episode."""
+
+
+class Hindsight:
+    """Gives a `share` of the windows a goal that their episode reached from their first step on.
+
+    Every reward in such a window is computed anew, and so is its end: it stops where the new goal
+    is reached, and goes on from a step that ended only because the old one was.
+    """
+
+    def __init__(self, rules: GoalRules, share: float) -> None:
+        self._rules, self._share = rules, share
+        self._best = {"ending": -math.inf, "going on": -math.inf}
+        """The best reward so far of a step that terminated, and of one that did not."""
+
+    def observe(self, reward: np.ndarray, terminated: np.ndarray) -> None:
+        """Note real steps, which show whether a reward of some size always ends the episode."""
+        for kind, flags in {"ending": terminated, "going on": ~terminated}.items():
+            self._best[kind] = float(reward[flags].max(initial=self._best[kind]))
+
+    def windows(
+        self, storage: TransitionStorage, index: np.ndarray, length: int, generator: torch.Generator
+    ) -> tuple[Trajectories, np.ndarray]:
+        """The windows [items, length + 1] from these items on, and their rows in the ring."""
+        path, valid = storage.follow(index, length)
+        steps = storage.ring.get(path.ravel(), (*DECISION, *OUTCOME))
+        reward, ended, truncated = (
+            np.where(valid, x, np.zeros((), x.dtype))
+            for x in (steps[key].numpy().reshape(path.shape)[:, :-1] for key in OUTCOME[:3])
+        )
+        luck, shares = torch.rand(2, len(index), generator=generator, dtype=torch.float64).numpy()
+        if len(chosen := np.flatnonzero(luck < self._share)):
+            places = chosen[:, None] * path.shape[1] + np.arange(path.shape[1])
+            # After a termination, a path repeats its last decision in place of what that led to.
+            past = np.pad(ended[chosen].cumsum(1) > 0, ((0, 0), (1, 0)))
+            if past.any():
+                rows = torch.from_numpy(places[past])
+                overwrite(steps, rows, _outcomes(storage, path[chosen][past]))
+                if "action_mask" in steps:
+                    steps["action_mask"][rows] = True
+            later = storage.later_item(index[chosen], shares[chosen], _HORIZON)
+            goals = _reached(storage, later).repeat_interleave(path.shape[1], 0)
+            seen = steps.select(ACHIEVED, DESIRED).cpu().numpy()["observation"]
+            achieved = seen[ACHIEVED[1]][places[:, 1:].ravel()]
+            old = seen[DESIRED[1]][places[:, :-1].ravel()]
+            new = goals.cpu().numpy().reshape(*places.shape, *old.shape[1:])[:, :-1]
+            gain, was_reached, is_reached = (
+                x.reshape(len(chosen), length)
+                for x in self._judged(achieved, old, new.reshape(old.shape))
+            )
+            # A step that ended for another reason, such as a crash, still ends.
+            ends = valid[chosen] & (is_reached | ended[chosen] & ~was_reached)
+            lifted = ended[chosen] & ~ends
+            valid[chosen] &= ends.cumsum(1) - ends == 0
+            # The difference keeps any part of the reward that no goal affects.
+            reward[chosen] = np.where(valid[chosen], reward[chosen] + gain, 0)
+            ended[chosen] = ends & valid[chosen]
+            truncated[chosen] = (truncated[chosen] | lifted) & valid[chosen] & ~ends
+            steps[DESIRED][to_device(torch.from_numpy(places.ravel()), goals.device)] = goals
+        outcome = dict(zip(OUTCOME, (reward, ended, truncated, valid), strict=True))
+        steps = steps.view(path.shape)
+        steps.update({key: pad(torch.from_numpy(x), (0, 1)) for key, x in outcome.items()})
+        return Trajectories(steps), path
+
+    def state_dict(self) -> dict[str, float]:
+        return dict(self._best)
+
+    def load_state_dict(self, state: dict[str, float]) -> None:
+        self._best = {kind: max(x, state.get(kind, x)) for kind, x in self._best.items()}
+
+    def _judged(self, achieved: np.ndarray, old: np.ndarray, new: np.ndarray) -> list[np.ndarray]:
+        """How much more each step earns under the new goal, and whether each goal ends it."""
+        rewards = [self._rules.reward(achieved, goal).astype(np.float32) for goal in (old, new)]
+        if (terminated := self._rules.terminated) is not None:
+            ends = [terminated(achieved, goal).astype(bool) for goal in (old, new)]
+        else:
+            # The goal is taken to end an episode once the best rewards have always done so.
+            known = self._best["ending"] > self._best["going on"]
+            ends = [known & (reward > self._best["going on"]) for reward in rewards]
+        return [rewards[1] - rewards[0], *ends]
+
+
+def _outcomes(storage: TransitionStorage, rows: np.ndarray) -> Any:
+    """What these terminating rows led to. An environment may have given NaN there."""
+    distinct, places = np.unique(rows, return_inverse=True)
+    return storage.terminal_obs(distinct).apply(torch.nan_to_num)[torch.from_numpy(places)]
+
+
+def _reached(storage: TransitionStorage, index: np.ndarray) -> torch.Tensor:
+    """The goal that each of these items achieved."""
+    rows, after = storage.follow(index, 1)[0].T
+    goals = storage.ring.get(after, ACHIEVED[:1])[ACHIEVED]
+    if (ended := rows == after).any():
+        goals[torch.from_numpy(ended)] = _outcomes(storage, rows[ended])[ACHIEVED]
+    return goals

@@ -205,6 +205,7 @@ def _upgrade_defaults(defaults: Data) -> None:
     _restore_auto_interval(plain, "eval.")
     if "replay.updates_per_step" in plain:
         plain.setdefault("replay.hindsight", 0.0)
+        plain.setdefault("policy.compare_goals", False)
     if defaults["classes"][-1] in ("BridgeSettings", *_DRIVING):
         plain.setdefault("env.hold_out", False)
     if defaults["classes"][-1] in ("EnvPoolSettings", "ProcgenSettings"):

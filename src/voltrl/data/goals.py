@@ -8,12 +8,12 @@ import numpy as np
 from gymnasium import Space
 
 from voltrl.envs import spaces
-from voltrl.envs.env_spec import AGENTS, EnvSpec
+from voltrl.envs.env_spec import ACHIEVED, AGENTS, DESIRED, EnvSpec
 from voltrl.envs.layers import layers
 from voltrl.envs.making import make_env
 from voltrl.envs.seeds import Purpose, env_seeds
 from voltrl.evaluation.episodes import own_streams
-from voltrl.replay.hindsight import ACHIEVED, DESIRED, GoalFunction, GoalRules
+from voltrl.replay.hindsight import GoalFunction, GoalRules
 from voltrl.settings import EnvSettings, SetupError, TransitionSettings
 from voltrl.utils.imports import import_object
 

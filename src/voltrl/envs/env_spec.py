@@ -26,6 +26,9 @@ AGENTS = "agents"
 GLOBAL_KEYS = ("shared", "state")
 """The entries that an environment shows once, rather than once per agent."""
 
+ACHIEVED, DESIRED = ("observation", "achieved_goal"), ("observation", "desired_goal")
+"""Where an environment with goals shows the one that it has reached, and the one that it wants."""
+
 WEIGHT = "/weight"
 """A metric called `<name>/weight` says how much an episode counts in the mean of `<name>`."""
 

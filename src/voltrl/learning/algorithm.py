@@ -384,7 +384,11 @@ class Algorithm(StepCountingModule):
         if fine_tuning := checkpoint["voltrl"].get("fine_tuning"):
             self.is_fine_tuning, self.unmatched_rewards = True, [*fine_tuning["unmatched_rewards"]]
         self.shape_for(trained_with := stored_policy_settings(checkpoint["voltrl"]["policy"]))
-        names = ["conv_padding", *["critic"] * (self.policy_settings.critic == "auto")]
+        names = [
+            "conv_padding",
+            "compare_goals",
+            *["critic"] * (self.policy_settings.critic == "auto"),
+        ]
         names += ["choose_from"] * (self.policy_settings.choose_from == "auto")
         names += ["softsign_gains"] * (not self.policy_settings.softsign_gains)
         self._inherited |= {name: getattr(trained_with, name) for name in names}

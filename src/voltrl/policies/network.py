@@ -12,7 +12,7 @@ from gymnasium.spaces import Discrete
 from torch import Generator, Tensor, nn
 
 from voltrl.envs import spaces
-from voltrl.envs.env_spec import GLOBAL_KEYS, AgentGroup, EnvSpec
+from voltrl.envs.env_spec import ACHIEVED, DESIRED, GLOBAL_KEYS, AgentGroup, EnvSpec
 from voltrl.objectives.moments import Moments
 from voltrl.policies.encoders import Repeated, Trunk, side_by_side
 from voltrl.policies.heads import (
@@ -24,7 +24,7 @@ from voltrl.policies.heads import (
     make_head,
     option_at,
 )
-from voltrl.policies.inputs import ImageInput, make_input
+from voltrl.policies.inputs import ImageInput, Input, make_input
 from voltrl.policies.items import ItemHead, chosen_sequence
 from voltrl.policies.normalizers import Normalizer, RewardNormalizer, ValueHead
 from voltrl.settings import PolicySettings, SetupError
@@ -95,6 +95,7 @@ class Network(nn.Module, ABC):
         self._paths = [path for path, _ in arrays]
         self._inputs = [make_input(space, settings) for _, space in arrays]
         self.inputs = nn.ModuleList(self._inputs)
+        self._goals = _goal_places(self._paths, self._inputs) if settings.compare_goals else None
         self.sees_images = ImageInput in map(type, self._inputs[: self._actor_arrays])
         if settings.encoder in ("cnn", "impala") and not self.sees_images:
             raise SetupError(
@@ -106,9 +107,17 @@ class Network(nn.Module, ABC):
                 "This environment's observation has no public part. Set policy.public_hidden=[]."
             )
 
+    @property
+    def input_shapes(self) -> list[tuple[int, ...]]:
+        """The shape of one row of each of the `inputs` that `prepare` gives."""
+        shapes = [stage.shape for stage in self._inputs]
+        if self._goals:
+            shapes[self._goals[1]] = (3 * shapes[self._goals[1]][0],)
+        return shapes
+
     def make_trunk(self, critic: bool = False, recurrent: bool = True, **changes: Any) -> Trunk:
         """A new encoder and memory, by the settings and `changes`. A critic's also sees `state`."""
-        shapes = [stage.shape for stage in self._inputs[: None if critic else self._actor_arrays]]
+        shapes = self.input_shapes[: None if critic else self._actor_arrays]
         changes |= {} if recurrent else {"recurrent": "none", "public_hidden": []}
         return Trunk(shapes, self.group.public, replace(self.settings, **changes))
 
@@ -167,6 +176,12 @@ class Network(nn.Module, ABC):
                 wide = math.prod(stage.shape) >= _WORTH_SHARING
                 rows = Repeated(rows, index) if wide else rows.index_select(0, index)
             inputs.append(rows)
+        if self._goals:
+            achieved, desired = self._goals
+            # Both go through one normaliser, so that the gap is 0 where the goal is met.
+            wanted = self._inputs[achieved](spaces.pick(observations, DESIRED), self.compute_dtype)
+            gap = wanted - inputs[achieved]
+            inputs[desired] = torch.cat([inputs[desired], gap, gap.abs()], 1)
         return inputs
 
     def observation_moments(
@@ -268,6 +283,15 @@ class ActorCritic(Network):
 
     def _run(self, trunks: list[Trunk], inputs: Any, *memory: Any) -> tuple[Any, Tensor | None]:
         return through_trunks(trunks, len(self._trunks), inputs, *memory)
+
+
+def _goal_places(paths: list[spaces.Path], stages: list[Input]) -> tuple[int, int] | None:
+    """The places of the achieved and the desired goal among the inputs, if they are vectors."""
+    if not {ACHIEVED, DESIRED} <= {*paths}:
+        return None
+    achieved, desired = paths.index(ACHIEVED), paths.index(DESIRED)
+    kinds = {(type(stages[place]), stages[place].shape) for place in (achieved, desired)}
+    return (achieved, desired) if len(kinds) == len(stages[achieved].shape) == 1 else None
 
 
 def through_trunks(

@@ -10,7 +10,6 @@ from torch import nn
 from voltrl.envs import spaces
 from voltrl.envs.env_spec import EnvSpec, decision_bytes
 from voltrl.policies.encoders import Trunk
-from voltrl.policies.inputs import Input
 from voltrl.policies.network import ActorCritic
 from voltrl.policies.policy import Policy
 from voltrl.settings import PolicySettings
@@ -80,7 +79,7 @@ def _outputs(network: ActorCritic, sharers: int) -> dict[nn.Module, int]:
             layer.register_forward_hook(
                 lambda conv, _, maps: counts.update({conv: maps.numel() // sharers})
             )
-    rows = [torch.empty(1, *cast(Input, stage).shape) for stage in network.inputs]
+    rows = [torch.empty(1, *shape) for shape in network.input_shapes]
     for trunk in network.trunks:
         cast(Trunk, trunk).encoder(rows)
     return {layer: count * network.compute_dtype.itemsize for layer, count in counts.items()}

@@ -9,11 +9,11 @@ import torch
 from torch.nn.functional import pad
 
 from voltrl.collectors.trajectories import Trajectories
+from voltrl.envs.env_spec import ACHIEVED, DESIRED
 from voltrl.replay.storage import DECISION, OUTCOME, TransitionStorage
 from voltrl.replay.windows import overwrite
 from voltrl.utils.devices import to_device
 
-ACHIEVED, DESIRED = ("observation", "achieved_goal"), ("observation", "desired_goal")
 # A new goal was reached within so many decisions. Each of them costs a pass over the batch.
 _HORIZON = 1000
 

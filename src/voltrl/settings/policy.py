@@ -85,6 +85,8 @@ class PolicySettings(Settings, prefix="policy."):
     """For each gain, also show each number of a vector as softsign(gain * number / its deviation).
     [3,15] helps where an error must be brought close to 0.
     """
+    compare_goals: bool = False
+    """Also show how far each number of an observation's `desired_goal` is from `achieved_goal`."""
 
     rescale_inputs: ClassVar[bool] = True
     """Whether the normalisers follow the scale of any observation, however large or small."""
@@ -131,6 +133,7 @@ class OffPolicyNetworkSettings(PolicySettings):
     hidden: list[int] = field(default_factory=lambda: [128, 128])
     activation: Literal["tanh", "relu", "elu", "gelu"] = "relu"
     layer_norm: bool = True
+    compare_goals: bool = True
 
 
 @dataclass

@@ -94,6 +94,12 @@ def test_nested_observations_with_images_and_masks(algo):
     assert voltrl.evaluate(run, tiny("Mixed"), 10)["return_mean"] == 4
 
 
+@pytest.mark.slow
+def test_a_policy_without_an_environment_is_exported(capsys):
+    main(["export", str(offline("iql", two_steps(), 1).dir)])
+    assert "It agrees on 100.0% of 256 decisions" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("algo", ["bc", "iql"])
 def test_the_commands_go_on_exactly_and_notice_other_data(algo, capsys):
     np.savez("data.npz", **two_steps())
@@ -144,7 +150,7 @@ def test_two_ranks_share_the_updates(algo):
 def test_two_samples_with_their_histories_are_joined_row_by_row():
     def drawn(first, size):
         numbers = np.arange(first, first + 30.0)
-        arrays = {"observations": numbers, "actions": numbers, "rewards": numbers}
+        arrays = {"observations": numbers, "actions": numbers / 2, "rewards": numbers}
         buffer = load_dataset(arrays | {"terminals": [0] * 30, "timeouts": [0] * 30}, None, size)
         sample, history = buffer.sample_chunks(2, 4, 0)
         outcome = (sample.reward, sample.valid, sample.terminated, sample.weights)

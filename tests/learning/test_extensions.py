@@ -8,7 +8,7 @@ from tiny_games import RelaySettings
 from tiny_seams import Bonus, PredictAction, Prefer
 
 import voltrl
-from voltrl.extensions.fading import Fading
+from voltrl.learning.fading import Fading
 from voltrl.policies.stored import read_checkpoint
 from voltrl.settings import GymSettings, SetupError
 

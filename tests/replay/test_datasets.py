@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tiny_envs
 import torch
-from gymnasium.spaces import Box, Dict, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 from harness import shared_file
 from hypothesis import given, strategies as st
 from tensordict import TensorDict
@@ -74,6 +74,24 @@ def test_shuffled_or_read_in_any_blocks_the_transitions_are_the_same(endings, bl
         assert windows({key: x[order] for key, x in arrays.items()}, 1) == expected
 
 
+def test_a_reset_that_was_logged_as_the_next_observation_is_not_bootstrapped_from():
+    following = np.arange(1.0, 8)[:, None]
+    assert windows(counting(*ENDINGS, next_observations=following)) == WITHOUT_LAST
+
+
+def test_a_state_that_only_ends_episodes_belongs_to_the_space():
+    arrays = {"observations": [0, 1], "next_observations": [1, 5], "terminals": [0, 1]}
+    assert load_dataset(arrays | {"actions": [0, 1]}, None, 8).group.observation == Discrete(6)
+
+
+def test_a_policy_may_act_in_any_space_that_holds_its_data():
+    seen, wide = Box(-np.inf, np.inf, (2,)), Dict(move=Discrete(3), force=Box(-1, 1, (1,)))
+    narrow = spec(seen, Dict(move=Discrete(2), force=Box(0, 1, (1,))), inferred=True)
+    narrow.require_compatible(spec(MultiBinary(2), wide))
+    with pytest.raises(SetupError, match="with this environment given"):
+        spec(seen, wide, inferred=True).require_compatible(narrow)
+
+
 def test_d3rlpys_early_flag_ends_no_episode():
     arrays = counting([0, 1, 1, 0, 0], [0] * 5, episode_terminals=[0, 0, 1, 0, 1])
     assert windows(arrays) == {
@@ -121,9 +139,11 @@ def test_a_torchrl_buffer_with_one_hot_actions():
 
 def test_spaces_come_from_the_data():
     arrays = {"observations/cell": [0, 4], "observations/frame": np.zeros((2, 3, 3), np.uint8)}
-    group = load_dataset(arrays | {"actions": [[-1.0, 3], [2, 5]]}, None, 8).group
+    group = load_dataset(arrays | {"actions": [[-1.0, 3], [2.5, 5]]}, None, 8).group
     assert group.observation == Dict(cell=Discrete(5), frame=Box(0, 255, (3, 3), np.uint8))
-    assert group.action == Box(np.float32([-1, 3]), np.float32([2, 5]))
+    assert group.action == Box(np.float32([-1, 3]), np.float32([2.5, 5]))
+    with pytest.raises(SetupError, match="only whole numbers, stored as floats"):
+        load_dataset(arrays | {"actions": [0.0, 1.0]}, None, 8)
     masks = {"actions": [0, 1], "action_masks": [[1, 0, 1], [0, 1, 0]]}
     group = load_dataset(arrays | masks, None, 8).group
     assert (group.action, group.masked) == (Discrete(3), True)
@@ -161,8 +181,9 @@ def test_continuous_actions_must_lie_within_the_environments_bounds():
 
 def test_terminations_alone_do_not_say_where_episodes_end():
     del (arrays := counting([0, 1, 0], [0] * 3))["timeouts"]
-    with pytest.raises(SetupError, match=r"no episode ends\. Add both terminals and timeouts"):
+    with pytest.raises(SetupError, match=r"it has terminals, but no timeouts"):
         load_dataset(arrays, None, 8).require("episode ends")
+    assert load_dataset(arrays, None, 8, "new/folder").episode_lengths.tolist() == [2, 1]
 
 
 class Bomb:
@@ -210,7 +231,7 @@ def test_minari_opens_what_was_collected_and_the_actions_replay_to_it():
         np.testing.assert_allclose(seen, episode.observations[1:], atol=1e-4)
         assert episode.terminations.tolist() == list(terminated)
         assert not episode.truncations.any()
-    with pytest.raises(SetupError, match="set is taken"):
+    with pytest.raises(SetupError, match="set exists already"):
         voltrl.collect("random", "CartPole-v1", 1, "set")
 
 

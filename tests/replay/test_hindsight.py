@@ -1,5 +1,6 @@
 """Goals, rewards and endings under hindsight, against values that are worked out by hand."""
 
+import threading
 from contextlib import ExitStack
 
 import gymnasium
@@ -85,6 +86,11 @@ def test_a_crash_keeps_its_penalty_and_its_end():
     assert found == {(0, 1, -2), (0, 2, -2.5), (0, 3, -2.75), (1, 2, -3), (1, 3, -3.5), (2, 3, -5)}
 
 
+def test_a_real_success_that_earns_more_than_the_rule_gives_is_refused():
+    with pytest.raises(SetupError, match="gives 0 for a success that earned 10"):
+        targets(walk(10, True, goal=3), is_there)
+
+
 class ForOneGoal(FlipBits):
     def compute_reward(self, achieved, desired, info):
         return float(np.array_equal(achieved, desired)) - 1
@@ -94,6 +100,12 @@ def test_a_method_that_takes_one_goal_is_not_given_a_batch():
     with ExitStack() as closing:
         rules = goal_rules(as_env_settings(ForOneGoal), TransitionSettings(), closing)
     assert rules.reward(np.eye(2), np.array([[1, 0], [1, 0]])).tolist() == [0, -1]
+
+
+def test_an_instance_that_cannot_be_copied_lends_its_own_method(capsys):
+    (env := ForOneGoal(4)).lock = threading.Lock()
+    voltrl.train(env, "dqn", 64, settings={"eval.episodes": 1, "replay.warmup": 16})
+    assert "Hindsight: 80%" in capsys.readouterr().out
 
 
 def doubled(env):

@@ -5,6 +5,7 @@ from contextlib import closing
 from functools import partial
 
 import numpy as np
+import torch
 from tensordict import TensorDict
 
 from voltrl.cli.stored_run import make_parser, open_run, output_file
@@ -16,7 +17,7 @@ from voltrl.policies.actor import Actor
 from voltrl.policies.exporting import Acting, in_float32, to_onnx
 from voltrl.policies.policy import Policy
 from voltrl.runs.files import write_output
-from voltrl.settings import EnvSettings
+from voltrl.settings import EnvSettings, NoEnvSettings
 
 _ENVS, _STEPS = 4, 64
 _TOLERANCE = 1e-3
@@ -28,8 +29,11 @@ def main(arguments: list[str]) -> None:
     parser = make_parser("export", __doc__, "policy.onnx", sampling=False)
     options = parser.parse_intermixed_args(arguments)
     output = output_file(options, "policy.onnx")
-    policy, settings, seed, _, _ = open_run(options)
-    steps = sharing_if_needed(settings, partial(_play, policy, seed))
+    policy, settings, seed, _, _ = open_run(options, needs_env=False)
+    if isinstance(settings, NoEnvSettings):
+        steps = _random_steps(policy, seed)
+    else:
+        steps = sharing_if_needed(settings, partial(_play, policy, seed))
 
     checked = []
     for group in policy.networks:
@@ -53,6 +57,19 @@ def _play(policy: Policy, seed: int, settings: EnvSettings) -> TensorDict:
         env.use_global_state(central=False)
         policy.env_spec.require_compatible(env.env_spec)
         return DirectCollector(env, Actor(policy, env, seed, False), _STEPS).rollout()
+
+
+def _random_steps(policy: Policy, seed: int) -> TensorDict:
+    """Samples of the observation's space, for a policy that has no environment to play in."""
+    ((name, network),), count = policy.networks.items(), _ENVS * _STEPS
+    (space := network.group.observation).seed(seed)
+    rows = {"observation": spaces.stack(space, [space.sample() for _ in range(count)], (count,))}
+    if network.group.masked:
+        rows["action_mask"] = torch.ones(count, sum(spaces.choice_counts(network.group.action))) > 0
+    if network.memory_size:
+        rows["rnn_state"] = torch.zeros(count, network.memory_size)
+        rows["episode_start"] = torch.ones(count, dtype=torch.bool)
+    return TensorDict({name: TensorDict(rows, count).unsqueeze(1)}, count)
 
 
 def _decisions(steps: TensorDict, group: str) -> TensorDict:

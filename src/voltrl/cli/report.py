@@ -92,6 +92,8 @@ def _row(group: Group) -> dict[str, Any]:
 
 def _notes(groups: list[Group], metric: str) -> Iterator[str]:
     yield f"iqm is the interquartile mean of the seeds' {metric}, with a 95% interval."
+    if any(run.task for x in groups for run in x.runs):
+        yield "In a suite, seeds counts the runs of all tasks. An interval needs two on each."
     if any(1 < len(x.runs) / len({run.task for run in x.runs}) < 5 for x in groups if x.runs):
         yield "With fewer than five seeds, such an interval is too narrow."
     for environment, each in groupby(groups, lambda group: group.environment):

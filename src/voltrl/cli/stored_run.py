@@ -8,7 +8,7 @@ from voltrl.cli.typed import read_overrides, whole_number
 from voltrl.policies.policy import Policy
 from voltrl.policies.stored import Checkpoint, policy_from, read_checkpoint
 from voltrl.runs.received import stored_env
-from voltrl.settings import EnvSettings, SetupError
+from voltrl.settings import EnvSettings, NoEnvSettings, SetupError
 from voltrl.utils import trust
 from voltrl.utils.flat import texts
 
@@ -70,7 +70,7 @@ def output_file(options: argparse.Namespace, name: str) -> Path:
     return path
 
 
-def open_run(options: argparse.Namespace) -> StoredRun:
+def open_run(options: argparse.Namespace, needs_env: bool = True) -> StoredRun:
     checkpoint = read_checkpoint(options.run)
     stored, received = checkpoint["voltrl"], trust.received_with(options.run)
     changes = _read_changes(options.changes)
@@ -80,9 +80,10 @@ def open_run(options: argparse.Namespace) -> StoredRun:
     if not options.named:
         trust.import_from_here(trust.is_inside(Path.cwd(), received) and not options.trust, typed)
 
+    has_env = needs_env or stored["env"] or changes
     return StoredRun(
         policy_from(checkpoint, trusted),
-        stored_env(options.run, stored["env"], changes, trusted),
+        stored_env(options.run, stored["env"], changes, trusted) if has_env else NoEnvSettings(),
         stored["seed"] if options.seed is None else options.seed,
         stored["eval"]["deterministic"] if options.sample is None else not options.sample,
         checkpoint,

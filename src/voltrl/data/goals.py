@@ -32,28 +32,27 @@ def has_goals(spec: EnvSpec) -> bool:
     return {ACHIEVED, DESIRED} <= arrays.keys() and arrays[ACHIEVED].shape == arrays[DESIRED].shape
 
 
-def goal_rules(
-    env: EnvSettings | None, replay: TransitionSettings, closing: ExitStack
-) -> GoalRules:
-    """The given functions or else the environment's methods, tried on a few random steps.
+def observed_keys(spec: EnvSpec) -> list[str]:
+    return [key for x in spec.groups.values() for key in spaces.children(x.observation) or ()]
 
-    Args:
-        env: None if no second instance can be made. The functions must then take batches.
-        replay: may give the functions.
-        closing: is to close the instance that the methods belong to.
+
+def goal_rules(env: EnvSettings, replay: TransitionSettings, closing: ExitStack) -> GoalRules:
+    """The functions of `replay` or else the environment's methods, after a trial of them.
+
+    `closing` is to close the instance that the methods belong to.
     """
     found = {name: getattr(replay, name) for name in _METHODS}
     found = {k: import_object(x, f"replay.{k}=") if type(x) is str else x for k, x in found.items()}
-    if env is None:
-        _require_reward(found)
-        return GoalRules(*(each and _at_once(each) for each in found.values()))
     with own_streams(0):
         made = make_env(env, env_seeds(0, Purpose.PROBE, 0, 1))
         closing.callback(made.close)
         owners = layers(made.simulators()[0])
         for name in (name for name in _METHODS if found[name] is None):
             found[name] = next((getattr(x, name) for x in owners if hasattr(x, name)), None)
-        _require_reward(found)
+        if found["compute_reward"] is None:
+            raise NoGoals(
+                "the environment has no compute_reward. Set replay.compute_reward=MODULE:NAME"
+            )
         steps = made.rollout(_TRIAL_STEPS)[0, :].cpu()
     achieved = steps["next", AGENTS, *ACHIEVED][:, 0].numpy()
     desired = steps[AGENTS, *DESIRED][:, 0].numpy()
@@ -66,14 +65,9 @@ def goal_rules(
     if differs[:-1].sum() > len(real) / 2:
         raise NoGoals(
             f"compute_reward gives {computed[differs][0]:.4g} for a step that earned "
-            f"{real[differs][0]:.4g}. Give one that agrees, as replay.compute_reward"
+            f"{real[differs][0]:.4g}. Give one that agrees, as replay.compute_reward=MODULE:NAME"
         )
     return rules
-
-
-def _require_reward(found: dict[str, Any]) -> None:
-    if found["compute_reward"] is None:
-        raise NoGoals("the environment has no compute_reward. Give one as replay.compute_reward")
 
 
 def _at_once(function: Callable[..., Any]) -> GoalFunction:
@@ -99,7 +93,7 @@ def _tried(name: str, function: Callable[..., Any], *trial: np.ndarray) -> GoalF
         if batched is None:
             raise NoGoals(
                 f"{name}(achieved_goal, desired_goal, info) fails with an empty info: "
-                f"{error!r:.80}. Give one that needs only the goals, as replay.{name}"
+                f"{error!r:.80}. Give one that takes all three, as replay.{name}=MODULE:NAME"
             ) from error
         return _at_once(function)
     agrees = (

@@ -18,10 +18,10 @@ from voltrl.data.base import Acting
 from voltrl.data.buffered import BufferedDataModule, ReplayRollout, UserBuffers
 from voltrl.data.dataset import load_dataset, require_no_state
 from voltrl.data.env import Environment
-from voltrl.data.goals import NoGoals, goal_rules, has_goals
+from voltrl.data.goals import NoGoals, goal_rules, has_goals, observed_keys
 from voltrl.data.rollouts import RolloutDataModule
 from voltrl.envs import spaces
-from voltrl.envs.env_spec import AGENTS, AgentGroup, decision_bytes, space_bytes
+from voltrl.envs.env_spec import ACHIEVED, AGENTS, DESIRED, AgentGroup, decision_bytes, space_bytes
 from voltrl.envs.making import env_blame
 from voltrl.replay.datasets.buffer import RecordedBuffer
 from voltrl.replay.hindsight import Hindsight
@@ -157,31 +157,28 @@ class TransitionDataModule(BufferedDataModule):
         if self._hindsight or not replay.hindsight:
             return
         is_asked = replay.hindsight != "auto" or replay.compute_reward or replay.compute_terminated
-        if not (is_asked or has_goals(self.env_spec)):
+        if not (is_asked or {ACHIEVED[1], DESIRED[1]} & {*observed_keys(self.env_spec)}):
             return
         try:
             self._require_goals()
-            rules = goal_rules(
-                None if self.probed.single_instance else self.env, replay, self._closing
-            )
+            rules = goal_rules(self.env, replay, self._closing)
         except NoGoals as reason:
             if is_asked:
                 raise SetupError(f"Hindsight is not possible, since {reason}.") from reason
             rank_zero_only(_log.warning)("Hindsight is off, since %s.", reason)
             self.replay = replace(replay, hindsight=0)
             return
-        self._hindsight = Hindsight(
-            rules, _SHARE if replay.hindsight == "auto" else replay.hindsight
-        )
+        share = _SHARE if replay.hindsight == "auto" else replay.hindsight
+        rank_zero_only(print)(f"Hindsight: {share:.0%} of each batch gets a goal that was reached.")
+        self._hindsight = Hindsight(rules, share, is_optional=not is_asked)
         self.buffers[AGENTS].hindsight = self._hindsight
         if self.recorded:
             self.recorded.use_hindsight(self._hindsight)
 
     def _require_goals(self) -> None:
         obstacles = {
-            "it needs one agent that observes an achieved_goal and a desired_goal of one shape": (
-                not has_goals(self.env_spec)
-            ),
+            "it needs one agent that observes an achieved_goal and a desired_goal of one shape, "
+            f"and the keys are {observed_keys(self.env_spec)}": not has_goals(self.env_spec),
             "a memory would still hold the old goal. Set policy.recurrent=none": (
                 self.acting.policy_settings.recurrent != "none"
             ),

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Box, Dict, MultiBinary, MultiDiscrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from torch import Tensor
 
 from voltrl.envs import spaces
@@ -131,12 +131,19 @@ class EnvSpec:
         """Refuse an environment that a policy made for this spec could not act in."""
         for name in self.groups | other.groups:
             ours, theirs = (spec._interface(name) for spec in (self, other))
-            if ours and theirs and self.groups[name].inferred:
-                ours["action"] = _widened(ours["action"], theirs["action"])
-            if ours != theirs:
+            fits, fix = ours == theirs, "Change only settings that keep the spaces as they were."
+            if not fits and ours.keys() == theirs.keys() and self.groups[name].inferred:
+                masked = self.groups[name].masked or other.groups[name].masked
+                fits = _acts_within(ours.pop("action"), theirs["action"], masked) and all(
+                    each in (theirs[key], _shape_of_bits(theirs[key])) for key, each in ours.items()
+                )
+                ours, fix = (
+                    self._interface(name),
+                    "Train it on its data with this environment given.",
+                )
+            if not fits:
                 raise SetupError(
-                    f"The policy was trained on {ours}, and this environment has {theirs}. "
-                    "Change only settings that keep the spaces as they were."
+                    f"The policy was trained on {ours}, and this environment has {theirs}. {fix}"
                 )
 
     def _interface(self, name: str) -> dict[str, Any]:
@@ -160,12 +167,23 @@ class EnvSpec:
         return cls(groups, **_from_plain({k: v for k, v in plain.items() if k != "groups"}))
 
 
-def _widened(inferred: Space, real: Space) -> Space:
-    """The real action space if it is a Box that holds the inferred one, and otherwise that one."""
-    if not (isinstance(inferred, Box) and isinstance(real, Box) and inferred.shape == real.shape):
-        return inferred
-    is_inside = (inferred.low >= np.float32(real.low)) & (inferred.high <= np.float32(real.high))
-    return real if real.dtype in (np.float32, np.float64) and is_inside.all() else inferred
+def _acts_within(inferred: Any, real: Any, masked: bool) -> bool:
+    """Whether every action of a space that was read off data is one of the real space."""
+    if isinstance(inferred, Dict) and isinstance(real, Dict) and inferred.keys() == real.keys():
+        return all(_acts_within(part, real[key], masked) for key, part in inferred.items())
+    if isinstance(inferred, Discrete) and isinstance(real, Discrete) and not masked:
+        return real.contains(inferred.start) and real.contains(inferred.start + inferred.n - 1)
+    if isinstance(inferred, Box) and isinstance(real, Box) and inferred.shape == real.shape:
+        is_inside = (inferred.low >= np.float32(real.low)) & (
+            inferred.high <= np.float32(real.high)
+        )
+        return real.dtype.kind == "f" and bool(is_inside.all())
+    return inferred == real
+
+
+def _shape_of_bits(interface: Any) -> Any:
+    """In data, bits cannot be told from other numbers."""
+    return interface.shape if isinstance(interface, MultiBinary) else None
 
 
 def _policy_interface(observation: Space) -> Any:

@@ -46,7 +46,11 @@ def collect(
 ) -> list[float]:
     """Write `settings.episodes` episodes into a new folder, and return their returns."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise SetupError(f"{folder} is taken. Name a new folder for the data set.")
+        raise SetupError(f"{folder} exists already. Name a new folder for the data set.")
+    if folder.suffix.lower() in (".npz", ".h5", ".hdf5"):
+        raise SetupError(
+            f"A data set is written as a folder. Leave {folder.suffix} out of its name."
+        )
     draft = folder.absolute().with_name(f".{uuid.uuid4().hex}.partial")
     try:
         draft.mkdir(parents=True)

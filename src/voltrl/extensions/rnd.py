@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from voltrl import Extension, Network, Policy, PolicyOutput, TrainBatch, sum_over_ranks
-from voltrl.extensions.fading import Fading
+from voltrl.learning.fading import Fading
 from voltrl.settings import Range
 
 

@@ -128,6 +128,8 @@ class TrainBatch:
         """The flat indices of the valid steps."""
         self.measures_bounds = False
         """Whether outputs have `out_of_bounds`, which takes time."""
+        self.is_sample = False
+        """Whether it was drawn only for the normalisers, and is no new experience."""
         self._chunk_length = min(chunk_length, self.valid.shape[1])
         self._grid = torch.arange(self.valid.numel()).view(self.valid.shape)
         self._flat = {

@@ -162,7 +162,10 @@ def _with_actor(theirs: Weights, own: Weights, names: Collection[tuple[str, str]
 def _with_bounds(weights: Weights, before: Any, now: Any) -> Weights:
     """A Box's head that chooses the same actions, once its bounds are the environment's."""
     if not isinstance(before, Box):
-        return {}
+        raise SetupError(
+            f"The policy's actions, {before}, came from its data, and this run has {now}. "
+            "Train it on its data with this environment given."
+        )
     with torch.random.fork_rng(devices=[]):
         old, new = BoxHead(1, before, 1), BoxHead(1, now, 1)
     width = new.half_width.where(new.half_width > 0, 1)

@@ -220,7 +220,8 @@ class GradientAlgorithm(Algorithm):
     def update_normalizers(self, groups: list[TrainBatch]) -> None:
         """Update the statistics. This follows learning, which must see what the actor saw."""
         for batch in groups:
-            self.extensions.update(batch)
+            if not batch.is_sample:
+                self.extensions.update(batch)
             self.add_moments(batch.network, batch.observation_moments())
 
     def lr_factors(self) -> dict[Tensor, float]:

@@ -166,8 +166,7 @@ class OffPolicyAlgorithm(GradientAlgorithm):
     def training_step(self, rollout: ReplayRollout, batch_idx: int) -> None:  # type: ignore[override]
         metrics = self.lag(rollout)
         with self.without_autocast():
-            for groups in rollout.statistics:
-                self.update_normalizers(self.make_batches(groups))
+            self._update_statistics(rollout)
             updates = rollout.updates if self.warmed_up else 0
             if updates and self.unmatched_rewards and self.algo.normalize_rewards:
                 self._match_rewards()
@@ -204,6 +203,18 @@ class OffPolicyAlgorithm(GradientAlgorithm):
 
     def update_needs(self, data: DataModule, size: PolicySize) -> list[Need]:
         return [*super().update_needs(data, size), Need(size.weights, size.blame, "device")]
+
+    @torch.no_grad()
+    def _update_statistics(self, rollout: ReplayRollout) -> None:
+        """Extensions see what was collected, also where the normalisers see samples instead."""
+        for groups in rollout.statistics:
+            batches = self.make_batches(groups)
+            for batch in batches:
+                batch.is_sample = bool(rollout.groups) and groups is not rollout.groups
+            self.update_normalizers(batches)
+        if self.extensions and all(x is not rollout.groups for x in rollout.statistics):
+            for batch in self.make_batches(rollout.groups):
+                self.extensions.update(batch)
 
     def _use_one_step(self) -> None:
         """A TorchRL buffer gives single transitions. Only a default `n_step` gives way to that."""

@@ -120,7 +120,9 @@ class PeakScaler(Normalizer):
         self._full_scale = full_scale
 
     def _apply_statistics(self) -> None:
-        self.scale.copy_(1 / (2 * self.mean).clamp(1, self._full_scale))
+        # Loaded weights may be used to a larger full scale than this space has.
+        most = (1 / self.scale).round().clamp(min=self._full_scale)
+        self.scale.copy_(1 / (2 * self.mean).clamp(min=1).minimum(most))
 
 
 class ValueHead(nn.Module):

@@ -1,5 +1,6 @@
 """Hindsight replay (arXiv:1707.01495): learning from goals that were reached by accident."""
 
+import logging
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,10 +13,12 @@ from voltrl.collectors.trajectories import Trajectories
 from voltrl.envs.env_spec import ACHIEVED, DESIRED
 from voltrl.replay.storage import DECISION, OUTCOME, TransitionStorage
 from voltrl.replay.windows import overwrite
+from voltrl.settings import SetupError
 from voltrl.utils.devices import to_device
 
 # A new goal was reached within so many decisions. Each of them costs a pass over the batch.
 _HORIZON = 1000
+_log = logging.getLogger(__name__)
 
 GoalFunction = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """From rows of achieved and of desired goals to one number for each."""
@@ -34,8 +37,9 @@ class Hindsight:
     is reached, and goes on from a step that ended only because the old one was.
     """
 
-    def __init__(self, rules: GoalRules, share: float) -> None:
-        self._rules, self._share = rules, share
+    def __init__(self, rules: GoalRules, share: float, is_optional: bool = False) -> None:
+        """If it `is_optional`, rewards that contradict the rules turn it off, and are no error."""
+        self._rules, self._share, self._is_optional = rules, share, is_optional
         self._best = {"ending": -math.inf, "going on": -math.inf}
         """The best reward so far of a step that terminated, and of one that did not."""
 
@@ -70,16 +74,19 @@ class Hindsight:
             achieved = seen[ACHIEVED[1]][places[:, 1:].ravel()]
             old = seen[DESIRED[1]][places[:, :-1].ravel()]
             new = goals.cpu().numpy().reshape(*places.shape, *old.shape[1:])[:, :-1]
-            gain, was_reached, is_reached = (
+            before, after, was_reached, is_reached = (
                 x.reshape(len(chosen), length)
                 for x in self._judged(achieved, old, new.reshape(old.shape))
             )
+            real, counted = reward[chosen].ravel(), valid[chosen].ravel()
+            if not self._agrees(achieved[counted], before.ravel()[counted], real[counted]):
+                return self.windows(storage, index, length, generator)
             # A step that ended for another reason, such as a crash, still ends.
             ends = valid[chosen] & (is_reached | ended[chosen] & ~was_reached)
             lifted = ended[chosen] & ~ends
             valid[chosen] &= ends.cumsum(1) - ends == 0
             # The difference keeps any part of the reward that no goal affects.
-            reward[chosen] = np.where(valid[chosen], reward[chosen] + gain, 0)
+            reward[chosen] = np.where(valid[chosen], reward[chosen] + (after - before), 0)
             ended[chosen] = ends & valid[chosen]
             truncated[chosen] = (truncated[chosen] | lifted) & valid[chosen] & ~ends
             steps[DESIRED][to_device(torch.from_numpy(places.ravel()), goals.device)] = goals
@@ -89,13 +96,30 @@ class Hindsight:
         return Trajectories(steps), path
 
     def state_dict(self) -> dict[str, float]:
-        return dict(self._best)
+        return self._best | {"share": self._share}
 
     def load_state_dict(self, state: dict[str, float]) -> None:
+        self._share = min(self._share, state.get("share", 1))
         self._best = {kind: max(x, state.get(kind, x)) for kind, x in self._best.items()}
 
+    def _agrees(self, achieved: np.ndarray, computed: np.ndarray, real: np.ndarray) -> bool:
+        """Whether real successes earn what the rule says. Random steps could not show that."""
+        if not len(rows := np.flatnonzero(~np.isclose(real, computed, rtol=1e-3, atol=1e-5))):
+            return True
+        at_the_goal = self._rules.reward(achieved[rows], achieved[rows]).astype(np.float32)
+        # A crash may come at the goal, but its penalty is not the best that any step has earned.
+        wrong = (computed[rows] >= at_the_goal) & (real[rows] >= max(self._best.values()))
+        for row in rows[wrong][:1]:
+            reason = f"compute_reward gives {computed[row]:.4g} for a success"
+            reason += f" that earned {real[row]:.4g}"
+            if not self._is_optional:
+                raise SetupError(f"{reason}. Give one that agrees, as replay.compute_reward.")
+            _log.warning("Hindsight is off from now on, since %s.", reason)
+            self._share = 0
+        return bool(self._share)
+
     def _judged(self, achieved: np.ndarray, old: np.ndarray, new: np.ndarray) -> list[np.ndarray]:
-        """How much more each step earns under the new goal, and whether each goal ends it."""
+        """What each step earns under the old goal and the new, and whether each of them ends it."""
         rewards = [self._rules.reward(achieved, goal).astype(np.float32) for goal in (old, new)]
         if (terminated := self._rules.terminated) is not None:
             ends = [terminated(achieved, goal).astype(bool) for goal in (old, new)]
@@ -103,7 +127,7 @@ class Hindsight:
             # The goal is taken to end an episode once the best rewards have always done so.
             known = self._best["ending"] > self._best["going on"]
             ends = [known & (reward > self._best["going on"]) for reward in rewards]
-        return [rewards[1] - rewards[0], *ends]
+        return [*rewards, *ends]
 
 
 def _outcomes(storage: TransitionStorage, rows: np.ndarray) -> Any:

@@ -8,9 +8,11 @@ from torch import Tensor
 from voltrl.algorithms.iql.network import ImplicitQNetwork
 from voltrl.algorithms.iql.settings import IQLSettings
 from voltrl.learning.batch import TrainBatch
+from voltrl.learning.fine_tuning import Pretrained
 from voltrl.learning.off_policy import OffPolicyAlgorithm
 from voltrl.learning.transition_batch import TransitionBatch
 from voltrl.settings.policy import OffPolicyNetworkSettings
+from voltrl.utils.flat import Flat
 
 _LARGEST_WEIGHT = 100
 
@@ -41,6 +43,11 @@ class IQL(OffPolicyAlgorithm):
         self.record(q=q / network.rewards.scale, entropy=distribution.entropy())
         loss = (batch.weights * (value_loss + q_loss + policy_loss)).mean()
         return loss, error.detach().abs().mean(1)
+
+    @classmethod
+    def fine_tuning_defaults(cls, source: Pretrained) -> Flat:
+        # The data already hold the policy near actions that the critics know.
+        return super().fine_tuning_defaults(source) | {"algo.anchor_updates": 0}
 
     def update_normalizers(self, groups: list[TrainBatch]) -> None:
         super().update_normalizers(groups)

@@ -111,8 +111,8 @@ class DMCEnv(EnvPoolEnv):
         tasks = {task.lower(): task for task in envpool.list_all_envs() if _is_dmc(task)}
         if (task := tasks.get(f"{name}-v1".lower())) is None:
             raise SetupError(
-                f"env.id={settings.id} is not a task of DeepMind Control. Write it as DOMAIN-TASK, "
-                "as in cheetah-run or ball_in_cup-catch."
+                f"env.id={settings.id} is not a task of DeepMind Control. Check its spelling, and "
+                "write it as DOMAIN-TASK, as in cheetah-run or ball_in_cup-catch."
             )
         limit, render = settings.max_episode_steps, settings.render
         super().__init__(EnvPoolSettings(task, max_episode_steps=limit, render=render), seeds)

@@ -1,6 +1,7 @@
 """A data set in a buffer of transitions."""
 
 import hashlib
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,11 +22,6 @@ from voltrl.utils.memory import free_memory
 # A data set that would take more than this share of the free memory is kept on disk.
 _MOST_MEMORY = 0.25
 _SURVEYED_BYTES = 2**26
-_LACKING = {
-    "rewards": "Add rewards, with a row for each step.",
-    "episode ends": "Add both terminals and timeouts, even if one of them is false throughout.",
-    "last observations": "Add next_observations.",
-}
 
 
 class RecordedBuffer(TransitionBuffer):
@@ -48,6 +44,7 @@ class RecordedBuffer(TransitionBuffer):
             folder = user_cache_dir("voltrl", ensure_exists=True)
         settings = TransitionSettings(rows, warmup=1, batch_size=batch_size, memmap_dir=folder)
         super().__init__(settings, group, seed=0)
+        self._folder = folder
         self._name, self.lacks = recording.name, recording.lacks
         with torch.random.fork_rng(devices=[]):
             self._head = make_head(1, group.action, PolicySettings())
@@ -56,7 +53,7 @@ class RecordedBuffer(TransitionBuffer):
         """Whether the next row is the first of an episode."""
         for block in recording.blocks():
             new, has_action = self._rows_of(checked(block, group, recording))
-            self.storage.append(new)
+            self._store(new)
             if self.storage.ring.added > rows:
                 raise recording.error("it has more steps than its metadata says. Correct that.")
             for _, column in arrays_in(new.steps.numpy(), ""):
@@ -76,7 +73,7 @@ class RecordedBuffer(TransitionBuffer):
     def require(self, *parts: str) -> None:
         """Refuse a data set that lacks any of these parts; see `Recording.lacks`."""
         for part in (part for part in parts if part in self.lacks):
-            raise SetupError(f"dataset={self._name} has no {part}. {_LACKING[part]}")
+            raise SetupError(f"dataset={self._name}: {self.lacks[part]}")
 
     def use_hindsight(self, hindsight: Hindsight) -> None:
         ring = self.storage.ring
@@ -98,6 +95,17 @@ class RecordedBuffer(TransitionBuffer):
         return self.as_decisions(
             torch.linspace(0, len(self) - 1, count, dtype=torch.float64).long()
         )
+
+    def _store(self, rows: Trajectories) -> None:
+        try:
+            if self._folder is not None:
+                Path(self._folder).expanduser().mkdir(parents=True, exist_ok=True)
+            self.storage.append(rows)
+        except OSError as error:
+            raise SetupError(
+                f"Cannot keep the data set in {self._folder}: {error.strerror}. "
+                "Name another folder as replay.memmap_dir."
+            ) from error
 
     def _rows_of(self, block: Block) -> tuple[Trajectories, np.ndarray]:
         """The block's rows, and which of them have a recorded action."""

@@ -53,14 +53,14 @@ def h5_arrays(path: Path) -> Iterator[dict[str, Any]]:
     except ModuleNotFoundError as error:
         raise missing_extra("An .h5 file", "datasets") from error
 
-    def entry(group: Any, key: str) -> Any:
-        found = group[key] if isinstance(group.get(key, getlink=True), h5py.HardLink) else None
-        if isinstance(found, h5py.Group):
-            return {name: entry(found, name) for name in found}
-        # A stranger's file could otherwise have any file on this machine read as data.
-        if found is None or found.external or found.is_virtual:
-            raise SetupError(f"dataset={path}: {key} points elsewhere. Store the array itself.")
-        return found
+    def points_elsewhere(name: str, link: Any) -> str | None:
+        if not isinstance(link, h5py.HardLink):
+            return name
+        found = file[name]
+        return name if getattr(found, "external", 0) or getattr(found, "is_virtual", 0) else None
 
     with h5py.File(path, "r") as file:
-        yield {key: entry(file, key) if key in KEYS else None for key in file}
+        # A stranger's file could otherwise have any file on this machine read as data.
+        if name := file.visititems_links(points_elsewhere):
+            raise SetupError(f"In {path}, {name} points elsewhere. Store the array itself.")
+        yield file

@@ -1,5 +1,6 @@
 """Flat arrays under D4RL's keys, with one row for each step."""
 
+import logging
 import math
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -20,9 +21,17 @@ KEYS = (
     *("action_masks", "next_action_masks", *_OF_ENDS, *_OTHER_NAMES),
 )
 """The keys that are read. Any other is never opened."""
+_LOOK_ALIKES = {
+    **dict.fromkeys(("next_obs", "next_observation", "next_states"), "next_observations"),
+    **dict.fromkeys(("done", "dones", "terminal", "terminated"), "terminals"),
+    **dict.fromkeys(("timeout", "truncated"), "timeouts"),
+    **dict.fromkeys(("mask", "masks", "action_mask"), "action_masks"),
+}
 _BYTES_PER_BLOCK = 2**24
 # Whole numbers above this are more likely counts or ids than options.
 _MOST_OPTIONS = 10_000
+_STRETCHES = 100
+_log = logging.getLogger(__name__)
 
 
 class FlatRecording(Recording):
@@ -30,6 +39,7 @@ class FlatRecording(Recording):
 
     def __init__(self, name: str, arrays: Mapping[Any, Any]) -> None:
         self.name = name
+        self.lacks: dict[str, str] = {}
         self._arrays = self._known(arrays)
         for key in (key for key in ("observations", "actions") if key not in self._arrays):
             raise self.error(f"it has no {key}, only {[*arrays]}. Store them under that key.")
@@ -40,17 +50,22 @@ class FlatRecording(Recording):
         self._slices = [slice(n, min(n + size, self.steps)) for n in range(0, self.steps, size)]
         self._terminated, self._ends = self._endings()
         self.cut_offs = int((self._ends & ~self._terminated).sum())
-        self.lacks += ("rewards",) * ("rewards" not in self._arrays)
-        self.lacks += ("last observations",) * ("next_observations" not in self._arrays)
+        for part, key in {"rewards": "rewards", "last observations": "next_observations"}.items():
+            if key not in self._arrays:
+                self.lacks[part] = f"it has no {key}. Add them, with a row for each step."
+        for key in (key for key in arrays if str(key).lower() in _LOOK_ALIKES):
+            if (meant := _LOOK_ALIKES[str(key).lower()]) not in self._arrays:
+                _log.warning("Warning: the data's %s is not read. Is it their %s?", key, meant)
 
     def group(self) -> AgentGroup:
         seen, masks = self._arrays["observations"], self._arrays.get("action_masks")
         if masks is None and isinstance(seen, Mapping):
             masks = seen.get("action_mask")
-        action = self._space(self._arrays["actions"], self._action_space)
+        action = self._space(self._action_space, self._arrays["actions"])
         if masks is not None and isinstance(action, Discrete):
             action = Discrete(math.prod(masks.shape[1:]))
-        observation = self._space(seen, self._observation_space)
+        later = self._arrays.get("next_observations", seen)
+        observation = self._space(self._observation_space, seen, later)
         return AgentGroup(observation, action, masked=masks is not None, inferred=True)
 
     def blocks(self) -> Iterator[Block]:
@@ -120,13 +135,25 @@ class FlatRecording(Recording):
         if "terminals" not in given or given.keys().isdisjoint(
             [*_OF_ENDS[1:], "next_observations"]
         ):
-            # Without both kinds of ending, the steps can be used only one by one.
-            self.lacks = ("episode ends",)
-            return ~nowhere, ~nowhere
+            # Without both kinds of ending, the steps serve only for cloning without memory.
+            self.lacks["episode ends"] = (
+                "it has terminals, but no timeouts. Add them, all false if no episode was cut off."
+                if "terminals" in given
+                else "it has no terminals. Add them and timeouts, even if some are all false."
+            )
+            if not (ends := terminated | timeouts | last).any():
+                # Stretches stand in for episodes, so that neighbours are held out together.
+                ends[:: -max(1, self.steps // _STRETCHES)] = True
+            ends[-1] = True
+            return ends, ends
         # d3rlpy's files may also flag the step before a termination.
         ends = (last if "episode_terminals" in given else terminated) | timeouts
         if "next_observations" in given:
-            ends |= self._jumps()
+            jumps, cut = self._jumps(), (ends & ~terminated)[:-1]
+            if cut.any() and not jumps[:-1][cut].any():
+                # An environment that resets itself has shown the next episode's first observation.
+                self._arrays = {k: x for k, x in given.items() if not k.startswith("next_")}
+            ends |= jumps
         ends[-1] = True
         return terminated & ends, ends
 
@@ -153,17 +180,17 @@ class FlatRecording(Recording):
                 jumps[rows.start : rows.start + len(later)] |= differs
         return jumps
 
-    def _space(self, tree: Any, of_array: Any) -> Space:
-        if isinstance(tree, Mapping):
-            return Dict({key: self._space(part, of_array) for key, part in tree.items()})
-        return of_array(tree)
+    def _space(self, of_arrays: Any, *trees: Any) -> Space:
+        if isinstance(trees[0], Mapping):
+            return Dict({k: self._space(of_arrays, *(x[k] for x in trees)) for k in trees[0]})
+        return of_arrays(*trees)
 
-    def _observation_space(self, array: Any) -> Space:
+    def _observation_space(self, array: Any, later: Any) -> Space:
         shape = array.shape[1:]
         if array.dtype.kind in "iu" and not shape:
-            low, high = self._range(array)
-            if low >= 0 and high < _MOST_OPTIONS:
-                return Discrete(int(high) + 1)
+            extremes = [*self._range(array), *self._range(later)]
+            if min(extremes) >= 0 and max(extremes) < _MOST_OPTIONS:
+                return Discrete(int(max(extremes)) + 1)
         if array.dtype == np.uint8:
             return Box(0, 255, shape or (1,), np.uint8)
         dtype = np.float32 if np.can_cast(array.dtype, np.float32) else np.float64
@@ -172,6 +199,11 @@ class FlatRecording(Recording):
     def _action_space(self, array: Any) -> Space:
         shape, (low, high) = array.shape[1:], self._range(array)
         if array.dtype.kind == "f":
+            if all((array[rows] % 1 == 0).all() for rows in self._slices):
+                raise self.error(
+                    "actions has only whole numbers, stored as floats. Store options as integers, "
+                    "or give the environment, whose spaces say what they are."
+                )
             low, high = (np.asarray(x, np.float32).reshape(shape or (1,)) for x in (low, high))
             return Box(low, high)
         if array.dtype == bool and shape:

@@ -10,6 +10,7 @@ import numpy as np
 
 from voltrl.envs import masks, spaces
 from voltrl.envs.env_spec import AgentGroup
+from voltrl.replay.datasets.files import h5_arrays
 from voltrl.replay.datasets.recording import Block, Recording, map_arrays
 from voltrl.settings import EnvSettings, SetupError
 from voltrl.utils.errors import missing_extra
@@ -75,4 +76,8 @@ def open_minari(name: str) -> MinariRecording:
             f"dataset={name} does not store its spaces, so Minari would run code that it names. "
             "If you trust it, pass minari.load_dataset's result to voltrl.train."
         )
+    if (file := data / "main_data.hdf5").is_file():
+        # Opening it refuses links to other files.
+        with h5_arrays(file):
+            pass
     return MinariRecording(name, minari.MinariDataset(data))

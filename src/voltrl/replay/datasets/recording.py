@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,8 +35,8 @@ class Recording(ABC):
     steps: int
     cut_offs: int
     """At least as many as the episodes that were cut off."""
-    lacks: tuple[str, ...] = ()
-    """Which of "rewards", "episode ends" and "last observations" were not recorded."""
+    lacks: Mapping[str, str] = MappingProxyType({})
+    """For each of "rewards", "episode ends" and "last observations" that is missing, the fix."""
 
     @abstractmethod
     def group(self) -> AgentGroup:

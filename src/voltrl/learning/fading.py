@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from voltrl import TrainBatch, sum_over_ranks
-from voltrl.objectives.ranks import copy_from_first_rank
+from voltrl.learning.batch import TrainBatch
+from voltrl.objectives.ranks import copy_from_first_rank, sum_over_ranks
 from voltrl.settings import Range
 
 

@@ -24,8 +24,8 @@ _WITHOUT_CURVES = (
     "dmc_more_updates",
     "atari",
 )
-_WITHOUT_CURVES += ("offline", "clones", "demonstrations", "door", "hindsight")
-_SUITES = ("dmc", "popgym")
+_WITHOUT_CURVES += ("popgym", "offline", "clones", "demonstrations", "door", "hindsight")
+_SUITES = ("dmc",)
 
 
 def row(result: Result) -> str:

@@ -26,13 +26,14 @@ _DMC_HELD_OUT = (
 )
 # POPGym's best for RepeatPrevious beyond Easy, and otherwise its GRU's, each after 15M steps.
 _POPGYM = {
-    "RepeatPreviousEasy": ("repeat_previous", 1.0),
-    "RepeatPreviousMedium": ("repeat_previous", 0.789),
-    "RepeatPreviousHard": ("repeat_previous", 0.191),
-    "CountRecallEasy": ("count_recall", 0.177),
-    "NoisyPositionOnlyCartPoleEasy": ("noisy_position_only_cartpole", 0.995),
+    "repeat_previous:RepeatPreviousEasy total_steps=200000": 1.0,
+    "repeat_previous:RepeatPreviousMedium total_steps=200000": 0.789,
+    "repeat_previous:RepeatPreviousHard total_steps=200000": 0.191,
+    "count_recall:CountRecallEasy total_steps=1499136": 0.177,
+    # POPGym's baselines see their previous action too, without which the noise cannot be filtered.
+    "noisy_position_only_cartpole:NoisyPositionOnlyCartPoleEasy total_steps=1499136 "
+    "env.wrappers=[popgym.wrappers.PreviousAction]": 0.995,
 }
-_POPGYM_STEPS = 200_000
 # MR.Q's means after 500,000 decisions with sticky actions, from its results/atari_results.txt.
 _ATARI = {"pong": 11.2, "breakout": 19, "boxing": 94, "qbert": 3525, "name_this_game": 6246}
 _ATARI_COMMAND = (
@@ -79,11 +80,14 @@ def atari(options: argparse.Namespace) -> Iterator[Result]:
 
 
 def popgym(options: argparse.Namespace) -> Iterator[Result]:
-    ids = {f"{_POPGYM[name][0]}:{name}": name for name in options.tasks or _POPGYM}
-    command = f"algo=ppo policy=lmu env=gym env.id=popgym.envs.{{}} total_steps={_POPGYM_STEPS}"
-    command += f" eval.every_steps={_POPGYM_STEPS} eval.episodes=100"
-    for each, trained in runs_on_one_core_each(options.seeds, command, [*ids]).items():
-        yield at_least(ids[each], last_scores(trained), ".3f", _POPGYM[ids[each]][1])
+    names = {task: task.split()[0].partition(":")[2] for task in _POPGYM}
+    tasks = [task for task in _POPGYM if not options.tasks or names[task] in options.tasks]
+    command = "algo=ppo policy=lmu env=gym env.id=popgym.envs.{} eval.every_steps=1500000"
+    for task, trained in runs_on_one_core_each(
+        options.seeds, f"{command} eval.episodes=100", tasks
+    ).items():
+        name = f"{names[task]} after {trained[0].steps:,} steps"
+        yield at_least(name, last_scores(trained), ".3f", _POPGYM[task])
 
 
 def control(options: argparse.Namespace) -> Iterator[Result]:

@@ -23,6 +23,7 @@ import voltrl
 from benchmarks import racing
 from benchmarks.marks import STEPS, TASKS, ZOO
 from benchmarks.measuring import HERE, TRAINED, Result, at_most, note, spread, train_command
+from voltrl.utils.machine import usable_cores
 
 # Stable-Baselines3 is stopped once it has had this many times voltrl's time.
 _LONGEST_WAIT = 8
@@ -132,7 +133,7 @@ def _for_each(
     """Two at a time, each on one thread."""
     TRAINED.seeds.update(seeds)
     one_thread = patch.dict(os.environ, OMP_NUM_THREADS="1")
-    with one_thread, ProcessPoolExecutor(2, get_context("spawn")) as pool:
+    with one_thread, ProcessPoolExecutor(min(2, usable_cores()), get_context("spawn")) as pool:
         jobs = {name: [pool.submit(measure, name, seed) for seed in seeds] for name in names}
         for name, each in jobs.items():
             yield name, [job.result() for job in each]

@@ -15,6 +15,7 @@ from voltrl.data.dataset import load_dataset
 from voltrl.data.goals import goal_rules
 from voltrl.envs.detecting import as_env_settings
 from voltrl.objectives.advantages import n_step_target
+from voltrl.replay.datasets.recording import map_arrays
 from voltrl.replay.hindsight import GoalRules, Hindsight
 from voltrl.settings import SetupError, TransitionSettings
 
@@ -89,6 +90,16 @@ def test_a_crash_keeps_its_penalty_and_its_end():
 def test_a_real_success_that_earns_more_than_the_rule_gives_is_refused():
     with pytest.raises(SetupError, match="gives 0 for a success that earned 10"):
         targets(walk(10, True, goal=3), is_there)
+
+
+def test_episodes_in_which_nothing_moves_are_kept_to_two_fifths_of_a_batch():
+    moving, still = walk(-1, False, goal=9), walk(-1, False, goal=9)
+    for key in ("observations", "next_observations"):
+        still[key]["achieved_goal"][:] = 7
+    buffer = load_dataset(map_arrays(lambda *x: np.concatenate(x), moving, *[still] * 3), None, 100)
+    buffer.use_hindsight(hindsight := Hindsight(GoalRules(cost, None), share=1))
+    assert (buffer.sample(1).steps["observation", "achieved_goal"][:100] == 7).sum() == 40
+    assert hindsight.best_reward == 0
 
 
 class ForOneGoal(FlipBits):

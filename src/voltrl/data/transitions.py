@@ -76,7 +76,7 @@ class TransitionDataModule(BufferedDataModule):
         shared = (env, rollout, eval, workers, seed, backend, worker)
         super().__init__(replay, replay_buffer, *shared, collector=collector)
         self._has_settings, self.dataset = replay is not None, dataset
-        self._hindsight: Hindsight | None = None
+        self.hindsight: Hindsight | None = None
         self._closing = ExitStack()
 
     @cached_property
@@ -119,7 +119,7 @@ class TransitionDataModule(BufferedDataModule):
         earned = self.replay.updates_per_step * rollout.env_steps
         updates = self._updates_due(max(map(len, buffers.values())), earned)
         statistics = [rollout.groups]
-        if self._hindsight and len(buffer := buffers[AGENTS]):
+        if self.hindsight and len(buffer := buffers[AGENTS]):
             # Goals and rewards are to be scaled as they are learned from.
             statistics = [{AGENTS: buffer.as_decisions(buffer.replay_buffer.draw()[0])}]
         if self.recorded:
@@ -154,7 +154,7 @@ class TransitionDataModule(BufferedDataModule):
 
     def _begin_hindsight(self) -> None:
         replay = self.replay
-        if self._hindsight or not replay.hindsight:
+        if self.hindsight or not replay.hindsight:
             return
         is_asked = replay.hindsight != "auto" or replay.compute_reward or replay.compute_terminated
         if not (is_asked or {ACHIEVED[1], DESIRED[1]} & {*observed_keys(self.env_spec)}):
@@ -170,10 +170,10 @@ class TransitionDataModule(BufferedDataModule):
             return
         share = _SHARE if replay.hindsight == "auto" else replay.hindsight
         rank_zero_only(print)(f"Hindsight: {share:.0%} of each batch gets a goal that was reached.")
-        self._hindsight = Hindsight(rules, share, is_optional=not is_asked)
-        self.buffers[AGENTS].hindsight = self._hindsight
+        self.hindsight = Hindsight(rules, share, is_optional=not is_asked)
+        self.buffers[AGENTS].hindsight = self.hindsight
         if self.recorded:
-            self.recorded.use_hindsight(self._hindsight)
+            self.recorded.use_hindsight(self.hindsight)
 
     def _require_goals(self) -> None:
         obstacles = {

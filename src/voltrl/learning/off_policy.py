@@ -24,6 +24,7 @@ from voltrl.objectives.ranks import copy_from_first_rank
 from voltrl.policies.network import ActionValueNetwork
 from voltrl.policies.sizes import PolicySize
 from voltrl.replay.buffer import PriorityUpdates
+from voltrl.replay.hindsight import Hindsight
 from voltrl.replay.transitions import TransitionBuffer, Transitions
 from voltrl.settings import OffPolicySettings, PolicySettings, SetupError
 from voltrl.utils.devices import chunks, move
@@ -75,6 +76,10 @@ class OffPolicyAlgorithm(GradientAlgorithm):
     @property
     def networks(self) -> dict[str, ActionValueNetwork]:
         return cast(dict[str, ActionValueNetwork], self.policy.networks)
+
+    @property
+    def hindsight(self) -> Hindsight | None:
+        return getattr(self.data, "hindsight", None)
 
     @property
     def reads_steps_between(self) -> bool:
@@ -273,6 +278,11 @@ class OffPolicyAlgorithm(GradientAlgorithm):
     def _update(self, samples: Sequence[_Sample]) -> None:
         if self._anchors and self.progress.updates < self.algo.anchor_updates:
             samples = [*map(self._anchored, samples)]
+        if self.hindsight and self.algo.gamma < 1 and not self.extensions:
+            # The policy never follows most goals, so no experience would correct a high value.
+            best = max(self.hindsight.best_reward, 0) / (1 - self.algo.gamma)
+            most = torch.full((), best, device=self.device)
+            samples = [x._replace(drawn=x.drawn._replace(highest_value=most)) for x in samples]
         choices = [self.choices_for(sample.drawn) for sample in samples]
         version = torch.full((), self.version, device=self.device)
         errors = self.minimize(self._loss, samples, choices, version)

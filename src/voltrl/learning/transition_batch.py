@@ -50,9 +50,15 @@ class TransitionBatch(NamedTuple):
     """What the algorithm's `choices_for` gave."""
     anchor: Anchor | None = None
     """Given while `algo.anchor_updates` last. A loss should keep the greedy action near its own."""
+    highest_value: Tensor | None = None
+    """Under hindsight, the most that a step can be worth."""
+
+    def capped(self, value: Tensor) -> Tensor:
+        return value if self.highest_value is None else value.minimum(self.highest_value)
 
     def td_target(self, next_value: Tensor, gamma: float) -> Tensor:
-        return n_step_target(self.reward, self.valid, self.terminated, next_value, gamma)
+        outcome = (self.reward, self.valid, self.terminated)
+        return n_step_target(*outcome, self.capped(next_value), gamma)
 
 
 class Drawn(NamedTuple):
@@ -66,6 +72,8 @@ class Drawn(NamedTuple):
     weights: Tensor
     between: dict[str, Any] | None
     history: History | None = None
+    highest_value: Tensor | None = None
+    """In the rewards' own units."""
     anchor: Anchor | None = None
 
 
@@ -133,4 +141,5 @@ def prepared(
         between,
         choices,
         drawn.anchor,
+        None if drawn.highest_value is None else drawn.highest_value * network.rewards.scale,
     )

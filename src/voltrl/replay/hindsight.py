@@ -18,6 +18,8 @@ from voltrl.utils.devices import to_device
 
 # A new goal was reached within so many decisions. Each of them costs a pass over the batch.
 _HORIZON = 1000
+# The share of a batch that may be idle, and the items that are tried for each one too many.
+_MOST_IDLE, _OFFERS = 0.4, 12
 _log = logging.getLogger(__name__)
 
 GoalFunction = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -42,11 +44,34 @@ class Hindsight:
         self._rules, self._share, self._is_optional = rules, share, is_optional
         self._best = {"ending": -math.inf, "going on": -math.inf}
         """The best reward so far of a step that terminated, and of one that did not."""
+        self._best_relabelled = -math.inf
 
     def observe(self, reward: np.ndarray, terminated: np.ndarray) -> None:
         """Note real steps, which show whether a reward of some size always ends the episode."""
         for kind, flags in {"ending": terminated, "going on": ~terminated}.items():
             self._best[kind] = float(reward[flags].max(initial=self._best[kind]))
+
+    @property
+    def best_reward(self) -> float:
+        """The most that a step has earned, for its real goal or for another."""
+        return max(*self._best.values(), self._best_relabelled)
+
+    def with_progress(
+        self, storage: TransitionStorage, index: np.ndarray, draw: Callable[[int], np.ndarray]
+    ) -> np.ndarray:
+        """These items, with some of the idle ones exchanged for others that `draw` offers.
+
+        An item is idle if its episode ends at a goal that it already meets, as when a robot never
+        touches its object. Early on nearly all are, and they teach only to keep still.
+        """
+        idle = np.flatnonzero(self._is_idle(storage, index))
+        if not self._share or (excess := len(idle) - math.ceil(_MOST_IDLE * len(index))) <= 0:
+            return index
+        offered = draw(_OFFERS * excess)
+        better, index = offered[~self._is_idle(storage, offered)][:excess], index.copy()
+        # Evenly spread, since the items may be several batches end to end.
+        index[idle[np.linspace(0, len(idle) - 1, len(better)).astype(int)]] = better
+        return index
 
     def windows(
         self, storage: TransitionStorage, index: np.ndarray, length: int, generator: torch.Generator
@@ -81,6 +106,7 @@ class Hindsight:
             real, counted = reward[chosen].ravel(), valid[chosen].ravel()
             if not self._agrees(achieved[counted], before.ravel()[counted], real[counted]):
                 return self.windows(storage, index, length, generator)
+            self._best_relabelled = float(after.max(initial=self._best_relabelled))
             # A step that ended for another reason, such as a crash, still ends.
             ends = valid[chosen] & (is_reached | ended[chosen] & ~was_reached)
             lifted = ended[chosen] & ~ends
@@ -96,11 +122,18 @@ class Hindsight:
         return Trajectories(steps), path
 
     def state_dict(self) -> dict[str, float]:
-        return self._best | {"share": self._share}
+        return self._best | {"share": self._share, "relabelled": self._best_relabelled}
 
     def load_state_dict(self, state: dict[str, float]) -> None:
+        self._best_relabelled = max(self._best_relabelled, state.get("relabelled", -math.inf))
         self._share = min(self._share, state.get("share", 1))
         self._best = {kind: max(x, state.get(kind, x)) for kind, x in self._best.items()}
+
+    def _is_idle(self, storage: TransitionStorage, index: np.ndarray) -> np.ndarray:
+        last = storage.later_item(index, np.full(len(index), 1 - 1 / _HORIZON / 2), _HORIZON)
+        now = storage.ring.get(storage.rows_of(index), ACHIEVED[:1])[ACHIEVED].cpu().numpy()
+        end = _reached(storage, last).cpu().numpy()
+        return self._rules.reward(now, end) >= self._rules.reward(end, end)
 
     def _agrees(self, achieved: np.ndarray, computed: np.ndarray, real: np.ndarray) -> bool:
         """Whether real successes earn what the rule says. Random steps could not show that."""

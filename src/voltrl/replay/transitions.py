@@ -219,8 +219,12 @@ class TransitionBuffer:
     ) -> Transitions:
         if len(self.replay_buffer.transform):
             raise SetupError("A buffer's transforms cannot join hindsight. Set replay.hindsight=0.")
-        drawn = (index.numpy(), n_step, self.replay_buffer.generator)
-        windows, path = hindsight.windows(self.storage, *drawn)
+        items, storage, buffer = index.numpy(), self.storage, self.replay_buffer
+        if not self._takes_priorities:
+            items = hindsight.with_progress(
+                storage, items, lambda size: buffer.sampler.sample(storage, size)[0].numpy()
+            )
+        windows, path = hindsight.windows(storage, items, n_step, buffer.generator)
         indices = torch.from_numpy(self.storage.index_of(path))
         sample = Transitions.of_windows(windows, indices, weights)
         by_batch = torch.arange(2 * len(index)).view(2, count, -1).transpose(0, 1).flatten()

@@ -73,7 +73,7 @@ class DQN(OffPolicyAlgorithm):
         shortfall, rewards = (1 - self.algo.action_gap) * widened, batch.network.rewards
         limit = (_LARGEST_SHORTFALL * rewards.root_mean_square * rewards.scale).float()
         trace = (1 - shortfall / limit.clamp(min=1e-30)).clamp(min=0)
-        outcome = (batch.reward, batch.valid, batch.terminated, next_value)
+        outcome = (batch.reward, batch.valid, batch.terminated, batch.capped(next_value))
         return traced_target(*outcome, self.algo.gamma, (best, shortfall, trace))
 
     @property

@@ -141,6 +141,8 @@ class SAC(OffPolicyAlgorithm):
         super().update_normalizers(groups)
         for batch in groups:
             count = sum_over_ranks((batch.steps["terminated"] & batch.valid).sum())
+            # Under hindsight, too, the critics' mean would be far too high.
+            count = count + bool(self.hindsight)
             batch.network.get_buffer("has_terminated").add_(count).clamp_(max=1)
 
     def finish_step(self, *arguments: Any) -> None:

@@ -55,7 +55,8 @@ class SACSettings(OffPolicySettings):
     """The widths of each critic's layers. If empty, those of `policy.hidden`."""
     pessimism: Fraction | None = None
     """A value is the mean of the two critics' at 0, and the lower of the two at 1. null is 0 until
-    an episode has terminated and 1 from then on, since optimism then leads to falls.
+    an episode has terminated and 1 from then on, since optimism then leads to falls. Under
+    hindsight, null is 1.
     """
     dynamics_weight: NonNegative = 0.1
     """The weight of a second loss, in which the critics predict how the observation changes."""

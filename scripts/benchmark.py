@@ -19,6 +19,7 @@ from benchmarks import (
     es,
     faults,
     gpu,
+    judging,
     mappo,
     off_policy,
     page,
@@ -47,6 +48,7 @@ BENCHMARKS = {
         *(appo.pong, appo.breakout, appo.boxing, appo.nature, appo.cartpole, appo.rnd),
         *(recorded.offline, recorded.clones, recorded.demonstrations, recorded.door),
         recorded.hindsight,
+        *(judging.planted, judging.healthy, judging.tuning),
         duel.pong_duel,
         *(driving.simulator, driving.generated_driving, driving.real_driving),
         *(driving.waymo, driving.nocturne),
@@ -74,6 +76,9 @@ SEED_COUNTS |= {
     "dmc_more_updates": 1,
     "new_tasks": 1,
     "atari": 1,
+    "planted": 1,
+    "healthy": 2,
+    "tuning": 1,
 }
 
 

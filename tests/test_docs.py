@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 import pytest
-from harness import TESTS, python
+from harness import TESTS, python, sampled
 
 import voltrl
 import voltrl.settings
@@ -52,3 +52,25 @@ def test_the_examples_of_extending_run():
     for program, *words in map(shlex.split, "".join(scripts).splitlines()):
         python(*{"python": [], "voltrl": ["-m", "voltrl"]}[program], *words)
     python("my_plugin.py")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tunes", sampled([(False,), (True,)], [(False,)]))
+def test_the_tutorial_shows_what_it_says(tunes):
+    text = (ROOT / "docs/tutorial.md").read_text(encoding="utf-8")
+    shop, use = (code for language, code in FENCED.findall(text) if language == "python")
+    commands = re.findall(r"^voltrl (.*)", text, re.MULTILINE)
+    Path("shop.py").write_text(shop)
+    said = {}
+    for command, *words in (shlex.split(x) for x in commands if tunes or "search" not in x):
+        said[command] = python("-m", "voltrl", command, *words).stdout
+        if command == "diagnose":
+            assert "observation[1] was always 0" in said[command]
+            Path("shop.py").write_text(shop.replace("self.day // 7", "(self.day % 7)"))
+    assert "Nothing is amiss" in said["check"]
+    assert "Finding" not in said["train"]
+    assert float(said["compare"].splitlines()[2].split()[2]) == pytest.approx(45, abs=8)
+    Path("use.py").write_text(use)
+    baked = [int(line.split()[1]) for line in python("use.py").stdout.splitlines()]
+    assert min(baked[5:]) > max(baked[:5])
+    assert Path("report/report.html").exists() == tunes

@@ -16,15 +16,10 @@ HEADER = "| Measure | Median (each run) | Target |\n|---|---|---|"
 # The duel's points cancel, and leave only the fines in its return.
 _TRAINING_METRICS = {"pong_duel": "train/length_in_play"}
 _WITHOUT_CURVES = (
-    "replay_memory",
-    "control",
-    "hidden_velocities",
-    "picking",
-    "vmas",
-    "dmc_more_updates",
-    "atari",
+    *("replay_memory", "control", "hidden_velocities", "picking", "vmas", "dmc_more_updates"),
+    *("atari", "popgym", "offline", "clones", "demonstrations", "door", "hindsight"),
+    *("planted", "healthy"),
 )
-_WITHOUT_CURVES += ("popgym", "offline", "clones", "demonstrations", "door", "hindsight")
 _SUITES = ("dmc",)
 
 

@@ -85,7 +85,7 @@ def demonstrations(options: argparse.Namespace) -> Iterator[Result]:
     command = f"algo=sac env=gym env.id=puzzles:mountain_car {_SUCCESS} eval.episodes=20 {{}}"
     with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, PYTHONPATH=with_puzzles()):
         voltrl.collect(puzzles.swing, puzzles.mountain_car, 25, shown := Path(folder, "shown"))
-        tasks = {f"dataset={shown} total_steps=8000": "with them", "total_steps=40000": "without"}
+        tasks = {f"dataset={shown} total_steps=20000": "with them", "total_steps=100000": "without"}
         for task, trained in runs_on_one_core_each(options.seeds, command, [*tasks]).items():
             name, scores = (
                 f"Success after {trained[0].steps:,} steps, {tasks[task]}",

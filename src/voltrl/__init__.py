@@ -16,8 +16,10 @@ if TYPE_CHECKING:
         Run as Run,
         check as check,
         collect as collect,
+        compare as compare,
         evaluate as evaluate,
         train as train,
+        tune as tune,
     )
     from voltrl.collectors.trajectories import Trajectories as Trajectories
     from voltrl.data.collector import CollectorDataModule as CollectorDataModule
@@ -64,7 +66,7 @@ _EXPORTS = {
     "algorithms.iql.iql": ["IQL"],
     "algorithms.ppo.appo": ["APPO", "MAPPO"],
     "algorithms.sac.sac": ["SAC"],
-    "api": ["Run", "check", "collect", "evaluate", "train"],
+    "api": ["Run", "check", "collect", "compare", "evaluate", "train", "tune"],
     "collectors.trajectories": ["Trajectories"],
     "data.collector": ["CollectorDataModule"],
     "data.dataset": ["DatasetDataModule"],

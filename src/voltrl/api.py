@@ -24,12 +24,13 @@ from voltrl.evaluation.episodes import TRAINED_ON, measure, own_streams
 from voltrl.evaluation.metrics import without_nan
 from voltrl.policies.policy import Policy
 from voltrl.policies.stored import policy_from, read_checkpoint
-from voltrl.runs import comparing
+from voltrl.runs import comparing, matching
 from voltrl.runs.continuing import resumed
+from voltrl.runs.diagnosis import Finding, diagnose
 from voltrl.runs.failures import explaining_failures
 from voltrl.runs.folder import holds_work, recorded_defaults, stored_settings
 from voltrl.runs.keys import ALIASES, OBJECT_KEYS, as_stored, unknown_setting
-from voltrl.runs.playing import kwargs_in, prepare
+from voltrl.runs.playing import is_run, kwargs_in, prepare
 from voltrl.runs.resolver import Command, resolve_call
 from voltrl.runs.stored import read_record
 from voltrl.settings import AlgoSettings, EnvSettings, SetupError
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     from lightning.pytorch import Callback
 
     from voltrl.runs.building import Parts
+    from voltrl.runs.search.searching import Search
     from voltrl.runs.training import Training
 
 _DEFAULT: Any = ...
@@ -69,6 +71,10 @@ class Run:
 
     def __fspath__(self) -> str:
         return os.fspath(self.dir)
+
+    def diagnose(self) -> list[Finding]:
+        """Why the policy is not better: each finding has a `kind`, `evidence` and `advice`."""
+        return diagnose(self.dir)
 
     def plot(self, *metrics: str) -> Any:
         """A Matplotlib figure with a row for each metric, or else for `eval/score`."""
@@ -170,6 +176,34 @@ def evaluate(
         return without_nan(measure(play.player, play.env.for_eval(), play.seed, play.settings))
 
 
+def compare(
+    players: Mapping[str, Any],
+    env: Any = None,
+    episodes: int = 100,
+    deterministic: bool | None = None,
+    seed: int | None = None,
+    settings: Mapping[str, Any] | None = None,
+    trust: bool = False,
+) -> dict[str, dict[str, Any]]:
+    """Play all the players on the same seeds, print which are better, and return their results.
+
+    Each name gets what `evaluate` gives, with the `difference` of its score from the first
+    player's, that difference's standard error as `difference_sem`, and a `verdict`: "better",
+    "worse" or "within noise". All play with the environment's settings of the first run among them.
+    The arguments are those of `evaluate`.
+    """
+    if not isinstance(players, Mapping):
+        raise SetupError("Give the players by name, as in {'rule': choose, 'trained': run}.")
+    options = (episodes, deterministic, seed, settings, trust)
+    with own_streams(), explaining_failures():
+        runs = {name: prepare(x, env, *options) for name, x in players.items() if is_run(x)}
+        # The others play where the runs do, and not in the environment with its default arguments.
+        place = next((play.env for play in runs.values()), env)
+        plays = {name: runs.get(name) or prepare(x, place, *options) for name, x in players.items()}
+        print(matching.in_words(results := matching.compare(plays)))
+    return results
+
+
 def collect(
     player: Any,
     env: Any,
@@ -190,6 +224,44 @@ def collect(
         play = prepare(player, env, episodes, deterministic, seed, settings, trust)
         collecting.collect(*play, folder := Path(path).expanduser())
     return folder
+
+
+def tune(
+    env: Any,
+    algo: str | AlgoSettings = _DEFAULT,
+    trials: int = 30,
+    total_steps: int | None = _DEFAULT,
+    seed: int = _DEFAULT,
+    run_dir: str | os.PathLike[str] | None = _DEFAULT,
+    settings: Mapping[str, Any] | None = None,
+    *,
+    space: Mapping[str, Any] | None = None,
+    seeds: int = 5,
+    jobs: int | None = None,
+    sampler: Any = None,
+    **top_level: Any,
+) -> "Search":
+    """Search for better settings, as `voltrl tune` does. The result's `settings` go to `train`.
+
+    Args:
+        env, algo, total_steps, seed, settings, top_level: as for `train`, for each trial. The
+            search leaves alone whatever they set.
+        trials: how many runs to try in all. The first has the defaults.
+        run_dir: the search's folder. Given again, the search goes on.
+        space: for each setting to vary, a list of values, or Optuna's `FloatDistribution` or
+            `IntDistribution`. By default it is the algorithm's own.
+        seeds: on how many new seeds the winner and the defaults are then compared.
+        jobs: how many runs train at a time. By default there is one for each core.
+        sampler: one of Optuna's, in place of its TPE.
+    """
+    from voltrl.runs.search.searching import Task, search
+
+    named = {"algo": algo, "total_steps": total_steps, "seed": seed, "run_dir": run_dir}
+    given = {key: value for key, value in (named | top_level).items() if value is not _DEFAULT}
+    arguments = (env, {**(settings or {}), **given})
+    task = Task(partial(_command_of_trial, *arguments), partial(_train_trial, *arguments))
+    with _leaving_the_process_as_it_was(), explaining_failures():
+        return search(task, trials, space, seeds, jobs, sampler)
 
 
 def check(env: Any, steps: int = 2500, seconds: float = 20) -> list[str]:
@@ -235,6 +307,20 @@ def _leaving_the_process_as_it_was() -> Iterator[None]:
         os.environ.update(variables)
         # The Trainer, the algorithm and the replay buffers refer to one another.
         gc.collect()
+
+
+def _command_of_trial(env: Any, given: Flat, settings: Flat) -> Command:
+    choices, values = _choices_and_keys(env, given, settings)
+    watching = [k for k, x in values.items() if k.startswith("trainer.") and _has_objects(x)]
+    keys = {key: value for key, value in values.items() if key not in (*watching, "callbacks")}
+    if not isinstance(keys.get("dataset"), str | os.PathLike | None):
+        keys["dataset"] = name_of(keys["dataset"])
+    return resolve_call(choices, {key: as_plain(value) for key, value in keys.items()})
+
+
+def _train_trial(env: Any, given: Flat, settings: Flat) -> None:
+    given = dict(given)
+    train(env, callbacks=given.pop("callbacks", ()), settings=given | settings)
 
 
 def _finished_run(training: "Training") -> Run:

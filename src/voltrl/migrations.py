@@ -21,6 +21,7 @@ Kind = Literal[
     "deals",
     "submission",
     "collector",
+    "search",
 ]
 Data = dict[str, Any]
 
@@ -312,4 +313,5 @@ _STEPS: dict[Kind, list[Callable[[Data], None]]] = {
     "deals": [],
     "submission": [],
     "collector": [],
+    "search": [],
 }

@@ -17,10 +17,10 @@ from voltrl.runs.comparing import (
     bootstrap_interval,
     group_runs,
     interquartile_mean,
-    read_metric,
     read_runs,
 )
 from voltrl.runs.curves import figure_of
+from voltrl.runs.metric_reading import read_metric
 from voltrl.settings import SetupError
 
 

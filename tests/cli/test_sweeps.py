@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import wandb
 import yaml
-from harness import TRAIN_PY, logged, python, sampled
+from harness import logged, sampled
 from wandb.sdk.launch.sweeps.utils import create_sweep_command, create_sweep_command_args
 
 from voltrl import Budget
@@ -60,18 +60,3 @@ def test_the_command_that_an_agent_builds_logs_the_sweeps_metric(name, monkeypat
     assert len(logged(Path("run"), sweep["metric"]["name"])) == 1
     (record,) = Path("run/wandb").glob("offline-run-*/run-given.wandb")
     assert sweep["metric"]["name"].encode() in record.read_bytes()
-
-
-@pytest.mark.slow
-def test_optuna_is_told_each_jobs_score_and_maximises_it():
-    words = ("--multirun", "hydra/sweeper=optuna", "hydra.sweeper.n_trials=3", "algo=ppo")
-    words += ("hydra/sweeper/sampler=grid", "env=gym", "env.id=tiny_users:Cue")
-    words += ("env.kwargs.pay=choice(1,3,2)", "algo.lr=0.005", "rollout.steps=32")
-    Path("study").mkdir()
-    Path("study/optimization_results.yaml").write_text("earlier")
-    said = python(TRAIN_PY, *words, "total_steps=768", "run_dir=study").stdout
-    assert "return_mean" in said.partition("On new episodes")[2]
-    found = yaml.safe_load(Path("study/optimization_results.yaml").read_text())
-    assert (found["best_value"], list(found["best_params"].values())) == (12, [3])
-    assert len(list(Path("study").rglob("summary.json"))) == 3
-    assert Path("study/optimization_results_1.yaml").read_text() == "earlier"

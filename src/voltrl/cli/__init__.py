@@ -23,10 +23,15 @@ _PURPOSES = {
     "resume": "continue a run from the settings in its folder",
     "check": "look for what would silently spoil training in an environment",
     "eval": "measure a trained policy on fresh episodes",
+    "compare": "play several players on the same episodes, and say which is better",
+    "diagnose": "say why a run's policy is not better, and what to try",
+    "tune": "search for better settings, and confirm them on new seeds",
+    "tournament": "rate checkpoints or runs by games between them",
+    "play": "play a turn-based game against a trained policy",
     "record": "write a GIF of a trained policy playing",
     "collect": "record a trained policy's episodes as a Minari data set",
     "export": "write a trained policy as ONNX",
-    "report": "compare runs in learning curves and a table",
+    "report": "compare runs in learning curves, a table and a web page",
     "registry": "list the named models in a registry, or show one",
 }
 PLUGIN = Plugin(commands={name: (x, f"voltrl.cli.{name}:main") for name, x in _PURPOSES.items()})
@@ -38,7 +43,7 @@ def main(arguments: list[str] | None = None) -> None:
     commands = offered("commands")
     if command in ("-h", "--help"):
         print("usage: voltrl COMMAND [--help] ...\n")
-        print("\n".join(f"  {name:9} {purpose}" for name, (purpose, _) in commands.items()))
+        print("\n".join(f"  {name:11} {purpose}" for name, (purpose, _) in commands.items()))
         return
     try:
         with explaining_failures():
@@ -49,7 +54,7 @@ def main(arguments: list[str] | None = None) -> None:
                 print(import_object("voltrl.cli.help:help_text")(rest))
                 return
             # The other commands do this once they know whose run they have been given.
-            if command in ("train", "fit", "check"):
+            if command in ("train", "fit", "check", "tune"):
                 _find_own_modules(rest)
             subcommand(command)(rest)
     except SetupError as error:

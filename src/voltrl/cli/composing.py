@@ -65,6 +65,12 @@ def run_hydra(
             sys.argv = before
 
 
+def with_default_env(words: list[str]) -> list[str]:
+    """Add `env=none` to a command that names only a data set, in place of the default task."""
+    keys = {word.lstrip("+").partition("=")[0] for word in words}
+    return [*words, "env=none"] if "dataset" in keys and "env" not in keys else words
+
+
 def command_of(composed: DictConfig, hydra_config: Any, trust: bool) -> Command:
     choices = hydra_config.runtime.choices
     shipped = {

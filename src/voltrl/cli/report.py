@@ -1,4 +1,4 @@
-"""Compare runs: learning curves and a table, with the runs grouped by the settings that differ."""
+"""Compare runs: curves, a table and a page, with the runs grouped by the settings that differ."""
 
 import argparse
 import csv
@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from voltrl.cli.clips import clips_of
 from voltrl.runs.comparing import (
-    AXES,
     Group,
     Run,
     group_runs,
@@ -19,9 +19,11 @@ from voltrl.runs.comparing import (
     read_runs,
     suite_groups,
 )
-from voltrl.runs.curves import MOST_CURVES, draw, printable
+from voltrl.runs.curves import MOST_CURVES, draw
 from voltrl.runs.files import write_output
-from voltrl.utils.printing import aligned, wrapped
+from voltrl.runs.metric_reading import AXES
+from voltrl.runs.page import page
+from voltrl.utils.printing import aligned, printable, wrapped
 
 _MOST_FOLDERS_NAMED = 10
 
@@ -33,6 +35,8 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--lowest", action="store_true", help="rank the lowest metric first")
     parser.add_argument("--suite", action="store_true", help="pool the environments' runs")
     parser.add_argument("--output", "-o", type=Path, default="report", help="default: %(default)s")
+    parser.add_argument("--no-clips", action="store_true", help="leave clips out of the page")
+    parser.add_argument("--trust", action="store_true", help="record clips with the runs' own code")
     options = parser.parse_intermixed_args(arguments)
     grouping = suite_groups if options.suite else group_runs
     groups = grouping(read_runs(options.runs, options.metric), options.lowest)
@@ -55,14 +59,17 @@ def main(arguments: list[str]) -> None:
             for row, group in zip(table, groups, strict=True)
         ),
     )
+    notes = list(_notes(groups, options.metric))
+    clips = {} if options.no_clips else clips_of(groups, options.trust)
+    files["report.html"] = page(groups, table, options.metric, notes, clips)
     for name, content in files.items():
         write_output(options.output / name, content)
 
     shown = [key for key in table[0] if any(row[key] for row in table) or key in ("iqm", "mean")]
     print(aligned([shown, *([row[key] for key in shown] for row in table)]))
-    for note in _notes(groups, options.metric):
+    for note in notes:
         print(wrapped(printable(note)))
-    print(f"Wrote {', '.join(files)} in {options.output}")
+    print(wrapped(f"Wrote {', '.join(files)} in {options.output}"))
 
 
 def _row(group: Group) -> dict[str, Any]:
@@ -86,6 +93,7 @@ def _row(group: Group) -> dict[str, Any]:
         "high": high,
         "mean": float(scores.mean()) if group.runs else None,
         **{x: round(np.median(group.compared(x))) if group.runs else None for x in AXES},
+        "random": group.chance,
         "final_iqm": float(interquartile_mean(group.final())) if ends_later else None,
     }
 

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 from voltrl.cli.typed import read_overrides, whole_number
 from voltrl.policies.policy import Policy
 from voltrl.policies.stored import Checkpoint, policy_from, read_checkpoint
+from voltrl.runs.playing import Play
 from voltrl.runs.received import stored_env
-from voltrl.settings import EnvSettings, NoEnvSettings, SetupError
+from voltrl.settings import EnvSettings, EvalSettings, NoEnvSettings, SetupError
 from voltrl.utils import trust
 from voltrl.utils.flat import texts
 
@@ -88,6 +89,23 @@ def open_run(options: argparse.Namespace, needs_env: bool = True) -> StoredRun:
         stored["eval"]["deterministic"] if options.sample is None else not options.sample,
         checkpoint,
     )
+
+
+def runs_and_changes(options: argparse.Namespace) -> tuple[list[str], list[str]]:
+    """The words of a command that takes `several` runs."""
+    words = [options.run, *options.changes]
+    changes = [word for word in words if "=" in word and not Path(word).expanduser().exists()]
+    runs = [word for word in words if word not in changes]
+    if twice := [run for run in runs if runs.count(run) > 1]:
+        raise SetupError(f"{twice[0]} is named twice. Name each player once.")
+    return runs, changes
+
+
+def as_play(options: argparse.Namespace, run: str, changes: list[str], episodes: int) -> Play:
+    """One of a command's several runs."""
+    own = open_run(argparse.Namespace(**vars(options) | {"run": run, "changes": changes}))
+    settings = EvalSettings(episodes=episodes, deterministic=own.deterministic)
+    return Play(own.policy, own.env, own.seed, settings)
 
 
 def _read_changes(words: list[str]) -> dict[str, Any]:

@@ -3,14 +3,12 @@
 import json
 import math
 import re
-import shlex
 import signal
 import subprocess
 import sys
 import zlib
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
-from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -21,15 +19,21 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from voltrl.cli import STARTED_AT, import_quickly, subcommand
-from voltrl.cli.composing import chosen_in, command_of, compose, overrides_of, run_hydra
+from voltrl.cli import STARTED_AT, import_quickly
+from voltrl.cli.composing import (
+    chosen_in,
+    command_of,
+    compose,
+    overrides_of,
+    run_hydra,
+    with_default_env,
+)
 from voltrl.cli.typed import as_override
 from voltrl.collectors.workers.launching import worker_context
 from voltrl.runs.keys import may_change
 from voltrl.runs.resolver import Command, Defaults, layered
 from voltrl.runs.stored import read_record
 from voltrl.utils.errors import SetupError
-from voltrl.utils.reading import read_yaml
 from voltrl.utils.signals import STOP_SIGNALS
 
 _LONGEST_NAME = 250
@@ -48,14 +52,8 @@ def compose_or_sweep(arguments: list[str]) -> list[Command]:
     options, words = _read_options(arguments)
     folders, trust = [*options.config_dir, *options.config_path], options.trust
     single: list[Command] = []
-    typed = {word.lstrip("+").partition("=")[0] for word in words}
-    if (
-        "dataset" in typed
-        and "env" not in typed
-        and not (options.config_name or options.config_path)
-    ):
-        # The default environment has nothing to do with the user's data.
-        words.append("env=none")
+    if not (options.config_name or options.config_path):
+        words = with_default_env(words)
 
     def take(composed: DictConfig, hydra_config: Any) -> None:
         command = command_of(composed, hydra_config, trust)
@@ -124,32 +122,23 @@ class _Sweep:
 
     def __init__(self, words: list[str], trust: bool) -> None:
         self._words, self._trust = words, trust
-        self._is_search = "hydra/sweeper=optuna" in words
-        self._results: Path | None = None
-        """The file in which a search names its best trial."""
-        self._folders: dict[float | None, str] = {}
-        """The folder of a job that has had each score."""
         self._failed: dict[str, int] = {}
         """The exit status of each job that failed, by its overrides."""
 
     def hydra_settings(self) -> list[str]:
         """Overrides that go before the user's, so that theirs win."""
-        settings = ["hydra.sweeper.direction=maximize"] * self._is_search
-        if {"--multirun", "-m"} & set(self._words):
-            homes = (re.fullmatch(r"run_dir=([^$,]+)", word) for word in self._words)
-            settings += [f"hydra.sweep.dir={home[1]}" for home in homes if home]
-        return settings
+        if not {"--multirun", "-m"} & set(self._words):
+            return []
+        homes = (re.fullmatch(r"run_dir=([^$,]+)", word) for word in self._words)
+        return [f"hydra.sweep.dir={home[1]}" for home in homes if home]
 
     def run_job(self, composed: DictConfig) -> float:
-        """The job's score, or NaN, which tells a searching sweeper that the trial failed."""
+        """The job's score, or NaN if it has none."""
         hydra_config = HydraConfig.get()
         command = command_of(composed, hydra_config, self._trust)
         overrides = overrides_of(hydra_config)
         if command.config["run_dir"] and "${" not in str(chosen_in(composed).get("run_dir")):
             command.config["run_dir"] = self._folder_of(command.config, overrides)
-        if self._is_search:
-            self._results = Path(hydra_config.sweep.dir, "optimization_results.yaml")
-            _keep_earlier(self._results)
         with TemporaryDirectory() as folder:
             file = Path(folder, "run")
             if status := _train_in_new_process(command, file):
@@ -158,12 +147,9 @@ class _Sweep:
                 return math.nan
             run = json.loads(file.read_text())
         score = read_record(Path(run, "summary.json"))["eval_score"]
-        self._folders.setdefault(score, run)
         return math.nan if score is None else score
 
     def finish(self) -> None:
-        if self._results:
-            self._show_best_trial(self._results)
         if self._failed:
             print("Error: these jobs failed:", *self._failed, sep="\n  ", file=sys.stderr)
             raise SystemExit(max(self._failed.values()))
@@ -185,25 +171,6 @@ class _Sweep:
         if len(name.encode()) > _LONGEST_NAME:
             name = f"{name[:50]}-{zlib.crc32(name.encode()):08x}"
         return str(Path(config["run_dir"], name, f"seed{config['seed']}"))
-
-    def _show_best_trial(self, results: Path) -> None:
-        """The highest of many scores was partly luck, so its policy plays new episodes."""
-        best = read_yaml(results)
-        settings = (f"{key.lstrip('+')}={value}" for key, value in best["best_params"].items())
-        print(f"The best trial, which {results} names, had", *settings)
-        print("Its score there was chosen for being the best. On new episodes it has:", flush=True)
-        run = self._folders[best["best_value"]]
-        try:
-            subcommand("eval")([run, *["--trust"] * self._trust])
-        except SetupError as error:
-            print(f"{error}\nThen run: voltrl eval {shlex.quote(run)}")
-
-
-def _keep_earlier(results: Path) -> None:
-    """Rename the results of an earlier search, which the sweeper is about to overwrite."""
-    if results.exists():
-        names = (results.with_stem(f"{results.stem}_{number}") for number in count(1))
-        results.rename(next(name for name in names if not name.exists()))
 
 
 def _train_in_new_process(command: Command, folder_file: Path) -> int:

@@ -5,11 +5,12 @@ from contextlib import suppress
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
 from voltrl.presets import unknown_choice
 from voltrl.runs.keys import ALIASES, unknown_setting
-from voltrl.utils.errors import SetupError, missing_extra
+from voltrl.utils.errors import SetupError
 
 # What lies between the commas and brackets of a sweep, a list or a dict.
 _PIECE = re.compile(r"""'[^']*'|"[^"]*"|(?P<bare>(?:\$\{[^}]*\}|[^][{},'"])+)""")
@@ -46,12 +47,16 @@ def _is_readable(word: str) -> bool:
     return True
 
 
-def read_overrides(words: list[str]) -> dict[str, Any]:
-    """The value of each `KEY=VALUE`."""
+def parsed_overrides(words: list[str]) -> list[Override]:
     try:
-        overrides = OverridesParser.create().parse_overrides([*map(as_override, words)])
+        return OverridesParser.create().parse_overrides([*map(as_override, words)])
     except HydraException as error:
         raise explain_hydra(error) from error
+
+
+def read_overrides(words: list[str]) -> dict[str, Any]:
+    """The value of each `KEY=VALUE`."""
+    overrides = parsed_overrides(words)
     if sweeps := [each.input_line for each in overrides if each.is_sweep_override()]:
         raise SetupError(f"{sweeps[0]} has several values. Give one, or a list in brackets.")
     return {override.key_or_group: override.value() for override in overrides}
@@ -62,7 +67,7 @@ def explain_hydra(error: Exception) -> SetupError:
     # The user did not type the `++` that we put before keys.
     text = str(error).replace("'++", "'")
     if "Could not find 'hydra/sweeper/optuna'" in text:
-        return missing_extra("hydra/sweeper=optuna", "optuna")
+        return SetupError("There is no Optuna sweeper. Search with: voltrl tune KEY=VALUE ...")
     if missing := re.search(r"Could not find '(\w+)/(.*)'", text):
         group, choice = missing.groups()
         choices = re.findall(r"^\t([\w.-]+)$", text, re.MULTILINE)

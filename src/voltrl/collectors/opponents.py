@@ -41,7 +41,7 @@ def make_opponent(name: str, game: BatchedEnv, seed: int, deterministic: bool = 
         choose = import_object(name, "the opponent ")
         return function_player(lambda observation, mask, _: choose(observation, mask), game)
     if isinstance(stored := pinned(name), PinnedPlayer):
-        policy = policy_from(stored.checkpoint)
+        policy = stored.policy or policy_from(stored.checkpoint)
         policy.env_spec.require_compatible(game.env_spec)
         return Actor(policy.to(game.tensor_device), game, seed, deterministic)
     if ":" in name:

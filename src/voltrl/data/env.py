@@ -40,6 +40,8 @@ from voltrl.envs.making import (
 )
 from voltrl.envs.seeds import Purpose
 from voltrl.evaluation.episodes import Place
+from voltrl.evaluation.survey import Survey
+from voltrl.evaluation.surveying import Effort, survey
 from voltrl.objectives.ranks import gather
 from voltrl.policies.policy import Policy
 from voltrl.settings import (
@@ -375,6 +377,13 @@ class EnvDataModule(DataModule[Batch]):
         """This rank's share of episodes that no evaluation has played, on test seeds if it can."""
         # New environments could not be given the calls that the log has dropped.
         return self._play(episodes, self._calls.already_evaluated(), place, self._calls.is_whole)
+
+    def survey(self, player: Any, effort: Effort, gamma: float | None) -> Survey:
+        """Watch a player in environments of its own, on seeds that nothing else plays."""
+        place = (self.pinned_env, self.seed, self.evaluation, self.learner_device)
+        lends = self._instance and self._collection
+        with cast(Collection, self._collection).lending() if lends else nullcontext():
+            return survey(player, *place, self._calls.already_evaluated(), effort, gamma)
 
     def new_seeds(self, purpose: Purpose, count: int) -> list[int]:
         """This rank's next seeds. Every rank must ask for as many."""

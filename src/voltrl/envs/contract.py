@@ -91,6 +91,10 @@ class BatchedEnv(EnvBase):
         """Whether the simulator is the user's own object, which `close` leaves open."""
         self.is_kept = False
         """Whether a `SingleInstance` lends this environment out, so that `close` does nothing."""
+        self.episode_seeds: list[Iterator[int]] | None = None
+        """If set, each environment's seeds for its coming episodes. Adapters that can seed one
+        copy's reset take them, through `reset_options`.
+        """
         self._resuming = False
         self._discrete_arrays = [
             (name, path, space, *_bounds(space))
@@ -189,6 +193,10 @@ class BatchedEnv(EnvBase):
         This default ignores the seeds, so `set_seed` is refused unless a subclass overrides it.
         """
         self.reset_envs(~self._nowhere)
+
+    def reset_options(self, index: int) -> dict[str, int]:
+        """The arguments for the next `reset` of one copy."""
+        return {"seed": next(self.episode_seeds[index])} if self.episode_seeds else {}
 
     def close_envs(self) -> None:
         """Free whatever the simulation holds."""

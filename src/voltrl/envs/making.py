@@ -130,6 +130,7 @@ class SingleInstance:
         env, self.loans = self._env, self.loans + 1
         env.env_spec, env.time_limit = self._spec, self._time_limit
         env.resting[:], env.info_stats.counts = False, lambda env, agent: True
+        env.episode_seeds = None
         env.applied_calls.undo_assignments()
         env.restart_all([seeds[0] + index for index in range(env.num_envs)])
         return env

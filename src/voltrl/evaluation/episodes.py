@@ -3,8 +3,10 @@
 import math
 import random
 import sys
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
+from itertools import count
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -66,7 +68,8 @@ class Evaluator:
 
     Each call of `play` starts new episodes in them. If the evaluation is shared out, `total_envs`
     counts the environments of all processes, and `envs_before` counts those with earlier seeds.
-    `learner` is the device that `env.device=learner` means.
+    `learner` is the device that `env.device=learner` means. With `only_score`, it leaves out the
+    environments and opponents that give other metrics.
     """
 
     def __init__(
@@ -77,6 +80,7 @@ class Evaluator:
         total_envs: int = 0,
         envs_before: int = 0,
         learner: torch.device = CPU,
+        only_score: bool = False,
     ) -> None:
         self._env_settings, self._total_envs = env, total_envs or len(seeds)
         self._within_a_run = bool(total_envs)
@@ -84,7 +88,13 @@ class Evaluator:
         self._matches: list[_Match] = []
         self.rival: str | None = None
         """The opponent whose games give the score."""
-        for each in env.evaluations():
+        self.watch: Callable[[TensorDict], None] | None = None
+        """If set, it is shown every rollout."""
+        self._games: list[BatchedEnv] = []
+        """The matches' environments, without their opponents."""
+        if only_score and isinstance(env, GameSettings):
+            env = replace(env, other_rivals=[])
+        for each in env.evaluations()[: 1 if only_score else None]:
             self._add_matches(each, seeds, settings, learner)
         cap = settings.max_episode_steps
         for made, *_ in self._matches:
@@ -100,6 +110,12 @@ class Evaluator:
         """Whether all the opponents are played in one instance of the simulator."""
         self.seeds = list(seeds)
         self._random = random.Random(seeds[0])
+
+    def seed_each_episode(self) -> None:
+        """Make an episode's randomness independent of how the ones before it were played."""
+        for game in self._games:
+            first = self.seeds[0] + game.num_envs
+            game.episode_seeds = [count(first + i, game.num_envs) for i in range(game.num_envs)]
 
     @one_torch_thread()
     def play(
@@ -119,7 +135,7 @@ class Evaluator:
 
     def playing(
         self, policy: Policy, episodes: int, calls: Sequence[EnvCall], place: Place
-    ) -> Iterator[TensorDict | None]:
+    ) -> Generator[TensorDict | None, None, None]:
         """As `play`, but it yields None every few steps on the way."""
         passed, owed = self._shares(episodes, place)
         metrics = TensorDict(batch_size=sum(owed))
@@ -164,7 +180,7 @@ class Evaluator:
         self, env: EnvSettings, seeds: Sequence[int], settings: EvalSettings, learner: torch.device
     ) -> None:
         """Add a match for each opponent. The first match gives the score."""
-        game = make_env(env, seeds, learner)
+        self._games.append(game := make_env(env, seeds, learner))
         if self._within_a_run:
             game.split_list(purpose_of(seeds[0]))
         opponents = evaluation_opponents(env, game) if isinstance(env, GameSettings) else {}
@@ -176,6 +192,7 @@ class Evaluator:
                 # Without chance, two greedy policies would repeat one game from each side.
                 greedy = game.distinct_episodes is not None
             unused = make_env(env, seeds) if made else game
+            self._games += [unused] * (unused is not game)
             wrapped = OpponentWrapper(unused, [name], seeds[0], deterministic=greedy)
             made.append(_Match(wrapped, label, greedy))
         self._matches += made
@@ -217,10 +234,12 @@ class Evaluator:
             self._go_to(env, passed)
         collector = DirectCollector(env, actor, _STEPS_BETWEEN_COUNTS)
         stats = EpisodeStats(env.env_spec, env.info_stats)
-        kept = []
+        kept, origins = [], []
         while any(owed):
             steps = collector.rollout()
             require_finite(steps, env.env_spec.groups, self.seeds, "evaluation")
+            if self.watch:
+                self.watch(steps)
             sources, ended = stats.add(steps)
             wanted = []
             for index in sources.tolist():
@@ -228,9 +247,11 @@ class Evaluator:
                 owed[index] -= wanted[-1]
             if any(wanted):
                 kept.append(ended[torch.tensor(wanted)])
+                origins.append(sources[torch.tensor(wanted)])
             yield
         collector.shutdown(close_env=False)
-        played = join_episodes(kept)
+        # In this order, an episode has the same place whoever has played it.
+        played = join_episodes(kept)[torch.cat(origins).argsort(stable=True)]
         # Drop the info keys that only surplus episodes had.
         return played.exclude(
             *(k for k, x in played.items() if k.startswith(INFO) and x.isnan().all())
@@ -243,8 +264,8 @@ class Evaluator:
         env.rewind(self._total_envs)
         env.restart_all()
         counts = torch.tensor(np.resize(passed, env.num_envs))
-        for count in range(max(passed)):
-            env.reset_envs(to_device(counts > count, env.tensor_device))
+        for done in range(max(passed)):
+            env.reset_envs(to_device(counts > done, env.tensor_device))
 
 
 @contextmanager
@@ -348,12 +369,29 @@ def require_same_rivals(policy: Policy, env: EnvSettings, given: Collection[str]
                 )
 
 
+class Measured(NamedTuple):
+    metrics: dict[str, Any]
+    episodes: TensorDict
+    """The metrics of each episode."""
+    score: str
+    """The name of the metric that ranks players."""
+
+
 def measure(player: Any, env: EnvSettings, seed: int, settings: EvalSettings) -> dict[str, Any]:
     """A player's results on episodes whose seeds training never used."""
-    return sharing_if_needed(env, lambda env: _measure(player, env, seed, settings))
+    return measured(player, env, seed, settings).metrics
 
 
-def _measure(player: Any, env: EnvSettings, seed: int, settings: EvalSettings) -> dict[str, Any]:
+def measured(
+    player: Any, env: EnvSettings, seed: int, settings: EvalSettings, paired: bool = False
+) -> Measured:
+    """As `measure`, with the episodes. If `paired`, each has a seed of its own."""
+    return sharing_if_needed(env, lambda env: _measure(player, env, seed, settings, paired))
+
+
+def _measure(
+    player: Any, env: EnvSettings, seed: int, settings: EvalSettings, paired: bool
+) -> Measured:
     seeds = env_seeds(seed, Purpose.TEST, 0, env_count(settings.episodes, env.num_envs))
     seed_global_streams(seeds[0])
     with closing(Evaluator(env, seeds, settings, learner=_device_of(player))) as evaluator:
@@ -363,11 +401,13 @@ def _measure(player: Any, env: EnvSettings, seed: int, settings: EvalSettings) -
                 f"Note: it was trained on the {trained}, and this is the {spec.label}.",
                 file=sys.stderr,
             )
+        if paired:
+            evaluator.seed_each_episode()
         episodes = evaluator.play(player, settings.episodes)
     if len(episodes) < settings.episodes:
         print(f"Note: there are only {len(episodes):,} episodes to play.", file=sys.stderr)
     metrics = summarize(episodes, spec.score)
-    return {
+    named = {
         **({"label": spec.label} if spec.label else {}),
         **({"rival": str(evaluator.rival)} if evaluator.rival else {}),
         "episodes": len(episodes),
@@ -375,6 +415,7 @@ def _measure(player: Any, env: EnvSettings, seed: int, settings: EvalSettings) -
         "return_sem": metrics.pop("return_sem"),
         **metrics,
     }
+    return Measured(named, episodes, spec.score)
 
 
 @contextmanager

@@ -65,6 +65,11 @@ def score_and_error(
     return means(columns)[score], _standard_error(given) if len(given) > 1 else 0.0
 
 
+def scores_of(episodes: TensorDict, score: str) -> np.ndarray:
+    """Each episode's score."""
+    return _columns(episodes, score, ())[score]
+
+
 def require_score(score: str, episodes: Mapping[str, ArrayLike]) -> None:
     """Refuse a score that some episodes lack, since its mean would leave out the failures."""
     columns = _completed(episodes)

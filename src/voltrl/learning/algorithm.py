@@ -38,6 +38,7 @@ from voltrl.policies.stored import read_checkpoint, stored_policy_settings
 from voltrl.settings import PolicySettings, SetupError
 from voltrl.settings.algorithms import AlgoSettings
 from voltrl.settings.policy import FixedScalePolicySettings
+from voltrl.utils.errors import Diverged
 from voltrl.utils.flat import Flat
 from voltrl.utils.imports import untagged
 from voltrl.utils.memory import Need
@@ -148,6 +149,10 @@ class Algorithm(StepCountingModule):
     @property
     def version(self) -> int:
         return self.progress.updates
+
+    @property
+    def search_space(self) -> dict[str, list[Any]]:
+        return self._algo_settings.search_space
 
     @property
     def noise_correlation(self) -> NoiseCorrelation:
@@ -350,7 +355,7 @@ class Algorithm(StepCountingModule):
 
     def require_finite(self, name: str, figure: torch.Tensor) -> None:
         if not figure.isfinite():
-            raise SetupError(
+            raise Diverged(
                 f"The {name} became NaN or infinite after {self.progress.env_steps:,} steps. That "
                 "update was not saved. Start anew with a lower algo.lr, or with smaller rewards."
             )

@@ -50,7 +50,7 @@ class StepsBar(ProgressBar):
     def on_train_batch_end(self, trainer: Trainer, algorithm: Any, *_: Any) -> None:
         progress, shown = algorithm.progress, dict(trainer.progress_bar_metrics)
         if "train/return" in trainer.callback_metrics:
-            shown = {"return": float(trainer.callback_metrics["train/return"]), **shown}
+            shown = {"training return": float(trainer.callback_metrics["train/return"]), **shown}
         text = ", ".join(f"{name} {float(number):.4g}" for name, number in shown.items())
         self._bar.set_postfix_str(text, refresh=False)
         if self._bar.total is not None:
@@ -61,7 +61,7 @@ class StepsBar(ProgressBar):
 
     def on_train_epoch_end(self, trainer: Trainer, algorithm: Any) -> None:
         progress, logged = algorithm.progress, trainer.callback_metrics
-        said = [f"score {progress.eval_score:.4g}"] if progress.evaluated else []
+        said = [f"evaluation score {progress.eval_score:.4g}"] if progress.evaluated else []
         self._show_late_score(progress)
         if "perf/total_memory_mb" in logged:
             said.append(", ".join(f"{n} {logged[f'perf/{n}_seconds']:.1f} s" for n in PARTS))
@@ -77,7 +77,7 @@ class StepsBar(ProgressBar):
         """A score from beside training gets a line of its own, as its epoch's has been written."""
         before, self._score_shown = self._score_shown, progress.eval_env_steps
         if self._enabled and before != self._score_shown and not progress.evaluated:
-            tqdm.write(f"{self._score_shown:,} steps: score {progress.eval_score:.4g}")
+            tqdm.write(f"{self._score_shown:,} steps: evaluation score {progress.eval_score:.4g}")
 
     def on_exception(self, *_: Any) -> None:
         self.on_train_end()

@@ -1,24 +1,21 @@
-"""Reading runs' metrics, grouping the runs by their settings, and ranking the groups."""
+"""Finding runs, grouping them by their settings, and ranking the groups."""
 
-import csv
 import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from io import StringIO
 from pathlib import Path
-from typing import Any, NamedTuple
+from statistics import fmean
+from typing import Any
 
 import numpy as np
 
-from voltrl.migrations import with_axes
-from voltrl.runs.stored import DEFAULTS_FILE, RunRecord, read_run
+from voltrl.runs.metric_reading import read_metric
+from voltrl.runs.stored import DEFAULTS_FILE, RunRecord, read_run, surveys_in
 from voltrl.utils.errors import SetupError, suggest, unreadable
 from voltrl.utils.flat import Flat, flatten
-from voltrl.utils.reading import read_text
 
-AXES = ("env_steps", "wall_seconds")
 _BATCHES, _RESAMPLES_IN_A_BATCH = 10, 200
 _POINTS = 200
 # These say where a run is kept and how it is watched. None changes what it learns.
@@ -45,6 +42,8 @@ class Run:
     """The `stop_at_score` that ended it, if the metric is that score."""
     logged: dict[str, np.ndarray]
     """The `metric`, and the `AXES` beside it."""
+    chance: float | None = None
+    """The metric under random play, if it is the score and the run has measured that."""
     task: str = ""
     """Its environment, if it is pooled with the others of a suite."""
 
@@ -94,6 +93,15 @@ class Group:
         """Whether most of what was logged lies before the curve, which needs every run."""
         steps = [run.logged["env_steps"] for run in self.runs]
         return bool(steps and (np.hstack(steps) < max(each[0] for each in steps)).mean() > 0.5)
+
+    @property
+    def chance(self) -> float | None:
+        """The metric under random play, which a suite has only if each of its runs has."""
+        known = [run.chance for run in self.runs if run.chance is not None]
+        if self.runs and self.runs[0].task:
+            whole = len(known) == len(self.runs)
+            return float(interquartile_mean(np.array(known))) if whole else None
+        return float(np.mean(known)) if known else None
 
     def compared(self, name: str = "metric") -> np.ndarray:
         return np.array([run.at(self.step, name) for run in self.runs])
@@ -180,6 +188,17 @@ def suite_groups(runs: Sequence[Run], lowest_is_best: bool = False) -> list[Grou
     return groups
 
 
+def chances(groups: Sequence[Group]) -> list[tuple[float, list[Group]]]:
+    """The metric under random play, for each set of groups that have played one environment."""
+    alike = defaultdict(list)
+    for group in (group for group in groups if group.chance is not None):
+        own = group.settings.items()
+        alike[
+            _comparable({k: x for k, x in own if k.startswith("env.") and k != "env.num_envs"})
+        ].append(group)
+    return [(fmean(x.chance or 0 for x in each), each) for each in alike.values()]
+
+
 def _environment(run: Run) -> str:
     kind = str(run.settings.get("env.class_path")).rpartition(".")[2].removesuffix("Settings")
     return str(run.settings.get("env.id") or kind)
@@ -222,7 +241,15 @@ def _read(folder: Path, record: RunRecord, metric: str) -> tuple[Run, list[str]]
     bar, stopped = settings.get("stop_at_score"), summary.get("stopped_by") == "stop_at_score"
     goal = bar if stopped and metric == "eval/score" and isinstance(bar, int | float) else None
     columns, logged, diverged = read_metric(folder / "metrics.csv", metric, status == "finished")
-    return Run(folder, settings, machine, "failed" if diverged else status, goal, logged), columns
+    random = surveys_in(summary, folder).get("random")
+    is_score = random and metric in ("eval/score", f"eval/{random.score_name}")
+    # In a game, training's opponents need not be the rival whom random play has met.
+    is_score = is_score or (
+        random and metric == f"train/{random.score_name}" and not random.has_rival
+    )
+    chance = random.score if random and is_score else None
+    status = "failed" if diverged else status
+    return Run(folder, settings, machine, status, goal, logged, chance), columns
 
 
 def _section(record: dict[str, Any], key: str, file: Path) -> dict[str, Any]:
@@ -352,56 +379,6 @@ def _shortfall(group: Group, lowest_is_best: bool) -> tuple[float, float]:
     # Rounded, so that the means of equal goals are equal.
     score = float(f"{interquartile_mean(np.array(scores)):.12g}")
     return score if lowest_is_best else -score, float(np.median(group.compared("env_steps")))
-
-
-# Reading one metric out of `metrics.csv`
-
-
-class Logged(NamedTuple):
-    columns: list[str]
-    """The names of all the file's metrics."""
-    values: dict[str, np.ndarray]
-    """The `metric` wherever it is finite, and the `AXES` beside it, in the order of the steps."""
-    diverged: bool
-    """Whether the last value is not finite."""
-
-
-def read_metric(path: Path, metric: str, finished: bool) -> Logged:
-    reader = csv.reader(StringIO(read_text(path) if path.is_file() else ""), strict=True)
-    filled = (cells for cells in reader if any(map(str.strip, cells)))
-    try:
-        columns = [name.strip() for name in next(filled, [])]
-        rows = with_axes(_rows(filled, columns, metric, finished), AXES)
-        found = [[float(row[name]) for name in (metric, *AXES)] for row in rows if row[metric]]
-    except (ValueError, csv.Error) as error:
-        raise SetupError(
-            f"{path}, line {reader.line_num}, is not as training wrote it ({error!s:.100}). "
-            "Restore the file."
-        ) from error
-    table = np.array(found).reshape(-1, 3)
-    table = table[np.lexsort((table[:, 2], table[:, 1]))]
-    finite = np.isfinite(table).all(1)
-    table = table[finite]
-    # A later value at the same step replaces the earlier, as a score on fresh episodes does.
-    table = table[np.diff(table[:, 1], append=np.inf) > 0]
-    values = dict(zip(("metric", *AXES), table.T, strict=True))
-    return Logged(columns, values, diverged=not finite[-1:].all())
-
-
-def _rows(
-    lines: Iterator[list[str]], columns: list[str], metric: str, finished: bool
-) -> Iterator[dict[str, str]]:
-    for name in (*AXES, metric) if columns else ():
-        if columns.count(name) > 1 or (name in AXES and name not in columns):
-            raise ValueError(f"it needs one column {name}, among columns that commas separate")
-    places = {name: columns.index(name) for name in (*AXES, metric) if name in columns}
-    for cells in lines:
-        if len(cells) != len(columns):
-            # The last line of an unfinished run may be half written.
-            if len(cells) < len(columns) and not finished and next(lines, None) is None:
-                return
-            raise ValueError(f"a row has {len(cells)} cells, and the header {len(columns)}")
-        yield {metric: ""} | {name: cells[place].strip() for name, place in places.items()}
 
 
 # The interquartile mean of runs' scores, and its interval (Agarwal et al., arXiv:2108.13264)

@@ -4,12 +4,15 @@ import textwrap
 from collections.abc import Sequence
 from io import BytesIO
 
-from voltrl.runs.comparing import AXES, Group
+from voltrl.runs.comparing import Group, chances
+from voltrl.runs.metric_reading import AXES
 from voltrl.utils.errors import missing_extra
 from voltrl.utils.imports import untagged
+from voltrl.utils.printing import printable
 
 try:
     from matplotlib import rc_context, rcParams
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
     from matplotlib.font_manager import FontProperties, findfont, get_font
     from matplotlib.ticker import EngFormatter, MaxNLocator
@@ -18,6 +21,7 @@ except ModuleNotFoundError as error:
 
 # Okabe and Ito's colours, which the colour-blind can tell apart.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+_GREY = "#777777"
 _DASHES = ("-", "--", ":")
 MOST_CURVES = 12
 _DPI, _MOST_PIXELS_HIGH = 200, 12_000
@@ -72,9 +76,20 @@ def figure_of(rows: Sequence[tuple[str, Sequence[Group]]]) -> Figure:
     return figure
 
 
-def printable(text: str) -> str:
-    """The text without control characters, which a font lacks and a terminal would obey."""
-    return "".join(each if each.isprintable() else "?" for each in text)
+def panel(groups: Sequence[Group], metric: str, axis: str) -> bytes:
+    """One of a row's two panels as SVG, narrow enough for a phone, and without a legend."""
+    with rc_context(_STYLE):  # type: ignore[arg-type]
+        figure = Figure((3.7, 2.6), layout="constrained")
+        _draw_panel(own := figure.subplots(), groups, axis)
+        own.set(ylabel=_drawable(_NAMES.get(metric, metric)))
+        figure.savefig(file := BytesIO(), format="svg", metadata={"Date": None})
+    return file.getvalue()
+
+
+def style_of(number: int) -> tuple[str, str]:
+    """The colour and the dashes of a row's curve."""
+    dashes, colour = divmod(number, len(_COLOURS))
+    return _COLOURS[colour], _DASHES[dashes]
 
 
 def _drawable(text: str) -> str:
@@ -86,34 +101,46 @@ def _drawable(text: str) -> str:
     )
 
 
-def _draw_row(figure: Figure, groups: Sequence[Group], name: str) -> None:
-    panels = figure.subplots(1, 2, sharey=True)
+def _draw_panel(axes: Axes, groups: Sequence[Group], axis: str) -> None:
     longest = max(group.final("wall_seconds").max() for group in groups)
     unit, size = ("minutes", 60) if longest > 300 else ("seconds", 1)
     unit, size = ("hours", 3600) if longest > 3 * 3600 else (unit, size)
+    is_time = axis == "wall_seconds"
     for number, group in enumerate(groups):
-        dashes, colour = divmod(number, len(_COLOURS))
-        for panel, axis, scale in zip(panels, AXES, (1, size), strict=True):
-            x, middle, low, high = group.curve(axis)
-            style = {"color": _COLOURS[colour], "marker": "o" if len(x) == 1 else None}
-            panel.plot(x / scale, middle, ls=_DASHES[dashes], lw=1.4, **style)
-            panel.fill_between(x / scale, low, high, color=_COLOURS[colour], alpha=0.15, lw=0)
-    panels[0].set(xlabel="Environment steps", ylabel=_drawable(name))
+        (colour, dashes), (x, middle, low, high) = style_of(number), group.curve(axis)
+        x = x / size if is_time else x
+        axes.plot(x, middle, ls=dashes, lw=1.4, color=colour, marker="o" if len(x) == 1 else None)
+        axes.fill_between(x, low, high, color=colour, alpha=0.15, lw=0)
+        if len(x) == 1:
+            axes.vlines(x, low, high, colour, alpha=0.4, lw=3)
+    for chance, _ in chances(groups):
+        axes.axhline(chance, color=_GREY, ls=":", lw=1.2)
+        place = {"xycoords": axes.get_yaxis_transform(), "textcoords": "offset points"}
+        axes.annotate("random", (0, chance), (3, 2), color=_GREY, size=8, **place)  # type: ignore[arg-type]
+    axes.set(xlabel=f"Wall time ({unit})" if is_time else "Environment steps")
+    axes.set_xlim(left=0)
+    axes.xaxis.set_major_locator(MaxNLocator(5))
+    if not is_time:
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+
+
+def _draw_row(figure: Figure, groups: Sequence[Group], name: str) -> None:
+    panels = figure.subplots(1, 2, sharey=True)
+    for each, axis in zip(panels, AXES, strict=True):
+        _draw_panel(each, groups, axis)
+    panels[0].set(ylabel=_drawable(name))
     panels[0].set_title(
         _drawable(untagged(groups[0].environment)).removeprefix("__main__:"),
         loc="left",
         fontweight="bold",
     )
-    panels[0].xaxis.set_major_formatter(EngFormatter(sep=""))
-    panels[1].set(xlabel=f"Wall time ({unit})")
-    for panel in panels:
-        panel.set_xlim(left=0)
-        panel.xaxis.set_major_locator(MaxNLocator(5))
     labels = [_label(group) for group in groups]
     options = {"ncols": _columns(groups), "frameon": False, "title": _other_differences(groups)}
     # The labels are set afterwards, since Matplotlib may hide one that starts with an underscore.
     blank = [" "] * len(labels)
-    legend = figure.legend(panels[0].lines, blank, loc="outside lower center", **options)
+    legend = figure.legend(
+        panels[0].lines[: len(groups)], blank, loc="outside lower center", **options
+    )
     for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set_text(label)
 

@@ -19,7 +19,7 @@ from voltrl.policies.stored import LAST_CHECKPOINT
 from voltrl.runs.files import replacing
 from voltrl.runs.keys import may_change
 from voltrl.runs.resolver import Defaults
-from voltrl.runs.stored import DEFAULTS_FILE, read_record, read_run
+from voltrl.runs.stored import DEFAULTS_FILE, read_record, read_run, surveys_in
 from voltrl.utils.errors import SetupError
 from voltrl.utils.flat import Flat, flatten
 from voltrl.utils.imports import untagged
@@ -46,6 +46,8 @@ class RunFolder:
     """The settings of the command that last trained here."""
     origins: dict[str, str] = field(default_factory=dict)
     """What shapes the run and is in no setting; see `runs.origins`."""
+    surveys: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """What was seen of `random` play, and of the `final` policy; see `evaluation.survey`."""
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
 
     @property
@@ -67,6 +69,8 @@ class RunFolder:
             return
         self.settings_before = stored_settings(self.path)
         self.origins = self.summary.get("origins", {})
+        if earlier := surveys_in(self.summary, self.path).get("random"):
+            self.surveys["random"] = asdict(earlier)
         if changed := forbidden_changes(self.settings_before, self.config, self.defaults):
             raise SetupError(
                 f"{self.path} holds a run with other settings: {', '.join(changed[:5])}.\n"
@@ -129,6 +133,8 @@ class RunFolder:
             "status": status,
             "written": datetime.now(UTC).isoformat(timespec="seconds"),
             **without_nan(metrics),
+            "random_score": self.surveys.get("random", {}).get("score"),
+            "surveys": self.surveys,
             "origins": self.origins,
             **({"slurm_job": self.slurm_job} if self.slurm_job else {}),
             "versions": library_versions(),

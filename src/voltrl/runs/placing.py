@@ -40,7 +40,7 @@ def place_run(config: dict[str, Any], rank: int, has_settings: Callable[[Path], 
         path = Path(config["run_dir"]).expanduser()
     if path is None and requeued:
         path = next((x for x in _runs_of(job, home) if has_settings(x)), None)
-    path = path or (home if rank else _new_version(home))
+    path = path or (home if rank else new_version(home))
     _folders.append(str(path))
     return Place(path, found_again, job)
 
@@ -75,7 +75,7 @@ def _versions(home: Path) -> list[int]:
     return [int(name[1]) for name in names if name]
 
 
-def _new_version(home: Path) -> Path:
+def new_version(home: Path) -> Path:
     """Make the next numbered folder. Making it claims the number, so commands may race."""
     numbers = count(max(_versions(home), default=-1) + 1)
     while True:

@@ -89,6 +89,11 @@ def prepare(
     return Play(player, made, run.get("seed", 0) if seed is None else seed, evaluation)
 
 
+def is_run(given: Any) -> bool:
+    """Whether a player was trained by voltrl, and so brings its environment's settings."""
+    return isinstance(getattr(given, "policy", given), Policy) or not is_player(given)
+
+
 def kwargs_in(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The environment's arguments among dotted settings."""
     each = ((key.partition("env.kwargs."), value) for key, value in settings.items())

@@ -23,7 +23,7 @@ from voltrl.runs.files import replacing
 from voltrl.runs.folder import RunFolder
 from voltrl.runs.interruption import SaveOnSignal
 from voltrl.settings.run import LoggerSettings
-from voltrl.utils.errors import SetupError, missing_extra
+from voltrl.utils.errors import Diverged, SetupError, missing_extra
 from voltrl.utils.reading import read_text
 
 _CLIP_KEY = "eval/clip"
@@ -205,7 +205,7 @@ class RunSummary(Callback):
         self, folder: RunFolder, budget: Budget, metrics: MetricsFile, signals: SaveOnSignal
     ) -> None:
         self._folder, self._budget, self._metrics, self._signals = folder, budget, metrics, signals
-        self._started = False
+        self._started = self._diverged = False
 
     def setup(self, trainer: Trainer, algorithm: Algorithm, stage: str) -> None:
         # A rank that an outside launcher has started cannot know a new folder's number.
@@ -234,6 +234,7 @@ class RunSummary(Callback):
         self, trainer: Trainer, algorithm: Algorithm, exception: BaseException
     ) -> None:
         asked = self._signals.received or isinstance(exception, KeyboardInterrupt)
+        self._diverged = isinstance(exception, Diverged)
         # The disk may be full, and the other callbacks still have to hear of this.
         with suppress(OSError):
             self._summarize(trainer, "interrupted" if asked else "failed")
@@ -261,6 +262,7 @@ class RunSummary(Callback):
                 device=device_name(trainer),
                 precision=trainer.precision,
                 **({"label": label} if label else {}),
+                **({"diverged": True} if self._diverged else {}),
             )
             self._started = True
 

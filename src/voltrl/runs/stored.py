@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from voltrl.evaluation.survey import Survey
 from voltrl.utils.errors import SetupError
 from voltrl.utils.imports import entry_paths, untagged
 from voltrl.utils.reading import read_json, read_yaml, upgraded
@@ -37,6 +38,15 @@ def read_record(path: Path) -> dict[str, Any]:
             f"init_from={path.parent}."
         )
     return record
+
+
+def surveys_in(summary: dict[str, Any], folder: Path) -> dict[str, Survey]:
+    try:
+        return {name: Survey(**each) for name, each in summary.get("surveys", {}).items()}
+    except (AttributeError, TypeError) as error:
+        raise SetupError(
+            f"The surveys in {folder / 'summary.json'} are damaged. Restore or delete them."
+        ) from error
 
 
 def require_no_wrappers(trained_on: dict[str, Any] | None, policy: str) -> None:

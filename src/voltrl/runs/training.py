@@ -10,7 +10,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext, suppress
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
@@ -32,6 +32,7 @@ from voltrl.runs.budget import Budget
 from voltrl.runs.building import Parts, build, completed, validated_config
 from voltrl.runs.checkpoints import BestCheckpoints, LatestCheckpoint
 from voltrl.runs.continuing import can_continue, defaults_in, kept_settings, numbered_players
+from voltrl.runs.diagnosis import diagnose, in_lines
 from voltrl.runs.failures import lack_of_space
 from voltrl.runs.folder import RunFolder, holds_work
 from voltrl.runs.interruption import SaveOnSignal, Stopped
@@ -55,6 +56,7 @@ from voltrl.runs.records import (
     make_loggers,
 )
 from voltrl.runs.resolver import Command, Defaults
+from voltrl.runs.surveys import Surveys
 from voltrl.runs.trainer import expected_device, listed, make_trainer, rank_of
 from voltrl.runs.warm_start import WarmStart, inherited_settings
 from voltrl.settings import EnvSettings, SetupError
@@ -200,11 +202,26 @@ def _train_in_folder(training: Training, found: dict[str, str], startup_seconds:
     limit = limit or ", stopped by a callback or a limit of the Trainer's"
     count = f"{algorithm.progress.env_steps:,} {'updates' if data.steps_are_updates else 'steps'}"
     say(f"Finished after {count} and {budget.seconds:.0f} s{limit}.")
+    rank_zero_only(_say_findings)(folder, algorithm.progress.eval_score)
     advice = "voltrl.evaluate(run)" if data.evaluates else "voltrl.evaluate(run, env)"
     if owns_process:
         advice = _evaluation_command(folder.path, algorithm, data.env)
         advice += "" if data.evaluates else " env.id=ID"
     say(f"To evaluate it: {advice}")
+
+
+def _say_findings(folder: RunFolder, score: float | None) -> None:
+    random = folder.surveys.get("random", {})
+    if (
+        score is not None
+        and (chance := random.get("score")) is not None
+        and not random["is_opposed"]
+    ):
+        say(f"It scores {score:.4g} in evaluation, where random play scores {chance:.4g}.")
+    # The run is whole, even if a callback has left its metrics in a form that cannot be read.
+    with suppress(SetupError):
+        for line in in_lines(diagnose(folder.path)):
+            say(line)
 
 
 def _fit(training: Training, budget: Budget) -> None:
@@ -226,6 +243,7 @@ def _fit(training: Training, budget: Budget) -> None:
         callbacks.append(Publish(run.registry, folder))
     # Saving comes after the other callbacks, so that a saved update leaves them nothing to do.
     callbacks += [RunSummary(folder, budget, metrics, signals), latest, signals, best]
+    callbacks.append(Surveys(folder))
     loggers = [metrics, *make_loggers(run.logger, folder.path, folder.run_id, start)]
     trainer = make_trainer(trainer_arguments, callbacks, loggers, large)
     if trainer.world_size > 1:

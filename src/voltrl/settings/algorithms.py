@@ -18,6 +18,8 @@ from voltrl.settings.ranges import (
 from voltrl.utils.imports import Entries, entry_paths
 from voltrl.utils.schedules import Schedule, check_schedule
 
+_DISCOUNTS = [0.9, 0.95, 0.98, 0.99, 0.995, 0.999]
+
 
 @dataclass
 class AlgoSettings(Settings, prefix="algo."):
@@ -33,6 +35,8 @@ class AlgoSettings(Settings, prefix="algo."):
     """The class of the `policy.` settings. A subclass gives the networks other defaults."""
     family: ClassVar[str]
     """The name under which tuned settings for this kind of algorithm are kept."""
+    search_space: ClassVar[dict[str, list[Any]]] = {}
+    """The values that `voltrl tune` tries for each setting, in their order."""
 
     @classmethod
     def env_defaults(cls, env: type[EnvSettings]) -> dict[str, int]:
@@ -75,6 +79,8 @@ class FromDataset:
 class GradientSettings(AlgoSettings):
     """What the algorithms that follow a loss's gradient share."""
 
+    search_space: ClassVar = {"algo.lr": [1e-4, 3e-4, 1e-3, 2e-3, 4e-3, 8e-3]}
+
     lr: NonNegative = 3e-4
     """The optimiser's learning rate."""
     lr_schedule: Schedule = "constant"
@@ -97,6 +103,13 @@ class GradientSettings(AlgoSettings):
 @dataclass(kw_only=True)
 class ActorCriticSettings(GradientSettings):
     """What the algorithms that learn from advantages share."""
+
+    search_space: ClassVar = GradientSettings.search_space | {
+        "algo.gamma": _DISCOUNTS,
+        "algo.gae_lambda": [0.7, 0.8, 0.9, 0.95, 1.0],
+        "algo.entropy_weight": [0.0, 0.001, 0.005, 0.02, 0.05],
+        "rollout.steps": [8, 16, 32, 64, 128, 256],
+    }
 
     gamma: Fraction = 0.99
     """Discount per decision."""
@@ -145,6 +158,12 @@ class OffPolicySettings(GradientSettings):
     data = "voltrl.TransitionDataModule"
     data_settings: ClassVar[type] = TransitionDataSettings
     policy_settings: ClassVar[type[PolicySettings]] = OffPolicyNetworkSettings
+    search_space: ClassVar = GradientSettings.search_space | {
+        "algo.gamma": _DISCOUNTS,
+        "algo.n_step": [1, 2, 3, 5, 10],
+        "algo.tau": [0.005, 0.02, 0.05, 0.2],
+        "replay.updates_per_step": [0.125, 0.25, 0.5, 1.0],
+    }
 
     optimizer: Literal["adam", "soap"] = "soap"
     lr: NonNegative = 3e-3

@@ -144,6 +144,8 @@ class EvalSettings(Settings, prefix="eval."):
     """
     max_episode_steps: PositiveInt = 30_000
     """Cut an episode here and score it as it stands, since a greedy policy can loop for ever."""
+    surveys: bool = True
+    """Briefly watch random play, and then the trained policy, as evidence for a diagnosis."""
 
 
 @dataclass

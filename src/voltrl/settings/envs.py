@@ -30,6 +30,8 @@ class EnvSettings(Settings, prefix="env."):
     """
     closing_commands: ClassVar[tuple[tuple[str, ...], ...]] = ()
     """The voltrl commands that are run on the folder of a run that has just finished."""
+    text_view: ClassVar[str] = "voltrl.envs.text_view.TextView"
+    """Import path of the `TextView` through which a person plays it."""
     space_settings: ClassVar[tuple[str, ...]] = ()
     """The settings that change what a network is shown or may do, and so belong to its weights."""
 

@@ -8,6 +8,10 @@ class SetupError(ValueError):
     """A mistake that the user can fix. The command line shows its text without a traceback."""
 
 
+class Diverged(SetupError):
+    """Training's weights or losses are no longer finite."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else all of them."""
     known = sorted(known)

@@ -67,6 +67,26 @@ def merged(*trees: Tree) -> Tree:
     return result
 
 
+def typed(settings: Flat) -> str:
+    """The settings as a command line has them."""
+
+    def text(value: Any) -> str:
+        if isinstance(value, str):
+            is_bare = re.fullmatch(r"[A-Za-z_][\w./:-]*", value) and value not in (
+                "true",
+                "false",
+                "null",
+            )
+            return value if is_bare else "'" + value.replace("'", "\\" + "'") + "'"
+        if isinstance(value, dict):
+            return "{" + ",".join(f"{key}:{text(part)}" for key, part in value.items()) + "}"
+        if isinstance(value, list):
+            return f"[{','.join(map(text, value))}]"
+        return json.dumps(value, default=str)
+
+    return " ".join(f"{key}={text(value)}" for key, value in settings.items())
+
+
 def scalars(value: Any) -> list[Any]:
     """The values within nested lists and dicts."""
     if isinstance(value, dict | list | tuple):

@@ -18,6 +18,14 @@ class PinnedPlayer(str):
 
     checkpoint: dict[str, Any]
     digest: str
+    policy: Any = None
+    """The policy itself, where the user's trust has already let it be built."""
+
+    @classmethod
+    def of(cls, name: str, policy: Any) -> "PinnedPlayer":
+        player = cls(Path(name).absolute())
+        player.policy = policy
+        return player
 
 
 def fingerprints_of(players: dict[str, list[str]]) -> dict[str, str]:

@@ -9,14 +9,18 @@ def wrapped(line: str, indent: int = 2) -> str:
     return textwrap.fill(line, 100, subsequent_indent=" " * indent, break_on_hyphens=False)
 
 
+def printable(text: str) -> str:
+    """The text without control characters, which a font lacks and a terminal would obey."""
+    return "".join(each if each.isprintable() else "?" for each in text)
+
+
 def aligned(rows: Sequence[Sequence[Any]]) -> str:
-    cells = [[_text(value) for value in row] for row in rows]
+    cells = [[as_text(value) for value in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
-def _text(value: Any) -> str:
+def as_text(value: Any) -> str:
     if isinstance(value, int | float):
         return f"{value:,}" if isinstance(value, int) else f"{value:.5g}"
-    # A terminal would obey a control character in a name.
-    return "-" if value is None else "".join(c if c.isprintable() else "?" for c in str(value))
+    return "-" if value is None else printable(str(value))

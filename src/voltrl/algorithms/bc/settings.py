@@ -23,6 +23,9 @@ class BCSettings(GradientSettings):
     data = "voltrl.DemonstrationDataModule"
     data_settings: ClassVar[type] = DemonstrationSettings
     family = "bc"
+    search_space: ClassVar = GradientSettings.search_space | {
+        "policy.hidden": [[64, 64], [128, 128], [256, 256], [512, 512]]
+    }
 
     lr: float = 1e-3
     max_grad_norm: float | None = 5.0

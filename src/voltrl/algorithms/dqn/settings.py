@@ -1,7 +1,7 @@
 """Settings of DQN."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from voltrl.settings import OffPolicySettings, Range
 from voltrl.settings.ranges import Fraction, Positive, PositiveInt
@@ -13,6 +13,10 @@ class DQNSettings(OffPolicySettings):
 
     module = "voltrl.DQN"
     family = "dqn"
+    search_space: ClassVar = OffPolicySettings.search_space | {
+        "algo.epsilon_steps": [2000, 5000, 20_000, 100_000],
+        "algo.final_epsilon": [0.005, 0.02, 0.1],
+    }
 
     lr: float = 1e-3
     tau: float = 0.05

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from voltrl.settings.algorithms import AlgoSettings
 from voltrl.settings.envs import Arguments
@@ -25,6 +25,11 @@ class ESSettings(AlgoSettings):
     module = "voltrl.ES"
     data = "voltrl.PopulationDataModule"
     family = "es"
+    search_space: ClassVar = {
+        "algo.sigma": [0.005, 0.01, 0.02, 0.05, 0.1],
+        "algo.lr": [0.003, 0.01, 0.03, 0.1],
+        "algo.batch_size": [16, 40, 80, 160],
+    }
 
     sigma: Positive = 0.02
     """The deviation of the noise on the weights. Each such perturbation plays one episode."""

@@ -1,7 +1,7 @@
 """Settings of IQL."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from voltrl.settings import OffPolicySettings, Range
 from voltrl.settings.algorithms import FromDataset
@@ -14,6 +14,10 @@ class IQLSettings(FromDataset, OffPolicySettings):
 
     module = "voltrl.IQL"
     family = "iql"
+    search_space: ClassVar = OffPolicySettings.search_space | {
+        "algo.expectile": [0.7, 0.8, 0.9, 0.95],
+        "algo.beta": [0.5, 1.0, 3.0, 10.0],
+    }
 
     n_step: int = 1
     """A target sums this many recorded rewards. Above 1, values lean to the recorded policy's."""

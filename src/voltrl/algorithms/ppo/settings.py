@@ -1,7 +1,7 @@
 """Settings of APPO and MAPPO."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from voltrl.settings.algorithms import ActorCriticSettings
 from voltrl.settings.envs import EnvSettings
@@ -15,6 +15,7 @@ class APPOSettings(ActorCriticSettings):
 
     module = "voltrl.APPO"
     family = "ppo"
+    search_space: ClassVar = ActorCriticSettings.search_space | {"algo.epochs": [2, 4, 8, 16]}
 
     optimizer: Literal["adam", "soap"] = "soap"
     lr: NonNegative = 4e-3

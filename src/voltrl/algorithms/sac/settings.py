@@ -1,7 +1,7 @@
 """Settings of SAC."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from voltrl.settings import (
     OffPolicySettings,
@@ -43,6 +43,9 @@ class SACSettings(OffPolicySettings):
     data_settings = SACDataSettings
     policy_settings = SACNetworkSettings
     family = "sac"
+    search_space: ClassVar = OffPolicySettings.search_space | {
+        "algo.target_entropy": [-2.0, -1.0, -0.5, 0.0]
+    }
 
     n_step: int = 2
     correct_returns: bool = True

@@ -165,7 +165,8 @@ class GymEnv(BatchedEnv):
 
     def reset_envs(self, which: Tensor) -> None:
         for index in which.nonzero()[:, 0].tolist():
-            self._begin(index, *common.reset(self._id, self._envs[index]))
+            options = self.reset_options(index)
+            self._begin(index, *common.reset(self._id, self._envs[index], **options))
 
     def reseed(self, seeds: Sequence[int]) -> None:
         for index, (env, seed) in enumerate(zip(self._envs, seeds, strict=True)):

@@ -130,7 +130,8 @@ class PettingZooEnv(BatchedEnv):
 
     def reset_envs(self, which: Tensor) -> None:
         for index in which.nonzero()[:, 0].tolist():
-            self._read(index, *reset(self._id, self._envs[index]), ended=set())
+            options = self.reset_options(index)
+            self._read(index, *reset(self._id, self._envs[index], **options), ended=set())
 
     def reseed(self, seeds: Sequence[int]) -> None:
         for index, (env, seed) in enumerate(zip(self._envs, seeds, strict=True)):

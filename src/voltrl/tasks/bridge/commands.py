@@ -2,7 +2,6 @@
 
 import argparse
 from contextlib import closing
-from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -18,23 +17,17 @@ from voltrl.policies.actor import Actor, Player
 from voltrl.runs.files import replacing
 from voltrl.settings.ranges import Range
 from voltrl.tasks.bridge.notation import (
-    CALLS,
-    SEATS,
-    SUITS,
-    VULNERABILITIES,
     Deals,
     format_deal,
-    holding,
     pack,
 )
 from voltrl.tasks.bridge.settings import BridgeSettings
 from voltrl.utils.errors import SetupError, missing_extra
 
 try:
-    from voltrl.tasks.bridge import rules
     from voltrl.tasks.bridge.env import BridgeEnv
     from voltrl.tasks.bridge.files import read_deals, write_deals
-    from voltrl.utils.compiling import Record
+    from voltrl.tasks.bridge.text import auction_lines, deal_lines, side_by_side
 except ModuleNotFoundError as error:
     raise missing_extra("voltrl bridge", "bridge") from error
 
@@ -132,41 +125,8 @@ def _bid_board(env: BridgeEnv, teams: tuple[Player, Player]) -> list[str]:
         step = env.step(step.set((AGENTS, "action"), chosen))["next"]
     board, dealer = env.boards[0], env.auctions["dealer"][0]
     auctions = (
-        _auction_lines(f"The policy sits {seats}", board, dealer, calls)
+        auction_lines(f"The policy sits {seats}", board, dealer, calls)
         for seats, calls in zip(("North-South", "East-West"), tables, strict=True)
     )
     imps = f"IMPs to the policy: {float(step['metrics', 'imps']):+.0f}"
-    return [*_deal_lines(board, dealer), "", *_side_by_side(*auctions), imps]
-
-
-def _deal_lines(board: Record, dealer: int) -> list[str]:
-    """A board's four hands as lines of text."""
-    heading = f"Dealer {SEATS[dealer]}, vulnerable: {VULNERABILITIES[board['vulnerable']]}"
-    rows = ["  " + "".join(f"{name:15}" for name in ("North", "East", "South", "West"))]
-    for suit in (3, 2, 1, 0):
-        hands = (holding(board["owners"], seat, suit) or "-" for seat in range(4))
-        rows.append(f"{SUITS[suit]} " + "".join(f"{cards:15}" for cards in hands))
-    return [heading, *(row.rstrip() for row in rows)]
-
-
-def _auction_lines(title: str, board: Record, dealer: int, calls: list[int]) -> list[str]:
-    """An auction and its result as lines of text."""
-    (auction,) = np.zeros(1, rules.AUCTION)
-    rules.begin(auction, dealer)
-    for call in calls:
-        rules.make(auction, call)
-    cells = [*SEATS, *[""] * dealer, *(CALLS[call] for call in calls)]
-    rows = ["".join(f"{cell:6}" for cell in cells[at : at + 4]) for at in range(0, len(cells), 4)]
-    result = "Passed out"
-    if auction["bid"]:
-        seat, (_, strain) = rules.declarer(auction), rules.level_and_strain(auction["bid"])
-        score = rules.north_south_score(board, auction)
-        result = (
-            f"{rules.contract_name(auction)} by {SEATS[seat]}, "
-            f"{board['tricks'][strain, seat]} tricks, NS {score:+}"
-        )
-    return [title, *rows, result]
-
-
-def _side_by_side(left: list[str], right: list[str]) -> list[str]:
-    return [f"{a:36}{b}".rstrip() for a, b in zip_longest(left, right, fillvalue="")]
+    return [*deal_lines(board, dealer), "", *side_by_side(*auctions), imps]

@@ -18,6 +18,7 @@ class BridgeSettings(GameSettings):
     family = "bridge"
     extra = "bridge"
     space_settings = ("observation", "state")
+    text_view = "voltrl.tasks.bridge.text.BridgeView"
     scripts = ("rules", "pass", "ben:FILE.onnx")
 
     num_envs: int = 512

@@ -1,0 +1,186 @@
+"""What a run's folder says of how it learned, with the noise of each figure."""
+
+import math
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from voltrl.evaluation.survey import Survey
+from voltrl.runs.metric_reading import read_metric
+from voltrl.runs.stored import read_run, surveys_in
+from voltrl.utils.errors import SetupError
+from voltrl.utils.flat import flatten
+
+_WINDOW = 32
+"""The fewest episodes that a logged training figure is the mean of, once there are so many."""
+
+
+class Mean(NamedTuple):
+    value: float
+    error: float
+
+    def is_above(self, other: "Mean", errors: float = 2) -> bool:
+        """Whether it is higher by more than so many standard errors, and by more than rounding."""
+        rounding = 1e-6 * max(abs(self.value), abs(other.value))
+        noise = errors * math.hypot(self.error, other.error)
+        return self.value - other.value > max(noise, rounding)
+
+
+class Curve(NamedTuple):
+    steps: np.ndarray
+    values: np.ndarray
+    errors: np.ndarray
+
+    def at(self, index: Any) -> Mean:
+        return Mean(float(self.values[index]), float(self.errors[index]))
+
+    def since(self, share: float) -> np.ndarray:
+        """The values after that share of the steps."""
+        return self.values[self.steps >= share * self.steps.max(initial=0)]
+
+
+_NO_CURVE = Curve(*np.zeros((3, 0)))
+
+
+class Evidence:
+    def __init__(self, folder: Path) -> None:
+        record, self._folder = read_run(folder), folder
+        if not (record.summary and record.config):
+            raise SetupError(f"{folder} holds no run. Name a folder that has a summary.json.")
+        self.summary, self.settings = record.summary, flatten(record.config)
+        parts = (record.defaults.get(name) for name in ("plain", "tuned"))
+        self._usual = {k: v for part in parts if isinstance(part, dict) for k, v in part.items()}
+        surveys = surveys_in(record.summary, folder)
+        self.random, self.final = (surveys.get(name, Survey()) for name in ("random", "final"))
+        self.surveys = [each for each in (self.random, self.final) if each.steps]
+        self._curves: dict[str, Curve] = {}
+        self.steps = int(self.logged("env_steps").values.max(initial=0))
+
+    def number(self, key: str) -> float | None:
+        """A setting's value, if the run has that setting and it is a number."""
+        return value if isinstance(value := self.settings.get(key), int | float) else None
+
+    def changed(self, *keys: str) -> dict[str, Any]:
+        """The defaults of those of these settings that the run has changed."""
+        known = (key for key in keys if key in self._usual and key in self.settings)
+        return {key: self._usual[key] for key in known if self._usual[key] != self.settings[key]}
+
+    def logged(self, name: str) -> Curve:
+        if name not in self._curves:
+            finished = self.summary.get("status") == "finished"
+            found = read_metric(self._folder / "metrics.csv", name, finished).values
+            values = found["metric"]
+            self._curves[name] = Curve(found["env_steps"], values, np.zeros_like(values))
+        return self._curves[name]
+
+    @cached_property
+    def score_name(self) -> str:
+        return self.surveys[0].score_name if self.surveys else "return"
+
+    @cached_property
+    def is_opposed(self) -> bool:
+        """Whether the score is of the policy against itself, and so says nothing of its skill."""
+        return any(each.is_opposed for each in self.surveys)
+
+    @cached_property
+    def spread(self) -> float:
+        """The deviation of one episode's score."""
+        if known := [each.score_std for each in self.surveys if each.score_std is not None]:
+            return max(known)
+        errors = self.logged("eval/return_sem").values
+        return float(errors.max(initial=0)) * math.sqrt(self._evaluated_episodes)
+
+    @cached_property
+    def evaluations(self) -> Curve:
+        scores = _NO_CURVE if self.is_opposed else self.logged("eval/score")
+        own, errors = self.logged("eval/return_sem"), np.zeros_like(scores.values)
+        if self.score_name == "return" and len(own.steps):
+            errors = np.interp(scores.steps, own.steps, own.values)
+        least = self.spread / math.sqrt(self._evaluated_episodes)
+        return scores._replace(errors=np.maximum(errors, least))
+
+    @cached_property
+    def training(self) -> Curve:
+        """The score of training's episodes. Each value stands where its middle episode ended."""
+        scores, ended = self.logged(f"train/{self.score_name}"), self.logged("episodes")
+        # In a game, training's opponents need not be evaluation's, and may be improving too.
+        is_game = any(x.is_opposed or x.has_rival for x in self.surveys)
+        is_game |= "env.opponents" in self.settings and not self.surveys
+        if is_game or not (len(scores.steps) and len(ended.steps)):
+            return _NO_CURVE
+        counts = np.interp(scores.steps, ended.steps, ended.values).clip(min=1)
+        sizes = np.maximum(np.diff(counts, prepend=0), counts.clip(max=_WINDOW))
+        middles = np.interp(counts - sizes / 2, [0, *ended.values], [0, *ended.steps])
+        return Curve(middles, scores.values, self.spread / np.sqrt(sizes))
+
+    def trained_between(self, begin: float, end: float) -> Mean | None:
+        """The mean of `training` between two shares of the way to its last value."""
+        curve = self.training
+        last = curve.steps.max(initial=0)
+        if not (within := (begin * last <= curve.steps) & (curve.steps <= end * last)).any():
+            return None
+        episodes = self.logged("episodes")
+        ended = np.ptp(np.interp([begin * last, end * last], episodes.steps, episodes.values))
+        error = min(curve.errors[within].min(), self.spread / math.sqrt(max(ended, 1)))
+        return Mean(float(curve.values[within].mean()), float(error))
+
+    @cached_property
+    def chance(self) -> Mean | None:
+        """The score of random play."""
+        return None if self.is_opposed else _mean_of(self.random)
+
+    @cached_property
+    def score(self) -> Mean | None:
+        """The latest policy's score, over its last evaluation and its survey."""
+        last = self.evaluations.at(-1) if len(self.evaluations.steps) else None
+        if not (last and (surveyed := _mean_of(self.final))):
+            return last
+        counts = (self._evaluated_episodes, self.final.episodes)
+        value = float(np.average([last.value, surveyed.value], weights=counts))
+        return Mean(value, last.error * math.sqrt(counts[0] / sum(counts)))
+
+    @cached_property
+    def is_no_better_than_random(self) -> bool:
+        if not (self.score and self.chance) or self.score.is_above(self.chance):
+            return False
+        # A few episodes may be too noisy to show a gain that training's many episodes show.
+        early, late = self.trained_between(0, 0.1), self.trained_between(0.7, 1)
+        if early and late and late.is_above(early, 3) and late.value > self.chance.value:
+            return late.is_above(self.score) and self.score.value <= self.chance.value
+        return True
+
+    @cached_property
+    def fall(self) -> tuple[float, int] | None:
+        """The highest score and its steps, if the run has since lost much of what it had gained."""
+        for curve in (self.evaluations, self.training):
+            if len(curve.steps) < 2 or not self.score:
+                continue
+            # The highest of many values is partly luck.
+            peak = curve.at(index := (curve.values - 3 * curve.errors).argmax())
+            start, now = self.chance or curve.at(0), max(self.score, curve.at(-1))
+            has_lost_much = peak.value - now.value > 0.4 * (peak.value - start.value)
+            if peak.is_above(start, 4) and peak.is_above(now, 3) and has_lost_much:
+                return peak.value, int(curve.steps[index])
+        return None
+
+    @cached_property
+    def is_flawless(self) -> bool:
+        """Whether every episode of the policy ends on one score, which none has ever passed."""
+        errors = self.logged("eval/return_sem").values
+        spread = self.final.score_std if self.final.episodes > 1 else errors[-1:].sum()
+        if not self.score or (spread or 0) > 1e-6 * abs(self.score.value):
+            return False
+        best = max([*self.training.values, *self.evaluations.values, self.score.value])
+        return not Mean(best, 0).is_above(Mean(self.score.value, 0))
+
+    @property
+    def _evaluated_episodes(self) -> int:
+        return int(max(self.number("eval.episodes") or 1, 1))
+
+
+def _mean_of(survey: Survey) -> Mean | None:
+    if survey.score is None or survey.episodes < 1:
+        return None
+    return Mean(survey.score, (survey.score_std or 0) / math.sqrt(survey.episodes))

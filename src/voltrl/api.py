@@ -368,7 +368,8 @@ def _choices_and_keys(
     if env is None or (isinstance(env, str) and env in presets.names("env")):
         pairs.insert(0, ("env", env or "none"))
     else:
-        pairs[:0] = _spread("env", as_env_settings(env, kwargs_in(dict(pairs))))
+        chosen = {key.removeprefix("env."): value for key, value in pairs}
+        pairs[:0] = _spread("env", as_env_settings(env, kwargs_in(dict(pairs)), chosen))
     values = dict(pairs)
     choices = {group: values.pop(group) for group in presets.GROUPS if group in values}
     if isinstance(module := values.get("module"), type):

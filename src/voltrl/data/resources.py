@@ -19,8 +19,8 @@ from voltrl.envs.making import (
     make_env,
     make_only_instance,
     makes_batches,
+    trial_seeds,
 )
-from voltrl.envs.seeds import Purpose, env_seeds
 from voltrl.settings import EnvSettings, GameSettings, SetupError
 from voltrl.utils.devices import CPU
 
@@ -47,7 +47,7 @@ class Probe(NamedTuple):
 def probe(settings: EnvSettings, seed: int, workers: int | str, learner: torch.device) -> Probe:
     """Make a trial environment. A single instance stays open, since there may be no second."""
     # Ranks are not known yet, and nothing depends on this seed.
-    seeds = env_seeds(seed, Purpose.PROBE, os.getpid(), 1)
+    seeds = trial_seeds(settings, seed, os.getpid())
     if (for_eval := settings.for_eval()) != settings:
         # Evaluation's environment is made too, so that its faults show before the first epoch.
         make_env(for_eval, seeds, learner).close()
@@ -66,13 +66,15 @@ def probe(settings: EnvSettings, seed: int, workers: int | str, learner: torch.d
             check_opponents(settings, env)
         follow_learner(settings, env, learner)
         _require_placed(settings, env, learner)
-        processes = settings.num_envs // env.num_envs
+        # A trial of the size that was asked for says nothing of a fixed size.
+        size = 1 if env.num_envs == len(seeds) and not settings.single_instance else env.num_envs
+        processes = settings.num_envs // size
         # With one instance in each process, only evaluation would find that no second is allowed.
         untried = processes in (1, workers) and not unknown
         if single := settings.single_instance or (untried and not allows_another(settings, env)):
             SingleInstance(settings, env)
             closing.pop_all()
-    fixed = processes if single or env.num_envs > 1 else None
+    fixed = processes if single or size > 1 else None
     return Probe(env.env_spec, single, fixed, made_on, env.tensor_device)
 
 

@@ -209,6 +209,9 @@ class TransitionDataModule(BufferedDataModule):
         suspects = env_blame(self.env) | blame("replay.", replay, "capacity")
         in_memory = replay.memmap_dir is None
         filled = self._filled_bytes() if in_memory else 0
+        if in_memory and self.replay_place == "device":
+            # A device gives all its memory at once, and holds each stack of frames whole.
+            filled = replay.capacity * sum(map(decision_bytes, groups))
         empty = replay.capacity * sum(self._reserved_per_row(group) for group in groups)
         # No system grants arrays that are larger than all its memory, even if they stay empty.
         if empty > total_memory():

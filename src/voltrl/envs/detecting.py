@@ -1,6 +1,7 @@
 """Finding the `EnvSettings` for an id, a class, a function or an instance that a program gives."""
 
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from types import ModuleType
@@ -11,7 +12,7 @@ from gymnasium.vector import VectorEnv
 from torchrl.envs import EnvBase
 
 from voltrl import presets
-from voltrl.envs.adapters.common import close, is_vector, takes_num_envs
+from voltrl.envs.adapters.common import WAITING, close, is_vector, takes_num_envs
 from voltrl.envs.contract import BatchedEnv
 from voltrl.envs.copying import Borrowed, Copies
 from voltrl.envs.seeds import own_arguments
@@ -32,12 +33,17 @@ _KINDS = (
 )
 
 
-def as_env_settings(env: Any, kwargs: dict[str, Any] | None = None) -> EnvSettings:
-    """The settings for an environment. A function is called with `kwargs` to find its kind."""
+def as_env_settings(
+    env: Any, kwargs: dict[str, Any] | None = None, chosen: Mapping[str, Any] | None = None
+) -> EnvSettings:
+    """The settings for an environment. A function is called with `kwargs` to find its kind.
+
+    `chosen` has the other settings that the user has given it, which say how it may be called.
+    """
     if isinstance(env, EnvSettings):
         return _with_names(env, kwargs or {})
     if isinstance(env, str):
-        return _from_id(env, kwargs or {})
+        return _from_id(env, kwargs or {}, chosen or {})
     if isinstance(env, ModuleType) and _is_pettingzoos(env):
         return PettingZooSettings(env.__name__)
     if kind := _kind_of(type(env)):
@@ -54,21 +60,21 @@ def as_env_settings(env: Any, kwargs: dict[str, Any] | None = None) -> EnvSettin
         return kind(name_of(env))
     if not callable(env):
         raise _unknown(env)
-    return _from_function(env, kwargs or {})
+    return _from_function(env, kwargs or {}, chosen or {})
 
 
 def _with_names(env: EnvSettings, kwargs: dict[str, Any]) -> EnvSettings:
     """The settings, with any object in `id` or `wrappers` replaced by a name that leads to it."""
     changes: dict[str, Any] = {}
     if not isinstance(env.id, str):
-        found = as_env_settings(env.id, getattr(env, "kwargs", {}) | kwargs)
+        found = as_env_settings(env.id, getattr(env, "kwargs", {}) | kwargs, vars(env))
         changes = {name: getattr(found, name) for name in found.given_fields()}
     if not all(isinstance(each, str) for each in getattr(env, "wrappers", ())):
         changes["wrappers"] = with_named_paths(vars(env)["wrappers"])
     return replace(env, **changes) if changes else env
 
 
-def _from_id(name: str, kwargs: dict[str, Any]) -> EnvSettings:
+def _from_id(name: str, kwargs: dict[str, Any], chosen: Mapping[str, Any]) -> EnvSettings:
     if (spec := gymnasium.registry.get(name)) is not None:
         mujoco = str(spec.entry_point).startswith("gymnasium.envs.mujoco")
         return (MujocoSettings if mujoco else GymSettings)(name)
@@ -76,7 +82,7 @@ def _from_id(name: str, kwargs: dict[str, Any]) -> EnvSettings:
         return presets.env_settings(name)
     found = find_object(name) if {".", ":"} & set(name) else None
     if callable(found) or _is_pettingzoos(found):
-        return as_env_settings(found, kwargs)
+        return as_env_settings(found, kwargs, chosen)
     return GymSettings(name)
 
 
@@ -90,20 +96,28 @@ def _from_instance(kind: Any, env: Any) -> EnvSettings:
     return kind(name_of(env, maker), **options)
 
 
-def _from_function(make: Any, kwargs: dict[str, Any]) -> EnvSettings:
+def _from_function(make: Any, kwargs: dict[str, Any], chosen: Mapping[str, Any]) -> EnvSettings:
     any_size = takes_num_envs(make) and "num_envs" not in kwargs
-    arguments = own_arguments(kwargs) | ({"num_envs": 1} if any_size else {})
-    label = getattr(make, "__name__", "The function")
+    is_single = bool(chosen.get("single_instance"))
+    if any_size and (is_single or "isaaclab" in sys.modules):
+        # The only instance must have the run's size and device, which are not known yet.
+        return GymSettings(name_of(make), single_instance=True)
+    # A simulator may take a single environment as a request for the CPU.
+    size = {"num_envs": 1 if chosen.get("num_envs") == 1 else 2} if any_size else {}
+    arguments, label = own_arguments(kwargs) | size, getattr(make, "__name__", "The function")
     with checking_arguments(label, 'Give its arguments as settings={"env.kwargs.NAME": VALUE}.'):
-        first = make(**arguments)
+        first = WAITING.pop(make)[1] if make in list(WAITING) else make(**arguments)
     if (kind := _kind_of(type(first))) is None:
         raise _unknown(first)
+    options = {} if any_size else _size_of(first)
+    if kind is GymSettings and (is_single or (is_vector(first) and "isaaclab" in sys.modules)):
+        WAITING[make] = arguments, first
+        return kind(name_of(make), **options, single_instance=True)
     # A second call shows whether the function makes new objects. Some simulators refuse it.
     with suppress(Exception):
         if innermost(second := make(**arguments)) is innermost(first):
             return _from_instance(kind, first)
         close(second)
-    options = {} if any_size else _size_of(first)
     close(first)
     return kind(name_of(make), **options)
 
@@ -111,7 +125,7 @@ def _from_function(make: Any, kwargs: dict[str, Any]) -> EnvSettings:
 def _kind_of(cls: type) -> Any:
     """The settings class for an environment class's library, or None."""
     zoo = sys.modules.get("pettingzoo")
-    if issubclass(cls, gymnasium.Env | VectorEnv):
+    if issubclass(cls, gymnasium.Env | VectorEnv) or getattr(cls, "is_vector_env", None) is True:
         return GymSettings
     if issubclass(cls, EnvBase):
         return None if issubclass(cls, BatchedEnv) else TorchRLSettings

@@ -56,13 +56,19 @@ def follow_learner(settings: EnvSettings, env: BatchedEnv, learner: device) -> N
 def allows_another(settings: EnvSettings, env: BatchedEnv) -> bool:
     """Whether a second environment can be made from these settings while `env` is open."""
     try:
-        another = make_env(settings, env_seeds(0, Purpose.PROBE, 0, 1), env.tensor_device)
+        another = make_env(settings, trial_seeds(settings, 0), env.tensor_device)
     except Exception:  # Each simulator has an error of its own for this.
         return False
     if innermost(another.simulators()[0]) is innermost(env.simulators()[0]):
         return False
     another.close()
     return True
+
+
+def trial_seeds(settings: EnvSettings, seed: int, first: int = 0) -> list[int]:
+    """The seeds of a trial environment. A batched simulator may take the CPU for a batch of one."""
+    count = min(2, settings.num_envs) if makes_batches(settings) else 1
+    return env_seeds(seed, Purpose.PROBE, first, count)
 
 
 def makes_batches(settings: EnvSettings) -> bool:

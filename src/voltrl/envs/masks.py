@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Dict
 
-from voltrl.envs.spaces import children, choice_counts, leaves, tensor_keys
+from voltrl.envs.spaces import children, choice_counts, leaves, pick, tensor_keys
 from voltrl.settings import SetupError
 from voltrl.utils.errors import suggest
 
@@ -107,3 +107,31 @@ def last_mask(given: Any, action: Space) -> np.ndarray:
     with suppress(SetupError):
         return cast(np.ndarray, checked_mask("", given, action, expected=True))
     return read_mask(None, 1, action)[0]
+
+
+class MaskSource:
+    """Finds an environment's action mask: in its `info`, else from a method or its observation.
+
+    Args:
+        settings: may say `obey_observed_mask`.
+        seen: one environment's observation space.
+        action: its action space.
+        method: calls an environment's `action_masks`, if it has that method.
+        first_info: the `info` of the first reset.
+    """
+
+    def __init__(
+        self, settings: Any, seen: Space, action: Space, method: Any, first_info: Mapping
+    ) -> None:
+        obeyed = getattr(settings, "obey_observed_mask", False)
+        self._method = method
+        self._observed = obeyed and not method and shows_mask(seen, action)
+        self.exists = bool(method or self._observed or first_info.get("action_mask") is not None)
+
+    def read(self, observation: Any, info: Mapping, env: Any = None) -> Any:
+        """The mask as the environment gives it, or None. Without `env`, no method is called."""
+        if (given := info.get("action_mask")) is not None:
+            return given
+        if self._observed:
+            return pick(observation, ("action_mask",))
+        return self._method(env) if self._method and env is not None else None

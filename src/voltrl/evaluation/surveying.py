@@ -25,6 +25,8 @@ from voltrl.utils.devices import on_host
 from voltrl.utils.machine import one_torch_thread
 
 _FEWEST_EPISODES, _MOST_EPISODES = 4, 200
+# A simulator of a fixed size may have thousands of environments.
+_MOST_WATCHED = 32
 # A reward is large if it is this share of the furthest one's distance from the median.
 _LARGE = 0.25
 # In longer vectors, entries that never change are usual.
@@ -130,7 +132,7 @@ class _Watcher:
         self._rounds.append([])
 
     def add(self, rollout: TensorDict) -> None:
-        rollout = on_host(rollout)
+        rollout = on_host(rollout[:_MOST_WATCHED])
         self.steps += int(steps_of(rollout).sum())
         own, after = rollout[self._name], rollout["next", self._name]
         active = own.get("active_mask", torch.ones(own.shape, dtype=torch.bool))

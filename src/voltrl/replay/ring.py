@@ -146,16 +146,13 @@ class Ring:
         self.columns[key] = self._allocate((self.capacity, *shape), dtype)
 
     def _put_on_device(self, indices: np.ndarray, entries: dict[Key, Tensor]) -> None:
-        """A device takes its memory at once, so a column there doubles whenever it is full."""
-        places, needed = to_device(torch.from_numpy(indices), self.device), int(indices.max()) + 1
+        places = to_device(torch.from_numpy(indices), self.device)
         for key, tensor in entries.items():
             values = to_device(tensor, self.device)
-            column = self._device_columns.get(key, values[:0])
-            if needed > len(column):
-                size = min(self.capacity, max(needed, 2 * len(column)))
-                full, column = column, column.new_empty(size, *column.shape[1:])
-                column[: len(full)] = full
-            self._device_columns[key] = column.index_copy_(0, places, values)
+            if key not in self._device_columns:
+                # A column that grew would be held twice while it was copied, late in a run.
+                self._device_columns[key] = values.new_empty(self.capacity, *values.shape[1:])
+            self._device_columns[key].index_copy_(0, places, values)
 
     def _get_from_device(
         self, indices: Any, keys: Collection[str] | None = None

@@ -106,9 +106,11 @@ def _given_env(
     """Settings for the caller's environment. The run's own function gets the run's arguments."""
     then, kwargs = vars(own) if own else stored["init_args"], kwargs_in(changes)
     is_named = isinstance(env, str) or hasattr(env, "__name__")
-    if is_named and "env.kwargs" not in changes and same_object(as_plain(env), then.get("id", "")):
+    is_own = is_named and same_object(as_plain(env), then.get("id", ""))
+    if is_own and "env.kwargs" not in changes:
         kwargs = then.get("kwargs", {}) | kwargs
-    return as_env_settings(env, kwargs)
+    chosen = {key.removeprefix("env."): value for key, value in changes.items()}
+    return as_env_settings(env, kwargs, (then if is_own else {}) | chosen)
 
 
 def _inherited(

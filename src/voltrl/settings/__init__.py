@@ -23,6 +23,9 @@ from voltrl.settings.envs import (
     EnvPoolSettings,
     EnvSettings,
     GymSettings,
+    IsaacLabSettings,
+    ManiSkillSettings,
+    MjlabSettings,
     MujocoSettings,
     NoEnvSettings,
     ProcgenSettings,
@@ -42,5 +45,6 @@ __all__ += ["AtariSettings", "EnvPoolSettings", "MujocoSettings", "ProcgenSettin
 __all__ += ["ActorCriticSettings", "PettingZooSettings", "PongDuelSettings", "TorchRLSettings"]
 __all__ += ["DMCSettings", "OffPolicySettings", "TransitionDataSettings", "TransitionSettings"]
 __all__ += ["DatasetReplaySettings", "NoEnvSettings"]
+__all__ += ["IsaacLabSettings", "ManiSkillSettings", "MjlabSettings"]
 __all__ += HOMES
 __getattr__ = exported_settings

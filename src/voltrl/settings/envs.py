@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Annotated, ClassVar, Literal, Self
 
-from voltrl.settings.ranges import Fraction, NonNegativeInt, PositiveInt, Range, Settings
+from voltrl.settings.ranges import Fraction, NonNegativeInt, Positive, PositiveInt, Range, Settings
 from voltrl.utils.errors import SetupError
 from voltrl.utils.imports import Entries, entry_paths
 from voltrl.utils.trust import unless_an_environment
@@ -127,6 +127,47 @@ class GymSettings(EnvSettings):
 
     def id_module(self) -> str | None:
         return self.id.partition(":")[0] if ":" in self.id else None
+
+
+@dataclass(kw_only=True)
+class RobotSettings(GymSettings):
+    """A batched simulator that is made once, on the learner's device."""
+
+    num_envs: int = 512
+    single_instance: bool = True
+    device: Literal["auto", "cpu", "learner"] = "learner"
+    action_bound: Positive | None = None
+    """Keep each number of an action within this distance of 0, if the task has no bounds."""
+
+    def user_code(self) -> list[str]:
+        return entry_paths("env.wrappers", self.wrappers)
+
+
+@dataclass(kw_only=True)
+class ManiSkillSettings(RobotSettings):
+    """A task of ManiSkill 3, such as env.id=PickCube-v1. Its episodes go on after a success."""
+
+    adapter = "voltrl.envs.adapters.robots.ManiSkillEnv"
+    family = "maniskill"
+    example_id = "PickCube-v1"
+
+
+@dataclass(kw_only=True)
+class MjlabSettings(RobotSettings):
+    """A task of mjlab. env.kwargs are numbers in its configuration, by their dotted paths."""
+
+    adapter = "voltrl.envs.adapters.robots.MjlabEnv"
+    family = "mjlab"
+    example_id = "Mjlab-Cartpole-Balance"
+
+
+@dataclass(kw_only=True)
+class IsaacLabSettings(RobotSettings):
+    """A task of Isaac Lab 3. env.kwargs are numbers in its configuration, by their dotted paths."""
+
+    adapter = "voltrl.envs.adapters.robots.IsaacLabEnv"
+    family = "isaaclab"
+    example_id = "Isaac-Cartpole"
 
 
 @dataclass

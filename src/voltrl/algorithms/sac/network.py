@@ -167,6 +167,7 @@ def _bounded_numbers(group: AgentGroup) -> int:
     if any(np.abs([x.low, x.high], dtype=float).max() >= LARGEST_REAL_BOUND for x in arrays):
         raise SetupError(
             f"SAC squashes actions into their bounds, and {group.action} lacks some. "
-            "Give the action space finite bounds, or use algo=ppo."
+            "Give the action space finite bounds, as env.action_bound does for a robot "
+            "simulator, or use algo=ppo."
         )
     return spaces.continuous_size(group.action)

@@ -166,6 +166,8 @@ class InferencePool(WorkerPool):
         """Collect on a separate CUDA stream, so that no step waits for the learner's work."""
         if self._stream is None:
             return self._rollout(weights, version)
+        # A new thread begins on the first GPU, and would take memory there on every rank.
+        torch.cuda.set_device(self._acting.device)
         learners = torch.cuda.current_stream(self._acting.device)
         self._stream.wait_stream(learners)
         with torch.cuda.stream(self._stream):

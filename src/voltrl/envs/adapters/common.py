@@ -6,13 +6,14 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, S
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from copy import copy
+from dataclasses import is_dataclass
 from typing import Any, TypeVar
 
 import gymnasium
 import numpy as np
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Dict
+from gymnasium.spaces import Box, Dict
 from gymnasium.vector import VectorEnv
 from torch import Tensor
 
@@ -96,6 +97,12 @@ def make_copies(
                 ) from error
         on_failure.pop_all()
     return envs, starts
+
+
+WAITING: dict[Any, tuple[dict[str, Any], Any]] = {}
+"""For a function, its arguments and the environment that it gave when its kind was looked for.
+The next call with those arguments takes that one, since the simulator may allow no second.
+"""
 
 
 def close(env: Any) -> None:
@@ -299,3 +306,24 @@ def sides_of(team: list[Agent], everyone: Collection[Agent]) -> tuple[int, ...]:
 def _stem(agent: Hashable) -> str:
     """An agent's name without its number."""
     return re.sub(r"[_ -]?\d+$", "", str(agent))
+
+
+def _as_gymnasiums(space: Any) -> Any:
+    """mjlab describes its spaces with dataclasses of its own."""
+    if not is_dataclass(space) or isinstance(space, Space):
+        return space
+    if "spaces" in (own := vars(space)):
+        return Dict({key: _as_gymnasiums(part) for key, part in own["spaces"].items()})
+    if not {"low", "high", "shape", "dtype"} <= own.keys():
+        return space
+    low, high = (np.full(own["shape"], own[end], own["dtype"]) for end in ("low", "high"))
+    return Box(low, high, dtype=low.dtype.type)
+
+
+def space_of(env_id: str, env: Any, name: str) -> Space:
+    if not isinstance(space := _as_gymnasiums(getattr(env, name, None)), Space):
+        given = "none" if space is None else f"a {type(space).__module__}.{type(space).__name__}"
+        raise SetupError(
+            f"{env_id} needs an {name} from gymnasium.spaces, and has {given}. Set one."
+        )
+    return space

@@ -15,8 +15,9 @@ class Survey:
     score_std: float | None = None
     best_score: float | None = None
     length: float | None = None
+    gamma: float | None = None
     discounted: float | None = None
-    """The mean of the first agent's return under the run's discount."""
+    """The mean of the first agent's return under that discount, which is the run's."""
     discounted_std: float | None = None
     least_reward: float | None = None
     most_reward: float | None = None

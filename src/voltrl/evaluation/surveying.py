@@ -164,6 +164,7 @@ class _Watcher:
         sides = torch.cat(self._sides).double() if self._sides else torch.zeros(2, 2)
         return {
             "steps": self.steps,
+            "gamma": gamma,
             "discounted": float(np.mean(returns)) if returns else None,
             "discounted_std": float(np.std(returns)) if returns else None,
             "least_reward": min(self._rewards, default=None),

@@ -33,6 +33,9 @@ from voltrl.utils.memory import Need
 
 # So many updates give the critic time to value the actions of the policy that a run starts from.
 _ANCHOR_UPDATES = 5000
+_USUAL_GAMMA, _LOWEST_GAMMA = 0.99, 0.95
+# Under hindsight, `auto` fits so many of the discount's horizons into an episode.
+_HORIZONS_IN_AN_EPISODE = 2.5
 
 
 class _Sample(NamedTuple):
@@ -61,6 +64,7 @@ class OffPolicyAlgorithm(GradientAlgorithm):
         self._anchor_weights: dict[str, Tensor] = {}
         """The weights that the run started from, for as long as `algo.anchor_updates` last."""
         self._anchors: dict[nn.Module, Any] = {}
+        self._auto_gamma = _USUAL_GAMMA
 
     @abstractmethod
     def compute_loss(self, batch: TransitionBatch) -> tuple[Tensor, Tensor]:
@@ -76,6 +80,10 @@ class OffPolicyAlgorithm(GradientAlgorithm):
     @property
     def networks(self) -> dict[str, ActionValueNetwork]:
         return cast(dict[str, ActionValueNetwork], self.policy.networks)
+
+    @property
+    def gamma(self) -> float:
+        return self._auto_gamma if self.algo.gamma == "auto" else self.algo.gamma
 
     @property
     def hindsight(self) -> Hindsight | None:
@@ -109,11 +117,13 @@ class OffPolicyAlgorithm(GradientAlgorithm):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         self._anchor_weights = checkpoint.get("anchor", {})
+        self._auto_gamma = checkpoint.get("gamma", _USUAL_GAMMA)
         if hasattr(self, "policy"):
             self._match_targets()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
+        checkpoint["gamma"] = self.gamma
         if self._anchor_weights and self.progress.updates < self.algo.anchor_updates:
             checkpoint["anchor"] = self._anchor_weights
 
@@ -173,6 +183,8 @@ class OffPolicyAlgorithm(GradientAlgorithm):
         with self.without_autocast():
             self._update_statistics(rollout)
             updates = rollout.updates if self.warmed_up else 0
+            if updates and self.hindsight and not self.progress.updates:
+                self._fit_gamma_to_episodes()
             if updates and self.unmatched_rewards and self.algo.normalize_rewards:
                 self._match_rewards()
             with PriorityUpdates() as self._priorities:
@@ -220,6 +232,12 @@ class OffPolicyAlgorithm(GradientAlgorithm):
         if self.extensions and all(x is not rollout.groups for x in rollout.statistics):
             for batch in self.make_batches(rollout.groups):
                 self.extensions.update(batch)
+
+    def _fit_gamma_to_episodes(self) -> None:
+        """Most goals are never reached, and a long horizon makes their values swamp the others'."""
+        if lengths := self.progress.recent.get("length"):
+            fitting = 1 - _HORIZONS_IN_AN_EPISODE * self.env_data.env.action_repeat / max(lengths)
+            self._auto_gamma = round(min(max(fitting, _LOWEST_GAMMA), _USUAL_GAMMA), 3)
 
     def _use_one_step(self) -> None:
         """A TorchRL buffer gives single transitions. Only a default `n_step` gives way to that."""
@@ -278,9 +296,9 @@ class OffPolicyAlgorithm(GradientAlgorithm):
     def _update(self, samples: Sequence[_Sample]) -> None:
         if self._anchors and self.progress.updates < self.algo.anchor_updates:
             samples = [*map(self._anchored, samples)]
-        if self.hindsight and self.algo.gamma < 1 and not self.extensions:
+        if self.hindsight and self.gamma < 1 and not self.extensions:
             # The policy never follows most goals, so no experience would correct a high value.
-            best = max(self.hindsight.best_reward, 0) / (1 - self.algo.gamma)
+            best = max(self.hindsight.best_reward, 0) / (1 - self.gamma)
             most = torch.full((), best, device=self.device)
             samples = [x._replace(drawn=x.drawn._replace(highest_value=most)) for x in samples]
         choices = [self.choices_for(sample.drawn) for sample in samples]

@@ -5,11 +5,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from voltrl.objectives.advantages import n_step_target
+from voltrl.objectives.advantages import n_step_target, traced_target
 from voltrl.policies.encoders import Remembered, Windows
 from voltrl.policies.network import ActionValueNetwork
 from voltrl.replay.transitions import History
 from voltrl.utils.devices import map_tensors
+
+# A target's sum fades out at an action that loses this many typical rewards. Adding back a larger
+# loss brings errors that inflate the values, and ending at every small one slows learning.
+_LARGEST_SHORTFALL = 2
 
 
 class Anchor(NamedTuple):
@@ -59,6 +63,21 @@ class TransitionBatch(NamedTuple):
     def td_target(self, next_value: Tensor, gamma: float) -> Tensor:
         outcome = (self.reward, self.valid, self.terminated)
         return n_step_target(*outcome, self.capped(next_value), gamma)
+
+    def corrected_target(
+        self, next_value: Tensor, gamma: float, value: Tensor, shortfall: Tensor
+    ) -> Tensor:
+        """As `td_target`, but for the learned policy, whatever actions were taken in `between`.
+
+        Args:
+            value, shortfall: for each of those steps, its value, and how much its action gave up.
+        """
+        value, shortfall = (part.view(len(next_value), -1) for part in (value, shortfall))
+        rewards = self.network.rewards
+        limit = (_LARGEST_SHORTFALL * rewards.root_mean_square * rewards.scale).float()
+        trace = (1 - shortfall.abs() / limit.clamp(min=1e-30)).clamp(min=0)
+        outcome = (self.reward, self.valid, self.terminated, self.capped(next_value))
+        return traced_target(*outcome, gamma, (value, shortfall, trace))
 
 
 class Drawn(NamedTuple):

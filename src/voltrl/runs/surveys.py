@@ -48,7 +48,8 @@ class Surveys(Callback):
     def _survey(
         self, name: str, player: Any, effort: Effort, trainer: Trainer, algorithm: Algorithm
     ) -> None:
-        data, gamma = algorithm.env_data, getattr(algorithm.algo, "gamma", None)
+        data = algorithm.env_data
+        gamma = getattr(algorithm, "gamma", getattr(algorithm.algo, "gamma", None))
         if not (trainer.is_global_zero and data.evaluates and data.evaluation.surveys):
             return
         try:

@@ -159,7 +159,7 @@ class OffPolicySettings(GradientSettings):
     data_settings: ClassVar[type] = TransitionDataSettings
     policy_settings: ClassVar[type[PolicySettings]] = OffPolicyNetworkSettings
     search_space: ClassVar = GradientSettings.search_space | {
-        "algo.gamma": _DISCOUNTS,
+        "algo.gamma": ["auto" if x == 0.99 else x for x in _DISCOUNTS],
         "algo.n_step": [1, 2, 3, 5, 10],
         "algo.tau": [0.005, 0.02, 0.05, 0.2],
         "replay.updates_per_step": [0.125, 0.25, 0.5, 1.0],
@@ -169,8 +169,8 @@ class OffPolicySettings(GradientSettings):
     lr: NonNegative = 3e-3
     lr_schedule: Schedule = "auto"
     max_grad_norm: Positive | None = None
-    gamma: Fraction = 0.99
-    """Discount per decision."""
+    gamma: Fraction | Literal["auto"] = "auto"
+    """Discount per decision. `auto` is 0.99, or under hindsight down to 0.95 in short episodes."""
     n_step: Annotated[int, Range(at_least=1, at_most=1000)] = 3
     """A target sums this many rewards before it bootstraps, or fewer if the episode ends."""
     chunk_length: Annotated[int, Range(at_least=1, at_most=1000)] = 8

@@ -14,15 +14,11 @@ from voltrl.learning.fine_tuning import Pretrained
 from voltrl.learning.off_policy import OffPolicyAlgorithm
 from voltrl.learning.transition_batch import StepsBetween, TransitionBatch
 from voltrl.objectives import losses
-from voltrl.objectives.advantages import traced_target
 from voltrl.policies.items import ItemHead
 from voltrl.settings import SetupError
 from voltrl.settings.policy import OffPolicyNetworkSettings
 from voltrl.utils.flat import Flat
 
-# A target's sum fades out at an action that loses this many typical rewards. Adding back a larger
-# loss brings errors that inflate the values, and ending at every small one slows learning.
-_LARGEST_SHORTFALL = 2
 # An actor's logits become values at this scale, and its action is held this far above the others.
 # The critic's typical reward is 0.1.
 _VALUE_OF_A_LOGIT, _MARGIN = 0.02, 0.05
@@ -66,15 +62,11 @@ class DQN(OffPolicyAlgorithm):
 
     def _target(self, batch: TransitionBatch, next_value: Tensor) -> Tensor:
         if batch.between is None:
-            return batch.td_target(next_value, self.algo.gamma)
-        found = _best_and_shortfall(batch.target, batch.between)
-        best, widened = (part.view(len(next_value), -1) for part in found)
+            return batch.td_target(next_value, self.gamma)
+        best, widened = _best_and_shortfall(batch.target, batch.between)
         # The action gap has widened each shortfall by the inverse of this factor.
-        shortfall, rewards = (1 - self.algo.action_gap) * widened, batch.network.rewards
-        limit = (_LARGEST_SHORTFALL * rewards.root_mean_square * rewards.scale).float()
-        trace = (1 - shortfall / limit.clamp(min=1e-30)).clamp(min=0)
-        outcome = (batch.reward, batch.valid, batch.terminated, batch.capped(next_value))
-        return traced_target(*outcome, self.algo.gamma, (best, shortfall, trace))
+        shortfall = (1 - self.algo.action_gap) * widened
+        return batch.corrected_target(next_value, self.gamma, best, shortfall)
 
     @property
     def reads_steps_between(self) -> bool:

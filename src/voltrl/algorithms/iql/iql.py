@@ -10,11 +10,12 @@ from voltrl.algorithms.iql.settings import IQLSettings
 from voltrl.learning.batch import TrainBatch
 from voltrl.learning.fine_tuning import Pretrained
 from voltrl.learning.off_policy import OffPolicyAlgorithm
-from voltrl.learning.transition_batch import TransitionBatch
+from voltrl.learning.transition_batch import Drawn, TransitionBatch
 from voltrl.settings.policy import OffPolicyNetworkSettings
 from voltrl.utils.flat import Flat
 
 _LARGEST_WEIGHT = 100
+_USUAL_UPDATES = 10_000
 
 
 class IQL(OffPolicyAlgorithm):
@@ -33,7 +34,7 @@ class IQL(OffPolicyAlgorithm):
         distribution, _, value, _ = network(batch.inputs, batch.mask)
         with torch.no_grad():
             q = batch.target(batch.inputs, batch.raw_action).amin(1)
-            target = batch.td_target(network(batch.next_inputs, batch.next_mask)[2], algo.gamma)
+            target = self._target(batch)
             weight = imitation_weights(q - value, algo.beta)
         value_loss = expectile_loss(q - value, algo.expectile)
         error = network.critic(batch.inputs, batch.raw_action) - target[:, None]
@@ -43,6 +44,28 @@ class IQL(OffPolicyAlgorithm):
         self.record(q=q / network.rewards.scale, entropy=distribution.entropy())
         loss = (batch.weights * (value_loss + q_loss + policy_loss)).mean()
         return loss, error.detach().abs().mean(1)
+
+    def choices_for(self, sample: Drawn) -> Tensor:
+        """How fully targets are corrected for the data's later actions.
+
+        Plain sums of rewards tell good actions from bad much sooner, so the correction comes in
+        over the middle third of the run.
+        """
+        share = 3 * self.progress.updates / (self.total_steps or _USUAL_UPDATES) - 1
+        return torch.full((), min(max(share, 0.0), 1.0), device=self.device)
+
+    def _target(self, batch: TransitionBatch) -> Tensor:
+        next_value = batch.network(batch.next_inputs, batch.next_mask)[2]
+        if (later := batch.between) is None:
+            return batch.td_target(next_value, self.gamma)
+        # A plain sum of the later rewards would charge an action with the data's later mistakes.
+        value = batch.network(later.inputs, later.mask)[2]
+        q = batch.target(later.inputs, later.raw_action).amin(1)
+        return batch.corrected_target(next_value, self.gamma, value, batch.choices * (value - q))
+
+    @property
+    def reads_steps_between(self) -> bool:
+        return True
 
     @classmethod
     def fine_tuning_defaults(cls, source: Pretrained) -> Flat:

@@ -98,7 +98,7 @@ class SAC(OffPolicyAlgorithm):
             )
         with torch.no_grad():
             soft_value = self._value(network, later) - network.log_temperature.exp() * next_log_prob
-            target = batch.td_target(soft_value, self.algo.gamma)
+            target = batch.td_target(soft_value, self.gamma)
             change = (next_features - features)[:, None]
 
         q, predicted = now.split([1, change.shape[2]], 2)

@@ -74,7 +74,7 @@ def constant_observation(run: Evidence) -> Found:
 
 
 def discount_too_short(run: Evidence) -> Found:
-    gamma, stuck = run.number("algo.gamma"), run.is_no_better_than_random
+    gamma, stuck = run.gamma, run.is_no_better_than_random
     if gamma is None or not 0 <= gamma < 1 or (run.is_flawless and not stuck):
         return None
     if delays := [each.delay for each in run.surveys if each.delay]:
@@ -108,7 +108,7 @@ def values_diverged(run: Evidence) -> Found:
     advice = _undo(run, *_OF_THE_STEP, *_OF_THE_VALUES, *_OF_THE_DATA, "algo.gamma") or _slow(run)
     if run.summary.get("diverged"):
         return f"The weights or a loss became NaN or infinite after {run.steps:,} steps.", advice
-    values, gamma = run.logged("learn/q").since(0.5), run.number("algo.gamma") or 1
+    values, gamma = run.logged("learn/q").since(0.5), run.gamma or 1
     rewards = [abs(x or 0) for each in run.surveys for x in (each.least_reward, each.most_reward)]
     returns = np.abs([*run.logged("train/return").values, *run.logged("eval/return").values])
     horizon = 1 / (1 - gamma) if gamma < 1 else run.logged("train/length").values.max(initial=1)

@@ -80,6 +80,12 @@ class Evidence:
         return self.surveys[0].score_name if self.surveys else "return"
 
     @cached_property
+    def gamma(self) -> float | None:
+        """The discount. If the run has chosen it, only the surveys say what it was."""
+        given = self.number("algo.gamma")
+        return self.random.gamma if given is None else given
+
+    @cached_property
     def is_opposed(self) -> bool:
         """Whether the score is of the policy against itself, and so says nothing of its skill."""
         return any(each.is_opposed for each in self.surveys)

@@ -3,7 +3,8 @@
     python scripts/benchmark.py [NAME ...] [--seeds 1000 1001] [--repeats 3] [--data DIR]
     python scripts/benchmark.py gpu [--minutes 15] [--rehearse]
 
-It prints a table, writes it into docs/benchmarks.md, and exits with status 1 on a miss.
+It prints a table, writes it into docs/figures/ and docs/benchmarks.md, and exits with status 1 if
+a target is missed.
 """
 
 import argparse
@@ -25,6 +26,7 @@ from benchmarks import (
     page,
     recorded,
     rice,
+    robots,
     scaling,
     small_networks,
     suites,
@@ -49,6 +51,7 @@ BENCHMARKS = {
         *(recorded.offline, recorded.clones, recorded.demonstrations, recorded.door),
         recorded.hindsight,
         *(judging.planted, judging.healthy, judging.tuning),
+        robots.robots,
         duel.pong_duel,
         *(driving.simulator, driving.generated_driving, driving.real_driving),
         *(driving.waymo, driving.nocturne),
@@ -79,6 +82,7 @@ SEED_COUNTS |= {
     "planted": 1,
     "healthy": 2,
     "tuning": 1,
+    "robots": 1,
 }
 
 
@@ -102,6 +106,8 @@ def main() -> None:
     )
     parser.add_argument("--d3rlpy", type=Path, help="a Python that has d3rlpy, for offline")
     parser.add_argument("--benchmarl", type=Path, help="a Python that has benchmarl, for vmas")
+    parser.add_argument("--mjlab", type=Path, help="a Python that has mjlab, for robots")
+    parser.add_argument("--maniskill", type=Path, help="a Python that has mani-skill, for robots")
     parser.add_argument(
         "--slower",
         type=float,

@@ -74,3 +74,13 @@ def test_the_tutorial_shows_what_it_says(tunes):
     baked = [int(line.split()[1]) for line in python("use.py").stdout.splitlines()]
     assert min(baked[5:]) > max(baked[:5])
     assert Path("report/report.html").exists() == tunes
+
+
+@pytest.mark.slow
+def test_the_readmes_examples_run():
+    text = (ROOT / "README.md").read_text(encoding="utf-8")
+    (program,) = (code for language, code in FENCED.findall(text) if language == "python")
+    assert "trained is better than random" in python("-c", program).stdout
+    commands = map(shlex.split, re.findall(r"^voltrl ([^.\n]*)$", text, re.MULTILINE))
+    said = "".join(python("-m", "voltrl", *words).stdout for words in commands)
+    assert "runs/first is better than random" in said

@@ -20,7 +20,7 @@ def command(monkeypatch, tmp_path):
     monkeypatch.setattr(page, "PAGE", tmp_path / "page.md")
     monkeypatch.setattr(gpu, "machine", lambda: "a stand-in")
     monkeypatch.setattr(psutil.Process, "cpu_affinity", _affinity(list(range(16))))
-    page.PAGE.write_text("")
+    page.PAGE.write_text("<!-- gpu --><!-- end -->")
 
     def stand_in(name):
         def measure(options):
@@ -62,7 +62,7 @@ def test_without_a_gpu_it_is_refused_or_left_out(command, capsys):
 @pytest.mark.parametrize("has_gpu", [False, True])
 def test_a_rehearsal_writes_nothing(command, has_gpu):
     assert command("gpu", "--rehearse", "--write", has_gpu=has_gpu) == {"gpu": 16}
-    assert not page.PAGE.read_text()
+    assert page.PAGE.read_text() == "<!-- gpu --><!-- end -->"
 
 
 def test_cases_that_time_does_not_allow_are_reported_as_missed():

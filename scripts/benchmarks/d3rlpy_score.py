@@ -12,7 +12,7 @@ import d3rlpy
 import gymnasium
 import torch
 
-_UPDATES_BETWEEN_TESTS, _EPISODES = 500, 20
+_UPDATES_BETWEEN_TESTS, _EPISODES = 100, 10
 
 
 def main(name: str, file: str, env_id: str, updates: int, seed: int) -> None:

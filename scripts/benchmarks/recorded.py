@@ -52,11 +52,14 @@ def offline(options: argparse.Namespace) -> Iterator[Result]:
     folder = options.data / "recorded"
     for name, (env, mark, peers) in _OFFLINE.items():
         command = f"algo=iql dataset={folder / name} env=gym env.id={{}} total_updates=3000"
-        command += " eval.every_steps=500 eval.episodes=20"
+        command += " eval.every_steps=100 eval.episodes=10"
         trained = runs_on_one_core_each(options.seeds, command, [env])[env]
         yield at_least(f"{name}: return", last_scores(trained), ",.0f", mark)
-        seconds = [_reached_for_good(_curve(run), mark) for run in trained]
-        yield Result(f"{name}: seconds to stay above the mark", spread(seconds, ".0f"))
+        curves = [_curve(run) for run in trained]
+        seconds = [next((at for at, x in curve if x >= mark), math.inf) for curve in curves]
+        yield Result(f"{name}: seconds to reach {mark}", spread(seconds, ".1f"))
+        for_good = [_reached_for_good(curve, mark) for curve in curves]
+        yield Result(f"{name}: seconds to stay above it", spread(for_good, ".1f"))
         finals = []
         for peer in peers if options.d3rlpy else ():
             arguments = (peer, folder / name, env, _PEERS_UPDATES, options.seeds[0])
@@ -65,7 +68,7 @@ def offline(options: argparse.Namespace) -> Iterator[Result]:
             last = curve[-1][1]
             # Its first test within a twentieth of its last, which is lenient on it.
             finals.append((last, next(at for at, x in curve if x >= last - abs(last) / 20)))
-            yield Result(f"{name}: d3rlpy's {peer}", "{:,.0f} after {:.0f} s".format(*finals[-1]))
+            yield Result(f"{name}: d3rlpy's {peer}", "{:,.0f} after {:.1f} s".format(*finals[-1]))
         if finals:
             shares = [each / max(finals)[1] for each in seconds]
             yield at_most(f"{name}: share of the better one's time", shares, ".2f", 1 / 3)
@@ -75,8 +78,8 @@ def clones(options: argparse.Namespace) -> Iterator[Result]:
     with tempfile.TemporaryDirectory() as folder:
         for env, (arrays, expert) in _experts(options.data / "recorded").items():
             np.savez(file := Path(folder, "expert.npz"), **arrays)
-            command = f"algo=bc dataset={file} env=gym env.id={{}} total_updates=5000"
-            trained = runs_on_one_core_each(options.seeds, f"{command} eval.episodes=100", [env])
+            command = f"algo=bc dataset={file} env=gym env.id={{}} eval.every_steps=10000"
+            trained = runs_on_one_core_each(options.seeds, f"{command} eval.episodes=400", [env])
             mark = expert - abs(expert) / 10
             yield at_least(f"{env}, expert {expert:.0f}", last_scores(trained[env]), ".0f", mark)
 

@@ -46,7 +46,7 @@ def offer(name, source):
 
 @pytest.mark.slow
 def test_help_shows_its_choices_settings_and_command(site):
-    assert "gridworld print a policy's move" in run(site, "--help").stdout
+    assert "gridworld print a policy's move" in " ".join(run(site, "--help").stdout.split())
     shown = run(site, *TASK, "--help").stdout
     for line in ("algo=reinforce +REINFORCE: ", "env=gridworld +Walk", "env.size=7 +Cells along"):
         assert re.search(f"^{line}", shown, re.MULTILINE)

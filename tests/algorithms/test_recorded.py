@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from faults import stop_at
 from harness import evaluate, logged, python, refusal, summary, tiny, train
 from lightning.pytorch import Trainer
 
@@ -104,14 +105,15 @@ def test_a_policy_without_an_environment_is_exported(capsys):
 def test_the_commands_go_on_exactly_and_notice_other_data(algo, capsys):
     np.savez("data.npz", **two_steps())
     command = (f"algo={algo}", "dataset=data.npz", "policy.hidden=[8]", "eval.every_steps=10")
-    command += ("algo.lr_schedule=constant",)
     train(*command, "total_updates=20", "run_dir=unbroken")
-    train(*command, "total_updates=10")
-    main(["resume", "run", "total_updates=20"])
+    with pytest.raises(SystemExit):
+        train(*command, "total_updates=20", stop_at("on_train_batch_end", 10))
+    assert summary(Path("run"))["env_steps"] < 20
+    train(*command, "total_updates=20")
     continued, unbroken = (read_checkpoint(run)["state_dict"] for run in ("run", "unbroken"))
     torch.testing.assert_close(continued, unbroken, rtol=0, atol=0)
     np.savez("data.npz", **two_steps(300))
-    assert "another dataset" in refusal(capsys, "resume", "run", "total_updates=30")
+    assert "another dataset" in refusal(capsys, "resume", "unbroken", "total_updates=30")
     assert "as env.id=ID" in refusal(capsys, "eval", "run")
 
 

@@ -119,6 +119,7 @@ def test_the_policy_that_a_run_started_from_stays_its_opponent_when_its_file_has
     torch.save(stored, "start.ckpt")
 
     settings += ("init_from=start.ckpt", f"workers={workers}", "algo.lr=0.01")
+    settings += ("algo.critic_lr_factor=1",)
     # A rate that falls to 0 at each budget would leave too little of these few steps.
     settings += ("algo.lr_schedule=constant",)
     train(*settings, "total_steps=2000")

@@ -84,6 +84,7 @@ def test_a_budget_counts_the_environments_own_steps():
     run = train(
         *("algo=ppo", "env=gym", "env.id=Ticks-v0", "env.action_repeat=3", "workers=0"),
         *("rollout.steps=8", "total_steps=400", "eval.episodes=1", "checkpoint.keep_best=0"),
+        "eval.surveys=false",
     )
     evaluated = int(logged(run, "eval/length")[-1][1])
     # The evaluation goes on to the end of a stretch of 16 decisions.

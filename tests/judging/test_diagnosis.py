@@ -7,7 +7,7 @@ import pytest
 import torch
 import yaml
 from harness import learn, refusal, summary
-from tiny_faults import Harvest, Stale
+from tiny_faults import Harvest, Roshambo, Stale
 from tiny_users import Cue, OnlyOne
 
 import voltrl
@@ -23,7 +23,7 @@ def kinds(findings):
     return [finding["kind"] for finding in findings]
 
 
-def made_up(returns, unit=1, columns=(), final=(), score=None, **algo):
+def made_up(returns, unit=1, columns=(), final=(), random=(), score=None, **algo):
     """A run with these training returns. Random play scores 0, and episodes deviate by 1."""
     folder, score = Path(f"run{unit}"), unit * (returns[-1] if score is None else score)
     steps = 1000 * np.arange(1, len(returns) + 1)
@@ -38,7 +38,7 @@ def made_up(returns, unit=1, columns=(), final=(), score=None, **algo):
     both = {"steps": 2000, "episodes": 100, "score_std": unit, "even_entropy": 0.69}
     both |= {"least_reward": -unit, "most_reward": unit}
     surveys = {
-        "random": Survey(score=0, **both),
+        "random": Survey(score=0, **both | dict(random)),
         "final": Survey(score=score, **both | dict(final)),
     }
     record = {
@@ -136,6 +136,26 @@ def test_faults_in_an_environment_are_named():
 
 def test_self_play_that_sums_to_nothing_is_no_finding():
     assert learn("tiny_faults:Roshambo", 512).diagnose() == []
+
+
+def test_two_agents_that_earn_apart_are_not_taken_for_opponents():
+    class Apart(Roshambo):
+        def step(self, actions):
+            seen, _, *rest = super().step(actions)
+            return seen, {agent: action - 1 for agent, action in actions.items()}, *rest
+
+    surveys = summary(learn(Apart, 256).dir)["surveys"]
+    assert not surveys["random"]["is_opposed"]
+
+
+def test_a_small_reward_now_in_place_of_a_large_one_later_is_the_discounts_fault():
+    quick = {"delay": 1, "score_std": 0}
+    findings = made_up(PLATEAU, final=quick, random={"delay": 20, "best_score": 30}, gamma=0.8)
+    assert kinds(findings) == ["discount_too_short"]
+
+
+def test_a_curriculum_that_gets_harder_is_no_finding():
+    assert made_up([*PLATEAU, 8, 6, 4, 4], final={"has_curriculum": True}) == []
 
 
 def test_a_run_that_ended_on_nan_has_diverged():

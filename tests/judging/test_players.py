@@ -1,4 +1,5 @@
 import json
+import sys
 
 import gymnasium
 import numpy as np
@@ -6,7 +7,7 @@ import pytest
 from harness import learn, refusal
 from hypothesis import given, strategies as st
 from scipy import stats
-from tiny_faults import Windfall, act
+from tiny_faults import Roshambo, Windfall, act
 from tiny_users import Cue
 
 import voltrl
@@ -69,6 +70,20 @@ def test_the_command_takes_runs_random_play_and_functions(capsys):
     assert "two players" in refusal(capsys, "compare", "run")
     assert "named twice" in refusal(capsys, "compare", "run", "run")
     assert "Only a run" in refusal(capsys, "compare", "random", "tiny_faults:act")
+
+
+def test_players_that_would_only_meet_themselves_are_refused():
+    players = {"random": "random", "paper": act}
+    with pytest.raises(SetupError, match=r"env\.rival=random"):
+        voltrl.compare(players, Roshambo)
+    assert voltrl.compare(players, Roshambo, 4, settings={"env.rival": "random"})["paper"]["rival"]
+
+
+def test_a_received_folder_stays_off_the_path_when_another_run_is_named(monkeypatch):
+    folders = [learn("CartPole-v1", 1, name).dir for name in ("theirs", "mine")]
+    monkeypatch.chdir(folders[0])
+    main(["compare", ".", "../mine", "--episodes=2"])
+    assert str(folders[0]) not in sys.path
 
 
 @given(st.integers(2, 60), st.integers(0, 1000))

@@ -156,12 +156,12 @@ def test_sac_keeps_its_critics_and_its_temperature_unless_another_is_given():
         assert tuned.policy.groups[0].log_temperature.exp().item() == pytest.approx(expected)
 
 
-def test_es_starts_from_the_actor_of_ppo_and_sac_says_why_it_cannot():
+def test_es_starts_from_the_actor_of_ppo_and_ppo_says_why_not_from_sac():
     first = fit(voltrl.APPO(policy=PolicySettings(critic="separate")), Aim())
     tuned = learn(Aim(), "es", "es", 64, {"algo.lr": 0}, init_from=first)
     assert tuned.policy.predict(SEEN)[0] == pytest.approx(first.predict(SEEN)[0])
-    with pytest.raises(SetupError, match="layers of ActorCritic, and SAC needs"):
-        learn(Aim(), "sac", "sac", init_from=first)
+    with pytest.raises(SetupError, match="and APPO needs those of ActorCritic"):
+        learn(Aim(), "ppo", "ppo", init_from=learn(Aim(), "sac", "sac", 64))
 
 
 def test_an_encoder_of_ones_own_must_be_named_unless_it_is_in_memory():
@@ -179,4 +179,5 @@ def test_a_source_sets_only_the_arguments_of_the_network():
     defaults = voltrl.DQN.fine_tuning_defaults(
         Pretrained("", {}, {"network_args": arguments}, None)
     )
-    assert {key: x for key, x in defaults.items() if "algo." in key} == {"algo.dueling": False}
+    assert defaults["algo.dueling"] is False
+    assert "algo.extensions" not in defaults

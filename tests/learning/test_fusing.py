@@ -135,7 +135,11 @@ def test_auto_switches_at_one_step_whether_or_not_the_run_is_continued(monkeypat
 
 @pytest.mark.parametrize(
     "settings",
-    ["total_steps=160", "total_steps=256 max_seconds=1000", "total_steps=256 policy.hidden=[256]"],
+    [
+        "total_steps=160",
+        "total_steps=256 max_seconds=100000",
+        "total_steps=256 policy.hidden=[256]",
+    ],
 )
 def test_auto_leaves_eager_a_run_that_might_not_repay_compiling(monkeypatch, graphs, settings):
     monkeypatch.setattr(fusing, "_FEWEST_EAGER_STEPS", 2)

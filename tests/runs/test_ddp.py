@@ -3,6 +3,7 @@
 import json
 import socket
 import subprocess
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -42,7 +43,8 @@ def test_a_sweep_of_ranks_with_workers_keeps_weights_equal_and_seeds_apart():
         assert [steps for steps, _ in logged(run, "updates")] == [128, 256, 384, 512]
         main(["eval", str(run), "--episodes", "4"])
     # For each seed: two ranks, each with 1 probe, 4 to train and 3 to validate; then 4 to test.
-    assert len(set(seeds_given())) == len(seeds_given()) == 2 * (2 * (1 + 4 + 3) + 4)
+    # Its two surveys share 4 more.
+    assert Counter(Counter(seeds_given()).values()) == {1: 2 * (2 * (1 + 4 + 3) + 4), 2: 2 * 4}
 
 
 @pytest.mark.slow
@@ -54,7 +56,8 @@ def test_ranks_continue_a_run_with_new_seeds_and_their_own_buffers():
     assert [*Path("lightning_logs").glob("*/*")] == [run]
     assert_ranks_agree(run)
     assert [steps for steps, _ in logged(run, "eval/score")] == [256, 512]
-    assert len(set(seeds_given())) == len(seeds_given()) == 2 * 2 * (1 + 4 + 3)
+    # The three surveys share 4 seeds, and all others are new.
+    assert Counter(Counter(seeds_given()).values()) == {1: 2 * 2 * (1 + 4 + 3), 3: 4}
     files = sorted(run.glob("checkpoints/replay*"))
     assert [file.name for file in files] == ["replay-512-rank0.pt", "replay-512-rank1.pt"]
     first, second = (torch.load(file)["buffers"]["agents"]["rows"]["observation"] for file in files)

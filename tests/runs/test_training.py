@@ -44,7 +44,7 @@ def test_a_run_leaves_its_folder_complete(capsys):
     assert "Tuned settings" not in printed.out
     assert f"Device: {summary(run)['device']}, in 32-true" in printed.out
     assert summary(run)["device"].startswith("cuda (" if torch.cuda.is_available() else "cpu")
-    assert "steps/s, return" in printed.err
+    assert "steps/s, training return" in printed.err
 
 
 @pytest.mark.slow

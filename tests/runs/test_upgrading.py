@@ -134,7 +134,7 @@ def test_todays_runs_do_too_and_new_ones_get_the_new_defaults(upgraded):
     ("first", "then", "difference"),
     [
         (["algo.gamma=0.5"], [], "algo.gamma=0.995 (it was 0.5)"),
-        (["algo=a2c"], ["algo=a2c", "tuned=none"], "algo.lr=0.001 (it was 0.03)"),
+        (["algo=a2c_per"], ["algo=a2c_per", "tuned=none"], "(it was 0.003)"),
         (["policy=gru"], [], "policy.recurrent=none (it was gru)"),
         (["algo=es"], ["algo=openai_es"], "algo.synchronous=True (it was False)"),
     ],

@@ -12,6 +12,7 @@ from voltrl.runs.received import stored_env
 from voltrl.settings import EnvSettings, EvalSettings, NoEnvSettings, SetupError
 from voltrl.utils import trust
 from voltrl.utils.flat import texts
+from voltrl.utils.references import locate
 
 
 class StoredRun(NamedTuple):
@@ -47,7 +48,7 @@ def make_parser(
     if output:
         where = f"where to write (default: {output} in a run folder, or beside a checkpoint)"
         parser.add_argument("--output", "-o", type=Path, help=where)
-    parser.set_defaults(sample=None)
+    parser.set_defaults(sample=None, other_runs=())
     if sampling:
         parser.add_argument(
             "--sample",
@@ -73,13 +74,16 @@ def output_file(options: argparse.Namespace, name: str) -> Path:
 
 def open_run(options: argparse.Namespace, needs_env: bool = True) -> StoredRun:
     checkpoint = read_checkpoint(options.run)
-    stored, received = checkpoint["voltrl"], trust.received_with(options.run)
+    stored = checkpoint["voltrl"]
     changes = _read_changes(options.changes)
     # What the command line names is the user's own choice. Settings make a file's path absolute.
     typed = [*texts(changes), *options.named]
     trusted = options.trust or {*typed, *(str(Path(text).absolute()) for text in typed)}
     if not options.named:
-        trust.import_from_here(trust.is_inside(Path.cwd(), received) and not options.trust, typed)
+        here, runs = Path.cwd(), (options.run, *options.other_runs)
+        is_received = any(trust.is_inside(here, trust.received_with(run)) for run in runs)
+        is_received |= any(map(trust.is_run_folder, (here, *here.parents)))
+        trust.import_from_here(is_received and not options.trust, typed)
 
     has_env = needs_env or stored["env"] or changes
     return StoredRun(
@@ -98,6 +102,7 @@ def runs_and_changes(options: argparse.Namespace) -> tuple[list[str], list[str]]
     runs = [word for word in words if word not in changes]
     if twice := [run for run in runs if runs.count(run) > 1]:
         raise SetupError(f"{twice[0]} is named twice. Name each player once.")
+    options.other_runs = [run for run in runs if locate(run).exists()]
     return runs, changes
 
 

@@ -199,6 +199,10 @@ class EnvDataModule(DataModule[Batch]):
         self._calls.add(name, arguments, keywords, evaluation)
 
     @property
+    def has_curriculum(self) -> bool:
+        return not self._calls.is_empty
+
+    @property
     def needs_trust(self) -> bool:
         """Whether continuing the run would call methods of the environment."""
         return self._calls.has_methods
@@ -383,7 +387,8 @@ class EnvDataModule(DataModule[Batch]):
         place = (self.pinned_env, self.seed, self.evaluation, self.learner_device)
         lends = self._instance and self._collection
         with cast(Collection, self._collection).lending() if lends else nullcontext():
-            return survey(player, *place, self._calls.already_evaluated(), effort, gamma)
+            seen = survey(player, *place, self._calls.already_evaluated(), effort, gamma)
+        return replace(seen, has_curriculum=self.has_curriculum)
 
     def new_seeds(self, purpose: Purpose, count: int) -> list[int]:
         """This rank's next seeds. Every rank must ask for as many."""

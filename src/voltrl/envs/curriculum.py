@@ -292,6 +292,10 @@ class CallLog:
         return kept == self._counts.total()
 
     @property
+    def is_empty(self) -> bool:
+        return not self._entries
+
+    @property
     def has_methods(self) -> bool:
         """Whether any method has been called. Unlike an assignment, that cannot be undone."""
         return bool(self._counts.total())

@@ -57,7 +57,9 @@ class TextView:
 
     def ending(self, observation: Any, own: float, others: float) -> str:
         """`own` is the person's return, and `others` the mean of the opponents'."""
-        verdict = "You win" if own > others else "You lose" if own < others else "It is a draw"
+        # Equal returns other than 0 may be a shared success as well as a draw.
+        level = "The game is over" if own else "It is a draw"
+        verdict = "You win" if own > others else "You lose" if own < others else level
         last = self.position(observation, np.zeros(0, bool))
         return f"{last}\n{verdict}: your return is {own:g}, and the policy's {others:g}."
 

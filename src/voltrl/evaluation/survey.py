@@ -14,6 +14,8 @@ class Survey:
     score: float | None = None
     score_std: float | None = None
     best_score: float | None = None
+    best_share: float | None = None
+    """The share of the episodes that had the best score."""
     length: float | None = None
     gamma: float | None = None
     discounted: float | None = None
@@ -33,6 +35,8 @@ class Survey:
     """Whether no observation differed from the one before it in its episode."""
     constants: dict[str, float] = field(default_factory=dict)
     """The entries of small observed vectors that had only one value, with that value."""
+    has_curriculum: bool = False
+    """Whether the program had changed the environment in the course of the run."""
     has_rival: bool = False
     is_opposed: bool = False
     """Whether the player had both sides of a game in which one's gain is the other's loss."""

@@ -98,7 +98,8 @@ def _of_episodes(played: TensorDict, games: Evaluator) -> dict[str, Any]:
         "episodes": count,
         "score": score,
         "score_std": error * math.sqrt(count),
-        "best_score": float(np.fmax.reduce(scores_of(played, name))),
+        "best_score": float(best := np.fmax.reduce(scores := scores_of(played, name))),
+        "best_share": float(np.isclose(scores, best, rtol=1e-6, atol=0).mean()),
         "length": played["length"].mean().item(),
     }
 
@@ -111,6 +112,8 @@ class _Stretch(NamedTuple):
     """How many decisions it had made by each step."""
     is_whole: bool
     terminated: bool
+    sides: np.ndarray
+    """[2]: what each side of a game has earned."""
 
 
 class _Watcher:
@@ -120,9 +123,10 @@ class _Watcher:
         self._spec, self.steps = spec, 0
         self._name, self._group = next(iter(spec.groups.items()))
         self._rounds: list[list[Tensor]] = []
-        """For each rollout, [4, envs, steps]: reward, acted, done and terminated."""
+        """For each rollout, [6, envs, steps]: reward, acted, done, terminated, and the mean
+        reward of each side of a game.
+        """
         self._rewards: list[float] = []
-        self._sides: list[Tensor] = []
         self._at_bounds: list[Tensor] = []
         self._options: list[Tensor] = []
         self._vectors: dict[str, list[Tensor]] = {}
@@ -137,11 +141,14 @@ class _Watcher:
         own, after = rollout[self._name], rollout["next", self._name]
         active = own.get("active_mask", torch.ones(own.shape, dtype=torch.bool))
         ends = (rollout["next", "done"], rollout["next", "terminated"])
-        self._rounds[-1].append(torch.stack([after["reward"][..., 0], active[..., 0], *ends]))
         rewards = torch.cat([rollout["next", x, "reward"] for x in self._spec.groups], -1)
         self._rewards += [rewards.min().item(), rewards.max().item()]
-        if sides := [side for group in self._spec.groups.values() for side in group.sides]:
-            self._sides.append(rewards.flatten(0, 1) @ torch.eye(2)[sides])
+        shares = torch.zeros(rewards.shape[-1], 2)
+        if all(group.sides for group in self._spec.groups.values()):
+            shares = torch.eye(2)[[x for group in self._spec.groups.values() for x in group.sides]]
+        sides = (rewards @ (shares / shares.sum(0).clamp(min=1))).unbind(-1)
+        first = (after["reward"][..., 0], active[..., 0])
+        self._rounds[-1].append(torch.stack([*first, *ends, *sides]))
         self._add_actions(own[active])
         going_on = active & ~ends[0][..., None]
         self._followed += int(going_on.sum())
@@ -161,7 +168,6 @@ class _Watcher:
             for x in stretches
             if x.is_whole and gamma is not None
         ]
-        sides = torch.cat(self._sides).double() if self._sides else torch.zeros(2, 2)
         return {
             "steps": self.steps,
             "gamma": gamma,
@@ -176,7 +182,7 @@ class _Watcher:
             "is_frozen": bool(self._followed and not self._changed),
             "constants": self._constants(),
             "has_rival": rival is not None,
-            "is_opposed": rival is None and bool(sides.T.cov()[0, 1] < 0),
+            "is_opposed": rival is None and _are_opposed(stretches),
         }
 
     def _add_actions(self, decisions: TensorDict) -> None:
@@ -206,7 +212,8 @@ class _Watcher:
         for rollouts in filter(None, self._rounds):
             for steps in torch.cat(rollouts, 2).double().transpose(0, 1).numpy():
                 for part in np.split(steps, np.flatnonzero(steps[2, :-1]) + 1, 1):
-                    found.append(_Stretch(part[0], part[1].cumsum(), *map(bool, part[2:, -1])))
+                    ends = bool(part[2, -1]), bool(part[3, -1])
+                    found.append(_Stretch(part[0], part[1].cumsum(), *ends, part[4:].sum(1)))
         return [each for each in found if each.decisions[-1]]
 
 
@@ -217,6 +224,15 @@ def _is_small_vector(space: Any) -> bool:
 
 def _mean(parts: list[Tensor]) -> float | None:
     return torch.cat([x.flatten() for x in parts]).double().mean().item() if parts else None
+
+
+def _are_opposed(stretches: list[_Stretch]) -> bool:
+    """Whether the two sides' returns nearly cancel, or nearly always add up to one number."""
+    sides = np.reshape([each.sides for each in stretches], (-1, 2))
+    whole = sides[[each.is_whole for each in stretches]]
+    # Among a few episodes, unrelated returns could well seem to add up to one number.
+    tried = [sides, whole - whole.mean(0)] if len(whole) >= 12 else [sides]
+    return any(np.linalg.norm(x.sum(1)) < 0.3 * np.linalg.norm(np.diff(x)) for x in tried)
 
 
 def _delay(stretches: list[_Stretch]) -> float | None:

@@ -5,12 +5,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from typing import Any
 
+from voltrl.envs.making import sharing_if_needed
 from voltrl.evaluation.differences import paired_difference
 from voltrl.evaluation.episodes import measured
 from voltrl.evaluation.metrics import scores_of, without_nan
+from voltrl.evaluation.players import RANDOM
+from voltrl.evaluation.surveying import Effort, survey
 from voltrl.policies.policy import Policy
 from voltrl.runs.playing import Play
-from voltrl.settings import EnvSettings, SetupError
+from voltrl.settings import EnvSettings, GameSettings, SetupError
+from voltrl.utils.devices import CPU
 from voltrl.utils.objects import as_plain
 from voltrl.utils.printing import aligned, printable, wrapped
 
@@ -23,6 +27,7 @@ def compare(plays: Mapping[str, Play]) -> dict[str, dict[str, Any]]:
     """Each player's results, in the environment and on the seed of the first policy among them."""
     host = host_of(plays)
     env, seed, first = plays[host].env.for_eval(), plays[host].seed, None
+    _require_a_rival(env, plays[host])
     results = {}
     for name, play in plays.items():
         own = measured(play.player, env, seed, play.settings, paired=True)
@@ -35,6 +40,16 @@ def compare(plays: Mapping[str, Play]) -> dict[str, dict[str, Any]]:
         versus = {"difference": gap.mean, "difference_sem": 0.0 if own is first else gap.sem}
         results[name] = without_nan(own.metrics | versus | {"verdict": gap.verdict})
     return results
+
+
+def _require_a_rival(env: EnvSettings, host: Play) -> None:
+    if isinstance(env, GameSettings) and env.rival in (None, "auto"):
+        place, effort = (host.seed, host.settings, CPU, ()), Effort(1000, 5000, 5, 10)
+        if sharing_if_needed(env, lambda x: survey(RANDOM, x, *place, effort, None)).is_opposed:
+            raise SetupError(
+                "In this game each player would only meet itself. Give them a common opponent, as "
+                "in env.rival=random, or let them meet with voltrl tournament."
+            )
 
 
 def host_of(plays: Mapping[str, Play]) -> str:

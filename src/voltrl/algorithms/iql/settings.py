@@ -19,7 +19,6 @@ class IQLSettings(FromDataset, OffPolicySettings):
         "algo.beta": [0.5, 1.0, 3.0, 10.0],
     }
 
-    """A target sums this many recorded rewards. Above 1, values lean to the recorded policy's."""
     tau: float = 0.1
     expectile: Annotated[float, Range(at_least=0.5, at_most=0.999)] = 0.9
     """A state's value is the mean of its recorded actions' at 0.5, and the best of them near 1."""

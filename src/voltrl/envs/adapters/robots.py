@@ -64,8 +64,10 @@ class ManiSkillEnv(_RobotEnv):
         arguments: dict[str, Any] = {"obs_mode": "state", "sim_backend": backend}
         if settings.render:
             arguments["render_mode"] = "rgb_array"
-        elif "state" in settings.kwargs.get("obs_mode", "state"):
+        if not settings.render and settings.kwargs.get("obs_mode") in (None, "state", "state_dict"):
             arguments["render_backend"] = "none"
+        else:
+            arguments["render_backend"] = backend.replace("physx", "sapien")
         if settings.max_episode_steps is not None:
             arguments["max_episode_steps"] = settings.max_episode_steps
         _require_registered(task, gymnasium.registry)

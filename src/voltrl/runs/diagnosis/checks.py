@@ -78,9 +78,10 @@ def discount_too_short(run: Evidence) -> Found:
     if gamma is None or not 0 <= gamma < 1 or (run.is_flawless and not stuck):
         return None
     if delays := [each.delay for each in run.surveys if each.delay]:
-        # A policy that has got somewhere may have found a quicker way to the rewards.
-        delay = max(delays) if stuck else min(delays)
-        if (weight := gamma ** (delay - 1)) < (0.1 if stuck else 0.02):
+        # A policy that does well may have found a quicker way to the rewards.
+        misses_some = stuck or run.is_outdone
+        delay = max(delays) if misses_some else min(delays)
+        if (weight := gamma ** (delay - 1)) < (0.1 if misses_some else 0.02):
             return (
                 f"What decides the return comes about {delay:.0f} decisions after the first that "
                 f"leads to it, and a discount of {gamma:g} weighs it by {weight:.1g}.",
@@ -138,9 +139,7 @@ def entropy_collapsed(run: Evidence) -> Found:
     undone = _undo(run, *_OF_EXPLORING, *_OF_THE_STEP)
     since = int(entropy.steps[(entropy.values <= least).argmax()])
     was_hasty = undone and since < run.steps / 3 and not run.is_flawless
-    luck = Mean(seen.best_score, 0) if seen.best_score is not None else None
-    own = run.score and Mean(run.score.value, run.final.score_std or 0)
-    if not (_has_failed(run) or was_hasty or (luck and own and luck.is_above(own, 4))):
+    if not (_has_failed(run) or was_hasty or run.is_outdone):
         return None
     bonus = run.number("algo.entropy_weight")
     more = f" Also set algo.entropy_weight={max(0.02, 3 * bonus):.2g}." if bonus is not None else ""
@@ -164,13 +163,18 @@ def actions_saturated(run: Evidence) -> Found:
 
 
 def got_worse(run: Evidence) -> Found:
-    if not (run.fall and run.score):
+    if not (fall := run.fall):
         return None
     advice = _undo(run, *_OF_THE_STEP, *_OF_THE_VALUES, *_OF_THE_DATA, *_OF_EXPLORING) or _slow(run)
+    worn = "Check that reset undoes all that an episode changes in the environment."
+    if run.score and run.score.value > (fall.peak + fall.now) / 2:
+        advice = (
+            f"In new copies of the environment, the policy scores {run.score.value:.4g}. {worn}"
+        )
     return (
-        f"The score was {run.fall[0]:.4g} at {run.fall[1]:,} steps, and is {run.score.value:.4g} "
-        f"at {run.steps:,}.",
-        f"{advice} If the environment changes as it is played, check that reset undoes that.",
+        f"The {fall.name} was {fall.peak:.4g} at {fall.steps:,} steps, and is {fall.now:.4g} at "
+        f"{run.steps:,}.",
+        advice,
     )
 
 
@@ -206,15 +210,24 @@ def still_improving(run: Evidence) -> Found:
     stopped_by = run.summary.get("stopped_by")
     if stopped_by == "stop_at_score" or run.is_flawless or _has_failed(run) or not run.score:
         return None
+    if run.final.episodes > 3 and (run.final.best_share or 0) >= 0.75 and run.final.score_std:
+        # Most episodes get the most that there seems to be.
+        return None
     start, before, now = (run.trained_between(*x) for x in [(0, 0.1), (0.6, 0.75), (0.9, 1)])
+    if start and now and run.training.steps.max() < 0.8 * run.steps:
+        # With so few episodes, training's mean lags. The policy's own score shows what came after.
+        since = run.score.value - run.training.values[-1]
+        if since < (run.score.value - start.value) / 5:
+            return None
     scores = run.evaluations
     earlier = np.flatnonzero(scores.steps[:-1] <= 0.8 * run.steps)
-    if len(earlier) and scores.steps[earlier[-1]] >= 0.5 * run.steps:
+    if len(earlier) and scores.steps[earlier[-1]] >= 0.4 * run.steps:
         # Training's score also rises when a policy only explores less.
-        if run.score.value <= scores.values[:-1].max():
+        least = run.chance or scores.at(0)
+        if run.score.value - scores.values[earlier].max() < (run.score.value - least.value) / 10:
             return None
         if not now:
-            start, before, now = run.chance or scores.at(0), scores.at(earlier[-1]), run.score
+            start, before, now = least, scores.at(earlier[-1]), run.score
     if not (start and before and now and now.is_above(before, 2.5) and now.is_above(start, 4)):
         return None
     if (share := (now.value - before.value) / (now.value - start.value)) < 0.2:

@@ -41,6 +41,13 @@ class Curve(NamedTuple):
         return self.values[self.steps >= share * self.steps.max(initial=0)]
 
 
+class Fall(NamedTuple):
+    name: str
+    peak: float
+    steps: int
+    now: float
+
+
 _NO_CURVE = Curve(*np.zeros((3, 0)))
 
 
@@ -111,10 +118,10 @@ class Evidence:
     def training(self) -> Curve:
         """The score of training's episodes. Each value stands where its middle episode ended."""
         scores, ended = self.logged(f"train/{self.score_name}"), self.logged("episodes")
-        # In a game, training's opponents need not be evaluation's, and may be improving too.
-        is_game = any(x.is_opposed or x.has_rival for x in self.surveys)
-        is_game |= "env.opponents" in self.settings and not self.surveys
-        if is_game or not (len(scores.steps) and len(ended.steps)):
+        # Under a curriculum, or against opponents of its own, training plays another task.
+        is_other_task = any(x.is_opposed or x.has_rival or x.has_curriculum for x in self.surveys)
+        is_other_task |= "env.opponents" in self.settings and not self.surveys
+        if is_other_task or not (len(scores.steps) and len(ended.steps)):
             return _NO_CURVE
         counts = np.interp(scores.steps, ended.steps, ended.values).clip(min=1)
         sizes = np.maximum(np.diff(counts, prepend=0), counts.clip(max=_WINDOW))
@@ -125,12 +132,13 @@ class Evidence:
         """The mean of `training` between two shares of the way to its last value."""
         curve = self.training
         last = curve.steps.max(initial=0)
-        if not (within := (begin * last <= curve.steps) & (curve.steps <= end * last)).any():
+        if not len(curve.steps):
             return None
-        episodes = self.logged("episodes")
-        ended = np.ptp(np.interp([begin * last, end * last], episodes.steps, episodes.values))
-        error = min(curve.errors[within].min(), self.spread / math.sqrt(max(ended, 1)))
-        return Mean(float(curve.values[within].mean()), float(error))
+        places, episodes = np.linspace(begin * last, end * last, 200), self.logged("episodes")
+        values, errors = (np.interp(places, curve.steps, each) for each in curve[1:])
+        ended = np.ptp(np.interp(places, episodes.steps, episodes.values))
+        error = min(errors.min(), self.spread / math.sqrt(max(ended, 1)))
+        return Mean(float(values.mean()), float(error))
 
     @cached_property
     def chance(self) -> Mean | None:
@@ -149,37 +157,57 @@ class Evidence:
 
     @cached_property
     def is_no_better_than_random(self) -> bool:
-        if not (self.score and self.chance) or self.score.is_above(self.chance):
+        if not (self.score and self.chance):
             return False
-        # A few episodes may be too noisy to show a gain that training's many episodes show.
         early, late = self.trained_between(0, 0.1), self.trained_between(0.7, 1)
+        if self.score.is_above(self.chance):
+            # An untrained network's likeliest actions may happen to do a little better.
+            is_slight = self.score.value - self.chance.value < (self.random.score_std or 0)
+            has_many = self.logged("episodes").values.max(initial=0) >= 200
+            is_flat = early and late and not (late.is_above(early) or late.is_above(self.chance))
+            return bool(is_slight and has_many and is_flat)
+        # A few episodes may be too noisy to show a gain that training's many episodes show.
         if early and late and late.is_above(early, 3) and late.value > self.chance.value:
             return late.is_above(self.score) and self.score.value <= self.chance.value
         return True
 
     @cached_property
-    def fall(self) -> tuple[float, int] | None:
-        """The highest score and its steps, if the run has since lost much of what it had gained."""
-        for curve in (self.evaluations, self.training):
-            if len(curve.steps) < 2 or not self.score:
+    def is_outdone(self) -> bool:
+        """Whether an episode of random play has scored far more than the policy's do."""
+        if self.random.best_score is None or not self.score:
+            return False
+        own = Mean(self.score.value, self.final.score_std or self.score.error)
+        return Mean(self.random.best_score, 0).is_above(own, 4)
+
+    @cached_property
+    def fall(self) -> Fall | None:
+        """The highest score, if the run has since lost much of what it had gained."""
+        if not self.score or any(each.has_curriculum for each in self.surveys):
+            return None
+        for name, curve in {"score": self.evaluations, "training score": self.training}.items():
+            if len(curve.steps) < 2:
                 continue
             # The highest of many values is partly luck.
             peak = curve.at(index := (curve.values - 3 * curve.errors).argmax())
-            start, now = self.chance or curve.at(0), max(self.score, curve.at(-1))
+            start = self.chance or curve.at(0)
+            now = max(self.score, curve.at(-1)) if curve is self.evaluations else curve.at(-1)
             has_lost_much = peak.value - now.value > 0.4 * (peak.value - start.value)
             if peak.is_above(start, 4) and peak.is_above(now, 3) and has_lost_much:
-                return peak.value, int(curve.steps[index])
+                return Fall(name, peak.value, int(curve.steps[index]), now.value)
         return None
 
     @cached_property
     def is_flawless(self) -> bool:
-        """Whether every episode of the policy ends on one score, which none has ever passed."""
+        """Whether the policy's episodes all end on nearly one score, which nothing has passed."""
+        if not self.score:
+            return False
         errors = self.logged("eval/return_sem").values
         spread = self.final.score_std if self.final.episodes > 1 else errors[-1:].sum()
-        if not self.score or (spread or 0) > 1e-6 * abs(self.score.value):
-            return False
-        best = max([*self.training.values, *self.evaluations.values, self.score.value])
-        return not Mean(best, 0).is_above(Mean(self.score.value, 0))
+        gain = self.score.value - self.chance.value if self.chance else 0
+        slack = max(gain / 100, 1e-6 * abs(self.score.value))
+        seen = [*self.training.values, *self.evaluations.values, self.random.best_score]
+        best = max(each for each in seen if each is not None)
+        return bool((spread or 0) <= slack and best <= self.score.value + slack)
 
     @property
     def _evaluated_episodes(self) -> int:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,15 @@ def open_search(folder: Path, settings: Flat, space: dict[str, str]) -> None:
 def write_record(file: Path, record: dict[str, Any]) -> None:
     with replacing(file) as opened:
         print(json.dumps({"format": current_format("search"), **record}, indent=2), file=opened)
+
+
+def keep_result(folder: Path, stem: str, result: dict[str, Any]) -> Path:
+    """Write a result unless it is there already, and never over another. Returns its file."""
+    files = (folder / f"{stem}{f'-{n}' * (n > 1)}.json" for n in count(1))
+    file = next(x for x in files if read_record(x).get("scores") in (None, result["scores"]))
+    if not file.exists():
+        write_record(file, result)
+    return file
 
 
 def has_finished(run: Path) -> bool:

@@ -137,7 +137,9 @@ class _Searcher:
         self._task, self._space, self._folder, self._pool = task, space, folder, pool
         self._start = flatten(command.config)
         # Each trial takes one core and keeps little, unless the user has chosen otherwise.
-        lean = {"workers": 0, "threads": 1, "checkpoint.keep_best": 0}
+        lean: Flat = {"workers": 0, "threads": 1, "checkpoint.keep_best": 0}
+        # Trials that all stopped on one score would differ only by luck.
+        lean["stop_at_score"] = None
         lean["eval.episodes"] = max(self._start["eval.episodes"], _EPISODES)
         self._lean = {key: value for key, value in lean.items() if key not in command.own}
         self._journal = folder / "journal.log"
@@ -188,6 +190,11 @@ class _Searcher:
         winner = trials[number]["settings"]
         print(f"Trial {number} did best. It and the defaults now train on {seeds} new seeds.")
         scores = self._confirm({"winner": (number, winner), "defaults": (0, {})}, seeds)
+        if all(score is None for own in scores.values() for score in own):
+            raise SetupError(
+                "Every run on the new seeds has failed. Mend the cause, which the logs in "
+                f"{self._folder}/confirmed show, and repeat this with run_dir={self._folder}"
+            )
         # A run that has failed counts as the worst that was seen.
         seen = [*scores["winner"], *scores["defaults"], *(trial["score"] for trial in trials)]
         worst = min(score for score in seen if score is not None)
@@ -195,8 +202,8 @@ class _Searcher:
         gap = paired_difference(*filled)
         settings = winner if gap.verdict == "better" else {}
         found = Search(self._folder, settings, gap.verdict, winner, *gap[:2], scores, trials)
-        if not (file := self._folder / f"result-{len(trials)}-trials-{seeds}-seeds.json").exists():
-            stored.write_record(file, as_plain(asdict(found)))
+        stem = f"result-{len(trials)}-trials-{seeds}-seeds"
+        file = stored.keep_result(self._folder, stem, as_plain(asdict(found)))
         means = f"the winner scores {fmean(filled[0]):.4g} and the defaults {fmean(filled[1]):.4g}"
         print(f"On the new seeds {means}, a difference of {gap}.")
         if failed := [*scores["winner"], *scores["defaults"]].count(None):
@@ -239,7 +246,7 @@ class _Searcher:
         summary, score = read_record(run / "summary.json"), stored.score_in(run)
         if error and not number and not summary:
             self._give_up(f"The defaults could not start. {error}")
-        if any(each.is_opposed for each in surveys_in(summary, run).values()):
+        if not number and any(each.is_opposed for each in surveys_in(summary, run).values()):
             self._give_up("A policy's score against itself says nothing. Set env.rival=random.")
         if score is None:
             error = (error or "Its score is not finite.").splitlines()[0]

@@ -3,7 +3,7 @@ ARGS ?= algo=appo env=pong
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: train quick test exhaustive benchmark lint types default-tests
+.PHONY: train quick test exhaustive benchmark reference lint types default-tests
 
 train: .venv/core-installed
 	$(BIN)/python train.py $(ARGS)
@@ -24,6 +24,9 @@ exhaustive: .venv/all-installed
 
 benchmark: .venv/all-installed
 	$(BIN)/python scripts/benchmark.py
+
+reference: .venv/all-installed
+	$(BIN)/python scripts/reference.py > reference.md
 
 lint: .venv/all-installed
 	$(BIN)/ruff check .

@@ -2,13 +2,12 @@
 
 import re
 import shlex
+from importlib import import_module
 from pathlib import Path
 
 import pytest
+import reference
 from harness import TESTS, python, sampled
-
-import voltrl
-import voltrl.settings
 
 ROOT = TESTS.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -30,9 +29,25 @@ def resolves(page, link):
     return target.exists() and (not anchor or anchor in anchors(target))
 
 
-def test_the_reference_has_every_public_name():
-    named = re.findall(r"`(\w+)[`(]", prose(ROOT / "docs/api.md"))
-    assert {*voltrl.__all__, *voltrl.settings.__all__} - {*named} == set()
+@pytest.mark.parametrize("module", reference.PUBLIC_MODULES)
+def test_every_public_name_has_a_docstring(module):
+    found = (getattr(import_module(module), name) for name in import_module(module).__all__)
+    # A dataclass without one gets its signature.
+    assert [x for x in found if not x.__doc__ or x.__doc__.startswith(f"{x.__name__}(")] == []
+
+
+@pytest.mark.exhaustive
+def test_the_reference_explains_every_public_name_and_the_rules_that_the_manual_links_to():
+    text = "\n\n".join(reference.sections())
+    explained = set(re.findall(r"^### `([\w.]+)`$", text, re.MULTILINE))
+    for module in map(import_module, reference.PUBLIC_MODULES):
+        assert set(module.__all__) - explained == set()
+    assert {"voltrl.tasks.bridge.pbn", "voltrl.envs.seeds"} <= explained
+    assert "](#" not in text
+
+
+def test_the_manual_stays_short():
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in PAGES) <= 24_000
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

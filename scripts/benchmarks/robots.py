@@ -2,17 +2,18 @@
 
 import argparse
 import json
+import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from unittest.mock import patch
 
-from benchmarks.measuring import ROOT, TRAINED, Result, output
+from benchmarks.measuring import ROOT, TRAINED, Result, output, with_puzzles
 
 _TASKS = {
     "mjlab": "env.id=Mjlab-Cartpole-Balance env.num_envs=64 env.kwargs.episode_length_s=10 "
-    "rollout.steps=32 total_steps=100000 eval.every_steps=100000",
-    "maniskill": "env.id=MS-CartpoleBalance-v1 env.num_envs=1 env.max_episode_steps=200 "
-    "rollout.steps=1024 total_steps=20000",
+    "rollout.steps=32 total_steps=40960",
+    "maniskill": "env.id=maniskill_task:Turn-v0 env.num_envs=1 rollout.steps=512 total_steps=8192",
 }
 
 
@@ -22,7 +23,8 @@ def robots(options: argparse.Namespace) -> Iterator[Result]:
             continue
         TRAINED.commands.append(command := f"algo=ppo env={library} {settings} accelerator=cpu")
         TRAINED.seeds.add(seed := options.seeds[0])
-        with tempfile.TemporaryDirectory() as folder:
+        path = patch.dict(os.environ, PYTHONPATH=with_puzzles())
+        with path, tempfile.TemporaryDirectory() as folder:
             words = (*command.split(), f"seed={seed}", f"run_dir='{folder}'")
             output(ROOT / "train.py", *words, python=python)
             summary = json.loads(Path(folder, "summary.json").read_text())

@@ -60,9 +60,11 @@ class Run:
     """A finished run. It stands for its folder wherever a path is taken."""
 
     dir: Path
+    """The run folder."""
     score: float | None
     """The score of the last evaluation, whose episodes took no part in deciding when to stop."""
     policy: Policy = field(repr=False)
+    """The last policy."""
     env: EnvSettings = field(repr=False)
     """The environment that it was trained on, which `voltrl.evaluate` plays by default."""
 
@@ -105,6 +107,21 @@ def train(
     **top_level: Any,
 ) -> Run:
     """Train as `voltrl train` does, with the same tuned settings and run folder.
+
+    A class or a function makes `env.num_envs` environments with `env.kwargs`; a function is first
+    called twice, to see what it makes, unless `env.single_instance` is set. An instance is copied
+    as it is at that moment, and is not stepped itself. One that cannot be copied serves as a single
+    instance, and is left open.
+
+    An interruption saves the run and raises `KeyboardInterrupt`. A finished `run_dir` raises
+    `SetupError` unless its budget is raised or `resume` is set, and refuses an instance or a
+    function with other arguments than it had. The program's random streams are left as they were,
+    and the replay buffers are freed. A `ModelCheckpoint` without a `dirpath` writes to
+    `metrics/checkpoints/` in the run folder.
+
+    A folder does not store a notebook's class, a lambda or an instance. So `voltrl eval` needs a
+    replacement for it as `env.id=`, and `voltrl resume` refuses such a run, and one that had
+    callbacks.
 
     Args:
         env: a Gymnasium id or a choice of `env=`; a Gymnasium, PettingZoo or TorchRL environment,
@@ -159,6 +176,11 @@ def evaluate(
     trust: bool = False,
 ) -> dict[str, Any]:
     """What `voltrl eval --json` prints: `episodes`, `return_mean`, `return_sem` and other metrics.
+
+    Another environment than the run's own, which includes any instance or lambda, takes from the
+    run only `env.score`, `env.info_sums`, `env.max_items`, `env.critic_only` and
+    `env.obey_observed_mask`. If the run had wrappers, give `env.wrappers` with it, even as `[]`. A
+    fixed list of episodes is played at most once, and `episodes` is the true count.
 
     Args:
         policy: a player. That is a policy, a run, an algorithm or whatever `voltrl.load` takes;

@@ -23,6 +23,8 @@ class Plugin:
     """What a package adds to voltrl. Name one under the entry-point group `voltrl.plugins`.
 
     Every command imports it, so its module should import settings classes and leave torch alone.
+
+    One that fails to import, or uses a name that is taken, is left out with a warning.
     """
 
     algos: Mapping[str, type] = field(default_factory=dict)

@@ -148,12 +148,20 @@ def test_the_figures_are_those_of_the_steps_and_not_of_the_resets(form):
     assert "wrapped" not in form or episodes["info/episode/r"].equal(length)
 
 
+class Batched(np.random.RandomState):
+    """As in ManiSkill, it has no state but that of the generators which it holds."""
+
+    def __init__(self):
+        self.held = [np.random.RandomState(0)]
+
+
 def draws():
     """From each kind of generator, each of which begins alike whenever this is called."""
     helper = SimpleNamespace(deep={"down": [np.random.RandomState(0)]})
     of_torch, space = torch.Generator().manual_seed(0), Box(0, 1, (), seed=0)
-    parent = np.random.default_rng(0)
+    parent, batched = np.random.default_rng(0), Batched()
     return (
+        lambda: batched.held[0].rand(),
         np.random.default_rng(0).random,
         random.Random(0).random,
         lambda: helper.deep["down"][0].rand(),

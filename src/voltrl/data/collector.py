@@ -35,6 +35,11 @@ _log = logging.getLogger(__name__)
 class CollectorDataModule(DataModule[TensorDictBase]):
     """Yields the collector's batches; or, with a buffer, stores them and yields samples from it.
 
+    Under DDP, each rank's collector and global random streams are seeded differently, and each has
+    a buffer of its own. Every checkpoint holds the counts, the buffer's rows and priorities, and
+    the state of a single-process collector's transforms, so keep few of a large buffer. A continued
+    run starts new episodes, and marks the newest stored step as truncated.
+
     Args:
         collector: or a function that makes one for the rank that it is given. The function is
             called once the model is on its device and any checkpoint has been loaded.

@@ -37,6 +37,12 @@ class BatchedEnv(EnvBase):
     and `reset_envs`; this class turns them into a TorchRL environment. The caller keeps the tensors
     that these return, so the subclass must not write to them afterwards.
 
+    It works with `check_env_specs`, `rollout`, transforms and TorchRL's collectors. An action is at
+    `("agents", "action")`. A reward is [envs, agents] and `done` is [envs], without the last axis
+    that TorchRL's losses expect; `agent_steps` gives their layout. A `Collector` without a policy
+    ignores masks, so give it `env.rand_action`. An entry `<name>/weight` among the metrics says how
+    much an episode counts in the mean of `<name>`.
+
     Args:
         spec: the groups and their spaces.
         num_envs: the size of the batch.
@@ -155,6 +161,7 @@ class BatchedEnv(EnvBase):
         return None
 
     def load_simulation(self, saved: Tree) -> None:
+        """Go back to what `save_simulation` gave."""
         raise NotImplementedError(f"{type(self).__name__} saves its state but does not load it.")
 
     def move_simulation(self, device: torch.device) -> bool:
@@ -241,7 +248,11 @@ class BatchedEnv(EnvBase):
         _set_torchrl_specs(self, self.env_spec)
 
     def repeat_actions(self, times: int) -> None:
-        """From now on hold each action for so many steps, or until its episode ends."""
+        """From now on hold each action for so many steps, or until its episode ends.
+
+        Unless the environment `can_rest`, a copy whose episode ends within a repeat takes the
+        remaining steps in an episode that is thrown away, and that no budget counts.
+        """
         groups = self.env_spec.groups.values()
         obstacles = {
             "several agents": not self.env_spec.has_one_agent,

@@ -3,6 +3,20 @@
 A DataModule adds each call to a `CallLog`, which goes into checkpoints. A new environment, as in a
 replaced worker or a continued run, is given the log's calls. Its `AppliedCalls` makes those that it
 has not had yet, on the `Attribute` that each one names.
+
+A call takes effect before the next rollout that is requested, so with workers up to
+`rollout.max_lag` more use the old value. Episodes that are under way go on.
+
+The log drops assignments that were overwritten, and counts a call that is repeated unchanged. Past
+64 kB, a method that was called more than eight times keeps only its latest call. That is enough for
+a setter: a method that only assigns its arguments, or one that its class names in `setter_methods`.
+After any other, the run cannot continue or replace a worker. So if calls add up, keep their total
+in the callback and pass it to `set_attr`.
+
+A checkpoint holds numbers, text, arrays, and lists and dicts of those. Any other object must be
+given again in a callback's `on_fit_start`. Without trust, a continued run restores only plain
+attributes, and repeats a call or sets a property only if a callback has used that name in `setup`
+or `on_fit_start`.
 """
 
 import ast

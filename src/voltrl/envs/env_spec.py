@@ -48,8 +48,11 @@ class AgentGroup:
     """Agents that have the same spaces, and so share a network."""
 
     observation: Space
+    """One agent's observation space."""
     action: Space
+    """One agent's action space."""
     agents: int = 1
+    """How many agents the group has."""
     masked: bool = False
     """The group shows an `action_mask`."""
     takes_turns: bool = False
@@ -75,6 +78,7 @@ class EnvSpec:
     """The groups of an environment, and what it shows at the root."""
 
     groups: dict[str, AgentGroup]
+    """The groups, by their names."""
     shared: Space | None = None
     """An observation that all agents get besides their own."""
     state: Space | None = None

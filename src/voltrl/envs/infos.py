@@ -1,4 +1,14 @@
-"""Turning the numbers in an environment's `info` dicts into metrics of its episodes."""
+"""Turning the numbers in an environment's `info` dicts into metrics of its episodes.
+
+A number's metric is its mean over the episodes that have it. A flag, which is a boolean or a number
+that is 1 wherever it is given, counts as false where it is missing, and so becomes a rate. A score
+that is no flag must be given at every ending. A key of `env.info_sums` that is absent while a
+similar one is present is refused as misspelt, so give a rare one as 0 in the other steps.
+
+A nested dict gives keys such as `info/costs/energy`. Text and arrays are left out, as are all keys
+after the first 100. With several agents the metric is their mean, and against an opponent only the
+learner's side counts.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence

@@ -1,4 +1,15 @@
-"""Making a `BatchedEnv` from its settings, or lending it if a process can have only one."""
+"""Making a `BatchedEnv` from its settings, or lending it if a process can have only one.
+
+`env.num_envs=1` is enough for a simulator whose second copy raises an exception. One whose second
+copy would hang, crash or share the first one's state needs `env.single_instance=true`. If the limit
+is one for each process, `workers` and `env.num_envs` can be the same number, and the learner
+evaluates in an instance of its own.
+
+A single instance is refused if no episode could end between two evaluations that each cut it off. A
+continued run starts a new episode in it. Evaluation has the original values of what `set_attr`
+changed, but a `call` cannot be undone, and so needs `evaluation=True`. No clips can be recorded
+during such a run.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import closing

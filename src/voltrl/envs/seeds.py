@@ -4,6 +4,17 @@
 start alike in every copy, in every worker and in evaluation, so `reseed` searches for them.
 
 The processes of an `AsyncVectorEnv` import this module, so it must not import torch.
+
+Training, its evaluations and `voltrl eval` draw their copies' seeds from three separate ranges.
+Runs share none if their own seeds differ by less than 1,000, and each makes at most 200,000 copies.
+VMAS and driving have one random stream for a whole batch, which its seeds start.
+
+The search finds NumPy's, Python's and torch's generators, and those within SciPy's distributions
+and Gymnasium's spaces, in attributes, helpers, closures and the user's modules. To give all copies
+the same random layout, draw it in the constructor from a generator that is made there. A value in
+`env.kwargs` that has a generator is copied for each environment, except for its large arrays. A
+generator of a class, a module or a closure stays shared within a process, but evaluations take no
+draws from training's stream. Generators get their states back when the environments close.
 """
 
 import dis
@@ -204,13 +215,19 @@ def _generators(
         if id(value) in seen or _is_off_limits(kind) or skips(value):
             continue
         seen[id(value)] = value
-        if issubclass(kind, kinds):
+        if issubclass(kind, kinds) and not _only_holds_generators(value):
             found.append(value)
             continue
         if issubclass(kind, Space) and getattr(value, "_np_random", True) is None:
             found.append(value)
         waiting += [part for part in _referents(value, through) if type(part) not in _PLAIN]
     return found
+
+
+def _only_holds_generators(value: Any) -> bool:
+    """Whether it derives from RandomState without being one, as ManiSkill's batches of them do."""
+    own = vars(np.random.RandomState)["_bit_generator"]
+    return issubclass(type(value), np.random.RandomState) and own.__get__(value) is None
 
 
 def _referents(value: Any, through: Sequence[str]) -> list[Any]:

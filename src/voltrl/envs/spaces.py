@@ -1,4 +1,10 @@
-"""Gymnasium spaces: which are supported, how values become tensors, and how spaces are stored."""
+"""Gymnasium spaces: which are supported, how values become tensors, and how spaces are stored.
+
+Graph and OneOf spaces are refused, and a Sequence's items must have a fixed size. In an action, a
+number whose two bounds are equal always has that value, and counts in no density or entropy. A Box
+of integers is a discrete choice if each number has at most 128 values, and otherwise a rounded
+Gaussian.
+"""
 
 import math
 import re

@@ -100,6 +100,7 @@ class ActorCriticAlgorithm(GradientAlgorithm):
         return value, *advantages.gae(*outcome, algo.gamma, algo.gae_lambda)
 
     def normalize_advantages(self, advantage: Tensor, batch: TrainBatch) -> Tensor:
+        """Centre and scale the advantages as the settings say, over all ranks."""
         own, agent, count = batch.at_decisions, batch.steps["agent"], batch.network.group.agents
         if self.algo.center_across_envs:
             steps = agent.shape[1]
@@ -120,6 +121,7 @@ class ActorCriticAlgorithm(GradientAlgorithm):
         return (advantage - mean) / std
 
     def update_value_norm(self, batch: TrainBatch, target: Tensor) -> None:
+        """Add these value targets to the statistics by which the critic's output is scaled."""
         if self.policy_settings.normalize_values:
             batch.network.value_head.update(moments_of(batch.at_decisions(target), pooled=True))
 

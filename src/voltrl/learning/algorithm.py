@@ -69,6 +69,7 @@ class Algorithm(StepCountingModule):
 
     algo: AlgoSettings
     policy: Policy
+    """The policy that is trained, which exists after `setup`."""
     network_class: type[Network] = ActorCritic
     """The network that acts for each group of agents. Checkpoints name the class."""
     mixes_precision = True
@@ -164,6 +165,7 @@ class Algorithm(StepCountingModule):
 
     @property
     def data(self) -> DataModule:
+        """The DataModule that the Trainer was given."""
         data = getattr(self.trainer, "datamodule", None)
         if not isinstance(data, DataModule):
             raise SetupError(
@@ -404,6 +406,7 @@ class Algorithm(StepCountingModule):
             self._make_policy("fit")
 
     def scheduled(self, base: float, schedule: Schedule) -> float:
+        """The present value of a setting that has a schedule."""
         return base * schedule_factor(schedule, self.progress.env_steps, self.total_steps)
 
     def scheduled_optimizer(self, schedule: Schedule, factor: float = 1) -> Optimizer:

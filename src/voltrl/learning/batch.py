@@ -121,6 +121,7 @@ class TrainBatch:
         }
         trajectories = trajectories.to(self._device)
         self.steps = trajectories.steps.copy()
+        """Has `observation`, `raw_action`, the actor's `log_prob`, `reward` and `terminated`."""
         self.valid: Tensor = self.steps["valid"]
         """Which steps are decisions. The others are padding, or a last observation."""
         self._decisions = self._host["valid"].flatten().nonzero()[:, 0]

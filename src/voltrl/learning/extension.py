@@ -21,6 +21,10 @@ class Extension(nn.Module):
 
     Its weights are trained by the algorithm's optimiser, clipped by themselves, and saved with the
     run. It lives in the learner alone. `group` is the name of the batch's group of agents.
+
+    A bonus is added after `algo.reward_clip` and before `algo.reward_scale`. A run is refused if
+    its algorithm never asks for something that an extension offers. Use `sum_over_ranks` to keep
+    statistics equal under DDP.
     """
 
     lr: float | None = None

@@ -1,4 +1,17 @@
-"""A trained policy as the start of new training."""
+"""A trained policy as the start of new training.
+
+- The new run also takes the source's `algo.dueling`, `algo.squash_mean`, `algo.critic_form` and
+  `algo.critic_hidden`. A setting that is given is obeyed, or refused if the actor's weights would
+  not fit. A critic of another shape starts untrained.
+- Actions need the same bounds and options. Gymnasium's `RescaleAction` can give the old bounds.
+- `policy.initial_std`, `algo.initial_temperature` and `algo.initial_epsilon` set exploration anew.
+  Other `policy.initial_logits` than the source's start the last layer anew.
+- In one rollout, an observation's mean moves by at most the learning rate times the gradient steps
+  so far, in standard deviations. During `policy.normalizer_warmup_steps` it moves freely.
+- The critic keeps its values, also under another `algo.reward_scale`. If the first rewards are over
+  ten times larger or smaller than it is used to, they are taken to be in other units, and its
+  statistics start again.
+"""
 
 import inspect
 from collections.abc import Collection, Mapping

@@ -1,4 +1,15 @@
-"""Whether a run fuses its gradient steps, and how much of each step can be fused."""
+"""Whether a run fuses its gradient steps, and how much of each step can be fused.
+
+`auto` begins after 1,000 gradient steps, if at least 20,000 more lie ahead; a run that may stop
+early begins after 80,000. It never fuses without a compiler, on a GPU, or with a memory, a CNN or a
+width of 256 or more. Raising a budget can move that point, and so change the rounding.
+
+Under `optimize(loss)`, only clipping and the optimiser are fused. Under DDP, `16-mixed`, a user's
+optimiser or a hook on gradients, only the loss and the backward pass are, so that every hook is
+called and counts. Without such hooks, each `grad` is set once for each rollout, before
+`on_train_batch_end`. Steps are eager while a module has a forward or a backward hook, or if the
+cache cannot be used.
+"""
 
 import logging
 import math

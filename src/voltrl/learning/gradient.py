@@ -229,6 +229,7 @@ class GradientAlgorithm(Algorithm):
         return {}
 
     def configure_optimizers(self) -> Optimizer:
+        """Adam or SOAP, as `algo.optimizer` says. An override keeps its own rates."""
         lr, factors = self.algo.lr, self.lr_factors()
         factors = factors | {w: own / lr for w, own in self.extensions.own_rates().items() if lr}
         if self.algo.optimizer == "soap":

@@ -20,6 +20,7 @@ class StepCountingModule(LightningModule):
         super().__init__()
         self.automatic_optimization = False
         self.progress = Progress()
+        """The counts `env_steps`, `episodes` and `updates`."""
         self.total_steps: int | None = None
         """The run's budget, where linear schedules reach 0. The `Budget` callback sets it."""
         self.wall_clock: Callable[[], float] | None = None

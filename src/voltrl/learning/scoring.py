@@ -1,4 +1,11 @@
-"""A run's score: summing up evaluations over ranks, and confirming one that would stop the run."""
+"""A run's score: summing up evaluations over ranks, and confirming one that would stop the run.
+
+A short evaluation can reach `stop_at_score` by luck. So `eval.confirm_episodes` new episodes follow
+it, and end early if their mean falls below the score. The run stops only if that mean passes the
+score by two standard errors, and by more with each further attempt, so that many tries do not add
+up to a lucky stop. The final score comes from episodes that took no part in the decision: half of
+`eval.confirm_episodes`, and at least `eval.episodes`.
+"""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass

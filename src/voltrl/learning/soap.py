@@ -1,4 +1,9 @@
-"""SOAP, an optimiser that learns several times as much as Adam from each rollout."""
+"""SOAP, an optimiser that learns several times as much as Adam from each rollout.
+
+A layer with more than 64 inputs learns at `lr * sqrt(64 / inputs)`, so that a network can be
+widened at the same rate. Weights outside a matrix learn at half the rate. The cost grows with the
+square of a layer's width, which `max_precondition_dim` limits.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence

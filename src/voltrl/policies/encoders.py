@@ -1,4 +1,15 @@
-"""Encoders and trunks, which turn prepared inputs into one vector of features."""
+"""Encoders and trunks, which turn prepared inputs into one vector of features.
+
+A user's encoder gets vectors normalised or one-hot as [rows, size], images as [rows, channels,
+height, width], and sequences as [rows, 1 + numbers, env.max_items], where the first number is 1 for
+an item and 0 for padding. A central critic's copy also gets the state's arrays and the agent's
+one-hot number, so write `forward(self, *arrays)`.
+
+By default each image goes through a CNN and all else through one MLP, and the outputs are joined. A
+Box is an image if it holds bytes or has three or more dimensions, and is large enough for the
+kernels; its channels may come first or last. Each item of a Sequence goes through a small MLP, and
+the maximum and the mean of the results, with the number of items, join the main MLP's inputs.
+"""
 
 import math
 from collections.abc import Callable, Sequence

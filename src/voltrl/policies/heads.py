@@ -2,6 +2,10 @@
 
 A head draws a raw action, which is what the learner evaluates: option numbers counted from 0, or an
 unclipped Gaussian sample. `to_action` turns that into a member of the action space.
+
+The bounds loss of a Box is the squared distance by which the mean exceeds its bounds, in half
+widths. Among n options, each allowed one whose probability is below 0.04 / n adds 0.1 / n times the
+square of that gap in log-probability, since the entropy bonus has almost no gradient there.
 """
 
 import math

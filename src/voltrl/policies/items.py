@@ -1,4 +1,9 @@
-"""An action that picks one item of a Sequence in the observation."""
+"""An action that picks one item of a Sequence in the observation.
+
+Any action mask applies as well, and if it allows only absent items, the policy picks among those. A
+nested Sequence is named with dots between its keys. Cloning leaves out the decisions in which the
+teacher picks an absent item. DQN values the items without its dueling form.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace

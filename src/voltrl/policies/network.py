@@ -153,6 +153,7 @@ class Network(nn.Module, ABC):
         return self.action_head.to_action(raw)
 
     def to_raw(self, action: Tensor) -> Tensor:
+        """The raw action of a `Distribution`, from an action that the environment takes."""
         return self.action_head.to_raw(action)
 
     def numpy_form(self) -> NumpyForm | None:

@@ -46,6 +46,7 @@ class Policy(nn.Module):
     ) -> None:
         super().__init__()
         self.env_spec = spec = env_spec.for_critic(central=settings.critic == "central")
+        """The `EnvSpec` that it was built from."""
         require_sequence(spec.groups.values(), settings)
         self.settings, self.compute_dtype = settings, dtype
         self._network = {"network": class_path(network), "network_args": network_args or {}}
@@ -55,6 +56,7 @@ class Policy(nn.Module):
             name: network(group, spec, settings, dtype, **network_args or {})
             for name, group in spec.groups.items()
         }
+        """The `Network` of each group, by the group's name."""
         # A list, because a group's name need not be a legal name for a submodule.
         self.groups = nn.ModuleList(self.networks.values())
         self.is_large = is_large(spec, settings)
@@ -212,6 +214,10 @@ class Policy(nn.Module):
         if the steps have that. The memory before a step is `recurrent_state`, and the one after it
         is under "next", and also in `next_recurrent_state`, which carries it to the following step.
         In voltrl's environments, the module holds the memory itself.
+
+        With a memory, wrap a `ParallelEnv`, or several environments that a loop of yours steps, as
+        `TransformedEnv(env, InitTracker())`. In such a loop over voltrl's environments, use one
+        module for each.
 
         Args:
             env: the TorchRL environment whose encoding of actions to use. By default it is the one

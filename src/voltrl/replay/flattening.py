@@ -18,6 +18,10 @@ def agent_steps(batch: TensorDictBase, group: str = AGENTS) -> TensorDictBase:
     Each agent's steps are consecutive, and have trajectory ids of their own. A step whose last
     observation is not known is left out.
 
+    Rows have the acting policy's `log_prob` of `raw_action`. Agents that take turns or leave early
+    are refused. As the `postproc` of a DataModule's `collector`, which voltrl's own training skips,
+    this lets that collector feed a `CollectorDataModule`.
+
     Args:
         batch: from one of voltrl's collectors, or a rollout of one of its environments.
         group: the name of the group of agents.

@@ -1,4 +1,17 @@
-"""Hindsight replay (arXiv:1707.01495): learning from goals that were reached by accident."""
+"""Hindsight replay (arXiv:1707.01495): learning from goals that were reached by accident.
+
+- A target stops where the new goal is reached, and bootstraps past a step that ended only because
+  the old one was. A crash still ends the episode.
+- `compute_terminated` says whether a goal ends an episode. Without it, reaching a goal does so if
+  every real step with the highest reward so far has ended its episode.
+- Both functions are given an empty `info`, and are much faster if they also take batches.
+- Steps after which the achieved goal never moves, as when a robot misses its object, are kept to
+  two fifths of a batch where others can be found. Priorities turn this off.
+- The default discount is 1 - 2.5 / T for first episodes of length T, kept between 0.95 and 0.99,
+  since at 0.99 the many unreached goals swamp the others.
+- No step is valued above what the best reward so far could add up to, and SAC takes the lower of
+  its critics.
+"""
 
 import logging
 import math

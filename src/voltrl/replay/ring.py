@@ -1,4 +1,9 @@
-"""A ring of rows in memory, on disk or on a device, which holds each frame of a stack once."""
+"""A ring of rows in memory, on disk or on a device, which holds each frame of a stack once.
+
+An array counts as a stack if it has at least 1 KB and its first axis is at most 16 long, or else
+its last axis is, unless that has three colours. What agents share is stored for each of them,
+unless it is a stack.
+"""
 
 import math
 import tempfile

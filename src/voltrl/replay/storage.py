@@ -1,4 +1,25 @@
-"""voltrl's TorchRL replay buffer, with a storage of linked steps or one of whole sequences."""
+"""voltrl's TorchRL replay buffer, with a storage of linked steps or one of whole sequences.
+
+The buffer can be sampled, iterated, indexed and extended, and its priorities updated. An index
+cannot be assigned to, since transitions share their observations. A row has:
+
+- `observation` and `("next", "observation")`. A Dict's entries lie at the root instead, unless one
+  has the name of another key.
+- `action`, as the environment takes it. `extend` also takes a discrete one as one-hot.
+- `reward`, `terminated`, `truncated` and `done` under "next", each [batch, 1].
+- `action_mask`, `shared` and `state`, at the root and under "next", if the environment has them.
+- `agent`, its number in its group; `version`, the updates that the acting policy had had; and
+  `raw_action`, the network's form of the action.
+- `("collector", "traj_ids")`, which is equal in neighbouring rows that are consecutive steps.
+
+Transforms get the `algo.n_step` steps of each target end to end in one flat batch, and must keep
+the observations' shapes. `extend` links each row to the next if that begins where it led, and a row
+that is not linked and did not terminate takes the room of two. A `SliceSampler` is refused; for
+slices, extend another buffer with `replay_buffer[:]`.
+
+A2C-PER's samples are [batch, replay.sequence_length], with each step's `log_prob`, and with
+`("collector", "mask")` false on the padding.
+"""
 
 from abc import abstractmethod
 from collections.abc import Mapping

@@ -102,6 +102,10 @@ class TransitionBuffer:
 
     They are in the TorchRL buffer `replay_buffer`. The n steps of a target are read when a batch is
     drawn, since TorchRL's `MultiStepTransform` would bootstrap past a termination.
+
+    A new transition gets the highest priority so far. No chunk or burn-in crosses the start of an
+    episode, so an episode's first decisions lie in fewer chunks, and are weighted up to match. An
+    LMU's burn-in is at least its whole window.
     """
 
     hindsight: Hindsight | None = None

@@ -1,4 +1,15 @@
-"""Evaluating in processes of their own, while training goes on."""
+"""Evaluating in processes of their own, while training goes on.
+
+There is one such process for each worker, and at least one, and each takes about as much memory as
+a worker. A best checkpoint holds the weights that played. If a score reaches `stop_at_score`,
+training pauses, and the present weights are evaluated and confirmed. Evaluations that an
+interruption cuts off are not made up for, and a continued run evaluates other episodes than an
+unbroken one.
+
+By default training waits if it has a callback of the user's, since that may assume, as Lightning's
+`ModelCheckpoint` does, that a score belongs to the present weights. It always waits under a plain
+Trainer, on several ranks, with environments on a GPU, and with a single instance.
+"""
 
 import time
 from pathlib import Path

@@ -15,6 +15,8 @@ from voltrl.settings import SetupError
 class Budget(Callback):
     """Stops training at the first limit that is met, after one last evaluation.
 
+    A second `fit` goes on counting from the first, and trains nothing if the budget is spent.
+
     Args:
         total_steps: environment steps over all ranks. Linear schedules end here.
         total_episodes: training episodes over all ranks.

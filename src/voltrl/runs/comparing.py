@@ -1,4 +1,28 @@
-"""Finding runs, grouping them by their settings, and ranking the groups."""
+"""Finding runs, grouping them by their settings, and ranking the groups.
+
+Besides their settings, runs are told apart by their callbacks, the objects given in Python, the
+content of their files, the precision and voltrl's version. What cannot change learning is ignored,
+such as `run_dir`, `logger`, `checkpoint` and `registry`. Devices and libraries' versions are
+listed, but split no group.
+
+Runs with the same settings and seed never count as two seeds. The second counts under `repeats` if
+it has the same results, or is unfinished and behind. Otherwise it starts another group, since the
+code may differ.
+
+Groups are ranked within each environment, by their runs' last values:
+
+- If some runs are `unfinished`, all are compared at the last step that those have all reached, by
+  interpolation. `final_iqm` then has the last values of the finished groups.
+- A group has no `rank` if a seed `failed`, ended on NaN or infinity, or has `no_result`, as an
+  unfinished run does that ended before another's first value.
+- A run that stopped on `stop_at_score` counts under `reached_goal`, and is ranked as having exactly
+  that score. Of equal groups, the one with fewer steps comes first.
+
+A curve begins once all its runs have logged the metric, and ends where an unfinished run ends. A
+finished run is held at its last value. A figure shows the first 12 groups of each environment. The
+page diagnoses up to 200 runs. Its clip is the `recording.gif` of each environment's best group, or
+else 200 new steps, for up to three environments.
+"""
 
 import os
 import re

@@ -1,4 +1,21 @@
-"""The folder that holds a run."""
+"""The folder that holds a run.
+
+`summary.json` has the `format`, `status`, `run_id`, `env_steps`, `episodes`, `wall_seconds`,
+`eval_score` with its `eval_env_steps`, `random_score`, `surveys`, `stopped_by`, `device`,
+`precision`, any `label` of the environment, the libraries' `versions`, and when it was `written`.
+Its `origins` describe what shaped the run and is in no setting. `status` is `finished`, `failed` or
+`interrupted`, and reads `interrupted` while the run is going, so that it is right after a kill.
+
+`last.ckpt` is written before and after each evaluation, every `checkpoint.every_seconds`, and on a
+signal. It has its format under `["voltrl"]["format"]`. A best checkpoint's name gains its score
+when the run ends, measured on new episodes if other checkpoints were discarded.
+
+Replay is saved only beside `last.ckpt`, as `replay-<env_steps>-rank<N>.pt`. That file is written
+first, so whichever checkpoint survives a crash has its buffer. Without it, a continued run fills
+the buffer again. For transitions it holds the priorities and lists the files
+`replay-part-<name>.pt`, of which each save writes only the new ones. If a part is missing, the run
+is not continued until the list is deleted.
+"""
 
 import json
 import re

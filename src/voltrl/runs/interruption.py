@@ -1,4 +1,14 @@
-"""Stopping cleanly on a signal."""
+"""Stopping cleanly on a signal.
+
+A run finishes its update, saves, and exits with status 128 plus the signal's number. The signal may
+go to one rank or to all processes, and a worker passes SIGTERM and SIGUSR1 on to its learner.
+Windows has only Ctrl-C and Ctrl-Break.
+
+If stopping takes more than 10 seconds, the run exits without another save. That loses little, since
+a run saves before each evaluation that it waits for, and after every update whenever updates take
+over 5 seconds. A save that has begun is allowed to finish. Under `workers=0`, an environment that
+hangs in compiled code holds up the exit.
+"""
 
 import os
 import select

@@ -1,4 +1,12 @@
-"""How a run is going: where its time and memory go, and its CPU threads."""
+"""How a run is going: where its time and memory go, and its CPU threads.
+
+- `perf/steps_per_second` is the speed since the previous update, without the time spent evaluating.
+- `perf/acting_seconds`, `waiting_seconds`, `learning_seconds` and `evaluating_seconds` say how the
+  first rank spent an epoch. With workers, acting is their mean and overlaps the rest, and waiting
+  is the time for which the learner was idle.
+- `perf/memory_mb` is the learner's resident memory. `perf/total_memory_mb` adds its children's, and
+  so counts shared libraries once for each process.
+"""
 
 import time
 from collections import defaultdict

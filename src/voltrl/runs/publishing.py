@@ -1,4 +1,11 @@
-"""Storing a run's policy in the registry as it learns."""
+"""Storing a run's policy in the registry as it learns.
+
+A version is a folder `<name>/<version>/` with `model.ckpt`, which has no optimiser, and
+`metadata.json`, which is format 1. It is written under a hidden name and then renamed to the next
+free number, so readers never see half a version, and writers need no lock. A killed writer may
+leave a `.draft-*` folder, which can be deleted. A name may follow its registry's folder, as in
+`/shared/models/pole@3`. As a wandb artifact, a version has the alias `version-<number>`.
+"""
 
 import errno
 import json

@@ -2,6 +2,10 @@
 
 The host runs ahead of a GPU until it has to read something. So large arrays stay on the device,
 and the flags that decide shapes and indices stay on the host, where they can be read for free.
+
+Further blocking reads come from DDP, which makes one for each group and some for metrics; from
+self-imitation, for each group after the first; from an archive of novelty; and from a teacher that
+is a Python function.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence

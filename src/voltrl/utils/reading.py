@@ -1,4 +1,8 @@
-"""Reading users' and runs' files: as text, as YAML or JSON records, and in earlier formats."""
+"""Reading users' and runs' files: as text, as YAML or JSON records, and in earlier formats.
+
+Text is UTF-8. A record may be nested 50 deep, and a YAML file may hold 200,000 values, counting
+what its aliases repeat.
+"""
 
 import hashlib
 import json

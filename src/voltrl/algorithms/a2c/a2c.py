@@ -23,6 +23,9 @@ class A2C(ActorCriticAlgorithm):
 
     Its objective is PPO's, against the policy that acted. On fresh samples every ratio is 1, so
     nothing is clipped, and that is the plain policy gradient.
+
+    A sample whose ratio is above 20 gives no policy gradient, so that one old sample cannot swamp a
+    batch. With a memory, the gradient flows through the whole rollout. It logs what `APPO` does.
     """
 
     def __init__(
@@ -75,6 +78,10 @@ class A2CPER(A2C):
     """`A2C`'s update on sequences drawn by priority (arXiv:1511.05952).
 
     One `training_step` stores a rollout, and makes as many updates as `replay.ratio` allows for it.
+
+    A priority is computed when its sequence is stored, and again whenever it is drawn. Importance
+    weights are divided by the batch's largest. It also logs `updates`, the stored
+    `replay/sequences`, and the samples' `learn/replay_age` in updates and `learn/replay_weight`.
     """
 
     def __init__(

@@ -25,7 +25,16 @@ _VALUE_OF_A_LOGIT, _MARGIN = 0.02, 0.05
 
 
 class DQN(OffPolicyAlgorithm):
-    """Q-learning with Rainbow's double, dueling and n-step forms (arXiv:1710.02298)."""
+    """Q-learning with Rainbow's double, dueling and n-step forms (arXiv:1710.02298).
+
+    The more that an exploring action among a target's later steps has lost against the best one,
+    the less the later rewards count. From twice the rewards' root mean square on, the sum ends
+    there. A mask limits the random action, the greedy one and the one to bootstrap from, unless the
+    last observation before a time limit has none. Several choices are valued as the mean of their
+    chosen options (arXiv:2210.12566), and each explores by itself.
+
+    It logs `learn/epsilon`, and what `SAC` does of its critics and its buffer.
+    """
 
     algo: DQNSettings
     network_class = QNetwork

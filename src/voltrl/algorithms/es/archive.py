@@ -1,4 +1,13 @@
-"""Earlier policies, and how unlike them a new one is."""
+"""Earlier policies, and how unlike them a new one is.
+
+The distance between two policies is a mean over `novelty_states` states, which come from random
+play at first and later from the episodes without noise. For options it is twice the total
+variation. For continuous actions it is the squared Wasserstein distance between the Gaussians,
+whose deviations count only under `sample_actions`.
+
+A full archive accepts a policy only if it is further from every member than the two closest members
+are from each other. It then drops whichever of those is in the more crowded place.
+"""
 
 from typing import Any
 

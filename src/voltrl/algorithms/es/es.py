@@ -44,6 +44,19 @@ class ES(Algorithm):
 
     Every rank sees every result, does its share of the arithmetic, and takes the same step.
     The critic is left untrained.
+
+    An update in which all perturbations have the same fitness, or both halves of every pair do,
+    changes nothing. If a failed worker takes one half of a pair with it, the other is dropped.
+    Under `synchronous`, idle steps are not counted.
+
+    It logs these under `es/`, as means over each rollout's updates:
+
+    - `probe_return`, `probe_entropy` and `probe_novelty`, of the batch's perturbations.
+    - `eval_return`, `eval_entropy` and `eval_novelty`, which are moving averages over the episodes
+      without noise. They trail the policy, so judge a run by `eval/return`.
+    - `age` and `age_max` in updates, and the `delayed_share` of results from older weights.
+    - The perturbations `dropped` so far, and the updates `skipped`.
+    - `step_length`, `seconds`, `omega`, `archive_size`, and the new weights' `novelty`.
     """
 
     algo: ESSettings

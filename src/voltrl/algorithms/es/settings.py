@@ -117,7 +117,11 @@ class ESSettings(AlgoSettings):
 
 @dataclass(kw_only=True)
 class DFDSettings(ESSettings):
-    """Delayed finite differences as their authors ran them: unpaired, and with sampled actions."""
+    """Delayed finite differences as their authors ran them: unpaired, and with sampled actions.
+
+    Unlike the paper's network, this one has a deviation that does not depend on the state, no tanh
+    on its means, and no batch norm for options. Its normaliser reads every step, not 1% of them.
+    """
 
     family = "dfd"
 

@@ -40,6 +40,8 @@ class APPO(ActorCriticAlgorithm):
     It separates the two jobs of PPO's old policy (arXiv:2110.00641). The ratio is clipped against
     the policy at the start of the update, and a capped importance weight makes up for the gap
     between that and the policy that acted. With fresh samples the weight is 1, and this is PPO.
+
+    In a turn-based game, a decision whose outcome is not yet known waits for the next rollout.
     """
 
     algo: APPOSettings

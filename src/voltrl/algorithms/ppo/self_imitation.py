@@ -1,4 +1,9 @@
-"""Self-imitation learning (arXiv:1806.05635): replaying decisions that beat their value."""
+"""Self-imitation learning (arXiv:1806.05635): replaying decisions that beat their value.
+
+Each gradient step draws decisions in proportion to A = max(R - V, 0), and adds `-sil_weight * A *
+log_prob` to the loss. R sums the rewards to the end of the following rollout, and bootstraps there.
+Unlike in the paper, the critic does not learn from them. Checkpoints hold the buffer.
+"""
 
 from typing import Any, NamedTuple, cast
 

@@ -43,6 +43,13 @@ class SAC(OffPolicyAlgorithm):
 
     The critics', the actor's and the temperature's losses each reach only their own weights, so
     one step on their sum trains all three.
+
+    `policy.value` is the critics' mean for the greedy action, with every later step's entropy
+    bonus. A target's later rewards come from the policy that acted then, so keep `n_step` small.
+
+    Under `learn/` it logs `q` in reward units; `value_loss`, `policy_loss` and `dynamics_loss`; the
+    `entropy` for each number of the action, and its `temperature`; and the samples' `replay_age` in
+    updates and `replay_weight`. It also logs `updates` and the stored `replay/transitions`.
     """
 
     algo: SACSettings

@@ -1,4 +1,14 @@
-"""Acting for all the workers' environments in batches, on the learner's device."""
+"""Acting for all the workers' environments in batches, on the learner's device.
+
+The workers form two halves, and one pass acts for one half while the other steps. So `workers=auto`
+starts two for each core but one, and at most one for every four environments. A half's observations
+lie in one block of shared, pinned memory, go up in one copy, and stay on the device for the update.
+A thread with a CUDA stream of its own collects up to `rollout.max_lag` rollouts ahead. A rollout in
+which a worker fails is collected again.
+
+Evaluations are played on the workers' CPUs, and replay stays on the host. Ray's workers, teachers,
+evolution strategies and a user's collector always act in the workers.
+"""
 
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor

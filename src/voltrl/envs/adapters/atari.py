@@ -1,4 +1,10 @@
-"""Atari games on ale-py's native vector environment."""
+"""Atari games on ale-py's native vector environment.
+
+The id names one of ale-py's ROMs, and a new game's stack repeats its first frame. Reported returns
+are the game's points over all its lives, whatever the learner is shown. A greedy policy can stall a
+game, so the tuned settings evaluate with sampled actions, except on Pong. Pong's evaluate only once
+the policy nearly wins, so plot its `train/return`.
+"""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar

@@ -1,4 +1,12 @@
-"""EnvPool's single-agent tasks and Procgen. TorchRL's wrapper records a reset as a transition."""
+"""EnvPool's single-agent tasks and Procgen. TorchRL's wrapper records a reset as a transition.
+
+A mask is read from the observation's `action_mask` or from `info["legal_action_mask"]`. Some of
+Jumanji's tasks show one of another form, and need `env.obey_observed_mask=false`.
+
+Procgen needs Qt 5, which on Debian is libqt5gui5 and libqt5core5a. Its observation has the `image`
+and the clipped `last_reward`, and `policy=impala` uses both. Training plays `env.num_levels`
+levels, and evaluation all those after them, unless `env.eval_levels=training`.
+"""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,11 @@
-"""Gymnasium's MuJoCo tasks."""
+"""Gymnasium's MuJoCo tasks.
+
+For Hopper, Walker2d, Swimmer and HalfCheetah, rewards and observations are computed for the whole
+batch at once, and nothing is logged from `info`. Setting `env.kwargs`, `env.wrappers`,
+`env.info_sums` or `env.score`, or using `set_attr` or `call`, runs Gymnasium's own step instead,
+whose state is not saved. To record without a display, install libosmesa6 and set
+`MUJOCO_GL=osmesa`.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress

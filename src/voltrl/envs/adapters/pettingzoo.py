@@ -1,4 +1,13 @@
-"""PettingZoo's environments, both parallel and turn-based (AEC)."""
+"""PettingZoo's environments, both parallel and turn-based (AEC).
+
+Agents may leave, and may join if they are in `possible_agents`. A mask is read from `action_mask`
+in the observation or in the agent's `info`. An `env.max_episode_steps` beyond the game's own
+`max_cycles` is refused.
+
+Agents with equal spaces form a group, even on opposite sides. A lone group is called `agents`.
+Otherwise `adversary_0` and `adversary_1` form `adversary`, and a name that would clash with
+another, or with a key of voltrl's or TorchRL's, becomes `group_<n>`.
+"""
 
 import pkgutil
 from collections.abc import Mapping, Sequence

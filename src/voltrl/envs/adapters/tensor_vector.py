@@ -1,4 +1,18 @@
-"""Vector environments of tensors, as GPU simulators are."""
+"""Vector environments of tensors, as GPU simulators are.
+
+One has `AutoresetMode.SAME_STEP` in its metadata, or `is_vector_env = True`, and the attributes
+`num_envs`, `single_observation_space` and `single_action_space`.
+
+- An episode's last observation is `info["final_obs"]` or `info["final_observation"]`, and its
+  figures are in `info["final_info"]`. Without that observation, a step that ends at a time limit
+  counts in the return but is not learned from. A task that pays only there must give it.
+- A key `critic`, beside `policy` or `actor`, is shown only to the critic. `predict` takes the rest,
+  still as a dict.
+- Under `is_finite_horizon`, a time-out is a termination.
+- Time limits must be the simulator's own, and below `eval.max_episode_steps`, since one environment
+  cannot be reset by itself.
+- In a single instance, each evaluation ends all training episodes.
+"""
 
 from collections.abc import Mapping, Sequence
 from copy import copy

@@ -1,4 +1,14 @@
-"""TorchRL's environments."""
+"""TorchRL's environments.
+
+A function that takes `num_envs` must make a batch of that size. Environments without a batch are
+made several times, and stepped in turn. The copies in a `ParallelEnv` are out of reach: they get
+only the seeds of `set_seed`, and a time limit longer than their own is refused.
+
+The entry that contains an action key is a group of agents, which all act at every step. It observes
+every other observation entry in it, except `info` and TorchRL's counters, and `action_mask` is its
+mask. If actions are nested in groups, entries at the root are not observed. Several action keys
+make a Dict action. Bounded integers are learned as numbers, and rounded.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence

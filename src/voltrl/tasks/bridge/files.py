@@ -1,4 +1,15 @@
-"""Reading deals and auctions from users' files: Pgx's arrays, pickles, PBN and OpenSpiel's text."""
+"""Reading deals and auctions from users' files: Pgx's arrays, pickles, PBN and OpenSpiel's text.
+
+- An .npy file is Pgx's int32 array [2, deals, 4]. Its first part has a number for each suit, from
+  spades down, whose base-4 digits are the owners of A, 2, ..., K. Its second has one for each
+  declarer, from North, whose base-16 digits are the tricks in C, D, H, S and NT. `voltrl bridge
+  deal` writes {"format": 1} after the array, where `numpy.load` does not look.
+- A .pkl file is a dict of two integer arrays. In `cards` [deals, 52], the card at index i goes to
+  seat i mod 4. `ddts` [deals, 20] has the tricks at index 4 * strain + seat. Nothing that the
+  pickle names is imported or run.
+- A line of OpenSpiel's text has the 52 cards as they were dealt, then the calls with 52 added to
+  each, and then any cards that were played. North deals, and nobody is vulnerable.
+"""
 
 import json
 import operator

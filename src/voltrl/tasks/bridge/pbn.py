@@ -1,4 +1,18 @@
-"""A parser of Portable Bridge Notation (PBN), for its deals, double-dummy tables and auctions."""
+"""A parser of Portable Bridge Notation (PBN), for its deals, double-dummy tables and auctions.
+
+A board needs a `Deal`, and to be played also `DoubleDummyTricks` or `OptimumResultTable`. A
+repeated board counts once. Evaluation obeys its `Dealer` and `Vulnerable`, and training does not.
+
+- A second table may leave out those three tags of the board just before it.
+- A value of `#` repeats the tag's last one. After `##`, boards that lack the tag repeat it too.
+- One hand may be written as `-`, and then has the remaining cards.
+- A comment without its closing brace ends at the next tag. One that hides a board's tags or auction
+  is refused, since a stray brace may have closed it. To leave a board out, begin its lines with
+  `;`.
+- Some records write 0 or 1 for every declarer who makes no contract, which does not say how far it
+  goes down. Such a file is refused. About one true table in 6,000 looks the same, and is accepted
+  if at most 1% of the file's tables do.
+"""
 
 import re
 from collections.abc import Iterator

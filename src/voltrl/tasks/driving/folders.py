@@ -1,4 +1,8 @@
-"""Which scene files a setting names, and whether they have changed."""
+"""Which scene files a setting names, and whether they have changed.
+
+Past 512 MB in a folder, the digest covers each file's size and its first and last 8 kB. That shows
+any change to a .json.gz file, but not an edit in the middle of a plain one that keeps its size.
+"""
 
 import hashlib
 import os

@@ -1,4 +1,13 @@
-"""Reading the scene files of Nocturne and of GPUDrive."""
+"""Reading the scene files of Nocturne and of GPUDrive.
+
+A file's name ends in .json or .json.gz, and it may hold 64 MB of UTF-8 and 1,024 vehicles. Traffic
+lights, pedestrians, cyclists and valid_files.json are ignored.
+
+Headings are in degrees or radians, whichever makes moving vehicles point the way that they go. If
+that does not settle it, a heading beyond 4 pi means degrees, and otherwise GPUDrive's key
+`scenario_id` or `mark_as_expert` means radians. A file that is still ambiguous, or fits neither, is
+refused until it has `"heading_unit": "degrees"` or `"radians"`.
+"""
 
 import gzip
 import json

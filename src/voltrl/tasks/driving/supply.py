@@ -1,6 +1,14 @@
 """Which scene comes next, and which scene files are for training and which for evaluation.
 
 Scenes are told apart by their contents, so a copy is the same scene under any name or compression.
+
+Whether a scene is held out depends on its content too, so renaming or adding files never moves a
+trained one into that share. A single scene is refused, since nothing can be held out. The same path
+in both settings, or `hold_out=false`, trains on all.
+
+Training uses every file once before it uses any again. A worker keeps its pool and 64 more. An
+evaluation plays no scene twice. A run's own evaluations play one half of the scenes, the other half
+scores what they chose, and `voltrl eval` plays both.
 """
 
 import hashlib

@@ -1,6 +1,10 @@
 """The compact observation of a driver who remembers, and so knows of vehicles outside the cone.
 
 It lists the vehicles that threaten most, and its rangefinders measure from the vehicle's outline.
+
+A remembered vehicle is assumed to keep its speed and heading. The sweeping head leaves only a wedge
+of 1 rad behind unseen. So apart from the road edges and the time that is left, the driver knows
+nothing that Nocturne's cone could not have shown.
 """
 
 import math

@@ -1,4 +1,9 @@
-"""RICE-N as a `BatchedEnv`: its steps, its actions and its observations."""
+"""RICE-N as a `BatchedEnv`: its steps, its actions and its observations.
+
+An action has a categorical head for each choice, in the competition's order: 57 with 27 regions, or
+138 under the bilateral protocol. The mask leaves a head that a step does not use a single option,
+so that it adds to no loss. What all regions see alike is stored once, as `shared`.
+"""
 
 import math
 import zlib

@@ -1,4 +1,13 @@
-"""Reading and writing the competition's region files, and reading submission archives."""
+"""Reading and writing the competition's region files, and reading submission archives.
+
+- default.yml holds the maps `_DICE_CONSTANT` and `_RICE_CONSTANT`. Every other .yml or .yaml file
+  is one region, whose `_RICE_CONSTANT` overrides the default one.
+- Regions are numbered by their file names sorted as text, so 11.yml comes before 2.yml.
+- A world has 2 to 1,000 regions, and a file up to 64 kB. A key that is unknown, repeated or outside
+  its map is refused.
+- `xeta`, `xe_0`, `xq_0`, `xmu_0`, `xT_2x`, `xscale_1` and `xscale_2` have no effect, as in the
+  competition's simulator. `xT_AT_0` and `xT_LO_0` must be the same in every region.
+"""
 
 import math
 import reprlib

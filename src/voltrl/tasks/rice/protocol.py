@@ -20,6 +20,8 @@ class Protocol:
 
     Tensors are [worlds, regions, ...]. A `state` has the economy's series and the protocol's own
     `terms`; read it, but never change it in place. Make any new tensor on its device.
+
+    The series have the report's names, without the prefix `global_` and the suffix `_all_regions`.
     """
 
     def __init__(self, regions: int, levels: int) -> None:

@@ -1,4 +1,11 @@
-"""An episode as the competition's 35 series, as files, and as figures."""
+"""An episode as the competition's 35 series, as files, and as figures.
+
+- episode.npz has the series and the protocol's terms, with a row for the start and for each step.
+  episode-world.csv, episode-regions.csv and, up to 50 regions, episode-pairs.csv have the same.
+- by-year.png plots temperature, carbon, output and mitigation.
+- plane.png shows each run's two indices, and the hypervolume: the area from (0, 0) that they
+  dominate. scores.json has that, and what `voltrl eval` gives for each run.
+"""
 
 import csv
 from collections.abc import Sequence

@@ -4,7 +4,12 @@
     python scripts/benchmark.py gpu [--minutes 15] [--rehearse]
 
 It prints a table, writes it into docs/figures/ and docs/benchmarks.md, and exits with status 1 if
-a target is missed.
+a target is missed. The folder of real inputs, `--data`, has these:
+
+- driving/, with two Waymo scenes and a folder unseen/; and driving_many/, with 201 scenes in
+  training/ and 40 in validation/.
+- bridge/, with dds_train_80k.npy, dds_eval_10k.npy and ben/bidder.onnx.
+- recorded/, with the files that benchmarks/recorded.py names; and rice/region_yamls.
 """
 
 import argparse
@@ -124,7 +129,7 @@ def main() -> None:
         "--data",
         type=Path,
         default=ROOT.parent / "shared" / "data",
-        help="the folder of real inputs, which docs/benchmarks.md describes",
+        help="the folder of real inputs, as described above",
     )
     parser.add_argument(
         "--write",

@@ -28,7 +28,7 @@ def wheel():
 def git_url():
     if not (ROOT / ".git").exists():
         pytest.skip("This copy is no git repository.")
-    return f"voltrl @ git+{ROOT.as_uri()}"
+    return f"git+{ROOT.as_uri()}"
 
 
 @pytest.mark.slow

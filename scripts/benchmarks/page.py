@@ -47,7 +47,9 @@ def publish(name: str, results: list[Result], method: str, commands: list[str]) 
     (folder := PAGE.parent / "figures").mkdir(exist_ok=True)
     with (folder / f"{name}.csv").open("w", encoding="utf-8", newline="") as file:
         rows = [("Measure", "Median (each run)", "Target", "Met")]
-        rows += [(*each[:3], ("no", "yes")[each.met] if each.target else "") for each in results]
+        rows += [
+            (*each[:3], ("yes" if each.met else "no") if each.target else "") for each in results
+        ]
         rows += [("Method", method.replace("`", ""), "", "")]
         rows += [("Command", command, "", "") for command in commands]
         csv.writer(file, lineterminator="\n").writerows(rows)

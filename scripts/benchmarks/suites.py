@@ -41,7 +41,9 @@ _ATARI_COMMAND = (
     "env.frame_size=45 policy.conv=[[16,6,3],[32,4,2]] policy.conv_features=128 "
     "policy.layer_norm=true policy.min_pixel_std=0.016 algo.optimizer=soap algo.lr=0.003 "
     "algo.max_precondition_dim=1200 algo.epochs=2 algo.minibatch_size=128 algo.gae_lambda=0.8 "
-    "algo.clip=0.3 algo.value_weight=4 eval.every_steps=499712 eval.episodes=16"
+    "algo.clip=0.3 algo.value_weight=4 algo.sil_weight=0.5 algo.sil_batch_size=32 "
+    "algo.sil_min_return=0.5 env.terminal_on_life_loss=true eval.every_steps=499712 "
+    "eval.episodes=16 eval.deterministic=true eval.max_episode_steps=10000"
 )
 
 

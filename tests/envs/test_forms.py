@@ -159,9 +159,8 @@ def draws():
     """From each kind of generator, each of which begins alike whenever this is called."""
     helper = SimpleNamespace(deep={"down": [np.random.RandomState(0)]})
     of_torch, space = torch.Generator().manual_seed(0), Box(0, 1, (), seed=0)
-    parent, batched = np.random.default_rng(0), Batched()
+    parent = np.random.default_rng(0)
     return (
-        lambda: batched.held[0].rand(),
         np.random.default_rng(0).random,
         random.Random(0).random,
         lambda: helper.deep["down"][0].rand(),
@@ -192,6 +191,14 @@ def test_so_has_one_that_is_given_generators_and_those_are_left_as_they_were():
     assert_own_streams(Plain, kwargs={"draws": given})
     assert_own_streams(Plain(given))
     assert [draw() for draw in given[:-1]] == [draw() for draw in draws()]
+
+
+def test_so_has_one_whose_generator_only_holds_others():
+    def make():
+        batched = Batched()
+        return Plain((lambda: batched.held[0].rand(),))
+
+    assert_own_streams(make)
 
 
 def test_forked_copies_do_not_share_the_global_streams():

@@ -10,8 +10,12 @@ import griffe
 from griffe2md import render_object_docs
 
 PUBLIC_MODULES = ("voltrl", "voltrl.settings", "voltrl.tasks.driving", "voltrl.tasks.rice")
-# No `__all__` has these, but public classes inherit documented members from them.
-_BASES = ("data.env.EnvDataModule", "data.base.DataModule", "learning.metrics.StepCountingModule")
+# No `__all__` has these, but they document inherited members, and the settings of a whole run.
+_OTHERS = (
+    *("data.env.EnvDataModule", "data.base.DataModule", "learning.metrics.StepCountingModule"),
+    *(f"settings.run.{x}Settings" for x in ("Run", "Machine", "Logger", "Checkpoint", "Registry")),
+    "settings.envs.RobotSettings",
+)
 _STYLE: Any = {
     # A member without a docstring is plumbing, or one of Lightning's hooks.
     **dict.fromkeys(("show_if_no_docstring", "inherited_members", "summary"), False),
@@ -32,15 +36,17 @@ def sections() -> Iterator[str]:
             # Most names are exported lazily, which reading the source cannot follow.
             home = getattr(module, name).__module__.removeprefix("voltrl.")
             yield _rendered(source[f"{home}.{name}"])
-    yield "## Base classes"
-    yield from (_rendered(source[path]) for path in _BASES)
+    yield "## Base classes, and the settings of a run"
+    yield from (_rendered(source[path]) for path in _OTHERS)
     yield "## Rules and formats, by module"
     yield from _notes(source)
 
 
 def _rendered(found: griffe.Object) -> str:
     """Without the links to types, which have no place on this page to lead to."""
-    return re.sub(r"\[([^][]+)\]\(#[^)]*\)", r"\1", render_object_docs(found, _STYLE).strip())
+    # A field of settings without a docstring changes its base's default.
+    style = _STYLE | {"show_if_no_docstring": found.name.endswith("Settings")}
+    return re.sub(r"\[([^][]+)\]\(#[^)]*\)", r"\1", render_object_docs(found, style).strip())
 
 
 def _notes(module: griffe.Module) -> Iterator[str]:

@@ -42,7 +42,7 @@ class Reach(gymnasium.Env):
 
 
 class ManiSkillVectorEnv(VectorEnv):
-    def __init__(self, env, num_envs=1, auto_reset=True, ignore_terminations=False):
+    def __init__(self, env, ignore_terminations=False, record_metrics=False):
         self._env, self.ignore_terminations = env, ignore_terminations
         self.num_envs, self.metadata = (
             env.unwrapped.num_envs,
@@ -86,7 +86,7 @@ class _Managed:
     def __init__(self, cfg, **_):
         EVENTS.append(("made", cfg.scene.num_envs))
         self.cfg, self.num_envs, self.extras = cfg, cfg.scene.num_envs, {}
-        self.seen = torch.zeros(self.num_envs, 1)
+        self.seen, self.common_step_counter = torch.zeros(self.num_envs, 1), 0
 
     def reset(self, *, seed=None, env_ids=slice(None), options=None):
         self.extras["log"] = {"Episode_Reward/push": self.seen[env_ids].mean(), "resets": 7}
@@ -95,6 +95,8 @@ class _Managed:
 
     def step(self, action):
         self.seen += 1
+        self.common_step_counter += 1
+        self.extras["clock"] = torch.full((self.num_envs,), float(self.common_step_counter))
         late = self.seen[:, 0] >= 3 + torch.arange(self.num_envs)
         if self.cfg.auto_reset and late.any():
             if self.cfg.compute_final_obs:
@@ -151,8 +153,14 @@ class DirectRLEnv(_Managed, gymnasium.Env):
 @contextmanager
 def launch_simulation(cfg, launcher_args=None):
     EVENTS.append(("launched", launcher_args["device"]))
-    yield
-    EVENTS.append(("ended the process",))
+    status = 0
+    try:
+        yield
+    except SystemExit as error:
+        status = error.code
+        raise
+    finally:
+        EVENTS.append(("ended the process", status))
 
 
 def install(monkeypatch):

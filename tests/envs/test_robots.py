@@ -1,4 +1,5 @@
 import sys
+from types import SimpleNamespace
 
 import pytest
 import tiny_robots
@@ -7,8 +8,10 @@ from harness import logged, play, refusal, train
 from tiny_robots import EVENTS, Cfg, DirectRLEnv, ManagerBasedRlEnv, ManiSkillVectorEnv, Reach
 
 import voltrl
+from voltrl.envs.adapters import robots
 from voltrl.envs.making import make_env
 from voltrl.settings import IsaacLabSettings, MjlabSettings
+from voltrl.utils.exiting import CLOSED_LAST
 
 BRIEF = ("algo=ppo", "env.num_envs=4", "rollout.steps=16", "total_steps=128", "eval.every_steps=64")
 KINDS = {"mjlab": MjlabSettings(id="Push"), "isaaclab": IsaacLabSettings(id="Isaac-Push")}
@@ -17,6 +20,8 @@ KINDS = {"mjlab": MjlabSettings(id="Push"), "isaaclab": IsaacLabSettings(id="Isa
 @pytest.fixture(autouse=True)
 def _libraries(monkeypatch):
     tiny_robots.install(monkeypatch)
+    with CLOSED_LAST:
+        yield
 
 
 def test_under_maniskills_rules_the_policy_does_not_stop_short_of_success(monkeypatch):
@@ -54,7 +59,8 @@ def test_a_time_out_keeps_its_last_observation_unless_the_horizon_is_finite(kind
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_run_makes_one_instance_and_logs_the_reward_terms(kind):
     run = train(f"env={kind}", f"env.id={KINDS[kind].id}", *BRIEF)
-    assert [("launched", "cpu")] * (kind == "isaaclab") + [("made", 4)] == EVENTS
+    around = [("launched", "cpu"), ("made", 4), ("ended the process", 0)]
+    assert (around if kind == "isaaclab" else [("made", 4)]) == EVENTS
     # The term is the mean length of the episodes that have just ended.
     lengths = [value for _, value in logged(run, "train/length")]
     terms = [value for _, value in logged(run, "train/info/log/Episode_Reward/push")]
@@ -71,6 +77,41 @@ def test_a_function_for_isaac_lab_is_called_once(make):
 def test_a_function_for_mjlab_is_taken_as_it_is():
     run = voltrl.train(lambda: ManagerBasedRlEnv(Cfg(), "cpu"), total_steps=64)
     assert run.policy.env_spec.state.keys() == {"critic"}
+
+
+def test_isaac_sim_is_told_that_a_command_has_failed(capsys):
+    refusal(capsys, "train", "env=isaaclab", "env.id=Isaac-Push", *BRIEF, "algo=dqn")
+    assert EVENTS[-1] == ("ended the process", 2)
+
+
+def test_a_trained_policy_is_evaluated_on_the_gpu_if_there_is_one(monkeypatch):
+    run = train("env=maniskill", "env.id=Reach-v1", *BRIEF, "env.num_envs=1")
+    cuda = SimpleNamespace(is_available=lambda: True)
+    monkeypatch.setattr(robots, "torch", SimpleNamespace(cuda=cuda, device=torch.device))
+    assert voltrl.evaluate(run, episodes=2)["length"] == 8
+    assert EVENTS[-1] == ("made", 1, "physx_cuda:0")
+
+
+def test_a_tasks_own_clock_counts_only_training_and_goes_on_in_a_continued_run():
+    words = ("env=mjlab", "env.id=Push", *BRIEF, "env.num_envs=1", "rollout.steps=96")
+    train(*words, "total_steps=192", "eval.every_steps=96")
+    run = train(*words, "total_steps=288", "eval.every_steps=96")
+    # Each rollout has 32 episodes of 3 steps, whose ends lie 49.5 steps into it on average.
+    clocks = [value for _, value in logged(run, "train/info/clock")]
+    assert clocks == [49.5, 96 + 49.5, 192 + 49.5]
+
+
+def test_a_further_group_must_be_given_to_the_actor_or_the_critic(monkeypatch, capsys):
+    groups = ManagerBasedRlEnv.single_observation_space.spaces
+    monkeypatch.setitem(groups, "privileged", groups["critic"])
+    said = refusal(capsys, "train", "env=mjlab", "env.id=Push", *BRIEF)
+    assert "env.critic_only=[critic,privileged]" in said
+
+
+def test_isaac_lab_is_not_asked_for_last_observations_where_that_would_repeat_frames(monkeypatch):
+    monkeypatch.setattr(Cfg, "frame_stack", 2, raising=False)
+    env = make_env(IsaacLabSettings(id="Isaac-Push", single_instance=False), [0, 1])
+    assert not env.simulators()[0].unwrapped.cfg.compute_final_obs
 
 
 def test_sac_needs_only_a_bound(capsys):

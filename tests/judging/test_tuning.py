@@ -13,6 +13,7 @@ from voltrl.cli import main
 from voltrl.plugins import offered
 from voltrl.runs.building import completed
 from voltrl.runs.resolver import resolve_call
+from voltrl.runs.search.searching import _best_of
 from voltrl.runs.search.space import Space
 from voltrl.settings import SetupError
 from voltrl.utils.flat import flatten
@@ -41,6 +42,17 @@ def test_a_range_has_the_default_only_if_that_lies_in_it():
 
 
 @pytest.mark.slow
+def test_several_good_runs_outweigh_a_lucky_one():
+    runs = [(0, 900), (1, 500), (2, 450), (3, 0), (4, 10), (5, 20), (2, 430), (6, 999), (6, None)]
+    trials = [
+        {"settings": {"n": n} if n else {}, "score": score, "error": score is None or None}
+        for n, score in runs
+    ]
+    # With the typical 20, they average 260 and 300. The defaults and a failure never win.
+    assert _best_of(trials) == 2
+    assert _best_of(trials[:6]) == 1
+
+
 def test_a_search_outlasts_failures_confirms_its_winner_and_can_be_extended(capsys):
     class Local(Cue):
         def __init__(self, fault="none"):

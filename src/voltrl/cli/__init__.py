@@ -12,6 +12,7 @@ from typing import Any
 from voltrl.plugins import Plugin, offered
 from voltrl.runs.failures import explaining_failures
 from voltrl.utils.errors import SetupError, suggest
+from voltrl.utils.exiting import CLOSED_LAST
 from voltrl.utils.imports import import_object
 from voltrl.utils.trust import import_from_here, is_run_folder
 
@@ -38,7 +39,12 @@ PLUGIN = Plugin(commands={name: (x, f"voltrl.cli.{name}:main") for name, x in _P
 
 
 def main(arguments: list[str] | None = None) -> None:
-    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    with CLOSED_LAST:
+        _run(*(sys.argv[1:] if arguments is None else arguments) or ["--help"])
+
+
+def _run(command: str, *words: str) -> None:
+    rest = list(words)
     # Plugins are found before the current folder is on the path, so each is an installed one.
     commands = offered("commands")
     if command in ("-h", "--help"):

@@ -359,6 +359,8 @@ class EnvDataModule(DataModule[Batch]):
             self._opponent_pool.offer(policy, version)
         if pool := self._collection.pool:
             pool.may_move = self._calls.is_whole
+        if self._instance:
+            self._instance.follow_training(self.acting.progress.env_steps // self.ranks)
         parts, self.seconds = self._collection.collect(version, self.rollout.max_lag, asynchronous)
         return parts
 

@@ -190,6 +190,13 @@ class BatchedEnv(EnvBase):
         """The actions that a scripted player, one of the settings' `scripts`, would take now."""
         raise NotImplementedError(f"{type(self).__name__} has no script called {script}.")
 
+    def follow_training(self, steps: int) -> None:
+        """Before each rollout of a single instance: the steps that each environment has trained.
+
+        A simulator with a curriculum of its own sets its clock by this. Evaluations would
+        otherwise advance that clock, and a continued run would start it again.
+        """
+
     def simulators(self) -> list[Any]:
         """The objects on which a DataModule's `set_attr` and `call` act."""
         return [self]

@@ -103,7 +103,9 @@ def sharing_if_needed(settings: EnvSettings, work: Callable[[EnvSettings], Resul
             settings = replace(settings, single_instance=True, num_envs=count)
     if kept_instance(settings):
         return work(settings)
-    with closing(SingleInstance(settings, make_only_instance(settings, 0))):
+    # There is no learner to follow here, and the CPU may mean other physics than training had.
+    placed = replace(settings, device="auto") if settings.device == "learner" else settings
+    with closing(SingleInstance(settings, make_only_instance(placed, 0))):
         return work(settings)
 
 
@@ -151,6 +153,9 @@ class SingleInstance:
         env.applied_calls.undo_assignments()
         env.restart_all([seeds[0] + index for index in range(env.num_envs)])
         return env
+
+    def follow_training(self, env_steps: int) -> None:
+        self._env.follow_training(env_steps // self._env.num_envs)
 
     def close(self) -> None:
         if _KEPT.get(self._key) is self:

@@ -25,7 +25,10 @@ class A2C(ActorCriticAlgorithm):
     nothing is clipped, and that is the plain policy gradient.
 
     A sample whose ratio is above 20 gives no policy gradient, so that one old sample cannot swamp a
-    batch. With a memory, the gradient flows through the whole rollout. It logs what `APPO` does.
+    batch. With a memory, the gradient flows through the whole rollout.
+
+    It logs PPO's losses. Its `learn/kl` and `learn/clip_fraction` compare with the policy that
+    acted.
     """
 
     def __init__(

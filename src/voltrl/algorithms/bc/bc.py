@@ -36,7 +36,10 @@ _ROWS_AT_ONCE = 2048
 
 
 class BC(GradientAlgorithm):
-    """Makes a teacher's or a data set's actions likely. It leaves the critic untrained."""
+    """Makes a teacher's or a data set's actions likely. It leaves the critic untrained.
+
+    It logs `learn/cross_entropy` and `learn/entropy`, and on a data set `held_out/cross_entropy`.
+    """
 
     algo: BCSettings
 

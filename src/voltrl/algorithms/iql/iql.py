@@ -19,7 +19,11 @@ _USUAL_UPDATES = 10_000
 
 
 class IQL(OffPolicyAlgorithm):
-    """Values only recorded actions, and imitates the better of them (arXiv:2110.06169)."""
+    """Values only recorded actions, and imitates the better of them (arXiv:2110.06169).
+
+    Its `beta` applies to standardised advantages, so the rewards' units do not matter. Under
+    `learn/` it logs `value_loss`, `q_loss`, `policy_loss`, `entropy`, and `q` in reward units.
+    """
 
     algo: IQLSettings
     network_class = ImplicitQNetwork

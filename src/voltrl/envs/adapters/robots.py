@@ -1,8 +1,7 @@
-"""ManiSkill, mjlab and Isaac Lab, each made as its own training scripts make it."""
+"""ManiSkill, mjlab and Isaac Lab."""
 
-import atexit
 from collections.abc import Sequence
-from contextlib import ExitStack
+from dataclasses import replace
 from functools import reduce
 from importlib import import_module
 from typing import Any
@@ -11,13 +10,16 @@ import gymnasium
 import torch
 from torch import Tensor
 
+from voltrl.envs import spaces
 from voltrl.envs.adapters import common
 from voltrl.envs.adapters.tensor_vector import TensorVectorEnv
+from voltrl.envs.adapters.vector import single_spaces
 from voltrl.envs.layers import refuse_running_statistics
 from voltrl.settings import SetupError
 from voltrl.settings.envs import RobotSettings
 from voltrl.utils.devices import map_tensors
 from voltrl.utils.errors import suggest
+from voltrl.utils.exiting import CLOSED_LAST
 from voltrl.utils.flat import leaves, scalars
 from voltrl.utils.imports import factories
 
@@ -34,7 +36,15 @@ class _RobotEnv(TensorVectorEnv):
         for wrapper in factories("env.wrappers", settings.wrappers):
             vector = wrapper(vector)
         refuse_running_statistics(vector)
+        if settings.critic_only is None:
+            _require_plain_groups(settings.id, vector)
+            settings = replace(settings, critic_only=[])
         super().__init__(settings, vector, common.reset(settings.id, vector, seed=seeds[0]))
+
+    def follow_training(self, steps: int) -> None:
+        # The tasks' own curricula run on this counter.
+        if hasattr(simulator := self._vector.unwrapped, "common_step_counter"):
+            simulator.common_step_counter = steps
 
     @staticmethod
     def makes_batches(settings: Any) -> bool:
@@ -73,7 +83,7 @@ class ManiSkillEnv(_RobotEnv):
         _require_registered(task, gymnasium.registry)
         with common.checking_kwargs(settings):
             env = gymnasium.make(task, num_envs=len(seeds), **arguments | settings.kwargs)
-        return ManiSkillVectorEnv(env, ignore_terminations=True)
+        return ManiSkillVectorEnv(env, ignore_terminations=True, record_metrics=True)
 
 
 class MjlabEnv(_RobotEnv):
@@ -111,11 +121,12 @@ class IsaacLabEnv(_RobotEnv):
         from isaaclab_tasks.utils import parse_env_cfg
 
         _require_registered(task, gymnasium.registry)
-        cfg = _configured(parse_env_cfg(task, device=_name_of(device)), settings, seeds)
-        cfg.compute_final_obs = True
+        cfg = parse_env_cfg(task, device=_name_of(device))
+        # A last observation costs one more look, which would repeat a frame in every stack.
+        cfg.compute_final_obs = getattr(cfg, "frame_stack", 1) <= 1
+        cfg = _configured(cfg, settings, seeds)
         # Closing Isaac Sim ends the process, so it stays open until the run has been saved.
-        atexit.register((application := ExitStack()).close)
-        application.enter_context(launch_simulation(cfg, {"device": _name_of(device)}))
+        CLOSED_LAST.enter_context(launch_simulation(cfg, {"device": _name_of(device)}))
         env = gymnasium.make(task, cfg=cfg, disable_env_checker=True)
         if not hasattr(env.unwrapped, "single_action_space"):
             raise SetupError(f"{task} has several agents. Choose a task of Isaac Lab's for one.")
@@ -132,6 +143,16 @@ def _library(module: str, fix: str) -> None:
 def _require_registered(task: str, known: Any) -> None:
     if task not in known:
         raise SetupError(f"There is no task {task}. {suggest(task, known):.300}")
+
+
+def _require_plain_groups(task: str, vector: Any) -> None:
+    """Refuse to guess whether a further group is the actor's camera or privileged knowledge."""
+    groups = (spaces.children(single_spaces(task, vector)[0]) or {}).keys()
+    if (own := groups & {"policy", "actor"}) and (unclear := sorted(groups - own - {"critic"})):
+        raise SetupError(
+            f"{task} also shows {', '.join(unclear)}. List the groups that the actor must not see, "
+            f"as in env.critic_only=[{','.join(sorted(groups - own))}], or give [] for none."
+        )
 
 
 def _name_of(device: torch.device) -> str:

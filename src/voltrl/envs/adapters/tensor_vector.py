@@ -8,6 +8,8 @@ One has `AutoresetMode.SAME_STEP` in its metadata, or `is_vector_env = True`, an
   counts in the return but is not learned from. A task that pays only there must give it.
 - A key `critic`, beside `policy` or `actor`, is shown only to the critic. `predict` takes the rest,
   still as a dict.
+- A wrapper's `ignore_terminations` is turned on, so ManiSkill's episodes go on after a success or
+  a failure.
 - Under `is_finite_horizon`, a time-out is a termination.
 - Time limits must be the simulator's own, and below `eval.max_episode_steps`, since one environment
   cannot be reset by itself.

@@ -5,8 +5,8 @@ is given the size that is needed. Otherwise `env.num_envs` must be the size that
 number of workers. In `SAME_STEP` mode, the last observation must be in `info["final_obs"]`.
 
 In `NEXT_STEP` mode, each reset spends a step. That counts towards `total_steps`, but is not learned
-from, and counts in no episode's length, sums or time limit. A native vector cannot reset one copy
-unless its autoreset is disabled. It then needs a time limit of its own in place of
+from, and counts in no episode's length, sums or time limit. Unless its autoreset is disabled, a
+native vector cannot reset one copy. So it needs a time limit of its own in place of
 `env.max_episode_steps`, and `env.action_repeat` is refused.
 """
 

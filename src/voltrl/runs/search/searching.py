@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any, NamedTuple
 
 import psutil
@@ -37,6 +37,8 @@ _MOST_TRIALS = 10_000
 """Trials count their seeds up from the search's own, and the confirmation's begin after these."""
 _BYTES_PER_JOB = 10**9
 _RANDOM_TRIALS = 8
+_REPEATED_SHARE = 0.2
+"""The last trials repeat the leading settings, since one run's score is partly luck."""
 _EPISODES = 30
 
 
@@ -177,11 +179,7 @@ class _Searcher:
             self._record(*self._pool.next_ended(), trials)
 
     def conclude(self, seeds: int) -> Search:
-        trials = [
-            {"settings": self._settings_of(x), "score": x.value, "error": x.user_attrs.get("error")}
-            for x in self._study.trials
-        ]
-        trials = [without_nan(trial) for trial in trials]
+        trials = self._results()
         if (number := _best_of(trials)) is None:
             errors = (trial["error"] for trial in trials if trial["error"])
             raise SetupError(
@@ -225,8 +223,18 @@ class _Searcher:
             study.enqueue_trial(defaults)
         if study.get_trials(states=[states.WAITING]):
             yield study.ask({key: self._space.distributions[key] for key in defaults})
-        while len(study.get_trials(deepcopy=False)) < trials:
+        while (begun := len(study.get_trials(deepcopy=False))) < trials:
+            is_late = trials - begun <= _REPEATED_SHARE * trials
+            if is_late and (leader := _best_of(self._results())) is not None:
+                study.enqueue_trial(study.trials[leader].params)
             yield study.ask(self._space.distributions)
+
+    def _results(self) -> list[dict[str, Any]]:
+        return [
+            without_nan({"settings": self._settings_of(trial), "score": trial.value})
+            | {"error": trial.user_attrs.get("error")}
+            for trial in self._study.trials
+        ]
 
     def _settings_of(self, trial: Any) -> Flat:
         """The settings in which a trial differs from the defaults."""
@@ -289,10 +297,17 @@ class _Searcher:
 
 
 def _best_of(trials: list[dict[str, Any]]) -> int | None:
-    """The first trial of the settings that have the highest mean score, apart from the defaults."""
+    """The first trial of the most promising settings that never failed, apart from the defaults.
+
+    Each one's mean includes one typical score, so that several good runs outweigh a lucky one.
+    """
     alike: dict[str, list[int]] = defaultdict(list)
     for number, trial in enumerate(trials):
-        alike[repr(trial["settings"])] += [number] * bool(trial["settings"])
+        has_ended = trial["score"] is not None or trial["error"]
+        alike[repr(trial["settings"])] += [number] * bool(trial["settings"] and has_ended)
     scores = {own[0]: [trials[n]["score"] for n in own] for own in alike.values() if own}
-    means = {number: fmean(own) for number, own in scores.items() if None not in own}
-    return max(means, key=means.__getitem__, default=None)
+    scores = {number: own for number, own in scores.items() if None not in own}
+    if not scores:
+        return None
+    typical = median(map(fmean, scores.values()))
+    return max(scores, key=lambda number: fmean([*scores[number], typical]))

@@ -9,6 +9,8 @@
   pickle names is imported or run.
 - A line of OpenSpiel's text has the 52 cards as they were dealt, then the calls with 52 added to
   each, and then any cards that were played. North deals, and nobody is vulnerable.
+
+A card is 4 * rank + suit, with the two as rank 0 and the suits in the order C, D, H, S.
 """
 
 import json

@@ -36,7 +36,8 @@ def vmas(options: argparse.Namespace) -> Iterator[Result]:
             continue
         arguments = (HERE / "benchmarl_score.py", name, _PEERS_STEPS, options.seeds[0], _EPISODES)
         peer = json.loads(output(*arguments, python=options.benchmarl).splitlines()[-1])
-        yield at_least(f"{name}: return, against BenchMARL's", ours, ".2f", peer["return_mean"])
+        theirs = peer["return_mean"]
+        yield at_least(f"{name}: return, where BenchMARL has {theirs:.3g}", ours, ".2f", theirs)
         shares = [run.seconds / peer["seconds"] for run in trained]
         yield at_most(f"{name}: share of its {peer['seconds']:.0f} s", shares, ".2f", 0.2)
 

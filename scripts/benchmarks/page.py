@@ -56,8 +56,9 @@ def publish(name: str, results: list[Result], method: str, commands: list[str]) 
 
     def table(found: re.Match[str]) -> str:
         shown = (each for each in results if re.search(found["pattern"] or "", each.name))
-        lines = (f"| {each.name} | {_with_range(each.measured)} |" for each in shown)
-        header = f"| [Measure](figures/{name}.csv) | Median (range) |\n|---|---|"
+        lines = [f"| {each.name} | {_with_range(each.measured)} |" for each in shown]
+        column = "Value" if "with seed " in method else "Median (range)"
+        header = f"| [Measure](figures/{name}.csv) | {column} |\n|---|---|"
         return "\n\n".join(
             [found["start"], "\n".join([header, *lines]), f"{method}.", "<!-- end -->"]
         )

@@ -9,11 +9,13 @@ import yaml
 from harness import learn, refusal, summary
 from tiny_faults import Harvest, Roshambo, Stale
 from tiny_users import Cue, OnlyOne
+from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 
 import voltrl
 from voltrl.cli import main
 from voltrl.evaluation.survey import Survey
 from voltrl.runs.diagnosis import diagnose
+from voltrl.runs.diagnosis.evidence import Evidence
 from voltrl.settings import SetupError
 
 PLATEAU = np.minimum(np.linspace(0, 30, 40), 10)
@@ -179,3 +181,10 @@ def test_an_environment_that_fails_under_the_survey_still_trains(caplog):
 
     assert summary(voltrl.train(Choosy, total_steps=1).dir)["random_score"] is None
     assert "survey of random play is left out" in caplog.text
+
+
+def test_a_setting_that_a_buffer_has_forced_is_not_taken_for_a_change():
+    buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(100), batch_size=8)
+    quick = {"eval.episodes": 1, "eval.surveys": False, "workers": 0}
+    run = voltrl.train("CartPole-v1", "dqn", 64, replay_buffer=buffer, settings=quick)
+    assert Evidence(run.dir).changed("algo.n_step", "eval.episodes") == {"eval.episodes": 10}

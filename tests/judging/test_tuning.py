@@ -12,6 +12,7 @@ import voltrl
 from voltrl.cli import main
 from voltrl.plugins import offered
 from voltrl.runs.building import completed
+from voltrl.runs.comparing import group_runs, read_runs
 from voltrl.runs.resolver import resolve_call
 from voltrl.runs.search.searching import _best_of
 from voltrl.runs.search.space import Space
@@ -77,6 +78,8 @@ def test_a_search_outlasts_failures_confirms_its_winner_and_can_be_extended(caps
     assert found.settings == {"env.kwargs.fault": "rich"}
     assert (found.scores, found.difference) == ({"winner": [12, 12], "defaults": [4, 4]}, 8)
     assert "Use: env.kwargs.fault=rich" in capsys.readouterr().out
+    labels = [group.label for group in group_runs(read_runs([Path("s/confirmed")], "eval/score"))]
+    assert labels == [f"trial-{1 + [*errors].index('rich')}", "defaults"]
 
     before = {file: file.stat().st_mtime_ns for file in Path("s").rglob("*.json")}
     assert tune(4) == found

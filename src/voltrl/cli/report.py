@@ -62,7 +62,7 @@ def main(arguments: list[str]) -> None:
     notes = list(_notes(groups, options.metric))
     clips = {} if options.no_clips else clips_of(groups, options.trust)
     unshown = {x.environment for x in groups if ":" in x.environment} - clips.keys()
-    hint = "For a clip of your own environment, run voltrl record first, or pass --trust."
+    hint = "If your environment can render, voltrl record or --trust gives this page a clip."
     page_notes = notes + [hint] * bool(unshown and not (options.no_clips or options.trust))
     files["report.html"] = page(groups, table, options.metric, page_notes, clips)
     for name, content in files.items():

@@ -59,6 +59,9 @@ class Evidence:
         self.summary, self.settings = record.summary, flatten(record.config)
         parts = (record.defaults.get(name) for name in ("plain", "tuned"))
         self._usual = {k: v for part in parts if isinstance(part, dict) for k, v in part.items()}
+        if self.settings.get("replay_buffer"):
+            # A buffer of the user's allows no other.
+            self._usual["algo.n_step"] = 1
         surveys = surveys_in(record.summary, folder)
         self.random, self.final = (surveys.get(name, Survey()) for name in ("random", "final"))
         self.surveys = [each for each in (self.random, self.final) if each.steps]

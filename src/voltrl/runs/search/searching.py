@@ -285,7 +285,9 @@ class _Searcher:
         for seed in range(first := self._start["seed"] + _MOST_TRIALS, first + seeds):
             for side, (number, settings) in sides.items():
                 runs[side].append(run := self._folder / "confirmed" / f"{number}" / f"seed{seed}")
-                waiting += [] if stored.has_finished(run) else [((side, run), settings, seed, run)]
+                # A report labels its groups by their names.
+                named = settings | {"name": f"trial-{number}" if number else "defaults"}
+                waiting += [] if stored.has_finished(run) else [((side, run), named, seed, run)]
         while waiting or self._pool.is_busy:
             while waiting and self._pool.has_room:
                 self._begin(*waiting.pop(0))

@@ -38,7 +38,9 @@ def rice(options: argparse.Namespace) -> Iterator[Result]:
         trained = runs(options.seeds, "algo=a2c", "env=rice", *settings)
         found = [run.evaluate(1) | {"seconds": run.seconds} for run in trained]
         name = f"RICE-N, protocol {protocol}"
-        yield at_least(f"{name}: return", [each["return_mean"] for each in found], ".3f", target)
+        returns = [each["return_mean"] for each in found]
+        wanted = f"at least {target:.3f} on every seed"
+        yield Result(f"{name}: return", spread(returns, ".3f"), wanted, min(returns) >= target)
         for figure, words, style in (
             ("seconds", "seconds", ".0f"),
             ("mitigation", "mitigation", ".2f"),

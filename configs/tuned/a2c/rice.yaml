@@ -15,7 +15,8 @@ algo:
   gae_lambda: 1.0
   center_across_envs: true
   advantages_per_agent: true
-  entropy_schedule: linear
+  # Summed over 138 heads, a bonus keeps offers random, and the highest of 26 binds a region.
+  entropy_weight: 0.0
 eval:
   every_steps: 4800
   # Neither the world nor a greedy policy draws anything.

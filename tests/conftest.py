@@ -1,6 +1,7 @@
 import gc
 import multiprocessing
 import os
+import signal
 import sys
 
 import pytest
@@ -12,6 +13,8 @@ os.environ |= {
     "WANDB_ERROR_REPORTING": "false",
     "ORT_DISABLE_TELEMETRY": "1",
 }
+# A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 

@@ -32,6 +32,7 @@ def test_it_trains_continues_on_either_device_evaluates_and_exports(algos, preci
     passes("whole_life", precision, *algos.split())
 
 
+@pytest.mark.exhaustive
 def test_every_algorithm_trains_and_continues_on_two_ranks_and_pickles_no_device_tensor():
     passes("two_ranks")
 
@@ -40,10 +41,12 @@ def test_no_observation_crosses_and_the_host_waits_once_a_step_and_five_times_an
     passes("few_reads_and_no_observation", *ALGOS, LAB, TORCHRL)
 
 
+@pytest.mark.exhaustive
 def test_rice_and_vmas_run_on_the_device():
     passes("simulators_of_several_agents")
 
 
+@pytest.mark.exhaustive
 def test_the_weights_are_a_cpu_runs_if_the_random_streams_are():
     cartpole = "algo=ppo algo.epochs=2 env.id=CartPole-v1 env.device=cpu"
     rice = "algo=mappo algo.epochs=2 env=rice env.num_regions=2"
@@ -56,12 +59,17 @@ def test_minibatches_are_drawn_on_the_device():
 
 @pytest.mark.parametrize(
     ("accelerator", "more"),
-    [("sim", "precision=32-true"), ("sim", "precision=16-mixed"), ("cpu", "devices=2")],
+    [
+        ("sim", "precision=32-true"),
+        pytest.param("sim", "precision=16-mixed", marks=pytest.mark.exhaustive),
+        ("cpu", "devices=2"),
+    ],
 )
 def test_fused_steps_give_the_eager_weights(accelerator, more):
     passes("fused", accelerator, more)
 
 
+@pytest.mark.exhaustive
 def test_a_continued_run_ends_on_the_same_weights():
     passes("exact_resume")
 

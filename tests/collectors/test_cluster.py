@@ -50,6 +50,7 @@ class ChangeNodes(Callback):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_nodes_may_die_and_join_in_mid_run(cluster, caplog):
     changes = ChangeNodes(cluster, caplog)
     data = {"backend": "ray", "worker": WorkerSettings(ray_address=cluster.address)}

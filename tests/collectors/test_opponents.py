@@ -105,7 +105,7 @@ def test_the_pool_keeps_the_latest_selves_frozen():
     assert set(boards.argmax(1)[~step["agents", "active_mask"].any(1)].tolist()) == {2, 4}
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [pytest.param(0, marks=pytest.mark.exhaustive), 1])
 @pytest.mark.slow
 def test_the_policy_that_a_run_started_from_stays_its_opponent_when_its_file_has_gone(workers):
     settings = (*COMMAND, "tuned=none", "eval.episodes=2", "env.opponents=[init_from]")
@@ -131,6 +131,7 @@ def test_the_policy_that_a_run_started_from_stays_its_opponent_when_its_file_has
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_self_play_stops_losing_to_a_random_player(capsys):
     run = train(*COMMAND)
     (start, before), *_ = logged(run, "eval/loss_rate_vs_rival")

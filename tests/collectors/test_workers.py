@@ -94,7 +94,14 @@ def test_a_search_goes_on_at_its_pace_without_a_lost_workers_episodes(synchronou
         assert max(run.column("es/age_max")) == 0
 
 
-@pytest.mark.parametrize("kind", ["appo", "a2c_per", "es"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "appo",
+        pytest.param("a2c_per", marks=pytest.mark.exhaustive),
+        pytest.param("es", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_memory_and_files_stay_flat_with_a_slow_learner(kind):
     class Forgetful(SlowLearner):
         def on_train_batch_start(self, trainer, *_):

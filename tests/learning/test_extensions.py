@@ -23,6 +23,7 @@ def lake(size):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_rnd_visits_more_of_a_lake_than_plain_ppo():
     def cells(*extensions):
         run = fit(lake(30), 15, steps=128, algo={"extensions": list(extensions)})

@@ -44,7 +44,11 @@ def levels(run, stage="train"):
         (lambda: Levels, 0),
         (lambda: Levels, 2),
         (lambda: gymnasium.vector.SyncVectorEnv([Levels] * 8), 0),
-        (lambda: lambda num_envs: gymnasium.vector.AsyncVectorEnv([Levels] * num_envs), 0),
+        pytest.param(
+            lambda: lambda num_envs: gymnasium.vector.AsyncVectorEnv([Levels] * num_envs),
+            0,
+            marks=pytest.mark.exhaustive,
+        ),
         (lambda: lambda: GymWrapper(Levels(), categorical_action_encoding=True), 0),
     ],
     ids=["here", "workers", "sync", "async", "torchrl"],

@@ -86,7 +86,7 @@ def test_a_signal_saves_the_update_in_hand(number, target, machine):
     assert steps_logged(RUN) == [*before, before[-1] + 256]
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [pytest.param(0, marks=pytest.mark.exhaustive), 1])
 def test_a_signal_ends_a_run_that_is_stuck(workers):
     settings = (*ACCIDENT, "env.kwargs.how=hang", f"workers={workers}", "eval.every_steps=2560")
     with running(*ENDLESS, *settings) as learner:

@@ -189,6 +189,7 @@ def test_wandb_works_offline():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_pong_trains_with_its_tuned_settings():
     small = ("env.num_envs=2", "eval.episodes=1", "eval.max_episode_steps=200")
     run = train(

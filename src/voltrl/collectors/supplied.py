@@ -5,7 +5,7 @@ given environments. So the policy logs each of its calls, and every batch is com
 
 The function must return a single-process collector of exactly the environments and the policy that
 it is given. Each worker calls it for its share, and `frames_per_batch` replaces `rollout.steps`.
-Environments on a GPU need `use_buffers=False`. Evolution strategies take none.
+Environments on a GPU need `use_buffers=False`. A population of perturbed policies takes none.
 
 A `postproc` may add entries, and change the rewards under `("next", "agents", "reward")`. Random
 frames, greedy actions, changed observations or actions, episodes that are cut short, and a

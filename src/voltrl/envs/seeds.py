@@ -7,7 +7,7 @@ The processes of an `AsyncVectorEnv` import this module, so it must not import t
 
 Training, its evaluations and `voltrl eval` draw their copies' seeds from three separate ranges.
 Runs share none if their own seeds differ by less than 1,000, and each makes at most 200,000 copies.
-VMAS and driving have one random stream for a whole batch, which its seeds start.
+A batched simulator may have one random stream for the whole batch, which its seeds start.
 
 The search finds NumPy's, Python's and torch's generators, and those within SciPy's distributions
 and Gymnasium's spaces, in attributes, helpers, closures and the user's modules. To give all copies

@@ -13,10 +13,6 @@ class RND(Extension):
 
     The bonus is `weight` times that error, over the root mean square of all the errors so far. The
     latest batch's mean is taken off, or an agent would earn most by never ending its episode.
-
-    The predictor learns at `lr`, since at the policy's rate it would learn each observation at
-    once. A good reward is one that beats the best of the first batch. After `fade_after` of them
-    the bonus is a half, after twice as many a third, and so on; None keeps it whole.
     """
 
     def __init__(self, weight: float = 0.01, lr: float = 6e-4, fade_after: int | None = 50) -> None:

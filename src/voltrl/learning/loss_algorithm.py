@@ -34,10 +34,10 @@ class LossAlgorithm(StepCountingModule):
     """Minimises the sum of the loss's outputs whose names begin with `loss`, with Adam.
 
     The policy, the collector and the updater must belong to the loss; to collect with a fixed
-    policy, freeze it with `requires_grad_(False)`. For PPO, A2C and REINFORCE, the loss's value
-    estimator first computes the whole batch's advantages, so these take no buffer, whose samples
-    have lost their order. With a `GRUModule` or an `LSTMModule`, a minibatch holds consecutive
-    steps. CQL's `loss_actor_bc` is left out, as an alternative to `loss_actor`.
+    policy, freeze it with `requires_grad_(False)`. For an on-policy loss, the loss's value
+    estimator first computes the whole batch's advantages, so it takes no buffer, whose samples have
+    lost their order. With a `GRUModule` or an `LSTMModule`, a minibatch holds consecutive steps.
+    CQL's cloning loss is left out, as an alternative to its `loss_actor`.
 
     A loss's `td_error` becomes the priority in a prioritized buffer. Its outputs are logged as
     `learn/<name>`, and recent episodes' mean return as `train/return`.

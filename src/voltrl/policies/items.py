@@ -2,7 +2,7 @@
 
 Any action mask applies as well, and if it allows only absent items, the policy picks among those. A
 nested Sequence is named with dots between its keys. Cloning leaves out the decisions in which the
-teacher picks an absent item. DQN values the items without its dueling form.
+teacher picks an absent item. Action values of items have no dueling form.
 """
 
 from collections.abc import Iterable, Sequence

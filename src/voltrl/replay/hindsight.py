@@ -9,8 +9,8 @@
   two fifths of a batch where others can be found. Priorities turn this off.
 - The default discount is 1 - 2.5 / T for first episodes of length T, kept between 0.95 and 0.99,
   since at 0.99 the many unreached goals swamp the others.
-- No step is valued above what the best reward so far could add up to, and SAC takes the lower of
-  its critics.
+- No step is valued above what the best reward so far could add up to, and the lower of two critics
+  is taken.
 """
 
 import logging

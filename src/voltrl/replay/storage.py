@@ -17,7 +17,7 @@ the observations' shapes. `extend` links each row to the next if that begins whe
 that is not linked and did not terminate takes the room of two. A `SliceSampler` is refused; for
 slices, extend another buffer with `replay_buffer[:]`.
 
-A2C-PER's samples are [batch, replay.sequence_length], with each step's `log_prob`, and with
+Samples of sequences are [batch, replay.sequence_length], with each step's `log_prob`, and with
 `("collector", "mask")` false on the padding.
 """
 

@@ -4,7 +4,8 @@
 - `replay.warmup` and `replay.updates_per_step` still apply, and `replay.batch_size` if the buffer
   has none. A full buffer ends the warm-up. Changing any other setting under `replay` is refused.
 - If it is filled beforehand, new transitions get the keys, shapes and types of the stored ones,
-  with zeros for what voltrl does not record. For A2C-PER it must be empty or hold sequences.
+  with zeros for what voltrl does not record. A buffer for sequences must be empty or hold
+  sequences.
 - `voltrl.train` saves its rows and priorities beside `last.ckpt`, and a plain Trainer in every
   checkpoint. To continue, give a buffer again, and its content is replaced.
 - A `SliceSampler` must go by `("collector", "traj_ids")`, as it does without an `end_key`. With

@@ -137,7 +137,7 @@ class RobotSettings(GymSettings):
     single_instance: bool = True
     device: Literal["auto", "cpu", "learner"] = "learner"
     action_bound: Positive | None = None
-    """Keep each number of an action within this distance of 0. SAC needs bounds."""
+    """Keep each number of an action within this distance of 0. Some algorithms need bounds."""
     critic_only: list[str] | None = None  # type: ignore[assignment]
     """Groups that the actor must not see. A task with more than its own and `critic` needs this."""
 

@@ -7,7 +7,7 @@ A thread with a CUDA stream of its own collects up to `rollout.max_lag` rollouts
 which a worker fails is collected again.
 
 Evaluations are played on the workers' CPUs, and replay stays on the host. Ray's workers, teachers,
-evolution strategies and a user's collector always act in the workers.
+populations and a user's collector always act in the workers.
 """
 
 from collections import deque

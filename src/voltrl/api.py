@@ -109,8 +109,8 @@ def train(
     """Train as `voltrl train` does, with the same tuned settings and run folder.
 
     A class or a function makes `env.num_envs` environments with `env.kwargs`; a function is first
-    called twice, to see what it makes, except that under `env.single_instance` a Gymnasium one's is
-    called only once in all. An instance is copied as it is at that moment, and is not stepped
+    called twice, to see what it makes, except that under `env.single_instance` it is called only
+    once in all. An instance is copied as it is at that moment, and is not stepped
     itself. One that cannot be copied serves as a single instance, and is left open.
 
     An interruption saves the run and raises `KeyboardInterrupt`. A finished `run_dir` raises

@@ -330,3 +330,16 @@ def test_torchrls_replay_buffer_goes_to_the_datamodule_and_is_not_kept():
     del buffer
     gc.collect()
     assert left() is None
+
+
+@pytest.mark.parametrize("kind", [Cue, Swap, partial(GymEnv, "CartPole-v1")])
+def test_a_function_for_a_single_instance_is_called_once(kind):
+    made = []
+
+    def make():
+        made.append(kind())
+        return made[-1]
+
+    settings = {"env.single_instance": True, "env.num_envs": 1, "eval.episodes": 2}
+    voltrl.train(make, algo="mappo", total_steps=256, run_dir="run", settings=settings)
+    assert (len(made), summary(Path("run"))["env_steps"]) == (1, 256)

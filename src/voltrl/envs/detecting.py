@@ -110,7 +110,7 @@ def _from_function(make: Any, kwargs: dict[str, Any], chosen: Mapping[str, Any])
     if (kind := _kind_of(type(first))) is None:
         raise _unknown(first)
     options = {} if any_size else _size_of(first)
-    if kind is GymSettings and (is_single or (is_vector(first) and "isaaclab" in sys.modules)):
+    if is_single or (is_vector(first) and "isaaclab" in sys.modules):
         WAITING[make] = arguments, first
         return kind(name_of(make), **options, single_instance=True)
     # A second call shows whether the function makes new objects. Some simulators refuse it.

@@ -105,6 +105,17 @@ The next call with those arguments takes that one, since the simulator may allow
 """
 
 
+def call_maker(maker: Any, arguments: dict[str, Any]) -> Any:
+    """The environment that is `WAITING` for this call, or else a new one."""
+    # Some makers cannot be hashed, and none of those is ever waiting.
+    if maker in list(WAITING):
+        made_with, env = WAITING.pop(maker)
+        if repr(made_with) == repr(arguments):
+            return env
+        close(env)
+    return maker(**arguments)
+
+
 def close(env: Any) -> None:
     """Close an environment unless it is closed, as TorchRL's are before they have been started."""
     if not getattr(env, "is_closed", False):

@@ -275,11 +275,7 @@ def _call(settings: GymSettings, maker: Any, arguments: dict[str, Any], count: i
     arguments.pop("disable_env_checker", None)
     size = {"num_envs": count} if takes_num_envs(maker) else {}
     arguments = size | device_argument(maker) | arguments
-    made_with, env = common.WAITING.pop(maker, ({}, None)) if common.WAITING else ({}, None)
-    if env is not None and repr(made_with) != repr(arguments):
-        common.close(env)
-        env = None
-    env = maker(**arguments) if env is None else env
+    env = common.call_maker(maker, arguments)
     if is_vector(env):
         return env
     if not isinstance(env, gymnasium.Env):

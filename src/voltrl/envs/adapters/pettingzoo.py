@@ -23,6 +23,7 @@ from torch import Tensor
 from voltrl.envs import spaces
 from voltrl.envs.adapters.common import (
     broken_step,
+    call_maker,
     checked_frame,
     checking_kwargs,
     for_one_copy,
@@ -217,7 +218,7 @@ def _make(settings: PettingZooSettings, seed: int) -> Any:
     arguments = {**settings.kwargs, **({"render_mode": "rgb_array"} if settings.render else {})}
     try:
         with checking_kwargs(settings):
-            env = make(**arguments)
+            env = call_maker(make, arguments)
     except ImportError as error:
         raise SetupError(f"env.id={settings.id}: {error}") from error
     for wrapper in factories("env.wrappers", settings.wrappers):

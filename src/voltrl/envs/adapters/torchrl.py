@@ -35,6 +35,7 @@ from torchrl.envs import (
 )
 
 from voltrl.envs.adapters.common import (
+    call_maker,
     checking_kwargs,
     close,
     device_argument,
@@ -230,7 +231,7 @@ def _make(settings: TorchRLSettings, seeds: Sequence[int]) -> EnvBase:
     def make(seed: int, **more: Any) -> EnvBase:
         own = for_one_copy(settings, maker, seed)
         with checking_kwargs(settings):
-            env = maker(**device_argument(maker) | own.kwargs, **more)
+            env = call_maker(maker, device_argument(maker) | own.kwargs | more)
         if not isinstance(env, EnvBase) or len(env.batch_size) not in (1, len(more)):
             raise SetupError(
                 f"env.id={settings.id} must give a TorchRL environment whose batch_size is [] or "

@@ -14,7 +14,7 @@ from voltrl.envs.seeds import Purpose, purpose_of
 from voltrl.tasks.driving import compact_view, full_view, motion, tracked_view
 from voltrl.tasks.driving.motion import Worlds
 from voltrl.tasks.driving.picture import Camera
-from voltrl.tasks.driving.scene import DT, SAMPLES, WARM_UP, Scene, mirrored
+from voltrl.tasks.driving.scene import DT, SAMPLES, WARM_UP, Scene, draw_shifts, mirrored, shifted
 from voltrl.tasks.driving.settings import DrivingSettings
 from voltrl.tasks.driving.supply import SceneKey, SceneSupply, check_files
 
@@ -35,6 +35,8 @@ class Episode:
     controlled: np.ndarray
     """For each slot in use, the index of its vehicle in the scene."""
     mirrored: bool
+    shifts: list[int]
+    """Under `stagger`, how many samples each vehicle of `scene` is moved along its log."""
     baseline: dict[str, float] = field(default_factory=dict)
     camera: Camera | None = None
 
@@ -134,7 +136,9 @@ class DrivingEnv(BatchedEnv):
             else:
                 key, scene, number, mirror = last.key, last.scene, last.number + 1, last.mirrored
             chosen = self._random.permutation(scene.controllable)[: self._settings.max_vehicles]
-            self._begin(index, Episode(key, scene, number, np.sort(chosen), mirror))
+            shifts = draw_shifts(scene, chosen, self._random) if self._settings.stagger else []
+            episode = Episode(key, scene, number, np.sort(chosen), mirror, [*map(int, shifts)])
+            self._begin(index, episode)
         self._look_again(scenes)
 
     def reseed(self, seeds: Sequence[int]) -> None:
@@ -164,6 +168,7 @@ class DrivingEnv(BatchedEnv):
                 "key": episode.key,
                 "number": episode.number,
                 "mirrored": episode.mirrored,
+                "shifts": episode.shifts,
                 "controlled": episode.controlled.tolist(),
                 "sample": int(counts["sample"]),
                 "vehicles": _columns(self.worlds.vehicles[index, : counts["vehicles"]]),
@@ -184,7 +189,10 @@ class DrivingEnv(BatchedEnv):
         for index, own in enumerate(saved["episodes"]):
             scene, mirror = self._supply.load(own["key"]), own.get("mirrored", False)
             scene, controlled = mirrored(scene) if mirror else scene, np.array(own["controlled"])
-            self._begin(index, Episode(own["key"], scene, own["number"], controlled, mirror))
+            shifts = own.get("shifts", [])
+            self._begin(
+                index, Episode(own["key"], scene, own["number"], controlled, mirror, shifts)
+            )
             self.worlds.counts[index]["sample"] = own["sample"]
             for name, column in own["vehicles"].items():
                 self.worlds.vehicles[name][index, : len(column)] = column.numpy()
@@ -197,7 +205,10 @@ class DrivingEnv(BatchedEnv):
         if last is None or last.scene is not episode.scene:
             edges_only = _VIEWS[self._settings.observation] is not full_view
             self.worlds = self.worlds.with_roads(index, episode.scene, edges_only)
-        self.worlds = self.worlds.with_traffic(index, episode.scene, episode.controlled)
+        scene = (
+            shifted(episode.scene, np.array(episode.shifts)) if episode.shifts else episode.scene
+        )
+        self.worlds = self.worlds.with_traffic(index, scene, episode.controlled)
         if self._settings.baseline:
             idle = motion.after_doing_nothing(
                 self.worlds, index, self._rules, self.time_limit or SAMPLES

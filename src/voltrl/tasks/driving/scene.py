@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.random import Generator
 
 from voltrl.tasks.driving.geometry import (
     VEHICLE,
@@ -20,6 +21,8 @@ WARM_UP = 10
 """The sample from which vehicles are controlled."""
 
 _SHRUNK_FOR_FEASIBILITY = (0.3, 0.1)
+_AT_GOAL = 0.5
+_LONGEST_SHIFT = 20
 
 
 class Recording(NamedTuple):
@@ -65,7 +68,7 @@ def set_up(recording: Recording) -> Scene:
 
     at_start = valid & (np.arange(SAMPLES) == WARM_UP)
     crashed = meets_edge(tracks, at_start, sizes, roads) | meetings(tracks, at_start, sizes).any(1)
-    kept = ~moving | (valid[:, WARM_UP] & ~crashed & (to_goal[:, WARM_UP] >= 0.5))
+    kept = ~moving | (valid[:, WARM_UP] & ~crashed & (to_goal[:, WARM_UP] >= _AT_GOAL))
     judged = valid & (moving & kept)[:, None] & (np.arange(SAMPLES) < SAMPLES - 1)
     infeasible = meets_edge(tracks, judged, sizes * _SHRUNK_FOR_FEASIBILITY, roads)
     survivors = Recording(
@@ -83,6 +86,38 @@ def mirrored(scene: Scene) -> Scene:
         roads=mirrored_roads(recording.roads),
     )
     return Scene(recording, scene.goals * flip, scene.controllable)
+
+
+def shifted(scene: Scene, shifts: np.ndarray) -> Scene:
+    """The scene with each vehicle so many samples further along its log, or behind if negative.
+
+    A log that is cut short by this has its new last state as its goal.
+    """
+    recording, moved = scene.recording, np.flatnonzero(shifts)
+    tracks, valid, goals = recording.tracks.copy(), recording.valid.copy(), scene.goals.copy()
+    samples = np.arange(SAMPLES) + shifts[moved, None]
+    taken = moved[:, None], samples.clip(0, SAMPLES - 1)
+    tracks[moved], valid[moved] = tracks[taken], valid[taken] & (samples < SAMPLES)
+    cut = (recording.valid & (np.arange(SAMPLES) >= SAMPLES + shifts[:, None])).any(1)
+    goals[cut] = tracks[cut, SAMPLES - 1 - valid[cut, ::-1].argmax(1)]
+    recording = recording._replace(tracks=tracks, valid=valid, goal_positions=goals[:, :2])
+    return Scene(recording, goals, scene.controllable)
+
+
+def draw_shifts(scene: Scene, controlled: np.ndarray, random: Generator) -> np.ndarray:
+    """Shifts for the controlled vehicles, of which none starts crashed, absent or at its goal."""
+    shifts, (_, _, sizes, _, _, roads, _) = np.zeros(len(scene.goals), int), scene.recording
+    shifts[controlled] = random.integers(-WARM_UP, _LONGEST_SHIFT + 1, len(controlled))
+    while True:
+        trial = shifted(scene, shifts)
+        tracks, valid = trial.recording.tracks, trial.recording.valid
+        at_start = valid & (np.arange(SAMPLES) == WARM_UP)
+        unfit = ~valid[:, WARM_UP] | meetings(tracks, at_start, sizes).any(1)
+        unfit |= meets_edge(tracks, at_start & (shifts != 0)[:, None], sizes, roads)
+        unfit |= np.hypot(*(tracks[:, WARM_UP, :2] - trial.goals[:, :2]).T) < _AT_GOAL
+        if not shifts[unfit].any():
+            return shifts
+        shifts[unfit] = 0
 
 
 def meets_edge(tracks: np.ndarray, when: np.ndarray, sizes: np.ndarray, roads: Roads) -> np.ndarray:

@@ -54,6 +54,8 @@ class DrivingSettings(EnvSettings):
     """Paid for each step at the logged position, and half of it at 2 m from there."""
     mirror: bool = False
     """Play half of training's episodes with left and right swapped."""
+    stagger: bool = False
+    """In training, start each controlled vehicle between 1 s earlier and 2 s later in its log."""
     eval_vehicles: PositiveInt | None = None
     """Evaluation's `max_vehicles`; null takes training's."""
     hold_out: bool = True
@@ -81,7 +83,7 @@ class DrivingSettings(EnvSettings):
             trained_on = self.scenes
         each_once = replace(self, generated_share=0.0, episodes_per_scene=1, scene_pool=0)
         each_once = replace(each_once, scenes=scenes, eval_scenes=None, trained_on=trained_on)
-        each_once = replace(each_once, mirror=False, evaluating=True)
+        each_once = replace(each_once, mirror=False, stagger=False, evaluating=True)
         vehicles = self.eval_vehicles or self.max_vehicles
         return replace(each_once, max_vehicles=vehicles, eval_vehicles=None)
 

@@ -155,3 +155,17 @@ def test_stored_states_come_back_as_they_were(array):
 def test_a_state_that_would_run_code_is_refused():
     with pytest.raises(SetupError, match="holds a Drift"):
         to_stored({"self": Drift()})
+
+
+def test_a_seed_gives_the_same_weights_whatever_threads_torch_had_before():
+    wide = (
+        "policy.hidden=[256,256]",
+        "algo.extensions=[voltrl.RND]",
+        "threads=1",
+        "total_steps=32",
+    )
+    for threads in (1, 2):
+        torch.set_num_threads(threads)
+        train("algo=ppo", *DRIFT, *SHORT, *wide).rename(f"after {threads}")
+    ours, theirs = (read_checkpoint(Path(f"after {count}"))["state_dict"] for count in (1, 2))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)

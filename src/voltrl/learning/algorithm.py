@@ -41,6 +41,7 @@ from voltrl.settings.policy import FixedScalePolicySettings
 from voltrl.utils.errors import Diverged
 from voltrl.utils.flat import Flat
 from voltrl.utils.imports import untagged
+from voltrl.utils.machine import one_torch_thread
 from voltrl.utils.memory import Need
 from voltrl.utils.objects import settings_to_plain
 from voltrl.utils.reading import upgraded
@@ -463,7 +464,9 @@ class Algorithm(StepCountingModule):
         check = partial(preflight.check_memory, self.trainer, self.data, self.update_needs)
         if stage == "fit":
             check(size, is_made=False)
-        self.policy = Policy(spec, settings, dtype, self.network_class, self.network_args())
+        # An orthogonal matrix's rounding depends on the threads that compute it.
+        with one_torch_thread():
+            self.policy = Policy(spec, settings, dtype, self.network_class, self.network_args())
         self.policy.run_settings = self.data.describe()
         self._attach_data()
         if stage == "fit" and (settings.has_own_encoder or own_network):

@@ -11,6 +11,7 @@ from voltrl.learning.batch import Minibatch, PolicyOutput, TrainBatch
 from voltrl.policies.policy import Policy
 from voltrl.settings import SetupError
 from voltrl.utils.imports import factories, given_object
+from voltrl.utils.machine import one_torch_thread
 from voltrl.utils.objects import with_named_paths
 
 _METHODS = ("setup", "reward", "loss", "update")
@@ -58,6 +59,7 @@ class Extensions(nn.ModuleList):
         self._record, self._asked = record, {"reward": False, "loss": False}
         self._named: dict[str, Extension] = {}
 
+    @one_torch_thread()
     def build(self, entries: list[Any], policy: Policy) -> None:
         for made in map(given_object, entries):
             if not isinstance(made, Extension):

@@ -16,9 +16,14 @@ SMALL_NODE = {"num_cpus": 1, "object_store_memory": 80 * 2**20}
 HEAD = {"include_dashboard": False, "_system_config": {"health_check_period_ms": 500}}
 
 
+@pytest.fixture(autouse=True)
+def _token(monkeypatch):
+    # Ray would otherwise save a token of its own in the home folder.
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "local")
+
+
 @pytest.fixture
-def cluster(monkeypatch):
-    monkeypatch.setenv("RAY_AUTH_MODE", "disabled")
+def cluster():
     with ray_on_loopback():
         nodes = Cluster(head_node_args=SMALL_NODE | HEAD, initialize_head=True)
         try:
@@ -68,8 +73,7 @@ def test_nodes_may_die_and_join_in_mid_run(cluster, caplog):
 
 
 @pytest.mark.slow
-def test_a_search_runs_on_a_local_ray_that_ends_with_it(monkeypatch):
-    monkeypatch.setenv("RAY_AUTH_MODE", "disabled")
+def test_a_search_runs_on_a_local_ray_that_ends_with_it():
     search = ("algo=es", "env=cartpole", "algo.batch_size=8", "eval.episodes=2", "rollout.steps=32")
     run = train(*search, "backend=ray", "workers=1", "total_steps=2048")
     assert steps_logged(run)[-1] == 2048

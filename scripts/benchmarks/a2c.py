@@ -57,7 +57,7 @@ def ben(options: argparse.Namespace) -> Iterator[Result]:
     }
     gains = [one[f"imps_vs_{clone.folder.name}"] for one, clone in zip(found, clones, strict=True)]
     yield Result("After self-play: IMPs against the clone", spread(gains, "+.2f"))
-    yield at_least("After self-play: IMPs against BEN", each["imps_vs_rival"], "+.2f", 0.87)
+    yield at_least("After self-play: IMPs against BEN", each["imps_vs_rival"], "+.2f", 1.5)
     yield at_least("After self-play: IMPs against the rules", each["imps_vs_rules"], "+.2f", 2.17)
     yield at_most("Seconds of both commands", each["seconds"], ",.0f", 1200 * options.slower)
 
@@ -94,11 +94,13 @@ def ben_from_nothing(options: argparse.Namespace) -> Iterator[Result]:
     found = [_against_ben(options, run) for run in trained]
     errors = [each["imps_vs_rival"] / each["imps_vs_rival_sem"] for each in found]
     imps = [each["imps_vs_rival"] for each in found]
-    yield Result("From nothing: IMPs against BEN", spread(imps, "+.2f"))
+    yield at_least("From nothing: IMPs against BEN", imps, "+.2f", 0.87)
     yield at_least("From nothing: that, in standard errors", errors, "+.1f", 2)
     against_rules = [each["imps_vs_rules"] for each in found]
     yield Result("From nothing: IMPs against the rules", spread(against_rules, "+.2f"))
-    yield Result("From nothing: seconds", spread([each["seconds"] for each in found], ",.0f"))
+    yield at_most(
+        "From nothing: seconds", [each["seconds"] for each in found], ",.0f", 1200 * options.slower
+    )
 
 
 def _against_ben(options: argparse.Namespace, run: Run, *others: Path) -> dict[str, float]:

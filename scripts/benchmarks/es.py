@@ -6,29 +6,25 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from math import inf
 from statistics import fmean, median
 
 import psutil
 
-from benchmarks.measuring import HERE, Result, at_least, at_most, output, runs, spread
+from benchmarks.measuring import HERE, Result, Run, at_least, at_most, output, runs, spread
 
 _EPISODES = 30
 _TRAPPED = 203
-# With a margin, since the episodes that then judge it are other ones.
-# Confirming a score would count in the time, and new episodes judge these runs afterwards.
+# Confirming a score would count in the time.
 _UNCONFIRMED = "eval.confirm_episodes=0"
-_UNTIL_PAST_3000 = (
-    "stop_at_score=3050",
-    "eval.every_steps=100000",
-    "eval.episodes=8",
-    _UNCONFIRMED,
-)
+_OFTEN = ("eval.every_steps=100000", "eval.episodes=8")
+_HOPPERS_MARK = 3000
 _SLOWER = 4
 
 
 def hopper(options: argparse.Namespace) -> Iterator[Result]:
-    yield from _reached(options, "hopper", 3000, 600, *_UNTIL_PAST_3000, every_seed=True)
+    # The stop is confirmed, since a policy that falls one time in five often passes eight episodes.
+    stop = f"stop_at_score={_HOPPERS_MARK}"
+    yield from _reached(options, "hopper", _HOPPERS_MARK, 900, stop, *_OFTEN, every_seed=True)
 
 
 def hopper_peers(options: argparse.Namespace) -> Iterator[Result]:
@@ -80,19 +76,39 @@ def delay(options: argparse.Namespace) -> Iterator[Result]:
 
 
 def slow_worker(options: argparse.Namespace) -> Iterator[Result]:
-    same = ("algo=es", "env=hopper", "workers=2", *_UNTIL_PAST_3000)
+    stop = (f"stop_at_score={_HOPPERS_MARK}", _UNCONFIRMED)
+    same = ("algo=es", "env=hopper", "workers=2", *stop, *_OFTEN)
     with _one_worker_slowed():
         free = list(runs(options.seeds, *same))
-        # A run that is cut off would have taken longer still, so the ratio errs low.
-        limit = f"max_seconds={2 * median(run.seconds for run in free):.0f}"
-        waiting = list(runs(options.seeds, *same, "algo.synchronous=true", limit))
+        # A run that is cut off would have taken longer still, so the ratios err low.
+        limit = f"max_seconds={2.5 * median(run.seconds for run in free):.0f}"
+        # A whole generation is played at once, which is its fastest way.
+        generations = ("algo.synchronous=true", "env.num_envs=32", limit)
+        waiting = list(runs(options.seeds, *same, *generations))
+    to_mark, to_any = [], []
     for name, trained in {"free workers": free, "whole generations": waiting}.items():
-        yield Result(f"Slow worker, {name}: seconds", spread([x.seconds for x in trained], ",.0f"))
-        last = [run.logged("eval/score")[-1] for run in trained]
-        yield Result(f"Slow worker, {name}: last evaluation", spread(last, ",.0f"))
-    ours = median(run.seconds if run.logged("eval/score")[-1] >= 3000 else inf for run in free)
-    ratio = median(run.seconds for run in waiting) / ours
-    yield at_least("Slow worker: times sooner at 3,000", [ratio], ".2f", 1.5)
+        seconds = [_seconds_to_reach(run, _HOPPERS_MARK) for run in trained]
+        # The mean over all lower marks is the area above the curve, in which luck counts for less.
+        marks = range(100, _HOPPERS_MARK + 1, 100)
+        areas = [fmean(_seconds_to_reach(run, mark) for mark in marks) for run in trained]
+        best = [max(run.logged("eval/score")) for run in trained]
+        to_mark.append(median(seconds))
+        to_any.append(median(areas))
+        yield Result(f"{name.capitalize()}: seconds to 3,000", spread(seconds, ",.0f"))
+        yield Result(f"{name.capitalize()}: mean seconds to each lower mark", spread(areas, ",.0f"))
+        yield Result(f"{name.capitalize()}: steps", spread([x.steps for x in trained], ",.0f"))
+        if trained is free:
+            yield at_least("Free workers: best evaluation", best, ",.0f", _HOPPERS_MARK)
+        else:
+            yield Result("Whole generations: best evaluation", spread(best, ",.0f"))
+    yield at_least("Times sooner at 3,000", [to_mark[1] / to_mark[0]], ".2f", 2)
+    yield at_least("Times sooner at the lower marks", [to_any[1] / to_any[0]], ".2f", 2)
+
+
+def _seconds_to_reach(run: Run, mark: float) -> float:
+    """When an evaluation first reached the mark, or else when the last one was."""
+    scores, seconds = run.logged("eval/score"), run.logged("eval/score", "wall_seconds")
+    return next((at for at, x in zip(seconds, scores, strict=True) if x >= mark), seconds[-1])
 
 
 @contextmanager

@@ -1,15 +1,16 @@
-total_steps: 1200000
+total_steps: 3500000
 env:
-  num_envs: 64
+  num_envs: 128
   # An empty slot costs as much memory as a full one, and most real scenes fill three.
   max_vehicles: 3
   eval_vehicles: 20
   generated_share: 0.35
   mirror: true
+  stagger: true
   scene_pool: 256
   episodes_per_scene: 32
   shaping: none
-  collision_penalty: 5.0
+  collision_penalty: 6.0
   log_reward: 0.05
 rollout:
   steps: 16
@@ -27,14 +28,14 @@ policy:
   initial_logits: [[1, 0, -5], [1, 10, 0], [1, 20, -5], [2, 0, -4], [2, 2, 0], [2, 4, -4]]
 algo:
   optimizer: soap
-  lr: 0.006
+  lr: 0.005
   lr_schedule: linear
-  epochs: 2
-  minibatch_size: 768
+  epochs: 1
+  minibatch_size: 1024
   gae_lambda: 0.8
   value_clip: null
   entropy_weight: 0.005
   entropy_schedule: linear
 eval:
-  every_steps: 300000
+  every_steps: 700000
   episodes: 40

@@ -9,13 +9,15 @@ from itertools import cycle
 from pathlib import Path
 from statistics import fmean, median
 
+import numpy as np
 import psutil
 import yaml
-from numpy.random import default_rng
 
 from benchmarks.measuring import HERE, Result, Run, at_least, at_most, output, runs, spread
 from voltrl.settings import DrivingSettings
 from voltrl.tasks.driving.folders import scene_files
+from voltrl.tasks.driving.reader import NobodyToControl, read_scene
+from voltrl.tasks.driving.scene import SAMPLES, WARM_UP, meetings, meets_edge
 from voltrl.tasks.driving.supply import SceneSupply
 
 REAL_SCENES = ("nocturne_280", "gpudrive_402")
@@ -65,6 +67,7 @@ def waymo(options: argparse.Namespace) -> Iterator[Result]:
     trained = list(runs(options.seeds, "algo=mappo", "env=driving", *scenes))
     found = [run.evaluate(len(scene_files(validation))) for run in trained]
     yield from _rates("Validation", found, goals=0.95, collisions=0.04, ade=3.0)
+    yield Result("Validation: goals of the logs themselves", f"{_logs_arriving(validation):.1%}")
     seen = [run.evaluate(len(scene_files(training)), scenes[0]) for run in trained]
     yield from _rates("Training's scenes", seen)
     yield at_most("Seconds", [run.seconds for run in trained], ",.0f", 1200)
@@ -79,7 +82,7 @@ def nocturne(options: argparse.Namespace) -> Iterator[Result]:
     _, validation, scenes = _real_scenes(options)
     trained = list(runs(options.seeds, "algo=mappo", "env=nocturne", *scenes))
     found = [run.evaluate(len(scene_files(validation))) for run in trained]
-    yield from _rates("Nocturne's task", found, goals=0.717)
+    yield from _rates("Nocturne's task", found, goals=0.8)
     yield at_most("Nocturne's task: seconds", [run.seconds for run in trained], ",.0f", 3600)
 
 
@@ -87,6 +90,25 @@ def _real_scenes(options: argparse.Namespace) -> tuple[Path, Path, tuple[str, st
     """The folders to train and to validate on, and the settings that name them."""
     training, validation = (options.data / "driving_many" / x for x in ("training", "validation"))
     return training, validation, (f"env.scenes='{training}'", f"env.eval_scenes='{validation}'")
+
+
+def _logs_arriving(folder: Path) -> float:
+    """The share of controllable vehicles whose own log reaches the goal without a collision."""
+    arriving = []
+    for file in scene_files(folder):
+        try:
+            recording, goals, chosen = read_scene(Path(file))
+        except NobodyToControl:
+            continue
+        tracks, playing = recording.tracks, recording.valid & (np.arange(SAMPLES) > WARM_UP)
+        x, y, heading, speed = np.moveaxis(tracks - goals[:, None], -1, 0)
+        at_goal = (np.hypot(x, y) < 1) & (abs(speed) < 1) & (np.cos(heading) > np.cos(0.3))
+        at_goal &= playing
+        playing[chosen] &= (at_goal.cumsum(1) == at_goal)[chosen]
+        crashes = meetings(tracks, playing, recording.sizes).any(1)
+        crashes |= meets_edge(tracks, playing, recording.sizes, recording.roads)
+        arriving += (at_goal.any(1) & ~crashes)[chosen].tolist()
+    return fmean(arriving)
 
 
 def _reading(run: Run, files: list[str]) -> tuple[float, float]:
@@ -98,7 +120,9 @@ def _reading(run: Run, files: list[str]) -> tuple[float, float]:
         for number, file in zip(range(10_000), cycle(files)):
             Path(folder, f"{number}_{Path(file).name}").symlink_to(file)
         began = time.monotonic()
-        supply = SceneSupply(replace(stored, scenes=folder, eval_scenes=None), default_rng(0))
+        supply = SceneSupply(
+            replace(stored, scenes=folder, eval_scenes=None), np.random.default_rng(0)
+        )
         for _ in range(2):
             for _ in range(episodes // 2):
                 supply.draw()

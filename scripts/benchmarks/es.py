@@ -76,8 +76,8 @@ def delay(options: argparse.Namespace) -> Iterator[Result]:
 
 
 def slow_worker(options: argparse.Namespace) -> Iterator[Result]:
-    stop = (f"stop_at_score={_HOPPERS_MARK}", _UNCONFIRMED)
-    same = ("algo=es", "env=hopper", "workers=2", *stop, *_OFTEN)
+    # The stop is confirmed, or a run that ended on a lucky evaluation would count as a fast one.
+    same = ("algo=es", "env=hopper", "workers=2", f"stop_at_score={_HOPPERS_MARK}", *_OFTEN)
     with _one_worker_slowed():
         free = list(runs(options.seeds, *same))
         # A run that is cut off would have taken longer still, so the ratios err low.

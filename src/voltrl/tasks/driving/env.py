@@ -136,9 +136,9 @@ class DrivingEnv(BatchedEnv):
             else:
                 key, scene, number, mirror = last.key, last.scene, last.number + 1, last.mirrored
             chosen = self._random.permutation(scene.controllable)[: self._settings.max_vehicles]
-            shifts = draw_shifts(scene, chosen, self._random) if self._settings.stagger else []
-            episode = Episode(key, scene, number, np.sort(chosen), mirror, [*map(int, shifts)])
-            self._begin(index, episode)
+            stagger = self._settings.stagger
+            shifts = draw_shifts(scene, chosen, self._random).tolist() if stagger else []
+            self._begin(index, Episode(key, scene, number, np.sort(chosen), mirror, shifts))
         self._look_again(scenes)
 
     def reseed(self, seeds: Sequence[int]) -> None:

@@ -6,6 +6,8 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
+from math import inf
 from statistics import fmean, median
 
 import psutil
@@ -24,7 +26,7 @@ _SLOWER = 4
 def hopper(options: argparse.Namespace) -> Iterator[Result]:
     # The stop is confirmed, since a policy that falls one time in five often passes eight episodes.
     stop = f"stop_at_score={_HOPPERS_MARK}"
-    yield from _reached(options, "hopper", _HOPPERS_MARK, 900, stop, *_OFTEN, every_seed=True)
+    yield from _reached(options, "hopper", _HOPPERS_MARK, 600, stop, *_OFTEN, every_seed=True)
 
 
 def hopper_peers(options: argparse.Namespace) -> Iterator[Result]:
@@ -87,10 +89,11 @@ def slow_worker(options: argparse.Namespace) -> Iterator[Result]:
         waiting = list(runs(options.seeds, *same, *generations))
     to_mark, to_any = [], []
     for name, trained in {"free workers": free, "whole generations": waiting}.items():
-        seconds = [_seconds_to_reach(run, _HOPPERS_MARK) for run in trained]
+        reach = partial(_seconds_to_reach, cut_off=trained is waiting)
+        seconds = [reach(run, _HOPPERS_MARK) for run in trained]
         # The mean over all lower marks is the area above the curve, in which luck counts for less.
         marks = range(100, _HOPPERS_MARK + 1, 100)
-        areas = [fmean(_seconds_to_reach(run, mark) for mark in marks) for run in trained]
+        areas = [fmean(reach(run, mark) for mark in marks) for run in trained]
         best = [max(run.logged("eval/score")) for run in trained]
         to_mark.append(median(seconds))
         to_any.append(median(areas))
@@ -105,10 +108,13 @@ def slow_worker(options: argparse.Namespace) -> Iterator[Result]:
     yield at_least("Times sooner at the lower marks", [to_any[1] / to_any[0]], ".2f", 2)
 
 
-def _seconds_to_reach(run: Run, mark: float) -> float:
-    """When an evaluation first reached the mark, or else when the last one was."""
+def _seconds_to_reach(run: Run, mark: float, cut_off: bool) -> float:
+    """When an evaluation first reached the mark. If none did, a run that may have been `cut_off`
+    gets the time of its last one, and any other never arrives.
+    """
     scores, seconds = run.logged("eval/score"), run.logged("eval/score", "wall_seconds")
-    return next((at for at, x in zip(seconds, scores, strict=True) if x >= mark), seconds[-1])
+    reached = (at for at, x in zip(seconds, scores, strict=True) if x >= mark)
+    return next(reached, seconds[-1] if cut_off else inf)
 
 
 @contextmanager

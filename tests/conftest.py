@@ -29,6 +29,7 @@ def pytest_collection_finish():
 def _own_folder_and_one_thread(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.set_num_threads(1)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     torch.manual_seed(0)
     # Set first, so that a command that sets it is undone too.
     monkeypatch.setenv("VOLTRL_REGISTRY", "")

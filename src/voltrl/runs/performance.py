@@ -8,6 +8,7 @@
   so counts shared libraries once for each process.
 """
 
+import os
 import time
 from collections import defaultdict
 from contextlib import suppress
@@ -73,10 +74,13 @@ class LearnerThreads(Callback):
 
     More threads than free cores is far slower than fewer, because OpenMP's threads spin while
     they wait for one another. A small network gets one thread, as more only add overhead.
+    OMP_NUM_THREADS is an upper limit, since it is how a user says that other jobs share the cores.
     """
 
     def __init__(self, threads: int | Literal["auto"]) -> None:
         self._threads = threads
+        allowed = os.environ.get("OMP_NUM_THREADS", "")
+        self._most = min(int(allowed), _MOST_THREADS) if allowed.isdecimal() else _MOST_THREADS
 
     def on_fit_start(self, trainer: Trainer, algorithm: Algorithm) -> None:
         reuse_freed_memory()
@@ -92,7 +96,7 @@ class LearnerThreads(Callback):
         threads = self._threads
         if threads == "auto" and algorithm.policy.is_large:
             idle = algorithm.env_data.cores - algorithm.env_data.busy_cores
-            threads = min(max(1, idle), _MOST_THREADS)
+            threads = max(1, min(idle, self._most))
         elif threads == "auto":
             threads = 1
         if threads != torch.get_num_threads():

@@ -16,6 +16,7 @@ import yaml
 from benchmarks.measuring import HERE, Result, Run, at_least, at_most, output, runs, spread
 from voltrl.settings import DrivingSettings
 from voltrl.tasks.driving.folders import scene_files
+from voltrl.tasks.driving.motion import GOAL_METRES, GOAL_RADIANS, GOAL_SPEED
 from voltrl.tasks.driving.reader import NobodyToControl, read_scene
 from voltrl.tasks.driving.scene import SAMPLES, WARM_UP, meetings, meets_edge
 from voltrl.tasks.driving.supply import SceneSupply
@@ -102,8 +103,8 @@ def _logs_arriving(folder: Path) -> float:
             continue
         tracks, playing = recording.tracks, recording.valid & (np.arange(SAMPLES) > WARM_UP)
         x, y, heading, speed = np.moveaxis(tracks - goals[:, None], -1, 0)
-        at_goal = (np.hypot(x, y) < 1) & (abs(speed) < 1) & (np.cos(heading) > np.cos(0.3))
-        at_goal &= playing
+        at_goal = playing & (np.hypot(x, y) < GOAL_METRES) & (abs(speed) < GOAL_SPEED)
+        at_goal &= np.cos(heading) > np.cos(GOAL_RADIANS)
         playing[chosen] &= (at_goal.cumsum(1) == at_goal)[chosen]
         crashes = meetings(tracks, playing, recording.sizes).any(1)
         crashes |= meets_edge(tracks, playing, recording.sizes, recording.roads)

@@ -12,8 +12,9 @@ env:
   episodes_per_scene: 32
   # Nocturne's shaping pays for every step, and so for driving past a goal that comes early.
   shaping: none
-  collision_penalty: 12.0
-  log_reward: 0.1
+  collision_penalty: 14.0
+  # With less, vehicles run ahead of their logs. With more, they arrive too late.
+  log_reward: 0.15
 rollout:
   steps: 16
 policy:

@@ -12,15 +12,20 @@ from voltrl.tasks.driving.scene import SAMPLES, WARM_UP, draw_shifts, meetings, 
 pytestmark = pytest.mark.slow
 
 
-def test_a_goal_moves_only_if_its_log_is_cut_short():
+def test_a_shifted_log_is_paced_to_end_where_and_when_it_did():
     cars = [car(0, 10 * lane, speed=10, valid=range(91 if lane < 2 else 51)) for lane in range(3)]
     cars[2]["goalPosition"] = point(41, 20)
     scene = simulator(cars).episodes[0].scene
-    after = shifted(scene, np.array([20, -10, -10]))
-    start = scene.recording.tracks[0, WARM_UP, 0]
-    assert after.recording.tracks[:, WARM_UP, 0] - start == pytest.approx([20, -10, -10])
-    assert after.goals[:, 0] - start == pytest.approx([80, 70, 41])
-    assert after.recording.valid.sum(1).tolist() == [71, 91, 61]
+    after = shifted(scene, np.array([20, -10, 20]))
+    tracks, start = after.recording.tracks, scene.recording.tracks[0, WARM_UP, 0]
+    assert tracks[:, WARM_UP, 0] - start == pytest.approx([20, -10, 20])
+    assert tracks[:2, [50, 90], 0] - start == pytest.approx(np.array([[50, 80], [35, 80]]))
+    assert after.goals[:, 0] - start == pytest.approx([80, 80, 41])
+    # That is 60 m and 90 m in 8 s.
+    assert tracks[:2, 50, 3] == pytest.approx([7.5, 11.25])
+    assert after.goals[:, 3] == pytest.approx([7.5, 11.25, 7.5])
+    # The third has 20 m of its log left, which takes 2.7 s.
+    assert after.recording.valid[:, WARM_UP + 1 :].sum(1).tolist() == [80, 80, 27]
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -49,5 +54,5 @@ def test_training_staggers_each_episode_anew_and_continues_with_the_same_goals()
         assert np.array_equal(other.worlds.tracks, env.worlds.tracks)
         distances.add(round(float(env.worlds.vehicles[0, 0]["first_distance"])))
     assert len(distances) > 4
-    assert distances <= set(range(60, 81))
+    assert distances <= set(range(60, 91))
     assert not env._settings.for_eval().stagger

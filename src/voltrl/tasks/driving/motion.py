@@ -105,6 +105,9 @@ ACTION_GRID = (6, 21, 5)
 """The numbers of accelerations, steering angles and head angles."""
 DO_NOTHING = (3, 10, 2)
 
+GOAL_METRES, GOAL_SPEED, GOAL_RADIANS = 1.0, 1.0, 0.3
+"""How near to its goal's place, speed and heading a vehicle must come."""
+
 HIT_VEHICLE, HIT_EDGE = 1, 2
 _GOAL_BONUS = 8.0
 _SHAPING = 0.02
@@ -215,7 +218,7 @@ def _judge(car: Record, rules: Rules) -> None:
     distance = norm(car.goal_x - car.x, car.goal_y - car.y)
     speed_gap = abs(car.speed - car.goal_speed)
     heading_gap = abs(wrap(car.heading - car.goal_heading))
-    car.at_goal = distance < 1 and speed_gap < 1 and heading_gap < 0.3
+    car.at_goal = distance < GOAL_METRES and speed_gap < GOAL_SPEED and heading_gap < GOAL_RADIANS
     hit = car.collision != 0
     gaps = distance / car.first_distance + speed_gap / 40 + heading_gap / math.tau
     car.reward = (

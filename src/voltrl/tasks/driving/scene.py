@@ -89,19 +89,21 @@ def mirrored(scene: Scene) -> Scene:
 
 
 def shifted(scene: Scene, shifts: np.ndarray) -> Scene:
-    """The scene with each vehicle so many samples further along its log, or behind if negative.
+    """The scene with each vehicle starting so many samples further along its log, or behind.
 
-    A log that is cut short by this has its new last state as its goal.
+    Its log is slowed or hastened to end when it did. Otherwise the time that is left would say
+    little about where the log is, and a policy would learn to run ahead of every log.
     """
     recording, moved = scene.recording, np.flatnonzero(shifts)
     tracks, valid, goals = recording.tracks.copy(), recording.valid.copy(), scene.goals.copy()
-    samples = np.arange(SAMPLES) + shifts[moved, None]
-    taken = moved[:, None], samples.clip(0, SAMPLES - 1)
-    tracks[moved], valid[moved] = tracks[taken], valid[taken] & (samples < SAMPLES)
-    cut = (recording.valid & (np.arange(SAMPLES) >= SAMPLES + shifts[:, None])).any(1)
-    goals[cut] = tracks[cut, SAMPLES - 1 - valid[cut, ::-1].argmax(1)]
-    recording = recording._replace(tracks=tracks, valid=valid, goal_positions=goals[:, :2])
-    return Scene(recording, goals, scene.controllable)
+    last = SAMPLES - 1
+    paces = 1 - shifts[moved, None] / (last - WARM_UP)
+    samples = np.rint(last - paces * (last - np.arange(SAMPLES))).astype(int)
+    taken = moved[:, None], samples.clip(0)
+    tracks[moved], valid[moved] = tracks[taken], valid[taken]
+    tracks[moved, :, 3] *= paces
+    goals[moved, 3:] *= paces
+    return Scene(recording._replace(tracks=tracks, valid=valid), goals, scene.controllable)
 
 
 def draw_shifts(scene: Scene, controlled: np.ndarray, random: Generator) -> np.ndarray:

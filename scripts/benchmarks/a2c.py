@@ -42,12 +42,12 @@ def replay(options: argparse.Namespace) -> Iterator[Result]:
 
 
 def ben(options: argparse.Namespace) -> Iterator[Result]:
-    """The paper's pipeline. BEN teaches the clone and judges, and no training plays against it."""
+    """BEN teaches the clone and judges, and no training plays against it."""
     teacher = f"teacher='ben:{_bens_bidder(options)}'"
     clones = list(runs(options.seeds, "algo=bc", *_task(options), *_ROTATING, teacher))
     found = []
     for seed, clone in zip(options.seeds, clones, strict=True):
-        (run,) = runs([seed], "algo=a2c_per", *_task(options), *_ROTATING, init_from=clone)
+        (run,) = runs([seed], "algo=appo", *_task(options), *_ROTATING, init_from=clone)
         found.append(_against_ben(options, run, clone.folder))
         found[-1]["seconds"] += clone.seconds
     cloned = [_against_ben(options, clone)["imps_vs_rival"] for clone in clones]

@@ -9,11 +9,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import Space
-from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from gymnasium.spaces import Discrete, MultiDiscrete
 from tensordict import TensorDict
 from torch import Tensor
-from torchrl.data import Bounded, Categorical, Composite, TensorSpec, Unbounded
 from torchrl.envs import EnvBase
 
 from voltrl.envs import spaces
@@ -21,6 +19,7 @@ from voltrl.envs.curriculum import AppliedCalls
 from voltrl.envs.env_spec import EnvSpec, joint_state
 from voltrl.envs.infos import InfoStats
 from voltrl.envs.seeds import Purpose, env_seeds
+from voltrl.envs.torchrl_specs import legal_actions, set_specs
 from voltrl.settings import SetupError
 from voltrl.utils.devices import CPU, map_tensors, to_device
 
@@ -82,7 +81,7 @@ class BatchedEnv(EnvBase):
     ) -> None:
         super().__init__(batch_size=[num_envs])
         self.env_spec, self.num_envs, self.time_limit = spec, num_envs, time_limit
-        _set_torchrl_specs(self, spec)
+        self._describe()
         self._keep_flags_on(device)
         self.steps_taken = torch.zeros(num_envs, dtype=torch.int64)
         """The steps so far in each current episode, on the CPU."""
@@ -252,7 +251,7 @@ class BatchedEnv(EnvBase):
     def use_global_state(self, central: bool) -> None:
         """Show a `state` from now on if the critic is central, and otherwise show none."""
         self.env_spec = self.env_spec.for_critic(central)
-        _set_torchrl_specs(self, self.env_spec)
+        self._describe()
 
     def repeat_actions(self, times: int) -> None:
         """From now on hold each action for so many steps, or until its episode ends.
@@ -275,7 +274,7 @@ class BatchedEnv(EnvBase):
                 "Repeat the action in the environment's own step."
             )
         self.action_repeat, self.steps_per_second = times, self.steps_per_second / times
-        _set_torchrl_specs(self, self.env_spec)
+        self._describe()
 
     def run_on(self, device: torch.device) -> None:
         """Move to the policy's device if the simulation can, which saves a copy at each step."""
@@ -342,7 +341,7 @@ class BatchedEnv(EnvBase):
         step = super().rand_action(tensordict)
         for name, group in self.env_spec.groups.items():
             own = step[name].cpu()
-            own.update(_legal_actions(group.action, own))
+            own.update(legal_actions(group.action, own))
             step[name, "action"] = own["action"].to(self.tensor_device)
         return step
 
@@ -379,6 +378,9 @@ class BatchedEnv(EnvBase):
         step = step.select(*self.rand_action(fresh).keys(True, True), strict=False).clone()
         step[ended] = fresh[ended]
         return step
+
+    def _describe(self) -> None:
+        set_specs(self, self.env_spec, self.action_repeat > 1, self.may_be_blind)
 
     def _keep_flags_on(self, device: torch.device) -> None:
         """Make, on the simulation's device, the all-false flags that every step reuses."""
@@ -553,79 +555,3 @@ def _rows_from(flags: Tensor, others: Tensor, flagged: Tensor) -> Tensor:
 def _cut_short(outcome: Tree) -> Tensor:
     """Flags the agents that were truncated without being terminated."""
     return outcome["truncated"] & ~outcome["terminated"]
-
-
-def _legal_actions(action: Space, group: TensorDict) -> dict[spaces.Path, Tensor]:
-    """Replacements for a group's random actions, where TorchRL's spec allows too much."""
-    scores: Iterator[Tensor] = iter(())
-    if (mask := group.get("action_mask", None)) is not None:
-        noise = torch.rand(mask.shape).masked_fill(~mask, -1)
-        scores = iter(noise.split(spaces.choice_counts(action), -1))
-    legal = {}
-    for path, space in spaces.leaves(action, ("action",)):
-        if mask is not None and (counts := spaces.choice_counts(space)):
-            first = torch.tensor(spaces.lowest(space).astype(np.int64))
-            options = torch.stack([next(scores).argmax(-1) for _ in counts], -1)
-            legal[path] = first + options.view(*group.shape, *first.shape)
-        elif _is_unbounded(space):
-            legal[path] = group[path].clamp(torch.tensor(space.low), torch.tensor(space.high))
-    return legal
-
-
-def _is_unbounded(space: Any) -> bool:
-    return isinstance(space, Box) and space.dtype.kind == "f" and not space.is_bounded()
-
-
-def _set_torchrl_specs(env: BatchedEnv, spec: EnvSpec) -> None:
-    """Describe to TorchRL what an environment shows, what it takes and what a step gives."""
-    batch = list(env.batch_size)
-    shown, taken, given = (Composite(shape=batch) for _ in range(3))
-    shown.update({key: _shown_spec(space, *batch) for key, space in spec.global_spaces.items()})
-    given.update({("metrics", metric): Unbounded(batch) for metric in spec.metrics})
-    if env.action_repeat > 1:
-        given["repeats"] = Unbounded(batch, dtype=torch.int64)
-    endings = ["terminated", "truncated", *(["blind"] if env.may_be_blind else [])]
-    for name, group in spec.groups.items():
-        slots = (*batch, group.agents)
-        own = {"observation": _shown_spec(group.observation, *slots), "reset_rnn": _flags(*slots)}
-        if group.masked:
-            own["action_mask"] = _flags(*slots, sum(spaces.choice_counts(group.action)))
-        if group.takes_turns:
-            own["active_mask"] = _flags(*slots)
-        shown[name] = Composite(own, shape=slots)
-        taken[name] = Composite(action=_action_spec(group.action, *slots), shape=slots)
-        given[name] = Composite({key: _flags(*slots) for key in endings}, shape=slots)
-        given[name, "reward"] = Unbounded(slots)
-    env.full_observation_spec, env.full_action_spec, env.full_reward_spec = shown, taken, given
-    env.full_done_spec = Composite(done=_flags(*batch), terminated=_flags(*batch), shape=batch)
-
-
-def _flags(*shape: int) -> TensorSpec:
-    return Categorical(2, shape, dtype=torch.bool)
-
-
-def _shown_spec(space: Space, *batch: int) -> TensorSpec:
-    entries = spaces.children(space)
-    if entries is not None:
-        return Composite({k: _shown_spec(v, *batch) for k, v in entries.items()}, shape=batch)
-    dtype = getattr(torch, spaces.storage_dtype(space).name)
-    return Unbounded(space.shape, dtype=dtype).expand(*batch, *(space.shape or ()))
-
-
-def _action_spec(space: Space, *batch: int) -> TensorSpec:
-    if (entries := spaces.children(space)) is not None:
-        return Composite({k: _action_spec(v, *batch) for k, v in entries.items()}, shape=batch)
-    shape = (*batch, *(space.shape or ()))
-    if isinstance(space, Discrete) and space.start == 0:
-        return Categorical(int(space.n), shape)
-    if isinstance(space, Box) and _is_unbounded(space):
-        # TorchRL would sample NaN between infinite bounds.
-        return Unbounded(shape, dtype=getattr(torch, space.dtype.name))
-    if isinstance(space, Box):
-        dtype = space.dtype if space.dtype.kind == "f" else np.int64
-        most = space.high if space.dtype != np.uint64 else space.high.clip(max=2**63 - 1)
-        low, high = (torch.tensor(np.asarray(bound).astype(dtype)) for bound in (space.low, most))
-    else:
-        low = torch.tensor(spaces.lowest(space).astype(np.int64))
-        high = low + torch.tensor(spaces.choice_counts(space)).reshape(low.shape) - 1
-    return Bounded(low.expand(shape), high.expand(shape), shape, dtype=low.dtype)

@@ -10,7 +10,7 @@ from tiny_robots import EVENTS, Cfg, DirectRLEnv, ManagerBasedRlEnv, ManiSkillVe
 import voltrl
 from voltrl.envs.adapters import robots
 from voltrl.envs.making import make_env
-from voltrl.settings import IsaacLabSettings, MjlabSettings
+from voltrl.settings import IsaacLabSettings, MjlabSettings, SetupError
 from voltrl.utils.exiting import CLOSED_LAST
 
 BRIEF = ("algo=ppo", "env.num_envs=4", "rollout.steps=16", "total_steps=128", "eval.every_steps=64")
@@ -105,13 +105,43 @@ def test_a_further_group_must_be_given_to_the_actor_or_the_critic(monkeypatch, c
     groups = ManagerBasedRlEnv.single_observation_space.spaces
     monkeypatch.setitem(groups, "privileged", groups["critic"])
     said = refusal(capsys, "train", "env=mjlab", "env.id=Push", *BRIEF)
-    assert "env.critic_only=[critic,privileged]" in said
+    assert "env.critic_only=[privileged]" in said
 
 
-def test_isaac_lab_is_not_asked_for_last_observations_where_that_would_repeat_frames(monkeypatch):
-    monkeypatch.setattr(Cfg, "frame_stack", 2, raising=False)
-    env = make_env(IsaacLabSettings(id="Isaac-Push", single_instance=False), [0, 1])
-    assert not env.simulators()[0].unwrapped.cfg.compute_final_obs
+@pytest.mark.parametrize(("named", "seen"), [([], {"actor", "camera"}), (["camera"], {"actor"})])
+def test_the_critics_group_stays_hidden_whichever_others_are_named(monkeypatch, named, seen):
+    groups, reset = ManagerBasedRlEnv.single_observation_space.spaces, ManagerBasedRlEnv.reset
+
+    def with_a_camera(self, **arguments):
+        shown, infos = reset(self, **arguments)
+        return shown | {"camera": shown["critic"]}, infos
+
+    monkeypatch.setitem(groups, "camera", groups["critic"])
+    monkeypatch.setattr(ManagerBasedRlEnv, "reset", with_a_camera)
+    spec = make_env(MjlabSettings(id="Push", critic_only=named), [0, 1]).env_spec
+    assert spec.groups["agents"].observation.keys() == seen
+    assert spec.state.keys() == {"critic", *named}
+
+
+def test_players_are_compared_in_one_isaac_lab_and_a_second_is_refused():
+    env = IsaacLabSettings(id="Isaac-Push", num_envs=2)
+    found = voltrl.compare({"one": "random", "other": "random"}, env, episodes=4)
+    assert [each["length"] for each in found.values()] == [3.5, 3.5]
+    with pytest.raises(SetupError, match="only once in a process"):
+        voltrl.evaluate("random", env)
+    assert EVENTS == [("launched", "cpu"), ("made", 2)]
+
+
+@pytest.mark.parametrize(
+    ("usual", "given", "asked"), [(1, {}, True), (2, {}, False), (1, {"frame_stack": 4}, False)]
+)
+def test_isaac_lab_gives_last_observations_unless_that_would_repeat_frames(
+    monkeypatch, usual, given, asked
+):
+    (cfg := Cfg()).frame_stack = usual
+    monkeypatch.setattr(sys.modules["isaaclab_tasks.utils"], "parse_env_cfg", lambda *_, **__: cfg)
+    make_env(IsaacLabSettings(id="Isaac-Push", kwargs=given, single_instance=False), [0, 1])
+    assert cfg.compute_final_obs == asked
 
 
 def test_sac_needs_only_a_bound(capsys):

@@ -26,12 +26,14 @@ _OF_THE_POLICY = {"wrappers", "action_repeat"}
 def compare(plays: Mapping[str, Play]) -> dict[str, dict[str, Any]]:
     """Each player's results, in the environment and on the seed of the first policy among them."""
     host = host_of(plays)
-    env, seed, first = plays[host].env.for_eval(), plays[host].seed, None
+    env, seed = plays[host].env.for_eval(), plays[host].seed
     _require_a_rival(env, plays[host])
-    results = {}
-    for name, play in plays.items():
-        own = measured(play.player, env, seed, play.settings, paired=True)
-        first = first or own
+    # All play within one loan, since some simulators cannot be made again after they are closed.
+    found = sharing_if_needed(
+        env, lambda env: [measured(x.player, env, seed, x.settings, True) for x in plays.values()]
+    )
+    results, first = {}, found[0]
+    for name, own in zip(plays, found, strict=True):
         scores = (scores_of(each.episodes, own.score) for each in (own, first))
         # A score may weigh its episodes, so the means are not taken from the pairs.
         gap = paired_difference(*scores)._replace(

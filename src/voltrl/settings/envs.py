@@ -139,7 +139,7 @@ class RobotSettings(GymSettings):
     action_bound: Positive | None = None
     """Keep each number of an action within this distance of 0. Some algorithms need bounds."""
     critic_only: list[str] | None = None  # type: ignore[assignment]
-    """Groups that the actor must not see. A task with more than its own and `critic` needs this."""
+    """Groups besides `critic` that the actor must not see. A task with further ones needs this."""
 
     def user_code(self) -> list[str]:
         return entry_paths("env.wrappers", self.wrappers)

@@ -36,9 +36,7 @@ class _RobotEnv(TensorVectorEnv):
         for wrapper in factories("env.wrappers", settings.wrappers):
             vector = wrapper(vector)
         refuse_running_statistics(vector)
-        if settings.critic_only is None:
-            _require_plain_groups(settings.id, vector)
-            settings = replace(settings, critic_only=[])
+        settings = replace(settings, critic_only=_hidden_groups(settings, vector))
         super().__init__(settings, vector, common.reset(settings.id, vector, seed=seeds[0]))
 
     def follow_training(self, steps: int) -> None:
@@ -113,6 +111,9 @@ class MjlabEnv(_RobotEnv):
 
 
 class IsaacLabEnv(_RobotEnv):
+    _is_launched = False
+    """A second simulation is refused, since one that follows a closed one may hang."""
+
     def _make(
         self, settings: RobotSettings, task: str, seeds: Sequence[int], device: torch.device
     ) -> Any:
@@ -121,12 +122,19 @@ class IsaacLabEnv(_RobotEnv):
         from isaaclab_tasks.utils import parse_env_cfg
 
         _require_registered(task, gymnasium.registry)
-        cfg = parse_env_cfg(task, device=_name_of(device))
-        # A last observation costs one more look, which would repeat a frame in every stack.
-        cfg.compute_final_obs = getattr(cfg, "frame_stack", 1) <= 1
-        cfg = _configured(cfg, settings, seeds)
+        if IsaacLabEnv._is_launched:
+            raise SetupError(
+                "Isaac Lab can be made only once in a process, and this one has made it. "
+                "Use another process, such as the command voltrl eval."
+            )
+        cfg = _configured(parse_env_cfg(task, device=_name_of(device)), settings, seeds)
+        if "compute_final_obs" not in settings.kwargs:
+            # A last observation costs one more look, which would repeat a frame in every stack.
+            cfg.compute_final_obs = getattr(cfg, "frame_stack", 1) <= 1
         # Closing Isaac Sim ends the process, so it stays open until the run has been saved.
         CLOSED_LAST.enter_context(launch_simulation(cfg, {"device": _name_of(device)}))
+        IsaacLabEnv._is_launched = True
+        CLOSED_LAST.callback(setattr, IsaacLabEnv, "_is_launched", False)
         env = gymnasium.make(task, cfg=cfg, disable_env_checker=True)
         if not hasattr(env.unwrapped, "single_action_space"):
             raise SetupError(f"{task} has several agents. Choose a task of Isaac Lab's for one.")
@@ -145,14 +153,19 @@ def _require_registered(task: str, known: Any) -> None:
         raise SetupError(f"There is no task {task}. {suggest(task, known):.300}")
 
 
-def _require_plain_groups(task: str, vector: Any) -> None:
-    """Refuse to guess whether a further group is the actor's camera or privileged knowledge."""
-    groups = (spaces.children(single_spaces(task, vector)[0]) or {}).keys()
-    if (own := groups & {"policy", "actor"}) and (unclear := sorted(groups - own - {"critic"})):
+def _hidden_groups(settings: RobotSettings, vector: Any) -> list[str]:
+    """The groups of observations that the actor must not see, of which `critic` is always one."""
+    groups = (spaces.children(single_spaces(settings.id, vector)[0]) or {}).keys()
+    named = settings.critic_only or []
+    if not (own := groups & {"policy", "actor"}):
+        return named
+    # A further group may be the actor's camera as well as privileged knowledge.
+    if settings.critic_only is None and (unclear := sorted(groups - own - {"critic"})):
         raise SetupError(
-            f"{task} also shows {', '.join(unclear)}. List the groups that the actor must not see, "
-            f"as in env.critic_only=[{','.join(sorted(groups - own))}], or give [] for none."
+            f"{settings.id} also shows {', '.join(unclear)}. List those that the actor must not "
+            f"see, as in env.critic_only=[{','.join(unclear)}], or give [] to show it all of them."
         )
+    return list(dict.fromkeys([*named, *groups & {"critic"}]))
 
 
 def _name_of(device: torch.device) -> str:

@@ -69,7 +69,7 @@ def test_cases_that_time_does_not_allow_are_reported_as_missed():
     _, speed, pong, *cases = gpu.gpu(Namespace(rehearse=True, minutes=0, seeds=[0]))
     assert {(mark.measured, mark.met) for mark in (speed, pong)} == {("no time left", False)}
     assert {(case.measured, case.met) for case in cases} == {("no time left for training", False)}
-    assert len(cases) == 31
+    assert len(cases) == 32
 
 
 @pytest.mark.slow

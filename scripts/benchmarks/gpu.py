@@ -50,6 +50,14 @@ WORKLOADS = (
     Workload(
         "APPO, Pong, workers", "algo=appo env=pong policy.normalizer_warmup_steps=0", 2048, 20_480
     ),
+    # CUDA has a GRU kernel of its own, which the compiler may be unable to trace.
+    Workload(
+        "PPO with a GRU, compiled",
+        "algo=ppo env=cartpole policy=gru compile=true algo.chunk_length=2",
+        4096,
+        4096,
+        mixes_precision=False,
+    ),
 )
 MARKS = (gpu_marks.beside_rsl_rl, gpu_marks.pong)
 PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")

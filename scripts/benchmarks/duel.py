@@ -1,6 +1,8 @@
 """Self-play in two-player Pong."""
 
 import argparse
+import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,7 +10,7 @@ import torch
 
 import voltrl
 from benchmarks import page
-from benchmarks.measuring import Result, at_least, at_most, output, runs, spread
+from benchmarks.measuring import Result, at_least, at_most, note, output, runs, spread
 from voltrl.envs.env_spec import AGENTS
 from voltrl.envs.making import make_env
 from voltrl.envs.spaces import choice_counts
@@ -17,10 +19,12 @@ from voltrl.settings import PongDuelSettings
 from voltrl.utils.machine import one_torch_thread
 
 _GAMES_A_SIDE, _STEPS = 8, 1500
+_KEEPING = "checkpoint.numbered_every_steps=200000"
+_ENTRANTS, _GAMES_A_PAIR = 4, 16
 
 
 def pong_duel(options: argparse.Namespace) -> Iterator[Result]:
-    trained = list(runs(options.seeds, "algo=appo", "env=pong_duel"))
+    trained = list(runs(options.seeds, "algo=appo", "env=pong_duel", _KEEPING))
     shares = zip(*(points_against_random(run.folder) for run in trained), strict=True)
     for side, each in zip(("right", "left"), shares, strict=True):
         yield at_least(f"Duel: points won from random play, on the {side}", each, ".1%", 0.9)
@@ -29,10 +33,24 @@ def pong_duel(options: argparse.Namespace) -> Iterator[Result]:
     yield Result("Duel: at the end", spread(last, ",.0f"))
     ratios = [end / start for start, end in zip(first, last, strict=True)]
     yield at_least("Duel: times as long", ratios, ".1f", 3)
+    later, earlier = zip(*(_pairs_won(run.folder) for run in trained), strict=True)
+    pairs = f"of {math.comb(_ENTRANTS, 2)} pairs of checkpoints"
+    yield at_least(f"Duel: {pairs}, the later is better in", later, ".0f", 4)
+    yield at_most(f"Duel: {pairs}, the earlier is better in", earlier, ".0f", 0)
     yield at_most("Duel: seconds", [run.seconds for run in trained], ",.0f", 1800 * options.slower)
     if options.write:
         clip = ("--max-steps", 500, "--output", page.PAGE.with_name("pong_duel.gif"))
         output("-m", "voltrl", "record", trained[0].folder, *clip)
+
+
+def _pairs_won(folder: Path) -> tuple[int, int]:
+    """In how many of a tournament's pairs the later is better beyond noise, and the earlier."""
+    size = ("--most", _ENTRANTS, "--games", _GAMES_A_PAIR)
+    printed = output("-m", "voltrl", "tournament", folder, *size, "--json")
+    note(printed.strip())
+    beats = json.loads(printed)["beats"]
+    later = sum(winner > loser for winner, loser in beats)
+    return later, len(beats) - later
 
 
 @one_torch_thread()

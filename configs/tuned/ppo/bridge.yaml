@@ -17,7 +17,6 @@ policy:
 algo:
   lr: 0.003
   lr_schedule: linear
-  # A new board costs less than a second pass over an old one.
   epochs: 1
   minibatch_size: 4096
   gamma: 1.0

@@ -30,7 +30,10 @@ def compare(plays: Mapping[str, Play]) -> dict[str, dict[str, Any]]:
     _require_a_rival(env, plays[host])
     # All play within one loan, since some simulators cannot be made again after they are closed.
     found = sharing_if_needed(
-        env, lambda env: [measured(x.player, env, seed, x.settings, True) for x in plays.values()]
+        env,
+        lambda env: [
+            measured(play.player, env, seed, play.settings, paired=True) for play in plays.values()
+        ],
     )
     results, first = {}, found[0]
     for name, own in zip(plays, found, strict=True):

@@ -46,6 +46,15 @@ def test_the_intervals_cover_the_true_ratings_about_as_often_as_they_say():
     assert np.mean(covered) > 0.85
 
 
+@pytest.mark.parametrize(
+    ("won", "lost", "is_clear"),
+    # The critical values of a printed table of the sign test, at 5% on two sides.
+    [(0, 0, 0), (2, 0, 0), (5, 0, 0), (6, 0, 1), (14, 6, 0), (15, 5, 1), (60, 40, 0), (61, 39, 1)],
+)
+def test_a_lead_counts_only_where_equal_players_would_seldom_have_it(won, lost, is_clear):
+    assert ratings.beats(np.array([[0, won], [lost, 0]])) == ({(0, 1)} if is_clear else set())
+
+
 def test_a_tournament_finds_a_circle_and_plays_both_sides_equally(capsys):
     for option, name in [(0, "rock"), (1, "paper"), (2, "scissors"), (0, "stone")]:
         always(option, name)
@@ -63,7 +72,7 @@ def test_the_later_checkpoints_of_self_play_are_rated_higher(capsys):
     learn("tiny_scores:HigherWins", settings=quick)
     said = tournament(capsys, "run", "--most", "2", "--games", "200")
     assert "1 256 steps" in said
-    assert "the later checkpoint is better in 1, and the earlier in 0" in said
+    assert "The later checkpoint is better in 1 of 1 pairings, and the earlier in 0" in said
 
 
 def test_a_person_sees_the_board_and_is_asked_again_after_a_wrong_move(capsys, monkeypatch):

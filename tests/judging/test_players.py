@@ -95,3 +95,8 @@ def test_a_difference_has_the_interval_of_a_paired_t_test(count, seed):
     )
     assert found.mean == pytest.approx((low + high) / 2)
     assert found.margin == pytest.approx((high - low) / 2, rel=0.02)
+
+
+def test_a_few_pairs_that_all_differ_alike_decide_nothing():
+    verdicts = [paired_difference([0.1] * count, 0).verdict for count in (2, 3, 4, 5)]
+    assert verdicts == ["within noise"] * 3 + ["better"]

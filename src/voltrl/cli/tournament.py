@@ -92,7 +92,7 @@ def _play_all_pairs(
 
 def _result(names: list[str], wins: np.ndarray, draws: np.ndarray) -> dict[str, Any]:
     each = zip(names, ratings.ratings(wins, draws), *ratings.intervals(wins, draws), strict=True)
-    beaten = ratings.beats(wins, draws)
+    beaten = ratings.beats(wins)
     return {
         "players": [dict(zip(("name", "rating", "low", "high"), x, strict=True)) for x in each],
         "wins": wins.tolist(),
@@ -126,8 +126,8 @@ def _lines(result: dict[str, Any], in_order_of_age: bool) -> Iterator[str]:
     if in_order_of_age:
         later = sum(one > other for one, other in beaten)
         yield wrapped(
-            f"Of {math.comb(count, 2)} pairs, the later checkpoint is better in {later}, and the "
-            f"earlier in {len(beaten) - later}. {_trend(count - 1, beaten)}"
+            f"The later checkpoint is better in {later} of {math.comb(count, 2)} pairings, and "
+            f"the earlier in {len(beaten) - later}. {_trend(count - 1, beaten)}"
         )
     for trio in result["circles"][:_MOST_CIRCLES]:
         names = [players[each]["name"] for each in (*trio, trio[0])]

@@ -9,6 +9,8 @@ from numpy.typing import ArrayLike
 # The 97.5% points of Student's t for few degrees of freedom, where the series below is poor.
 _FEW_DEGREES = {1: 12.706, 2: 4.303, 3: 3.182}
 _Z = 1.96
+# Fewer pairs than this often differ all alike by luck, as when a score is a success or a failure.
+_FEWEST_ALIKE = 5
 
 Verdict = Literal["better", "worse", "within noise"]
 
@@ -37,6 +39,8 @@ def paired_difference(scores: ArrayLike, baseline: ArrayLike) -> Difference:
     if count < 2:
         return Difference(float(differences.sum()), math.nan, math.inf)
     sem, degrees = float(differences.std(ddof=1)) / math.sqrt(count), count - 1
+    if count < _FEWEST_ALIKE and np.allclose(differences, differences[0], rtol=1e-9, atol=0):
+        return Difference(float(differences.mean()), sem, math.inf)
     # Abramowitz and Stegun, 26.7.5.
     series = (_Z**3 + _Z) / (4 * degrees) + (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / (96 * degrees**2)
     return Difference(float(differences.mean()), sem, _FEW_DEGREES.get(degrees, _Z + series) * sem)

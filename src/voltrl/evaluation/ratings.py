@@ -3,8 +3,8 @@
 from itertools import permutations
 
 import numpy as np
-
-from voltrl.evaluation.differences import Difference, paired_difference
+import torch
+from torch.distributions import Binomial
 
 _ELO = 400 / np.log(10)
 _RESAMPLES, _NEWTON_STEPS = 1000, 30
@@ -45,16 +45,17 @@ def intervals(wins: np.ndarray, draws: np.ndarray) -> np.ndarray:
     return np.stack([np.minimum(low, own := ratings(wins, draws)), np.maximum(high, own)])
 
 
-def lead(wins: np.ndarray, draws: np.ndarray, one: int, other: int) -> Difference:
-    """The share of games that one player won against another, less the share that it lost."""
-    counts = np.array([wins[one, other], wins[other, one], draws[one, other]], int)
-    return paired_difference(np.repeat([1, -1, 0], counts), 0)
-
-
-def beats(wins: np.ndarray, draws: np.ndarray) -> set[tuple[int, int]]:
-    """The pairs whose first player is better than the second, beyond noise."""
+def beats(wins: np.ndarray) -> set[tuple[int, int]]:
+    """The pairs whose first player is better, by an exact sign test. Draws favour neither."""
     pairs = permutations(range(len(wins)), 2)
-    return {pair for pair in pairs if lead(wins, draws, *pair).verdict == "better"}
+    return {pair for pair in pairs if _chance_of_lead(wins[pair], wins.T[pair]) < 0.025}
+
+
+def _chance_of_lead(won: int, lost: int) -> float:
+    """How often one of two equal players would lose no more of these games."""
+    losses = torch.arange(lost + 1, dtype=torch.float64)
+    fair = Binomial(int(won + lost), losses.new_tensor(0.5))
+    return float(fair.log_prob(losses).exp().sum())
 
 
 def circles(beaten: set[tuple[int, int]]) -> list[tuple[int, int, int]]:

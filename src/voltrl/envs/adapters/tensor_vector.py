@@ -6,8 +6,8 @@ One has `AutoresetMode.SAME_STEP` in its metadata, or `is_vector_env = True`, an
 - An episode's last observation is `info["final_obs"]` or `info["final_observation"]`, and its
   figures are in `info["final_info"]`. Without that observation, a step that ends at a time limit
   counts in the return but is not learned from. A task that pays only there must give it.
-- A key `critic`, beside `policy` or `actor`, is shown only to the critic. `predict` takes the rest,
-  still as a dict.
+- A key `critic`, beside `policy` or `actor`, is shown only to the critic, unless `env.critic_only`
+  gives another list of such keys. `predict` takes the rest, still as a dict.
 - A wrapper's `ignore_terminations` is turned on, so ManiSkill's episodes go on after a success or
   a failure.
 - Under `is_finite_horizon`, a time-out is a termination.

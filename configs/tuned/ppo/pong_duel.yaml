@@ -1,6 +1,6 @@
-total_steps: 1600000
+total_steps: 3400000
 env:
-  num_envs: 16
+  num_envs: 32
   frame_size: 42
   frame_stack: 3
   crop: true
@@ -24,16 +24,17 @@ algo:
   lr: 0.003
   lr_schedule: linear
   epochs: 2
-  minibatch_size: 256
+  minibatch_size: 512
   gamma: 0.99
   gae_lambda: 0.8
   clip: 0.3
   entropy_weight: 0.01
+  entropy_schedule: linear
   value_weight: 4.0
   min_advantage_std: 0.4
 eval:
   at_start: true
-  every_steps: 800000
+  every_steps: 1700000
   episodes: 8
   # Two greedy copies of one policy can repeat one rally for ever.
   deterministic: false

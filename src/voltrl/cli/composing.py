@@ -36,7 +36,11 @@ from voltrl.utils.workarounds import environment_variables, hydras_help_unchecke
 
 def compose(words: list[str], folders: list[str], trust: bool) -> tuple[DictConfig, DictConfig]:
     """The config of one job, and Hydra's own. `folders` are the user's, from `--config-dir`."""
-    with _searching(folders, trust, declared=set()), hydra.initialize(version_base="1.3"):
+    with (
+        _searching(folders, trust, declared=set()),
+        # `hydra.initialize` would spend a third of the time on reading the call stack's source.
+        hydra.initialize_config_dir(str(Path(__file__).parent), version_base="1.3"),
+    ):
         overrides = [*map(_as_hydra_takes, words)]
         composed = hydra.compose("train", overrides, return_hydra_config=True)
     return composed, composed.hydra

@@ -37,8 +37,12 @@ def test_every_algorithm_trains_and_continues_on_two_ranks_and_pickles_no_device
     passes("two_ranks")
 
 
-def test_no_observation_crosses_and_the_host_waits_once_a_step_and_five_times_an_update():
-    passes("few_reads_and_no_observation", *ALGOS, LAB, TORCHRL)
+@pytest.mark.parametrize(
+    "commands",
+    [ALGOS[::2], pytest.param((*ALGOS[1::2], LAB, TORCHRL), marks=pytest.mark.exhaustive)],
+)
+def test_no_observation_crosses_and_the_host_waits_once_a_step_and_five_times_an_update(commands):
+    passes("few_reads_and_no_observation", *commands)
 
 
 @pytest.mark.exhaustive
@@ -62,7 +66,7 @@ def test_minibatches_are_drawn_on_the_device():
     [
         ("sim", "precision=32-true"),
         pytest.param("sim", "precision=16-mixed", marks=pytest.mark.exhaustive),
-        ("cpu", "devices=2"),
+        pytest.param("cpu", "devices=2", marks=pytest.mark.exhaustive),
     ],
 )
 def test_fused_steps_give_the_eager_weights(accelerator, more):

@@ -58,7 +58,7 @@ def test_memory_recalls_a_cue(kind):
     assert fit(tiny("Recall"), 60, kind=kind, **options).score == 1
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_replay_serves_groups_that_take_turns_from_workers():
     options = {"algo": {"lr": 5e-3}, "replay": SMALL, "workers": 1}
     assert fit(RelaySettings(num_envs=32), 40, kind="a2c_per", steps=2, **options).score == 1

@@ -293,7 +293,7 @@ def test_a_mean_is_held_near_its_bound_only_if_it_has_one():
     assert held[1] > 2
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_defaults_find_the_best_action_when_there_is_nothing_to_see():
     run = voltrl.train(Still, total_steps=100_000)
     assert run.policy.predict([1.0])[0] == pytest.approx([0.6], abs=0.02)

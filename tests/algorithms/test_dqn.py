@@ -68,7 +68,7 @@ def test_masks_of_several_choices_are_obeyed():
     assert replaying("tiny_envs:OneLegal-v0", "dqn", 64).score == 5
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_it_learns_to_beat_an_opponent():
     game = PettingZooSettings("pettingzoo.classic.tictactoe_v3", opponents=["random"])
     settings = {"replay.updates_per_step": 0.125, "policy.hidden": [64], "eval.episodes": 100}

@@ -67,7 +67,7 @@ def test_late_results_from_workers_are_of_the_weights_that_the_learner_rebuilds(
     assert run.column("es/step_length")[0] == pytest.approx(0.23 * 0.01 * 3, rel=0.1)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_slow_worker_holds_up_no_other():
     Path("slow").touch()
     run = search(tiny("SlowSlope"), 40, workers=2, batch_size=16)

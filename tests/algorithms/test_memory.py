@@ -69,7 +69,7 @@ def test_dqn_recalls_a_cue_and_is_exported():
     main(["export", "run", "--trust"])
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_sac_recalls_a_cue_and_is_exported():
     settings = {"policy.recurrent": "lmu", "policy.memory_size": 8, "policy.memory_steps": 4}
     settings |= {"algo.chunk_length": 3, "algo.burn_in": 2, "algo.tau": 0.2}

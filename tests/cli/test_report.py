@@ -287,7 +287,7 @@ def test_mistakes_are_explained(words, advice, capsys):
     assert advice in capsys.readouterr().err
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_repeating_a_multirun_finishes_only_what_is_unfinished():
     command = (TRAIN_PY, "--multirun", *QUICK, "total_steps=512", "run_dir=study")
     python(*command, "seed=0")

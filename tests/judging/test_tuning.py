@@ -67,7 +67,7 @@ def test_a_search_outlasts_failures_confirms_its_winner_and_can_be_extended(caps
     def tune(trials, **more):
         sampler = GridSampler({"env.kwargs.fault": [0, 1, 2]}, seed=0)
         sampler.after_trial = lambda *_: None
-        options = {"space": space, "seeds": 2, "jobs": 1, "sampler": sampler} | more
+        options = {"space": space, "seeds": 5, "jobs": 1, "sampler": sampler} | more
         return voltrl.tune(Local, "ppo", trials, 768, run_dir="s", settings=QUICK, **options)
 
     found = tune(4)
@@ -76,7 +76,7 @@ def test_a_search_outlasts_failures_confirms_its_winner_and_can_be_extended(caps
     assert "status 3" in errors["crash"]
     assert "NaN" in errors["nan"]
     assert found.settings == {"env.kwargs.fault": "rich"}
-    assert (found.scores, found.difference) == ({"winner": [12, 12], "defaults": [4, 4]}, 8)
+    assert (found.scores, found.difference) == ({"winner": [12] * 5, "defaults": [4] * 5}, 8)
     assert "Use: env.kwargs.fault=rich" in capsys.readouterr().out
     labels = [group.label for group in group_runs(read_runs([Path("s/confirmed")], "eval/score"))]
     assert labels == [f"trial-{1 + [*errors].index('rich')}", "defaults"]

@@ -60,7 +60,7 @@ def test_a_mask_applies_as_well_and_alone_if_it_leaves_no_item():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algo", ["ppo", "dqn"])
+@pytest.mark.parametrize("algo", ["ppo", pytest.param("dqn", marks=pytest.mark.exhaustive)])
 def test_it_learns_to_pick_the_shortest_also_among_more_and_is_exported(algo):
     if algo == "ppo":
         run = learn(jobs(), 4096)

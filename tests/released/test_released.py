@@ -85,7 +85,7 @@ def test_a_run_scores_as_it_did(release, name, capsys):
 
 @pytest.mark.slow
 @each("runs")
-@pytest.mark.parametrize("how", [same_command, resume])
+@pytest.mark.parametrize("how", [same_command, pytest.param(resume, marks=pytest.mark.exhaustive)])
 def test_a_run_goes_on_to_the_weights_that_the_release_reached(release, name, how, capsys):
     run, before = unpack(release)["runs"][name], folders()
     folder = Path(run["folder"])

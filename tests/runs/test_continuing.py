@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from faults import Killed, stop_at
-from harness import QUICK, logged, play, steps_logged, summary, tiny, train
+from harness import QUICK, logged, play, sampled, steps_logged, summary, tiny, train
 from hypothesis import given, strategies as st
 from hypothesis.extra.numpy import arrays, scalar_dtypes
 from tiny_envs import Drift
@@ -64,7 +64,9 @@ def untimed_rows(run):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize(
+    "name", sampled(zip(ALGORITHMS), default=zip(["appo", "a2c_per", "sac", "es"]))
+)
 def test_a_run_stopped_at_every_kind_of_moment_equals_the_unbroken_one(name, caplog):
     settings = (*ALGORITHMS[name], *SHORT)
     whole = train(*settings).rename("whole")

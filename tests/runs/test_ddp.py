@@ -88,7 +88,7 @@ def test_ranks_with_unequal_or_no_decisions_stay_in_step(game):
     assert len(logged(Path("run"), "learn/grad_norm")) >= 6
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_ranks_share_a_population_and_take_the_same_steps():
     search = ("algo=es", "workers=0", "algo.batch_size=6", "algo.synchronous=true")
     search += ("algo.archive_size=3", "algo.omega_min=0.5", "algo.evaluation_share=0")
@@ -126,7 +126,7 @@ def test_two_nodes_under_torchrun_continue_a_run_of_one_rank_and_hand_it_back():
     assert [sizes[steps] for steps in (256, 512, 576)] == [48, 24 + 24, 96 + 12]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_ranks_that_slurm_starts_share_one_new_folder():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])

@@ -75,6 +75,7 @@ def test_show_prints_hands_and_both_auctions(capsys):
     assert printed.count("IMPs to the policy: -19") == 1
 
 
+@pytest.mark.exhaustive
 def test_a_continued_run_with_replay_and_a_pool_equals_the_unbroken_one(capsys):
     settings = ("algo=a2c_per", *SMALL, "policy=public_lstm", "algo.lr_schedule=constant")
     settings += ("algo.entropy_schedule=constant", "env.opponents=[pool,self,rules]")

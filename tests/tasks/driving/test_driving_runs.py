@@ -47,6 +47,7 @@ def test_it_learns_to_drive_where_doing_nothing_does_badly():
     assert found["eval/score"] == found["eval/goal_rate"] > 0.3
 
 
+@pytest.mark.exhaustive
 def test_sets_train_through_a_narrow_encoder_with_slots_that_are_empty():
     env = DrivingSettings(num_envs=2, max_vehicles=6, observation="sets")
     run = fit(env, 2, kind="mappo", steps=4, policy={"set_hidden": [5], "recurrent": "gru"})

@@ -71,7 +71,7 @@ def waymo(options: argparse.Namespace) -> Iterator[Result]:
     yield Result("Validation: goals of the logs themselves", f"{_logs_arriving(validation):.1%}")
     seen = [run.evaluate(len(scene_files(training)), scenes[0]) for run in trained]
     yield from _rates("Training's scenes", seen)
-    yield at_most("Seconds", [run.seconds for run in trained], ",.0f", 1200)
+    yield at_most("Seconds", [run.seconds for run in trained], ",.0f", 1200 * options.slower)
     share, growth = _reading(trained[0], scene_files(training))
     yield at_most(
         "With 10,000 files: share of that time to read and make scenes", [share], ".1%", 0.1
@@ -84,7 +84,9 @@ def nocturne(options: argparse.Namespace) -> Iterator[Result]:
     trained = list(runs(options.seeds, "algo=mappo", "env=nocturne", *scenes))
     found = [run.evaluate(len(scene_files(validation))) for run in trained]
     yield from _rates("Nocturne's task", found, goals=0.8)
-    yield at_most("Nocturne's task: seconds", [run.seconds for run in trained], ",.0f", 3600)
+    yield at_most(
+        "Nocturne's task: seconds", [run.seconds for run in trained], ",.0f", 3600 * options.slower
+    )
 
 
 def _real_scenes(options: argparse.Namespace) -> tuple[Path, Path, tuple[str, str]]:

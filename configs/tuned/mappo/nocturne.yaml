@@ -1,4 +1,4 @@
-total_steps: 3500000
+total_steps: 6000000
 env:
   num_envs: 128
   # An empty slot costs as much memory as a full one, and most real scenes fill three.
@@ -37,5 +37,5 @@ algo:
   entropy_weight: 0.005
   entropy_schedule: linear
 eval:
-  every_steps: 700000
+  every_steps: 1200000
   episodes: 40

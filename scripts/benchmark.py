@@ -59,7 +59,7 @@ BENCHMARKS = {
         robots.robots,
         duel.pong_duel,
         *(driving.simulator, driving.generated_driving, driving.real_driving),
-        *(driving.waymo, driving.nocturne),
+        *(driving.waymo, driving.nocturne, driving.nocturne_summary),
         *(mappo.vmas, mappo.simple_spread),
         *(a2c.bridge_simulator, a2c.bridge, a2c.replay),
         *(a2c.ben, a2c.ben_choices, a2c.ben_from_nothing),

@@ -80,13 +80,20 @@ def waymo(options: argparse.Namespace) -> Iterator[Result]:
 
 
 def nocturne(options: argparse.Namespace) -> Iterator[Result]:
+    yield from _nocturnes_task(options, "env=nocturne", "Nocturne's task")
+
+
+def nocturne_summary(options: argparse.Namespace) -> Iterator[Result]:
+    yield from _nocturnes_task(options, "env=nocturne_summary", "From the summary")
+
+
+def _nocturnes_task(options: argparse.Namespace, env: str, title: str) -> Iterator[Result]:
     _, validation, scenes = _real_scenes(options)
-    trained = list(runs(options.seeds, "algo=mappo", "env=nocturne", *scenes))
+    trained = list(runs(options.seeds, "algo=mappo", env, *scenes))
     found = [run.evaluate(len(scene_files(validation))) for run in trained]
-    yield from _rates("Nocturne's task", found, goals=0.8)
-    yield at_most(
-        "Nocturne's task: seconds", [run.seconds for run in trained], ",.0f", 3600 * options.slower
-    )
+    yield from _rates(title, found, goals=0.8)
+    seconds = [run.seconds for run in trained]
+    yield at_most(f"{title}: seconds", seconds, ",.0f", 3600 * options.slower)
 
 
 def _real_scenes(options: argparse.Namespace) -> tuple[Path, Path, tuple[str, str]]:

@@ -6,7 +6,7 @@ Units are metres, seconds and radians, and angles grow anticlockwise from +x.
 from typing import TYPE_CHECKING
 
 from voltrl.plugins import Plugin
-from voltrl.tasks.driving.settings import DrivingSettings, NocturneSettings
+from voltrl.tasks.driving.settings import DrivingSettings, NocturneSettings, NocturneSummarySettings
 from voltrl.utils.imports import lazy_attributes
 
 if TYPE_CHECKING:
@@ -15,4 +15,5 @@ if TYPE_CHECKING:
 __all__ = ["DrivingEnv"]
 __getattr__ = lazy_attributes(f"{__name__}.env", __all__)
 
-PLUGIN = Plugin(envs={"driving": DrivingSettings, "nocturne": NocturneSettings})
+_SETTINGS = (DrivingSettings, NocturneSettings, NocturneSummarySettings)
+PLUGIN = Plugin(envs={cls.family: cls for cls in _SETTINGS})

@@ -11,7 +11,7 @@ from torch import Tensor
 from voltrl.envs.contract import BatchedEnv, Tree
 from voltrl.envs.env_spec import AGENTS, WEIGHT, AgentGroup, EnvSpec
 from voltrl.envs.seeds import Purpose, purpose_of
-from voltrl.tasks.driving import compact_view, full_view, motion, tracked_view
+from voltrl.tasks.driving import compact_view, full_view, motion, summary_view, tracked_view
 from voltrl.tasks.driving.motion import Worlds
 from voltrl.tasks.driving.picture import Camera
 from voltrl.tasks.driving.scene import DT, SAMPLES, WARM_UP, Scene, draw_shifts, mirrored, shifted
@@ -21,7 +21,13 @@ from voltrl.tasks.driving.supply import SceneKey, SceneSupply, check_files
 IDLE = "idle_"
 """The prefix of the metrics of the baseline, in which no vehicle steers or accelerates."""
 _STATE_SIZE = 5
-_VIEWS = {"compact": compact_view, "tracked": tracked_view, "full": full_view, "sets": full_view}
+_VIEWS = {
+    "compact": compact_view,
+    "tracked": tracked_view,
+    "full": full_view,
+    "sets": full_view,
+    "summary": summary_view,
+}
 
 
 @dataclass
@@ -203,7 +209,7 @@ class DrivingEnv(BatchedEnv):
     def _begin(self, index: int, episode: Episode) -> None:
         last, self.episodes[index] = self.episodes.get(index), episode
         if last is None or last.scene is not episode.scene:
-            edges_only = _VIEWS[self._settings.observation] is not full_view
+            edges_only = _VIEWS[self._settings.observation] in (compact_view, tracked_view)
             self.worlds = self.worlds.with_roads(index, episode.scene, edges_only)
         scene = (
             shifted(episode.scene, np.array(episode.shifts)) if episode.shifts else episode.scene

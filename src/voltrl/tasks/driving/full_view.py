@@ -20,7 +20,7 @@ ROW, SIGN_ROW = 13, 3
 SIZE = 13_470
 
 _TYPE_VEHICLE = 1
-_FOUND = np.dtype([("distance", "f4"), ("slope", "f4"), ("point", "i4"), ("kind", "i4")])
+FOUND = np.dtype([("distance", "f4"), ("slope", "f4"), ("point", "i4"), ("kind", "i4")])
 # Real maps have 1,000 points in the nearest of these rings, and then the rest is never looked at.
 _RINGS = (20.0, 28.0, 40.0, 56.0, sight.RADIUS)
 _BUCKETS = 2048
@@ -52,25 +52,33 @@ def as_sets(observations: Tensor) -> dict[str, Tensor]:
 @compiled
 def observe(worlds: Worlds, scenes: np.ndarray, out: np.ndarray) -> None:
     """Fill `out` [scenes, slots, SIZE] for the scenes with these numbers."""
-    all_shadows = np.empty(worlds.vehicles.shape[1], sight.SHADOW)
-    found = np.empty(worlds.points.shape[1], _FOUND)
+    shadows = np.empty(worlds.vehicles.shape[1], sight.SHADOW)
+    found = np.empty(worlds.points.shape[1], FOUND)
     for scene in scenes:
-        counts, points = worlds.counts[scene], worlds.points[scene]
-        vehicles = worlds.vehicles[scene, : counts.vehicles]
-        stretches = worlds.stretches[scene, : counts.stretches]
         for slot, row in enumerate(out[scene]):
-            if slot >= counts.controlled or not vehicles[slot].present:
+            if slot >= worlds.counts[scene].controlled or not worlds.vehicles[scene, slot].present:
                 row.fill(-1)
                 continue
-            row.fill(0)
-            car = vehicles[slot]
-            eye = sight.eye_of(car)
-            shadows = all_shadows[: sight.cast_shadows(eye, vehicles, slot, all_shadows)]
-            _write_own(car, row)
-            _write_vehicles(car, eye, vehicles, shadows, row[VEHICLES:])
-            count = _find_points(eye, vehicles, shadows, stretches, points, found)
-            _write_points(car, points, _nearest_first(found[:count]), row[POINTS:])
-            _write_signs(car, eye, worlds.stop_signs[scene, : counts.stop_signs], row[SIGNS:])
+            write(worlds, scene, slot, shadows, found, row)
+
+
+@compiled
+def write(
+    worlds: Worlds, scene: int, slot: int, shadows: np.ndarray, found: np.ndarray, out: np.ndarray
+) -> None:
+    """Write one vehicle's observation. `shadows` and `found` are scratch space."""
+    counts, points = worlds.counts[scene], worlds.points[scene]
+    vehicles = worlds.vehicles[scene, : counts.vehicles]
+    stretches = worlds.stretches[scene, : counts.stretches]
+    car = vehicles[slot]
+    eye = sight.eye_of(car)
+    shadows = shadows[: sight.cast_shadows(eye, vehicles, slot, shadows)]
+    out.fill(0)
+    _write_own(car, out)
+    _write_vehicles(car, eye, vehicles, shadows, out[VEHICLES:])
+    count = _find_points(eye, vehicles, shadows, stretches, points, found)
+    _write_points(car, points, _nearest_first(found[:count]), out[POINTS:])
+    _write_signs(car, eye, worlds.stop_signs[scene, : counts.stop_signs], out[SIGNS:])
 
 
 @inner

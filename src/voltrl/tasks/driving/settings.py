@@ -10,6 +10,8 @@ from voltrl.tasks.driving.folders import scenes_digest
 from voltrl.utils.errors import SetupError
 from voltrl.utils.references import absolute
 
+Observation = Literal["compact", "tracked", "full", "sets", "summary"]
+
 
 @dataclass(kw_only=True)
 class DrivingSettings(EnvSettings):
@@ -30,9 +32,10 @@ class DrivingSettings(EnvSettings):
     """Training plays this many episodes for each scene that it reads or makes, which is slow."""
     max_vehicles: PositiveInt = 20
     """At most this many are controlled, drawn anew for each episode. The rest replay their log."""
-    observation: Literal["compact", "tracked", "full", "sets"] = "compact"
+    observation: Observation = "compact"
     """`tracked` also remembers vehicles that have left the view cone. `full` is Nocturne's, of
-    13,470 numbers, and `sets` is the same, split up for the set encoder.
+    13,470 numbers, and `sets` is the same, split up for the set encoder. `summary` has the features
+    of `tracked`, worked out from `full` alone.
     """
     turn_head: bool = True
     """The policy turns the head. Otherwise it looks ahead, or under `tracked` sweeps round."""
@@ -105,4 +108,13 @@ class NocturneSettings(DrivingSettings):
 
     family = "nocturne"
 
-    observation: Literal["compact", "tracked", "full", "sets"] = "sets"
+    observation: Observation = "sets"
+
+
+@dataclass(kw_only=True)
+class NocturneSummarySettings(DrivingSettings):
+    """Nocturne's own task, with each observation summed up in 110 numbers for the policy."""
+
+    family = "nocturne_summary"
+
+    observation: Observation = "summary"

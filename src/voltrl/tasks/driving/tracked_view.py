@@ -47,20 +47,33 @@ def observe(worlds: Worlds, scenes: np.ndarray, out: np.ndarray) -> None:
             if slot >= counts.controlled or not vehicles[slot].present:
                 row.fill(-1)
                 continue
-            row.fill(0)
-            car, sightings = vehicles[slot], worlds.sightings[scene, :, slot]
+            sightings = worlds.sightings[scene, :, slot]
             sight.look(vehicles, slot, now, shadows, sightings)
             others = believed[: _recall(vehicles, sightings, now, believed)]
-            seconds_left = DT * (SAMPLES - 1 - now)
-            compact_view.write_own(car, seconds_left, row)
-            _write_route(car, seconds_left, row[ROUTE:])
-            _write_threats(car, others, threats, row[VEHICLES:])
-            for other in others:
-                compact_view.cast_rays(car, other, row[VEHICLE_RAYS:])
-            compact_view.write_edges(car, worlds.stretches[scene, : counts.edges], row[EDGE_RAYS:])
-            for ray in range(RAYS):
-                for at in (VEHICLE_RAYS + ray, EDGE_RAYS + ray):
-                    row[at] = _closeness(car, ray, row[at])
+            edges = worlds.stretches[scene, : counts.edges]
+            describe(vehicles[slot], DT * (SAMPLES - 1 - now), others, edges, threats, row)
+
+
+@inner
+def describe(
+    car: Record,
+    seconds_left: float,
+    others: np.ndarray,
+    edges: np.ndarray,
+    threats: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """Write the observation of a driver who knows of these things. `threats` is scratch space."""
+    out.fill(0)
+    compact_view.write_own(car, seconds_left, out)
+    _write_route(car, seconds_left, out[ROUTE:])
+    _write_threats(car, others, threats, out[VEHICLES:])
+    for other in others:
+        compact_view.cast_rays(car, other, out[VEHICLE_RAYS:])
+    compact_view.write_edges(car, edges, out[EDGE_RAYS:])
+    for ray in range(RAYS):
+        for at in (VEHICLE_RAYS + ray, EDGE_RAYS + ray):
+            out[at] = _closeness(car, ray, out[at])
 
 
 @inner

@@ -11,6 +11,7 @@ HOMES = {
     ),
     **{f"{name}Settings": f"algorithms.{name.lower()}" for name in ("BC", "SAC", "DQN", "IQL")},
     **{f"{t}Settings": f"tasks.{t.lower()}" for t in ("Bridge", "Driving", "Maze", "Rice")},
+    **dict.fromkeys(("NocturneSettings", "NocturneSummarySettings"), "tasks.driving"),
 }
 """The package that defines each. It is imported when the name is first used."""
 

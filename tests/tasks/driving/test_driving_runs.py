@@ -6,6 +6,7 @@ import torch
 from harness import evaluate, fit, logged, parity_failures, shared_file, train
 from tiny_scenes import car, scene, write
 
+import voltrl
 from voltrl.policies.encoders import SetEncoder
 from voltrl.policies.stored import policy_weights, read_checkpoint
 from voltrl.settings import DrivingSettings
@@ -100,6 +101,13 @@ def test_nocturnes_task_trains_on_few_vehicles_of_a_scene_and_evaluates_on_all()
     assert logged(run, "eval/vehicles")[-1][1] == 5
     env = read_checkpoint(run)["voltrl"]["env"]["init_args"]
     assert (env["observation"], env["turn_head"]) == ("sets", True)
+
+
+def test_a_run_on_nocturnes_summary_turns_the_head_and_reads_110_numbers():
+    short = ("env.max_episode_steps=4", "env.scene_pool=4", "total_steps=64")
+    run = train("algo=mappo", "env=nocturne_summary", *SMALL[1:], *short)
+    assert read_checkpoint(run)["voltrl"]["env"]["init_args"]["turn_head"]
+    assert voltrl.load(run).predict(np.zeros(110, np.float32))[0].shape == (3,)
 
 
 def test_a_fault_in_evaluations_scenes_shows_before_training(capsys):

@@ -171,7 +171,7 @@ def test_the_compact_view_ranges_edges_and_visible_vehicles_only():
     assert (alone[compact_view.VEHICLE_RAYS], ahead[compact_view.VEHICLE_RAYS]) == (0, 0.5)
 
 
-@pytest.mark.parametrize("observation", ["compact", "tracked", "full"])
+@pytest.mark.parametrize("observation", ["compact", "tracked", "full", "summary"])
 def test_turning_the_whole_scene_changes_nothing(observation):
     def view(angle):
         def at(x, y):

@@ -75,7 +75,9 @@ class DrivingSettings(EnvSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.id:
-            raise SetupError(f"env=driving has no id. To choose scenes, set env.scenes={self.id}.")
+            raise SetupError(
+                f"env={self.family} has no id. To choose scenes, set env.scenes={self.id}."
+            )
         self.scenes, self.eval_scenes = absolute(self.scenes), absolute(self.eval_scenes)
 
     def for_eval(self) -> Self:

@@ -33,7 +33,7 @@ def test_what_lies_in_the_cone_reads_as_it_does_when_tracked():
 def test_the_last_action_is_shown_and_the_time_left_is_estimated():
     env = simulator([car(0, 0, speed=5)], observation="summary")
     # 2 m/s², straight on, and the head 0.8 rad to the left.
-    seen = play(env, np.tile([5, 10, 3], (1, 1, 3, 1)))[0]["agents", "observation"][1, 0]
+    seen = play(env, np.tile([5, 10, 3], (2, 1, 3, 1)))[0]["agents", "observation"][1, 0]
     metres = 40 - 0.51
     assert seen[2:7].tolist() == pytest.approx([5.2, 2, 0, 0.8, 2 * metres / 10.3], abs=1e-4)
 
